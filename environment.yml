@@ -1,0 +1,27 @@
+name: bayes-fem
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - fenics-dolfinx=0.11
+  - mpich
+  - petsc=*=real*
+  - libblas=*=*openblas
+  - petsc4py
+  - mpi4py
+  - numpy
+  - scipy
+  - scikit-sparse
+  - h5py
+  - meshio
+  - python-gmsh
+  - matplotlib-base
+  - pydantic
+  - tqdm
+  - pytest
+  - pytest-timeout
+  - pytest-xdist
+  - hypothesis
+  - ruff
+  - mypy
+  - pip
