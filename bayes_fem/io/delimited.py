@@ -1,0 +1,224 @@
+"""Finding the table in a text file: its delimiter, its header and the rows below."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayes_fem.errors import InputError
+from bayes_fem.io import numerals
+from bayes_fem.io.files import reading
+
+# In order of preference: where two split a line equally well, the comma marks decimals.
+_DELIMITERS = ("\t", ";", "|", ",", " ")
+_SAMPLE_ROWS = 200
+# Fills the cells that a short row lacks. No text file holds it.
+_ABSENT = "\0"
+_UNIT = re.compile(r"\s*(\(.*\)|\[.*\])$")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Named columns of text, turned into numbers on request.
+
+    Attributes:
+        names: The header, as the file spells it.
+        rows: The line number in the file of each row.
+    """
+
+    path: Path
+    names: tuple[str, ...]
+    rows: NDArray[np.int64]
+    _cells: tuple[Sequence[str], ...]
+    _decimal_marks: frozenset[str]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._matches(name))
+
+    def heading(self, name: str) -> str:
+        """The header's spelling of `name`, which may differ in case or by a unit in brackets."""
+        matches = self._matches(name)
+        if not matches:
+            known = ", ".join(repr(heading) for heading in self.names if heading)
+            raise InputError(f"{self.path}: no column is named {name!r}; the header has {known}")
+        if len(matches) > 1:
+            raise InputError(f"{self.path}: {len(matches)} columns are named {name!r}")
+        return matches[0]
+
+    def column(self, name: str) -> NDArray[np.float64]:
+        """A column's numbers, with NaN where an entry is missing."""
+        heading = self.heading(name)
+        cells = self._cells[self.names.index(heading)]
+        if _ABSENT in cells:
+            line = self.rows[cells.index(_ABSENT)]
+            raise InputError(f"{self.path}, line {line}: the row ends before column {heading!r}")
+        try:
+            return numerals.parse_column(cells, self._decimal_marks)
+        except numerals.NumeralError as error:
+            raise InputError(
+                f"{self.path}, line {self.rows[error.index]}, column {heading!r}: "
+                f"{cells[error.index].strip()[:40]!r} {error}"
+            ) from None
+
+    @property
+    def numeric_names(self) -> tuple[str, ...]:
+        """The named columns that hold mostly numbers; a slip in one does not make it text."""
+        pairs = zip(self.names, self._cells, strict=True)
+        return tuple(name for name, cells in pairs if name and _mostly_numbers(cells))
+
+    def select(self, keep: NDArray[np.bool_]) -> "Table":
+        """The table of the rows where `keep` holds."""
+        if keep.all():
+            return self
+        cells = tuple(list(itertools.compress(column, keep)) for column in self._cells)
+        return replace(self, rows=self.rows[keep], _cells=cells)
+
+    def _matches(self, name: str) -> list[str]:
+        folded = name.strip().casefold()
+        return (
+            [heading for heading in self.names if heading == name]
+            or [heading for heading in self.names if heading.casefold() == folded]
+            or [heading for heading in self.names if _UNIT.sub("", heading).casefold() == folded]
+        )
+
+
+def load_table(path: Path) -> Table:
+    """Read a table on this process alone."""
+    with reading(path, "a table"):
+        # Numbers are ASCII, so a label in another encoding does no harm.
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path}: not a text table in UTF-8; save it as CSV UTF-8")
+    lines = text.split("\n")
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    sample = dict(itertools.islice(numbered, _SAMPLE_ROWS))
+    try:
+        delimiter = max(_DELIMITERS, key=lambda d: _count_numbers(sample, d))
+        header_line, names = _find_header(path, sample, delimiter)
+    except csv.Error as error:
+        raise InputError(f"{path}: cannot be read as a table: {error}") from None
+
+    numbers, rows = _read_rows(path, lines, header_line, names, delimiter)
+    if not rows:
+        raise InputError(f"{path}: no rows of numbers follow the header on line {header_line}")
+    # R's write.table puts a quoted name before each row, and no heading above those.
+    if all(
+        len(row) == len(names) + 1 and row[-1] and lines[number - 1].startswith('"')
+        for number, row in zip(numbers, rows, strict=True)
+    ) and lines[header_line - 1].startswith('"'):
+        names = ["", *names]
+    _even_out(path, numbers, rows, len(names))
+
+    marks = numerals.proven_marks(itertools.chain.from_iterable(rows[:_SAMPLE_ROWS]))
+    if not marks and delimiter == ";":
+        marks = frozenset(".,")
+    cells = tuple([row[i] for row in rows] for i in range(len(names)))
+    return Table(path, tuple(names), np.array(numbers), cells, marks)
+
+
+def _mostly_numbers(cells: Sequence[str]) -> bool:
+    filled = (cell for cell in cells if cell != _ABSENT and not numerals.is_missing(cell))
+    sample = list(itertools.islice(filled, _SAMPLE_ROWS))
+    return bool(sample) and 2 * sum(map(numerals.is_quantity, sample)) >= len(sample)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    line = line.strip() if delimiter == " " else line
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _is_comment(line: str) -> bool:
+    """Told apart from a row that starts with a spreadsheet's #N/A or a label such as #12."""
+    return line.startswith("#") and not re.match(r"#[^\s,;]*[,;\t]", line)
+
+
+def _count_numbers(sample: dict[int, str], delimiter: str) -> int:
+    lines = (line for line in sample.values() if not _is_comment(line))
+    return sum(numerals.is_number(cell) for line in lines for cell in _split(line, delimiter))
+
+
+def _find_header(path: Path, sample: dict[int, str], delimiter: str) -> tuple[int, list[str]]:
+    """The header is the fullest line above the numbers; titles and notes are shorter."""
+    # NumPy's savetxt writes the header as a comment.
+    rows = {n: _split(line.removeprefix("#"), delimiter) for n, line in sample.items()}
+    patterns = {
+        n: tuple(i for i, cell in enumerate(row) if numerals.is_number(cell))
+        for n, row in rows.items()
+        if not _is_comment(sample[n])
+    }
+    counts = Counter(pattern for pattern in patterns.values() if pattern)
+    if not counts:
+        raise InputError(f"{path}: no rows of numbers were found")
+    usual = max(counts, key=lambda pattern: (counts[pattern], len(pattern)))
+    first_data = min(n for n, pattern in patterns.items() if set(pattern) >= set(usual))
+
+    def likeness(number: int) -> tuple[bool, bool, int]:
+        cells = [cell.strip() for cell in rows[number]]
+        words = [c for c in cells if not (numerals.is_missing(c) or numerals.is_number(c))]
+        fits = len(cells) == len(rows[first_data]) or not _is_comment(sample[number])
+        return fits and bool(words), "x" in map(str.lower, words), len(words)
+
+    header = max((n for n in rows if n < first_data), key=likeness, default=None)
+    if header is None or not likeness(header)[0]:
+        raise InputError(
+            f"{path}, line {first_data}: the numbers have no header; add a line such as x,y,value"
+        )
+    return header, [" ".join(cell.split()) for cell in rows[header]]
+
+
+def _records(
+    path: Path, lines: list[str], header_line: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    """Each record below the header, with the line on which it starts."""
+    body = ("" if _is_comment(line) else line.strip(" ") for line in lines[header_line:])
+    # Strict, or one stray quote would swallow the rest of the file.
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = header_line + 1
+    try:
+        for row in reader:
+            yield number, row
+            number = header_line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {number}: a quote is out of place ({error})") from None
+
+
+def _read_rows(
+    path: Path, lines: list[str], header_line: int, names: list[str], delimiter: str
+) -> tuple[list[int], list[tuple[str, ...]]]:
+    """The rows of data: not empty ones, repeated headers, a line of units or closing notes."""
+    numbers, rows = [], []
+    for number, row in _records(path, lines, header_line, delimiter):
+        if row != names and "".join(row).strip():
+            numbers.append(number)
+            # The garbage collector stops visiting tuples of strings, but not lists.
+            rows.append(tuple(row))
+
+    def words(row: Sequence[str]) -> list[str]:
+        filled = [cell for cell in row if not numerals.is_missing(cell)]
+        return [] if any(map(numerals.is_quantity, filled)) else filled
+
+    if rows and words(rows[0]):
+        del numbers[0], rows[0]
+    while rows and len(words(rows[-1])) == 1:
+        del numbers[-1], rows[-1]
+    return numbers, rows
+
+
+def _even_out(path: Path, numbers: list[int], rows: list[tuple[str, ...]], width: int) -> None:
+    for index, row in enumerate(rows):
+        if len(row) < width:
+            rows[index] = row + (_ABSENT,) * (width - len(row))
+        elif len(row) > width and "".join(row[width:]).strip():
+            raise InputError(
+                f"{path}, line {numbers[index]}: {len(row)} cells under a header of {width}; "
+                "is a heading missing, or a decimal comma used between commas?"
+            )

@@ -1,0 +1,96 @@
+"""Reading `.msh` files through gmsh itself."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import dolfinx
+import numpy as np
+from numpy.typing import NDArray
+
+from bayes_fem.errors import InputError
+from bayes_fem.io.files import reading
+from bayes_fem.io.mesh_arrays import Block, MeshFile
+
+_SHAPES = {"line": "interval"}
+
+
+def load_gmsh(path: Path) -> MeshFile:
+    """Read all the elements of a `.msh` file on this process alone."""
+    # gmsh raises nothing more specific than Exception.
+    with reading(path, "a gmsh mesh", Exception):
+        _check_frame(path)
+        with _scratch_model() as gmsh:
+            gmsh.merge(str(path))
+            model = gmsh.model
+            numbers, coordinates, _ = model.mesh.getNodes()
+            order = np.argsort(numbers)
+            names = {
+                name: (int(dim), int(tag))
+                for dim, tag in model.getPhysicalGroups()
+                if (name := model.getPhysicalName(dim, tag))
+            }
+            blocks = list(_blocks(model, numbers[order]))
+    points = coordinates.reshape(-1, 3)[order]
+    return MeshFile(path, points, blocks, dolfinx.io.utils.cell_perm_gmsh, names)
+
+
+def _check_frame(path: Path) -> None:
+    with path.open("rb") as file:
+        head = file.read(65_536)
+        file.seek(max(0, path.stat().st_size - 256))
+        tail = file.read().split()
+    # gmsh runs as a script whatever does not start like a mesh.
+    if not head.startswith(b"$MeshFormat"):
+        raise InputError(f"{path}, line 1: not a gmsh mesh, which starts with $MeshFormat")
+    if not tail or not tail[-1].startswith(b"$End"):
+        raise InputError(f"{path}: the file is truncated: its last section has no $End line")
+    if b"$Nodes$EndNodes" in b"".join(head.split()):
+        raise InputError(f"{path}: the mesh has no nodes")
+
+
+@contextmanager
+def _scratch_model() -> Iterator[Any]:
+    """A silent, empty model. A caller's own use of gmsh, and Ctrl-C, are left as they were."""
+    import gmsh
+
+    with ExitStack() as undo:
+        if gmsh.isInitialized():
+            undo.callback(gmsh.model.setCurrent, gmsh.model.getCurrent())
+        else:
+            gmsh.initialize(readConfigFiles=False, interruptible=False)
+            undo.callback(gmsh.finalize)
+        for option, value in (("General.Terminal", 0), ("General.AbortOnError", 2)):
+            undo.callback(gmsh.option.setNumber, option, gmsh.option.getNumber(option))
+            gmsh.option.setNumber(option, value)
+        gmsh.model.add("bayes_fem")
+        undo.callback(gmsh.model.remove)
+        yield gmsh
+
+
+def _blocks(model: Any, node_numbers: NDArray[np.uint64]) -> Iterator[Block]:
+    """One block for each type of element, in the order of the file."""
+    parts = defaultdict(list)
+    for dim, entity in model.getEntities():
+        groups = np.abs(model.getPhysicalGroupsForEntity(dim, entity))
+        tag = min(groups, default=0)
+        for kind, numbers, nodes in zip(*model.mesh.getElements(dim, entity), strict=True):
+            parts[kind].append((numbers, nodes, np.full(len(numbers), tag, dtype=np.int32)))
+    for kind, pieces in parts.items():
+        shape = model.mesh.getElementProperties(kind)[0].split()[0].lower()
+        numbers, nodes, tags = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
+        indices = _node_indices(node_numbers, nodes).reshape(len(numbers), -1)
+        # gmsh keeps the file's order within an entity; ascending numbers restore it across them.
+        if all((piece[0][1:] > piece[0][:-1]).all() for piece in pieces):
+            order = np.argsort(numbers, kind="stable")
+            indices, tags = indices[order], tags[order]
+        yield Block(_SHAPES.get(shape, shape), indices, np.ma.masked_equal(tags, 0))
+
+
+def _node_indices(node_numbers: NDArray[np.uint64], nodes: NDArray[np.uint64]) -> NDArray[np.int64]:
+    first, last = node_numbers[[0, -1]]
+    if last - first + 1 == len(node_numbers):
+        return (nodes - first).astype(np.int64)
+    return np.searchsorted(node_numbers, nodes)

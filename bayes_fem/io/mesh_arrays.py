@@ -1,0 +1,244 @@
+"""A mesh as plain arrays on one process, and the checks that make it safe to give to DOLFINx.
+
+DOLFINx aborts or hangs on several kinds of bad mesh, so they are caught before it sees them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import basix
+import dolfinx
+import numpy as np
+from numpy.typing import NDArray
+
+from bayes_fem.errors import InputError
+from bayes_fem.io.files import place
+
+MAX_CELLS = 100_000_000
+
+DIMENSIONS = {
+    "point": 0,
+    "interval": 1,
+    "triangle": 2,
+    "quadrilateral": 2,
+    "tetrahedron": 3,
+    "hexahedron": 3,
+    "prism": 3,
+    "pyramid": 3,
+}
+# Nodes in a cell of geometric degree 1, 2 and 3.
+_NODE_COUNTS = {
+    "interval": (2, 3, 4),
+    "triangle": (3, 6, 10),
+    "quadrilateral": (4, 9, 16),
+    "tetrahedron": (4, 10, 20),
+    "hexahedron": (8, 27, 64),
+}
+_FLATNESS = 1e-9
+_CELLS_AT_ONCE = 20_000
+
+type Indices = NDArray[np.int64]
+type Tags = tuple[Indices, NDArray[np.int32]]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Elements of one shape, a row of node indices each, in the file's own convention.
+
+    `tags` has an entry per element, masked where the element has none.
+    """
+
+    shape: str
+    nodes: Indices
+    tags: np.ma.MaskedArray | None = None
+
+
+@dataclass(frozen=True)
+class MeshFile:
+    """What a reader found.
+
+    Attributes:
+        node_order: For a cell type and node count, where the file keeps each node of DOLFINx's.
+        names: The dimension and tag of each named group.
+    """
+
+    path: Path
+    points: NDArray[np.float64]
+    blocks: Sequence[Block]
+    node_order: Callable[..., Sequence[int]]
+    names: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MeshArrays:
+    """A sound mesh of one cell type, in DOLFINx's convention, with no unused node.
+
+    Attributes:
+        kept_nodes: The index in the file of each point.
+        cell_tags: Indices of cells, and their tags.
+        facet_tags: Facets as rows of vertices, and their tags.
+    """
+
+    shape: str
+    degree: int
+    points: NDArray[np.float64]
+    cells: Indices
+    kept_nodes: Indices
+    cell_tags: Tags | None
+    facet_tags: Tags | None
+
+
+def check_mesh(file: MeshFile) -> MeshArrays:
+    """Take the elements of the highest dimension as the mesh, or say why they are not one."""
+    path = file.path
+    blocks = [block for block in file.blocks if len(block.nodes) and block.shape != "point"]
+    if not len(file.points):
+        raise InputError(f"{path}: the mesh has no nodes")
+    if not blocks:
+        raise InputError(f"{path}: the mesh has no cells")
+    dim = max(DIMENSIONS[block.shape] for block in blocks)
+    cell_blocks = [block for block in blocks if DIMENSIONS[block.shape] == dim]
+    shape, degree = _cell_type(path, cell_blocks)
+    for block in file.blocks:
+        _check_indices(path, block, len(file.points))
+
+    cell_type = basix.CellType[shape]
+    cells = np.concatenate([block.nodes for block in cell_blocks])
+    if len(cells) > MAX_CELLS:
+        raise InputError(f"{path}: {len(cells):,} cells exceed the limit of {MAX_CELLS:,}")
+    cells = cells[:, file.node_order(dolfinx.mesh.to_type(shape), cells.shape[1])]
+    # The sum of its vertices' random keys identifies an entity, whatever their order.
+    keys = np.random.default_rng(0).integers(2**64, size=len(file.points), dtype=np.uint64)
+    cells, cell_tags = _without_repeats(cells, _joined_tags(cell_blocks), keys)
+
+    used = np.zeros(len(file.points), dtype=bool)
+    used[cells] = True
+    renumbered = np.cumsum(used) - 1
+    points = _flat_points(path, file.points[used], dim)
+    compact_cells = renumbered[cells]
+    _check_jacobians(path, cell_type, degree, points, compact_cells)
+
+    facets = basix.topology(cell_type)[dim - 1]
+    facet_keys = np.stack([keys[cells[:, vertices]].sum(axis=1) for vertices in facets], axis=1)
+    sorted_keys = np.sort(facet_keys, axis=None)
+    if (crowded := sorted_keys[2:][sorted_keys[2:] == sorted_keys[:-2]]).size:
+        cell = np.argwhere(facet_keys == crowded[0])[0, 0]
+        raise InputError(
+            f"{path}: {_cell_place(points, compact_cells, cell)} shares a facet with two other "
+            "cells; the mesh branches or overlaps itself"
+        )
+    facet_blocks = [b for b in file.blocks if DIMENSIONS[b.shape] == dim - 1]
+    facet_tags = _tagged_facets(facet_blocks, len(facets[0]), keys, sorted_keys)
+    if facet_tags is not None:
+        facet_tags = renumbered[facet_tags[0]], facet_tags[1]
+    return MeshArrays(
+        shape, degree, points, compact_cells, np.flatnonzero(used), cell_tags, facet_tags
+    )
+
+
+def _cell_type(path: Path, blocks: list[Block]) -> tuple[str, int]:
+    kinds = sorted({(block.shape, block.nodes.shape[1]) for block in blocks})
+    if len(kinds) > 1:
+        described = " and ".join(f"{count}-node {shape}" for shape, count in kinds)
+        raise InputError(f"{path}: mixed cells ({described}) are not supported; use one type")
+    shape, count = kinds[0]
+    if count not in _NODE_COUNTS.get(shape, ()):
+        raise InputError(
+            f"{path}: {count}-node {shape} cells are not supported; use intervals, triangles, "
+            "quadrilaterals, tetrahedra or hexahedra, complete and of order 1 to 3"
+        )
+    return shape, _NODE_COUNTS[shape].index(count) + 1
+
+
+def _check_indices(path: Path, block: Block, node_count: int) -> None:
+    if block.nodes.min(initial=0) < 0 or block.nodes.max(initial=0) >= node_count:
+        row, corner = np.argwhere((block.nodes < 0) | (block.nodes >= node_count))[0]
+        raise InputError(
+            f"{path}: {block.shape} {row + 1} refers to node {block.nodes[row, corner]}, "
+            f"but the nodes run from 0 to {node_count - 1}"
+        )
+
+
+def _joined_tags(blocks: list[Block]) -> np.ma.MaskedArray:
+    return np.ma.concatenate(
+        [np.ma.masked_all(len(b.nodes), np.int32) if b.tags is None else b.tags for b in blocks]
+    )
+
+
+def _without_repeats(
+    cells: Indices, tags: np.ma.MaskedArray, keys: NDArray[np.uint64]
+) -> tuple[Indices, Tags | None]:
+    """Keep the first copy of each cell, and its first tag.
+
+    gmsh 2.2 lists a cell once for each of its groups, and XDMF lists it again to tag it.
+    """
+    cell_keys = keys[cells].sum(axis=1)
+    position = np.arange(len(cells))
+    if (np.diff(np.sort(cell_keys)) == 0).any():
+        _, first, copy_of = np.unique(cell_keys, return_index=True, return_inverse=True)
+        kept = np.sort(first)
+        cells, position = cells[kept], np.searchsorted(kept, first[copy_of])
+    tagged, first = np.unique(position[~np.ma.getmaskarray(tags)], return_index=True)
+    return cells, (tagged, tags.compressed()[first].astype(np.int32)) if len(tagged) else None
+
+
+def _flat_points(path: Path, points: NDArray[np.float64], dim: int) -> NDArray[np.float64]:
+    if (bad := ~np.isfinite(points).all(axis=1)).any():
+        raise InputError(f"{path}: the node at {place(points[bad][0])} is not finite")
+    if points.shape[1] < dim:
+        raise InputError(f"{path}: {dim}D cells, but nodes with {points.shape[1]} coordinates")
+    height = np.abs(points[:, dim:]).max(axis=1, initial=0)
+    if height.max() > _FLATNESS * np.ptp(points, axis=0).max():
+        kind, home = ("curve", "on the x axis") if dim == 1 else ("surface", "in the plane z = 0")
+        raise InputError(
+            f"{path}: the cells form a {kind} that does not lie {home} (node at "
+            f"{place(points[height.argmax()])}); if it is only the boundary, give the "
+            "interior a physical group and save its cells too"
+        )
+    return np.ascontiguousarray(points[:, :dim])
+
+
+def _check_jacobians(
+    path: Path, cell_type: basix.CellType, degree: int, points: NDArray[np.float64], cells: Indices
+) -> None:
+    """Each cell's Jacobian must keep one sign, clear of the rounding of its coordinates."""
+    dim = points.shape[1]
+    affine = cells.shape[1] == dim + 1
+    samples, _ = basix.make_quadrature(cell_type, 1 if affine else 2 * degree)
+    element = basix.create_element(
+        basix.ElementFamily.P, cell_type, degree, basix.LagrangeVariant.equispaced
+    )
+    gradients = element.tabulate(1, samples)[1:, :, :, 0]
+    rounding = 8 * np.finfo(float).eps * np.abs(points).max()
+    for start in range(0, len(cells), _CELLS_AT_ONCE):
+        nodes = points[cells[start : start + _CELLS_AT_ONCE].T]
+        nodes -= nodes[0].copy()
+        size = np.abs(nodes).max(axis=0).max(axis=1) + np.finfo(float).tiny
+        jacobians = np.tensordot(gradients, nodes / size[:, None], axes=1)
+        volumes = np.linalg.det(jacobians.transpose(1, 2, 0, 3))
+        smallest = (volumes * np.sign(volumes[0])).min(axis=0)
+        if (bad := np.flatnonzero(smallest * size <= rounding)).size:
+            raise InputError(
+                f"{path}: {_cell_place(points, cells, start + bad[0])} is degenerate: "
+                "it has no volume or is folded"
+            )
+
+
+def _cell_place(points: NDArray[np.float64], cells: Indices, cell: int) -> str:
+    return f"cell {cell + 1}, near {place(points[cells[cell]].mean(axis=0))},"
+
+
+def _tagged_facets(
+    blocks: list[Block], corners: int, keys: NDArray[np.uint64], facet_keys: NDArray[np.uint64]
+) -> Tags | None:
+    """The tagged elements that are facets of the mesh; gmsh also saves lines that no cell has."""
+    blocks = [block for block in blocks if block.nodes.shape[1] >= corners]
+    if not blocks:
+        return None
+    tags = _joined_tags(blocks)
+    vertices = np.concatenate([block.nodes[:, :corners] for block in blocks])
+    vertices = vertices[~np.ma.getmaskarray(tags)]
+    wanted, first = np.unique(keys[vertices].sum(axis=1), return_index=True)
+    found = first[facet_keys.take(np.searchsorted(facet_keys, wanted), mode="clip") == wanted]
+    return (vertices[found], tags.compressed()[found].astype(np.int32)) if len(found) else None

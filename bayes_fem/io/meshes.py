@@ -1,0 +1,171 @@
+"""Distributed DOLFINx meshes, built in or from a file."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import basix.ufl
+import dolfinx
+import numpy as np
+import ufl
+from dolfinx.mesh import CellType, GhostMode, Mesh, MeshTags
+from mpi4py import MPI
+from numpy.typing import ArrayLike, NDArray
+
+from bayes_fem.errors import InputError
+from bayes_fem.io.files import reading
+from bayes_fem.io.gmsh_files import load_gmsh
+from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays, Tags, check_mesh
+from bayes_fem.io.xdmf_files import load_xdmf
+from bayes_fem.parallel import failing_together
+
+_READERS = {".msh": load_gmsh, ".xdmf": load_xdmf, ".xmf": load_xdmf}
+_BOX_CELLS = {
+    "simplex": (CellType.interval, CellType.triangle, CellType.tetrahedron),
+    "tensor": (CellType.interval, CellType.quadrilateral, CellType.hexahedron),
+}
+_FEW_CELLS_PER_RANK = 100
+
+
+@dataclass(frozen=True)
+class TaggedMesh:
+    """A mesh, the tags of its cells and facets, and the (dimension, tag) of each named group."""
+
+    mesh: Mesh
+    cell_tags: MeshTags | None
+    facet_tags: MeshTags | None
+    names: dict[str, tuple[int, int]]
+
+
+def box_mesh(
+    cells: int | Sequence[int],
+    extent: ArrayLike | None = None,
+    cell_type: str = "simplex",
+    comm: MPI.Comm = MPI.COMM_WORLD,
+) -> Mesh:
+    """An interval, rectangle or box without ghost cells. Collective.
+
+    Args:
+        cells: The number of divisions along each axis.
+        extent: Two opposite corners; by default those of the unit box.
+        cell_type: "simplex", or "tensor" for quadrilaterals and hexahedra.
+    """
+    counts = list(cells) if isinstance(cells, Sequence | np.ndarray) else [cells]
+    dim = len(counts)
+    if not 1 <= dim <= 3 or not all(np.issubdtype(type(n), np.integer) and n > 0 for n in counts):
+        raise InputError(f"cells must be one to three positive whole numbers, not {cells!r}")
+    if cell_type not in _BOX_CELLS:
+        raise InputError(f'cell_type must be "simplex" or "tensor", not {cell_type!r}')
+    counts = [int(n) for n in counts]
+    total = math.prod(counts) * (math.factorial(dim) if cell_type == "simplex" else 1)
+    if total > MAX_CELLS:
+        raise InputError(f"cells = {counts} makes {total:,} cells; the limit is {MAX_CELLS:,}")
+    low, high = _corners(extent, counts)
+
+    shape, partitioner = _BOX_CELLS[cell_type][dim - 1], _partitioner(comm, total)
+    ghosts = GhostMode.none
+    # Built as the unit box and then stretched, since DOLFINx refuses sides below 1e-15.
+    unit = [np.zeros(dim), np.ones(dim)]
+    if dim == 1:
+        mesh = dolfinx.mesh.create_interval(
+            comm, counts[0], [0, 1], ghost_mode=ghosts, partitioner=partitioner
+        )
+    elif dim == 2:
+        mesh = dolfinx.mesh.create_rectangle(
+            comm, unit, counts, shape, ghost_mode=ghosts, partitioner=partitioner
+        )
+    else:
+        mesh = dolfinx.mesh.create_box(
+            comm, unit, counts, shape, ghost_mode=ghosts, partitioner=partitioner
+        )
+    # Through the grid indices, so that the outer nodes lie exactly on the given corners.
+    for axis, count in enumerate(counts):
+        x = mesh.geometry.x[:, axis]
+        x[:] = np.linspace(low[axis], high[axis], count + 1)[np.rint(x * count).astype(int)]
+    return mesh
+
+
+def read_mesh(path: str | Path, comm: MPI.Comm = MPI.COMM_WORLD) -> TaggedMesh:
+    """Read a gmsh or XDMF mesh on rank 0 and distribute it without ghost cells. Collective.
+
+    `topology.original_cell_index` is a cell's position in the file, on any number of ranks.
+    """
+    path = Path(path)
+    arrays, names = None, None
+    with failing_together(comm):
+        if comm.rank == 0:
+            with reading(path, "a mesh"):
+                if path.suffix.lower() not in _READERS:
+                    raise InputError(f"{path}: not a mesh format that is read; use .msh or .xdmf")
+            file = _READERS[path.suffix.lower()](path)
+            arrays, names = check_mesh(file), file.names
+    mesh = distribute(arrays, comm)
+    return TaggedMesh(
+        mesh,
+        _cell_tags(mesh, comm.bcast(arrays and arrays.cell_tags)),
+        _facet_tags(mesh, comm.bcast(arrays and arrays.facet_tags)),
+        comm.bcast(names),
+    )
+
+
+def distribute(arrays: MeshArrays | None, comm: MPI.Comm) -> Mesh:
+    """The mesh of the arrays that rank 0 holds; other ranks pass None. Collective."""
+    shape, degree, dim, (count, width) = comm.bcast(
+        arrays and (arrays.shape, arrays.degree, arrays.points.shape[1], arrays.cells.shape)
+    )
+    cells = arrays.cells if arrays else np.empty((0, width), dtype=np.int64)
+    points = arrays.points if arrays else np.empty((0, dim))
+    element = basix.ufl.element(
+        "Lagrange", shape, degree, basix.LagrangeVariant.equispaced, shape=(dim,)
+    )
+    return dolfinx.mesh.create_mesh(
+        comm, cells, ufl.Mesh(element), points, _partitioner(comm, count)
+    )
+
+
+def _corners(extent: ArrayLike | None, counts: list[int]) -> NDArray[np.float64]:
+    dim = len(counts)
+    try:
+        corners = np.array([[0] * dim, [1] * dim] if extent is None else extent, dtype=float)
+    except (TypeError, ValueError):
+        corners = np.empty(0)
+    corners = corners[:, None] if corners.ndim == 1 else corners
+    if corners.shape != (2, dim) or not np.isfinite(corners).all():
+        raise InputError(f"extent must be two corners of {dim} finite coordinates, not {extent!r}")
+    corners.sort(axis=0)
+    steps = (corners[1] - corners[0]) / counts
+    if (thin := steps <= 1e3 * np.finfo(float).eps * np.abs(corners).max(axis=0)).any():
+        raise InputError(f"extent {extent!r} leaves the cells no width in {'xyz'[thin.argmax()]}")
+    return corners
+
+
+def _partitioner(comm: MPI.Comm, cell_count: int) -> Callable | None:
+    """None stands for DOLFINx's default, ParMETIS, which hangs on a mesh of very few cells."""
+    if comm.size == 1 or cell_count > _FEW_CELLS_PER_RANK * comm.size:
+        return None
+    return dolfinx.mesh.create_cell_partitioner(
+        dolfinx.graph.partitioner_scotch(), GhostMode.none, 2
+    )
+
+
+def _cell_tags(mesh: Mesh, tags: Tags | None) -> MeshTags | None:
+    if tags is None:
+        return None
+    tagged, values = tags
+    original = mesh.topology.original_cell_index
+    entry = np.searchsorted(tagged, original).clip(max=len(tagged) - 1)
+    local = np.flatnonzero(tagged[entry] == original).astype(np.int32)
+    return dolfinx.mesh.meshtags(mesh, mesh.topology.dim, local, values[entry[local]])
+
+
+def _facet_tags(mesh: Mesh, tags: Tags | None) -> MeshTags | None:
+    if tags is None:
+        return None
+    dim = mesh.topology.dim - 1
+    facets, values = tags if mesh.comm.rank == 0 else (tags[0][:0], tags[1][:0])
+    local, local_values = dolfinx.io.distribute_entity_data(mesh, dim, facets, values)
+    mesh.topology.create_connectivity(dim, dim + 1)
+    return dolfinx.mesh.meshtags_from_entities(
+        mesh, dim, dolfinx.graph.adjacencylist(local.astype(np.int32)), local_values
+    )

@@ -1,0 +1,125 @@
+"""Numbers as tables spell them: decimal commas, grouped digits and marks for missing values."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "missing", ".", "-", "–", "—"}
+)
+
+_NUMBER = re.compile(r"[-+−]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+−]?\d+)?")
+_SPACED_GROUPS = re.compile(r"[-+]?\d{1,3}(['’\s]\d{3})+([.,]\d*)?")
+_GROUPS = {
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
+}
+_OTHER_MARK = {".": ",", ",": "."}
+
+
+class NumeralError(ValueError):
+    """Entry `index` of a column cannot be read."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(cause)
+        self.index = index
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def is_number(cell: str) -> bool:
+    """Whether the cell looks like a number in any convention."""
+    return _NUMBER.fullmatch(cell.strip()) is not None
+
+
+def is_quantity(cell: str) -> bool:
+    """Whether the cell is a number, perhaps with a unit or a bound, as `12 m` and `<0.5` are."""
+    return re.fullmatch(rf"[<>~]?\s*{_NUMBER.pattern}\D*", cell.strip()) is not None
+
+
+def proven_marks(cells: Iterable[str]) -> frozenset[str]:
+    """The decimal marks that these cells show beyond doubt: `0,5` does, `1,234` does not."""
+    numbers = (cell for cell in cells if is_number(cell))
+    return frozenset(mark for cell in numbers if (mark := _proven_mark(cell)))
+
+
+def parse_column(cells: Sequence[str], table_marks: frozenset[str]) -> NDArray[np.float64]:
+    """The numbers of one column, with NaN for missing entries.
+
+    `table_marks` are the decimal marks of the rest of the table, which settle what `1,234` means.
+    """
+    values = None if table_marks == {","} else _plain_numbers(cells)
+    if values is None:
+        values = _spelled_numbers(cells, table_marks)
+    if (infinite := np.flatnonzero(np.isinf(values))).size:
+        raise NumeralError(infinite[0], "is not finite")
+    return values
+
+
+def _plain_numbers(cells: Sequence[str]) -> NDArray[np.float64] | None:
+    # Python would read 1_2 as twelve.
+    if "_" in "".join(cells):
+        return None
+    try:
+        return np.array(cells, dtype=float)
+    except ValueError:
+        return None
+
+
+def _proven_mark(cell: str) -> str | None:
+    cell = cell.strip().replace("−", "-")
+    last = max(cell.rfind("."), cell.rfind(","))
+    if last < 0 or not is_number(cell):
+        return None
+    mark = cell[last]
+    if cell.count(mark) > 1:
+        return _OTHER_MARK[mark] if _GROUPS[mark].fullmatch(cell) else None
+    return None if _GROUPS[mark].fullmatch(cell) else mark
+
+
+def _decimal_mark(cells: Sequence[str], table_marks: frozenset[str]) -> tuple[str, bool]:
+    """The column's decimal mark, and whether the other mark may group its digits."""
+    marked = [(i, cell) for i, cell in enumerate(cells) if "." in cell or "," in cell]
+    if mark := next(filter(None, (_proven_mark(cell) for _, cell in marked)), None):
+        other = _OTHER_MARK[mark]
+        return mark, any(
+            other in cell and cell.count(".") + cell.count(",") > 1 for _, cell in marked
+        )
+    doubtful = next(((i, cell) for i, cell in marked if is_number(cell)), None)
+    if doubtful is None:
+        return ".", False
+    index, cell = doubtful
+    mark = "," if "," in cell else "."
+    if mark in table_marks or (mark == "." and not table_marks):
+        return mark, False
+    if table_marks == {"."}:
+        return ".", True
+    raise NumeralError(
+        index, f"is ambiguous, as {mark!r} may mark decimals or thousands; save plain numbers"
+    )
+
+
+def _spelled_numbers(cells: Sequence[str], table_marks: frozenset[str]) -> NDArray[np.float64]:
+    mark, grouped = _decimal_mark(cells, table_marks)
+    other = _OTHER_MARK[mark]
+    values = np.full(len(cells), np.nan)
+    for index, cell in enumerate(cells):
+        text = cell.strip().replace("−", "-")
+        if text.lower() in MISSING:
+            continue
+        if other in text:
+            if not (grouped and _GROUPS[other].fullmatch(text)):
+                mixed = f"does not fit a column whose decimal mark is {mark!r}"
+                raise NumeralError(index, mixed if is_number(text) else "is not a number")
+            text = text.replace(other, "")
+        if _SPACED_GROUPS.fullmatch(text):
+            text = re.sub(r"['’\s]", "", text)
+        try:
+            values[index] = float(text.replace(",", ".").replace("_", "?"))
+        except ValueError:
+            raise NumeralError(index, "is not a number") from None
+    return values
