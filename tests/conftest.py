@@ -1,12 +1,17 @@
 """What every test may use, on one rank or on several."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from mpi4py import MPI
 
 WORLD = MPI.COMM_WORLD
+CHECKOUT = Path(__file__).resolve().parents[1]
+# After this many seconds MPICH ends the ranks itself; killing mpirun could leave them spinning.
+JOB_VARIABLES = {"MPIEXEC_TIMEOUT": "280", "PYTHONPATH": str(CHECKOUT)}
 
 
 def pytest_configure(config):
@@ -45,7 +50,26 @@ def shared_tmp_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder beside the checkout that holds data/ and reference/."""
-    folder = Path(__file__).resolve().parents[2] / "shared"
+    folder = CHECKOUT.parent / "shared"
     if not (folder / "data").is_dir():
         pytest.skip(f"the public data and reference values are not in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def start_python():
+    """Start `python ARGUMENTS` as a job of its own on some ranks, with its output piped."""
+
+    def start(ranks, *arguments, cwd=None, **variables):
+        launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
+        return subprocess.Popen(
+            [*launcher, sys.executable, *map(str, arguments)],
+            cwd=cwd,
+            env=os.environ | JOB_VARIABLES | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    return start

@@ -1,0 +1,136 @@
+"""Putting results into a folder so that a fault loses nothing and others' files stay untouched.
+
+Files are written to a hidden staging folder, and one rename commits them. A new results folder
+is that rename. An existing one may hold the user's files, or be a mount point, so it stays: the
+rename marks the staging folder complete, and its files are then moved in. Whoever next opens the
+folder finishes that move if it was cut short.
+"""
+
+import glob
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mpi4py import MPI
+
+from bayes_fem.errors import InputError
+from bayes_fem.parallel import on_root
+
+SUMMARY = "summary.json"
+FORMAT_VERSION = 1
+_COMPLETE = ".bayes-fem-complete"
+
+
+@contextmanager
+def publishing(folder: Path, summary: Mapping[str, Any], comm: MPI.Comm) -> Iterator[Path]:
+    """Give an empty folder; what the block puts there replaces the results in `folder`.
+
+    `summary` is written when the block ends, with the list of files added. Collective.
+    """
+    folder = folder.resolve()
+    staging = on_root(comm, lambda: _new_staging(folder))
+    try:
+        yield staging
+        comm.barrier()
+        on_root(comm, lambda: _commit(staging, folder, summary))
+    finally:
+        if comm.rank == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse a folder that cannot take results; cheap enough to call before computing them."""
+    existing = _nearest_existing(folder.resolve())
+    if not existing.is_dir():
+        raise InputError(f"cannot write results to {folder}: {existing} is not a folder")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write results to {folder}: {existing} is read-only")
+    _finish_moving_in(folder)
+    _our_files(folder / SUMMARY)
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    _finish_moving_in(folder)
+    return _parse_summary(folder / SUMMARY)
+
+
+def _parse_summary(path: Path) -> dict[str, Any]:
+    try:
+        summary: dict[str, Any] = json.loads(path.read_bytes())
+        version, _ = summary["format_version"], summary["versions"]["bayes_fem"]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} was not written by bayes-fem; use another folder") from error
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}; this bayes-fem knows {FORMAT_VERSION}")
+    return summary
+
+
+def _our_files(summary_path: Path) -> set[str]:
+    """The files that the summary lists, if there is one."""
+    if not summary_path.exists():
+        return set()
+    names = set(_parse_summary(summary_path).get("files", ()))
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+        raise InputError(f"{summary_path} lists files outside its folder")
+    return names
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+def _files_below(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def _new_staging(folder: Path) -> Path:
+    check_destination(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    home, prefix = _nearest_existing(folder), f".{folder.name}.bayes-fem-partial-"
+    for left_by_killed_run in home.glob(glob.escape(prefix) + "*"):
+        shutil.rmtree(left_by_killed_run)
+    staging = home / (prefix + uuid.uuid4().hex[:8])
+    staging.mkdir()
+    return staging
+
+
+def _commit(staging: Path, folder: Path, summary: Mapping[str, Any]) -> None:
+    files = _files_below(staging)
+    complete_summary = {"format_version": FORMAT_VERSION, **summary, "files": files}
+    text = json.dumps(complete_summary, indent=2, allow_nan=False)
+    (staging / SUMMARY).write_text(text + "\n", encoding="utf-8")
+    if not folder.exists():
+        staging.rename(folder)
+        return
+    for name in sorted(set(files) - _our_files(folder / SUMMARY)):
+        parent = (folder / name).parent
+        for path in (folder / name, parent):
+            if path.exists(follow_symlinks=False) and not (path == parent and path.is_dir()):
+                raise InputError(f"{path} was not written by bayes-fem; use another folder")
+    staging.rename(folder / _COMPLETE)
+    _finish_moving_in(folder)
+
+
+def _finish_moving_in(folder: Path) -> None:
+    """Safe to cut short and repeat. No summary is in place while old and new files are mixed."""
+    complete = folder / _COMPLETE
+    if (complete / SUMMARY).exists():
+        earlier_summary = complete / "earlier-summary.json"
+        if (folder / SUMMARY).exists():
+            (folder / SUMMARY).replace(earlier_summary)
+        files = _our_files(complete / SUMMARY)
+        for name in _our_files(earlier_summary) - files:
+            (folder / name).unlink(missing_ok=True)
+        for name in [*files, SUMMARY]:
+            if (complete / name).exists():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (complete / name).replace(folder / name)
+    if complete.exists():
+        shutil.rmtree(complete)

@@ -1,0 +1,21 @@
+"""The versions that a result depends on."""
+
+import platform
+
+import dolfinx
+import numpy as np
+import scipy
+from petsc4py import PETSc
+
+__version__ = "0.1.0"
+
+
+def versions() -> dict[str, str]:
+    return {
+        "bayes_fem": __version__,
+        "dolfinx": dolfinx.__version__,
+        "petsc": ".".join(map(str, PETSc.Sys.getVersion())),
+        "numpy": np.__version__,
+        "scipy": scipy.__version__,
+        "python": platform.python_version(),
+    }

@@ -1,0 +1,74 @@
+"""One picture of named fields: curves in 1D, maps in 2D, three slices in 3D."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+
+import numpy as np
+from dolfinx import fem
+from numpy.typing import NDArray
+
+from bayes_fem.errors import InputError
+from bayes_fem.parallel import on_root
+from bayes_fem.plot.raster import Raster
+
+_PIXELS_PER_AXIS = {1: 2000, 2: 480, 3: 300}
+
+
+@dataclass(frozen=True)
+class View:
+    """Fields on a line or a plane of pixels."""
+
+    axes: dict[int, NDArray]  # Pixel centres, for each coordinate that varies.
+    fixed: dict[int, float]  # Where a slice cuts.
+    images: dict[str, NDArray]
+
+
+def plot_fields(
+    path: str | PathLike[str],
+    fields: Mapping[str, fem.Function],
+    sensors: NDArray | None = None,
+    readings: NDArray | None = None,
+) -> None:
+    """Draw `fields`, which share one space, into the image file `path`. Collective.
+
+    The names "mean", "truth", "state" and "data" get titles and share scales; any other name gets
+    a panel of its own. `sensors` are points of shape (J, dim), and `readings` their values.
+    """
+    mesh = next(iter(fields.values())).function_space.mesh
+    dim = mesh.topology.dim
+    if dim != mesh.geometry.dim:
+        raise InputError("a curve or surface in space is not plotted; open it in ParaView")
+    raster = Raster(list(fields.values()))
+    cuts = [{}] if dim < 3 else [{axis: _cut(raster, axis)} for axis in (2, 1, 0)]
+    views = [_view(raster, list(fields), fixed) for fixed in cuts]
+
+    def draw() -> None:
+        from bayes_fem.plot import figures
+
+        layout = figures.curves if dim == 1 else figures.maps
+        layout(views, sensors, readings).savefig(path)
+
+    on_root(mesh.comm, draw)
+
+
+def _cut(raster: Raster, axis: int) -> float:
+    """Where to slice: at the median of the volume, as the middle of a thin part may be empty."""
+    axes = _pixel_centres(raster, 25)
+    occupied = np.isfinite(raster.sample(axes)[..., 0]).nonzero()[axis]
+    return float(np.median(axes[axis][occupied] if len(occupied) else axes[axis]))
+
+
+def _pixel_centres(raster: Raster, count: int) -> list[NDArray]:
+    fractions = (np.arange(count) + 0.5) / count
+    return list(raster.lower[:, np.newaxis] + np.outer(raster.upper - raster.lower, fractions))
+
+
+def _view(raster: Raster, names: list[str], fixed: dict[int, float]) -> View:
+    axes = dict(enumerate(_pixel_centres(raster, _PIXELS_PER_AXIS[len(raster.lower)])))
+    image = raster.sample([np.array([fixed[i]]) if i in fixed else a for i, a in axes.items()])
+    return View(
+        axes={i: centres for i, centres in axes.items() if i not in fixed},
+        fixed=fixed,
+        images=dict(zip(names, np.moveaxis(image.squeeze(tuple(fixed)), -1, 0), strict=True)),
+    )

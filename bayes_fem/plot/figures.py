@@ -1,0 +1,138 @@
+"""Matplotlib figures of sampled fields. Nothing here knows about meshes or ranks."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from numpy.typing import NDArray
+
+from bayes_fem.plot.fields import View
+
+_TITLES = {"mean": "posterior mean", "state": "state $A^{-1}m$"}
+_LINES: dict[str, dict[str, Any]] = {
+    "truth": {"color": "black", "linestyle": "--", "linewidth": 1.2},
+    "data": {"color": "0.7", "linewidth": 0.7, "zorder": 1},
+}
+_PANEL_INCHES = 4.0
+_DOTS_PER_INCH = 120
+# A map more elongated than this is stretched, since little could be seen at true scale.
+_LONGEST_TRUE_ASPECT = 5.0
+# Sensors this close to a slice, as a fraction of its size, are drawn on it.
+_SLICE_THICKNESS = 0.05
+
+
+def curves(views: Sequence[View], sensors: NDArray | None, readings: NDArray | None) -> Figure:
+    """A panel for each group of comparable fields."""
+    (view,) = views
+    groups = _comparable(view.images)
+    figure = Figure((8, 2.8 * len(groups)), dpi=_DOTS_PER_INCH, layout="constrained")
+    panels = figure.subplots(len(groups), sharex=True, squeeze=False)[:, 0]
+    for panel, (leader, names) in zip(panels, groups.items(), strict=True):
+        for name in names:
+            style = _LINES.get(name, {})
+            panel.plot(view.axes[0], view.images[name], label=_title(name), **style)
+        if sensors is not None and readings is not None and leader == _observed(view.images):
+            panel.plot(sensors[:, 0], readings, ".", color="C1", label="readings", zorder=1)
+        panel.margins(x=0)
+        panel.grid(alpha=0.3)
+        panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
+    panels[-1].set_xlabel("x")
+    return figure
+
+
+def maps(views: Sequence[View], sensors: NDArray | None, readings: NDArray | None) -> Figure:
+    """A panel for each field and view: slices in a row per field, or 2D maps two abreast."""
+    groups = _comparable(views[0].images)
+    count = len(views[0].images)
+    columns = len(views) if len(views) > 1 else min(count, 2)
+    rows = -(-count * len(views) // columns)
+    height = _PANEL_INCHES * min(max(map(_aspect, views)), 1.5 if len(views) == 1 else 0.8)
+    size = (columns * (_PANEL_INCHES + 1.3), rows * (height + 0.9))
+    figure = Figure(size, dpi=_DOTS_PER_INCH, layout="constrained")
+    positions = iter(range(1, rows * columns + 1))
+    for leader, names in groups.items():
+        # Noise would flatten everything else, so the data do not set the scale.
+        scaled_by = [name for name in names if name != "data"] or names
+        colours = _colours([view.images[name] for view in views for name in scaled_by])
+        for name in names:
+            for view in views:
+                panel = figure.add_subplot(rows, columns, next(positions))
+                image = _draw_map(panel, view, name, colours)
+                if sensors is not None and name == leader:
+                    observed = name == _observed(view.images)
+                    _draw_sensors(panel, view, sensors, readings if observed else None, colours)
+            bar = panel.inset_axes((1.04, 0, 0.04, 1))
+            extend = "neither" if name in scaled_by else "both"
+            figure.colorbar(image, cax=bar, extend=extend, format="{x:.3g}")
+    return figure
+
+
+def _title(name: str) -> str:
+    return _TITLES.get(name, name.replace("$", r"\$"))
+
+
+def _observed(names: Iterable[str]) -> str:
+    """The field that the data are noisy values of."""
+    return "state" if "state" in names else "mean"
+
+
+def _comparable(names: Iterable[str]) -> dict[str, list[str]]:
+    leaders = {"truth": "mean", "data": _observed(names)}
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(leaders.get(name, name), []).append(name)
+    return groups
+
+
+def _colours(images: Sequence[NDArray]) -> dict[str, Any]:
+    """Diverging colours around zero if both signs matter, else sequential ones."""
+    values = np.concatenate([image[np.isfinite(image)] for image in images])
+    low, high = (values.min(), values.max()) if values.size else (0.0, 1.0)
+    largest = max(-low, high)
+    if min(-low, high) > 0.25 * largest:
+        return {"cmap": "coolwarm", "norm": Normalize(-largest, largest)}
+    return {"cmap": "viridis", "norm": Normalize(low, high)}
+
+
+def _aspect(view: View) -> float:
+    width, height = (np.ptp(centres) for centres in view.axes.values())
+    return float(np.clip(height / width, 1 / _LONGEST_TRUE_ASPECT, _LONGEST_TRUE_ASPECT))
+
+
+def _edges(centres: NDArray) -> tuple[float, float]:
+    half_pixel = (centres[1] - centres[0]) / 2
+    return centres[0] - half_pixel, centres[-1] + half_pixel
+
+
+def _draw_map(panel: Axes, view: View, name: str, colours: dict[str, Any]) -> AxesImage:
+    (across, x), (up, y) = view.axes.items()
+    extent = (*_edges(x), *_edges(y))
+    image = panel.imshow(
+        view.images[name].T, origin="lower", extent=extent, aspect="auto", **colours
+    )
+    cuts = [f"{'xyz'[axis]} = {position:.4g}" for axis, position in view.fixed.items()]
+    panel.set_title(", ".join([_title(name), *cuts]))
+    panel.set(xlabel="xyz"[across], ylabel="xyz"[up], box_aspect=_aspect(view))
+    panel.locator_params(nbins=5)
+    return image
+
+
+def _draw_sensors(
+    panel: Axes, view: View, sensors: NDArray, readings: NDArray | None, colours: dict[str, Any]
+) -> None:
+    """Dots, or discs in the colour of their readings."""
+    near = np.full(len(sensors), True)
+    for axis, position in view.fixed.items():
+        thickness = _SLICE_THICKNESS * min(np.ptp(centres) for centres in view.axes.values())
+        near = np.abs(sensors[:, axis] - position) <= thickness
+    x, y = (sensors[near, axis] for axis in view.axes)
+    area = float(np.clip(3000 / max(len(x), 1), 1, 30))
+    if readings is None:
+        panel.scatter(x, y, s=area / 5, color="black", linewidths=0)
+    else:
+        rim = {"edgecolors": "black", "linewidths": area / 60}
+        panel.scatter(x, y, s=area, c=readings[near], **(colours | rim))
