@@ -1,0 +1,186 @@
+"""The keys of a problem file and what each may hold. They are explained in docs/problem-file.md."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+from bayes_fem.io.expressions import Expression
+
+
+def _formula(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"should be a number or an expression in quotes, not {value!r}")
+    Expression(value)
+    return value
+
+
+def _not_fitted(value: Any) -> Any:
+    if value == "fit":
+        raise ValueError('"fit" is not available in this version; give a number')
+    return value
+
+
+def _squarable(value: float) -> float:
+    if not 1e-150 <= value <= 1e150:
+        raise ValueError(f"should be between 1e-150 and 1e150, not {value}")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    """In one dimension a plain number will do."""
+    return value if isinstance(value, list) else [value]
+
+
+def _petsc_option(value: Any) -> Any:
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"should be text, a number, true or false, not {value!r}")
+    return value
+
+
+Formula = Annotated[float | str, BeforeValidator(_formula)]
+Scale = Annotated[float, Field(gt=0), BeforeValidator(_not_fitted)]
+Power = Annotated[float, Field(ge=0)]
+FileName = Annotated[str, Field(min_length=1)]
+Point = Annotated[list[float], BeforeValidator(_listed)]
+PointsOrFile = Annotated[
+    Annotated[list[Point], Tag("")] | Annotated[FileName, Tag("(file)")],
+    Discriminator(lambda value: "(file)" if isinstance(value, str) else ""),
+]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
+    # Keys of the format that this version cannot act on, and what they ask for.
+    unavailable: ClassVar[dict[str, str]] = {}
+
+    def given(self, *keys: str) -> list[str]:
+        return [key for key in keys if getattr(self, key) is not None]
+
+
+class MeshTable(Table):
+    cells: Annotated[list[int], BeforeValidator(_listed)] | None = None
+    extent: list[Point] | None = None
+    cell_type: Literal["simplex", "tensor"] | None = None
+    file: FileName | None = None
+    degree: int = Field(1, ge=1, le=3)
+    mass: Literal["consistent", "lumped"] = "consistent"
+
+    @model_validator(mode="after")
+    def _box_or_file(self) -> Self:
+        if len(self.given("cells", "file")) != 1:
+            raise ValueError("give either cells or file")
+        if self.file and (box_keys := self.given("extent", "cell_type")):
+            raise ValueError(f"{box_keys[0]} goes with cells, not with file")
+        return self
+
+
+class ForwardTable(Table):
+    power: Power = 1
+    q: Formula = 0
+    outer_power: Power = 1
+
+
+class PriorTable(Table):
+    unavailable = dict.fromkeys(["smoothness", "range", "sd", "boundary"], "a Matérn prior") | {
+        "trend": "a trend"
+    }
+    alpha: float = Field(2, gt=0)
+    tau: Scale = 1
+
+
+class NoiseTable(Table):
+    n: Scale | None = None
+    sd: Annotated[Scale, AfterValidator(_squarable)] | None = None
+    power: Power = 0
+    r: Formula = 0
+
+    @model_validator(mode="after")
+    def _one_level(self) -> Self:
+        if len(self.given("n", "sd")) > 1:
+            raise ValueError("give n or sd, not both")
+        return self
+
+    @property
+    def precision(self) -> float | None:
+        return self.n if self.sd is None else self.sd**-2
+
+    @property
+    def is_white(self) -> bool:
+        return self.power == 0 and Expression(self.r).constant == 0
+
+
+class ColumnsTable(Table):
+    x: str | None = None
+    y: str | None = None
+    z: str | None = None
+    value: str | None = None
+    sd: str | None = None
+
+
+class DataTable(Table):
+    expression: Formula | None = None
+    field: FileName | None = None
+    field_name: str | None = None
+    sensors: FileName | None = None
+    columns: ColumnsTable = ColumnsTable()
+    truth: Formula | None = None
+    seed: int = Field(0, ge=0, lt=2**63)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        sources = self.given("expression", "field", "sensors", "truth")
+        if len(sources) != 1 and sources != ["sensors", "truth"]:
+            found = f", not {' and '.join(sources)}" if sources else ""
+            raise ValueError(f"give one of expression, field, sensors and truth{found}")
+        if self.columns != ColumnsTable() and not self.given("field", "sensors"):
+            raise ValueError("columns goes with sensors or field")
+        if self.field_name and not self.field:
+            raise ValueError("field_name goes with field")
+        return self
+
+
+class OutputTable(Table):
+    points: PointsOrFile = []
+    compute: list[str] = []
+    samples: int = Field(0, ge=0)
+    plots: bool = True
+
+    @model_validator(mode="after")
+    def _mean_only(self) -> Self:
+        if self.compute:
+            raise ValueError("this version computes only the mean; set compute = []")
+        if self.samples:
+            raise ValueError("this version draws no samples; set samples = 0")
+        return self
+
+
+class SolverTable(Table):
+    rtol: float = Field(1e-6, gt=0, lt=1)
+    petsc: dict[str, Annotated[str | bool | int | float, BeforeValidator(_petsc_option)]] = {}
+
+
+class Problem(Table):
+    mesh: MeshTable
+    forward: ForwardTable | None = None
+    prior: PriorTable = PriorTable()
+    noise: NoiseTable = NoiseTable()
+    data: DataTable
+    output: OutputTable = OutputTable()
+    solver: SolverTable = SolverTable()
+
+    @model_validator(mode="after")
+    def _noise_fits_data(self) -> Self:
+        if self.data.sensors and not self.noise.is_white:
+            raise ValueError("noise: power and r colour a field; sensors have independent errors")
+        if not self.data.sensors and self.noise.precision is None:
+            raise ValueError("noise.n is missing")
+        return self
