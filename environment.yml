@@ -15,6 +15,7 @@ dependencies:
   - h5py
   - meshio
   - python-gmsh
+  - vtk-base
   - matplotlib-base
   - pydantic
   - tqdm

@@ -85,5 +85,5 @@ if __name__ == "__main__":
     write(disc, 0.035)
     write(l_shape, 0.017)
     write(plate_with_holes, 0.026)
-    write(bracket, 0.052)
+    write(bracket, 0.056)
     gmsh.finalize()

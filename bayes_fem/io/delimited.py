@@ -20,6 +20,7 @@ _DELIMITERS = ("\t", ";", "|", ",", " ")
 _SAMPLE_ROWS = 200
 # Fills the cells that a short row lacks. No text file holds it.
 _ABSENT = "\0"
+_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 _UNIT = re.compile(r"\s*(\(.*\)|\[.*\])$")
 
 
@@ -138,7 +139,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _is_comment(line: str) -> bool:
     """Told apart from a row that starts with a spreadsheet's #N/A or a label such as #12."""
-    return line.startswith("#") and not re.match(r"#[^\s,;]*[,;\t]", line)
+    return line.startswith("#") and not re.match(r"#[^\s#].*[,;\t]", line)
 
 
 def _count_numbers(sample: dict[int, str], delimiter: str) -> int:
@@ -194,7 +195,7 @@ def _records(
 def _read_rows(
     path: Path, lines: list[str], header_line: int, names: list[str], delimiter: str
 ) -> tuple[list[int], list[tuple[str, ...]]]:
-    """The rows of data: not empty ones, repeated headers, a line of units or closing notes."""
+    """The rows of data: not empty ones, repeated headers, a line of units or a footer."""
     numbers, rows = [], []
     for number, row in _records(path, lines, header_line, delimiter):
         if row != names and "".join(row).strip():
@@ -202,15 +203,23 @@ def _read_rows(
             # The garbage collector stops visiting tuples of strings, but not lists.
             rows.append(tuple(row))
 
-    def words(row: Sequence[str]) -> list[str]:
-        filled = [cell for cell in row if not numerals.is_missing(cell)]
-        return [] if any(map(numerals.is_quantity, filled)) else filled
-
-    if rows and words(rows[0]):
+    if rows and _is_units(rows[0]):
         del numbers[0], rows[0]
-    while rows and len(words(rows[-1])) == 1:
+    while rows and _is_footer(rows[-1]):
         del numbers[-1], rows[-1]
     return numbers, rows
+
+
+def _is_units(row: Sequence[str]) -> bool:
+    filled = [cell for cell in row if cell.strip(" -")]
+    return not any(numerals.is_quantity(cell) or numerals.is_missing(cell) for cell in filled)
+
+
+def _is_footer(row: Sequence[str]) -> bool:
+    """A note alone on its line, or a spreadsheet's row of totals."""
+    first, *rest = (cell.strip() for cell in row if cell.strip())
+    is_note = not (rest or numerals.is_quantity(first) or numerals.is_missing(first))
+    return is_note or _TOTAL.fullmatch(first) is not None
 
 
 def _even_out(path: Path, numbers: list[int], rows: list[tuple[str, ...]], width: int) -> None:

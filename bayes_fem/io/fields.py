@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import basix.ufl
 import dolfinx
 import numpy as np
 from dolfinx.fem import Function, FunctionSpace
@@ -142,7 +143,7 @@ def _on_other_mesh(file: MeshFile, values: Array, nodes: Array) -> Array:
         )
     mesh = distribute(arrays, MPI.COMM_SELF)
     # The file's nodes are equispaced in each cell, which DOLFINx's default for degree 3 is not.
-    element = mesh.ufl_domain().ufl_coordinate_element().sub_elements[0]
+    element = basix.ufl.element("P", arrays.shape, arrays.degree, basix.LagrangeVariant.equispaced)
     field = Function(dolfinx.fem.functionspace(mesh, element))
     in_file = arrays.kept_nodes[mesh.geometry.input_global_indices]
     field.x.array[field.function_space.dofmap.list] = values[in_file][mesh.geometry.dofmaps[0]]

@@ -10,6 +10,7 @@ from bayes_fem.errors import InputError
 @contextmanager
 def reading(path: Path, kind: str, *damage: type[Exception]) -> Iterator[None]:
     """Refuse an absent or empty file, and report the `damage` a parser raises as bad input."""
+    failures: tuple[type[Exception], ...] = (OSError, *damage)
     try:
         if not path.exists():
             raise InputError(f"{path}: no such file")
@@ -20,7 +21,7 @@ def reading(path: Path, kind: str, *damage: type[Exception]) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, *damage) as error:
+    except failures as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split())
         raise InputError(f"{path}: cannot be read as {kind}: {cause[:200]}") from error
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import dolfinx
@@ -23,7 +24,7 @@ def load_gmsh(path: Path) -> MeshFile:
     with reading(path, "a gmsh mesh", Exception):
         _check_frame(path)
         with _scratch_model() as gmsh:
-            gmsh.merge(str(path))
+            _merge(gmsh, path)
             model = gmsh.model
             numbers, coordinates, _ = model.mesh.getNodes()
             order = np.argsort(numbers)
@@ -68,6 +69,17 @@ def _scratch_model() -> Iterator[Any]:
         gmsh.model.add("bayes_fem")
         undo.callback(gmsh.model.remove)
         yield gmsh
+
+
+def _merge(gmsh: Any, path: Path) -> None:
+    """gmsh runs any script NAME.msh.opt beside the mesh, so it gets a link in an empty folder."""
+    with TemporaryDirectory() as folder:
+        link = Path(folder, "mesh.msh")
+        link.symlink_to(path.resolve())
+        try:
+            gmsh.merge(str(link))
+        except Exception as error:
+            raise ValueError(str(error).replace(str(link), path.name)) from None
 
 
 def _blocks(model: Any, node_numbers: NDArray[np.uint64]) -> Iterator[Block]:

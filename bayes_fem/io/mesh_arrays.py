@@ -93,8 +93,6 @@ def check_mesh(file: MeshFile) -> MeshArrays:
     """Take the elements of the highest dimension as the mesh, or say why they are not one."""
     path = file.path
     blocks = [block for block in file.blocks if len(block.nodes) and block.shape != "point"]
-    if not len(file.points):
-        raise InputError(f"{path}: the mesh has no nodes")
     if not blocks:
         raise InputError(f"{path}: the mesh has no cells")
     dim = max(DIMENSIONS[block.shape] for block in blocks)
@@ -209,7 +207,7 @@ def _check_jacobians(
     element = basix.create_element(
         basix.ElementFamily.P, cell_type, degree, basix.LagrangeVariant.equispaced
     )
-    gradients = element.tabulate(1, samples)[1:, :, :, 0]
+    gradients = np.asarray(element.tabulate(1, np.asarray(samples)))[1:, :, :, 0]
     rounding = 8 * np.finfo(float).eps * np.abs(points).max()
     for start in range(0, len(cells), _CELLS_AT_ONCE):
         nodes = points[cells[start : start + _CELLS_AT_ONCE].T]
@@ -230,7 +228,7 @@ def _cell_place(points: NDArray[np.float64], cells: Indices, cell: int) -> str:
 
 
 def _tagged_facets(
-    blocks: list[Block], corners: int, keys: NDArray[np.uint64], facet_keys: NDArray[np.uint64]
+    blocks: list[Block], corners: int, keys: NDArray[np.uint64], facet_keys: NDArray[np.integer]
 ) -> Tags | None:
     """The tagged elements that are facets of the mesh; gmsh also saves lines that no cell has."""
     blocks = [block for block in blocks if block.nodes.shape[1] >= corners]

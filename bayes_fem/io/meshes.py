@@ -66,7 +66,7 @@ def box_mesh(
     shape, partitioner = _BOX_CELLS[cell_type][dim - 1], _partitioner(comm, total)
     ghosts = GhostMode.none
     # Built as the unit box and then stretched, since DOLFINx refuses sides below 1e-15.
-    unit = [np.zeros(dim), np.ones(dim)]
+    unit = np.array([[0.0] * dim, [1.0] * dim])
     if dim == 1:
         mesh = dolfinx.mesh.create_interval(
             comm, counts[0], [0, 1], ghost_mode=ghosts, partitioner=partitioner
@@ -77,7 +77,7 @@ def box_mesh(
         )
     else:
         mesh = dolfinx.mesh.create_box(
-            comm, unit, counts, shape, ghost_mode=ghosts, partitioner=partitioner
+            comm, list(unit), counts, shape, ghost_mode=ghosts, partitioner=partitioner
         )
     # Through the grid indices, so that the outer nodes lie exactly on the given corners.
     for axis, count in enumerate(counts):

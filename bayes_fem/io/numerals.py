@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-MISSING = frozenset(
+_MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "missing", ".", "-", "–", "—"}
 )
 
-_NUMBER = re.compile(r"[-+−]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+−]?\d+)?")
+_NUMBER = re.compile(r"[-+−]?(\d+([.,'’\s]\d+)*\.?|[.,]\d+)([eE][-+−]?\d+)?")
+_QUANTITY = re.compile(rf"[<>~]?\s*{_NUMBER.pattern}\D*")
+_DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d")
 _SPACED_GROUPS = re.compile(r"[-+]?\d{1,3}(['’\s]\d{3})+([.,]\d*)?")
 _GROUPS = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
@@ -28,7 +30,7 @@ class NumeralError(ValueError):
 
 
 def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in MISSING
+    return cell.strip().lower() in _MISSING
 
 
 def is_number(cell: str) -> bool:
@@ -38,7 +40,7 @@ def is_number(cell: str) -> bool:
 
 def is_quantity(cell: str) -> bool:
     """Whether the cell is a number, perhaps with a unit or a bound, as `12 m` and `<0.5` are."""
-    return re.fullmatch(rf"[<>~]?\s*{_NUMBER.pattern}\D*", cell.strip()) is not None
+    return bool(_QUANTITY.fullmatch(cell.strip())) and not _DOTTED_DATE.match(cell.strip())
 
 
 def proven_marks(cells: Iterable[str]) -> frozenset[str]:
@@ -109,7 +111,7 @@ def _spelled_numbers(cells: Sequence[str], table_marks: frozenset[str]) -> NDArr
     values = np.full(len(cells), np.nan)
     for index, cell in enumerate(cells):
         text = cell.strip().replace("−", "-")
-        if text.lower() in MISSING:
+        if text.lower() in _MISSING:
             continue
         if other in text:
             if not (grouped and _GROUPS[other].fullmatch(text)):

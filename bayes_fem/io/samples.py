@@ -114,7 +114,7 @@ def _rounding_error(numbers: Array) -> Array:
 
     Files keep a fixed count of decimals, or of significant digits, or single precision.
     """
-    single = np.finfo(np.float32).eps * np.abs(numbers)
+    single = float(np.finfo(np.float32).eps) * np.abs(numbers)
     probe = numbers[:: 1 + len(numbers) // 2000]
     probe = probe[probe != 0]
     if not probe.size:
@@ -123,7 +123,7 @@ def _rounding_error(numbers: Array) -> Array:
     def decade(x: Array) -> Array:
         return 10.0 ** np.floor(np.log10(np.abs(x) + np.finfo(float).tiny))
 
-    def last_place(leading: Array) -> float:
+    def last_place(leading: Array | float) -> float:
         for digits in range(13):
             scaled = probe / leading * 10.0**digits
             if np.allclose(scaled, scaled.round(), rtol=1e-15, atol=0):
