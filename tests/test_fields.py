@@ -151,7 +151,7 @@ def write_with_dolfinx(path, *functions):
 def test_fields_from_dolfinx_on_the_same_and_another_mesh(
     shared_tmp_path, suffix, cells, cell_type, degree
 ):
-    V, formula = space(cells, degree, cell_type), quadratic if degree == 2 else linear
+    V, formula = space(cells, degree, cell_type), quadratic if degree > 1 else linear
     path = write_with_dolfinx(shared_tmp_path / f"field{suffix}", function(V, formula))
     assert_is(read_field(path, V), formula)
     assert_is(read_field(path, space(cells, 3, cell_type)), formula)
@@ -198,3 +198,24 @@ def test_time_series_and_other_spaces_are_refused(shared_tmp_path):
         read_field(path, V)
     with pytest.raises(InputError, match="scalar, continuous"):
         read_field(path, dolfinx.fem.functionspace(V.mesh, ("DG", 1)))
+
+
+def test_single_precision_vtu_as_paraview_saves_it(shared_tmp_path):
+    from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridReader, vtkXMLUnstructuredGridWriter
+
+    V, path = irregular_space(scale=1e3, offset=3e5), shared_tmp_path / "field.vtu"
+    nodes = all_nodes(V)
+
+    def write():
+        cells = [("vertex", np.arange(len(nodes))[:, None])]
+        meshio.Mesh(nodes.astype(np.float32), cells, {"u": linear(nodes.T)}).write(path)
+        reader, writer = vtkXMLUnstructuredGridReader(), vtkXMLUnstructuredGridWriter()
+        reader.SetFileName(str(path))
+        reader.Update()
+        writer.SetInputData(reader.GetOutput())
+        writer.SetFileName(str(path))
+        writer.EncodeAppendedDataOff()
+        writer.Write()
+
+    on_root(WORLD, write)
+    assert_is(read_field(path, V), linear)

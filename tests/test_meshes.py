@@ -110,9 +110,14 @@ def test_our_meshes_keep_their_groups_and_cell_order(name, dim, groups, capfd):
     mesh = tagged.mesh
     assert mesh.geometry.dim == mesh.topology.dim == dim
     assert set(tagged.names) == groups | {"domain"}
-    boundary = dolfinx.mesh.exterior_facet_indices(mesh.topology)
-    np.testing.assert_array_equal(tagged.facet_tags.indices, boundary)
     file = meshio.read(MESHES / f"{name}.msh", "gmsh")
+    facet_type = ["vertex", "line", "triangle"][dim - 1]
+    for group in sorted(groups):
+        facets = file.get_cells_type(facet_type)[file.cell_sets_dict[group][facet_type]]
+        midpoints = tagged_midpoints(mesh, tagged.facet_tags, tagged.names[group][1])
+        np.testing.assert_allclose(
+            np.sort(midpoints, axis=0), np.sort(file.points[facets].mean(1), axis=0), atol=1e-14
+        )
     cells = file.get_cells_type(["line", "triangle", "tetra"][dim - 1])
     np.testing.assert_allclose(
         mesh.geometry.x[mesh.geometry.dofmaps[0]].mean(axis=1),
@@ -236,6 +241,7 @@ BAD_FILES = [
     ("part.msh", msh(SQUARE, [(QUADRILATERAL, 1, 1, 2, 4, 3)]), "cell 1.*folded"),
     ("part.msh", msh(SQUARE | {5: (2, 0, 0)}, [*HALVES, (TRIANGLE, 1, 1, 3, 5)]), "branches"),
     ("part.msh", msh(SQUARE, [(16, 1, 1, 2, 3, 4, 1, 2, 3, 4)]), "8-node quadrilateral"),
+    ("part.msh", msh(SQUARE, [(92, 1, *[1, 2, 3, 4] * 16)]), "hexahedron cells of order 3"),
     ("part.xdmf", xdmf()[:-30], "cannot be read as XDMF"),
     ("part.xdmf", "<a/>", "no grid"),
     ("part.xdmf", xdmf("0 1 3"), "refers to node 3"),

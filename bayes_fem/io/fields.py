@@ -13,7 +13,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem.points import evaluate
 from bayes_fem.io.delimited import load_table
 from bayes_fem.io.files import place
-from bayes_fem.io.mesh_arrays import MeshFile, check_mesh
+from bayes_fem.io.mesh_arrays import MeshArrays, MeshFile, check_mesh
 from bayes_fem.io.meshes import distribute
 from bayes_fem.io.samples import Array, Samples
 from bayes_fem.io.tables import select_points
@@ -141,9 +141,9 @@ def _on_other_mesh(file: MeshFile, values: Array, nodes: Array) -> Array:
         raise InputError(
             f"{file.path}: the field's mesh is not {nodes.shape[1]}D, as the problem's is"
         )
-    mesh = distribute(arrays, MPI.COMM_SELF)
-    # The file's nodes are equispaced in each cell, which DOLFINx's default for degree 3 is not.
-    element = basix.ufl.element("P", arrays.shape, arrays.degree, basix.LagrangeVariant.equispaced)
+    spacing = _node_spacing(arrays)
+    mesh = distribute(arrays, MPI.COMM_SELF, spacing)
+    element = basix.ufl.element("P", arrays.shape, arrays.degree, spacing)
     field = Function(dolfinx.fem.functionspace(mesh, element))
     in_file = arrays.kept_nodes[mesh.geometry.input_global_indices]
     field.x.array[field.function_space.dofmap.list] = values[in_file][mesh.geometry.dofmaps[0]]
@@ -151,3 +151,14 @@ def _on_other_mesh(file: MeshFile, values: Array, nodes: Array) -> Array:
         return evaluate(field, nodes)
     except InputError as error:
         raise InputError(f"{file.path}: its mesh does not cover the problem's: {error}") from None
+
+
+def _node_spacing(arrays: MeshArrays) -> basix.LagrangeVariant:
+    """VTK puts a cubic's nodes at thirds of an edge; DOLFINx writes its own, at 0.276 and 0.724."""
+    if arrays.degree == 3:
+        vertices, edges, *_ = basix.topology(basix.CellType[arrays.shape])
+        start, end, inner = arrays.points[arrays.cells[:, [*edges[0], len(vertices)]].T]
+        share = np.linalg.norm(inner - start, axis=1) / np.linalg.norm(end - start, axis=1)
+        if np.median(share) < 0.3:
+            return basix.LagrangeVariant.gll_warped
+    return basix.LagrangeVariant.equispaced

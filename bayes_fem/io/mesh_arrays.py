@@ -105,7 +105,12 @@ def check_mesh(file: MeshFile) -> MeshArrays:
     cells = np.concatenate([block.nodes for block in cell_blocks])
     if len(cells) > MAX_CELLS:
         raise InputError(f"{path}: {len(cells):,} cells exceed the limit of {MAX_CELLS:,}")
-    cells = cells[:, file.node_order(dolfinx.mesh.to_type(shape), cells.shape[1])]
+    try:
+        cells = cells[:, file.node_order(dolfinx.mesh.to_type(shape), cells.shape[1])]
+    except RuntimeError:
+        raise InputError(
+            f"{path}: DOLFINx cannot read {shape} cells of order {degree}; save a lower order"
+        ) from None
     # The sum of its vertices' random keys identifies an entity, whatever their order.
     keys = np.random.default_rng(0).integers(2**64, size=len(file.points), dtype=np.uint64)
     cells, cell_tags = _without_repeats(cells, _joined_tags(cell_blocks), keys)

@@ -9,6 +9,7 @@ import basix.ufl
 import dolfinx
 import numpy as np
 import ufl
+from basix import LagrangeVariant
 from dolfinx.mesh import CellType, GhostMode, Mesh, MeshTags
 from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
@@ -109,16 +110,16 @@ def read_mesh(path: str | Path, comm: MPI.Comm = MPI.COMM_WORLD) -> TaggedMesh:
     )
 
 
-def distribute(arrays: MeshArrays | None, comm: MPI.Comm) -> Mesh:
+def distribute(
+    arrays: MeshArrays | None, comm: MPI.Comm, spacing: LagrangeVariant = LagrangeVariant.equispaced
+) -> Mesh:
     """The mesh of the arrays that rank 0 holds; other ranks pass None. Collective."""
     shape, degree, dim, (count, width) = comm.bcast(
         arrays and (arrays.shape, arrays.degree, arrays.points.shape[1], arrays.cells.shape)
     )
     cells = arrays.cells if arrays else np.empty((0, width), dtype=np.int64)
     points = arrays.points if arrays else np.empty((0, dim))
-    element = basix.ufl.element(
-        "Lagrange", shape, degree, basix.LagrangeVariant.equispaced, shape=(dim,)
-    )
+    element = basix.ufl.element("Lagrange", shape, degree, spacing, shape=(dim,))
     return dolfinx.mesh.create_mesh(
         comm, cells, ufl.Mesh(element), points, _partitioner(comm, count)
     )
