@@ -11,3 +11,7 @@ class InputError(BayesFemError, ValueError):
 
 class ConvergenceError(BayesFemError, RuntimeError):
     """A computation did not reach its tolerance."""
+
+
+class ModelWarning(UserWarning):
+    """The result is right for the model as given, but the model deserves a second look."""

@@ -1,0 +1,163 @@
+"""Finding points in a distributed mesh, and the values of functions there."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import basix
+import numpy as np
+from dolfinx import fem, geometry
+from dolfinx.mesh import Mesh
+from mpi4py import MPI
+from numpy.typing import ArrayLike, NDArray
+from scipy.spatial import KDTree
+
+from bayes_fem.errors import InputError
+from bayes_fem.linalg.matrix import Array
+
+type Indices = NDArray[np.integer]
+type Labels = Callable[[int], str]
+
+# How far outside a cell a point may lie, as a fraction of the cell: room for rounding only.
+_TOLERANCE = 1e-8
+_NEWTON_STEPS = 12
+_PAIRS_AT_ONCE = 200_000
+
+
+@dataclass(frozen=True)
+class Located:
+    """The points that this rank answers for. Each point has one such rank."""
+
+    indices: Indices
+    """Their positions in the list of all points, in rising order."""
+    dofs: Indices
+    """For each of them, the local numbers of the basis functions of its cell."""
+    basis: Array
+    """The values of those basis functions."""
+
+
+def evaluate(function: fem.Function, points: ArrayLike) -> Array:
+    """The values of a scalar function at points of shape (count, dimension).
+
+    Collective: all ranks pass the same points and get all the values.
+    """
+    space = function.function_space
+    points = checked_points(space.mesh, points)
+    found = locate(space, points)
+    values = np.zeros(len(points))
+    values[found.indices] = (found.basis * function.x.array[found.dofs]).sum(axis=1)
+    return space.mesh.comm.allreduce(values)
+
+
+def checked_points(mesh: Mesh, points: ArrayLike) -> Array:
+    """Points as an array of shape (count, dimension). DOLFINx's padding to 3D is accepted."""
+    dimension = mesh.geometry.dim
+    try:
+        array = np.array(points, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"points must be numbers of shape (count, {dimension})") from error
+    if array.ndim == 1 and (dimension == 1 or array.size == 0):
+        array = array.reshape(-1, dimension)
+    if array.ndim == 2 and array.shape[1] == 3 and not array[:, dimension:].any():
+        array = array[:, :dimension]
+    if array.ndim != 2 or array.shape[1] != dimension:
+        raise InputError(f"points must have shape (count, {dimension}), not {array.shape}")
+    if not np.isfinite(array).all():
+        raise InputError("points must have finite coordinates")
+    return array
+
+
+def locate(space: fem.FunctionSpace, points: Array, labels: Labels | None = None) -> Located:
+    """Give each point to one cell of one rank, or refuse it. All ranks pass the same points."""
+    mesh, comm = space.mesh, space.mesh.comm
+    cells = np.zeros(len(points), dtype=np.int32)
+    reference = np.zeros((len(points), mesh.topology.dim))
+    owners = np.full(len(points), comm.size)
+    searches = _searches(mesh)
+    while (missing := np.flatnonzero(owners == comm.size)).size:
+        search = next(searches, None)
+        if search is None:
+            raise InputError(_outside(points, missing, labels))
+        which, candidates = search(points[missing])
+        for start in range(0, len(which), _PAIRS_AT_ONCE):
+            tried = missing[which[start : start + _PAIRS_AT_ONCE]]
+            tried_cells = candidates[start : start + _PAIRS_AT_ONCE]
+            position, inside = _pull_back(mesh, points[tried], tried_cells)
+            cells[tried[inside]], reference[tried[inside]] = tried_cells[inside], position[inside]
+            owners[tried[inside]] = comm.rank
+        comm.Allreduce(MPI.IN_PLACE, owners, op=MPI.MIN)
+    mine = np.flatnonzero(owners == comm.rank)
+    basis = space.element.basix_element.tabulate(0, reference[mine])[0, :, :, 0]
+    return Located(mine, space.dofmap.list[cells[mine]], basis)
+
+
+def _outside(points: Array, missing: Indices, labels: Labels | None) -> str:
+    first = int(missing[0])
+    name = f"point {first + 1}" if labels is None else labels(first)
+    place = ", ".join(f"{coordinate:.12g}" for coordinate in points[first])
+    others = f", and so do {len(missing) - 1} more" if len(missing) > 1 else ""
+    return f"{name}: ({place}) lies outside the mesh{others}"
+
+
+def _searches(mesh: Mesh) -> Iterator[Callable[[Array], tuple[Indices, Indices]]]:
+    """Ever wider ways to pair points with the local cells that may hold them.
+
+    The nearest cell centres nearly always do, and their tree is far quicker to build than that
+    of the bounding boxes, which misses nothing.
+    """
+    dimension, tdim = mesh.geometry.dim, mesh.topology.dim
+    count = mesh.topology.index_map(tdim).size_local
+    nodes = mesh.geometry.dofmaps[0][:count, : mesh.ufl_cell().num_vertices]
+    coordinates = np.ascontiguousarray(mesh.geometry.x[:, :dimension])
+    centres = sum(coordinates.take(corner, axis=0) for corner in nodes.T) / nodes.shape[1]
+    tree = KDTree(centres, leafsize=32, balanced_tree=False, compact_nodes=False)
+
+    def nearest(points: Array, neighbours: int) -> tuple[Indices, Indices]:
+        # Points of other ranks would make the search visit much of the tree.
+        reach = (tree.maxes - tree.mins) / max(count, 1) ** (1 / tdim) * 4
+        close = np.flatnonzero(((points >= tree.mins - reach) & (points <= tree.maxes + reach)).all(1))
+        found = tree.query(points[close], k=range(1, neighbours + 1))[1]
+        which, order = np.nonzero(found < count)
+        return close[which], found[which, order]
+
+    def in_boxes(points: Array) -> tuple[Indices, Indices]:
+        sizes = mesh.h(tdim, np.arange(count, dtype=np.int32))
+        # A curved cell can bulge out of the box of its nodes.
+        margin = 0.25 if mesh.geometry.cmaps[0].degree > 1 else 1e-6
+        boxes = geometry.bb_tree(mesh, tdim, padding=margin * sizes.max(initial=0))
+        hits = geometry.compute_collisions_points(boxes, np.pad(points, [(0, 0), (0, 3 - dimension)]))
+        return np.repeat(np.arange(len(points)), np.diff(hits.offsets)), hits.array
+
+    yield lambda points: nearest(points, 1)
+    yield lambda points: nearest(points, 6)
+    yield lambda points: nearest(points, 48)
+    yield in_boxes
+
+
+def _pull_back(mesh: Mesh, points: Array, cells: Indices) -> tuple[Array, NDArray[np.bool_]]:
+    """The reference coordinates of points in their cells, and whether they lie inside."""
+    element = mesh.ufl_domain().ufl_coordinate_element().basix_element
+    nodes = mesh.geometry.x[mesh.geometry.dofmaps[0][cells], : mesh.geometry.dim]
+    # Measured from a corner and in units of the cell, neither offset nor scale costs digits.
+    origin = nodes[:, :1]
+    size = np.abs(nodes - origin).max(axis=(1, 2), keepdims=True)
+    nodes, targets = (nodes - origin) / size, (points[:, None] - origin) / size
+    rounding = 4e-16 * np.abs(origin).max(axis=2)[:, 0] / size[:, 0, 0]
+
+    position = np.tile(basix.geometry(element.cell_type).mean(axis=0), (len(cells), 1))
+    is_simplex = mesh.ufl_cell().is_simplex
+    for _ in range(1 if is_simplex and element.degree == 1 else _NEWTON_STEPS):
+        mapped = element.tabulate(1, position)[..., 0].transpose(1, 0, 2) @ nodes
+        tangents, gap = mapped[:, 1:], targets - mapped[:, :1]
+        # Least squares also serves a surface in 3D. The ridge only keeps a far point's step finite.
+        metric = tangents @ tangents.mT + 1e-30 * np.eye(position.shape[1])
+        step = np.linalg.solve(metric, tangents @ gap.mT)
+        position = np.clip(position + step[..., 0], -0.5, 1.5)
+        unexplained = gap - step.mT @ tangents
+        if np.abs(step).max(initial=0) < 1e-13:
+            break
+    else:
+        if not (is_simplex and element.degree == 1):
+            unexplained = gap
+    upper = position.sum(axis=1) if is_simplex else position.max(axis=1)
+    excess = np.maximum.reduce([-position.min(axis=1), upper - 1, np.abs(unexplained).max((1, 2))])
+    return position, excess <= _TOLERANCE + 10 * rounding

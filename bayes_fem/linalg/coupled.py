@@ -1,0 +1,237 @@
+"""Elliptic equations coupled through their mass terms, solved all at once.
+
+The system is I⊗K + C⊗M for a small matrix C, with a reaction matrix in each equation and one more
+matrix in the corner. One field is a shifted solve, two are a complex shift, and a chain of m
+fields is an operator of order 2m without any inverse in it.
+
+The preconditioner changes the last row of C so that its eigenvalues become given positive shifts.
+In a Krylov basis that C is bidiagonal, so the changed system is solved by one multigrid cycle a
+field. An exact solve on a coarse level comes first, and takes care of the long waves, which feel
+jumps in the reactions and gaps between sensors.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_fem.linalg.direct import Factorisation, Term, factor_bytes, factor_seconds
+from bayes_fem.linalg.krylov import MOST_ITERATIONS, Progress, gmres
+from bayes_fem.linalg.matrix import Array, Matrix, global_norm
+from bayes_fem.linalg.multigrid import Multigrid
+from bayes_fem.linalg.options import SolverOptions
+
+FACTOR_BYTES_PER_RANK = 2.5e9
+_ITERATIONS_PER_LEVEL = 60
+
+
+@dataclass(frozen=True)
+class Field:
+    """One unknown and its equation."""
+
+    shift: float
+    """The preconditioner inverts K + reaction + shift M for it."""
+    reaction: Matrix | None = None
+    weight: float = 1.0
+    """What its error counts for, next to those of the other fields."""
+
+
+def prefers_factors(
+    grid: Multigrid, fields: int, solves: float, options: SolverOptions, copies: int = 1
+) -> bool:
+    """Whether to factorise, when `copies` such systems are each solved `solves` times."""
+    if options.method != "auto":
+        return options.method == "direct"
+    size = grid.mass.size, fields, grid.dimension
+    return (
+        copies * factor_bytes(*size) < FACTOR_BYTES_PER_RANK * grid.comm.size
+        and factor_seconds(*size) < solves * _iteration_seconds(grid, fields)
+    )
+
+
+def _iteration_seconds(grid: Multigrid, fields: int) -> float:
+    """A rough cost of one iterative solve, in the units of `factor_seconds`."""
+    iterations = 6 * fields
+    return iterations * fields * (4e-4 + 6e-8 * grid.mass.size)
+
+
+class CoupledSystem:
+    """See the module. `corner` is added to the last equation, and acts on the first field."""
+
+    def __init__(
+        self,
+        grid: Multigrid,
+        coupling: Array,
+        fields: Sequence[Field],
+        options: SolverOptions,
+        *,
+        factorise: bool,
+        corner: Matrix | None = None,
+        finest_shift: float = 0.0,
+    ) -> None:
+        """`finest_shift` is the σ of the shortest waves that the coarse solve should resolve."""
+        self._grid, self._coupling, self._fields = grid, coupling, fields
+        self._options, self._corner = options, corner
+        self._basis, self._gains = _bidiagonalise(coupling, [field.shift for field in fields])
+        self._inverse_basis = np.linalg.inv(self._basis)
+        self._level: int | None = None
+        level = 0 if factorise else self._first_coarse_level(finest_shift)
+        if level is not None:
+            self._factorise(level)
+
+    @property
+    def is_factorised(self) -> bool:
+        return self._level == 0
+
+    def terms(self) -> list[Term]:
+        count = len(self._fields)
+        terms = [(np.eye(count), self._grid.stiffness), (self._coupling, self._grid.mass)]
+        for reaction in dict.fromkeys(field.reaction for field in self._fields):
+            if reaction is not None:
+                where = [float(field.reaction is reaction) for field in self._fields]
+                terms.append((np.diag(where), reaction))
+        if self._corner is not None:
+            terms.append((np.eye(count, k=1 - count), self._corner))
+        return terms
+
+    def __matmul__(self, unknowns: Array) -> Array:
+        """Apply the system to an array of shape (fields, ..., nodes)."""
+        if len(self._fields) == 1 and self._corner is None and not self.is_factorised:
+            return self._grid.cycle(self._coupling[0, 0], self._fields[0].reaction).matrices[
+                0
+            ] @ unknowns
+        loads = self._grid.stiffness @ unknowns
+        loads += self._grid.mass @ np.tensordot(self._coupling, unknowns, 1)
+        for field, unknown, load in zip(self._fields, unknowns, loads, strict=True):
+            if field.reaction is not None:
+                load += field.reaction @ unknown
+        if self._corner is not None:
+            loads[-1] += self._corner @ unknowns[0]
+        return loads
+
+    def solve(self, loads: Array, atol: float = 0.0, rtol: float = 0.0) -> Array:
+        """Solve for loads of shape (fields, columns, nodes), to a tolerance in the L² norm."""
+        if self.is_factorised:
+            return self._factors.solve(loads)
+        columns = loads.shape[1]
+
+        def allowed(iterate: Array) -> float:
+            return atol / math.sqrt(columns) + rtol * self.norm(iterate)
+
+        solution = np.empty(loads.shape)
+        for column in range(columns):
+            tolerance = allowed if rtol else atol / math.sqrt(columns)
+            solution[:, column] = self.iterate(loads[:, column], tolerance)[0]
+        return solution
+
+    def norm(self, unknowns: Array) -> float:
+        """The L² norm, to within the conditioning of the mass matrix."""
+        return global_norm(self._grid.comm, unknowns * self._grid.root_volumes)
+
+    def iterate(
+        self, loads: Array, allowed_error: float | Callable[[Array], float]
+    ) -> tuple[Array, int]:
+        """Solve for loads of shape (fields, nodes), and count the iterations.
+
+        Slow convergence moves the exact solve to a finer level, at the last to the finest.
+        """
+        weights = np.array([[field.weight] for field in self._fields]) * self._grid.root_volumes
+        solution, iterations = np.zeros(loads.shape), 0
+
+        def allowed(step: Array) -> float:
+            assert callable(allowed_error)
+            return allowed_error(solution + step / weights)
+
+        while True:
+            finer = self._finer_level()
+            budget = MOST_ITERATIONS if finer is None else _ITERATIONS_PER_LEVEL
+            rhs = weights * self._precondition(loads - self @ solution if iterations else loads)
+            if not callable(allowed_error) and self._is_negligible(rhs, allowed_error):
+                return solution + rhs / weights, iterations
+            step, progress = gmres(
+                lambda scaled: weights * self._precondition(self @ (scaled / weights)),
+                rhs,
+                allowed if callable(allowed_error) else allowed_error,
+                self._grid.comm,
+                self._options,
+                restart=self._restart(last_resort=finer is None),
+                most_iterations=budget,
+            )
+            solution += step / weights
+            iterations += progress.iterations
+            if finer is None or progress.converged or progress.iterations != budget:
+                Progress.require_convergence(progress, "the coupled elliptic solve")
+                return solution, iterations
+            self._factorise(finer)
+
+    def _is_negligible(self, first_guess: Array, allowed_error: float) -> bool:
+        """One cycle has an error well below its result; with more fields that may not hold."""
+        margin = 0.5 if len(self._fields) == 1 else 5
+        return margin * global_norm(self._grid.comm, first_guess) <= allowed_error
+
+    def _restart(self, last_resort: bool) -> int:
+        """As many Krylov vectors as fit in the memory set aside for them."""
+        bytes_per_rank = 1.5e9 if last_resort and self._corner is not None else 3e8
+        vector_bytes = 8 * len(self._fields) * self._grid.mass.size / self._grid.comm.size
+        return int(np.clip(bytes_per_rank / vector_bytes, 10, 200))
+
+    def _precondition(self, loads: Array) -> Array:
+        if self._level is None:
+            return self._sweep(loads)
+        coarse_loads = self._grid.restrict(loads, self._level)
+        coarse = self._grid.prolong(self._factors.solve(coarse_loads[:, None])[:, 0], self._level)
+        if not self.is_factorised:
+            coarse += self._sweep(loads - self @ coarse)
+        return coarse
+
+    def _sweep(self, loads: Array) -> Array:
+        parts = self._basis @ loads
+        for index, field in reversed(list(enumerate(self._fields))):
+            if index < len(self._gains):
+                parts[index] += self._gains[index] * (self._grid.mass @ parts[index + 1])
+            parts[index] = self._grid.cycle(field.shift, field.reaction)(parts[index])
+        return self._inverse_basis @ parts
+
+    def _factorise(self, level: int) -> None:
+        terms = [(small, self._grid.projected(matrix, level)) for small, matrix in self.terms()]
+        self._level, self._factors = level, Factorisation(terms)
+
+    def _first_coarse_level(self, shift: float) -> int | None:
+        """The coarsest level that resolves the shift well, or a cheap one that still sees it."""
+        if not shift:
+            return None
+        grid, count, chosen = self._grid, len(self._fields), None
+        for level in reversed(range(1, len(grid.sizes))):
+            # Coarse stencils are about twice as wide as those of the finest level.
+            cost = 3 * factor_seconds(grid.sizes[level], count, grid.dimension)
+            if cost > 0.2 * _iteration_seconds(grid, count):
+                break
+            resolution = grid.resolutions[level][0]
+            chosen = level if resolution >= shift else None
+            if resolution >= 10 * shift:
+                break
+        return chosen
+
+    def _finer_level(self) -> int | None:
+        """The next level to solve exactly, if there is one whose factors fit in memory."""
+        if self.is_factorised:
+            return None
+        grid, size = self._grid, self._grid.sizes[-1 if self._level is None else self._level]
+        # A level that does not resolve the preconditioner's own shift would do harm.
+        shift = min(field.shift for field in self._fields)
+        for level in reversed(range(int(self._options.method == "iterative"), len(grid.sizes))):
+            if level == 0 or (grid.sizes[level] > 6 * size and grid.resolutions[level][0] > shift):
+                needed = factor_bytes(grid.sizes[level], len(self._fields), grid.dimension)
+                return level if needed < 3 * FACTOR_BYTES_PER_RANK * grid.comm.size else None
+        return None
+
+
+def _bidiagonalise(coupling: Array, shifts: Sequence[float]) -> tuple[Array, list[float]]:
+    """Rows b_k and gains g_k with b_k C = shift_k b_k − g_k b_(k+1), for all k but the last."""
+    rows, gains = [np.eye(len(shifts))[0]], []
+    for shift in shifts[:-1]:
+        following = shift * rows[-1] - rows[-1] @ coupling
+        gains.append(float(np.linalg.norm(following)))
+        rows.append(following / gains[-1])
+    return np.array(rows), gains

@@ -1,0 +1,112 @@
+"""Sparse direct solves of systems with several fields on the same nodes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from mpi4py import MPI
+from petsc4py import PETSc
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.matrix import Array, Matrix
+
+type Term = tuple[Array, Matrix]
+"""The Kronecker product of a small matrix that couples the fields and a sparse matrix."""
+
+# Up to this many unknowns every rank keeps its own factors. That is quicker than MUMPS, which
+# also takes several of the 2,048 communicators for as long as its factors live.
+_REDUNDANT_LIMIT = 3000
+_MUMPS_EXTRA_WORKSPACE, _MUMPS_BLOCK_SIZE, _MUMPS_COLUMNS_AT_ONCE = 14, 15, 27
+
+
+def interleaved_rows(terms: Sequence[Term]) -> sparse.csr_array:
+    """This rank's rows of the sum of the terms, with the fields of a node next to each other."""
+    return sparse.csr_array(
+        sum(sparse.kron(matrix.rows(), sparse.coo_array(small), "csr") for small, matrix in terms)
+    )
+
+
+def factor_seconds(nodes: int, fields: int, dimension: int) -> float:
+    """A rough cost of factorising. Only its ratios to other such estimates are used."""
+    operations = fields**3 * {1: 0, 2: 36 * nodes**1.5, 3: 30 * nodes**2}[dimension]
+    return 2e-6 * nodes * fields * min(dimension, 2) + operations / 25e9
+
+
+def factor_bytes(nodes: int, fields: int, dimension: int) -> float:
+    """A rough size of the factors, from the fill of nested dissection."""
+    fill = {1: 4, 2: 5.5 * np.log2(nodes + 1), 3: 20 * nodes ** (1 / 3)}[dimension]
+    return 10 * fields**2 * nodes * fill
+
+
+class Factorisation:
+    """The LU factors of a sum of terms. A system with one field must be positive definite."""
+
+    def __init__(self, terms: Sequence[Term]) -> None:
+        self._fields = len(terms[0][0])
+        rows, comm = interleaved_rows(terms), terms[0][1].comm
+        self._solve = (
+            _RedundantFactors(rows, comm)
+            if rows.shape[1] <= _REDUNDANT_LIMIT
+            else _DistributedFactors(rows, self._fields, comm)
+        )
+
+    def solve(self, loads: Array) -> Array:
+        """Solve for loads of shape (fields, columns, nodes)."""
+        fields, columns, nodes = loads.shape
+        solution = self._solve(loads.transpose(1, 2, 0).reshape(columns, nodes * fields))
+        return np.ascontiguousarray(solution.reshape(columns, nodes, fields).transpose(2, 0, 1))
+
+
+class _RedundantFactors:
+    def __init__(self, rows: sparse.csr_array, comm: MPI.Intracomm) -> None:
+        self._comm = comm
+        start = comm.scan(rows.shape[0]) - rows.shape[0]
+        self._owned = slice(start, start + rows.shape[0])
+        self._factors = splu(sparse.vstack(comm.allgather(rows), "csc"))
+
+    def __call__(self, loads: Array) -> Array:
+        whole = np.hstack(self._comm.allgather(loads)) if self._comm.size > 1 else loads
+        return self._factors.solve(whole.T).T[:, self._owned]
+
+
+class _DistributedFactors:
+    def __init__(self, rows: sparse.csr_array, fields: int, comm: MPI.Intracomm) -> None:
+        PETSc.garbage_cleanup(comm)
+        self._comm = comm
+        matrix = Matrix.from_rows(rows, rows.shape[0], comm).petsc
+        self._layout = matrix.getSizes()[0]
+        matrix.setOption(PETSc.Mat.Option.SPD, fields == 1)
+        self._pc = PETSc.PC().create(comm)
+        self._pc.setOperators(matrix)
+        self._pc.setType("cholesky" if fields == 1 else "lu")
+        if fields == 1 and comm.size == 1:
+            self._pc.setFactorSolverType("cholmod")
+        else:
+            self._pc.setFactorSolverType("mumps")
+            self._pc.setFactorSetUpSolverType()
+            factors = self._pc.getFactorMatrix()
+            factors.setMumpsIcntl(_MUMPS_EXTRA_WORKSPACE, 100)
+            factors.setMumpsIcntl(_MUMPS_COLUMNS_AT_ONCE, 64)
+            if fields > 1:
+                # With all fields of a node in one front a pivot is always at hand. Otherwise
+                # delayed pivots make the factorisation some twenty times slower.
+                factors.setMumpsIcntl(_MUMPS_BLOCK_SIZE, -fields)
+        self._pc.setUp()
+        if comm.allreduce(self._pc.getFailedReason() != 0, op=MPI.LOR):
+            raise ConvergenceError(
+                f"the sparse factorisation of {rows.shape[1]:,} unknowns failed: "
+                "the system is singular to working precision, or memory ran out"
+            )
+
+    def __call__(self, loads: Array) -> Array:
+        solution = np.empty(loads.shape)
+        sizes = self._layout, (PETSc.DECIDE, len(loads))
+        source, image = (
+            PETSc.Mat().createDense(sizes, array=values.ravel(), comm=self._comm)
+            for values in (loads, solution)
+        )
+        self._pc.getFactorMatrix().matSolve(source, image)
+        source.destroy()
+        image.destroy()
+        return solution

@@ -1,0 +1,170 @@
+"""PETSc's GMRES for operators close to the identity, stopped on an estimate of the error."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+from mpi4py import MPI
+from petsc4py import PETSc
+
+from bayes_fem.errors import ConvergenceError, InputError
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions, petsc_options
+
+logger = logging.getLogger("bayes_fem")
+
+MOST_ITERATIONS = 2000
+_SECONDS_BETWEEN_REPORTS = 5.0
+# Relative to the right-hand side, a residual below this is rounding error.
+_ROUNDING = 1e-15
+
+
+@dataclass
+class Progress:
+    """Where an iteration stands. An inexact operator may read it to choose its accuracy."""
+
+    iterations: int = 0
+    residual: float = math.inf
+    allowed: float = 0.0
+    """The error that is allowed in the solution."""
+    amplification: float = 1.0
+    """The error for a residual of 1: the inverse of the least singular value met so far."""
+    converged: bool = False
+
+    def require_convergence(self, what: str) -> None:
+        if not self.converged:
+            raise ConvergenceError(
+                f"{what} did not converge in {self.iterations} iterations: the estimated error is "
+                f"{self.residual * self.amplification / max(self.allowed, 1e-300):.2g} times "
+                "the tolerance; allow more iterations (ksp_max_it) or a larger rtol"
+            )
+
+
+def gmres(
+    operator: Callable[[Array], Array],
+    rhs: Array,
+    allowed_error: float | Callable[[Array], float],
+    comm: MPI.Intracomm,
+    options: SolverOptions,
+    *,
+    restart: int = 30,
+    most_iterations: int = MOST_ITERATIONS,
+    progress: Progress | None = None,
+) -> tuple[Array, Progress]:
+    """Solve operator(x) = rhs for an array of any shape, starting from zero.
+
+    The operator includes its preconditioner and scaling, so that the Euclidean norm is the one
+    that matters. `allowed_error` may depend on the current iterate. The caller checks
+    `Progress.converged`.
+    """
+    progress = progress or Progress()
+    solution = np.zeros(rhs.shape)
+    layout = (rhs.size, comm.allreduce(rhs.size))
+    with ExitStack() as stack:
+
+        def owned[T: PETSc.Object](created: T) -> T:
+            stack.callback(created.destroy)
+            return created
+
+        shell = _Shell(operator, rhs.shape)
+        matrix = owned(PETSc.Mat().createPython((layout, layout), shell, comm=comm))
+        b, x = (
+            owned(PETSc.Vec().createWithArray(values.ravel(), layout, comm=comm))
+            for values in (rhs, solution)
+        )
+        ksp = owned(PETSc.KSP().create(comm))
+        ksp.setOptionsPrefix(options.prefix)
+        ksp.setOperators(matrix)
+        ksp.setType("gmres")
+        ksp.pc.setType("none")
+        ksp.setGMRESRestart(restart)
+        ksp.setComputeSingularValues(True)
+        ksp.setTolerances(max_it=most_iterations)
+        _configure(ksp, options)
+        ksp.setConvergenceTest(_ErrorTest(progress, allowed_error, rhs))
+        try:
+            ksp.solve(b, x)
+        finally:
+            if shell.failure is not None:
+                raise shell.failure
+    return solution, progress
+
+
+def _configure(ksp: PETSc.KSP, options: SolverOptions) -> None:
+    with petsc_options(options.prefix, options.petsc) as database:
+        try:
+            ksp.setFromOptions()
+            ksp.setUp()
+        except PETSc.Error as error:
+            raise InputError(f"PETSc cannot use the options {dict(options.petsc)}") from error
+        # The solver stops on its own estimate of the error, so these would do nothing.
+        ignored = {"ksp_rtol", "ksp_atol"}
+        for name in options.petsc:
+            if name in ignored or not database.used(name):
+                remedy = "; set the accuracy with rtol" if name in ignored else ""
+                raise InputError(f"the PETSc option {name!r} has no effect here{remedy}")
+
+
+class _Shell:
+    def __init__(self, operator: Callable[[Array], Array], shape: tuple[int, ...]) -> None:
+        self._operator, self._shape = operator, shape
+        self.failure: BaseException | None = None
+
+    def mult(self, _: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
+        try:
+            y.array_w[:] = self._operator(x.array_r.reshape(self._shape)).ravel()
+        except BaseException as error:
+            # PETSc would replace it with an error code of its own.
+            self.failure = error
+            raise
+
+
+class _ErrorTest:
+    def __init__(
+        self, progress: Progress, allowed_error: float | Callable[[Array], float], rhs: Array
+    ) -> None:
+        self._progress, self._allowed_error, self._shape = progress, allowed_error, rhs.shape
+        self._reported_at = time.monotonic()
+        # The right-hand side is a first guess at the solution.
+        progress.allowed = allowed_error(rhs) if callable(allowed_error) else allowed_error
+
+    def __call__(self, ksp: PETSc.KSP, iterations: int, residual: float) -> int:
+        state, reasons = self._progress, PETSc.KSP.ConvergedReason
+        state.iterations, state.residual = iterations, residual
+        if not math.isfinite(residual):
+            return reasons.DIVERGED_NANORINF
+        if iterations == 0:
+            self._floor = _ROUNDING * residual
+            self._residual_at_update = residual
+        elif residual > 0:
+            least = ksp.computeExtremeSingularValues()[1]
+            if least > 0:
+                state.amplification = max(state.amplification, 1 / least)
+            self._update_allowed_error(ksp)
+        self._report()
+        # Before the first step nothing is known of the amplification.
+        margin = state.amplification if iterations else 30
+        state.converged = residual * margin <= state.allowed or residual <= self._floor
+        return reasons.CONVERGED_RTOL if state.converged else reasons.ITERATING
+
+    def _update_allowed_error(self, ksp: PETSc.KSP) -> None:
+        """Forming the iterate costs as much as a step, so do it only when it may matter."""
+        state = self._progress
+        if callable(self._allowed_error) and (
+            state.residual * state.amplification <= state.allowed
+            or state.residual < self._residual_at_update / 100
+        ):
+            self._residual_at_update = state.residual
+            iterate = ksp.buildSolution()
+            state.allowed = self._allowed_error(iterate.array_r.reshape(self._shape))
+            iterate.destroy()
+
+    def _report(self) -> None:
+        if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+            self._reported_at, state = time.monotonic(), self._progress
+            excess = state.residual * state.amplification / max(state.allowed, 1e-300)
+            logger.info("iteration %d: error %.1e times the tolerance", state.iterations, excess)

@@ -1,0 +1,187 @@
+"""One algebraic multigrid hierarchy that serves K + Q + σM for every shift σ and reaction Q.
+
+BoomerAMG chooses the interpolation once, from K. A new shift then costs one sum of matrices on
+each level, where a set-up of its own would cost as much as ten cycles.
+"""
+
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from mpi4py import MPI
+from petsc4py import PETSc
+from scipy.linalg import cho_factor, cho_solve
+
+from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.options import petsc_options
+
+_COARSEST_SIZE = 150
+_SOR = PETSc.Mat.SORType
+_SAME_PATTERN = PETSc.Mat.Structure.SAME_NONZERO_PATTERN
+
+
+class Multigrid:
+    """The levels of a stiffness matrix K and a mass matrix M; level 0 is the finest.
+
+    K, M and every reaction matrix share one sparsity pattern.
+    """
+
+    def __init__(self, stiffness: Matrix, mass: Matrix, dimension: int, degree: int) -> None:
+        self.stiffness, self.mass, self.dimension = stiffness, mass, dimension
+        self.comm = mass.comm
+        self.is_low_order = degree == 1
+        self.root_volumes = np.sqrt(mass.diagonal)
+        """Multiplied by these, a vector's Euclidean norm is about its L² norm."""
+        self._projections: WeakKeyDictionary[Matrix, list[Matrix]] = WeakKeyDictionary()
+        self._dense: WeakKeyDictionary[Matrix, Array] = WeakKeyDictionary()
+        self._cycles: WeakKeyDictionary[Matrix, _Cycle] = WeakKeyDictionary()
+
+    @cached_property
+    def interpolations(self) -> list[Matrix]:
+        """Entry l carries vectors from level l + 1 to level l."""
+        if self.mass.size <= _COARSEST_SIZE:
+            return []
+        boomeramg = {
+            "coarsen_type": "HMIS",
+            "interp_type": "ext+i",
+            "P_max": 4,
+            "max_coarse_size": _COARSEST_SIZE,
+            "agg_nl": int(self.dimension > 1 and self.is_low_order),
+            "agg_num_paths": 2,
+        }
+        options = {f"hmg_inner_pc_hypre_boomeramg_{key}": value for key, value in boomeramg.items()}
+        options |= {
+            "hmg_inner_pc_type": "hypre",
+            "mg_levels_ksp_type": "richardson",
+            "mg_levels_pc_type": "none",
+            "mg_coarse_pc_type": "none",
+        }
+        pc = PETSc.PC().create(self.comm)
+        pc.setOptionsPrefix("bayes_fem_levels_")
+        pc.setType("hmg")
+        pc.setOperators(self.stiffness.petsc)
+        with petsc_options(pc.getOptionsPrefix(), options):
+            pc.setFromOptions()
+            pc.setUp()
+        levels = range(pc.getMGLevels() - 1, 0, -1)
+        interpolations = [Matrix(pc.getMGInterpolation(level), self.comm) for level in levels]
+        pc.destroy()
+        return interpolations
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [self.mass.size, *(step.petsc.size[1] for step in self.interpolations)]
+
+    @cached_property
+    def resolutions(self) -> list[tuple[float, float]]:
+        """For each level, the typical and the largest ratio K_ii / M_ii: about 1 / h²."""
+        resolutions = []
+        for level in range(len(self.sizes)):
+            volumes = self.projected(self.mass, level).diagonal
+            ratios = self.projected(self.stiffness, level).diagonal / volumes
+            sums = self.comm.allreduce(np.array([volumes @ np.log(ratios), volumes.sum()]))
+            largest = self.comm.allreduce(ratios.max(initial=0), op=MPI.MAX)
+            resolutions.append((float(np.exp(sums[0] / sums[1])), float(largest)))
+        return resolutions
+
+    def projected(self, matrix: Matrix, level: int) -> Matrix:
+        """The Galerkin projection of a matrix on a level."""
+        if level == 0:
+            return matrix
+        coarse = self._projections.setdefault(matrix, [])
+        while len(coarse) < level:
+            finer = coarse[-1] if coarse else matrix
+            step = self.interpolations[len(coarse)]
+            coarse.append(Matrix(finer.petsc.ptap(step.petsc).copy(), self.comm))
+        return coarse[level - 1]
+
+    def restrict(self, loads: Array, level: int) -> Array:
+        for step in self.interpolations[:level]:
+            loads = step.transposed_times(loads)
+        return loads
+
+    def prolong(self, vectors: Array, level: int) -> Array:
+        for step in reversed(self.interpolations[:level]):
+            vectors = step @ vectors
+        return vectors
+
+    def cycle(self, shift: float, reaction: Matrix | None = None) -> "_Cycle":
+        """An approximate inverse of K + reaction + shift M.
+
+        It is valid until another shift is asked for with the same reaction: one set of matrices
+        is reused, so that memory does not grow with the number of shifts.
+        """
+        key = self.stiffness if reaction is None else reaction
+        if key not in self._cycles:
+            masses = [self.projected(self.mass, level) for level in range(len(self.sizes))]
+            self._cycles[key] = _Cycle(masses, self.interpolations, self.is_low_order)
+        cycle = self._cycles[key]
+        if cycle.shift != shift:
+            self._form(cycle, shift, reaction)
+        return cycle
+
+    def _form(self, cycle: "_Cycle", shift: float, reaction: Matrix | None) -> None:
+        added = [(shift, self.mass)] + ([] if reaction is None else [(1.0, reaction)])
+        cycle.shift, cycle.coarsest_factor = shift, None
+        for level, total in enumerate(cycle.matrices):
+            cycle.depth = level
+            self.projected(self.stiffness, level).petsc.copy(total.petsc, _SAME_PATTERN)
+            for weight, matrix in added:
+                total.petsc.axpy(weight, self.projected(matrix, level).petsc, _SAME_PATTERN)
+            # Where the mass term dominates, smoothing alone is a good solver.
+            if shift > self.resolutions[level][1]:
+                return
+        if self.sizes[-1] <= 4 * _COARSEST_SIZE:
+            terms = [(1.0, self.stiffness), *added]
+            dense = sum(weight * self._coarsest(matrix) for weight, matrix in terms)
+            cycle.coarsest_factor = cho_factor(dense, check_finite=False)
+
+    def _coarsest(self, matrix: Matrix) -> Array:
+        if matrix not in self._dense:
+            rows = self.projected(matrix, len(self.interpolations)).rows().toarray()
+            self._dense[matrix] = np.vstack(self.comm.allgather(rows))
+        return self._dense[matrix]
+
+
+class _Cycle:
+    """A symmetric V-cycle with Gauss–Seidel smoothing."""
+
+    def __init__(self, patterns: list[Matrix], interpolations: list[Matrix], light: bool) -> None:
+        self.matrices = [Matrix(each.petsc.duplicate(), each.comm) for each in patterns]
+        self.shift: float | None = None
+        self.depth = 0
+        self.coarsest_factor: tuple[Array, bool] | None = None
+        self._interpolations, self._light = interpolations, light
+        self._work = [[each.petsc.createVecRight() for _ in range(3)] for each in patterns]
+
+    def __call__(self, load: Array) -> Array:
+        load, solution = np.require(load, requirements=["C", "W"]), np.empty(load.shape)
+        b, x, _ = self._work[0]
+        b.placeArray(load)
+        x.placeArray(solution)
+        self._visit(0)
+        b.resetArray()
+        x.resetArray()
+        return solution
+
+    def _visit(self, level: int) -> None:
+        matrix, (b, x, residual) = self.matrices[level].petsc, self._work[level]
+        if level == self.depth and self.coarsest_factor is not None:
+            whole = np.concatenate(self.matrices[level].comm.allgather(b.array_r))
+            solution = cho_solve(self.coarsest_factor, whole, check_finite=False)
+            x.array_w[:] = solution[slice(*x.getOwnershipRange())]
+            return
+        # Coarse levels are cheap, and sweeping them both ways makes up for aggressive coarsening.
+        one_way = self._light and level == 0 and self.depth > 0
+        down = _SOR.LOCAL_FORWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
+        up = _SOR.LOCAL_BACKWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
+        matrix.SOR(b, x, sortype=down | _SOR.ZERO_INITIAL_GUESS)
+        if level == self.depth:
+            return
+        matrix.mult(x, residual)
+        residual.aypx(-1, b)
+        step, (coarse_b, coarse_x, _) = self._interpolations[level].petsc, self._work[level + 1]
+        step.multTranspose(residual, coarse_b)
+        self._visit(level + 1)
+        step.multAdd(coarse_x, x, x)
+        matrix.SOR(b, x, sortype=up)

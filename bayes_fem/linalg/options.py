@@ -1,0 +1,48 @@
+"""What a user may say about the solvers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+from petsc4py import PETSc
+
+from bayes_fem.errors import InputError
+
+type Method = Literal["auto", "iterative", "direct"]
+
+
+@dataclass(frozen=True)
+class SolverOptions:
+    """The accuracy of a solve, its method, and the PETSc options of its outer Krylov solver."""
+
+    rtol: float = 1e-6
+    method: Method = "auto"
+    petsc: Mapping[str, object] = field(default_factory=dict)
+    prefix: str = "bayes_fem_inner_"
+
+    def __post_init__(self) -> None:
+        if not 1e-12 <= self.rtol < 1:
+            raise InputError(f"rtol must be at least 1e-12 and below 1, not {self.rtol}")
+        if self.method not in ("auto", "iterative", "direct"):
+            raise InputError(f"method must be 'auto', 'iterative' or 'direct', not {self.method!r}")
+
+    def inner(self) -> "SolverOptions":
+        """The options of the solves inside an outer iteration."""
+        return SolverOptions(self.rtol, self.method)
+
+
+@contextmanager
+def petsc_options(prefix: str, values: Mapping[str, object]) -> Iterator[PETSc.Options]:
+    """Put options in PETSc's global database, and leave it as it was found."""
+    database = PETSc.Options(prefix)
+    earlier = {name: database[name] for name in values if name in database}
+    for name, value in values.items():
+        database[name] = value
+    try:
+        yield database
+    finally:
+        for name in values:
+            del database[name]
+        for name, value in earlier.items():
+            database[name] = value
