@@ -10,6 +10,8 @@ import pytest
 import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
+from vtkmodules.util.numpy_support import vtk_to_numpy
+from vtkmodules.vtkIOXML import vtkXMLPUnstructuredGridReader
 
 from bayes_fem.errors import InputError
 from bayes_fem.io.meshes import box_mesh
@@ -81,11 +83,8 @@ def test_curved_cells_stay_curved(tmp_path):
 @pytest.mark.parametrize("degree", [1, 2, 3])
 @pytest.mark.parametrize(("cells", "cell_type"), BOXES)
 def test_paraview_opens_every_degree_and_cell_type(tmp_path, cells, cell_type, degree):
-    vtk_io = pytest.importorskip("vtkmodules.vtkIOXML")
-    from vtkmodules.util.numpy_support import vtk_to_numpy
-
     save(tmp_path, field_on(box_mesh(cells, cell_type=cell_type, comm=SELF), degree))
-    reader = vtk_io.vtkXMLPUnstructuredGridReader()
+    reader = vtkXMLPUnstructuredGridReader()
     reader.SetFileName(str(tmp_path / "fields.pvtu"))
     reader.Update()
     grid = reader.GetOutput()

@@ -19,7 +19,7 @@ _LAGRANGE_HEXAHEDRON = 72
 
 def write_piece(path: Path, V: fem.FunctionSpace, fields: Mapping[str, fem.Function]) -> None:
     """Write this rank's cells, as Lagrange cells of the degree of `V`."""
-    topology, cell_types, points = plot.vtk_mesh(V)
+    topology, cell_types, points = plot.vtk_mesh(V)  # type: ignore[arg-type]
     cell_count, nodes_per_cell = len(cell_types), V.dofmap.dof_layout.num_dofs
     # Each row of `topology` starts with its length.
     connectivity = topology.reshape(cell_count, 1 + nodes_per_cell)[:, 1:]

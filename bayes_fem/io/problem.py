@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from bayes_fem.io.expressions import Expression
+from bayes_fem.linalg.options import Method
 
 
 def _formula(value: Any) -> Any:
@@ -71,7 +72,7 @@ class MeshTable(Table):
     extent: list[Point] | None = None
     cell_type: Literal["simplex", "tensor"] | None = None
     file: FileName | None = None
-    degree: int = Field(1, ge=1, le=3)
+    degree: int = Field(default=1, ge=1, le=3)
     mass: Literal["consistent", "lumped"] = "consistent"
 
     @model_validator(mode="after")
@@ -85,7 +86,7 @@ class MeshTable(Table):
 
 class ForwardTable(Table):
     power: Power = 1
-    q: Formula = 0
+    q: Formula = 0.0
     outer_power: Power = 1
 
 
@@ -93,7 +94,7 @@ class PriorTable(Table):
     unavailable = dict.fromkeys(["smoothness", "range", "sd", "boundary"], "a Matérn prior") | {
         "trend": "a trend"
     }
-    alpha: float = Field(2, gt=0)
+    alpha: float = Field(default=2, gt=0)
     tau: Scale = 1
 
 
@@ -101,7 +102,7 @@ class NoiseTable(Table):
     n: Scale | None = None
     sd: Annotated[Scale, AfterValidator(_squarable)] | None = None
     power: Power = 0
-    r: Formula = 0
+    r: Formula = 0.0
 
     @model_validator(mode="after")
     def _one_level(self) -> Self:
@@ -133,7 +134,7 @@ class DataTable(Table):
     sensors: FileName | None = None
     columns: ColumnsTable = ColumnsTable()
     truth: Formula | None = None
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -151,7 +152,7 @@ class DataTable(Table):
 class OutputTable(Table):
     points: PointsOrFile = []
     compute: list[str] = []
-    samples: int = Field(0, ge=0)
+    samples: int = Field(default=0, ge=0)
     plots: bool = True
 
     @model_validator(mode="after")
@@ -164,7 +165,8 @@ class OutputTable(Table):
 
 
 class SolverTable(Table):
-    rtol: float = Field(1e-6, gt=0, lt=1)
+    rtol: float = 1e-6
+    method: Method = "auto"
     petsc: dict[str, Annotated[str | bool | int | float, BeforeValidator(_petsc_option)]] = {}
 
 

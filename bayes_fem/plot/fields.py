@@ -12,7 +12,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.parallel import on_root
 from bayes_fem.plot.raster import Raster
 
-_PIXELS_PER_AXIS = {1: 2000, 2: 480, 3: 300}
+_PIXELS_PER_AXIS = {1: 2000, 2: 400, 3: 300}
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def plot_fields(
     sensors: NDArray | None = None,
     readings: NDArray | None = None,
 ) -> None:
-    """Draw `fields`, which share one space, into the image file `path`. Collective.
+    """Draw `fields`, which share one space, into the PNG file `path`. Collective.
 
     The names "mean", "truth", "state" and "data" get titles and share scales; any other name gets
     a panel of its own. `sensors` are points of shape (J, dim), and `readings` their values.
@@ -40,23 +40,24 @@ def plot_fields(
     if dim != mesh.geometry.dim:
         raise InputError("a curve or surface in space is not plotted; open it in ParaView")
     raster = Raster(list(fields.values()))
-    cuts = [{}] if dim < 3 else [{axis: _cut(raster, axis)} for axis in (2, 1, 0)]
+    cuts = [{}] if dim < 3 else _cuts(raster)
     views = [_view(raster, list(fields), fixed) for fixed in cuts]
 
     def draw() -> None:
         from bayes_fem.plot import figures
 
         layout = figures.curves if dim == 1 else figures.maps
-        layout(views, sensors, readings).savefig(path)
+        figures.save_png(layout(views, sensors, readings), path)
 
     on_root(mesh.comm, draw)
 
 
-def _cut(raster: Raster, axis: int) -> float:
-    """Where to slice: at the median of the volume, as the middle of a thin part may be empty."""
+def _cuts(raster: Raster) -> list[dict[int, float]]:
+    """Across each axis, the plane that holds most of the first field; the middle may be empty."""
     axes = _pixel_centres(raster, 25)
-    occupied = np.isfinite(raster.sample(axes)[..., 0]).nonzero()[axis]
-    return float(np.median(axes[axis][occupied] if len(occupied) else axes[axis]))
+    size = np.abs(raster.sample(axes)[..., 0])
+    totals = {axis: np.nansum(np.moveaxis(size, axis, 0), axis=(1, 2)) for axis in (2, 1, 0)}
+    return [{axis: float(axes[axis][total.argmax()])} for axis, total in totals.items()]
 
 
 def _pixel_centres(raster: Raster, count: int) -> list[NDArray]:

@@ -1,10 +1,12 @@
 """Matplotlib figures of sampled fields. Nothing here knows about meshes or ranks."""
 
 from collections.abc import Iterable, Sequence
+from os import PathLike
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
@@ -18,7 +20,7 @@ _LINES: dict[str, dict[str, Any]] = {
     "data": {"color": "0.7", "linewidth": 0.7, "zorder": 1},
 }
 _PANEL_INCHES = 4.0
-_DOTS_PER_INCH = 120
+_DOTS_PER_INCH = 100
 # A map more elongated than this is stretched, since little could be seen at true scale.
 _LONGEST_TRUE_ASPECT = 5.0
 # Sensors this close to a slice, as a fraction of its size, are drawn on it.
@@ -67,8 +69,13 @@ def maps(views: Sequence[View], sensors: NDArray | None, readings: NDArray | Non
                     _draw_sensors(panel, view, sensors, readings if observed else None, colours)
             bar = panel.inset_axes((1.04, 0, 0.04, 1))
             extend = "neither" if name in scaled_by else "both"
-            figure.colorbar(image, cax=bar, extend=extend, format="{x:.3g}")
+            figure.colorbar(image, cax=bar, extend=extend, format="{x:g}")
     return figure
+
+
+def save_png(figure: Figure, path: str | PathLike[str]) -> None:
+    # `savefig` would draw everything twice, once for the layout.
+    FigureCanvasAgg(figure).print_png(path)
 
 
 def _title(name: str) -> str:
@@ -131,8 +138,8 @@ def _draw_sensors(
         near = np.abs(sensors[:, axis] - position) <= thickness
     x, y = (sensors[near, axis] for axis in view.axes)
     area = float(np.clip(3000 / max(len(x), 1), 1, 30))
+    ink = "white" if colours["cmap"] == "viridis" else "black"
     if readings is None:
-        panel.scatter(x, y, s=area / 5, color="black", linewidths=0)
+        panel.scatter(x, y, s=area / 5, color=ink, linewidths=0)
     else:
-        rim = {"edgecolors": "black", "linewidths": area / 60}
-        panel.scatter(x, y, s=area, c=readings[near], **(colours | rim))
+        panel.scatter(x, y, s=area, c=readings[near], edgecolors=ink, lw=area / 60, **colours)

@@ -7,6 +7,7 @@ import numpy as np
 from dolfinx import fem
 from mpi4py import MPI
 from numpy.typing import NDArray
+from scipy.spatial import Delaunay
 
 _PAIRS_AT_ONCE = 200_000
 _ROUNDING = 1e-9
@@ -63,8 +64,6 @@ def _split_into_simplices(nodes: NDArray) -> NDArray:
         return np.arange(count)[np.newaxis]
     if dim == 1:
         return np.array(list(itertools.pairwise(np.argsort(nodes[:, 0]))))
-    from scipy.spatial import Delaunay  # Slow to import, and linear simplices do without.
-
     return Delaunay(nodes).simplices
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from bayes_fem.cli import main
+
+sys.exit(main())

@@ -1,0 +1,80 @@
+"""The `bayes-fem` command: its arguments, and how a job ends."""
+
+import argparse
+import contextlib
+import io
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from mpi4py import MPI
+from petsc4py import PETSc
+
+from bayes_fem.commands import COMMANDS
+from bayes_fem.errors import BayesFemError, InputError
+from bayes_fem.io.versions import __version__
+
+_DONE, _FAILED, _BAD_INPUT = 0, 1, 2
+_SECONDS_FOR_ALL_RANKS_TO_FAIL = 3.0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand on all ranks, and return the exit status."""
+    # Python's own handler cannot run while a rank is inside MPI or a solver.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    world = MPI.COMM_WORLD
+    # Other ranks may be inside any collective call on `world` when this one fails.
+    failures = world.Dup()
+    try:
+        with contextlib.redirect_stdout(sys.stdout if world.rank == 0 else io.StringIO()):
+            arguments = _parser().parse_args(argv)
+            arguments.run(arguments, world)
+        return _DONE
+    except Exception as error:
+        status = _BAD_INPUT if isinstance(error, InputError) else _FAILED
+        alone = not _all_ranks_arrive(failures)
+        if alone or world.rank == 0:
+            print(_report(error), file=sys.stderr, flush=True)
+        if alone:
+            world.Abort(status)
+        return status
+    finally:
+        failures.Free()
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="bayes-fem", description="Linear Bayesian inverse problems on finite-element meshes."
+    )
+    parser.add_argument("--version", action="version", version=f"bayes-fem {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def _all_ranks_arrive(comm: MPI.Comm) -> bool:
+    arrival, deadline = comm.Ibarrier(), time.monotonic() + _SECONDS_FOR_ALL_RANKS_TO_FAIL
+    while not arrival.Test():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def _report(error: Exception) -> str:
+    """One line for a fault of the input or the machine; a traceback for a fault of this program."""
+    if not isinstance(error, BayesFemError | OSError | MemoryError | PETSc.Error):
+        return "".join(traceback.format_exception(error)).rstrip()
+    cause = "out of memory" if isinstance(error, MemoryError) else " ".join(str(error).split())
+    return f"bayes-fem: error: {cause}"

@@ -1,0 +1,52 @@
+"""A cache of compiled forms that a killed job cannot spoil for the next.
+
+FFCx claims a form by creating its C file, and later jobs wait in vain for a claim that a killed
+job left. In a shared folder such a claim looks the same as a live one. So each job locks one of
+several folders for itself, where every unfinished claim must be a dead job's.
+"""
+
+import fcntl
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from dolfinx import jit
+from mpi4py import MPI
+
+from bayes_fem.parallel import on_root
+
+
+@contextmanager
+def exclusive_form_cache(comm: MPI.Comm) -> Iterator[None]:
+    """Collective."""
+    defaults = jit.DOLFINX_DEFAULT_JIT_OPTIONS
+    shared, description = defaults["cache_dir"]
+    with ExitStack() as locks:
+        folder = on_root(comm, lambda: _claim_folder(Path(str(shared), "bayes-fem"), locks))
+        defaults["cache_dir"] = folder, description
+        try:
+            yield
+        finally:
+            defaults["cache_dir"] = shared, description
+
+
+def _claim_folder(parent: Path, locks: ExitStack) -> Path:
+    folder = next(
+        candidate
+        for candidate in (parent / str(number) for number in itertools.count())
+        if _try_lock(candidate, locks)
+    )
+    for claim in folder.glob("*.c"):
+        if not claim.with_suffix(".c.cached").exists():
+            claim.unlink()
+    return folder
+
+
+def _try_lock(folder: Path, locks: ExitStack) -> bool:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        fcntl.flock(locks.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,246 @@
+"""The command line: its answers, its refusals, and how its jobs end."""
+
+import json
+import signal
+import time
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+from bayes_fem.cli import main
+from bayes_fem.io.results import load_results
+
+WORLD = MPI.COMM_WORLD
+SOLVE = ("solve", "p.toml", "--out", "out")
+SMALL = {
+    "mesh": "cells = [12, 12]",
+    "forward": 'q = "1 + x"',
+    "noise": "n = 1e6",
+    "data": 'truth = "sin(pi*x)*y"',
+    "output": "points = [[0.5, 0.5], [0.3, 0.8]]\nplots = false",
+}
+WELLS = 'sensors = "wells.csv"'
+
+
+@pytest.fixture(autouse=True)
+def folder(shared_tmp_path, monkeypatch):
+    """Each test works in an empty folder, and gets Ctrl-C back from `main`."""
+    monkeypatch.chdir(shared_tmp_path)
+    handler = signal.getsignal(signal.SIGINT)
+    yield shared_tmp_path
+    signal.signal(signal.SIGINT, handler)
+
+
+def write(path, text):
+    if WORLD.rank == 0:
+        path.write_text(text)
+    WORLD.barrier()
+
+
+def write_problem(folder, **changes):
+    tables = {name: keys for name, keys in (SMALL | changes).items() if keys is not None}
+    write(folder / "p.toml", "".join(f"[{name}]\n{keys}\n" for name, keys in tables.items()))
+
+
+def summary_in(folder):
+    return json.loads((folder / "out" / "summary.json").read_text())
+
+
+def solved(folder, **changes):
+    write_problem(folder, **changes)
+    assert main(SOLVE) == 0
+    return summary_in(folder)
+
+
+def test_init_writes_a_file_that_runs_and_never_overwrites(folder, capsys):
+    assert main(["init", "p"]) == 0
+    assert main(SOLVE) == 0
+    summary = summary_in(folder)
+    assert summary["mean_l2_error"] < 0.3 * summary["truth_l2_norm"]
+    assert {"fields.pvtu", "points.csv", "posterior.png"} <= set(summary["files"])
+    table = np.genfromtxt(folder / "out" / "points.csv", delimiter=",", names=True)
+    assert table["mean"].tolist() == summary["points"]["mean"]
+    assert list(load_results("out").fields) == ["mean", "state", "truth", "data"]
+
+    write(folder / "p.toml", "# mine")
+    assert main(["init", "p.toml"]) == 2
+    assert "p.toml: File exists" in capsys.readouterr().err
+    assert (folder / "p.toml").read_text() == "# mine"
+
+
+@pytest.mark.parametrize(
+    ("forward", "noise"),
+    [
+        (None, ""),
+        ("q = 3", ""),
+        ("power = 0.75\nq = 3", "power = 0.25\nr = 2"),
+        ("q = 3\nouter_power = 0.5", "r = 2"),
+    ],
+)
+def test_keys_mean_the_model_on_one_eigenfunction(folder, forward, noise):
+    summary = solved(
+        folder,
+        mesh="cells = [64]\ndegree = 2",
+        forward=forward,
+        prior="alpha = 1.5\ntau = 0.5",
+        noise=f"n = 1e3\n{noise}",
+        data='expression = "sin(pi*x)"',
+        output="points = [0.5]\nplots = false",
+    )
+    mu, keys = np.pi**2, summary["problem"]
+    A = 1
+    if forward:
+        A = (mu ** keys["forward"]["power"] + 3) ** keys["forward"]["outer_power"]
+    noise_variance = (mu ** keys["noise"]["power"] + keys["noise"]["r"]) ** -2 / 1e3
+    signal_variance = 0.25 * mu**-1.5 / A**2
+    state = signal_variance / (signal_variance + noise_variance)
+    assert summary["points"]["state_mean"] == pytest.approx([state], rel=1e-4)
+    assert summary["points"]["mean"] == pytest.approx([A * state], rel=1e-4)
+    assert summary["lambda"] == pytest.approx(4e-3)
+
+
+def test_wolfcamp_wells_give_the_reference_values(folder, shared_data):
+    reference = json.loads((shared_data / "reference" / "wolfcamp.json").read_text())
+    wells = shared_data / "data" / "wolfcamp" / "wells.csv"
+    summary = solved(
+        folder,
+        mesh=f"cells = [75, 60]\ndegree = 2\nextent = {reference['extent']}",
+        forward="power = 1",
+        prior=f"tau = {reference['tau']}",
+        noise=f"sd = {reference['noise_sd']}",
+        data=f'sensors = "{wells}"\ncolumns = {{value = "anomaly"}}',
+        output=f"points = {reference['points']}",
+    )
+    for name in ("mean", "state_mean"):
+        assert summary["points"][name] == pytest.approx(reference["values"][name], rel=1e-3)
+
+
+def test_a_column_of_errors_a_gap_and_a_file_of_points(folder, capsys):
+    write(folder / "wells.csv", "x,y,value\n0.2,0.3,0.01\n0.6,0.5,0.02\n")
+    plain = solved(folder, noise="sd = 0.001", data=WELLS)
+    write(folder / "wells.csv", "x,y,value,sd\n0.2,0.3,0.01,0.001\n0.4,0.4,,1\n0.6,0.5,0.02,1e-3\n")
+    write(folder / "at.csv", "x,y\n0.5,0.5\n0.3,0.8\n")
+    summary = solved(folder, noise=None, data=WELLS, output='points = "at.csv"\nplots = false')
+    assert summary["points"]["mean"] == pytest.approx(plain["points"]["mean"], rel=1e-5)
+    (caveat,) = (line for line in summary["warnings"] if "wells.csv" in line)
+    assert "line 3" in caveat
+    assert caveat in capsys.readouterr().err
+
+
+def test_a_field_from_a_file_equals_its_formula(folder):
+    grid = np.linspace(0, 1, 13)
+    rows = "".join(f"{x},{y},{x * (1 - x) * y}\n" for x in grid for y in grid)
+    write(folder / "y.csv", "x,y,value\n" + rows)
+    from_file = solved(folder, data='field = "y.csv"')
+    from_formula = solved(folder, data='expression = "x*(1 - x)*y"')
+    assert from_file["points"]["mean"] == pytest.approx(from_formula["points"]["mean"], rel=1e-5)
+
+
+def test_the_answer_is_the_same_on_1_2_and_3_ranks(folder, start_python):
+    serial = solved(folder, solver="rtol = 1e-10")
+    for ranks in (2, 3):
+        job = start_python(ranks, "-m", "bayes_fem", *SOLVE)
+        output, errors = job.communicate()
+        assert job.returncode == 0, errors
+        assert output.count("Results are in") == 1
+        summary = summary_in(folder)
+        assert summary["ranks"] == ranks
+        assert summary["points"]["mean"] == pytest.approx(serial["points"]["mean"], rel=1e-7)
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"prior": "tua = 1"}, "did you mean tau?"),
+        ({"mesh": "cells = [100000, 100000]"}, "the limit is"),
+        ({"mesh": 'file = "absent.msh"'}, "absent.msh"),
+        ({"mesh": "cells = [1, 1]"}, "interior"),
+        ({"forward": 'q = "x - 0.1"'}, "negative"),
+        ({"forward": 'q = "z"'}, "forward.q: there is no z on a 2D mesh"),
+        ({"prior": "alpha = 1"}, "prior"),
+        ({"data": 'expression = "sqrt(x - 0.1)"'}, "data.expression"),
+        ({"data": WELLS}, "wells.csv, line 3"),
+        ({"data": WELLS, "noise": None}, "give noise.sd"),
+        ({"output": "points = [[0.5, 0.5], [2, 0]]"}, "entry 2"),
+        ({"output": "points = [0.5, 0.5]"}, "entry 1 should be a list of 2"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_results(folder, capfd, changes, words):
+    write(folder / "wells.csv", "x,y,value\n0.5,0.5,1\n1.01,0.5,1\n")
+    write_problem(folder, **changes)
+    assert main(SOLVE) == 2
+    (line,) = WORLD.allreduce(capfd.readouterr().err.splitlines())
+    assert line.startswith("bayes-fem: error: p.toml: ")
+    assert words in line
+    assert sorted(path.name for path in folder.iterdir()) == ["p.toml", "wells.csv"]
+
+
+@pytest.mark.parallel
+def test_an_unconverged_solve_is_a_failed_computation(folder, capfd):
+    write_problem(folder, solver='method = "iterative"\npetsc = {ksp_max_it = 1}')
+    assert main(SOLVE) == 1
+    (line,) = WORLD.allreduce(capfd.readouterr().err.splitlines())
+    assert "converge" in line
+    assert not (folder / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(SOLVE[:2], "required: --out"), ((*SOLVE[:3], "p.toml/out"), "p.toml is not a folder")],
+)
+def test_bad_arguments_get_one_line_under_mpirun(folder, start_python, arguments, words):
+    write_problem(folder)
+    job = start_python(2, "-m", "bayes_fem", *arguments)
+    (line,) = "".join(job.communicate()).splitlines()
+    assert job.returncode == 2
+    assert words in line
+
+
+def solve_with_fault(start_python, ranks, fault):
+    """Run `solve`, with the statement `fault` in place of the plot on the last rank."""
+    script = f"""
+import os, signal, sys
+from bayes_fem import cli
+from bayes_fem.commands import solve
+def plot(*arguments):
+    if cli.MPI.COMM_WORLD.rank == {ranks - 1}:
+        {fault}
+    cli.MPI.COMM_WORLD.barrier()
+solve.plot_fields = plot
+sys.exit(cli.main())
+"""
+    job = start_python(ranks, "-c", script, *SOLVE)
+    return job.communicate()[1], job.returncode
+
+
+@pytest.mark.parametrize("fault", ["1 / 0", "os.kill(os.getpid(), signal.SIGINT)"])
+def test_a_fault_on_one_rank_ends_the_job_and_keeps_earlier_results(folder, start_python, fault):
+    earlier = solved(folder)
+    write_problem(folder, output="plots = true")
+    errors, status = solve_with_fault(start_python, 2, fault)
+    assert status != 0
+    assert ("ZeroDivisionError" in errors) == (fault == "1 / 0")
+    assert load_results("out").summary == earlier
+    solved(folder)
+    assert not list(folder.rglob(".*"))
+
+
+def test_a_job_killed_while_compiling_does_not_break_the_next(folder, start_python):
+    write_problem(folder, mesh="cells = [8]", data="expression = 1", output="plots = false")
+    command, cache = (1, "-m", "bayes_fem", *SOLVE), folder / "cache"
+    with start_python(*command, XDG_CACHE_HOME=str(cache)) as job:
+        while job.poll() is None and not any(cache.rglob("*.c")):
+            time.sleep(0.005)
+        job.kill()
+    assert job.returncode == -signal.SIGKILL
+    job = start_python(*command, XDG_CACHE_HOME=str(cache))
+    errors = job.communicate()[1]
+    assert job.returncode == 0, errors
+
+
+def test_progress_goes_to_stderr(folder, capsys):
+    write_problem(folder)
+    assert main([*SOLVE, "--verbose"]) == 0
+    assert "s] solving for the posterior mean" in capsys.readouterr().err
