@@ -1,0 +1,31 @@
+"""Each demo recovers its truth on 2 ranks, and draws it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+from mpi4py import MPI
+
+from bayes_fem.io.results import load_results
+
+DEMOS = Path(__file__).parents[1] / "demos"
+
+
+@pytest.mark.parametrize(
+    "name", sorted(p.name for p in DEMOS.iterdir() if p.suffix in (".py", ".toml"))
+)
+def test_demo_recovers_its_truth(start_python, tmp_path, name):
+    demo = DEMOS / name
+    command = [demo] if demo.suffix == ".py" else ["-m", "bayes_fem", "solve", demo, "--out", "out"]
+    job = start_python(2, *command, cwd=tmp_path)
+    output, errors = job.communicate()
+    assert job.returncode == 0, errors
+
+    (folder,) = tmp_path.iterdir()
+    assert str(folder) in output
+    fields = load_results(folder, MPI.COMM_SELF).fields
+    mean, truth = fields["mean"].x.array, fields["truth"].x.array
+    assert np.linalg.norm(mean - truth) < 0.4 * np.linalg.norm(truth)
+    is_coloured = np.ptp(imread(folder / "posterior.png")[..., :3], axis=-1) > 0.1
+    assert is_coloured.mean() > 0.002
