@@ -18,7 +18,6 @@ dependencies:
   - vtk-base
   - matplotlib-base
   - pydantic
-  - tqdm
   - pytest
   - pytest-timeout
   - pytest-xdist
