@@ -114,7 +114,9 @@ def _searches(mesh: Mesh) -> Iterator[Callable[[Array], tuple[Indices, Indices]]
     def nearest(points: Array, neighbours: int) -> tuple[Indices, Indices]:
         # Points of other ranks would make the search visit much of the tree.
         reach = (tree.maxes - tree.mins) / max(count, 1) ** (1 / tdim) * 4
-        close = np.flatnonzero(((points >= tree.mins - reach) & (points <= tree.maxes + reach)).all(1))
+        close = np.flatnonzero(
+            ((points >= tree.mins - reach) & (points <= tree.maxes + reach)).all(1)
+        )
         found = tree.query(points[close], k=range(1, neighbours + 1))[1]
         which, order = np.nonzero(found < count)
         return close[which], found[which, order]
@@ -124,7 +126,9 @@ def _searches(mesh: Mesh) -> Iterator[Callable[[Array], tuple[Indices, Indices]]
         # A curved cell can bulge out of the box of its nodes.
         margin = 0.25 if mesh.geometry.cmaps[0].degree > 1 else 1e-6
         boxes = geometry.bb_tree(mesh, tdim, padding=margin * sizes.max(initial=0))
-        hits = geometry.compute_collisions_points(boxes, np.pad(points, [(0, 0), (0, 3 - dimension)]))
+        hits = geometry.compute_collisions_points(
+            boxes, np.pad(points, [(0, 0), (0, 3 - dimension)])
+        )
         return np.repeat(np.arange(len(points)), np.diff(hits.offsets)), hits.array
 
     yield lambda points: nearest(points, 1)
@@ -144,20 +148,15 @@ def _pull_back(mesh: Mesh, points: Array, cells: Indices) -> tuple[Array, NDArra
     rounding = 4e-16 * np.abs(origin).max(axis=2)[:, 0] / size[:, 0, 0]
 
     position = np.tile(basix.geometry(element.cell_type).mean(axis=0), (len(cells), 1))
-    is_simplex = mesh.ufl_cell().is_simplex
-    for _ in range(1 if is_simplex and element.degree == 1 else _NEWTON_STEPS):
+    for _ in range(_NEWTON_STEPS):
         mapped = element.tabulate(1, position)[..., 0].transpose(1, 0, 2) @ nodes
         tangents, gap = mapped[:, 1:], targets - mapped[:, :1]
-        # Least squares also serves a surface in 3D. The ridge only keeps a far point's step finite.
-        metric = tangents @ tangents.mT + 1e-30 * np.eye(position.shape[1])
-        step = np.linalg.solve(metric, tangents @ gap.mT)
-        position = np.clip(position + step[..., 0], -0.5, 1.5)
-        unexplained = gap - step.mT @ tangents
-        if np.abs(step).max(initial=0) < 1e-13:
+        # Least squares also serves a surface in 3D. The ridge keeps a far point's step finite.
+        metric = tangents @ tangents.mT * (1 + 1e-15 * np.eye(position.shape[1]))
+        step = np.linalg.solve(metric, tangents @ gap.mT)[..., 0]
+        position, previous = np.clip(position + step, -0.5, 1.5), position
+        if np.abs(position - previous).max(initial=0) < 1e-10:
             break
-    else:
-        if not (is_simplex and element.degree == 1):
-            unexplained = gap
-    upper = position.sum(axis=1) if is_simplex else position.max(axis=1)
-    excess = np.maximum.reduce([-position.min(axis=1), upper - 1, np.abs(unexplained).max((1, 2))])
+    upper = position.sum(axis=1) if mesh.ufl_cell().is_simplex else position.max(axis=1)
+    excess = np.maximum.reduce([-position.min(axis=1), upper - 1, np.abs(gap).max(axis=(1, 2))])
     return position, excess <= _TOLERANCE + 10 * rounding

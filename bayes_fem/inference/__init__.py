@@ -1,0 +1,1 @@
+"""Models and their posteriors, written once for any discretisation."""

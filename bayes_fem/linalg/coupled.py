@@ -33,8 +33,6 @@ class Field:
     shift: float
     """The preconditioner inverts K + reaction + shift M for it."""
     reaction: Matrix | None = None
-    weight: float = 1.0
-    """What its error counts for, next to those of the other fields."""
 
 
 def prefers_factors(
@@ -44,10 +42,9 @@ def prefers_factors(
     if options.method != "auto":
         return options.method == "direct"
     size = grid.mass.size, fields, grid.dimension
-    return (
-        copies * factor_bytes(*size) < FACTOR_BYTES_PER_RANK * grid.comm.size
-        and factor_seconds(*size) < solves * _iteration_seconds(grid, fields)
-    )
+    return copies * factor_bytes(*size) < FACTOR_BYTES_PER_RANK * grid.comm.size and factor_seconds(
+        *size
+    ) < solves * _iteration_seconds(grid, fields)
 
 
 def _iteration_seconds(grid: Multigrid, fields: int) -> float:
@@ -97,17 +94,20 @@ class CoupledSystem:
 
     def __matmul__(self, unknowns: Array) -> Array:
         """Apply the system to an array of shape (fields, ..., nodes)."""
-        if len(self._fields) == 1 and self._corner is None and not self.is_factorised:
-            return self._grid.cycle(self._coupling[0, 0], self._fields[0].reaction).matrices[
-                0
-            ] @ unknowns
+        loads = self.without_corner(unknowns)
+        if self._corner is not None:
+            loads[-1] += self._corner @ unknowns[0]
+        return loads
+
+    def without_corner(self, unknowns: Array) -> Array:
+        first = self._fields[0]
+        if self._coupling.shape == (1, 1) and self._coupling == first.shift:
+            return self._grid.cycle(first.shift, first.reaction).matrices[0] @ unknowns
         loads = self._grid.stiffness @ unknowns
         loads += self._grid.mass @ np.tensordot(self._coupling, unknowns, 1)
         for field, unknown, load in zip(self._fields, unknowns, loads, strict=True):
             if field.reaction is not None:
                 load += field.reaction @ unknown
-        if self._corner is not None:
-            loads[-1] += self._corner @ unknowns[0]
         return loads
 
     def solve(self, loads: Array, atol: float = 0.0, rtol: float = 0.0) -> Array:
@@ -136,7 +136,7 @@ class CoupledSystem:
 
         Slow convergence moves the exact solve to a finer level, at the last to the finest.
         """
-        weights = np.array([[field.weight] for field in self._fields]) * self._grid.root_volumes
+        weights = self._grid.root_volumes
         solution, iterations = np.zeros(loads.shape), 0
 
         def allowed(step: Array) -> float:
@@ -207,21 +207,22 @@ class CoupledSystem:
             cost = 3 * factor_seconds(grid.sizes[level], count, grid.dimension)
             if cost > 0.2 * _iteration_seconds(grid, count):
                 break
-            resolution = grid.resolutions[level][0]
-            chosen = level if resolution >= shift else None
-            if resolution >= 10 * shift:
+            chosen = level if self._helps(level) else None
+            if grid.resolutions[level][0] >= 10 * shift:
                 break
         return chosen
+
+    def _helps(self, level: int) -> bool:
+        """A level too coarse for the preconditioner's own shift would do harm."""
+        return self._grid.resolutions[level][0] >= min(field.shift for field in self._fields)
 
     def _finer_level(self) -> int | None:
         """The next level to solve exactly, if there is one whose factors fit in memory."""
         if self.is_factorised:
             return None
         grid, size = self._grid, self._grid.sizes[-1 if self._level is None else self._level]
-        # A level that does not resolve the preconditioner's own shift would do harm.
-        shift = min(field.shift for field in self._fields)
         for level in reversed(range(int(self._options.method == "iterative"), len(grid.sizes))):
-            if level == 0 or (grid.sizes[level] > 6 * size and grid.resolutions[level][0] > shift):
+            if level == 0 or (grid.sizes[level] > 6 * size and self._helps(level)):
                 needed = factor_bytes(grid.sizes[level], len(self._fields), grid.dimension)
                 return level if needed < 3 * FACTOR_BYTES_PER_RANK * grid.comm.size else None
         return None

@@ -14,6 +14,7 @@ from scipy.linalg import cho_factor, cho_solve
 
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import petsc_options
+from bayes_fem.stopwatch import Stopwatch
 
 _COARSEST_SIZE = 150
 _SOR = PETSc.Mat.SORType
@@ -26,7 +27,10 @@ class Multigrid:
     K, M and every reaction matrix share one sparsity pattern.
     """
 
-    def __init__(self, stiffness: Matrix, mass: Matrix, dimension: int, degree: int) -> None:
+    def __init__(
+        self, stiffness: Matrix, mass: Matrix, dimension: int, degree: int, setup_time: Stopwatch
+    ) -> None:
+        self._setup_time = setup_time
         self.stiffness, self.mass, self.dimension = stiffness, mass, dimension
         self.comm = mass.comm
         self.is_low_order = degree == 1
@@ -60,7 +64,7 @@ class Multigrid:
         pc.setOptionsPrefix("bayes_fem_levels_")
         pc.setType("hmg")
         pc.setOperators(self.stiffness.petsc)
-        with petsc_options(pc.getOptionsPrefix(), options):
+        with self._setup_time.running(), petsc_options(pc.getOptionsPrefix(), options):
             pc.setFromOptions()
             pc.setUp()
         levels = range(pc.getMGLevels() - 1, 0, -1)
@@ -92,7 +96,8 @@ class Multigrid:
         while len(coarse) < level:
             finer = coarse[-1] if coarse else matrix
             step = self.interpolations[len(coarse)]
-            coarse.append(Matrix(finer.petsc.ptap(step.petsc).copy(), self.comm))
+            with self._setup_time.running():
+                coarse.append(Matrix(finer.petsc.ptap(step.petsc).copy(), self.comm))
         return coarse[level - 1]
 
     def restrict(self, loads: Array, level: int) -> Array:

@@ -1,0 +1,110 @@
+"""From UFL forms to matrices on the nodes that are not on the boundary."""
+
+from collections.abc import Callable
+
+import numpy as np
+from dolfinx import fem, la, mesh
+from dolfinx.common import IndexMap
+from numpy.typing import NDArray
+from scipy import sparse
+
+from bayes_fem.errors import InputError
+from bayes_fem.linalg.matrix import Array, Matrix, lasting_communicator
+
+
+class FreeNodes:
+    """The unknowns: all nodes but those on the boundary, where functions vanish."""
+
+    def __init__(self, V: fem.FunctionSpace) -> None:
+        self.comm = lasting_communicator(V.mesh.comm)
+        index_map = V.dofmap.index_map
+        wall = fem.locate_dofs_topological(V, V.mesh.topology.dim - 1, _wall_facets(V.mesh))
+        is_free = np.ones(index_map.size_local, dtype=bool)
+        is_free[wall[wall < index_map.size_local]] = False
+        self.owned = np.flatnonzero(is_free)
+        """Their places among the local values of a Function."""
+        self.count = self.comm.allreduce(len(self.owned))
+        self._first = self.comm.scan(len(self.owned)) - len(self.owned)
+        if self.count == 0:
+            raise InputError("the mesh has no interior node: refine it or raise the degree")
+        if self.count == index_map.size_global:
+            raise InputError("the mesh has no boundary, so the Laplacian has no inverse on it")
+
+    def numbers(self, index_map: IndexMap) -> NDArray[np.int64]:
+        """The global number as an unknown of each local and ghost node, or −1."""
+        numbers = la.vector(index_map, dtype=np.int64)
+        numbers.array[:] = -1
+        numbers.array[self.owned] = self._first + np.arange(len(self.owned))
+        numbers.scatter_forward()
+        return numbers.array.copy()
+
+
+def _wall_facets(domain: mesh.Mesh) -> NDArray[np.int32]:
+    """The owned facets with one cell.
+
+    DOLFINx's `exterior_facet_indices` adds the points between ranks of a 1D mesh without ghosts.
+    """
+    topology, tdim = domain.topology, domain.topology.dim
+    topology.create_connectivity(tdim - 1, tdim)
+    facets = topology.connectivity(tdim, tdim - 1)
+    cells = la.vector(topology.index_map(tdim - 1), dtype=np.int32)
+    owned = facets.array[: facets.offsets[topology.index_map(tdim).size_local]]
+    cells.array[:] = np.bincount(owned, minlength=len(cells.array))
+    cells.scatter_reverse(la.InsertMode.add)
+    return np.flatnonzero(cells.array[: cells.index_map.size_local] == 1).astype(np.int32)
+
+
+class Assembler:
+    """Assembles all forms on one sparsity pattern, so that their sums are cheap."""
+
+    def __init__(self, nodes: FreeNodes, example: fem.Form) -> None:
+        self._nodes = nodes
+        pattern = fem.create_sparsity_pattern(example)
+        pattern.finalize()
+        self._whole = whole = la.matrix_csr(pattern)
+        self._columns = la.vector(whole.index_map(1))
+        numbers = nodes.numbers(whole.index_map(1))
+        self._starts = whole.indptr[: whole.index_map(0).size_local + 1]
+        lengths = np.diff(self._starts)
+        columns = numbers.astype(np.int32)[whole.indices[: self._starts[-1]]]
+        is_kept = np.repeat(numbers[: len(lengths)] >= 0, lengths) & (columns >= 0)
+        self._on_wall = np.flatnonzero(~is_kept)
+        self._wall_rows = np.searchsorted(self._starts, self._on_wall, side="right") - 1
+        lengths -= np.bincount(self._wall_rows, minlength=len(lengths))
+        starts = np.concatenate([[0], lengths[nodes.owned].cumsum()]).astype(np.int32)
+        self._places = sparse.csr_array(
+            (np.flatnonzero(is_kept), columns[is_kept], starts), (len(nodes.owned), nodes.count)
+        )
+        self._places.sort_indices()
+
+    def assemble(
+        self, form: fem.Form | Callable[[la.MatrixCSR], None], lumped: bool = False
+    ) -> tuple[Matrix, sparse.coo_array]:
+        """The matrix among the unknowns, and the rest: the entries that touch the boundary.
+
+        In place of a form, a function may add this rank's cells to the matrix.
+        """
+        whole, places = self._whole, self._places
+        whole.set_value(0.0)
+        if isinstance(form, fem.Form):
+            fem.assemble_matrix(whole, form)
+        else:
+            form(whole)
+        whole.scatter_reverse()
+        values, count = whole.data[: self._starts[-1]], len(self._starts) - 1
+        if lumped:
+            rows = np.repeat(np.arange(count), np.diff(self._starts))
+            sums = np.bincount(rows, values, count)
+            values = np.where(rows == whole.indices[: len(rows)], sums[rows], 0.0)
+        inner = sparse.csr_array((values[places.data], places.indices, places.indptr), places.shape)
+        wall = sparse.coo_array(
+            (values[self._on_wall], (self._wall_rows, whole.indices[self._on_wall])),
+            (count, len(self._columns.array)),
+        )
+        return Matrix.from_rows(inner, places.shape[0], self._nodes.comm), wall
+
+    def wall_product(self, wall: sparse.coo_array, function: fem.Function) -> Array:
+        """The product of boundary entries from `assemble` with a function, on all owned nodes."""
+        self._columns.array[: wall.shape[0]] = function.x.array[: wall.shape[0]]
+        self._columns.scatter_forward()
+        return wall.tocsr() @ self._columns.array

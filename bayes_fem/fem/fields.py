@@ -1,0 +1,62 @@
+"""The forms in which users give a field, and the checks that all of them go through."""
+
+from collections.abc import Callable
+
+import numpy as np
+import ufl
+from dolfinx import fem
+from dolfinx.mesh import Mesh
+
+from bayes_fem.errors import InputError
+from bayes_fem.linalg.matrix import Array
+
+type FieldLike = float | ufl.core.expr.Expr | Callable[[Array], Array]
+"""A number, a UFL expression or Function, or a function of coordinates of shape (3, count)."""
+
+
+def sampled(field: Callable[[Array], Array], x: Array, name: str) -> Array:
+    """The finite values of a Python function at points x of shape (3, count)."""
+    values = np.asarray(field(x))
+    if values.dtype.kind not in "fiub" or values.shape not in ((), (x.shape[1],), (1, x.shape[1])):
+        raise InputError(
+            f"{name} must return one real number for each of the {x.shape[1]} points it is "
+            f"given, not {values.dtype} values of shape {values.shape}"
+        )
+    values = np.broadcast_to(values.ravel(), x.shape[1:]).astype(np.float64)
+    require_finite(values, lambda: x.T, name)
+    return values
+
+
+def require_finite(values: Array, points: Callable[[], Array], name: str) -> None:
+    if not np.isfinite(values).all():
+        first = int(np.argmin(np.isfinite(values)))
+        place = ", ".join(f"{coordinate:.6g}" for coordinate in points()[first])
+        raise InputError(f"{name} is {values[first]} at (x, y, z) = ({place})")
+
+
+def checked_expression(field: object, mesh: Mesh, name: str) -> ufl.core.expr.Expr:
+    """A scalar UFL expression that lives on this mesh."""
+    if not isinstance(field, ufl.core.expr.Expr):
+        raise InputError(
+            f"{name} must be a number, a UFL expression, a Function or a function of x, "
+            f"not {type(field).__name__}"
+        )
+    if field.ufl_shape != () or ufl.algorithms.extract_arguments(field):
+        raise InputError(f"{name} must be a scalar field, with no test or trial function in it")
+    if any(domain is not mesh.ufl_domain() for domain in ufl.domain.extract_domains(field)):
+        raise InputError(f"{name} lives on another mesh than the space")
+    return field
+
+
+def is_python_function(field: object) -> bool:
+    # UFL expressions are callable too.
+    return callable(field) and not isinstance(field, ufl.core.expr.Expr)
+
+
+def interpolate_expression(expression: ufl.core.expr.Expr, result: fem.Function) -> None:
+    V = result.function_space
+    if isinstance(expression, fem.Function) and expression.function_space == V:
+        result.x.array[:] = expression.x.array
+    else:
+        result.interpolate(fem.Expression(expression, V.element.interpolation_points, V.mesh.comm))
+    result.x.scatter_forward()

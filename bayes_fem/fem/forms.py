@@ -1,0 +1,65 @@
+"""The bilinear forms that every operator of the model is made of."""
+
+from collections.abc import Callable
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem, la
+
+from bayes_fem.linalg.matrix import Array
+
+_POINTS_AT_ONCE = 100_000
+
+
+def stiffness_form(V: fem.FunctionSpace) -> ufl.Form:
+    return ufl.inner(ufl.grad(ufl.TrialFunction(V)), ufl.grad(ufl.TestFunction(V))) * ufl.dx
+
+
+def mass_form(V: fem.FunctionSpace) -> ufl.Form:
+    return ufl.TrialFunction(V) * ufl.TestFunction(V) * ufl.dx
+
+
+def reaction_form(V: fem.FunctionSpace, q: ufl.core.expr.Expr) -> ufl.Form:
+    return q * ufl.TrialFunction(V) * ufl.TestFunction(V) * ufl.dx(degree=_quadrature_degree(V))
+
+
+def _quadrature_degree(V: fem.FunctionSpace) -> int:
+    """Exact for a q of degree two."""
+    return 2 * V.ufl_element().degree + 2
+
+
+class SampledReaction:
+    """`reaction_form` for a q that is a Python function of the coordinates.
+
+    One compiled kernel serves every such q. It is fed a few cells at a time, since a Function
+    with a value at each quadrature point would take more memory than the whole solver.
+    """
+
+    def __init__(self, V: fem.FunctionSpace) -> None:
+        self._V = V
+        element = basix.ufl.quadrature_element(V.mesh.basix_cell(), degree=_quadrature_degree(V))
+        q = ufl.Coefficient(ufl.FunctionSpace(V.mesh.ufl_domain(), element))
+        self._compiled = fem.compile_form(
+            V.mesh.comm, reaction_form(V, q), form_compiler_options={"scalar_type": np.float64}
+        )
+        geometry = V.mesh.ufl_domain().ufl_coordinate_element().basix_element
+        self._to_points = geometry.tabulate(0, element.custom_quadrature()[0])[0, :, :, 0].T
+
+    def add_to(self, matrix: la.MatrixCSR, q: Callable[[Array], Array]) -> None:
+        mesh = self._V.mesh
+        kernel = self._compiled.ufcx_form.form_integrals[0].tabulate_tensor_float64
+        address = int(self._compiled.module.ffi.cast("uintptr_t", kernel))
+        count = mesh.topology.index_map(mesh.topology.dim).size_local
+        step = _POINTS_AT_ONCE // self._to_points.shape[1]
+        axes = np.ascontiguousarray(mesh.geometry.x.T)
+        for start in range(0, count, step):
+            cells = np.arange(start, min(start + step, count), dtype=np.int32)
+            points = axes.take(mesh.geometry.dofmaps[0][cells], axis=1) @ self._to_points
+            values = q(points.reshape(3, -1)).reshape(len(cells), -1)
+            integrals = {fem.IntegralType.cell: [(0, address, cells, np.zeros(0, np.int8))]}
+            spaces = [self._V._cpp_object] * 2
+            form = fem.form_cpp_class(np.float64)(
+                spaces, integrals, [], [], False, [], mesh=mesh._cpp_object
+            )
+            fem.assemble_matrix(matrix, fem.Form(form), coeffs={(fem.IntegralType.cell, 0): values})

@@ -1,0 +1,115 @@
+"""What the inference code needs of a discretisation.
+
+A *vector* holds the coefficients of a function that this rank owns, and a *load* its inner products
+with the basis. Leading axes make a block of them.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from mpi4py import MPI
+
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from bayes_fem.inference.equations import NormalEquations, Solver
+
+type Symbol = Callable[[Array], Array]
+"""A function of the eigenvalues of A0."""
+
+
+class Multiplier(Protocol):
+    """Multiplication by a field that is not constant."""
+
+    @property
+    def minimum(self) -> float: ...
+
+    @property
+    def mean(self) -> float: ...
+
+    @property
+    def maximum(self) -> float: ...
+
+    @property
+    def excess(self) -> Any:
+        """The field minus its minimum, in the form that `Pencil.with_reaction` takes."""
+
+    def deviation(self, vectors: Array) -> Array:
+        """The loads of the field minus its mean, times the vectors."""
+
+    def __add__(self, other: Any) -> "Multiplier": ...
+
+
+class Pencil(Protocol):
+    """The inner product, and functions of A0."""
+
+    size: int
+
+    @property
+    def lowest(self) -> float:
+        """A lower bound of the eigenvalues."""
+
+    @property
+    def highest(self) -> float:
+        """An upper bound of the eigenvalues."""
+
+    def with_reaction(self, reaction: Any) -> "Pencil":
+        """The pencil of A0 plus a multiplier's excess."""
+
+    def load(self, vectors: Array) -> Array: ...
+
+    def unload(self, loads: Array) -> Array:
+        """The inverse of `load`."""
+
+    @property
+    def root_volumes(self) -> Array:
+        """Multiplied by these, a vector's Euclidean norm is about its L² norm."""
+
+    def smoothed_norm(self, loads: Array, knee: float) -> float:
+        """About the L² norm of the part of a block with eigenvalues below `knee`."""
+
+    def scalar_function(
+        self, symbol: Symbol, order: float, shift: float, options: SolverOptions, solves: float
+    ) -> Callable[[Array], Array]:
+        """A positive function like (μ + shift)^order, from vectors to vectors."""
+
+    def matrix_function(
+        self, symbol: Symbol, knee: float, options: SolverOptions, solves: float
+    ) -> Callable[[Array, float], Array]:
+        """A matrix of functions, from loads and an absolute tolerance to vectors."""
+
+
+class Discretisation(Protocol):
+    """Finite elements or a sine basis. Fields come and go in the form that its users know."""
+
+    comm: MPI.Intracomm
+    dimension: int
+    setup_time: Stopwatch
+
+    @property
+    def pencil(self) -> Pencil: ...
+
+    @property
+    def volume(self) -> float: ...
+
+    def vector(self, field: Any, name: str) -> Array:
+        """The coefficients of a user's field. `name` is for messages."""
+
+    def load(self, field: Any, name: str) -> Array:
+        """The load of a user's field, which need not vanish on the boundary."""
+
+    def function(self, vector: Array, name: str) -> Any:
+        """A vector as a field for the user."""
+
+    def multiplier(self, field: Any) -> Multiplier: ...
+
+    def white_noise(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
+        """Vectors of white noise that depend on the arguments only, not on the ranks."""
+
+    def solver(self, equations: "NormalEquations", options: SolverOptions, solves: int) -> "Solver":
+        """The quickest solver, if it is to solve for that many columns in all."""
+
+    def petsc_matrix(self, action: Callable[[Array], Array]) -> Any:
+        """A symmetric map from vectors to loads, as a PETSc matrix."""

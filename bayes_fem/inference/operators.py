@@ -1,0 +1,183 @@
+"""The operators of the model: scale · (A0^power + q)^outer."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from bayes_fem.errors import InputError
+from bayes_fem.inference.discretisation import Discretisation, Multiplier
+from bayes_fem.linalg.krylov import gmres
+from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.linalg.options import SolverOptions
+
+type Action = Callable[[Array], Array]
+
+LARGEST_ORDER = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """A positive operator built from `space.laplacian()` with `**`, `+` and a constant factor.
+
+    Powers are spectral, and a number or field that is added acts by multiplication:
+    `A0 + q`, `A0**-2`, `(A0**0.25 + r) ** -2`, `3 * (A0 + q) ** 0.6`.
+    """
+
+    space: Discretisation
+    power: float
+    constant: float = 0.0
+    variable: Multiplier | None = None
+    outer: float = 1.0
+    scale: float = 1.0
+
+    # NumPy's numbers must leave `2.0 * A0` to this class.
+    __array_ufunc__ = None
+
+    def __pow__(self, exponent: float) -> "Operator":
+        exponent = _finite(exponent, "an exponent")
+        scale = self.scale**exponent
+        if exponent == 0:
+            return Operator(self.space, 0.0)
+        if self.variable is None and self.constant == 0:
+            return replace(self, power=self.power * exponent, scale=scale)
+        return replace(self, outer=self.outer * exponent, scale=scale)
+
+    def __mul__(self, factor: float) -> "Operator":
+        if _finite(factor, "a factor") <= 0:
+            raise InputError(f"an operator can only be multiplied by a positive number: {factor}")
+        return replace(self, scale=self.scale * factor)
+
+    def __add__(self, field: Any) -> "Operator":
+        if self.outer != 1 or self.power < 0 or isinstance(field, Operator):
+            raise InputError(f"operators must have the form (A0**power + q)**outer: {self} + ...")
+        if isinstance(field, Real):
+            return replace(self, constant=self.constant + _finite(field, "q or r") / self.scale)
+        if self.scale != 1:
+            raise InputError("add the field first and multiply last, as in 2 * (A0 + q / 2)")
+        added = self.space.multiplier(field)
+        if added.maximum - added.minimum <= 1e-14 * abs(added.mean):
+            return self + added.mean
+        return replace(self, variable=added if self.variable is None else self.variable + added)
+
+    __rmul__ = __mul__
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        terms = [{0: "I", 1: "A0"}.get(self.power, f"A0**{self.power:g}")]  # type: ignore[call-overload]
+        terms += [f"{self.constant:g}"] * (self.constant != 0) + ["q"] * (self.variable is not None)
+        text = " + ".join(terms)
+        if len(terms) > 1 and (self.outer != 1 or self.scale != 1):
+            text = f"({text})" + (f"**{self.outer:g}" if self.outer != 1 else "")
+        return text if self.scale == 1 else f"{self.scale:g} * {text}"
+
+    @property
+    def order(self) -> float:
+        """The power of A0 that it behaves like on short waves."""
+        return self.power * self.outer
+
+    @property
+    def minimum(self) -> float:
+        """The least value of the field that is added."""
+        return self.constant + (0 if self.variable is None else self.variable.minimum)
+
+    @property
+    def is_second_order(self) -> bool:
+        return self.power == 1 and self.outer == 1
+
+    def check(self, name: str) -> None:
+        """Refuse an operator that the solvers cannot take."""
+        spread = 0 if self.variable is None else self.variable.maximum - self.variable.minimum
+        if self.minimum < -1e-12 * spread:
+            raise InputError(
+                f"the field added in {name} is negative: it falls to {self.minimum:.6g}"
+            )
+        if abs(self.order) > LARGEST_ORDER or abs(self.outer) > 2 * LARGEST_ORDER:
+            raise InputError(f"the power of A0 in {name} is past the limit of {LARGEST_ORDER}")
+        if self.variable is not None and self.power != 1 and self.outer != round(self.outer):
+            raise InputError(
+                f"{name} needs {self}, but with a field that varies only (A0 + q) can be raised "
+                "to a power that is not whole"
+            )
+
+    def symbol(self, eigenvalues: Array) -> Array:
+        """Its eigenvalues if the field is replaced by its mean."""
+        mean = self.constant + (0 if self.variable is None else self.variable.mean)
+        return self.scale * (eigenvalues**self.power + mean) ** self.outer
+
+    def factors(self) -> tuple["Operator", ...]:
+        """Equal operators whose product it is: second-order ones if possible. Needs order ≥ 0."""
+        whole = self.order == round(self.order)
+        if self.variable is not None:
+            count = math.ceil(self.outer)
+        elif whole and self.order > 0 and (self.power == 1 or self.constant == 0):
+            count = round(self.order)
+        else:
+            count = 0 if self.order == 0 and self.symbol(np.ones(1)) == 1 else 2
+        if count == 0:
+            return ()
+        root = self ** (1 / count)
+        # 3 · (1/3) must be exactly 1.
+        return (replace(root, power=round(root.power, 14), outer=round(root.outer, 14)),) * count
+
+    def action(self, options: SolverOptions, solves: float = 1) -> Action:
+        """The map from vectors to vectors, set up to be applied to `solves` columns in all."""
+        pencil, options = self.space.pencil, options.inner()
+        if self.variable is None:
+            shift = self.constant if self.power == 1 else 0.0
+            return pencil.scalar_function(self.symbol, self.order, shift, options, solves)
+        if self.power == 1:
+            whole = replace(self, constant=self.minimum, variable=None)
+            return pencil.with_reaction(self.variable.excess).scalar_function(
+                whole.symbol, self.order, whole.constant, options, solves
+            )
+        step = self._sum_action(options, solves * abs(self.outer))
+
+        def apply(vectors: Array) -> Array:
+            for _ in range(round(abs(self.outer))):
+                vectors = step(vectors)
+            return self.scale * vectors
+
+        return apply
+
+    def averaged(self) -> "Operator":
+        """The same operator with the field replaced by its mean."""
+        mean = 0 if self.variable is None else self.variable.mean
+        return replace(self, constant=self.constant + mean, variable=None)
+
+    def _sum_action(self, options: SolverOptions, solves: float) -> Action:
+        """A0^power + q, or its inverse if `outer` is negative."""
+        assert self.variable is not None
+        pencil, deviation = self.space.pencil, self.variable.deviation
+        average = replace(self.averaged(), outer=math.copysign(1, self.outer), scale=1.0)
+        if self.outer > 0:
+            forward = average.action(options, solves)
+            return lambda vectors: forward(vectors) + pencil.unload(deviation(vectors))
+        tight = replace(options, rtol=max(options.rtol / 30, 1e-12))
+        inverse, weights, comm = (
+            average.action(tight, 8 * solves),
+            pencil.root_volumes,
+            self.space.comm,
+        )
+
+        def solve(vectors: Array) -> Array:
+            scaled, progress = gmres(
+                lambda x: x + weights * inverse(pencil.unload(deviation(x / weights))),
+                weights * inverse(vectors),
+                lambda x: options.rtol * global_norm(comm, x),
+                comm,
+                options,
+            )
+            progress.require_convergence(f"the solve with {self**-1}")
+            return scaled / weights
+
+        return solve
+
+
+def _finite(number: object, name: str) -> float:
+    if not isinstance(number, Real) or not math.isfinite(number):
+        raise InputError(f"{name} must be a finite number, not {number!r}")
+    return float(number)

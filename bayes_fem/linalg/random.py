@@ -1,0 +1,46 @@
+"""Normal random numbers that depend on a key, not on the order in which they are drawn.
+
+NumPy's generators give streams. A rank that owns a scattered set of nodes cannot jump to their
+places in a stream, so each number is a hash (SplitMix64) of its node's key and its draw's key.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtri
+
+from bayes_fem.errors import InputError
+from bayes_fem.linalg.matrix import Array
+
+type Keys = NDArray[np.uint64]
+
+
+def keys_of(*columns: NDArray[np.integer]) -> Keys:
+    """One key for each row of whole numbers."""
+    keys = np.zeros(len(columns[0]), dtype=np.uint64)
+    for column in columns:
+        keys = _mix(keys ^ column.astype(np.uint64))
+    return keys
+
+
+def normals(keys: Keys, seed: int, stream: int, draws: Iterable[int]) -> Array:
+    """Independent standard normals of shape (draws, keys)."""
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise InputError(f"seed must be a whole number, at least 0, not {seed!r}")
+    rows = []
+    for draw in draws:
+        salt = np.random.SeedSequence(int(seed), spawn_key=(stream, draw))
+        bits = _mix(keys ^ salt.generate_state(1, np.uint64)) >> np.uint64(12)
+        rows.append(ndtri((bits + 0.5) * 2.0**-52))
+    return np.array(rows)
+
+
+def _mix(state: Keys) -> Keys:
+    state = state + np.uint64(0x9E3779B97F4A7C15)
+    state ^= state >> np.uint64(30)
+    state *= np.uint64(0xBF58476D1CE4E5B9)
+    state ^= state >> np.uint64(27)
+    state *= np.uint64(0x94D049BB133111EB)
+    state ^= state >> np.uint64(31)
+    return state

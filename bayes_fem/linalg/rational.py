@@ -1,0 +1,122 @@
+"""Partial fractions with shared poles for several functions on a positive interval.
+
+This is the AAA algorithm of Nakatsukasa, Sète and Trefethen in its set-valued, weighted form.
+`scipy.interpolate.AAA` fits one function to an error relative to its largest value; here many
+functions share each pole, since a pole costs a sparse solve, and the error is bounded point by
+point over ten or more decades.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg
+
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.matrix import Array
+
+type ComplexArray = NDArray[np.complex128]
+
+_POINTS_PER_DECADE = 24
+_MOST_POLES = 100
+
+
+@dataclass(frozen=True)
+class PartialFractions:
+    """The functions constant + Re Σ residue / (x + shift). A complex shift stands for a pair."""
+
+    constant: Array
+    shifts: ComplexArray
+    residues: ComplexArray
+    """Of shape (shifts, functions)."""
+
+    def __call__(self, x: Array) -> Array:
+        return self.constant[:, None] + (self.residues.T @ (1 / (x + self.shifts[:, None]))).real
+
+
+def sample_points(lowest: float, highest: float) -> Array:
+    """Points evenly spread in the logarithm, and closer at the ends, where errors oscillate."""
+    span = np.log(highest / lowest)
+    even = np.linspace(0, 1, max(int(_POINTS_PER_DECADE * span / np.log(10)), 60))
+    ends = even[1] * np.array([0.1, 0.3, 0.6, 1.5, 2.5])
+    return lowest * np.exp(span * np.sort(np.concatenate([even, ends, 1 - ends])))
+
+
+def fit(x: Array, values: Array, allowed: Array) -> PartialFractions:
+    """Match `values`, of shape (functions, points), to within `allowed` at each of the points x."""
+    centre = np.sqrt(x[0] * x[-1])
+    support: list[int] = []
+    excess, best = np.abs(values) / allowed, np.inf
+    for _ in range(min(_MOST_POLES, len(x) // 2)):
+        worst = excess.max(axis=0)
+        worst[support] = -1
+        support.append(int(worst.argmax()))
+        weights, excess = _barycentric(x / centre, values, allowed, support)
+        # The residues are fitted anew by least squares, which does better than interpolation.
+        if excess.max() < 30:
+            shifts = _usable(-centre * _poles(x[support] / centre, weights))
+            fractions = _with_best_residues(x, values, allowed, shifts)
+            best = min(best, (np.abs(fractions(x) - values) / allowed).max())
+            if best <= 1:
+                return fractions
+    raise ConvergenceError(
+        f"no rational function reaches the tolerance on the spectrum [{x[0]:.3g}, {x[-1]:.3g}]: "
+        "the exponents are too large for this mesh in double precision; try a larger rtol"
+    )
+
+
+def _barycentric(
+    x: Array, values: Array, allowed: Array, support: list[int]
+) -> tuple[Array, Array]:
+    """The barycentric weights for these support points, and the error as a share of `allowed`."""
+    others = np.setdiff1d(np.arange(len(x)), support)
+    # Scaled so, the Cauchy matrix depends on ratios of points only, and no decade outweighs another.
+    cauchy = np.sqrt(np.outer(x[others], x[support])) / np.subtract.outer(x[others], x[support])
+    gaps = values[:, others, None] - values[:, None, support]
+    loewner = (gaps * cauchy / allowed[:, others, None]).reshape(-1, len(support))
+    scales = np.linalg.norm(loewner, axis=0)
+    scales[scales == 0] = 1
+    weights = np.linalg.svd(np.linalg.qr(loewner / scales, mode="r"))[2][-1] / scales
+    excess = np.zeros(values.shape)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        errors = (loewner @ weights).reshape(len(values), -1) / (cauchy @ weights)
+    excess[:, others] = np.nan_to_num(np.abs(errors), nan=np.inf)
+    return weights * np.sqrt(x[support]), excess
+
+
+def _poles(support: Array, weights: Array) -> ComplexArray:
+    """The zeros of Σ weight / (x − support), one of each complex pair."""
+    arrow = np.diag([0, *support])
+    arrow[1:, 0], arrow[0, 1:] = np.sqrt(support), weights / np.sqrt(support)
+    arrow[0] /= np.abs(arrow[0]).max()
+    poles = linalg.eigvals(arrow, np.diag([0] + [1] * len(support)))
+    poles = poles[np.isfinite(poles) & (poles.imag <= 0)]
+    # An eigenvalue solver is accurate relative to the largest pole only.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for _ in range(4):
+            cauchy = 1 / np.subtract.outer(poles, support)
+            step = (cauchy @ weights) / (cauchy**2 @ weights)
+            poles = np.where(np.abs(step) < 0.3 * np.abs(poles), poles + step, poles)
+    return poles
+
+
+def _usable(shifts: ComplexArray) -> ComplexArray:
+    """Reflect the shifts that would make K + shift M singular or nearly so."""
+    return np.where(np.abs(np.angle(shifts)) > np.pi - 0.05, np.abs(shifts), shifts)
+
+
+def _with_best_residues(
+    x: Array, values: Array, allowed: Array, shifts: ComplexArray
+) -> PartialFractions:
+    fractions = 1 / (x[:, None] + shifts)
+    paired = shifts.imag != 0
+    basis = np.hstack([np.ones((len(x), 1)), fractions.real, -fractions[:, paired].imag])
+    coefficients = np.empty((basis.shape[1], len(values)))
+    for index, (function, bound) in enumerate(zip(values, allowed, strict=True)):
+        weighted = basis / bound[:, None]
+        scales = np.linalg.norm(weighted, axis=0)
+        solution = np.linalg.lstsq(weighted / scales, function / bound, rcond=1e-15)[0]
+        coefficients[:, index] = solution / scales
+    residues = coefficients[1 : len(shifts) + 1].astype(complex)
+    residues[paired] += 1j * coefficients[len(shifts) + 1 :]
+    return PartialFractions(coefficients[0], shifts, residues)
