@@ -1,0 +1,89 @@
+"""The three numbers through which the theory sees a model."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from bayes_fem.errors import InputError
+
+if TYPE_CHECKING:
+    from bayes_fem.inference.problem import InverseProblem
+
+ROUNDING = 1e-12
+"""Exponents this close are equal, so that rounding does not decide a borderline case."""
+
+
+class OutsideTheory(InputError):
+    """A theorem was asked for a number outside its range."""
+
+
+@dataclass(frozen=True)
+class Exponents:
+    """tr C0^s is finite for s > s0, A⁻¹ behaves like C0^ℓ, and C1 like C0^β.
+
+    They refer to the scale of spaces X^t, with the norms ‖u‖_t = ‖C0^(−t/2) u‖.
+    """
+
+    s0: float
+    ell: float
+    beta: float
+
+    def __post_init__(self) -> None:
+        if not all(0 <= each < math.inf for each in (self.s0, self.ell, self.beta)):
+            raise InputError(f"s0, ell and beta must be finite and not negative: {self}")
+
+    @classmethod
+    def of_powers(
+        cls, dimension: int, alpha: float, forward_power: float = 1.0, noise_power: float = 0.0
+    ) -> Self:
+        """Of C0 = A0^−alpha, A = A0^forward_power + q and C1 = (A0^noise_power + r)⁻²."""
+        if not alpha > 0:
+            raise InputError(f"alpha must be positive, not {alpha!r}")
+        return cls(dimension / (2 * alpha), forward_power / alpha, abs(2 * noise_power) / alpha)
+
+    @classmethod
+    def of(cls, problem: "InverseProblem") -> Self:
+        return cls.of_powers(
+            problem.space.dimension,
+            -problem.prior.covariance.order,
+            problem.A.order,
+            -problem.noise.covariance.order / 2,
+        )
+
+    @property
+    def delta(self) -> float:
+        """Δ = 2ℓ − β + 1: the data weigh C0^Δ times as much as the prior."""
+        return 2 * self.ell - self.beta + 1
+
+    @property
+    def weakest_index(self) -> float:
+        """β − 2ℓ: the data alone control this norm."""
+        return self.beta - 2 * self.ell
+
+    @property
+    def has_rate(self) -> bool:
+        """Whether Assumptions 3.1 (1) and (2) hold: s0 < 1 and Δ > 2 s0."""
+        return self.s0 < 1 and self.delta > 2 * self.s0 + ROUNDING
+
+    def require_prior(self) -> None:
+        if self.s0 >= 1:
+            raise OutsideTheory(f"s0 = {self.s0:g} is not below 1, so C0 has no finite trace")
+
+    def require_rate(self) -> None:
+        self.require_prior()
+        if not self.has_rate:
+            raise OutsideTheory(
+                f"Δ = 2ℓ − β + 1 = {self.delta:g} is not above 2·s0 = {2 * self.s0:g}, so the "
+                "theory predicts no rate of contraction for this model"
+            )
+
+    def theta(self, index: float) -> float:
+        """The θ in [0, 1] with index = β − 2ℓ + θΔ."""
+        if self.delta <= 0:
+            raise OutsideTheory(f"Δ = {self.delta:g} is not positive")
+        if not self.weakest_index - ROUNDING <= index <= 1 + ROUNDING:
+            raise OutsideTheory(
+                f"the theory covers the norms of X^η for η from β − 2ℓ = {self.weakest_index:g} "
+                f"to 1, not η = {index:g}"
+            )
+        return (index - self.weakest_index) / self.delta
