@@ -1,24 +1,54 @@
 """Linear Bayesian inverse problems on finite-element meshes."""
 
-from bayes_fem.errors import BayesFemError, ConvergenceError, InputError, ModelWarning
-from bayes_fem.fem.points import evaluate
-from bayes_fem.fem.sensors import Sensors
-from bayes_fem.fem.space import Space
-from bayes_fem.inference.gaussian import Gaussian
-from bayes_fem.inference.operators import Operator
-from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.problem import InverseProblem
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "BayesFemError",
-    "ConvergenceError",
-    "Gaussian",
-    "InputError",
-    "InverseProblem",
-    "ModelWarning",
-    "Operator",
-    "Posterior",
-    "Sensors",
-    "Space",
-    "evaluate",
-]
+from bayes_fem.errors import BayesFemError, ConvergenceError, InputError, ModelWarning
+
+if TYPE_CHECKING:
+    from bayes_fem.fem.points import evaluate as evaluate
+    from bayes_fem.fem.sensors import Sensors as Sensors
+    from bayes_fem.fem.space import Space as Space
+    from bayes_fem.inference.contraction import Contraction as Contraction
+    from bayes_fem.inference.estimate import Estimate as Estimate
+    from bayes_fem.inference.estimate import Normal as Normal
+    from bayes_fem.inference.gaussian import Gaussian as Gaussian
+    from bayes_fem.inference.operators import Operator as Operator
+    from bayes_fem.inference.posterior import Posterior as Posterior
+    from bayes_fem.inference.problem import InverseProblem as InverseProblem
+    from bayes_fem.inference.samples import Samples as Samples
+
+# These are loaded on first use, so that `bayes_fem.theory` works without DOLFINx and MPI.
+_HOMES = {
+    "Contraction": "inference.contraction",
+    "Estimate": "inference.estimate",
+    "Gaussian": "inference.gaussian",
+    "InverseProblem": "inference.problem",
+    "Normal": "inference.estimate",
+    "Operator": "inference.operators",
+    "Posterior": "inference.posterior",
+    "Samples": "inference.samples",
+    "Sensors": "fem.sensors",
+    "Space": "fem.space",
+    "evaluate": "fem.points",
+}
+
+__all__ = ["BayesFemError", "ConvergenceError", "InputError", "ModelWarning"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"bayes_fem needs {error.name}. DOLFINx and PETSc come from conda-forge, not from "
+            "PyPI: use ./run in the repository, or `conda env create -f environment.yml`",
+            name=error.name,
+        ) from error
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -7,23 +7,22 @@ and the prior weigh the same.
 """
 
 import math
-from collections.abc import Mapping
+from collections import Counter
 
 import numpy as np
 from scipy.optimize import brentq
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.inference.equations import Node, NormalEquations, Solution
+from bayes_fem.inference.equations import Diagonals, Forcing, NormalEquations, Solution
+from bayes_fem.inference.sources import Sources
 from bayes_fem.linalg.coupled import CoupledSystem, Field, prefers_factors
+from bayes_fem.linalg.direct import log_determinant
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.pencil import SparsePencil
+from bayes_fem.linalg.selected_inverse import SelectedInverses
 
 _MOST_REFINEMENTS = 8
-
-
-def is_chain(equations: NormalEquations) -> bool:
-    return not equations.noise and all(each.is_second_order for each in equations.penalty)
 
 
 class ChainSolver:
@@ -34,7 +33,8 @@ class ChainSolver:
         factors, sensors = equations.penalty, equations.sensors
         minima = np.array([factor.minimum for factor in factors])
         self._shift = self._balancing_shift(equations.density)
-        gains = self._shift + minima
+        self._gains = gains = self._shift + minima
+        self._sources = Sources(equations, options, solves)
         self._units = np.cumprod([1.0, *(gains * [factor.scale for factor in factors])])
         # What the last equation is multiplied by, to be like the others.
         self._closing = gains[-1] / (equations.lam * self._units[-1])
@@ -73,23 +73,47 @@ class ChainSolver:
         floor = math.log(self._pencil.lowest)
         return math.exp(floor if excess(floor) >= 0 else brentq(excess, floor, 700, xtol=1e-6))
 
-    def solve(self, data: Array | None, sources: Mapping[Node, Array]) -> Solution:
+    def solve(self, forcing: Forcing) -> Solution:
         equations = self._equations
-        columns = len(next(iter(sources.values())) if data is None else data)
-        loads = np.zeros((len(equations.penalty), columns, len(self._pencil.grid.root_volumes)))
-        for (branch, position), load in sources.items():
+        loads = np.zeros((len(self._gains), forcing.columns, len(self._pencil.root_volumes)))
+        for (branch, position), load in self._sources(forcing).items():
             if branch == "data":
                 loads[-1] += self._closing * load
             else:
                 loads[position - 1] -= self._row_scales[position - 1] * load
-        if equations.sensors is None:
-            if data is not None:
-                loads[-1] += self._closing * data
-            unknowns, iterations = self._solve(loads, np.zeros(loads.shape))
+        unknowns = np.zeros(loads.shape)
+        if equations.sensors is not None:
+            unknowns, iterations = self._refine(
+                loads, 0.0 if forcing.data is None else forcing.data
+            )
         else:
-            unknowns, iterations = self._refine(loads, 0.0 if data is None else data)
+            # At small λ the state is far larger than the other fields, and close to the data.
+            if forcing.likely_state is not None and self._shift > 100 * self._pencil.lowest:
+                unknowns[0] = forcing.likely_state
+                loads -= self.system @ unknowns
+            step, iterations = self._solve(loads, unknowns)
+            unknowns += step
         place = len(equations.forward)
         return Solution(self._units[place] * unknowns[place], unknowns[0], iterations)
+
+    def diagonals(self) -> Diagonals:
+        """With its equations divided by their gains and reversed, the system is symmetric."""
+        grid, count, place = self._pencil.grid, len(self._gains), len(self._equations.forward)
+        terms = sorted(self.system.terms(), key=lambda term: term[1] is not grid.mass)
+        inverses = SelectedInverses([matrix for _, matrix in terms], count, grid.dimension)
+        smalls = np.array([(small / self._gains[:, None])[::-1] for small, _ in terms])
+        (u, state), (trace, _) = inverses(smalls, [place, 0])
+        scales = self._units / self._units[::-1] / self._equations.lam
+        return Diagonals(scales[place] * u, scales[0] * state, float(scales[place] * trace))
+
+    def log_determinant(self) -> float:
+        """log det(I + C0 H / λ). Without the data the system would be block triangular."""
+        grid, one, total = self._pencil.grid, np.ones((1, 1)), log_determinant(self.system.terms())
+        for factor, count in Counter(self._equations.penalty).items():
+            terms = [(one, grid.stiffness), (factor.minimum * one, grid.mass)]
+            terms += [] if factor.variable is None else [(one, factor.variable.excess)]
+            total -= count * log_determinant(terms)
+        return total
 
     def _refine(self, loads: Array, readings: Array | float) -> tuple[Array, int]:
         """Precise sensors put huge entries in the matrix, whose rounding errors act as forces.
@@ -99,12 +123,15 @@ class ChainSolver:
         sensors, weights = self._equations.sensors, self._closing * self._equations.weights
         assert sensors is not None
         unknowns, iterations = np.zeros(loads.shape), 0
+        # A load next to a precise sensor is all but cancelled by it, which leaves rounding error.
+        rounding = 1e-14 * self.system.norm(loads / self._pencil.root_volumes**2) / self._shift
         for _ in range(_MOST_REFINEMENTS):
             residual = loads - self.system.without_corner(unknowns)
             residual[-1] += sensors.spread(weights * (readings - sensors.read(unknowns[0])))
             step, count = self._solve(residual, unknowns)
             unknowns, iterations = unknowns + step, iterations + count
-            if self.system.norm(step[len(self._equations.forward)]) <= self._allowed(unknowns):
+            change = self.system.norm(step[len(self._equations.forward)])
+            if change <= self._allowed(unknowns) + rounding:
                 return unknowns, iterations
         raise ConvergenceError(
             "the sensors are too precise, next to the prior, for double precision: "

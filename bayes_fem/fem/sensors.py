@@ -1,7 +1,7 @@
 """Point observations."""
 
 import copy
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,9 +9,11 @@ from scipy import sparse
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.points import Labels, checked_points, locate
-from bayes_fem.fem.space import Space
 from bayes_fem.inference.observations import Readings
 from bayes_fem.linalg.matrix import Array, Matrix
+
+if TYPE_CHECKING:
+    from bayes_fem.fem.space import Space
 
 
 class Sensors(Readings):
@@ -30,7 +32,7 @@ class Sensors(Readings):
 
     def __init__(
         self,
-        space: Space,
+        space: "Space",
         points: ArrayLike,
         values: ArrayLike | None = None,
         sd: ArrayLike | None = None,

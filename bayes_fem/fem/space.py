@@ -8,28 +8,29 @@ from typing import Literal
 
 import basix
 import numpy as np
+import ufl
 from dolfinx import fem, la
 from dolfinx.mesh import Mesh
 from mpi4py import MPI
+from numpy.typing import ArrayLike
 from petsc4py import PETSc
 from scipy import sparse
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem import fields, forms
+from bayes_fem.fem import fields, forms, shortcuts
 from bayes_fem.fem.assembly import Assembler, FreeNodes
-from bayes_fem.fem.chain import ChainSolver, is_chain
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.multiplier import MatrixMultiplier
+from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.shell import symmetric_shell
-from bayes_fem.inference.equations import NormalEquations, Solver
+from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
 from bayes_fem.inference.operators import Operator
-from bayes_fem.inference.symbol_solver import SymbolSolver
 from bayes_fem.linalg import random
 from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.pencil import SparsePencil
+from bayes_fem.linalg.pencil import SparsePencil, Symbol
 from bayes_fem.parallel import failing_together
 from bayes_fem.stopwatch import Stopwatch
 
@@ -126,10 +127,38 @@ class Space:
         return inside + wall[self.nodes.owned]
 
     def function(self, vector: Array, name: str) -> fem.Function:
+        return self.nodal_function(vector, name, 0.0)
+
+    def difference(self, vector: Array, field: FieldLike, name: str) -> fem.Function:
+        result = self.function(vector, name)
+        result.x.array[:] -= self.interpolate(field).x.array
+        return result
+
+    def nodal_values(self, vectors: Array) -> Array:
+        return vectors
+
+    def nodal_function(self, values: Array, name: str, on_wall: float) -> fem.Function:
         function = fem.Function(self.V, name=name)
-        function.x.array[self.nodes.owned] = vector
+        function.x.array[:] = on_wall
+        function.x.array[self.nodes.owned] = values
         function.x.scatter_forward()
         return function
+
+    def probes(self, points: ArrayLike) -> Sensors:
+        return Sensors(self, points, labels=lambda index: f"point {index + 1}")
+
+    def functional(self, form: ufl.Form) -> Array:
+        arguments = form.arguments() if isinstance(form, ufl.Form) else ()
+        if len(arguments) != 1 or arguments[0].ufl_function_space() != self.V:
+            raise InputError(
+                "a functional must be a UFL form that is linear in the test function of the "
+                "space, such as ufl.TestFunction(space.V) * ufl.dx"
+            )
+        load = fem.assemble_vector(fem.form(form))
+        load.scatter_reverse(la.InsertMode.add)
+        if self.comm.allreduce(not np.isfinite(load.array).all(), op=MPI.LOR):
+            raise InputError("the functional is NaN or infinite somewhere")
+        return load.array[self.nodes.owned]
 
     def multiplier(self, field: FieldLike) -> MatrixMultiplier:
         name, least = "the field added to an operator", [np.inf]
@@ -157,9 +186,19 @@ class Space:
 
     def solver(self, equations: NormalEquations, options: SolverOptions, solves: int) -> Solver:
         PETSc.garbage_cleanup(self.comm)
-        if is_chain(equations):
-            return ChainSolver(self.pencil, equations, options, solves)
-        return SymbolSolver(equations, options, solves)
+        return shortcuts.solver(self.pencil, equations, options, solves)
+
+    def exact_variances(self, equations: NormalEquations) -> Diagonals | None:
+        return shortcuts.exact_variances(self.pencil, equations)
+
+    def exact_traces(self, equations: NormalEquations) -> None:
+        return None
+
+    def exact_log_determinant(self, equations: NormalEquations) -> float | None:
+        return shortcuts.exact_log_determinant(self.pencil, equations)
+
+    def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
+        return self.pencil.diagonal(symbol, knee, rtol)
 
     def petsc_matrix(self, action: Callable[[Array], Array]) -> PETSc.Mat:
         return symmetric_shell(self.nodes, self.V.dofmap.index_map.size_local, action)

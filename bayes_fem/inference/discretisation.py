@@ -14,7 +14,8 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
-    from bayes_fem.inference.equations import NormalEquations, Solver
+    from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
+    from bayes_fem.inference.observations import Readings
 
 type Symbol = Callable[[Array], Array]
 """A function of the eigenvalues of A0."""
@@ -67,6 +68,12 @@ class Pencil(Protocol):
     def root_volumes(self) -> Array:
         """Multiplied by these, a vector's Euclidean norm is about its L² norm."""
 
+    def whiten(self, coordinates: Array) -> Array:
+        """The vectors that have these coordinates in a fixed orthonormal basis."""
+
+    def coordinates(self, loads: Array) -> Array:
+        """The coordinates in that basis of the functions with these loads."""
+
     def smoothed_norm(self, loads: Array, knee: float) -> float:
         """About the L² norm of the part of a block with eigenvalues below `knee`."""
 
@@ -103,6 +110,24 @@ class Discretisation(Protocol):
     def function(self, vector: Array, name: str) -> Any:
         """A vector as a field for the user."""
 
+    def norm(self, field: Any) -> float:
+        """The L² norm of a user's field."""
+
+    def difference(self, vector: Array, field: Any, name: str) -> Any:
+        """A vector minus a user's field, as a field."""
+
+    def nodal_values(self, vectors: Array) -> Array:
+        """The values at this rank's interior nodes."""
+
+    def nodal_function(self, values: Array, name: str, on_wall: float) -> Any:
+        """The field with these values at the interior nodes."""
+
+    def probes(self, points: Any) -> "Readings":
+        """The map to the values at points."""
+
+    def functional(self, form: Any) -> Array:
+        """The load of a user's linear functional."""
+
     def multiplier(self, field: Any) -> Multiplier: ...
 
     def white_noise(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
@@ -110,6 +135,19 @@ class Discretisation(Protocol):
 
     def solver(self, equations: "NormalEquations", options: SolverOptions, solves: int) -> "Solver":
         """The quickest solver, if it is to solve for that many columns in all."""
+
+    # Short cuts. Each gives None where it does not apply or costs too much.
+
+    def exact_variances(self, equations: "NormalEquations") -> "Diagonals | None": ...
+
+    def exact_traces(self, equations: "NormalEquations") -> tuple[float, float] | None:
+        """tr B⁻¹ and tr B⁻¹HB⁻¹."""
+
+    def exact_log_determinant(self, equations: "NormalEquations") -> float | None:
+        """log det(I + C0 H / λ)."""
+
+    def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
+        """The kernel of a positive function of A0 at (x, x), for each interior node x."""
 
     def petsc_matrix(self, action: Callable[[Array], Array]) -> Any:
         """A symmetric map from vectors to loads, as a PETSc matrix."""

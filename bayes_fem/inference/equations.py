@@ -8,8 +8,7 @@ added at a node; samples and covariances differ from the mean only in their sour
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Protocol
 
@@ -20,38 +19,124 @@ from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.operators import Operator
 from bayes_fem.linalg.matrix import Array
 
-type Node = tuple[Literal["penalty", "data"], int]
+type Branch = Literal["penalty", "data"]
+type Node = tuple[Branch, int]
+type Quantity = Literal["u", "state"]
+
+STATE: Node = ("penalty", 0)
+DATA: Node = ("data", 0)
+
+
+@dataclass(frozen=True)
+class Forcing:
+    """The right-hand side of
+
+        B u = A⁻¹C1⁻¹ data + A⁻¹C1^(−1/2) noise + λ C0^(−1/2) prior + on_u + A⁻¹ on_state.
+
+    Each part is a block with the same number of rows. `data` holds loads, or this rank's readings;
+    `noise` and `prior` hold vectors; `on_u` and `on_state` hold loads.
+    """
+
+    data: Array | None = None
+    noise: Array | None = None
+    prior: Array | None = None
+    on_u: Array | None = None
+    on_state: Array | None = None
+    likely_state: Array | None = None
+    """Vectors that the state will be close to if λ is small."""
+
+    @property
+    def columns(self) -> int:
+        return next(len(part) for part in vars(self).values() if part is not None)
 
 
 @dataclass(frozen=True)
 class Solution:
-    """Blocks of vectors, with one row for each column of the right-hand side."""
+    """Blocks of vectors, with one row for each of the forcing's."""
 
     u: Array
     state: Array
     iterations: int
+    work: Array | None = None
+    """The inner product of u with `on_u + A⁻¹ on_state`, from a solver that knows it better."""
+
+    def of(self, quantity: Quantity) -> Array:
+        return self.u if quantity == "u" else self.state
 
 
 class Solver(Protocol):
-    def solve(self, data: Array | None, sources: Mapping[Node, Array]) -> Solution:
-        """`data` is a block of loads of y, or of this rank's readings; None stands for zero."""
+    def solve(self, forcing: Forcing) -> Solution: ...
+
+
+@dataclass(frozen=True)
+class Diagonals:
+    """Of the kernels of B⁻¹ and A⁻¹B⁻¹A⁻¹ at the nodes, and the trace of B⁻¹."""
+
+    u: Array
+    state: Array
+    trace: float
 
 
 @dataclass(frozen=True, eq=False)
 class NormalEquations:
-    space: Discretisation
-    forward: tuple[Operator, ...]
-    """The factors of A."""
-    prior: tuple[Operator, ...]
-    """The factors of C0⁻¹."""
-    noise: tuple[Operator, ...]
-    """The factors of C1⁻¹; none for white noise and for sensors."""
+    A: Operator
+    C0: Operator
+    C1: Operator
     lam: float
     sensors: Readings | None = None
 
     @property
+    def space(self) -> Discretisation:
+        return self.A.space
+
+    @cached_property
+    def forward(self) -> tuple[Operator, ...]:
+        """The factors of A."""
+        return self.A.factors()
+
+    @cached_property
+    def prior(self) -> tuple[Operator, ...]:
+        """The factors of C0⁻¹."""
+        return (self.C0**-1).factors()
+
+    @cached_property
+    def noise(self) -> tuple[Operator, ...]:
+        """The factors of C1⁻¹; none for white noise and for sensors."""
+        return (self.C1**-1).factors()
+
+    @property
     def penalty(self) -> tuple[Operator, ...]:
         return self.forward + self.prior + self.forward
+
+    @property
+    def u_node(self) -> Node:
+        return "penalty", len(self.forward)
+
+    @property
+    def u_source(self) -> Node:
+        """Where a load on u enters, divided by −λ."""
+        return "penalty", len(self.forward) + len(self.prior)
+
+    @property
+    def state_source(self) -> Node:
+        """Where a load on the state enters."""
+        return "data", len(self.noise)
+
+    @property
+    def is_diagonal(self) -> bool:
+        """Whether B is a function of A0."""
+        operators = self.A, self.C0, self.C1
+        return self.sensors is None and all(each.variable is None for each in operators)
+
+    def has_operator_of(self, other: "NormalEquations") -> bool:
+        """Whether both stand for the same B."""
+        places = [None if each is None else each.owned for each in (self.sensors, other.sensors)]
+        same = (self.A, self.C0, self.C1, self.lam) == (other.A, other.C0, other.C1, other.lam)
+        return same and places[0] is places[1]
+
+    def averaged(self) -> "NormalEquations":
+        """With each field replaced by its mean."""
+        return replace(self, A=self.A.averaged(), C0=self.C0.averaged(), C1=self.C1.averaged())
 
     @cached_property
     def weights(self) -> Array:
@@ -61,13 +146,18 @@ class NormalEquations:
         return np.ones(len(self.sensors.owned)) if sd is None else sd[self.sensors.owned] ** -2
 
     def penalty_symbol(self, eigenvalues: Array) -> Array:
-        return math.prod((factor.symbol(eigenvalues) for factor in self.penalty), start=self.lam)
+        return self.lam * self.A.symbol(eigenvalues) ** 2 / self.C0.symbol(eigenvalues)
 
     def modes_below(self, eigenvalues: Array) -> Array:
         """Weyl's estimate of the number of eigenvalues of A0 below each of these."""
         d = self.space.dimension
         ball = math.pi ** (d / 2) / math.gamma(d / 2 + 1)
         return ball * self.space.volume * (eigenvalues / (4 * math.pi**2)) ** (d / 2)
+
+    def penalty_at_mode(self, number: float) -> float:
+        """The weight that field data would need to determine so many modes."""
+        eigenvalue = (number / self.modes_below(np.ones(1))) ** (2 / self.space.dimension)
+        return float(self.penalty_symbol(np.maximum(eigenvalue, self.space.pencil.lowest))[0])
 
     @cached_property
     def mean_density(self) -> float:
@@ -84,6 +174,10 @@ class NormalEquations:
         """
         if self.sensors is None:
             return 1.0
-        share = len(self.sensors) / 2 / self.modes_below(np.ones(1))
-        spacing = np.maximum(share ** (2 / self.space.dimension), self.space.pencil.lowest)
-        return min(self.mean_density, float(self.penalty_symbol(spacing)[0]))
+        return min(self.mean_density, self.penalty_at_mode(len(self.sensors) / 2))
+
+    @property
+    def has_precise_sensors(self) -> bool:
+        """Whether the posterior nearly interpolates them, so that they act unlike a field."""
+        count = 0 if self.sensors is None else len(self.sensors)
+        return count > 0 and self.mean_density > self.penalty_at_mode(count / 8)

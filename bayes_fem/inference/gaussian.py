@@ -1,12 +1,12 @@
 """Centred Gaussian measures."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
 from bayes_fem.errors import InputError
+from bayes_fem.inference.blocks import blocks
 from bayes_fem.inference.operators import Operator
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.inference.samples import Samples, check_count
 from bayes_fem.linalg.options import SolverOptions
 
 
@@ -17,6 +17,7 @@ class Stream(IntEnum):
     DATA_NOISE = 1
     SAMPLE_PRIOR = 2
     SAMPLE_NOISE = 3
+    PROBE = 4
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,11 @@ class Gaussian:
         self.covariance.check("the covariance")
         (self.covariance**0.5).check("the square root of the covariance")
 
-    def draw(
-        self, seed: int, stream: Stream, draws: Iterable[int], options: SolverOptions
-    ) -> Array:
-        """A block of vectors."""
-        noise = self.covariance.space.white_noise(seed, stream, draws)
-        return (self.covariance**0.5).action(options, len(noise))(noise)
+    def sample(self, count: int, seed: int = 0, *, first: int = 0) -> Samples:
+        """Exact, independent samples. Numbers `first` to `first + count − 1` of the seed's series."""
+        check_count(count, "the number of samples")
+        check_count(first, "first")
+        space = self.covariance.space
+        root = (self.covariance**0.5).action(SolverOptions(rtol=1e-8), count)
+        draws = blocks(space, first, first + count, "samples")
+        return Samples(space, count, (root(space.white_noise(seed, Stream.DRAW, d)) for d in draws))

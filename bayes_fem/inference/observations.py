@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.inference.discretisation import Discretisation
+from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 
 
@@ -36,6 +37,10 @@ class Readings(ABC):
     @abstractmethod
     def gram(self, weights: Array) -> Any:
         """Gᵀ diag(weights) G, in the form that the discretisation's solver takes."""
+
+    def normals(self, seed: int, stream: int, draws: range) -> Array:
+        """Independent standard normals for this rank's readings, the same on any ranks."""
+        return random.normals(random.keys_of(self.owned), seed, stream, draws)
 
     def gathered(self, values: Array) -> Array:
         """From this rank's readings to all of them, on all ranks."""

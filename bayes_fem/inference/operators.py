@@ -10,8 +10,8 @@ import numpy as np
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.discretisation import Discretisation, Multiplier
-from bayes_fem.linalg.krylov import gmres
-from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.linalg.krylov import relaxed_gmres
+from bayes_fem.linalg.matrix import Array, as_rows, global_norm
 from bayes_fem.linalg.options import SolverOptions
 
 type Action = Callable[[Array], Array]
@@ -19,7 +19,7 @@ type Action = Callable[[Array], Array]
 LARGEST_ORDER = 8
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Operator:
     """A positive operator built from `space.laplacian()` with `**`, `+` and a constant factor.
 
@@ -156,17 +156,25 @@ class Operator:
         if self.outer > 0:
             forward = average.action(options, solves)
             return lambda vectors: forward(vectors) + pencil.unload(deviation(vectors))
-        tight = replace(options, rtol=max(options.rtol / 30, 1e-12))
-        inverse, weights, comm = (
-            average.action(tight, 8 * solves),
-            pencil.root_volumes,
-            self.space.comm,
+        inverse, weights = average.action(options, solves), pencil.root_volumes
+        knee, comm = 3 * pencil.lowest, self.space.comm
+        peak = float(average.symbol(np.array([knee]))[0])
+        response = pencil.matrix_function(
+            lambda mu: average.symbol(mu)[None, None] / peak, knee, options, 8 * solves
         )
 
+        def operator(x: Array, relative: float) -> Array:
+            loads = peak * deviation(as_rows(x) / weights)
+            fed_back = response(loads[None], relative * global_norm(comm, x))
+            return x + weights * fed_back.reshape(x.shape)
+
         def solve(vectors: Array) -> Array:
-            scaled, progress = gmres(
-                lambda x: x + weights * inverse(pencil.unload(deviation(x / weights))),
-                weights * inverse(vectors),
+            rhs = weights * inverse(vectors)
+            accuracy = options.rtol * global_norm(comm, rhs) / 10
+            scaled, progress = relaxed_gmres(
+                operator,
+                rhs,
+                accuracy,
                 lambda x: options.rtol * global_norm(comm, x),
                 comm,
                 options,

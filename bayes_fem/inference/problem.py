@@ -3,20 +3,21 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.inference.equations import NormalEquations
+from bayes_fem.inference.contraction import Contraction, contraction
+from bayes_fem.inference.covariance import Covariance
+from bayes_fem.inference.equations import Forcing, NormalEquations
 from bayes_fem.inference.gaussian import Gaussian, Stream
 from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.posterior import Posterior
-from bayes_fem.linalg import random
+from bayes_fem.inference.samples import Samples
+from bayes_fem.inference.traces import USUAL_PROBES
 from bayes_fem.linalg.options import Method, SolverOptions
+from bayes_fem.theory.exponents import Exponents, OutsideTheory
 
 
 class InverseProblem:
@@ -82,29 +83,40 @@ class InverseProblem:
             tau: The scale of the prior.
         """
         sensors = data if isinstance(data, Readings) else None
-        n, tau = self._precision(n, sensors), _positive(tau, "tau")
-        if not 1e-200 < n * tau * tau < 1e200:
-            raise InputError(f"n·tau² = {n * tau * tau:g} is outside the limits 1e-200 to 1e200")
+        equations, n = self.equations(n, tau, sensors)
         if sensors is None:
             self._warn_without_rate()
-            observed = self.space.load(data, "the observed field")
+            name = "the observed field"
+            load, vector = self.space.load(data, name), self.space.vector(data, name)
+            forcing = Forcing(data=load[None], likely_state=vector[None])
         elif sensors.values is None:
             raise InputError("the sensors have no values")
         else:
-            observed = sensors.values[sensors.owned]
-        equations = NormalEquations(
-            self.space,
-            forward=self.A.factors(),
-            prior=(self.prior.covariance**-1).factors(),
-            noise=(self.noise.covariance**-1).factors(),
-            lam=1 / (n * tau**2),
-            sensors=sensors,
-        )
-        return Posterior(self, equations, observed, n, tau)
+            forcing = Forcing(data=sensors.values[None, sensors.owned])
+        return Posterior(equations, forcing, n, self.options)
+
+    def spc(
+        self,
+        truth: Any,
+        *,
+        n: float | None = None,
+        tau: float = 1.0,
+        sensors: Readings | None = None,
+        rtol: float = 0.005,
+        seed: int = 0,
+    ) -> Contraction:
+        """As `Posterior.spc`, which needs no data."""
+        equations, n = self.equations(n, tau, sensors)
+        return contraction(Covariance(equations, n, self.options, USUAL_PROBES), truth, rtol, seed)
+
+    def sample_prior(self, count: int, seed: int = 0, *, tau: float = 1.0) -> Samples:
+        """Exact, independent samples of N(0, τ²C0)."""
+        return Gaussian(_positive(tau, "tau") ** 2 * self.prior.covariance).sample(count, seed)
 
     def forward(self, u: Any) -> Any:
         """The state A⁻¹u."""
-        inverse = (self.A**-1).action(self._tight_options)
+        # Inversion amplifies errors in simulated data, so they get more digits than the mean.
+        inverse = (self.A**-1).action(self.options.tighter(1e-4))
         vector = self.space.pencil.unload(self.space.load(u, "the truth"))
         return self.space.function(inverse(vector), "state")
 
@@ -118,17 +130,22 @@ class InverseProblem:
         n = self._precision(n, sensors)
         state = self.space.vector(self.forward(truth), "the state")
         if sensors is None:
-            noise = self.noise.draw(seed, Stream.DATA_NOISE, [0], self._tight_options)[0]
+            white = self.space.white_noise(seed, Stream.DATA_NOISE, [0])[0]
+            noise = (self.noise.covariance**0.5).action(self.options)(white)
             return self.space.function(state + noise / math.sqrt(n), "data")
-        keys = random.keys_of(np.arange(len(sensors)))
-        noise = random.normals(keys, seed, Stream.DATA_NOISE, [0])[0]
+        noise = sensors.gathered(sensors.normals(seed, Stream.DATA_NOISE, range(1))[0])
         sd = n**-0.5 if sensors.sd is None else sensors.sd
         return sensors.with_values(sensors.gathered(sensors.read(state)) + sd * noise)
 
-    @property
-    def _tight_options(self) -> SolverOptions:
-        """Inversion amplifies errors in simulated data, so they get more digits than the mean."""
-        return replace(self.options.inner(), rtol=max(self.options.rtol * 1e-4, 1e-12))
+    def equations(
+        self, n: float | None, tau: float, sensors: Readings | None = None
+    ) -> tuple[NormalEquations, float]:
+        """What the solvers are given, and n, which is 1 for sensors that have their own sd."""
+        n, tau = self._precision(n, sensors), _positive(tau, "tau")
+        if not 1e-200 < n * tau * tau < 1e200:
+            raise InputError(f"n·tau² = {n * tau * tau:g} is outside the limits 1e-200 to 1e200")
+        covariances = self.prior.covariance, self.noise.covariance
+        return NormalEquations(self.A, *covariances, 1 / (n * tau**2), sensors), n
 
     def _precision(self, n: float | None, sensors: Readings | None) -> float:
         if sensors is not None:
@@ -145,16 +162,10 @@ class InverseProblem:
         return _positive(n, "n")
 
     def _warn_without_rate(self) -> None:
-        alpha = -self.prior.covariance.order
-        gap = (2 * self.A.order + self.noise.covariance.order) / alpha + 1
-        twice_s0 = self.space.dimension / alpha
-        if gap <= twice_s0:
-            warnings.warn(
-                f"Δ = 2ℓ − β + 1 = {gap:g} is not above 2·s0 = {twice_s0:g}: the posterior is "
-                "computed, but the theory predicts no rate of contraction for this model",
-                ModelWarning,
-                stacklevel=3,
-            )
+        try:
+            Exponents.of(self).require_rate()
+        except OutsideTheory as reason:
+            warnings.warn(f"{reason}; the posterior is valid all the same", ModelWarning, 3)
 
 
 def _positive(number: object, name: str) -> float:

@@ -16,18 +16,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.inference.equations import Node, NormalEquations, Solution
+from bayes_fem.inference.equations import DATA, STATE, Forcing, Node, NormalEquations, Solution
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.responses import Responses
-from bayes_fem.linalg.krylov import Progress, gmres
+from bayes_fem.inference.sources import Sources
+from bayes_fem.linalg.krylov import Progress, relaxed_gmres
 from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.linalg.options import SolverOptions
 
-_STATE: Node = ("penalty", 0)
 _USUAL_ITERATIONS = 8
 _USUAL_AMPLIFICATION = 2.5
 _MOST_ATTEMPTS = 6
-_KRYLOV_BYTES_PER_RANK = 1e9
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,14 @@ class SymbolSolver:
         self._equations, self._options, self._solves = equations, options, solves
         self._pencil, self._comm = equations.space.pencil, equations.space.comm
         self._responses = responses = Responses(equations)
-        self._u: Node = ("penalty", len(equations.forward))
+        self._u, self._sources = equations.u_node, Sources(equations, options, solves)
         self._feedbacks = self._find_feedbacks()
 
         # Each source is weighed by its effect on u, and each channel by that of what it feeds.
         self._effects = np.array([responses.peak(self._u, each.after) for each in self._feedbacks])
         self._weights = {
             self._u: 1.0,
-            _STATE: responses.forward_at_lowest if equations.forward else 1.0,
+            STATE: responses.forward_at_lowest if equations.forward else 1.0,
         }
         for feedback, effect in zip(self._feedbacks, self._effects, strict=True):
             known = self._weights.get(feedback.before, 0.0)
@@ -67,12 +66,13 @@ class SymbolSolver:
         if equations.sensors is not None:
             self._sensor_weight, self._sensor_scales = responses.sensor_scaling(self._u)
 
-    def solve(self, data: Array | None, sources: Mapping[Node, Array]) -> Solution:
-        sources = dict(sources)
-        if data is not None and self._equations.sensors is None:
-            sources["data", 0] = sources.get(("data", 0), 0.0) + data
-            data = None
+    def solve(self, forcing: Forcing) -> Solution:
+        sources = self._sources(forcing)
+        data = None if self._equations.sensors is None else forcing.data
         size, amplification, iterations = self._guess_size(data, sources), _USUAL_AMPLIFICATION, 0
+        if size == 0:
+            zeros = np.zeros((forcing.columns, len(self._pencil.root_volumes)))
+            return Solution(zeros, zeros, 0)
         # The inner tolerances rest on guesses at the size of u and at the amplification of errors.
         # Both are known afterwards, and the solve is repeated if either was too hopeful.
         for _ in range(_MOST_ATTEMPTS):
@@ -84,9 +84,7 @@ class SymbolSolver:
                 vectors = dict(
                     zip(self._channels, channels / self._pencil.root_volumes, strict=True)
                 )
-                return Solution(
-                    vectors[self._u], vectors[_STATE] / self._weights[_STATE], iterations
-                )
+                return Solution(vectors[self._u], vectors[STATE] / self._weights[STATE], iterations)
             size, amplification = size / 2, 2 * amplification
         raise ConvergenceError("the posterior is too ill-conditioned for this rtol")
 
@@ -99,9 +97,7 @@ class SymbolSolver:
         if readings is not None:
             assert self._equations.sensors is not None
             typical = global_norm(self._comm, readings) / math.sqrt(len(self._equations.sensors))
-            response = self._equations.density * self._responses(
-                self._u, ("data", 0), np.array([lowest])
-            )
+            response = self._equations.density * self._responses(self._u, DATA, np.array([lowest]))
             size = math.hypot(size, response[0] * typical * math.sqrt(self._equations.space.volume))
         return size
 
@@ -123,30 +119,17 @@ class SymbolSolver:
         if not self._feedbacks:
             return rhs.reshape(shape), progress
 
-        def relaxed(unknowns: Array) -> Array:
-            norm = global_norm(self._comm, unknowns)
-            if norm == 0:
-                return unknowns
-            # A restart needs the true residual; in between, an error counts only as much as the
-            # vector will, which is about the current residual.
-            weight = progress.residual if abs(norm - 1) < 1e-10 else norm
-            relative = min(accuracy / (3 * min(weight, norm_of_rhs)), 0.03)
-            result = self._joined(self._fed_back(unknowns, shape, relative, norm), None)
-            return self._diagonal(unknowns, shape) - result
+        def operator(unknowns: Array, relative: float) -> Array:
+            response = self._joined(self._fed_back(unknowns, shape, relative), None)
+            return self._diagonal(unknowns, shape) - response
 
-        norm_of_rhs = global_norm(self._comm, rhs)
-        vector_bytes = 8 * len(self._channels) * columns * self._pencil.size / self._comm.size
+        def allowed_error(unknowns: Array) -> float:
+            u = unknowns[: count // len(self._channels)]
+            return self._options.rtol / 2 * global_norm(self._comm, u) or accuracy
+
         count = math.prod(shape)
-        solution, _ = gmres(
-            relaxed,
-            rhs,
-            lambda x: (
-                self._options.rtol / 2 * global_norm(self._comm, x[: count // shape[0]]) or accuracy
-            ),
-            self._comm,
-            self._options,
-            restart=int(np.clip(_KRYLOV_BYTES_PER_RANK / vector_bytes, 10, 500)),
-            progress=progress,
+        solution, progress = relaxed_gmres(
+            operator, rhs, accuracy, allowed_error, self._comm, self._options
         )
         progress.require_convergence("the posterior solve")
         return solution[:count].reshape(shape), progress
@@ -156,7 +139,7 @@ class SymbolSolver:
         flat, sensors = (weighted * self._pencil.root_volumes).ravel(), self._equations.sensors
         if sensors is None:
             return flat
-        state = weighted[self._channels.index(_STATE)] / self._weights[_STATE]
+        state = weighted[self._channels.index(STATE)] / self._weights[STATE]
         misfit = (0.0 if readings is None else readings) - sensors.read(state)
         return np.concatenate([flat, (self._sensor_weight * self._sensor_scales * misfit).ravel()])
 
@@ -168,9 +151,7 @@ class SymbolSolver:
         scales = self._sensor_scales / self._equations.weights
         return np.concatenate([channels, forces * np.tile(scales, shape[1])])
 
-    def _fed_back(
-        self, unknowns: Array, shape: tuple[int, ...], relative: float, norm: float
-    ) -> Array:
+    def _fed_back(self, unknowns: Array, shape: tuple[int, ...], relative: float) -> Array:
         """The weighted channels' response to the sources that the unknowns make."""
         channels, forces = np.split(unknowns, [math.prod(shape)])
         vectors = channels.reshape(shape) / self._pencil.root_volumes
@@ -184,7 +165,8 @@ class SymbolSolver:
         if (sensors := self._equations.sensors) is not None:
             forces = forces.reshape(shape[1], len(sensors.owned))
             loads[-1] += sensors.spread(forces) / self._sensor_weight
-        return self._feed_back(loads * self._effects[:, None, None], relative * norm)
+        atol = relative * global_norm(self._comm, unknowns)
+        return self._feed_back(loads * self._effects[:, None, None], atol)
 
     def _response_to(
         self, sources: Sequence[Node], effects: Array, solves: int
@@ -210,9 +192,7 @@ class SymbolSolver:
         ]
         if equations.sensors is not None:
             density = equations.density
-            feedbacks.append(
-                _Feedback(_STATE, ("data", 0), density, lambda z, _: density * pencil.load(z))
-            )
+            feedbacks.append(_Feedback(STATE, DATA, density, lambda z, _: density * pencil.load(z)))
         return feedbacks
 
     def _deviation(self, factor: Operator) -> tuple[float, Callable[[Array, float], Array]]:

@@ -13,17 +13,23 @@ jumps in the reactions and gaps between sensors.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from bayes_fem.linalg.direct import Factorisation, Term, factor_bytes, factor_seconds
-from bayes_fem.linalg.krylov import MOST_ITERATIONS, Progress, gmres
+from bayes_fem.linalg.direct import (
+    FACTOR_BYTES_PER_RANK,
+    Factorisation,
+    Term,
+    factor_bytes,
+    factor_seconds,
+)
+from bayes_fem.linalg.krylov import MOST_ITERATIONS, gmres
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 
-FACTOR_BYTES_PER_RANK = 2.5e9
-_ITERATIONS_PER_LEVEL = 60
+_LEAST_ITERATIONS_PER_LEVEL = 45
 
 
 @dataclass(frozen=True)
@@ -72,10 +78,7 @@ class CoupledSystem:
         self._options, self._corner = options, corner
         self._basis, self._gains = _bidiagonalise(coupling, [field.shift for field in fields])
         self._inverse_basis = np.linalg.inv(self._basis)
-        self._level: int | None = None
-        level = 0 if factorise else self._first_coarse_level(finest_shift)
-        if level is not None:
-            self._factorise(level)
+        self._level = 0 if factorise else self._first_coarse_level(finest_shift)
 
     @property
     def is_factorised(self) -> bool:
@@ -145,7 +148,9 @@ class CoupledSystem:
 
         while True:
             finer = self._finer_level()
-            budget = MOST_ITERATIONS if finer is None else _ITERATIONS_PER_LEVEL
+            # Iterate for as long as the next factorisation would take, and no longer.
+            patience = np.inf if finer is None else 4 * len(self._fields) * self._factor_cost(finer)
+            budget = int(np.clip(patience, _LEAST_ITERATIONS_PER_LEVEL, MOST_ITERATIONS))
             rhs = weights * self._precondition(loads - self @ solution if iterations else loads)
             if not callable(allowed_error) and self._is_negligible(rhs, allowed_error):
                 return solution + rhs / weights, iterations
@@ -161,9 +166,10 @@ class CoupledSystem:
             solution += step / weights
             iterations += progress.iterations
             if finer is None or progress.converged or progress.iterations != budget:
-                Progress.require_convergence(progress, "the coupled elliptic solve")
+                progress.require_convergence("the coupled elliptic solve")
                 return solution, iterations
-            self._factorise(finer)
+            self._level = finer
+            self.__dict__.pop("_factors", None)
 
     def _is_negligible(self, first_guess: Array, allowed_error: float) -> bool:
         """One cycle has an error well below its result; with more fields that may not hold."""
@@ -193,19 +199,27 @@ class CoupledSystem:
             parts[index] = self._grid.cycle(field.shift, field.reaction)(parts[index])
         return self._inverse_basis @ parts
 
-    def _factorise(self, level: int) -> None:
-        terms = [(small, self._grid.projected(matrix, level)) for small, matrix in self.terms()]
-        self._level, self._factors = level, Factorisation(terms)
+    @cached_property
+    def _factors(self) -> Factorisation:
+        level = self._level or 0
+        return Factorisation(
+            [(small, self._grid.projected(each, level)) for small, each in self.terms()]
+        )
+
+    def _factor_cost(self, level: int) -> float:
+        """As a share of the cost of an iterative solve."""
+        grid, count = self._grid, len(self._fields)
+        # Coarse stencils are about twice as wide as those of the finest level.
+        seconds = (3 if level else 1) * factor_seconds(grid.sizes[level], count, grid.dimension)
+        return seconds / _iteration_seconds(grid, count)
 
     def _first_coarse_level(self, shift: float) -> int | None:
         """The coarsest level that resolves the shift well, or a cheap one that still sees it."""
         if not shift:
             return None
-        grid, count, chosen = self._grid, len(self._fields), None
+        grid, chosen = self._grid, None
         for level in reversed(range(1, len(grid.sizes))):
-            # Coarse stencils are about twice as wide as those of the finest level.
-            cost = 3 * factor_seconds(grid.sizes[level], count, grid.dimension)
-            if cost > 0.2 * _iteration_seconds(grid, count):
+            if self._factor_cost(level) > 0.2:
                 break
             chosen = level if self._helps(level) else None
             if grid.resolutions[level][0] >= 10 * shift:

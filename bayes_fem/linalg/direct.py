@@ -1,6 +1,7 @@
 """Sparse direct solves of systems with several fields on the same nodes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from mpi4py import MPI
@@ -17,7 +18,9 @@ type Term = tuple[Array, Matrix]
 # Up to this many unknowns every rank keeps its own factors. That is quicker than MUMPS, which
 # also takes several of the 2,048 communicators for as long as its factors live.
 _REDUNDANT_LIMIT = 3000
+FACTOR_BYTES_PER_RANK = 2.5e9
 _MUMPS_EXTRA_WORKSPACE, _MUMPS_BLOCK_SIZE, _MUMPS_COLUMNS_AT_ONCE = 14, 15, 27
+_MUMPS_DISCARD_FACTORS, _MUMPS_DETERMINANT, _MUMPS_MANTISSA, _MUMPS_EXPONENT = 31, 33, 12, 34
 
 
 def interleaved_rows(terms: Sequence[Term]) -> sparse.csr_array:
@@ -33,7 +36,7 @@ def factor_seconds(nodes: int, fields: int, dimension: int) -> float:
     return 2e-6 * nodes * fields * min(dimension, 2) + operations / 25e9
 
 
-def factor_bytes(nodes: int, fields: int, dimension: int) -> float:
+def factor_bytes(nodes: int, fields: float, dimension: int) -> float:
     """A rough size of the factors, from the fill of nested dissection."""
     fill = {1: 4, 2: 5.5 * np.log2(nodes + 1), 3: 20 * nodes ** (1 / 3)}[dimension]
     return 10 * fields**2 * nodes * fill
@@ -48,7 +51,7 @@ class Factorisation:
         self._solve = (
             _RedundantFactors(rows, comm)
             if rows.shape[1] <= _REDUNDANT_LIMIT
-            else _DistributedFactors(rows, self._fields, comm)
+            else _DistributedFactors(rows, self._fields, comm, {})
         )
 
     def solve(self, loads: Array) -> Array:
@@ -58,42 +61,60 @@ class Factorisation:
         return np.ascontiguousarray(solution.reshape(columns, nodes, fields).transpose(2, 0, 1))
 
 
+def log_determinant(terms: Sequence[Term]) -> float:
+    """log |det| of a sum of terms."""
+    rows, comm = interleaved_rows(terms), terms[0][1].comm
+    if rows.shape[1] <= _REDUNDANT_LIMIT:
+        return float(np.log(np.abs(_RedundantFactors(rows, comm).factors.U.diagonal())).sum())
+    controls = {_MUMPS_DETERMINANT: 1, _MUMPS_DISCARD_FACTORS: 1}
+    pc = _DistributedFactors(rows, len(terms[0][0]), comm, controls).pc
+    factors = pc.getFactorMatrix()
+    mantissa, exponent = (
+        factors.getMumpsRinfog(_MUMPS_MANTISSA),
+        factors.getMumpsInfog(_MUMPS_EXPONENT),
+    )
+    return math.log(abs(mantissa)) + exponent * math.log(2)
+
+
 class _RedundantFactors:
     def __init__(self, rows: sparse.csr_array, comm: MPI.Intracomm) -> None:
         self._comm = comm
         start = comm.scan(rows.shape[0]) - rows.shape[0]
         self._owned = slice(start, start + rows.shape[0])
-        self._factors = splu(sparse.vstack(comm.allgather(rows), "csc"))
+        self.factors = splu(sparse.vstack(comm.allgather(rows), "csc"))
 
     def __call__(self, loads: Array) -> Array:
         whole = np.hstack(self._comm.allgather(loads)) if self._comm.size > 1 else loads
-        return self._factors.solve(whole.T).T[:, self._owned]
+        return self.factors.solve(whole.T).T[:, self._owned]
 
 
 class _DistributedFactors:
-    def __init__(self, rows: sparse.csr_array, fields: int, comm: MPI.Intracomm) -> None:
+    def __init__(
+        self, rows: sparse.csr_array, fields: int, comm: MPI.Intracomm, controls: Mapping[int, int]
+    ) -> None:
         PETSc.garbage_cleanup(comm)
         self._comm = comm
         matrix = Matrix.from_rows(rows, rows.shape[0], comm).petsc
         self._layout = matrix.getSizes()[0]
         matrix.setOption(PETSc.Mat.Option.SPD, fields == 1)
-        self._pc = PETSc.PC().create(comm)
-        self._pc.setOperators(matrix)
-        self._pc.setType("cholesky" if fields == 1 else "lu")
-        if fields == 1 and comm.size == 1:
-            self._pc.setFactorSolverType("cholmod")
+        self.pc = PETSc.PC().create(comm)
+        self.pc.setOperators(matrix)
+        self.pc.setType("cholesky" if fields == 1 else "lu")
+        if fields == 1 and comm.size == 1 and not controls:
+            self.pc.setFactorSolverType("cholmod")
         else:
-            self._pc.setFactorSolverType("mumps")
-            self._pc.setFactorSetUpSolverType()
-            factors = self._pc.getFactorMatrix()
-            factors.setMumpsIcntl(_MUMPS_EXTRA_WORKSPACE, 100)
-            factors.setMumpsIcntl(_MUMPS_COLUMNS_AT_ONCE, 64)
+            self.pc.setFactorSolverType("mumps")
+            self.pc.setFactorSetUpSolverType()
+            factors = self.pc.getFactorMatrix()
+            usual = {_MUMPS_EXTRA_WORKSPACE: 100, _MUMPS_COLUMNS_AT_ONCE: 64}
+            for control, value in {**usual, **controls}.items():
+                factors.setMumpsIcntl(control, value)
             if fields > 1:
                 # With all fields of a node in one front a pivot is always at hand. Otherwise
                 # delayed pivots make the factorisation some twenty times slower.
                 factors.setMumpsIcntl(_MUMPS_BLOCK_SIZE, -fields)
-        self._pc.setUp()
-        if comm.allreduce(self._pc.getFailedReason() != 0, op=MPI.LOR):
+        self.pc.setUp()
+        if comm.allreduce(self.pc.getFailedReason() != 0, op=MPI.LOR):
             raise ConvergenceError(
                 f"the sparse factorisation of {rows.shape[1]:,} unknowns failed: "
                 "the system is singular to working precision, or memory ran out"
@@ -106,7 +127,7 @@ class _DistributedFactors:
             PETSc.Mat().createDense(sizes, array=values.ravel(), comm=self._comm)
             for values in (loads, solution)
         )
-        self._pc.getFactorMatrix().matSolve(source, image)
+        self.pc.getFactorMatrix().matSolve(source, image)
         source.destroy()
         image.destroy()
         return solution

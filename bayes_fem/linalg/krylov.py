@@ -12,13 +12,14 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from bayes_fem.errors import ConvergenceError, InputError
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.linalg.options import SolverOptions, petsc_options
 
 logger = logging.getLogger("bayes_fem")
 
 MOST_ITERATIONS = 2000
 _SECONDS_BETWEEN_REPORTS = 5.0
+_KRYLOV_BYTES_PER_RANK = 1e9
 # Relative to the right-hand side, a residual below this is rounding error.
 _ROUNDING = 1e-15
 
@@ -63,7 +64,11 @@ def gmres(
     """
     progress = progress or Progress()
     solution = np.zeros(rhs.shape)
-    layout = (rhs.size, comm.allreduce(rhs.size))
+    size, nonzeros = comm.allreduce(np.array([rhs.size, rhs.any()], dtype=np.int64))
+    if not nonzeros:
+        progress.converged = True
+        return solution, progress
+    layout = (rhs.size, int(size))
     with ExitStack() as stack:
 
         def owned[T: PETSc.Object](created: T) -> T:
@@ -94,8 +99,34 @@ def gmres(
     return solution, progress
 
 
+def relaxed_gmres(
+    operator: Callable[[Array, float], Array],
+    rhs: Array,
+    accuracy: float,
+    allowed_error: Callable[[Array], float],
+    comm: MPI.Intracomm,
+    options: SolverOptions,
+) -> tuple[Array, Progress]:
+    """GMRES for an operator that takes the error it may make, as a share of the norm of x.
+
+    A Krylov vector enters the solution with a factor about the current residual, so later products
+    need fewer digits for their errors to add up to `accuracy`.
+    """
+    progress, start = Progress(), global_norm(comm, rhs)
+
+    def relaxed(x: Array) -> Array:
+        norm = global_norm(comm, x)
+        # Krylov vectors have the norm 1. Any other is an iterate, whose residual a restart needs.
+        weight = min(progress.residual, start) if abs(norm - 1) < 1e-10 else norm
+        return operator(x, min(accuracy / (2 * weight), 0.05)) if norm else x
+
+    vector_bytes = 8 * comm.allreduce(rhs.size) / comm.size
+    restart = int(np.clip(_KRYLOV_BYTES_PER_RANK / vector_bytes, 10, 500))
+    return gmres(relaxed, rhs, allowed_error, comm, options, restart=restart, progress=progress)
+
+
 def _configure(ksp: PETSc.KSP, options: SolverOptions) -> None:
-    with petsc_options(options.prefix, options.petsc) as database:
+    with petsc_options(options.prefix, options.petsc):
         try:
             ksp.setFromOptions()
             ksp.setUp()
@@ -104,7 +135,7 @@ def _configure(ksp: PETSc.KSP, options: SolverOptions) -> None:
         # The solver stops on its own estimate of the error, so these would do nothing.
         ignored = {"ksp_rtol", "ksp_atol"}
         for name in options.petsc:
-            if name in ignored or not database.used(name):
+            if name in ignored or not PETSc.Options().used(options.prefix + name):
                 remedy = "; set the accuracy with rtol" if name in ignored else ""
                 raise InputError(f"the PETSc option {name!r} has no effect here{remedy}")
 

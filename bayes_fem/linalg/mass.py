@@ -21,13 +21,17 @@ class MassPowers:
         self._mass, self._is_diagonal = mass, is_diagonal
         self._scaling = mass.diagonal**-0.5
 
-    def solve(self, loads: Array, rtol: float = 1e-14) -> Array:
+    def solve(self, loads: Array) -> Array:
         """M⁻¹ loads."""
-        return self._scaling * self._power(-1, self._scaling * loads, rtol)
+        return self._scaling * self._power(-1, self._scaling * loads, 1e-14)
 
     def whiten(self, normals: Array) -> Array:
         """Turn independent standard normals into vectors with the covariance M⁻¹."""
-        return self._scaling * self._power(-0.5, normals, 1e-11)
+        return self._scaling * self._power(-0.5, normals, 1e-13)
+
+    def coordinates(self, loads: Array) -> Array:
+        """The transpose of `whiten`: the coordinates of functions in an orthonormal basis."""
+        return self._power(-0.5, self._scaling * loads, 1e-13)
 
     @cached_property
     def bounds(self) -> tuple[float, float]:

@@ -37,6 +37,11 @@ def global_norm(comm: MPI.Comm, values: Array) -> float:
     return math.sqrt(comm.allreduce(float(np.vdot(values, values))))
 
 
+def global_norms(comm: MPI.Comm, block: Array) -> Array:
+    """The Euclidean norm of each vector of a block."""
+    return np.sqrt(comm.allreduce(np.vecdot(block, block)))
+
+
 def as_rows(block: Array) -> Array:
     """View a block with one vector in each row. A rank that owns no entries keeps the count."""
     return block.reshape(math.prod(block.shape[:-1]), block.shape[-1])

@@ -31,16 +31,20 @@ class SolverOptions:
         """The options of the solves inside an outer iteration."""
         return SolverOptions(self.rtol, self.method)
 
+    def tighter(self, factor: float) -> "SolverOptions":
+        """For inner solves whose errors will be amplified."""
+        return SolverOptions(max(self.rtol * factor, 1e-12), self.method)
+
 
 @contextmanager
-def petsc_options(prefix: str, values: Mapping[str, object]) -> Iterator[PETSc.Options]:
+def petsc_options(prefix: str, values: Mapping[str, object]) -> Iterator[None]:
     """Put options in PETSc's global database, and leave it as it was found."""
     database = PETSc.Options(prefix)
     earlier = {name: database[name] for name in values if name in database}
     for name, value in values.items():
         database[name] = value
     try:
-        yield database
+        yield
     finally:
         for name in values:
             del database[name]

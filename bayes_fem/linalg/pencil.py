@@ -13,6 +13,7 @@ from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.rational import PartialFractions, fit, sample_points
+from bayes_fem.linalg.selected_inverse import SelectedInverses
 from bayes_fem.linalg.shifts import ShiftedSolves
 
 type Symbol = Callable[[Array], Array]
@@ -40,6 +41,9 @@ class SparsePencil:
 
     def whiten(self, normals: Array) -> Array:
         return self._mass.whiten(normals)
+
+    def coordinates(self, loads: Array) -> Array:
+        return self._mass.coordinates(loads)
 
     def smoothed_norm(self, loads: Array, knee: float) -> float:
         """About the L² norm of the part of the functions with eigenvalues below `knee`."""
@@ -114,6 +118,26 @@ class SparsePencil:
     ) -> "MatrixFunction":
         """See `MatrixFunction`. It is expected to be applied to `solves` columns in all."""
         return MatrixFunction(self, symbol, knee, lambda poles: self._bank(options, solves, poles))
+
+    def diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
+        """The diagonal of the kernel of a positive function of A0; None if memory is too small."""
+        # A complex number takes the room of √2 fields.
+        if not SelectedInverses.fits(self.size, math.sqrt(2), self.grid.dimension):
+            return None
+        mu = sample_points(self.lowest, self.highest)
+        values = symbol(mu)
+        # Next to a wall the short waves count most, so the error must fall fast beyond the knee.
+        envelope = np.maximum(values, values.max() * (knee / (knee + mu)) ** 2)
+        fractions = fit(mu, values[None], np.maximum(rtol * envelope, 1e-14 * values.max())[None])
+        inverses = SelectedInverses([self.grid.mass, self.grid.stiffness], 1, self.grid.dimension)
+
+        def part(*weights: complex) -> Array:
+            return inverses(np.reshape(weights, (2, 1, 1)), [0])[0][0]
+
+        total = fractions.constant * part(1.0, 0.0)
+        for shift, (residue,) in zip(fractions.shifts, fractions.residues, strict=True):
+            total += (residue * part(shift if shift.imag else shift.real, 1.0)).real
+        return total
 
     def _bank(self, options: SolverOptions, solves: float, poles: int) -> ShiftedSolves:
         factorise = prefers_factors(self.grid, 1, solves, options, copies=2 * poles)

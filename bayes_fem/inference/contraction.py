@@ -1,0 +1,75 @@
+"""How far the posterior is from a truth, on average over the noise."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayes_fem.inference.blocks import paired
+from bayes_fem.inference.covariance import Covariance
+from bayes_fem.inference.equations import Forcing
+from bayes_fem.inference.estimate import Estimate
+from bayes_fem.inference.traces import Probes, estimate_traces
+from bayes_fem.linalg.matrix import Array
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """The three parts of the squared posterior contraction E‖m − u†‖² + tr C."""
+
+    bias: Any
+    """The field E m − u†."""
+    bias_squared: float
+    """Exact."""
+    noise_variance: Estimate[float]
+    """E‖m − E m‖²."""
+    spread: Estimate[float]
+    """tr C."""
+    total: Estimate[float]
+
+
+def trace(covariance: Covariance, rtol: float, seed: int) -> Estimate[float]:
+    equations, n = covariance.equations, covariance.n
+    if exact := equations.space.exact_traces(equations):
+        return Estimate(exact[0] / n, 0.0, True)
+
+    def form(probes: Array) -> tuple[Array, Array]:
+        found = covariance.respond(equations.space.pencil.load(probes))
+        return np.transpose([found.work]), found.u
+
+    return estimate_traces(Probes.of_fields(equations.space, seed), form, rtol)[0]
+
+
+def contraction(covariance: Covariance, truth: Any, rtol: float, seed: int) -> Contraction:
+    equations, n, options = covariance.equations, covariance.n, covariance.options
+    space, pencil, sensors = equations.space, equations.space.pencil, equations.sensors
+    exact = space.exact_traces(equations)
+
+    # The bias is −λ B⁻¹ C0⁻¹ u†. Unlike E m − u†, this keeps its digits when it is small.
+    loads = space.load(truth, "the truth")[None]
+    projection = pencil.unload(loads)
+    whitened = (equations.C0**-0.5).action(options.tighter(1e-4))(projection)
+    within = covariance.solver.solve(Forcing(prior=-whitened)).u
+    # Boundary values of the truth are beyond any function of the space.
+    bias = space.difference(within[0] + projection[0], truth, "bias")
+    bias_squared = space.norm(bias) ** 2
+
+    if exact:
+        parts = [Estimate(value / n, 0.0, True) for value in (*exact, sum(exact))]
+    else:
+        whiten = (equations.C1**-0.5).action(options, covariance.solves)
+
+        def forms(probes: Array) -> tuple[Array, Array]:
+            found = covariance.respond(pencil.load(probes))
+            if sensors is None:
+                seen = whiten(found.state)
+                noise = n * paired(space, pencil.load(seen), seen)
+            else:
+                seen = sensors.read(found.state)
+                noise = n * paired(space, equations.weights * seen, seen)
+            return np.transpose([found.work, noise, found.work + noise]), found.u
+
+        parts = list(estimate_traces(Probes.of_fields(space, seed), forms, rtol))
+    spread, noise_variance, both = parts
+    total = Estimate(bias_squared + both.value, both.error, both.exact)
+    return Contraction(bias, bias_squared, noise_variance, spread, total)

@@ -1,0 +1,64 @@
+"""Results that carry their error."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtr, ndtri
+
+from bayes_fem.errors import InputError
+
+
+@dataclass(frozen=True)
+class Estimate[T]:
+    """A number or a field, and its standard error.
+
+    An exact result has the error zero: it is as accurate as the solver's tolerance allows.
+    """
+
+    value: T
+    error: T
+    exact: bool
+
+    def __repr__(self) -> str:
+        if not isinstance(self.value, float):
+            return f"Estimate(a field, {'exact' if self.exact else 'with a standard error'})"
+        return f"{self.value:.8g} (exact)" if self.exact else f"{self.value:.6g} ± {self.error:.2g}"
+
+
+@dataclass(frozen=True)
+class Normal:
+    """The exact posterior distribution of one number, or of each of several."""
+
+    mean: Any
+    sd: Any
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The central interval that holds this much probability."""
+        half_width = quantile_of(level) * self.sd
+        return self.mean - half_width, self.mean + half_width
+
+    def exceedance(self, threshold: ArrayLike) -> Any:
+        """The probability of a value above the threshold."""
+        return ndtr(self.score(threshold))
+
+    def score(self, threshold: ArrayLike) -> Any:
+        """By how many standard deviations the mean is above the threshold."""
+        if not np.isfinite(threshold).all():
+            raise InputError(f"the threshold must be finite, not {threshold}")
+        excess = np.subtract(self.mean, threshold)
+        certain = np.where(excess > 0, np.inf, -np.inf)
+        return np.divide(excess, self.sd, out=certain, where=np.greater(self.sd, 0))
+
+
+def quantile_of(level: float) -> float:
+    if not 0 < level < 1:
+        raise InputError(f"the level of an interval must lie between 0 and 1, not {level}")
+    return float(ndtri((1 + level) / 2))
+
+
+def checked_rtol(rtol: float) -> float:
+    if not 0 < rtol < 1:
+        raise InputError(f"rtol must lie between 0 and 1, not {rtol}")
+    return rtol

@@ -1,0 +1,54 @@
+"""Samples of a field."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from bayes_fem.errors import InputError
+from bayes_fem.inference.discretisation import Discretisation
+from bayes_fem.linalg.matrix import Array
+
+_MOST_BYTES_PER_RANK = 8e9
+
+
+class Samples(Sequence[Any]):
+    """A sequence of fields. They are kept in one array, and each becomes a Function when asked for.
+
+    Indexing is collective.
+    """
+
+    def __init__(self, space: Discretisation, count: int, blocks: Iterable[Array]) -> None:
+        if 8 * count * space.pencil.size > _MOST_BYTES_PER_RANK * space.comm.size:
+            raise InputError(
+                f"{count:,} samples of {space.pencil.size:,} unknowns are past the limit of "
+                f"{_MOST_BYTES_PER_RANK / 1e9:g} GB a rank: draw them in parts, with `first`"
+            )
+        self._space = space
+        self.vectors = np.empty((count, len(space.pencil.root_volumes)))
+        filled = 0
+        for block in blocks:
+            self.vectors[filled : filled + len(block)] = block
+            filled += len(block)
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return Samples(self._space, len(self.vectors[index]), [self.vectors[index]])
+        return self._space.function(self.vectors[index], f"sample_{index % max(len(self), 1)}")
+
+    def __repr__(self) -> str:
+        return f"Samples({len(self)} on {self._space})"
+
+    def at(self, points: Any) -> Array:
+        """The values of all samples at points, of shape (samples, points), on every rank."""
+        probes = self._space.probes(points)
+        return probes.gathered(probes.read(self.vectors))
+
+
+def check_count(count: object, name: str) -> None:
+    if not isinstance(count, Integral) or int(count) < 0:
+        raise InputError(f"{name} must be a whole number, at least 0, not {count!r}")

@@ -1,0 +1,116 @@
+"""The posterior variance at every node, where no sparse factorisation gives it exactly.
+
+Plain sampling needs 1 / (2 rtol²) draws. With q and r replaced by their means, the covariance is
+a function of A0, whose diagonal follows exactly from a few scalar factorisations. Samples of that
+posterior and of the true one, from the same random numbers, are nearly proportional, so few of
+them are needed to find the ratio of the variances.
+"""
+
+import math
+
+import numpy as np
+from mpi4py import MPI
+
+from bayes_fem.inference.blocks import blocks, orthonormal_basis
+from bayes_fem.inference.covariance import Covariance
+from bayes_fem.inference.equations import STATE, NormalEquations, Quantity
+from bayes_fem.inference.estimate import Estimate
+from bayes_fem.inference.responses import Responses
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
+
+_FIRST_DRAWS = 32
+
+
+def estimate_variance(
+    equations: NormalEquations,
+    n: float,
+    of: Quantity,
+    options: SolverOptions,
+    rtol: float,
+    seed: int,
+) -> Estimate[Array]:
+    """Until the standard error of the sd, at every node, is at most rtol times the sd."""
+    plain_draws = math.ceil(0.5 / rtol**2)
+    if equations.space.pencil.size <= plain_draws:
+        return _from_basis(equations, n, of, options)
+    # The solver's error need only be small next to that of sampling.
+    loose = SolverOptions(max(options.rtol, rtol / 30), options.method)
+    control = _averaged_variance(
+        equations, of, options.rtol if equations.is_diagonal else loose.rtol / 10
+    )
+    if control is not None and equations.is_diagonal:
+        return Estimate(control / n, np.zeros(len(control)), True)
+    if control is not None:
+        estimate = _from_ratio(equations, n, of, loose, rtol, seed, control / n)
+        if estimate is not None:
+            return estimate
+    covariance, space = Covariance(equations, n, loose, plain_draws), equations.space
+    squares = sum(
+        (space.nodal_values(covariance.fluctuations(seed, block).of(of)) ** 2).sum(axis=0)
+        for block in blocks(space, 0, plain_draws, "samples")
+    )
+    variance = np.asarray(squares) / plain_draws
+    return Estimate(variance, variance * math.sqrt(2 / plain_draws), False)
+
+
+def _from_basis(
+    equations: NormalEquations, n: float, of: Quantity, options: SolverOptions
+) -> Estimate[Array]:
+    space, total = equations.space, np.zeros(())
+    covariance = Covariance(equations, n, options, space.pencil.size)
+    for block in blocks(space, 0, space.pencil.size, "basis vectors"):
+        basis = orthonormal_basis(space, block)
+        images = covariance.respond(space.pencil.load(basis), of).of(of)
+        total = total + (space.nodal_values(basis) * space.nodal_values(images)).sum(axis=0)
+    return Estimate(np.maximum(total, 0), np.zeros(len(total)), True)
+
+
+def _averaged_variance(equations: NormalEquations, of: Quantity, rtol: float) -> Array | None:
+    if equations.sensors is not None:
+        return None
+    responses = Responses(equations)
+
+    def symbol(mu: Array) -> Array:
+        if of == "state":
+            return responses(STATE, equations.state_source, mu)
+        return responses(equations.u_node, equations.u_source, mu) / -equations.lam
+
+    return equations.space.exact_diagonal(symbol, responses.knee, rtol)
+
+
+def _from_ratio(
+    equations: NormalEquations,
+    n: float,
+    of: Quantity,
+    options: SolverOptions,
+    rtol: float,
+    seed: int,
+    control: Array,
+) -> Estimate[Array] | None:
+    """None if the two posteriors are so unlike that plain sampling is quicker."""
+    space = equations.space
+    pair = [
+        Covariance(each, n, options, _FIRST_DRAWS) for each in (equations, equations.averaged())
+    ]
+    products, drawn, wanted = np.zeros((3, len(control))), 0, _FIRST_DRAWS
+    while 2 * wanted <= max(0.5 / rtol**2, 2 * _FIRST_DRAWS):
+        for block in blocks(space, drawn, wanted, "pairs of samples"):
+            true, averaged = (
+                space.nodal_values(each.fluctuations(seed, block).of(of)) for each in pair
+            )
+            products += [
+                (a * b).sum(axis=0)
+                for a, b in ((true, true), (true, averaged), (averaged, averaged))
+            ]
+        drawn = wanted
+        # Regress one sample on the other: the slope and what is left give an unbiased variance.
+        slope = products[1] / products[2]
+        left = np.maximum(products[0] - slope * products[1], 0) / (drawn - 1)
+        variance = slope**2 * control + left * (1 - control / products[2])
+        error = np.sqrt(4 * slope**2 * control**2 * left / products[2] + 2 * left**2 / (drawn - 1))
+        excess = space.comm.allreduce((error / (2 * rtol * variance)).max(initial=0), op=MPI.MAX)
+        if excess <= 1:
+            return Estimate(variance, error, False)
+        wanted = math.ceil(1.1 * drawn * excess**2) + 4
+    return None

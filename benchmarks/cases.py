@@ -1,0 +1,196 @@
+"""The problems that are timed, and the unit they are timed in."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem, mesh
+from dolfinx.fem import petsc
+from mpi4py import MPI
+from petsc4py import PETSc
+from scipy.spatial import Delaunay
+
+import bayes_fem as bf
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import petsc_options
+
+WORLD = MPI.COMM_WORLD
+
+
+def report(*cells: object) -> None:
+    """One row of a Markdown table."""
+    if WORLD.rank == 0:
+        texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+        print("| " + " | ".join(texts) + " |", flush=True)
+
+
+def heading(title: str, *columns: object) -> None:
+    if WORLD.rank == 0:
+        print(f"\n{title}\n")
+    report(*columns)
+    report(*["---"] * len(columns))
+
+
+def timed[T](work: Callable[[], T]) -> tuple[float, T]:
+    gc.collect()
+    WORLD.Barrier()
+    start = time.perf_counter()
+    result = work()
+    return WORLD.allreduce(time.perf_counter() - start, op=MPI.MAX), result
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The unit box with about this many unknowns."""
+
+    dimension: int
+    unknowns: int
+    unstructured: bool = False
+    degree: int = 1
+    tensor_cells: bool = False
+
+    def __str__(self) -> str:
+        notes = ["unstructured"] * self.unstructured + ["tensor cells"] * self.tensor_cells
+        notes += [f"degree {self.degree}"] * (self.degree > 1)
+        return ", ".join([f"{self.dimension}D {self.unknowns // 1000}k", *notes])
+
+    def space(self) -> bf.Space:
+        """A new Space, with nothing assembled, on a mesh that is kept."""
+        return bf.Space(_function_space(self))
+
+
+_kept: dict[Grid, fem.FunctionSpace] = {}
+
+
+def _function_space(grid: Grid) -> fem.FunctionSpace:
+    if grid not in _kept:
+        _kept.clear()
+        _kept[grid] = fem.functionspace(_mesh(grid), ("Lagrange", grid.degree))
+    return _kept[grid]
+
+
+def _mesh(grid: Grid) -> mesh.Mesh:
+    d = grid.dimension
+    cells = round((grid.unknowns ** (1 / d) - 1) / grid.degree)
+    names = ("quadrilateral", "hexahedron") if grid.tensor_cells else ("triangle", "tetrahedron")
+    name, no_ghosts = names[d - 2], mesh.GhostMode.none
+    if not grid.unstructured:
+        create = mesh.create_unit_square if d == 2 else mesh.create_unit_cube
+        return create(WORLD, *[cells] * d, mesh.CellType[name], ghost_mode=no_ghosts)
+    points, simplices = np.zeros((0, d)), np.zeros((0, d + 1), np.int64)
+    if WORLD.rank == 0:
+        points = np.stack(np.meshgrid(*[np.linspace(0, 1, cells + 1)] * d), -1).reshape(-1, d)
+        jitter = np.random.default_rng(0).uniform(-0.3, 0.3, points.shape) / cells
+        points += jitter * ((points > 0) & (points < 1))
+        simplices = Delaunay(points).simplices.astype(np.int64)
+        volumes = np.abs(np.linalg.det(points[simplices[:, 1:]] - points[simplices[:, :1]]))
+        simplices = simplices[volumes > 1e-9 / cells**d]
+    element = ufl.Mesh(basix.ufl.element("Lagrange", name, 1, shape=(d,)))
+    return mesh.create_mesh(WORLD, simplices, element, points)
+
+
+def smooth_q(domain: mesh.Mesh) -> ufl.core.expr.Expr:
+    x = ufl.SpatialCoordinate(domain)
+    return 10 * (1 + ufl.sin(3 * x[0]) * ufl.cos(2 * x[1]))
+
+
+def truth(x: Array) -> Array:
+    bubble = np.prod(np.where(x.any(axis=1)[:, None], np.sin(np.pi * x), 1), axis=0)
+    return bubble * np.exp(np.sin(5 * x[0] + 2 * x[1]))
+
+
+@cache
+def forward_solve_seconds(grid: Grid) -> float:
+    """The unit: assemble A0 + q, and solve once by CG and BoomerAMG to 1e-8. Best of three."""
+    space = grid.space()
+    V, u, v = space.V, ufl.TrialFunction(space.V), ufl.TestFunction(space.V)
+    bilinear = ufl.inner(ufl.grad(u), ufl.grad(v)) + smooth_q(space.mesh) * u * v
+    a, L = fem.form(bilinear * ufl.dx(degree=2 * grid.degree + 2)), fem.form(v * ufl.dx)
+    facets = mesh.exterior_facet_indices(space.mesh.topology)
+    wall = fem.dirichletbc(0.0, fem.locate_dofs_topological(V, grid.dimension - 1, facets), V)
+    tuning = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "agg_nl": 1}
+    options = {"ksp_type": "cg", "ksp_rtol": 1e-8, "pc_type": "hypre"}
+    if grid.dimension == 3:
+        options |= {f"pc_hypre_boomeramg_{name}": value for name, value in tuning.items()}
+
+    def solve() -> None:
+        matrix, load = petsc.assemble_matrix(a, [wall]), petsc.assemble_vector(L)
+        matrix.assemble()
+        load.ghostUpdate(PETSc.InsertMode.ADD, PETSc.ScatterMode.REVERSE)
+        wall.set(load.array_w)
+        ksp, solution = PETSc.KSP().create(space.comm), load.duplicate()
+        ksp.setOptionsPrefix("unit_")
+        ksp.setOperators(matrix)
+        with petsc_options("unit_", options):
+            ksp.setFromOptions()
+        ksp.solve(load, solution)
+        assert ksp.is_converged
+        for each in (ksp, solution, load, matrix):
+            each.destroy()
+
+    return min(timed(solve)[0] for _ in range(3))
+
+
+@dataclass(frozen=True)
+class Case:
+    """One of the three examples, with τ = 1 and data simulated at the noise level of λ."""
+
+    grid: Grid
+    lam: float
+    example: int = 1
+    jump: bool = False
+    """q jumps from 0 to 1,000 across a slanted line."""
+    sensors: int = 0
+    """So many, at random places; together they weigh as much as the field would at λ."""
+
+    @property
+    def n(self) -> float:
+        return 1 / self.lam / max(self.sensors, 1)
+
+    def problem(self, space: bf.Space, **options: Any) -> bf.InverseProblem:
+        A0, x = space.laplacian(), ufl.SpatialCoordinate(space.mesh)
+        jump = ufl.conditional(x[0] + 0.3 * x[1] > 0.6, 1000.0, 0.0)
+        q = jump if self.jump else smooth_q(space.mesh)
+        power, noise_power, alpha = {1: (1, 0, 2), 2: (1, 0.25, 2), 3: (0.875, 0.175, 1.75)}[
+            self.example
+        ]
+        noise = None
+        if noise_power:
+            r = 1 + 0.7 * ufl.sin(3 * x[0] - 2 * x[1])
+            noise = bf.Gaussian((A0**noise_power + r) ** -2)
+        return bf.InverseProblem(
+            A=A0**power + q, prior=bf.Gaussian(A0**-alpha), noise=noise, **options
+        )
+
+    def data(self) -> Any:
+        """A Function, or the places and values of the sensors."""
+        space = self.grid.space()
+        problem = self.problem(space)
+        if not self.sensors:
+            return problem.simulate(truth, n=self.n)
+        points = np.random.default_rng(1).uniform(size=(self.sensors, self.grid.dimension))
+        return points, problem.simulate(truth, n=self.n, sensors=bf.Sensors(space, points)).values
+
+    def posterior(self, data: Any, **options: Any) -> bf.Posterior:
+        """On a new Space, so that `seconds` holds all assembly and set-up."""
+        gc.collect()
+        space = self.grid.space()
+        observed = bf.Sensors(space, *data) if self.sensors else data
+        return self.problem(space, **options).condition(observed, n=self.n)
+
+    def best_posterior(self, data: Any) -> bf.Posterior:
+        """The quicker of two runs; one run if the mesh is large."""
+        runs = (self.posterior(data) for _ in range(1 + (self.grid.unknowns < 200_000)))
+        return min(runs, key=lambda posterior: WORLD.bcast(posterior.seconds))
+
+
+def distance(space: bf.Space, function: fem.Function, exact: fem.Function) -> float:
+    difference = space.interpolate(exact)
+    difference.x.array[:] -= function.x.array
+    return space.norm(difference) / space.norm(exact)

@@ -1,0 +1,56 @@
+"""The cost of the posterior mean in forward solves."""
+
+from dataclasses import replace
+
+from benchmarks.cases import Case, Grid, distance, forward_solve_seconds, heading, report
+
+LAMBDAS = (1e-4, 1e-6, 1e-10, 1e-14, 1e-18, 1e-22)
+SMALL = (Grid(2, 66_000), Grid(2, 66_000, True), Grid(3, 59_000), Grid(3, 59_000, True))
+
+
+def table(title: str, rows: list[tuple[str, Case]], check: bool) -> None:
+    """With `check`, each mean is compared with one solved for to a thousandth of the tolerance."""
+    columns = (f"λ = {lam:g}" for lam in LAMBDAS)
+    heading(f"{title}: forward solves (iterations)", "Case", "Unit, s", *columns, "Worst error")
+    for name, row in rows:
+        cells, errors, unit = [], [], forward_solve_seconds(row.grid)
+        for lam in LAMBDAS:
+            case = replace(row, lam=lam)
+            data = case.data()
+            posterior = case.best_posterior(data)
+            cells.append(f"{posterior.seconds / unit:.1f} ({posterior.iterations})")
+            if check:
+                exact = case.posterior(data, rtol=1e-9).mean
+                errors.append(distance(posterior.space, posterior.mean, exact))
+            del posterior
+        report(f"{row.grid}{name}", unit, *cells, f"{max(errors):.0e}" if errors else "")
+
+
+def example_1(large: bool) -> None:
+    if large:
+        grids = (Grid(2, 1_000_000), Grid(2, 1_000_000, True), Grid(3, 1_000_000))
+        table("Example 1", [("", Case(grid, 0)) for grid in grids], check=False)
+        return
+    rows = []
+    for grid in SMALL:
+        rows.append(("", Case(grid, 0)))
+        if not grid.unstructured:
+            rows.append((", q jumps", Case(grid, 0, jump=True)))
+            rows.append((", 10,000 sensors", Case(grid, 0, sensors=10_000)))
+    table("Example 1", rows, check=True)
+
+
+def elements(large: bool) -> None:
+    size = 600_000 if large else 60_000
+    grids = [
+        Grid(dimension, size, degree=degree, tensor_cells=tensor)
+        for dimension in (2, 3)
+        for degree, tensor in ((2, False), (3, False), (1, True), (2, True))
+    ]
+    table("Example 1 on other elements", [("", Case(grid, 0)) for grid in grids], check=not large)
+
+
+def fractional(large: bool) -> None:
+    grids = (Grid(2, 1_000_000), Grid(3, 300_000)) if large else SMALL[:3]
+    rows = [(f", Example {number}", Case(grid, 0, number)) for grid in grids for number in (2, 3)]
+    table("Examples 2 and 3", rows, check=not large)
