@@ -1,0 +1,95 @@
+"""The truncated posterior of Lemma 5.4."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import linalg
+
+from bayes_fem.errors import InputError
+from bayes_fem.inference.posterior import Posterior
+from bayes_fem.inference.precision import precision_action
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.spectral.prior_tail import whole_variance
+from bayes_fem.spectral.space import SineSpace
+
+_MOST_COUPLED_MODES = 5000
+_NUMBERS_AT_ONCE = 100_000
+
+
+class TruncatedPosterior:
+    """The posterior if the data see only Pu, the part of u in the first `count` eigenfunctions.
+
+        m_N = (PBP)⁻¹ P A⁻¹C1⁻¹y,        C_N = (nPBP)⁻¹ + τ² Q C0 Q,        Q = I − P.
+
+    The unresolved modes keep their prior variance: all of them, also those beyond the space. So
+    as `count` grows, the trace and the variances tend quickly to those of the continuum, which
+    the posterior on the space alone does not reach for want of those modes.
+
+    B is that of the space. If q or r varies, the space should have some modes to spare, and PBP
+    is a dense matrix. By default all modes of the space are kept.
+    """
+
+    def __init__(self, posterior: Posterior, count: int | None = None) -> None:
+        if not isinstance(posterior.space, SineSpace):
+            raise InputError("only a posterior on a SineSpace can be truncated")
+        equations = posterior.equations
+        self._posterior, self._space, self._prior = posterior, posterior.space, equations.C0
+        self._apply = precision_action(equations, SolverOptions(1e-11), solves=100)
+        self.count = self._space.dofs if count is None else count
+        if not isinstance(self.count, int | np.integer) or not 1 <= self.count <= self._space.dofs:
+            raise InputError(f"count must be from 1 to {self._space.dofs}, not {count!r}")
+        if self._prior.variable is not None:
+            raise InputError("the sines are not the eigenfunctions of a prior with a varying field")
+        self._is_diagonal = equations.is_diagonal
+        if not self._is_diagonal and self.count > _MOST_COUPLED_MODES:
+            raise InputError(f"unless B is diagonal, count must be at most {_MOST_COUPLED_MODES}")
+        self._kept = np.argsort(self._space.eigenvalues, kind="stable")[: self.count]
+        mean = np.zeros(self._space.dofs)
+        load = self._apply(posterior.mean.coefficients.ravel())
+        mean[self._kept] = self._solve(load[self._kept])
+        self.mean = self._space.function(mean)
+
+    def trace(self) -> float:
+        """tr C_N."""
+        inverse = self._inverse if self._is_diagonal else self._inverse.diagonal()
+        unresolved = unresolved_trace(self._posterior, self._kept)
+        return float(inverse.sum()) / self._posterior.n + unresolved
+
+    def variance(self, points: ArrayLike) -> Array:
+        """Of u at points of shape (count, dimension)."""
+        space, posterior = self._space, self._posterior
+        probes = space.probes(points)
+        values = probes.spread(np.eye(len(probes)))[:, self._kept]
+        whole = whole_variance(self._prior, space.box, probes.points)
+        unresolved = whole - values**2 @ self._prior.symbol(space.eigenvalues[self._kept])
+        resolved = (values * self._solve(values)).sum(axis=1) / posterior.n
+        return resolved + posterior.tau**2 * np.maximum(unresolved, 0)
+
+    def _solve(self, loads: Array) -> Array:
+        return loads * self._inverse if self._is_diagonal else loads @ self._inverse
+
+    @cached_property
+    def _inverse(self) -> Array:
+        """(PBP)⁻¹, or its diagonal if that is all of it."""
+        apply, size = self._apply, self._space.dofs
+        if self._is_diagonal:
+            return 1 / apply(np.ones(size))[self._kept]
+        rows = []
+        for modes in np.array_split(
+            self._kept, min(self.count, 1 + self.count * size // _NUMBERS_AT_ONCE)
+        ):
+            units = np.zeros((len(modes), size))
+            units[np.arange(len(modes)), modes] = 1
+            rows.append(apply(units)[:, self._kept])
+        matrix = np.concatenate(rows)
+        return linalg.cho_solve(linalg.cho_factor((matrix + matrix.T) / 2), np.eye(self.count))
+
+
+def unresolved_trace(posterior: Posterior, kept: np.ndarray | slice = slice(None)) -> float:
+    """τ² tr QC0Q, for a posterior on a `SineSpace`: by default, of the modes beyond the space."""
+    space, prior = posterior.space, posterior.equations.C0
+    assert isinstance(space, SineSpace)
+    rest = whole_variance(prior, space.box) - prior.symbol(space.eigenvalues[kept]).sum()
+    return posterior.tau**2 * max(float(rest), 0.0)

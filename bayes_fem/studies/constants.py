@@ -1,0 +1,112 @@
+"""The constants of well-posedness, level by level, so that one that grows is seen."""
+
+import logging
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bayes_fem.errors import ModelWarning
+from bayes_fem.studies.levels import Level
+from bayes_fem.studies.operator_norms import Norm, Product, product_norms
+from bayes_fem.studies.orders import observed_order
+from bayes_fem.studies.resolution import finest_wave
+from bayes_fem.studies.scale import Scale
+from bayes_fem.studies.weak_form import WeakForm
+from bayes_fem.theory import Exponents, inequalities, lipschitz_indices
+
+logger = logging.getLogger("bayes_fem")
+
+_LEAST_GROWTH = 0.1
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Of one discretisation."""
+
+    lam: float
+    coercivity: Norm
+    """The largest c with b(u, u) ≥ c ‖u‖₁². Proposition 4.2 says that c ≥ λ."""
+    continuity: Norm
+    """The least M with b(u, v) ≤ M ‖u‖₁ ‖v‖₁."""
+    stability: float
+    """λ ‖m‖₁ / ‖f‖₋₁ for the mean, Bm = f. Lax–Milgram says that it is at most 1."""
+    assumptions: dict[str, Norm]
+    """The best constant in each case of Assumptions 3.1 (3) to (7). Empty for sensors."""
+    lipschitz: dict[str, Norm]
+    """Theorem 5.1, for data in X^(β−s): of the "mean" in X^(s+β−2ℓ), and in the "hellinger"
+    distance. Empty where the theorem does not apply."""
+
+
+@dataclass(frozen=True)
+class ConstantsStudy:
+    levels: list[Constants]
+    growing: dict[str, float]
+    """The cases of the assumptions whose constant grows like h^−a, with their a."""
+
+
+def constants_study(levels: Sequence[Level]) -> ConstantsStudy:
+    """For the levels of a `RefinementStudy`, or the first few. Warns of growth. Collective."""
+    found = [constants_of(level) for level in levels]
+    sizes, growing = [1 / finest_wave(level.problem.space) for level in levels], {}
+    for name in found[0].assumptions:
+        if growth := _growth(sizes, [each.assumptions[name] for each in found]):
+            growing[name] = growth
+            warnings.warn(
+                f"the constant of Assumption 3.1 {name} grows like h^-{growth:.1f} under "
+                "refinement, so the assumption does not hold there for this model",
+                ModelWarning,
+                stacklevel=2,
+            )
+    return ConstantsStudy(found, growing)
+
+
+def constants_of(level: Level) -> Constants:
+    logger.info("the constants on %s unknowns", f"{level.problem.space.pencil.size:,}")
+    form, posterior, exponents = WeakForm(level), level.posterior, Exponents.of(level.problem)
+    weight, equations = form.scale.weight, posterior.equations
+    is_field = equations.sensors is None
+    products = [Product([weight(1)], [weight(1)])]
+    if is_field and exponents.has_rate:
+        data_index, mean_index = lipschitz_indices(exponents)
+        to_rhs = [form.scale.action(each**-1) for each in (equations.A, equations.C1)]
+        to_rhs.append(weight(-data_index))
+        products += [Product([weight(mean_index)], to_rhs), Product(to_rhs[::-1], to_rhs)]
+    inverse, *by_data = product_norms(form.space, products, form.inverse)
+    lipschitz = {}
+    if by_data:
+        # The squared distance is at most, and for close data equal to, (n/8) ⟨δf, B⁻¹δf⟩.
+        hellinger = by_data[1].power(0.5, math.sqrt(posterior.n / 8))
+        lipschitz = {"mean": by_data[0], "hellinger": hellinger}
+    mean_norm, rhs_norm = form.scale.norms(level.mean, 1), form.scale.norms(form.rhs, -1)
+    return Constants(
+        posterior.lam,
+        inverse.power(-1),
+        form.continuity,
+        float(posterior.lam * mean_norm / rhs_norm) if rhs_norm else 0.0,
+        _assumption_constants(level, exponents) if is_field else {},
+        lipschitz,
+    )
+
+
+def _assumption_constants(level: Level, exponents: Exponents) -> dict[str, Norm]:
+    problem, found = level.problem, {}
+    operators = {"A": problem.A, "C1": problem.noise.covariance}
+    for each in inequalities(exponents):
+        # A scale for each, so that the factorisations of all of them are never held at once.
+        scale = Scale(problem, rtol=1e-4, solves=200)
+        factors = [scale.action(operators[name] ** power) for name, power in each.factors]
+        product = Product([scale.weight(each.target), *factors, scale.weight(-each.source)])
+        found[each.name] = product_norms(problem.space, [product])[0]
+    return found
+
+
+def _growth(sizes: Sequence[float], constants: Sequence[Norm]) -> float | None:
+    """The a in h^−a, unless the constant is settling down, as one does on coarse meshes."""
+    known = [(h, each.value) for h, each in zip(sizes, constants, strict=True) if each.value > 0]
+    if len(known) < 2:
+        return None
+    spacings, values = zip(*known[-3:], strict=True)
+    growth = -observed_order(spacings[-2:], values[-2:])
+    is_settling = len(values) == 3 and values[2] - values[1] < 0.9 * (values[1] - values[0])
+    return growth if growth > _LEAST_GROWTH and not is_settling else None

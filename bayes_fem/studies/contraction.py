@@ -1,0 +1,231 @@
+"""The measured rate of contraction, beside the predicted one."""
+
+import logging
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.fem import fields
+from bayes_fem.fem.space import Space
+from bayes_fem.inference.blocks import blocks
+from bayes_fem.inference.contraction import Contraction, contraction
+from bayes_fem.inference.covariance import Covariance
+from bayes_fem.inference.equations import Forcing
+from bayes_fem.inference.estimate import Estimate
+from bayes_fem.inference.gaussian import Stream
+from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.inference.traces import FIRST_PROBES
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.spectral import SineSpace
+from bayes_fem.studies.distances import FieldOnMesh
+from bayes_fem.studies.resolution import Resolution
+from bayes_fem.studies.scale import Scale
+from bayes_fem.studies.slopes import LEAST_POINTS, Slope, decay
+from bayes_fem.studies.truth import truth_of_regularity
+from bayes_fem.theory import Exponents, GeneralRate, OutsideTheory, Rate
+
+logger = logging.getLogger("bayes_fem")
+
+_NOISE_DRAWS = 6
+# Below this share of the truth, an error would be that of the arithmetic.
+_SMALLEST_ERROR = 1e-7
+# The error of holding the truth on the mesh may be this share of √SPC.
+_TRUTH_ERROR_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Point:
+    """One noise level."""
+
+    n: float
+    tau: float
+    knee: float
+    """The wave number k* up to which the data inform u."""
+    is_resolved: bool
+    bias_squared: float
+    noise_variance: Estimate[float]
+    spread: Estimate[float]
+    spc: Estimate[float]
+    mean_errors: dict[float, Estimate[float]]
+    """E‖m − u†‖²_η for each η."""
+
+
+@dataclass(frozen=True)
+class Exponent:
+    predicted: float | None
+    """None outside the range of the theory."""
+    fitted: Slope | None
+    """None if too few points are resolved."""
+
+
+@dataclass(frozen=True)
+class ContractionStudy:
+    points: list[Point]
+    exponent: Exponent
+    """The e in √SPC ≈ n^−e."""
+    mean_errors: dict[float, Exponent]
+    """The h in E‖m − u†‖²_η ≈ n^−h, for each η."""
+    rate: Rate
+    truth: Any
+
+
+def contraction_study(
+    problem: InverseProblem,
+    gamma: float,
+    *,
+    truth: Any = None,
+    n: int | Sequence[float] = 8,
+    rate: Rate | None = None,
+    etas: Sequence[float] | None = None,
+    rtol: float = 0.05,
+    seed: int = 0,
+) -> ContractionStudy:
+    """The three parts of the contraction over a range of n, with τ(n) from the theory. Collective.
+
+    Args:
+        problem: On a `Space` or a `SineSpace`.
+        gamma: The regularity of the truth.
+        truth: A field in X^γ. By default, `truth_of_regularity`.
+        n: The noise levels, or how many of them to choose within what the space resolves.
+        rate: By default that of Theorems 2.2 and 2.3; a `DiagonalRate` is the alternative.
+        etas: Other norms X^η for the error of the mean. By default the weakest that the theory
+            covers and one halfway to the strongest. The error in L² is always given.
+        rtol: The standard error allowed in each trace. It hardly affects an exponent, since n
+            spans many decades.
+    """
+    if not 0 < gamma < math.inf:
+        raise InputError(f"gamma must be a positive, finite number, not {gamma!r}")
+    exponents, resolution = Exponents.of(problem), Resolution(problem)
+    rate = rate or GeneralRate.for_truth(exponents, gamma)
+    if etas is None:
+        etas = [exponents.weakest_index, (max(exponents.weakest_index, 0) + min(gamma, 1)) / 2]
+    if not np.isfinite(etas).all():
+        raise InputError(f"each eta must be a finite number: {list(etas)}")
+
+    size, truth_error, tau_factor = 1.0, 0.0, 1.0
+    # With the built-in truth and τ = n^−p exactly, √SPC falls like this power of the knee.
+    alpha = -problem.prior.covariance.order
+    steepness = 2 * alpha * exponents.delta * rate.exponent / rate.lam_exponent
+    if truth is None:
+        logger.info("making a truth of regularity %g", gamma)
+        truth = truth_of_regularity(problem, gamma, seed)
+    else:
+        size, truth_error = problem.space.norm(truth), _error_of_holding(problem.space, truth)
+        if size == 0:
+            raise InputError("the truth is zero")
+        # A constant factor changes no exponent. This one balances the variance against the bias.
+        usual_size = resolution.lowest_eigenvalue ** (-steepness / 2 - alpha * exponents.s0 / 2)
+        tau_factor = (size / usual_size) ** rate.lam_exponent
+    if isinstance(n, int):
+        smallest = max(_SMALLEST_ERROR, truth_error / _TRUTH_ERROR_SHARE / size)
+        knees = resolution.knee_range(max(n, 0), resolution.longest * smallest ** (-1 / steepness))
+        levels = (resolution.lam(knees) * tau_factor**2) ** (-1 / rate.lam_exponent)
+        n = [float(f"{level:.2e}") for level in levels]
+    if len(set(n)) < max(len(n), LEAST_POINTS) or not all(0 < level < math.inf for level in n):
+        raise InputError(f"a fit needs {LEAST_POINTS} or more different, positive values of n")
+
+    scale = Scale(problem, rtol=1e-4, solves=len(n) * (_NOISE_DRAWS + 1))
+    points = []
+    for level in sorted(n):
+        logger.info("n = %.3g", level)
+        tau = tau_factor * rate.tau(level)
+        equations, _ = problem.equations(level, tau)
+        covariance = Covariance(equations, level, problem.options, FIRST_PROBES + _NOISE_DRAWS)
+        parts = contraction(covariance, truth, rtol, seed)
+        knee = float(resolution.knees(np.array(equations.lam)))
+        holds_truth = truth_error <= _TRUTH_ERROR_SHARE * math.sqrt(parts.total.value)
+        points.append(
+            Point(
+                level,
+                tau,
+                knee,
+                resolution.resolves(knee) and holds_truth,
+                parts.bias_squared,
+                parts.noise_variance,
+                parts.spread,
+                parts.total,
+                _mean_errors(covariance, parts, scale, etas, seed),
+            )
+        )
+    _warn_of_range(points, resolution)
+    resolved = [point for point in points if point.is_resolved]
+    levels = np.array([point.n for point in resolved])
+    return ContractionStudy(
+        points,
+        Exponent(rate.exponent, _fit(levels**2, [point.spc for point in resolved])),
+        {
+            eta: Exponent(
+                _predicted(rate, eta), _fit(levels, [point.mean_errors[eta] for point in resolved])
+            )
+            for eta in points[0].mean_errors
+        },
+        rate,
+        truth,
+    )
+
+
+def _mean_errors(
+    covariance: Covariance, parts: Contraction, scale: Scale, etas: Sequence[float], seed: int
+) -> dict[float, Estimate[float]]:
+    """The bias is exact; the noise's share comes from a few draws, the same at every n."""
+    space, noise = scale.space, parts.noise_variance
+    found = {0.0: Estimate(parts.bias_squared + noise.value, noise.error, noise.exact)}
+    squares: dict[float, list[float]] = {eta: [] for eta in etas if eta != 0}
+    for block in blocks(space, 0, _NOISE_DRAWS if squares else 0, "draws of the noise"):
+        white = space.white_noise(seed, Stream.DATA_NOISE, block) / math.sqrt(covariance.n)
+        draws = covariance.solver.solve(Forcing(noise=white)).u
+        for eta, values in squares.items():
+            values.extend(scale.norms(draws, eta) ** 2)
+    for eta, values in squares.items():
+        bias = scale.norms(space.pencil.unload(space.load(parts.bias, "the bias")), eta)
+        error = np.std(values, ddof=1) / math.sqrt(len(values))
+        found[eta] = Estimate(float(bias**2 + np.mean(values)), float(error), False)
+    return dict(sorted(found.items()))
+
+
+def _error_of_holding(space: object, truth: Any) -> float:
+    """The L² distance of a user's truth from what stands for it in the space."""
+    if isinstance(space, SineSpace):
+        # The last octave of modes is taken as a measure of those beyond it.
+        series = space.interpolate(truth, "the truth")
+        beyond = series.coefficients.copy()
+        beyond[tuple(slice(-(-count // 2)) for count in space.modes)] = 0
+        return float(np.linalg.norm(beyond))
+    assert isinstance(space, Space)
+    if not fields.is_python_function(truth):
+        return 0.0
+    return FieldOnMesh(space, truth, "the truth").distances(space.interpolate(truth))[0]
+
+
+def _fit(x: Array, estimates: Sequence[Estimate[float]]) -> Slope | None:
+    values, errors = np.reshape([(each.value, each.error) for each in estimates], (-1, 2)).T
+    return decay(x, values, errors)
+
+
+def _predicted(rate: Rate, eta: float) -> float | None:
+    try:
+        return rate.mean_error_exponent(eta)
+    except OutsideTheory:
+        return None
+
+
+def _warn_of_range(points: Sequence[Point], resolution: Resolution) -> None:
+    caveats, left = [], sum(point.is_resolved for point in points)
+    if left < len(points):
+        outcome = "they are left out of the fit" if left >= LEAST_POINTS else "there is no fit"
+        caveats.append(
+            f"the mesh or basis is too coarse for {len(points) - left} of the {len(points)} "
+            f"noise levels, so {outcome}"
+        )
+    if resolution.is_early(points[0].knee):
+        caveats.append(
+            f"at n = {points[0].n:g} the data inform only the longest waves, where no power law "
+            "has set in: the fitted exponent may be off"
+        )
+    for caveat in caveats:
+        warnings.warn(caveat, ModelWarning, stacklevel=3)

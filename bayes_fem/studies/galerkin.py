@@ -1,0 +1,70 @@
+"""Galerkin orthogonality and Céa's bound, for subspaces of one discretisation.
+
+They hold when the same form b is restricted to a subspace: to the first eigenfunctions, as in
+Lemma 5.4, or to the functions of a coarser mesh. They do not hold between the posteriors of two
+meshes, since each mesh has a form of its own (see `WeakForm`), so that is not tested.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.spectral import SineSpace
+from bayes_fem.studies.levels import Level
+from bayes_fem.studies.long_waves import long_waves
+from bayes_fem.studies.scale import gram
+from bayes_fem.studies.weak_form import WeakForm
+
+_DIMENSIONS = (2, 8, 32)
+
+
+@dataclass(frozen=True)
+class GalerkinStep:
+    """The solution m_N of b(m_N, v) = ⟨f, v⟩ in a subspace, against the posterior mean m."""
+
+    dimension: int
+    orthogonality: float
+    """The largest |b(m − m_N, v)| in the subspace, over the energy norms of m and v: zero, to the
+    solver's accuracy."""
+    error: float
+    """‖m − m_N‖₁."""
+    best_error: float
+    """The least ‖m − v‖₁ in the subspace."""
+    bound: float
+    """Céa's bound on the error, for a symmetric form: √(M/λ) times the best error."""
+
+
+def galerkin_study(level: Level, bases: Sequence[Array] | None = None) -> list[GalerkinStep]:
+    """For the spans of blocks of vectors; by default, of the longest waves. Collective."""
+    form, space, mean = WeakForm(level), level.problem.space, level.mean
+    if bases is None:
+        count = min(_DIMENSIONS[-1], max(space.pencil.size // 2, 1))
+        if isinstance(space, SineSpace):
+            first = np.argsort(space.eigenvalues, kind="stable")[:count]
+            waves = np.equal.outer(first, np.arange(space.dofs)).astype(float)
+        else:
+            waves = long_waves(space, count)
+        bases = [waves[:size] for size in sorted({min(size, count) for size in _DIMENSIONS})]
+    factor = math.sqrt(form.continuity.value / level.posterior.lam)
+    energy = math.sqrt(gram(space, mean, form.loads(mean)))
+    weighted_mean, steps = form.scale.weight(1)(mean), []
+    for basis in bases:
+        matrix = gram(space, basis, form.loads(basis))
+        error = mean - _solved(matrix, gram(space, basis, space.pencil.load(form.rhs))) @ basis
+        residuals = gram(space, basis, form.loads(error))
+        orthogonality = math.sqrt(abs(residuals @ _solved(matrix, residuals))) / (energy or 1)
+
+        weighted = form.scale.weight(1)(basis)
+        loads = space.pencil.load(weighted)
+        best = _solved(gram(space, weighted, loads), gram(space, weighted_mean, loads)) @ basis
+        errors = form.scale.norms(np.array([error, mean - best]), 1).tolist()
+        steps.append(GalerkinStep(len(basis), orthogonality, *errors, factor * errors[1]))
+    return steps
+
+
+def _solved(matrix: Array, rhs: Array) -> Array:
+    return linalg.cho_solve(linalg.cho_factor((matrix + matrix.T) / 2), rhs)

@@ -1,0 +1,104 @@
+"""Observed orders of convergence, and what they say about a mesh."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+NEGLIGIBLE = 0.1
+"""An error of this share of the posterior sd adds half a percent to the total uncertainty."""
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """Of one quantity, level by level. None stands for what cannot be measured."""
+
+    errors: list[float | None]
+    orders: list[float | None]
+    """Each from a level and the one before it."""
+    remainder: float
+    """The estimated error of the reference itself."""
+
+    @classmethod
+    def of(
+        cls,
+        sizes: Sequence[float],
+        errors: Sequence[float],
+        floors: Sequence[float],
+        steps: Sequence[float] | None = None,
+    ) -> Self:
+        """No order is taken from an error below its floor, where it is that of the computation.
+
+        If the reference is the finest level, give the `steps` from each level to the next. The
+        orders come from those: the distances from the finest level fall too fast at the end.
+        """
+        used = errors if steps is None else steps
+        orders: list[float | None] = [None] * len(sizes)
+        for level in range(1, len(used)):
+            if used[level - 1] > floors[level - 1] and used[level] > floors[level]:
+                orders[level] = observed_order(sizes[level - 1 :], used[level - 1 :])
+        if steps is None:
+            return cls(list(errors), orders, 0.0)
+        # The steps that further refinement would take are a geometric series.
+        ratio = (sizes[-2] / sizes[-1]) ** _cautious(_last(orders))
+        return cls([*errors, None], orders, steps[-1] / (ratio - 1))
+
+    @property
+    def order(self) -> float | None:
+        """On the finest levels that show one."""
+        return _last(self.orders)
+
+    def estimated_error(self, level: int) -> float:
+        return (self.errors[level] or 0.0) + self.remainder
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The discretisation error of one mesh against the posterior's own uncertainty, both in L²."""
+
+    h: float
+    mean_error: float
+    sd: float
+    """The L² norm of the posterior sd: the root of the trace."""
+    sd_error: float
+    sufficient_h: float | None
+    """The h at which both errors would be negligible. None if there are none to measure."""
+
+    @classmethod
+    def of(cls, level: int, h: float, mean: Convergence, trace: Convergence, sd: float) -> Self:
+        errors = mean.estimated_error(level), trace.estimated_error(level) / (2 * sd)
+        sizes = [
+            h * (NEGLIGIBLE * sd / error) ** (1 / _cautious(each.order))
+            for error, each in zip(errors, (mean, trace), strict=True)
+            if error > 0
+        ]
+        return cls(h, errors[0], sd, errors[1], min(sizes, default=None))
+
+    @property
+    def is_fine_enough(self) -> bool:
+        return max(self.mean_error, self.sd_error) <= NEGLIGIBLE * self.sd
+
+    def __str__(self) -> str:
+        answer = "fine enough" if self.is_fine_enough else "too coarse"
+        text = (
+            f"The mesh with h = {self.h:.3g} is {answer}. The posterior sd is {self.sd:.3g} in L2; "
+            f"the error of the mean is {self.mean_error / self.sd:.2g} times that, and the error "
+            f"of the sd {self.sd_error / self.sd:.2g} times."
+        )
+        if self.sufficient_h is None:
+            return text
+        return f"{text} Both are at most {NEGLIGIBLE:g} times for h = {self.sufficient_h:.2g}."
+
+
+def observed_order(sizes: Sequence[float], values: Sequence[float]) -> float:
+    """The p in value ≈ c·h^p, from the first two levels."""
+    return math.log(values[0] / values[1]) / math.log(sizes[0] / sizes[1])
+
+
+def _last(orders: Sequence[float | None]) -> float | None:
+    return next((order for order in reversed(orders) if order is not None), None)
+
+
+def _cautious(order: float | None) -> float:
+    """An order to extrapolate with. Before convergence sets in, an observed one can be anything."""
+    return 1.0 if order is None else min(max(order, 0.5), 4.0)

@@ -1,0 +1,54 @@
+"""The scale of spaces X^t, with the norms ‖u‖_t = ‖C0^(−t/2) u‖, on a discretisation."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+
+from bayes_fem.inference.blocks import paired
+from bayes_fem.inference.discretisation import Discretisation
+from bayes_fem.inference.operators import Action, Operator
+from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
+
+
+def inner(space: Discretisation, first: Array, second: Array) -> Array:
+    """The L² inner products of two blocks, row with row."""
+    return paired(space, space.pencil.load(first), second)
+
+
+def gram(space: Discretisation, vectors: Array, loads: Array) -> Array:
+    """The products of each vector with each load."""
+    return space.comm.allreduce(vectors @ loads.T)
+
+
+def with_rtol(problem: InverseProblem, rtol: float) -> InverseProblem:
+    """The same problem, solved to another accuracy."""
+    other = copy.copy(problem)
+    other.options = replace(problem.options, rtol=rtol)
+    return other
+
+
+class Scale:
+    """Keeps what it sets up for a power, which is expected to act on `solves` columns in all."""
+
+    def __init__(self, problem: InverseProblem, rtol: float, solves: float) -> None:
+        self.space, self._covariance = problem.space, problem.prior.covariance
+        self._options, self._solves = SolverOptions(rtol, problem.options.method), solves
+        self._weights: dict[float, Action] = {}
+
+    def action(self, operator: Operator) -> Action:
+        operator.check("this study")
+        return operator.action(self._options, self._solves)
+
+    def weight(self, index: float) -> Action:
+        """C0^(−index/2), which maps X^index on to L² and keeps the norm."""
+        index = round(index, 12)
+        if index not in self._weights:
+            self._weights[index] = self.action(self._covariance ** (-index / 2))
+        return self._weights[index]
+
+    def norms(self, vectors: Array, index: float) -> Array:
+        weighted = self.weight(index)(vectors)
+        return np.sqrt(inner(self.space, weighted, weighted))
