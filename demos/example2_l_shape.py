@@ -31,6 +31,8 @@ y = problem.simulate(truth, n=1e9, seed=0)
 posterior = problem.condition(y, n=1e9, tau=5.0)
 
 fields = {"mean": posterior.mean, "truth": truth, "state": posterior.state, "data": y}
+fields["error"] = space.interpolate(posterior.mean - truth)
+fields["std"] = posterior.std(rtol=0.05).value
 with writing_results("example2-results", fields, {"lambda": posterior.lam}) as folder:
     plot_fields(folder / "posterior.png", fields)
 if mesh.comm.rank == 0:

@@ -1,5 +1,6 @@
 """The command line: its answers, its refusals, and how its jobs end."""
 
+import csv
 import json
 import signal
 import time
@@ -7,8 +8,10 @@ import time
 import numpy as np
 import pytest
 from mpi4py import MPI
+from scipy.stats import norm
 
 from bayes_fem.cli import main
+from bayes_fem.commands import quantities
 from bayes_fem.io.results import load_results
 
 WORLD = MPI.COMM_WORLD
@@ -18,7 +21,7 @@ SMALL = {
     "forward": 'q = "1 + x"',
     "noise": "n = 1e6",
     "data": 'truth = "sin(pi*x)*y"',
-    "output": "points = [[0.5, 0.5], [0.3, 0.8]]\nplots = false",
+    "output": "points = [[0.5, 0.5], [0.3, 0.8]]\ncompute = []\nplots = false",
 }
 WELLS = 'sensors = "wells.csv"'
 
@@ -61,7 +64,9 @@ def test_init_writes_a_file_that_runs_and_never_overwrites(folder, capsys):
     assert {"fields.pvtu", "points.csv", "posterior.png"} <= set(summary["files"])
     table = np.genfromtxt(folder / "out" / "points.csv", delimiter=",", names=True)
     assert table["mean"].tolist() == summary["points"]["mean"]
-    assert list(load_results("out").fields) == ["mean", "state", "truth", "data"]
+    assert table["std"].tolist() == summary["points"]["std"]
+    fields = ["mean", "state", "truth", "error", "data", "std", "lower", "upper"]
+    assert list(load_results("out").fields) == fields
 
     write(folder / "p.toml", "# mine")
     assert main(["init", "p.toml"]) == 2
@@ -86,7 +91,7 @@ def test_keys_mean_the_model_on_one_eigenfunction(folder, forward, noise):
         prior="alpha = 1.5\ntau = 0.5",
         noise=f"n = 1e3\n{noise}",
         data='expression = "sin(pi*x)"',
-        output="points = [0.5]\nplots = false",
+        output="points = [0.5]\ncompute = []\nplots = false",
     )
     mu, keys = np.pi**2, summary["problem"]
     A = 1
@@ -110,10 +115,108 @@ def test_wolfcamp_wells_give_the_reference_values(folder, shared_data):
         prior=f"tau = {reference['tau']}",
         noise=f"sd = {reference['noise_sd']}",
         data=f'sensors = "{wells}"\ncolumns = {{value = "anomaly"}}',
-        output=f"points = {reference['points']}",
+        output=f"points = {reference['points']}\ncompute = ['point_std', 'evidence']",
     )
-    for name in ("mean", "state_mean"):
-        assert summary["points"][name] == pytest.approx(reference["values"][name], rel=1e-3)
+    for name, rtol in {"mean": 1e-3, "state_mean": 1e-3, "std": 1e-2}.items():
+        assert summary["points"][name] == pytest.approx(reference["values"][name], rel=rtol)
+    assert summary["log_evidence"] == pytest.approx(reference["values"]["log_evidence"], abs=0.01)
+
+
+def test_the_uncertainty_is_that_of_the_sine_series(folder):
+    summary = solved(
+        folder,
+        mesh="cells = [40]\ndegree = 3",
+        forward="q = 3",
+        data='truth = "sin(pi*x)"',
+        output="""points = [0.3]
+            compute = ["std", "state_std", "trace", "spc", "evidence"]
+            level = 0.8
+            threshold = 0.8
+            samples = 2
+            functionals.left = {weight = "x < 0.5"}
+            functionals."=1+1" = {of = "state"}""",
+    )
+    k = np.pi * np.arange(1, 2000)
+    A = k**2 + 3
+    variances = 1 / (1e6 / A**2 + k**4)
+
+    def std_of(coefficients):
+        return pytest.approx(np.sqrt(2 * variances @ coefficients**2), rel=1e-3)
+
+    points, left, spc = summary["points"], summary["functionals"]["left"], summary["spc"]
+    assert points["std"] == [std_of(np.sin(0.3 * k))]
+    assert points["state_std"] == [std_of(np.sin(0.3 * k) / A)]
+    assert left["std"] == std_of((1 - np.cos(k / 2)) / k)
+    assert summary["functionals"]["=1+1"]["std"] == std_of((1 - np.cos(k)) / k / A)
+    assert (left["lower"], left["upper"]) == pytest.approx(
+        norm(left["mean"], left["std"]).interval(0.8)
+    )
+    assert points["exceedance"] == pytest.approx(norm(points["mean"], points["std"]).sf(0.8))
+    assert summary["trace"] == pytest.approx(variances.sum(), rel=1e-3)
+    assert (summary["trace_error"], summary["accuracy"]["trace"]) == (0, "exact")
+    assert spc["bias_squared"] == pytest.approx((variances[0] * np.pi**4) ** 2 / 2, rel=1e-3)
+    assert spc["noise_variance"] == pytest.approx(1e6 * variances**2 @ A**-2, rel=0.02)
+    assert spc["spread"] == pytest.approx(variances.sum(), rel=0.02)
+    assert "log_normaliser_error" in summary
+    assert "log_evidence" not in summary
+
+    fields = {name: field.x.array for name, field in load_results("out").fields.items()}
+    assert fields["upper"] == pytest.approx(fields["mean"] + norm.ppf(0.9) * fields["std"])
+    assert {"exceedance", "state_std", "state_lower"} <= set(fields)
+    with (folder / "out" / "functionals.csv").open() as table:
+        assert [row["name"] for row in csv.DictReader(table)] == ["left", "'=1+1"]
+
+
+def test_an_estimated_field_comes_with_its_error(folder):
+    output = "rtol = {std = 0.2}\nplots = false"
+    summary = solved(folder, forward='power = 0.75\nq = "9*x"', output=output)
+    fields = load_results("out").fields
+    assert summary["accuracy"]["std"] == "estimated"
+    assert 0 < summary["std_relative_error"] <= 0.2
+    assert fields["std_error"].x.array.max() > 0
+    assert (fields["std_error"].x.array <= 0.2 * fields["std"].x.array).all()
+
+
+def test_many_points_are_read_from_an_exact_field_unless_asked_for(folder):
+    nodes = [[i / 12, j / 12] for i in range(1, 12) for j in range(1, 12)]
+    read, exact = (
+        solved(folder, output=f'points = {nodes}\ncompute = "{what}"\nplots = false')
+        for what in ("std", "point_std")
+    )
+    for name in ("std", "state_std"):
+        assert read["accuracy"][f"points.{name}"] == "interpolated"
+        assert exact["accuracy"][f"points.{name}"] == "exact"
+        assert read["points"][name] == pytest.approx(exact["points"][name], rel=1e-4)
+
+
+def test_samples_are_the_same_when_drawn_in_parts(folder, monkeypatch):
+    def samples():
+        solved(folder, output="compute = []\nsamples = 7\nplots = false")
+        return np.array([sample.x.array for sample in load_results("out").samples])
+
+    whole = samples()
+    monkeypatch.setattr(quantities, "_SAMPLE_BYTES_PER_RANK", 3 * 8 * 13**2)
+    assert samples() == pytest.approx(whole, abs=1e-5)
+    assert np.linalg.matrix_rank(whole) == 7
+
+
+@pytest.mark.parallel
+def test_functionals_by_tag_add_up_on_a_mesh_from_an_outline(folder):
+    write(folder / "site.csv", "X;Y\n0;0\n1,0;0\n0,5;1,5\n0;0\n")
+    summary = solved(
+        folder,
+        mesh='outline = "site.csv"\nsize = 0.25\npadding = 0.5',
+        output="""compute = []
+            plots = false
+            [output.functionals]
+            inside = {tag = "domain"}
+            around = {tag = 2, weight = 2}
+            both = {tag = ["padding", 1]}
+            all = {}""",
+    )
+    inside, around, both, whole = (each["mean"] for each in summary["functionals"].values())
+    assert min(abs(inside), abs(around)) > 0.01
+    assert [inside + around / 2, both] == pytest.approx([whole, whole])
 
 
 def test_a_column_of_errors_a_gap_and_a_file_of_points(folder, capsys):
@@ -131,8 +234,9 @@ def test_a_column_of_errors_a_gap_and_a_file_of_points(folder, capsys):
 def test_a_field_from_a_file_equals_its_formula(folder):
     grid = np.linspace(0, 1, 13)
     rows = "".join(f"{x},{y},{x * (1 - x) * y}\n" for x in grid for y in grid)
-    write(folder / "y.csv", "x,y,value\n" + rows)
+    write(folder / "y.csv", "x,y,value\n2,2,NA\n" + rows)
     from_file = solved(folder, data='field = "y.csv"')
+    assert "y.csv: skipped 1 row(s) with a missing value: line 2" in from_file["warnings"]
     from_formula = solved(folder, data='expression = "x*(1 - x)*y"')
     assert from_file["points"]["mean"] == pytest.approx(from_formula["points"]["mean"], rel=1e-5)
 
@@ -177,6 +281,32 @@ def test_bad_input_gets_one_line_and_no_results(folder, capfd, changes, words):
     assert sorted(path.name for path in folder.iterdir()) == ["p.toml", "wells.csv"]
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"output": 'compute = ["sd"]'}, "output.compute, entry 1: should be 'std', "),
+        ({"output": 'compute = ["loo"]'}, "not available"),
+        ({"output": 'compute = ["spc"]', "data": "expression = 1"}, "needs data.truth"),
+        ({"output": "compute = []\nthreshold = 1"}, "threshold needs"),
+        ({"output": "level = 95"}, "output.level: should be less than"),
+        ({"output": "samples = 10001"}, "output.samples"),
+        ({"output": "samples = 10000", "mesh": "cells = [100000]"}, "this mesh allows 9,999"),
+        ({"output": "functionals.a = {wieght = 1}"}, "did you mean weight?"),
+        ({"output": "functionals.a = {tag = 1}"}, "functionals.a: the mesh has no groups"),
+        ({"output": 'functionals.a = {weight = "log(x - 0.5)"}'}, "a: the weight is nan at"),
+        ({"output": 'functionals."a\\nb" = {}'}, "printable"),
+        ({"mesh": 'outline = "site.csv"'}, "outline needs size"),
+        ({"mesh": 'outline = "site.csv"\nsize = 1'}, "site.csv, line 4: a vertex is missing"),
+    ],
+)
+def test_bad_requests_are_refused_by_key(folder, capsys, changes, words):
+    write(folder / "site.csv", "x,y\n0,0\n1,0\nNA,NA\n1,1\n")
+    write_problem(folder, **changes)
+    assert main(SOLVE) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
 @pytest.mark.parallel
 def test_an_unconverged_solve_is_a_failed_computation(folder, capfd):
     write_problem(folder, solver='method = "iterative"\npetsc = {ksp_max_it = 1}')
@@ -204,7 +334,7 @@ def solve_with_fault(start_python, ranks, fault):
 import os, signal, sys
 from bayes_fem import cli
 from bayes_fem.commands import solve
-def plot(*arguments):
+def plot(*arguments, **options):
     if cli.MPI.COMM_WORLD.rank == {ranks - 1}:
         {fault}
     cli.MPI.COMM_WORLD.barrier()

@@ -101,6 +101,7 @@ def test_uneven_grid_is_interpolated(table, dim):
     assert_is(read_field(table(points, multilinear), space([2] * dim, 2)), multilinear)
 
 
+@pytest.mark.filterwarnings("ignore:.*skipped 25 row")
 def test_grid_may_lack_points_outside_the_mesh(table):
     mesh = read_mesh(Path(__file__).parents[1] / "meshes/l_shape.msh").mesh
     path = table(

@@ -279,3 +279,11 @@ def test_gmsh_and_ctrl_c_are_left_as_they_were(read):
         assert (gmsh.model.getCurrent(), gmsh.model.getEntities()) == ("mine", [(2, 1)])
     finally:
         gmsh.finalize()
+
+
+def test_a_cell_in_two_groups_is_found_in_both(read):
+    tagged = read(msh(SQUARE, [(TRIANGLE, 7, 1, 2, 3), (TRIANGLE, 7, 1, 3, 4), HALVES[0]]))
+    counts = [WORLD.allreduce(len(tagged.cells_in(*tags))) for tags in ([1], [7], [1, 7])]
+    assert counts == [1, 2, 2]
+    with pytest.raises(InputError, match="no group of cells is 'rim'; the mesh has 1, 7"):
+        tagged.cells_in("rim")

@@ -54,7 +54,7 @@ def test_the_record_of_a_problem_is_that_problem(tmp_path):
         ({"prior": "zzz = 1"}, "prior.zzz: unknown key; the keys here are alpha, tau"),
         ({"data": 'sensors = "a"\ncolumns = {vlue = "h"}'}, "data.columns.vlue: unknown key; did"),
         ({"mesh": None}, "mesh: this table is missing"),
-        ({"mesh": 'cells = [4]\nfile = "a.msh"'}, "mesh: give either cells or file"),
+        ({"mesh": 'cells = [4]\nfile = "a.msh"'}, "mesh: give one of cells, file and outline"),
         ({"mesh": 'file = "a.msh"\nextent = [0, 1]'}, "mesh: extent goes with cells"),
         ({"mesh": "cells = [4, 2.5]"}, "mesh.cells, entry 2: should be a valid integer, not 2.5"),
         ({"mesh": "cells = [4]\ndegree = 4"}, "mesh.degree: should be less than or equal to 3"),
@@ -74,8 +74,6 @@ def test_the_record_of_a_problem_is_that_problem(tmp_path):
         ({"output": 'points = [[0.1], ["a"]]'}, "output.points, entry 2: should be a valid number"),
         ({"prior": 'tau = "fit"'}, 'prior.tau: "fit" is not available'),
         ({"prior": "smoothness = 1"}, "prior.smoothness: a Matérn prior is not available"),
-        ({"output": 'compute = ["std"]'}, "output: this version computes only the mean"),
-        ({"output": "samples = 4"}, "output: this version draws no samples"),
         ({"prior": "tau = = 1"}, "not a TOML file in UTF-8: Invalid value (at line 8"),
     ],
 )

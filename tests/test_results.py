@@ -50,6 +50,13 @@ def all_values(field):
     return np.sort(np.concatenate(V.mesh.comm.allgather(owned)))
 
 
+def read_as_paraview(path):
+    reader = vtkXMLPUnstructuredGridReader()
+    reader.SetFileName(str(path))
+    reader.Update()
+    return reader.GetOutput()
+
+
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
@@ -72,6 +79,26 @@ def test_fields_load_exactly_on_any_number_of_ranks(shared_tmp_path, cells, cell
         assert loaded.x.array == pytest.approx(wavy(nodes.T), abs=1e-13)
 
 
+@pytest.mark.parallel
+def test_samples_load_on_any_number_of_ranks_and_open_in_paraview(shared_tmp_path):
+    domain = box_mesh([2, 1], comm=WORLD)
+    V = field_on(domain, 2).function_space
+    samples = [fem.Function(V) for _ in range(3)]
+    for factor, sample in enumerate(samples):
+        sample.interpolate(lambda x, factor=factor: factor * wavy(x))
+    with writing_results(shared_tmp_path, {"mean": samples[0]}, {}, iter(samples)):
+        pass
+    for comm in (WORLD, SELF):
+        loaded = load_results(shared_tmp_path, comm).samples
+        assert len(loaded) == 3
+        for factor, sample in enumerate(loaded):
+            nodes = sample.function_space.tabulate_dof_coordinates()
+            assert sample.x.array == pytest.approx(factor * wavy(nodes.T), abs=1e-13)
+    grid = read_as_paraview(shared_tmp_path / "samples.pvtu")
+    values = vtk_to_numpy(grid.GetPointData().GetArray("sample_2"))
+    assert values == pytest.approx(2 * wavy(vtk_to_numpy(grid.GetPoints().GetData()).T))
+
+
 def test_curved_cells_stay_curved(tmp_path):
     nodes = np.array([[0, 0], [1, 0], [0, 1], [0.7, 0.7], [0, 0.5], [0.5, 0]])
     element = ufl.Mesh(basix.ufl.element("Lagrange", "triangle", 2, shape=(2,)))
@@ -84,10 +111,7 @@ def test_curved_cells_stay_curved(tmp_path):
 @pytest.mark.parametrize(("cells", "cell_type"), BOXES)
 def test_paraview_opens_every_degree_and_cell_type(tmp_path, cells, cell_type, degree):
     save(tmp_path, field_on(box_mesh(cells, cell_type=cell_type, comm=SELF), degree))
-    reader = vtkXMLPUnstructuredGridReader()
-    reader.SetFileName(str(tmp_path / "fields.pvtu"))
-    reader.Update()
-    grid = reader.GetOutput()
+    grid = read_as_paraview(tmp_path / "fields.pvtu")
     values = vtk_to_numpy(grid.GetPointData().GetArray("mean"))
     assert values == pytest.approx(wavy(vtk_to_numpy(grid.GetPoints().GetData()).T))
 

@@ -1,25 +1,28 @@
 """Compute the posterior of a problem file."""
 
 import argparse
+import itertools
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dolfinx import fem
 from mpi4py import MPI
 
-import bayes_fem as bf
-from bayes_fem.commands.form_cache import exclusive_form_cache
+from bayes_fem.commands.case import Case, solve_case
+from bayes_fem.commands.findings import Findings
+from bayes_fem.commands.quantities import find_all
 from bayes_fem.commands.reporting import Reporter, reporting
-from bayes_fem.io import model
+from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.folder import check_destination
-from bayes_fem.io.problem_file import ProblemFile, read_problem_file
-from bayes_fem.io.results import write_table, writing_results
+from bayes_fem.io.problem_file import read_problem_file
+from bayes_fem.io.results import write_columns, writing_results
 from bayes_fem.parallel import on_root
 from bayes_fem.plot import plot_fields
 
 _log = logging.getLogger(__name__)
+
+_SAMPLES_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,71 +37,47 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     file = read_problem_file(arguments.problem, comm)
     on_root(comm, lambda: check_destination(arguments.out))
     with reporting(comm, arguments.verbose) as reporter, exclusive_form_cache(comm):
-        summary = _solve(file, arguments.out, comm, reporter)
+        case = solve_case(file, comm, reporter)
+        findings = find_all(case)
+        _write(case, findings, arguments.out, reporter)
     print(
-        f"Solved for {summary['dofs']:,} unknowns on {comm.size} rank(s) "
-        f"in {summary['seconds']['total']:.1f} s."
+        f"Solved for {case.space.dofs:,} unknowns on {comm.size} rank(s) "
+        f"in {findings.summary['seconds']['total']:.1f} s.",
+        *findings.lines,
+        f"Results are in {arguments.out.resolve()}",
+        sep="\n",
     )
-    if "mean_l2_error" in summary:
-        error, norm = summary["mean_l2_error"], summary["truth_l2_norm"]
-        print(f"L2 distance of the mean from the truth: {error:.3g} (the truth's norm: {norm:.3g})")
-    print(f"Results are in {arguments.out.resolve()}")
 
 
-def _solve(file: ProblemFile, out: Path, comm: MPI.Comm, reporter: Reporter) -> dict[str, Any]:
-    _log.info("building the mesh")
-    space = model.build_space(file, comm)
-    reporter.expect(space.dofs)
-    _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
-    points = model.output_points(file, space)
-    problem = model.build_inverse_problem(file, space)
-    data = model.build_data(file, space, problem)
-
-    with file.blaming():
-        posterior = problem.condition(
-            data.observed, n=file.problem.noise.precision, tau=file.problem.prior.tau
-        )
-    fields = {"mean": posterior.mean, "state": posterior.state}
-    reported = {"mean": posterior.mean, "state_mean": posterior.state}
-    at_points = {name: bf.evaluate(f, points) for name, f in reported.items() if len(points)}
-    summary: dict[str, Any] = {
-        "problem": file.problem.model_dump(exclude_none=True),
-        "problem_file": str(file.path.resolve()),
-        "lambda": posterior.lam,
-        "iterations": posterior.iterations,
-        "seconds": {"mean": posterior.seconds},
-        "mean_l2_norm": space.norm(posterior.mean),
-        "points": {name: at_points[name].tolist() if at_points else [] for name in reported},
-    }
-    if data.truth is not None:
-        fields["truth"] = data.truth
-        error = posterior.mean.copy()
-        error.x.array[:] -= data.truth.x.array
-        summary |= {"truth_l2_norm": space.norm(data.truth), "mean_l2_error": space.norm(error)}
-
-    tables = {"points.csv": (points, at_points)} if at_points else {}
-    sensors = data.observed if isinstance(data.observed, bf.Sensors) else None
-    if sensors is None:
-        fields["data"] = data.observed
-    else:
-        assert sensors.values is not None
-        fitted = bf.evaluate(posterior.state, sensors.points)
-        tables["sensors.csv"] = (sensors.points, {"value": sensors.values, "state_mean": fitted})
-
+def _write(case: Case, findings: Findings, out: Path, reporter: Reporter) -> None:
+    later = iter(findings.samples)
+    shown = list(itertools.islice(later, _SAMPLES_SHOWN))
     _log.info("writing the results")
-    with writing_results(out, fields, summary) as staging:
-        for name, table in tables.items():
-            on_root(comm, partial(write_table, staging / name, *table))
-        if file.problem.output.plots:
-            _plot(staging / "posterior.png", fields, sensors, file.problem.forward is not None)
-        summary["warnings"] = reporter.caveats()
-        summary["seconds"]["total"] = reporter.seconds
-    return summary
+    samples = itertools.chain(shown, later)
+    with writing_results(out, findings.fields, findings.summary, samples) as staging:
+        for name, columns in findings.tables.items():
+            on_root(case.space.comm, partial(write_columns, staging / name, columns))
+        if case.output.plots:
+            _plot(staging / "posterior.png", case, findings.fields, shown)
+        findings.put("warnings", reporter.caveats())
+        findings.put("seconds.total", reporter.seconds)
 
 
 def _plot(
-    path: Path, fields: dict[str, fem.Function], sensors: bf.Sensors | None, has_forward: bool
+    path: Path, case: Case, fields: dict[str, fem.Function], samples: list[fem.Function]
 ) -> None:
-    # Without a forward operator the state is the mean over again.
-    distinct = {name: field for name, field in fields.items() if has_forward or name != "state"}
-    plot_fields(path, distinct, *([] if sensors is None else [sensors.points, sensors.values]))
+    # Without a forward operator the state is u over again.
+    hidden = () if case.file.problem.forward else ("state",)
+    shown = {
+        name: field
+        for name, field in fields.items()
+        if not name.startswith(hidden) and not name.endswith("_error")
+    }
+    plot_fields(
+        path,
+        shown,
+        *([] if case.sensors is None else [case.sensors.points, case.sensors.values]),
+        samples=samples,
+        level=case.output.level,
+        threshold=case.output.threshold,
+    )

@@ -4,7 +4,7 @@ Each piece holds what its rank owns, in DOLFINx's global numbering, so that the 
 rank order are the global arrays.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.parallel import failing_together
+
+type Restore = Callable[[NDArray, str], fem.Function]
+"""Makes a named Function of values in the saved numbering."""
 
 
 def describe_space(V: fem.FunctionSpace) -> dict[str, Any]:
@@ -45,10 +48,40 @@ def write_piece(path: Path, V: fem.FunctionSpace, fields: Mapping[str, fem.Funct
     )
 
 
+def append_sample(path: Path, sample: fem.Function) -> None:
+    owned = sample.x.array[: sample.function_space.dofmap.index_map.size_local]
+    with path.open("ab") as file:
+        file.write(owned.astype("<f8").tobytes())
+
+
+class SavedSamples(Sequence[fem.Function]):
+    """Samples that stay on the disk, and become Functions one at a time. Indexing is collective."""
+
+    def __init__(self, restore: Restore, pieces: Sequence[NDArray], count: int) -> None:
+        self._restore, self._pieces, self._numbers = restore, pieces, range(count)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[number] for number in self._numbers[index]]
+        number = self._numbers[index]
+        values = np.concatenate([piece[number] for piece in self._pieces])
+        return self._restore(values, f"sample_{number}")
+
+
+def map_samples(path: Path, piece: Path, count: int) -> NDArray:
+    """What `append_sample` wrote beside `piece`, a sample to a row."""
+    with np.load(piece) as arrays:
+        shape = count, len(arrays["values"])
+    return np.memmap(path, "<f8", "r", shape=shape) if all(shape) else np.empty(shape)
+
+
 def read_pieces(
     paths: Sequence[Path], space: Mapping[str, Any], names: Sequence[str], comm: MPI.Comm
-) -> tuple[mesh.Mesh, dict[str, fem.Function]]:
-    """Partition the mesh anew over `comm`, and restore the fields on it. Collective."""
+) -> tuple[mesh.Mesh, dict[str, fem.Function], Restore]:
+    """The mesh partitioned anew over `comm`, its fields, and a way to restore more. Collective."""
     with failing_together(comm):
         nodes, cell_nodes, cell_dofs, values = (
             _joined(paths, key) for key in ("nodes", "cell_nodes", "cell_dofs", "values")
@@ -67,10 +100,14 @@ def read_pieces(
     V = fem.functionspace(restored, _lagrange(space["cell"], space["degree"], space["variant"]))
     # A cell keeps the order of its nodes, and with it the order of its degrees of freedom.
     stored_dofs = cell_dofs[restored.topology.original_cell_index]
-    fields = {name: fem.Function(V, name=name) for name in names}
-    for field, column in zip(fields.values(), values.T, strict=True):
+
+    def restore(column: NDArray, name: str) -> fem.Function:
+        field = fem.Function(V, name=name)
         field.x.array[V.dofmap.list] = column[stored_dofs]
-    return restored, fields
+        return field
+
+    fields = {name: restore(column, name) for name, column in zip(names, values.T, strict=True)}
+    return restored, fields, restore
 
 
 def _global_indices(index_map: IndexMap, local: NDArray) -> NDArray:

@@ -94,6 +94,7 @@ def _load(
 
     roles = {**columns, "value": name} if name else columns
     table = select_points(load_table(path), dim, roles, values=True)
+    table.warn_of_skipped_rows()
     assert table.values is not None
     samples = Samples(table.points, table.values, lambda i: f"{path}, line {table.rows[i]}")
     return samples, samples.on_grid if samples.is_grid else None

@@ -1,7 +1,7 @@
 """Reading `.msh` files through gmsh itself."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,18 +23,21 @@ def load_gmsh(path: Path) -> MeshFile:
     # gmsh raises nothing more specific than Exception.
     with reading(path, "a gmsh mesh", Exception):
         _check_frame(path)
-        with _scratch_model() as gmsh:
+        with scratch_model({}) as gmsh:
             _merge(gmsh, path)
-            model = gmsh.model
-            numbers, coordinates, _ = model.mesh.getNodes()
-            order = np.argsort(numbers)
-            names = {
-                name: (int(dim), int(tag))
-                for dim, tag in model.getPhysicalGroups()
-                if (name := model.getPhysicalName(dim, tag))
-            }
-            blocks = list(_blocks(model, numbers[order]))
-    points = coordinates.reshape(-1, 3)[order]
+            return contents_of(gmsh.model, path)
+
+
+def contents_of(model: Any, path: Path) -> MeshFile:
+    """The mesh of a gmsh model, which messages will call `path`."""
+    numbers, coordinates, _ = model.mesh.getNodes()
+    order = np.argsort(numbers)
+    names = {
+        name: (int(dim), int(tag))
+        for dim, tag in model.getPhysicalGroups()
+        if (name := model.getPhysicalName(dim, tag))
+    }
+    points, blocks = coordinates.reshape(-1, 3)[order], list(_blocks(model, numbers[order]))
     return MeshFile(path, points, blocks, dolfinx.io.utils.cell_perm_gmsh, names)
 
 
@@ -53,7 +56,7 @@ def _check_frame(path: Path) -> None:
 
 
 @contextmanager
-def _scratch_model() -> Iterator[Any]:
+def scratch_model(options: Mapping[str, float]) -> Iterator[Any]:
     """A silent, empty model. A caller's own use of gmsh, and Ctrl-C, are left as they were."""
     import gmsh
 
@@ -63,7 +66,7 @@ def _scratch_model() -> Iterator[Any]:
         else:
             gmsh.initialize(readConfigFiles=False, interruptible=False)
             undo.callback(gmsh.finalize)
-        for option, value in (("General.Terminal", 0), ("General.AbortOnError", 2)):
+        for option, value in {"General.Terminal": 0, "General.AbortOnError": 2, **options}.items():
             undo.callback(gmsh.option.setNumber, option, gmsh.option.getNumber(option))
             gmsh.option.setNumber(option, value)
         gmsh.model.add("bayes_fem")
@@ -83,14 +86,14 @@ def _merge(gmsh: Any, path: Path) -> None:
 
 
 def _blocks(model: Any, node_numbers: NDArray[np.uint64]) -> Iterator[Block]:
-    """One block for each type of element, in the order of the file."""
+    """For each type of element a block in the file's order, then any for further groups."""
     parts = defaultdict(list)
     for dim, entity in model.getEntities():
-        groups = np.abs(model.getPhysicalGroupsForEntity(dim, entity))
-        tag = min(groups, default=0)
+        groups = np.unique(np.abs(model.getPhysicalGroupsForEntity(dim, entity))).tolist()
         for kind, numbers, nodes in zip(*model.mesh.getElements(dim, entity), strict=True):
-            parts[kind].append((numbers, nodes, np.full(len(numbers), tag, dtype=np.int32)))
-    for kind, pieces in parts.items():
+            for position, tag in enumerate(groups or [0]):
+                parts[kind, position].append((numbers, nodes, np.full(len(numbers), tag, np.int32)))
+    for (kind, _), pieces in parts.items():
         shape = model.mesh.getElementProperties(kind)[0].split()[0].lower()
         numbers, nodes, tags = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
         indices = _node_indices(node_numbers, nodes).reshape(len(numbers), -1)

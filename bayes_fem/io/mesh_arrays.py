@@ -78,6 +78,7 @@ class MeshArrays:
         kept_nodes: The index in the file of each point.
         cell_tags: Indices of cells, and their tags.
         facet_tags: Facets as rows of vertices, and their tags.
+        further_cell_tags: As `cell_tags`, for the other tags of cells in several groups.
     """
 
     shape: str
@@ -87,6 +88,7 @@ class MeshArrays:
     kept_nodes: Indices
     cell_tags: Tags | None
     facet_tags: Tags | None
+    further_cell_tags: Tags | None = None
 
 
 def check_mesh(file: MeshFile) -> MeshArrays:
@@ -113,7 +115,7 @@ def check_mesh(file: MeshFile) -> MeshArrays:
         ) from None
     # The sum of its vertices' random keys identifies an entity, whatever their order.
     keys = np.random.default_rng(0).integers(2**64, size=len(file.points), dtype=np.uint64)
-    cells, cell_tags = _without_repeats(cells, _joined_tags(cell_blocks), keys)
+    cells, cell_tags, further_tags = _without_repeats(cells, _joined_tags(cell_blocks), keys)
 
     used = np.zeros(len(file.points), dtype=bool)
     used[cells] = True
@@ -135,8 +137,9 @@ def check_mesh(file: MeshFile) -> MeshArrays:
     facet_tags = _tagged_facets(facet_blocks, len(facets[0]), keys, sorted_keys)
     if facet_tags is not None:
         facet_tags = renumbered[facet_tags[0]], facet_tags[1]
+    kept_nodes = np.flatnonzero(used)
     return MeshArrays(
-        shape, degree, points, compact_cells, np.flatnonzero(used), cell_tags, facet_tags
+        shape, degree, points, compact_cells, kept_nodes, cell_tags, facet_tags, further_tags
     )
 
 
@@ -171,8 +174,8 @@ def _joined_tags(blocks: list[Block]) -> np.ma.MaskedArray:
 
 def _without_repeats(
     cells: Indices, tags: np.ma.MaskedArray, keys: NDArray[np.uint64]
-) -> tuple[Indices, Tags | None]:
-    """Keep the first copy of each cell, and its first tag.
+) -> tuple[Indices, Tags | None, Tags]:
+    """The first copy of each cell, its first tag, and its further tags.
 
     gmsh 2.2 lists a cell once for each of its groups, and XDMF lists it again to tag it.
     """
@@ -182,8 +185,10 @@ def _without_repeats(
         _, first, copy_of = np.unique(cell_keys, return_index=True, return_inverse=True)
         kept = np.sort(first)
         cells, position = cells[kept], np.searchsorted(kept, first[copy_of])
-    tagged, first = np.unique(position[~np.ma.getmaskarray(tags)], return_index=True)
-    return cells, (tagged, tags.compressed()[first].astype(np.int32)) if len(tagged) else None
+    position, values = position[~np.ma.getmaskarray(tags)], tags.compressed().astype(np.int32)
+    tagged, first = np.unique(position, return_index=True)
+    further = np.delete(position, first), np.delete(values, first)
+    return cells, (tagged, values[first]) if len(tagged) else None, further
 
 
 def _flat_points(path: Path, points: NDArray[np.float64], dim: int) -> NDArray[np.float64]:

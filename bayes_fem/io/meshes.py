@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import basix.ufl
@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.io.files import reading
 from bayes_fem.io.gmsh_files import load_gmsh
-from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays, Tags, check_mesh
+from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays, MeshFile, Tags, check_mesh
 from bayes_fem.io.xdmf_files import load_xdmf
 from bayes_fem.parallel import failing_together
 
@@ -27,16 +27,38 @@ _BOX_CELLS = {
     "tensor": (CellType.interval, CellType.quadrilateral, CellType.hexahedron),
 }
 _FEW_CELLS_PER_RANK = 100
+_GROUPS_LISTED = 20
 
 
 @dataclass(frozen=True)
 class TaggedMesh:
-    """A mesh, the tags of its cells and facets, and the (dimension, tag) of each named group."""
+    """A mesh, the tags of its cells and facets, and the (dimension, tag) of each named group.
+
+    A cell in several groups has one tag; `overlaps` holds the local cells that each other tag lost.
+    """
 
     mesh: Mesh
     cell_tags: MeshTags | None
     facet_tags: MeshTags | None
     names: dict[str, tuple[int, int]]
+    overlaps: dict[int, NDArray[np.intp]] = field(default_factory=dict)
+
+    def cells_in(self, *groups: int | str) -> NDArray[np.int32]:
+        """This rank's cells in any of the groups, given by tag or name. Collective."""
+        tags = self.cell_tags
+        if tags is None:
+            raise InputError("the mesh has no groups of cells")
+        by_rank = self.mesh.comm.allgather(np.unique(tags.values).tolist())
+        known = sorted(set(self.overlaps).union(*by_rank))
+        named = {name: tag for name, (dim, tag) in self.names.items() if dim == tags.dim}
+        parts = []
+        for group in groups:
+            tag = named.get(group) if isinstance(group, str) else group
+            if tag not in known or tag is None:
+                listed = ", ".join(map(repr, [*named, *known][:_GROUPS_LISTED]))
+                raise InputError(f"no group of cells is {group!r}; the mesh has {listed}")
+            parts += [tags.indices[tags.values == tag], self.overlaps.get(tag, [])]
+        return np.unique(np.concatenate(parts)).astype(np.int32)
 
 
 def box_mesh(
@@ -93,20 +115,32 @@ def read_mesh(path: str | Path, comm: MPI.Comm = MPI.COMM_WORLD) -> TaggedMesh:
     `topology.original_cell_index` is a cell's position in the file, on any number of ranks.
     """
     path = Path(path)
+
+    def load() -> MeshFile:
+        with reading(path, "a mesh"):
+            if path.suffix.lower() not in _READERS:
+                raise InputError(f"{path}: not a mesh format that is read; use .msh or .xdmf")
+        return _READERS[path.suffix.lower()](path)
+
+    return mesh_from_root(load, comm)
+
+
+def mesh_from_root(make: Callable[[], MeshFile], comm: MPI.Comm) -> TaggedMesh:
+    """Check and distribute what `make` gives on rank 0. Collective."""
     arrays, names = None, None
     with failing_together(comm):
         if comm.rank == 0:
-            with reading(path, "a mesh"):
-                if path.suffix.lower() not in _READERS:
-                    raise InputError(f"{path}: not a mesh format that is read; use .msh or .xdmf")
-            file = _READERS[path.suffix.lower()](path)
+            file = make()
             arrays, names = check_mesh(file), file.names
     mesh = distribute(arrays, comm)
+    cells, tags = comm.bcast(arrays and arrays.further_cell_tags)
+    original = mesh.topology.original_cell_index
     return TaggedMesh(
         mesh,
         _cell_tags(mesh, comm.bcast(arrays and arrays.cell_tags)),
         _facet_tags(mesh, comm.bcast(arrays and arrays.facet_tags)),
         comm.bcast(names),
+        {int(t): np.flatnonzero(np.isin(original, cells[tags == t])) for t in np.unique(tags)},
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from dolfinx import fem
+from dolfinx.mesh import Mesh
 from mpi4py import MPI
 from numpy.typing import NDArray
 
@@ -12,11 +13,10 @@ import bayes_fem as bf
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.fields import read_field
-from bayes_fem.io.meshes import box_mesh, read_mesh
+from bayes_fem.io.meshes import TaggedMesh, box_mesh, read_mesh
+from bayes_fem.io.meshing import mesh_outline
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.tables import PointTable, read_points
-
-_SKIPPED_LINES_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,28 @@ class Data:
     truth: fem.Function | None = None
 
 
-def build_space(file: ProblemFile, comm: MPI.Comm) -> bf.Space:
+def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
     table = file.problem.mesh
+    if table.outline and table.size:
+        names = [table.outline, *(table.holes or [])]
+        with file.blaming("mesh"):
+            outline, *holes = (_polygon(file, name, comm) for name in names)
+        with file.blaming(f"mesh: {', '.join(names)}"):
+            return mesh_outline(outline, table.size, comm, holes, table.padding or 0)
     with file.blaming("mesh"):
         if table.file:
-            mesh = read_mesh(file.locate(table.file), comm).mesh
-        else:
-            mesh = box_mesh(table.cells or [], table.extent, table.cell_type or "simplex", comm)
-        return bf.Space(mesh, degree=table.degree, mass=table.mass)
+            return read_mesh(file.locate(table.file), comm)
+        mesh = box_mesh(table.cells or [], table.extent, table.cell_type or "simplex", comm)
+        return TaggedMesh(mesh, None, None, {})
+
+
+def space_on(file: ProblemFile, mesh: Mesh) -> bf.Space:
+    with file.blaming("mesh"):
+        return bf.Space(mesh, degree=file.problem.mesh.degree, mass=file.problem.mesh.mass)
+
+
+def build_space(file: ProblemFile, comm: MPI.Comm) -> bf.Space:
+    return space_on(file, build_mesh(file, comm).mesh)
 
 
 def build_inverse_problem(file: ProblemFile, space: bf.Space) -> bf.InverseProblem:
@@ -100,11 +114,26 @@ def output_points(file: ProblemFile, space: bf.Space) -> NDArray[np.float64]:
         return points
 
 
-def _coefficient(formula: float | str, space: bf.Space) -> float | Expression:
-    expression, dim = Expression(formula), space.mesh.geometry.dim
+def expression_in(formula: float | str, dim: int) -> Expression:
+    expression = Expression(formula)
     if absent := expression.names - set("xyz"[:dim]):
         raise InputError(f"there is no {min(absent)} on a {dim}D mesh")
+    return expression
+
+
+def _coefficient(formula: float | str, space: bf.Space) -> float | Expression:
+    expression = expression_in(formula, space.mesh.geometry.dim)
     return expression if expression.constant is None else expression.constant
+
+
+def _polygon(file: ProblemFile, name: str, comm: MPI.Comm) -> NDArray[np.float64]:
+    table = read_points(file.locate(name), comm, 2, values=False)
+    # R separates polygons by such rows, and skipping one would join them.
+    if table.skipped:
+        raise InputError(
+            f"{name}, line {table.skipped[0]}: a vertex is missing; give each polygon its own file"
+        )
+    return table.points
 
 
 def _columns(file: ProblemFile) -> dict[str, str]:
@@ -134,12 +163,5 @@ def _point_table(
 ) -> PointTable:
     dim = space.mesh.geometry.dim
     table = read_points(file.locate(name), space.comm, dim, columns, values=values)
-    if table.skipped:
-        lines = ", ".join(map(str, table.skipped[:_SKIPPED_LINES_SHOWN]))
-        more = ", ..." if len(table.skipped) > _SKIPPED_LINES_SHOWN else ""
-        warnings.warn(
-            f"{name}: skipped {len(table.skipped)} row(s) with a missing value: line {lines}{more}",
-            ModelWarning,
-            stacklevel=2,
-        )
+    table.warn_of_skipped_rows()
     return table

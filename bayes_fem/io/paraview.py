@@ -5,9 +5,10 @@ field and mesh of one degree, and its VTX files need a ParaView built with ADIOS
 """
 
 import base64
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from xml.etree.ElementTree import Element, ElementTree, SubElement
+from xml.etree.ElementTree import Element, ElementTree, SubElement, tostring
 
 import numpy as np
 from dolfinx import fem, plot
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 _NUMBER_TYPES = {"Float64": "<f8", "Int32": "<i4", "UInt8": "u1"}
 _LAGRANGE_HEXAHEDRON = 72
+_CLOSING_TAGS = b"</PointData></Piece></UnstructuredGrid></VTKFile>"
 
 
 def write_piece(path: Path, V: fem.FunctionSpace, fields: Mapping[str, fem.Function]) -> None:
@@ -41,6 +43,14 @@ def write_piece(path: Path, V: fem.FunctionSpace, fields: Mapping[str, fem.Funct
     document.write(path, encoding="utf-8", xml_declaration=True)
 
 
+def append_field(path: Path, name: str, field: fem.Function) -> None:
+    """Add to a piece without reading it, so that it can hold more fields than memory does."""
+    array = _add_array(Element("PointData"), "Float64", field.x.array, Name=name)
+    with path.open("r+b") as file:
+        file.seek(-len(_CLOSING_TAGS), os.SEEK_END)
+        file.write(tostring(array) + _CLOSING_TAGS)
+
+
 def write_index(path: Path, pieces: Iterable[str], names: list[str]) -> None:
     """Write the `.pvtu` file that joins `pieces`, which are paths relative to it."""
     document, grid = _document("PUnstructuredGrid", "1.0")
@@ -60,7 +70,8 @@ def _document(kind: str, version: str) -> tuple[ElementTree, Element]:
     return ElementTree(root), SubElement(root, kind)
 
 
-def _add_array(parent: Element, number_type: str, values: NDArray, **attributes: str) -> None:
+def _add_array(parent: Element, number_type: str, values: NDArray, **attributes: str) -> Element:
     data = values.astype(_NUMBER_TYPES[number_type], copy=False).tobytes()
     array = SubElement(parent, "DataArray", attributes, type=number_type, format="binary")
     array.text = base64.b64encode(len(data).to_bytes(8, "little") + data).decode()
+    return array

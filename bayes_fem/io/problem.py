@@ -37,7 +37,7 @@ def _squarable(value: float) -> float:
 
 
 def _listed(value: Any) -> Any:
-    """In one dimension a plain number will do."""
+    """A single entry needs no brackets."""
     return value if isinstance(value, list) else [value]
 
 
@@ -47,9 +47,34 @@ def _petsc_option(value: Any) -> Any:
     return value
 
 
+def _cell_tag(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f"should be the number or the name of a group of cells, not {value!r}")
+    return value
+
+
+def _not_left_out(value: Any) -> Any:
+    if value == "loo":
+        raise ValueError('"loo" is not available in this version')
+    return value
+
+
+def _printable_names[T](tables: dict[str, T]) -> dict[str, T]:
+    for name in tables:
+        if not name.strip() or not name.isprintable() or len(name) > 100:
+            raise ValueError(f"a name has 1 to 100 printable characters, unlike {name!r:.60}")
+    return tables
+
+
 Formula = Annotated[float | str, BeforeValidator(_formula)]
 Scale = Annotated[float, Field(gt=0), BeforeValidator(_not_fitted)]
 Power = Annotated[float, Field(ge=0)]
+Tolerance = Annotated[float, Field(ge=1e-6, lt=1)]
+CellTag = Annotated[int | str, BeforeValidator(_cell_tag)]
+Computable = Annotated[
+    Literal["std", "state_std", "point_std", "trace", "spc", "evidence"],
+    BeforeValidator(_not_left_out),
+]
 FileName = Annotated[str, Field(min_length=1)]
 Point = Annotated[list[float], BeforeValidator(_listed)]
 PointsOrFile = Annotated[
@@ -72,15 +97,24 @@ class MeshTable(Table):
     extent: list[Point] | None = None
     cell_type: Literal["simplex", "tensor"] | None = None
     file: FileName | None = None
+    outline: FileName | None = None
+    size: Annotated[float, Field(gt=0)] | None = None
+    holes: Annotated[list[FileName], BeforeValidator(_listed)] | None = None
+    padding: Annotated[float, Field(ge=0)] | None = None
     degree: int = Field(default=1, ge=1, le=3)
     mass: Literal["consistent", "lumped"] = "consistent"
 
     @model_validator(mode="after")
-    def _box_or_file(self) -> Self:
-        if len(self.given("cells", "file")) != 1:
-            raise ValueError("give either cells or file")
-        if self.file and (box_keys := self.given("extent", "cell_type")):
-            raise ValueError(f"{box_keys[0]} goes with cells, not with file")
+    def _one_source(self) -> Self:
+        sources = self.given("cells", "file", "outline")
+        if len(sources) != 1:
+            raise ValueError("give one of cells, file and outline")
+        details = {"cells": ("extent", "cell_type"), "outline": ("size", "holes", "padding")}
+        for source, keys in details.items():
+            if source not in sources and (stray := self.given(*keys)):
+                raise ValueError(f"{stray[0]} goes with {source}, not with {sources[0]}")
+        if self.outline and self.size is None:
+            raise ValueError("outline needs size, the length of the cells' edges")
         return self
 
 
@@ -149,19 +183,38 @@ class DataTable(Table):
         return self
 
 
+class FunctionalTable(Table):
+    tag: Annotated[list[CellTag], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    weight: Formula = 1.0
+    of: Literal["u", "state"] = "u"
+
+
+class ToleranceTable(Table):
+    std: Tolerance = 0.03
+    trace: Tolerance = 0.005
+    spc: Tolerance = 0.005
+    evidence: Tolerance = 0.01
+
+
 class OutputTable(Table):
     points: PointsOrFile = []
-    compute: list[str] = []
-    samples: int = Field(default=0, ge=0)
+    compute: Annotated[list[Computable], BeforeValidator(_listed)] = ["std"]
+    samples: int = Field(default=0, ge=0, le=10_000)
+    level: float = Field(default=0.95, gt=0, le=0.999999999)
+    threshold: float | None = None
+    rtol: ToleranceTable = ToleranceTable()
+    functionals: Annotated[dict[str, FunctionalTable], AfterValidator(_printable_names)] = {}
     plots: bool = True
 
     @model_validator(mode="after")
-    def _mean_only(self) -> Self:
-        if self.compute:
-            raise ValueError("this version computes only the mean; set compute = []")
-        if self.samples:
-            raise ValueError("this version draws no samples; set samples = 0")
+    def _threshold_has_std(self) -> Self:
+        if self.threshold is not None and not self.has_point_std:
+            raise ValueError('threshold needs "std" or "point_std" in compute')
         return self
+
+    @property
+    def has_point_std(self) -> bool:
+        return "std" in self.compute or "point_std" in self.compute
 
 
 class SolverTable(Table):
@@ -185,4 +238,10 @@ class Problem(Table):
             raise ValueError("noise: power and r colour a field; sensors have independent errors")
         if not self.data.sensors and self.noise.precision is None:
             raise ValueError("noise.n is missing")
+        return self
+
+    @model_validator(mode="after")
+    def _spc_has_truth(self) -> Self:
+        if "spc" in self.output.compute and self.data.truth is None:
+            raise ValueError('output.compute: "spc" needs data.truth')
         return self

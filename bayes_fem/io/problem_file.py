@@ -86,7 +86,8 @@ def _cause(fault: ErrorDetails) -> str:
 def _unknown_key(*location: str) -> str:
     *parents, key = location
     tables = dict(_tables(Problem, ()))
-    table = tables[tuple(parents)]
+    # The tables of one kind that users name themselves share their parent's place.
+    table = tables.get(tuple(parents)) or tables[tuple(parents[:-1])]
     if key in table.unavailable:
         return f"{table.unavailable[key]} is not available in this version"
     homes = [".".join(place) for place, other in tables.items() if key in other.model_fields]

@@ -1,7 +1,8 @@
 """What a results folder holds, and how to load it again. The format is in docs/results.md."""
 
 import csv
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
@@ -20,22 +21,38 @@ from bayes_fem.io.folder import publishing, read_summary
 from bayes_fem.io.versions import versions
 from bayes_fem.parallel import failing_together, on_root
 
+MAX_SAMPLE_VALUES = 1_000_000_000
+# Where a spreadsheet would see a formula start; some split cells at semicolons.
+_FORMULA_START = re.compile(r"(^|[;\t])(?=\s*[=+\-@])")
+
 
 @dataclass(frozen=True)
 class Results:
     summary: dict[str, Any]
     mesh: Mesh
     fields: dict[str, fem.Function]
+    samples: Sequence[fem.Function]
+
+
+def check_sample_count(count: int, dofs: int) -> None:
+    if count * dofs > MAX_SAMPLE_VALUES:
+        raise InputError(
+            f"{count:,} samples of {dofs:,} unknowns are past the limit of "
+            f"{MAX_SAMPLE_VALUES:,} values; this mesh allows {MAX_SAMPLE_VALUES // dofs:,}"
+        )
 
 
 @contextmanager
 def writing_results(
-    folder: str | PathLike[str], fields: Mapping[str, fem.Function], summary: dict[str, Any]
+    folder: str | PathLike[str],
+    fields: Mapping[str, fem.Function],
+    summary: dict[str, Any],
+    samples: Iterable[fem.Function] = (),
 ) -> Iterator[Path]:
     """Save `fields`, which share one space, and whatever the block adds to the folder it gets.
 
-    `summary` is completed with the size of the run, and the block may add to it. Nothing appears
-    in `folder` unless the block ends normally. Collective.
+    `summary` is completed with the size of the run, and the block may add to it. `samples` are
+    held one at a time. Nothing appears in `folder` unless the block ends normally. Collective.
     """
     V = next(iter(fields.values())).function_space
     if any(field.function_space != V for field in fields.values()):
@@ -59,27 +76,65 @@ def writing_results(
             if comm.rank == 0:
                 pieces = (_piece(rank, "vtu") for rank in range(comm.size))
                 paraview.write_index(staging / "fields.pvtu", pieces, list(fields))
+        summary["samples"] = _write_samples(staging, V, samples)
         yield staging
 
 
-def write_table(path: Path, points: NDArray, columns: Mapping[str, NDArray]) -> None:
-    """A CSV file with a row per point: its coordinates, then `columns`."""
-    table = dict(zip("xyz", points.T, strict=False)) | dict(columns)
+def _write_samples(folder: Path, V: fem.FunctionSpace, samples: Iterable[fem.Function]) -> int:
+    comm = V.mesh.comm
+    names: list[str] = []
+    piece = folder / _piece(comm.rank, "samples.vtu")
+    for sample in samples:
+        if sample.function_space != V:
+            raise InputError("the samples must be in the function space of the fields")
+        name = f"sample_{len(names)}"
+        with failing_together(comm):
+            if names:
+                paraview.append_field(piece, name, sample)
+            else:
+                paraview.write_piece(piece, V, {name: sample})
+            checkpoint.append_sample(folder / _piece(comm.rank, "samples.bin"), sample)
+        names.append(name)
+    if names:
+        pieces = (_piece(rank, "samples.vtu") for rank in range(comm.size))
+        on_root(comm, lambda: paraview.write_index(folder / "samples.pvtu", pieces, names))
+    return len(names)
+
+
+def coordinate_columns(points: NDArray) -> dict[str, NDArray]:
+    return dict(zip("xyz", points.T, strict=False))
+
+
+def write_columns(path: Path, columns: Mapping[str, NDArray]) -> None:
+    """A CSV file. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(table)
-        writer.writerows(zip(*(column.tolist() for column in table.values()), strict=True))
+        writer.writerow(map(_inert, columns))
+        writer.writerows(map(_inert, row) for row in rows)
+
+
+def _inert(cell: object) -> object:
+    return _FORMULA_START.sub(r"\1'", cell) if isinstance(cell, str) else cell
 
 
 def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -> Results:
-    """The summary, the mesh and the fields exactly as saved, on any number of ranks. Collective."""
+    """The summary, mesh, fields and samples as saved, on any number of ranks. Collective."""
     summary = on_root(comm, lambda: read_summary(Path(folder)))
     paths = [Path(folder, _piece(rank, "npz")) for rank in range(summary["ranks"])]
+    count = summary.get("samples", 0)
     try:
-        mesh, fields = checkpoint.read_pieces(paths, summary["space"], summary["fields"], comm)
-    except (OSError, EOFError, BadZipFile) as error:
+        mesh, fields, restore = checkpoint.read_pieces(
+            paths, summary["space"], summary["fields"], comm
+        )
+        with failing_together(comm):
+            pieces = [
+                checkpoint.map_samples(Path(folder, _piece(rank, "samples.bin")), path, count)
+                for rank, path in enumerate(paths if count else [])
+            ]
+    except (OSError, EOFError, ValueError, BadZipFile) as error:
         raise InputError(f"{folder}: the saved fields are missing or damaged: {error}") from error
-    return Results(summary, mesh, fields)
+    return Results(summary, mesh, fields, checkpoint.SavedSamples(restore, pieces, count))
 
 
 def _piece(rank: int, extension: str) -> str:

@@ -1,5 +1,6 @@
 """Tables of points: which columns are coordinates, values and standard deviations."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,14 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from bayes_fem.errors import InputError
+from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.delimited import Table, load_table
 from bayes_fem.parallel import on_root
 
 __all__ = ["PointTable", "Table", "read_points", "read_table", "select_points"]
 
 ROLES = ("x", "y", "z", "value", "sd")
+_SKIPPED_LINES_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,17 @@ class PointTable:
     def rows(self) -> NDArray[np.int64]:
         """The line number in the file of each point."""
         return self.table.rows
+
+    def warn_of_skipped_rows(self) -> None:
+        if self.skipped:
+            lines = ", ".join(map(str, self.skipped[:_SKIPPED_LINES_SHOWN]))
+            more = ", ..." if len(self.skipped) > _SKIPPED_LINES_SHOWN else ""
+            warnings.warn(
+                f"{self.table.path}: skipped {len(self.skipped)} row(s) with a missing value: "
+                f"line {lines}{more}",
+                ModelWarning,
+                stacklevel=2,
+            )
 
 
 def read_table(path: str | Path, comm: MPI.Comm = MPI.COMM_WORLD) -> Table:

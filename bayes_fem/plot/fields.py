@@ -1,6 +1,6 @@
 """One picture of named fields: curves in 1D, maps in 2D, three slices in 3D."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 
@@ -13,6 +13,8 @@ from bayes_fem.parallel import on_root
 from bayes_fem.plot.raster import Raster
 
 _PIXELS_PER_AXIS = {1: 2000, 2: 400, 3: 300}
+# The ends of the credible bands, and the field that each lies around.
+BAND_ENDS = {"lower": "mean", "upper": "mean", "state_lower": "state", "state_upper": "state"}
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,26 @@ def plot_fields(
     fields: Mapping[str, fem.Function],
     sensors: NDArray | None = None,
     readings: NDArray | None = None,
+    *,
+    samples: Sequence[fem.Function] = (),
+    level: float | None = None,
+    threshold: float | None = None,
 ) -> None:
     """Draw `fields`, which share one space, into the PNG file `path`. Collective.
 
-    The names "mean", "truth", "state" and "data" get titles and share scales; any other name gets
-    a panel of its own. `sensors` are points of shape (J, dim), and `readings` their values.
+    The names of a results folder get titles, and share scales where they are comparable; any other
+    name gets a panel of its own. `sensors` are points of shape (J, dim), and `readings` their
+    values. Bands and all `samples` are drawn in 1D; a 2D picture shows the first sample. `level`
+    and `threshold` label the band and the exceedance.
     """
     mesh = next(iter(fields.values())).function_space.mesh
     dim = mesh.topology.dim
     if dim != mesh.geometry.dim:
         raise InputError("a curve or surface in space is not plotted; open it in ParaView")
+    if dim > 1:
+        fields = {name: f for name, f in fields.items() if name not in BAND_ENDS}
+    shown = samples[: {1: len(samples), 2: 1, 3: 0}[dim]]
+    fields = {**fields, **{f"sample_{number}": sample for number, sample in enumerate(shown)}}
     raster = Raster(list(fields.values()))
     cuts = [{}] if dim < 3 else _cuts(raster)
     views = [_view(raster, list(fields), fixed) for fixed in cuts]
@@ -47,7 +59,7 @@ def plot_fields(
         from bayes_fem.plot import figures
 
         layout = figures.curves if dim == 1 else figures.maps
-        figures.save_png(layout(views, sensors, readings), path)
+        figures.save_png(layout(views, sensors, readings, figures.titles(level, threshold)), path)
 
     on_root(mesh.comm, draw)
 

@@ -12,9 +12,17 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from numpy.typing import NDArray
 
-from bayes_fem.plot.fields import View
+from bayes_fem.plot.fields import BAND_ENDS, View
 
-_TITLES = {"mean": "posterior mean", "state": "state $A^{-1}m$"}
+_TITLES = {
+    "mean": "posterior mean",
+    "state": "state $A^{-1}m$",
+    "std": "posterior sd",
+    "state_std": "sd of the state",
+    "error": "mean − truth",
+    "sample_0": "posterior sample",
+}
+_SAMPLE_LINE: dict[str, Any] = {"color": "C1", "linewidth": 0.5, "alpha": 0.7, "zorder": 1.5}
 _LINES: dict[str, dict[str, Any]] = {
     "truth": {"color": "black", "linestyle": "--", "linewidth": 1.2},
     "data": {"color": "0.7", "linewidth": 0.7, "zorder": 1},
@@ -27,30 +35,40 @@ _LONGEST_TRUE_ASPECT = 5.0
 _SLICE_THICKNESS = 0.05
 
 
-def curves(views: Sequence[View], sensors: NDArray | None, readings: NDArray | None) -> Figure:
+def titles(level: float | None, threshold: float | None) -> dict[str, str]:
+    band = "credible band" if level is None else f"{100 * level:g}% band"
+    above = "the threshold" if threshold is None else f"{threshold:g}"
+    return _TITLES | dict.fromkeys(BAND_ENDS, band) | {"exceedance": f"probability of u > {above}"}
+
+
+def curves(
+    views: Sequence[View], sensors: NDArray | None, readings: NDArray | None, titles: dict[str, str]
+) -> Figure:
     """A panel for each group of comparable fields."""
     (view,) = views
     groups = _comparable(view.images)
-    figure = Figure((8, 2.8 * len(groups)), dpi=_DOTS_PER_INCH, layout="constrained")
-    panels = figure.subplots(len(groups), sharex=True, squeeze=False)[:, 0]
+    heights = [3.2 if leader == "mean" else 1.9 for leader in groups]
+    figure = Figure((8, sum(heights) + 0.5), dpi=_DOTS_PER_INCH, layout="constrained")
+    panels = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for panel, (leader, names) in zip(panels, groups.items(), strict=True):
         for name in names:
-            style = _LINES.get(name, {})
-            panel.plot(view.axes[0], view.images[name], label=_title(name), **style)
+            _draw_curve(panel, view, name, _title(name, titles))
         if sensors is not None and readings is not None and leader == _observed(view.images):
             panel.plot(sensors[:, 0], readings, ".", color="C1", label="readings", zorder=1)
         panel.margins(x=0)
         panel.grid(alpha=0.3)
-        panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
+        panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6, frameon=False)
     panels[-1].set_xlabel("x")
     return figure
 
 
-def maps(views: Sequence[View], sensors: NDArray | None, readings: NDArray | None) -> Figure:
-    """A panel for each field and view: slices in a row per field, or 2D maps two abreast."""
+def maps(
+    views: Sequence[View], sensors: NDArray | None, readings: NDArray | None, titles: dict[str, str]
+) -> Figure:
+    """A panel for each field and view: slices in a row per field, or 2D maps in rows."""
     groups = _comparable(views[0].images)
     count = len(views[0].images)
-    columns = len(views) if len(views) > 1 else min(count, 2)
+    columns = len(views) if len(views) > 1 else min(count, 3 if count > 4 else 2)
     rows = -(-count * len(views) // columns)
     height = _PANEL_INCHES * min(max(map(_aspect, views)), 1.5 if len(views) == 1 else 0.8)
     size = (columns * (_PANEL_INCHES + 1.3), rows * (height + 0.9))
@@ -59,12 +77,12 @@ def maps(views: Sequence[View], sensors: NDArray | None, readings: NDArray | Non
     for leader, names in groups.items():
         # Noise would flatten everything else, so the data do not set the scale.
         scaled_by = [name for name in names if name != "data"] or names
-        colours = _colours([view.images[name] for view in views for name in scaled_by])
+        colours = _colours(leader, [view.images[name] for view in views for name in scaled_by])
         for name in names:
             for view in views:
                 panel = figure.add_subplot(rows, columns, next(positions))
-                image = _draw_map(panel, view, name, colours)
-                if sensors is not None and name == leader:
+                image = _draw_map(panel, view, name, _title(name, titles), colours)
+                if sensors is not None and name == leader != "exceedance":
                     observed = name == _observed(view.images)
                     _draw_sensors(panel, view, sensors, readings if observed else None, colours)
             bar = panel.inset_axes((1.04, 0, 0.04, 1))
@@ -78,8 +96,8 @@ def save_png(figure: Figure, path: str | PathLike[str]) -> None:
     FigureCanvasAgg(figure).print_png(path)
 
 
-def _title(name: str) -> str:
-    return _TITLES.get(name, name.replace("$", r"\$"))
+def _title(name: str, titles: dict[str, str]) -> str:
+    return titles.get(name, name.replace("$", r"\$"))
 
 
 def _observed(names: Iterable[str]) -> str:
@@ -87,20 +105,29 @@ def _observed(names: Iterable[str]) -> str:
     return "state" if "state" in names else "mean"
 
 
+def _is_sample(name: str) -> bool:
+    return name.startswith("sample_")
+
+
 def _comparable(names: Iterable[str]) -> dict[str, list[str]]:
-    leaders = {"truth": "mean", "data": _observed(names)}
+    leaders = {"truth": "mean", "data": _observed(names)} | BAND_ENDS
+    leaders |= dict.fromkeys(filter(_is_sample, names), "mean")
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(leaders.get(name, name), []).append(name)
     return groups
 
 
-def _colours(images: Sequence[NDArray]) -> dict[str, Any]:
+def _colours(name: str, images: Sequence[NDArray]) -> dict[str, Any]:
     """Diverging colours around zero if both signs matter, else sequential ones."""
+    if name == "exceedance":
+        return {"cmap": "cividis", "norm": Normalize(0, 1)}
     values = np.concatenate([image[np.isfinite(image)] for image in images])
     low, high = (values.min(), values.max()) if values.size else (0.0, 1.0)
     largest = max(-low, high)
-    if min(-low, high) > 0.25 * largest:
+    if name in ("std", "state_std"):
+        return {"cmap": "magma", "norm": Normalize(0, high)}
+    if name == "error" or min(-low, high) > 0.25 * largest:
         return {"cmap": "coolwarm", "norm": Normalize(-largest, largest)}
     return {"cmap": "viridis", "norm": Normalize(low, high)}
 
@@ -115,14 +142,25 @@ def _edges(centres: NDArray) -> tuple[float, float]:
     return centres[0] - half_pixel, centres[-1] + half_pixel
 
 
-def _draw_map(panel: Axes, view: View, name: str, colours: dict[str, Any]) -> AxesImage:
+def _draw_curve(panel: Axes, view: View, name: str, title: str) -> None:
+    x, values = view.axes[0], view.images[name]
+    if _is_sample(name):
+        panel.plot(x, values, label="samples" if name == "sample_0" else None, **_SAMPLE_LINE)
+    elif name not in BAND_ENDS:
+        panel.plot(x, values, label=title, **_LINES.get(name, {}))
+    elif name.endswith("lower"):
+        upper = view.images.get(name.replace("lower", "upper"), values)
+        panel.fill_between(x, values, upper, color="C0", alpha=0.25, linewidth=0, label=title)
+
+
+def _draw_map(panel: Axes, view: View, name: str, title: str, colours: dict[str, Any]) -> AxesImage:
     (across, x), (up, y) = view.axes.items()
     extent = (*_edges(x), *_edges(y))
     image = panel.imshow(
         view.images[name].T, origin="lower", extent=extent, aspect="auto", **colours
     )
     cuts = [f"{'xyz'[axis]} = {position:.4g}" for axis, position in view.fixed.items()]
-    panel.set_title(", ".join([_title(name), *cuts]))
+    panel.set_title(", ".join([title, *cuts]))
     panel.set(xlabel="xyz"[across], ylabel="xyz"[up], box_aspect=_aspect(view))
     panel.locator_params(nbins=5)
     return image
@@ -138,7 +176,7 @@ def _draw_sensors(
         near = np.abs(sensors[:, axis] - position) <= thickness
     x, y = (sensors[near, axis] for axis in view.axes)
     area = float(np.clip(3000 / max(len(x), 1), 1, 30))
-    ink = "white" if colours["cmap"] == "viridis" else "black"
+    ink = "black" if colours["cmap"] == "coolwarm" else "white"
     if readings is None:
         panel.scatter(x, y, s=area / 5, color=ink, linewidths=0)
     else:

@@ -16,14 +16,19 @@ from mpi4py import MPI
 
 from bayes_fem.parallel import on_root
 
+_SUBFOLDER = "bayes-fem"
+
 
 @contextmanager
 def exclusive_form_cache(comm: MPI.Comm) -> Iterator[None]:
-    """Collective."""
+    """Forms compiled in the block use a folder of their own. Collective, and may be nested."""
     defaults = jit.DOLFINX_DEFAULT_JIT_OPTIONS
     shared, description = defaults["cache_dir"]
+    if Path(str(shared)).parent.name == _SUBFOLDER:
+        yield
+        return
     with ExitStack() as locks:
-        folder = on_root(comm, lambda: _claim_folder(Path(str(shared), "bayes-fem"), locks))
+        folder = on_root(comm, lambda: _claim_folder(Path(str(shared), _SUBFOLDER), locks))
         defaults["cache_dir"] = folder, description
         try:
             yield

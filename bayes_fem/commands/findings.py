@@ -1,0 +1,62 @@
+"""What `solve` has found, gathered for the results folder and the terminal."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dolfinx import fem
+from numpy.typing import NDArray
+
+from bayes_fem.inference.estimate import Estimate
+
+
+@dataclass
+class Findings:
+    """The same on every rank.
+
+    Attributes:
+        tables: The columns of each CSV file.
+        samples: Drawn only as they are written, so they can be gone through once.
+        lines: For the terminal.
+    """
+
+    summary: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, fem.Function] = field(default_factory=dict)
+    tables: dict[str, dict[str, NDArray]] = field(default_factory=lambda: defaultdict(dict))
+    samples: Iterable[fem.Function] = ()
+    lines: list[str] = field(default_factory=list)
+
+    def put(self, key: str, value: Any) -> None:
+        """Set a key of the summary, such as "spc.spread"."""
+        *parents, last = key.split(".")
+        table = self.summary
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        table[last] = value
+
+    def put_accuracy(self, key: str, accuracy: str) -> None:
+        self.summary.setdefault("accuracy", {})[key] = accuracy
+
+    def put_number(self, key: str, estimate: Estimate[float], title: str = "") -> None:
+        """With its standard error beside it; with a `title` it is also printed."""
+        self.put(key, float(estimate.value))
+        self.put(f"{key}_error", float(estimate.error))
+        self.put_accuracy(key, _accuracy(estimate))
+        if title:
+            self.lines.append(f"{title}: {estimate!r}")
+
+    def put_field(self, name: str, estimate: Estimate[fem.Function]) -> None:
+        self.fields[name] = estimate.value
+        self.put_accuracy(name, _accuracy(estimate))
+        if not estimate.exact:
+            self.fields[f"{name}_error"] = estimate.error
+
+    def put_at_points(self, name: str, values: NDArray) -> None:
+        self.put(f"points.{name}", values.tolist())
+        if len(values):
+            self.tables["points.csv"][name] = values
+
+
+def _accuracy(estimate: Estimate[Any]) -> str:
+    return "exact" if estimate.exact else "estimated"

@@ -1,0 +1,232 @@
+"""Meshes made by gmsh, for those who have only points or an outline.
+
+Rank 0 makes the mesh, so it is the same on any number of ranks. gmsh works about the origin and
+in units of a cell, since its tolerances are absolute and map coordinates are large.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import ArrayLike, NDArray
+
+from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
+from bayes_fem.io import polygons
+from bayes_fem.io.gmsh_files import contents_of, scratch_model
+from bayes_fem.io.mesh_arrays import MeshFile
+from bayes_fem.io.meshes import TaggedMesh, mesh_from_root
+
+MAX_NODES = 2_000_000
+
+_DOMAIN, _PADDING = 1, 2
+_OUTER, _HOLES = 1, 2
+# By how much cells grow over a unit of distance into the padding.
+_GROWTH = 0.25
+# Nodes that gmsh puts in a volume of size^dimension.
+_NODE_DENSITY = {1: 1.0, 2: 1.16, 3: 0.8}
+# gmsh's defaults, which a caller's own use of it may have changed.
+_OPTIONS = {
+    "General.NumThreads": 1,
+    "Mesh.Algorithm": 6,
+    "Mesh.Algorithm3D": 1,
+    "Mesh.ElementOrder": 1,
+    "Mesh.MeshSizeExtendFromBoundary": 1,
+    "Mesh.MeshSizeFactor": 1,
+    "Mesh.MeshSizeFromPoints": 1,
+    "Mesh.MeshSizeMax": 1e22,
+    "Mesh.MeshSizeMin": 0,
+    "Mesh.RandomSeed": 1,
+    "Mesh.RecombineAll": 0,
+    "Mesh.SubdivisionAlgorithm": 0,
+}
+
+
+def mesh_around(
+    points: ArrayLike,
+    range: float,
+    comm: MPI.Comm = MPI.COMM_WORLD,
+    *,
+    padding: float = 2.0,
+    cells_per_range: float = 10.0,
+    max_nodes: int = 50_000,
+) -> TaggedMesh:
+    """A box of even cells around the points, inside a box of cells that grow outward. Collective.
+
+    The groups of cells are "domain" and "padding", and the boundary is "outer".
+
+    Args:
+        points: Of shape (count, dimension), in 1 to 3 dimensions.
+        range: The distance over which the field is correlated.
+        padding: The width of the padding, in ranges.
+        cells_per_range: Sets the size of the inner cells.
+        max_nodes: To stay within it, the cells are made larger, with a `ModelWarning`.
+    """
+    cloud = _checked_points(points)
+    wanted = _length(range, "range") / _length(cells_per_range, "cells_per_range")
+    width = _length(padding, "padding", or_zero=True) * range
+    if not 100 <= _length(max_nodes, "max_nodes") <= MAX_NODES:
+        raise InputError(f"max_nodes must be between 100 and {MAX_NODES:,}, not {max_nodes:,}")
+    dim, size = cloud.shape[1], wanted
+
+    def make() -> MeshFile:
+        nonlocal size
+        centre, axes, spans = _enclosing_box(cloud, 2 * wanted)
+        while _nodes_in_boxes(spans, width, size) > max_nodes:
+            size *= 1.02
+        while True:
+            # Margins follow the cells, or a coarsened mesh would have slivers for a padding.
+            draw = partial(_draw_boxes, spans / size + 2, width and max(width / size, 1))
+            file = _generate(dim, draw)
+            if len(file.points) <= max_nodes:
+                return replace(file, points=centre + size * file.points[:, :dim] @ axes)
+            size *= 1.02 * (len(file.points) / max_nodes) ** (1 / dim)
+
+    tagged = mesh_from_root(make, comm)
+    if (size := comm.bcast(size)) > wanted:
+        warnings.warn(
+            f"to stay within {max_nodes:,} nodes the mesh has cells of size {size:.3g}, "
+            f"where the range {range:.3g} calls for {wanted:.3g}",
+            ModelWarning,
+            stacklevel=2,
+        )
+    return tagged
+
+
+def mesh_outline(
+    outline: ArrayLike,
+    size: float,
+    comm: MPI.Comm = MPI.COMM_WORLD,
+    holes: Sequence[ArrayLike] = (),
+    padding: float = 0,
+) -> TaggedMesh:
+    """Triangles that fill a polygon and keep each of its corners. Collective.
+
+    The groups of cells are "domain" and "padding"; those of facets are "outer" and "holes".
+
+    Args:
+        outline: Vertices of shape (count, 2), in either direction, closed or not.
+        size: The length of the cells' edges. They are shorter where corners are closer.
+        holes: Polygons inside the outline that are left out.
+        padding: Surround the outline with a rectangle this far from it, with cells growing outward.
+    """
+    size, padding = _length(size, "size"), _length(padding, "padding", or_zero=True)
+
+    def make() -> MeshFile:
+        rings = polygons.simple_rings(outline, holes)
+        centre, spans = _centre_and_spans(rings[0])
+        perimeter = sum(np.hypot(*polygons.edges(ring).T).sum() for ring in rings)
+        area = polygons.area(rings[0]) - sum(map(polygons.area, rings[1:]))
+        inside = _NODE_DENSITY[2] * area / size**2 + perimeter / size
+        if (nodes := max(inside, padding and _nodes_in_boxes(spans, padding, size))) > MAX_NODES:
+            raise InputError(
+                f"size = {size:g} makes about {nodes:.2g} nodes; the limit is {MAX_NODES:,}"
+            )
+        unit = min(size, spans.max())
+        scaled = [(ring - centre) / unit for ring in rings]
+        file = _generate(2, partial(_draw_rings, scaled, padding / unit))
+        return replace(file, points=centre + unit * file.points[:, :2])
+
+    return mesh_from_root(make, comm)
+
+
+def _length(value: object, name: str, or_zero: bool = False) -> float:
+    if not isinstance(value, Real) or not (1e-50 < float(value) < 1e50 or (or_zero and value == 0)):
+        raise InputError(f"{name} must be a positive number from 1e-50 to 1e50, not {value!r}")
+    return float(value)
+
+
+def _checked_points(points: ArrayLike) -> NDArray[np.float64]:
+    try:
+        cloud = np.array(points, dtype=float)
+    except (TypeError, ValueError):
+        cloud = np.empty(0)
+    cloud = cloud[:, None] if cloud.ndim == 1 else cloud
+    if cloud.ndim != 2 or not cloud.size or cloud.shape[1] > 3 or not np.isfinite(cloud).all():
+        raise InputError("points must be finite, and of shape (count, dimension) in 1D to 3D")
+    return cloud
+
+
+def _centre_and_spans(points: NDArray) -> tuple[NDArray, NDArray]:
+    return (points.min(axis=0) + points.max(axis=0)) / 2, np.ptp(points, axis=0)
+
+
+def _enclosing_box(points: NDArray, margin: float) -> tuple[NDArray, NDArray, NDArray]:
+    """Its centre, its axes as rows, and its sides. It is turned if that halves it."""
+    centre, spans = _centre_and_spans(points)
+    deviations = points - points.mean(axis=0)
+    axes = np.linalg.eigh(deviations.T @ deviations).eigenvectors.T
+    shift, turned_spans = _centre_and_spans((points - centre) @ axes.T)
+    if 2 * np.prod(turned_spans + 2 * margin) < np.prod(spans + 2 * margin):
+        return centre + shift @ axes, axes, turned_spans + 2 * margin
+    return centre, np.eye(len(centre)), spans + 2 * margin
+
+
+def _nodes_in_boxes(spans: NDArray, padding: float, size: float) -> float:
+    """An estimate, from shells of ever larger cells."""
+    dim, distances = len(spans), np.geomspace(1, 1 + padding / size, 50) - 1
+    volumes = np.prod(spans / size + 2 + 2 * distances[:, None], axis=1)
+    shells = np.diff(volumes, prepend=0) / (1 + _GROWTH * distances) ** dim
+    return _NODE_DENSITY[dim] * float(shells.sum())
+
+
+def _generate(dim: int, draw: Callable[[Any], None]) -> MeshFile:
+    with scratch_model(_OPTIONS) as gmsh:
+        # gmsh raises nothing more specific than Exception.
+        try:
+            draw(gmsh.model)
+            gmsh.model.mesh.generate(dim)
+        except Exception as error:
+            raise ConvergenceError(f"gmsh could not make the mesh: {error}") from error
+        return contents_of(gmsh.model, Path("the generated mesh"))
+
+
+def _draw_boxes(spans: NDArray, padding: float, model: Any) -> None:
+    dim, occ = len(spans), model.occ
+
+    def box(sides: NDArray) -> tuple[int, int]:
+        if dim == 1:
+            return 1, occ.addLine(*(occ.addPoint(end * sides[0], 0, 0) for end in (-0.5, 0.5)))
+        corner = np.pad(-sides / 2, (0, 3 - dim))
+        return dim, (occ.addRectangle if dim == 2 else occ.addBox)(*corner, *sides)
+
+    inner = everything = [box(spans)]
+    if padding:
+        everything, (inner, _) = occ.fragment(inner, [box(spans + 2 * padding)])
+    occ.synchronize()
+    model.mesh.setSize(model.getEntities(0), 1 + _GROWTH * padding)
+    model.mesh.setSize(model.getBoundary(inner, recursive=True), 1)
+    model.addPhysicalGroup(dim, [inner[0][1]], _DOMAIN, "domain")
+    if padding:
+        around = [tag for _, tag in everything if tag != inner[0][1]]
+        model.addPhysicalGroup(dim, around, _PADDING, "padding")
+    walls = [tag for _, tag in model.getBoundary(everything, oriented=False)]
+    model.addPhysicalGroup(dim - 1, walls, _OUTER, "outer")
+
+
+def _draw_rings(rings: list[polygons.Ring], padding: float, model: Any) -> None:
+    geo = model.geo
+
+    def sides(ring: ArrayLike, size: float) -> list[int]:
+        corners = [geo.addPoint(x, y, 0, size) for x, y in np.asarray(ring)]
+        return [geo.addLine(a, b) for a, b in zip(corners, np.roll(corners, -1), strict=True)]
+
+    walls, *holes = (sides(ring, 1) for ring in rings)
+    loops = [geo.addCurveLoop(lines) for lines in (walls, *holes)]
+    groups = [(2, [geo.addPlaneSurface(loops)], _DOMAIN, "domain")]
+    if padding:
+        x, y = rings[0].max(axis=0) + padding
+        walls = sides([(-x, -y), (x, -y), (x, y), (-x, y)], 1 + _GROWTH * padding)
+        around = geo.addPlaneSurface([geo.addCurveLoop(walls), loops[0]])
+        groups.append((2, [around], _PADDING, "padding"))
+    groups.append((1, walls, _OUTER, "outer"))
+    if holes:
+        groups.append((1, [line for hole in holes for line in hole], _HOLES, "holes"))
+    geo.synchronize()
+    for group in groups:
+        model.addPhysicalGroup(*group)
