@@ -1,12 +1,14 @@
 """The posterior from dense matrices and eigenvectors, sharing no code with the solvers."""
 
+import basix.ufl
 import numpy as np
 import ufl
-from dolfinx import fem, mesh
+from dolfinx import fem, geometry, mesh
 from mpi4py import MPI
 from scipy import linalg
 
 import bayes_fem as bf
+from bayes_fem.fem.forms import quadrature
 
 CELLS = {
     "interval": (1, None),
@@ -52,11 +54,11 @@ class Dense:
         self.nodes = self.all_nodes[self.free, : self.dimension]
         u, v = ufl.TrialFunction(self.V), ufl.TestFunction(self.V)
         inner = np.ix_(self.free, self.free)
-        stiffness = self._assemble(ufl.inner(ufl.grad(u), ufl.grad(v)) * ufl.dx)[inner]
+        self.stiffness = self._assemble(ufl.inner(ufl.grad(u), ufl.grad(v)) * ufl.dx)[inner]
         self.whole_mass = self._lump(self._assemble(u * v * ufl.dx))
         self.mass = self.whole_mass[inner]
         # Solving for 1/μ keeps the low eigenvalues accurate on strongly graded meshes.
-        inverse, vectors = linalg.eigh(self.mass, stiffness)
+        inverse, vectors = linalg.eigh(self.mass, self.stiffness)
         self.eigenvalues, self.modes = 1 / inverse[::-1], (vectors / np.sqrt(inverse))[:, ::-1]
 
     def _assemble(self, form):
@@ -69,13 +71,11 @@ class Dense:
         """Of a number or a Python function."""
         if not callable(q):
             return q * np.eye(len(self.free))
-        import basix.ufl
-
-        degree = 2 * self.degree + 2
-        element = basix.ufl.quadrature_element(self.mesh.basix_cell(), degree=degree)
+        rule = quadrature(self.V)
+        element = basix.ufl.quadrature_element(self.mesh.basix_cell(), **rule)
         field = fem.Function(fem.functionspace(self.mesh, element))
         field.interpolate(q)
-        form = field * ufl.TrialFunction(self.V) * ufl.TestFunction(self.V) * ufl.dx(degree=degree)
+        form = field * ufl.TrialFunction(self.V) * ufl.TestFunction(self.V) * ufl.dx(**rule)
         weighted = self._lump(self._assemble(form))[np.ix_(self.free, self.free)]
         return self.modes.T @ weighted @ self.modes
 
@@ -97,8 +97,6 @@ class Dense:
 
     def readings(self, points):
         """The matrix from coefficients to values at points, by DOLFINx's own evaluation."""
-        from dolfinx import geometry
-
         points = np.pad(points, [(0, 0), (0, 3 - self.dimension)])
         boxes = geometry.compute_collisions_points(
             geometry.bb_tree(self.mesh, self.dimension), points

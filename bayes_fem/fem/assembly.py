@@ -1,6 +1,7 @@
 """From UFL forms to matrices on the nodes that are not on the boundary."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from dolfinx import fem, la, mesh
@@ -54,6 +55,21 @@ def _wall_facets(domain: mesh.Mesh) -> NDArray[np.int32]:
     return np.flatnonzero(cells.array[: cells.index_map.size_local] == 1).astype(np.int32)
 
 
+@dataclass(frozen=True)
+class WallEntries:
+    """The entries of a matrix whose row or column is on the boundary."""
+
+    entries: sparse.coo_array
+    columns: IndexMap
+
+    def __matmul__(self, function: fem.Function) -> Array:
+        """Their product with a function, on all owned nodes."""
+        values, owned = la.vector(self.columns), self.columns.size_local
+        values.array[:owned] = function.x.array[:owned]
+        values.scatter_forward()
+        return self.entries.tocsr() @ values.array
+
+
 class Assembler:
     """Assembles all forms on one sparsity pattern, so that their sums are cheap."""
 
@@ -62,7 +78,6 @@ class Assembler:
         pattern = fem.create_sparsity_pattern(example)
         pattern.finalize()
         self._whole = whole = la.matrix_csr(pattern)
-        self._columns = la.vector(whole.index_map(1))
         numbers = nodes.numbers(whole.index_map(1))
         self._starts = whole.indptr[: whole.index_map(0).size_local + 1]
         lengths = np.diff(self._starts)
@@ -73,13 +88,14 @@ class Assembler:
         lengths -= np.bincount(self._wall_rows, minlength=len(lengths))
         starts = np.concatenate([[0], lengths[nodes.owned].cumsum()]).astype(np.int32)
         self._places = sparse.csr_array(
-            (np.flatnonzero(is_kept), columns[is_kept], starts), (len(nodes.owned), nodes.count)
+            (np.flatnonzero(is_kept).astype(np.int32), columns[is_kept], starts),
+            (len(nodes.owned), nodes.count),
         )
         self._places.sort_indices()
 
     def assemble(
         self, form: fem.Form | Callable[[la.MatrixCSR], None], lumped: bool = False
-    ) -> tuple[Matrix, sparse.coo_array]:
+    ) -> tuple[Matrix, WallEntries]:
         """The matrix among the unknowns, and the rest: the entries that touch the boundary.
 
         In place of a form, a function may add this rank's cells to the matrix.
@@ -99,12 +115,7 @@ class Assembler:
         inner = sparse.csr_array((values[places.data], places.indices, places.indptr), places.shape)
         wall = sparse.coo_array(
             (values[self._on_wall], (self._wall_rows, whole.indices[self._on_wall])),
-            (count, len(self._columns.array)),
+            (count, whole.index_map(1).size_local + whole.index_map(1).num_ghosts),
         )
-        return Matrix.from_rows(inner, places.shape[0], self._nodes.comm), wall
-
-    def wall_product(self, wall: sparse.coo_array, function: fem.Function) -> Array:
-        """The product of boundary entries from `assemble` with a function, on all owned nodes."""
-        self._columns.array[: wall.shape[0]] = function.x.array[: wall.shape[0]]
-        self._columns.scatter_forward()
-        return wall.tocsr() @ self._columns.array
+        matrix = Matrix.from_rows(inner, places.shape[0], self._nodes.comm)
+        return matrix, WallEntries(wall, whole.index_map(1))

@@ -14,6 +14,7 @@ from scipy.optimize import brentq
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.inference.equations import Diagonals, Forcing, NormalEquations, Solution
+from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.sources import Sources
 from bayes_fem.linalg.coupled import CoupledSystem, Field, prefers_factors
 from bayes_fem.linalg.direct import log_determinant
@@ -48,10 +49,7 @@ class ChainSolver:
             corner = sensors.gram(self._closing * equations.weights)
             # Sensors cluster, and each makes a kink: resolve more than their mean density needs.
             finest_shift = 4 * self._balancing_shift(equations.mean_density)
-        fields = [
-            Field(gain, None if factor.variable is None else factor.variable.excess)
-            for gain, factor in zip(gains, factors, strict=True)
-        ]
+        fields = [self._field(factor) for factor in factors]
         self.system = CoupledSystem(
             pencil.grid,
             coupling,
@@ -61,6 +59,13 @@ class ChainSolver:
             corner=corner,
             finest_shift=finest_shift,
         )
+
+    def _field(self, factor: Operator) -> Field:
+        reaction = None if factor.variable is None else factor.variable.excess
+        # Fields that are preconditioned alike share one set of multigrid matrices.
+        if factor.maximum < self._shift / 10:
+            return Field(self._shift, reaction, reaction_is_small=True)
+        return Field(self._shift + factor.minimum, reaction)
 
     def _balancing_shift(self, density: float) -> float:
         """The σ at which λ Π (σ + q_k) equals the weight of the data, or a floor below A0."""
@@ -131,8 +136,11 @@ class ChainSolver:
             step, count = self._solve(residual, unknowns)
             unknowns, iterations = unknowns + step, iterations + count
             change = self.system.norm(step[len(self._equations.forward)])
-            if change <= self._allowed(unknowns) + rounding:
+            allowed = self._allowed(unknowns)
+            if change <= allowed + rounding:
                 return unknowns, iterations
+        if change <= allowed * self._options.needed / self._options.rtol:
+            return unknowns, iterations
         raise ConvergenceError(
             "the sensors are too precise, next to the prior, for double precision: "
             "use a larger noise level or a larger rtol"

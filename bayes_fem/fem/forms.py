@@ -1,6 +1,7 @@
 """The bilinear forms that every operator of the model is made of."""
 
 from collections.abc import Callable
+from typing import Any
 
 import basix.ufl
 import numpy as np
@@ -21,12 +22,15 @@ def mass_form(V: fem.FunctionSpace) -> ufl.Form:
 
 
 def reaction_form(V: fem.FunctionSpace, q: ufl.core.expr.Expr) -> ufl.Form:
-    return q * ufl.TrialFunction(V) * ufl.TestFunction(V) * ufl.dx(degree=_quadrature_degree(V))
+    return q * ufl.TrialFunction(V) * ufl.TestFunction(V) * ufl.dx(**quadrature(V))
 
 
-def _quadrature_degree(V: fem.FunctionSpace) -> int:
-    """Exact for a q of degree two."""
-    return 2 * V.ufl_element().degree + 2
+def quadrature(V: fem.FunctionSpace) -> dict[str, Any]:
+    """A rule that is exact for a q of degree two."""
+    degree = 2 * V.ufl_element().degree + 2
+    # A negative weight would make the matrix of a q that jumps indefinite.
+    is_positive = basix.make_quadrature(V.mesh.basix_cell(), degree)[1].min() > 0
+    return {"degree": degree, "scheme": "default" if is_positive else "xiao_gimbutas"}
 
 
 class SampledReaction:
@@ -38,7 +42,7 @@ class SampledReaction:
 
     def __init__(self, V: fem.FunctionSpace) -> None:
         self._V = V
-        element = basix.ufl.quadrature_element(V.mesh.basix_cell(), degree=_quadrature_degree(V))
+        element = basix.ufl.quadrature_element(V.mesh.basix_cell(), **quadrature(V))
         q = ufl.Coefficient(ufl.FunctionSpace(V.mesh.ufl_domain(), element))
         self._compiled = fem.compile_form(
             V.mesh.comm, reaction_form(V, q), form_compiler_options={"scalar_type": np.float64}

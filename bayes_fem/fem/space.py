@@ -14,11 +14,10 @@ from dolfinx.mesh import Mesh
 from mpi4py import MPI
 from numpy.typing import ArrayLike
 from petsc4py import PETSc
-from scipy import sparse
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields, forms, shortcuts
-from bayes_fem.fem.assembly import Assembler, FreeNodes
+from bayes_fem.fem.assembly import Assembler, FreeNodes, WallEntries
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.multiplier import MatrixMultiplier
 from bayes_fem.fem.sensors import Sensors
@@ -113,6 +112,8 @@ class Space:
             if self.comm.allreduce(not usable, op=MPI.LOR):
                 raise InputError("the mesh has degenerate cells")
             grid = Multigrid(stiffness, mass, self.dimension, self.degree, self.setup_time)
+            # Most models have no more forms to assemble, and it is as large as two matrices.
+            del self._assembler
             return SparsePencil(grid, MassPowers(mass, self.is_lumped))
 
     @cached_property
@@ -208,7 +209,7 @@ class Space:
         return Assembler(self.nodes, self._forms[0])
 
     @cached_property
-    def _mass(self) -> tuple[Matrix, sparse.coo_array]:
+    def _mass(self) -> tuple[Matrix, WallEntries]:
         with self.setup_time.running():
             return self._assembler.assemble(self._forms[1], self.is_lumped)
 
@@ -216,11 +217,18 @@ class Space:
         """M times a function: from the entries among the unknowns, and from all the others."""
         inside, wall = self._mass
         values = function.x.array[self.nodes.owned]
-        return inside @ values, self._assembler.wall_product(wall, function)
+        return inside @ values, wall @ function
 
     @cached_property
     def _coordinates(self) -> Array:
-        return self.V.tabulate_dof_coordinates()
+        places, corners = self.V.tabulate_dof_coordinates(), self.mesh.geometry.x
+        # Rounding puts some nodes just outside the box of the mesh, where sqrt(x) has no value.
+        boxed = places.clip(
+            corners.min(axis=0, initial=np.inf), corners.max(axis=0, initial=-np.inf)
+        )
+        return np.where(
+            np.abs(boxed - places) < 1e-14 * np.abs(corners).max(initial=0), boxed, places
+        )
 
     @cached_property
     def _node_keys(self) -> random.Keys:

@@ -43,7 +43,7 @@ class LowRankSolver:
         span = self._gains.max(initial=0) / np.hypot(self._gains, equations.lam**0.5).min(
             initial=np.inf
         )
-        if span * 1e-15 > options.rtol:
+        if span * 1e-15 > max(options.rtol, options.needed):
             raise ConvergenceError(
                 "the sensors are too precise and too close, next to the prior, for double "
                 "precision: use a larger noise level or a larger rtol"

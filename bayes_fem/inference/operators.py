@@ -85,13 +85,16 @@ class Operator:
         return self.constant + (0 if self.variable is None else self.variable.minimum)
 
     @property
+    def maximum(self) -> float:
+        return self.constant + (0 if self.variable is None else self.variable.maximum)
+
+    @property
     def is_second_order(self) -> bool:
         return self.power == 1 and self.outer == 1
 
     def check(self, name: str) -> None:
         """Refuse an operator that the solvers cannot take."""
-        spread = 0 if self.variable is None else self.variable.maximum - self.variable.minimum
-        if self.minimum < -1e-12 * spread:
+        if self.minimum < -1e-12 * (self.maximum - self.minimum):
             raise InputError(
                 f"the field added in {name} is negative: it falls to {self.minimum:.6g}"
             )

@@ -37,8 +37,14 @@ class Field:
     """One unknown and its equation."""
 
     shift: float
-    """The preconditioner inverts K + reaction + shift M for it."""
     reaction: Matrix | None = None
+    reaction_is_small: bool = False
+    """If so, the preconditioner leaves it out."""
+
+    @property
+    def inverted(self) -> tuple[float, Matrix | None]:
+        """The preconditioner inverts K + reaction + shift M for this field."""
+        return self.shift, None if self.reaction_is_small else self.reaction
 
 
 def prefers_factors(
@@ -104,10 +110,13 @@ class CoupledSystem:
 
     def without_corner(self, unknowns: Array) -> Array:
         first = self._fields[0]
-        if self._coupling.shape == (1, 1) and self._coupling == first.shift:
-            return self._grid.cycle(first.shift, first.reaction).matrices[0] @ unknowns
-        loads = self._grid.stiffness @ unknowns
-        loads += self._grid.mass @ np.tensordot(self._coupling, unknowns, 1)
+        if (
+            self._coupling.shape == (1, 1)
+            and (self._coupling[0, 0], first.reaction) == first.inverted
+        ):
+            return self._grid.cycle(*first.inverted).matrices[0] @ unknowns
+        loads = self._grid.mass @ np.tensordot(self._coupling, unknowns, 1)
+        loads += self._grid.stiffness @ unknowns
         for field, unknown, load in zip(self._fields, unknowns, loads, strict=True):
             if field.reaction is not None:
                 load += field.reaction @ unknown
@@ -146,6 +155,11 @@ class CoupledSystem:
             assert callable(allowed_error)
             return allowed_error(solution + step / weights)
 
+        def preconditioned(scaled: Array) -> Array:
+            image = self._precondition(self @ (scaled / weights))
+            image *= weights
+            return image
+
         while True:
             finer = self._finer_level()
             # Iterate for as long as the next factorisation would take, and no longer.
@@ -155,7 +169,7 @@ class CoupledSystem:
             if not callable(allowed_error) and self._is_negligible(rhs, allowed_error):
                 return solution + rhs / weights, iterations
             step, progress = gmres(
-                lambda scaled: weights * self._precondition(self @ (scaled / weights)),
+                preconditioned,
                 rhs,
                 allowed if callable(allowed_error) else allowed_error,
                 self._grid.comm,
@@ -163,7 +177,7 @@ class CoupledSystem:
                 restart=self._restart(last_resort=finer is None),
                 most_iterations=budget,
             )
-            solution += step / weights
+            solution += np.divide(step, weights, out=step)
             iterations += progress.iterations
             if finer is None or progress.converged or progress.iterations != budget:
                 progress.require_convergence("the coupled elliptic solve")
@@ -178,9 +192,9 @@ class CoupledSystem:
 
     def _restart(self, last_resort: bool) -> int:
         """As many Krylov vectors as fit in the memory set aside for them."""
-        bytes_per_rank = 1.5e9 if last_resort and self._corner is not None else 3e8
+        bytes_per_rank = 1.5e9 if last_resort and self._corner is not None else 2.5e8
         vector_bytes = 8 * len(self._fields) * self._grid.mass.size / self._grid.comm.size
-        return int(np.clip(bytes_per_rank / vector_bytes, 10, 200))
+        return int(np.clip(bytes_per_rank / vector_bytes, 7, 200))
 
     def _precondition(self, loads: Array) -> Array:
         if self._level is None:
@@ -188,7 +202,8 @@ class CoupledSystem:
         coarse_loads = self._grid.restrict(loads, self._level)
         coarse = self._grid.prolong(self._factors.solve(coarse_loads[:, None])[:, 0], self._level)
         if not self.is_factorised:
-            coarse += self._sweep(loads - self @ coarse)
+            image = self @ coarse
+            coarse += self._sweep(np.subtract(loads, image, out=image))
         return coarse
 
     def _sweep(self, loads: Array) -> Array:
@@ -196,7 +211,8 @@ class CoupledSystem:
         for index, field in reversed(list(enumerate(self._fields))):
             if index < len(self._gains):
                 parts[index] += self._gains[index] * (self._grid.mass @ parts[index + 1])
-            parts[index] = self._grid.cycle(field.shift, field.reaction)(parts[index])
+            slot = [each.inverted for each in self._fields].index(field.inverted)
+            parts[index] = self._grid.cycle(*field.inverted, slot)(parts[index])
         return self._inverse_basis @ parts
 
     @cached_property
@@ -219,7 +235,8 @@ class CoupledSystem:
             return None
         grid, chosen = self._grid, None
         for level in reversed(range(1, len(grid.sizes))):
-            if self._factor_cost(level) > 0.2:
+            size = 3 * factor_bytes(grid.sizes[level], len(self._fields), grid.dimension)
+            if self._factor_cost(level) > 0.2 or size > max(300 * grid.sizes[0], 2e8):
                 break
             chosen = level if self._helps(level) else None
             if grid.resolutions[level][0] >= 10 * shift:

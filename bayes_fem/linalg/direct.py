@@ -81,7 +81,7 @@ class _RedundantFactors:
         self._comm = comm
         start = comm.scan(rows.shape[0]) - rows.shape[0]
         self._owned = slice(start, start + rows.shape[0])
-        self.factors = splu(sparse.vstack(comm.allgather(rows), "csc"))
+        self.factors = splu(sparse.vstack(comm.allgather(rows), "csc"), "MMD_ATA")
 
     def __call__(self, loads: Array) -> Array:
         whole = np.hstack(self._comm.allgather(loads)) if self._comm.size > 1 else loads

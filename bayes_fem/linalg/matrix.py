@@ -16,6 +16,11 @@ from scipy import sparse
 
 type Array = NDArray[np.float64]
 
+# PETSc multiplies this many vectors in one pass over a matrix, at half the cost for each.
+_BUNDLE = 4
+# Past this many rows a rank, copying the vectors into a bundle costs as much as it saves.
+_LARGEST_BUNDLED = 300_000
+
 _lasting_communicators: list[MPI.Intracomm] = []
 
 
@@ -47,13 +52,19 @@ def as_rows(block: Array) -> Array:
     return block.reshape(math.prod(block.shape[:-1]), block.shape[-1])
 
 
+def borrowing_vector(sizes: tuple[int, int], comm: MPI.Intracomm) -> PETSc.Vec:
+    """A vector whose own array takes no memory until it is written to, as with `placeArray`."""
+    return PETSc.Vec().createWithArray(np.empty(sizes[0]), sizes, comm=comm)
+
+
 class Matrix:
     """A PETSc matrix, with `matrix @ block` for the product with every vector of a block."""
 
     def __init__(self, petsc: PETSc.Mat, comm: MPI.Intracomm) -> None:
         self.petsc = petsc
         self.comm = comm
-        self._source, self._image = petsc.createVecs()
+        self._image, self._source = (borrowing_vector(sizes, comm) for sizes in petsc.sizes)
+        self._bundles: dict[int, tuple[PETSc.Mat, PETSc.Mat]] = {}
 
     @classmethod
     def from_rows(cls, rows: sparse.csr_array, owned_columns: int, comm: MPI.Intracomm) -> "Matrix":
@@ -74,8 +85,7 @@ class Matrix:
 
     @cached_property
     def diagonal(self) -> Array:
-        self.petsc.getDiagonal(self._image)
-        return self._image.array_r.copy()
+        return self.petsc.getDiagonal().array_r.copy()
 
     def rows(self) -> sparse.csr_array:
         """This rank's rows, with columns numbered globally."""
@@ -83,7 +93,24 @@ class Matrix:
         return sparse.csr_array((values, columns, starts), (len(starts) - 1, self.petsc.size[1]))
 
     def __matmul__(self, block: Array) -> Array:
-        return _each_vector(self.petsc.mult, block, self._source, self._image)
+        rows = as_rows(block)
+        if len(rows) < 2 or self.size > _LARGEST_BUNDLED * self.comm.size:
+            return _each_vector(self.petsc.mult, block, self._source, self._image)
+        products = np.empty((len(rows), self._image.local_size))
+        for start in range(0, len(rows), _BUNDLE):
+            products[start : start + _BUNDLE] = self._times_bundle(rows[start : start + _BUNDLE])
+        return products.reshape(*block.shape[:-1], products.shape[1])
+
+    def _times_bundle(self, rows: Array) -> Array:
+        if len(rows) not in self._bundles:
+            sizes = self._source.sizes, (PETSc.DECIDE, len(rows))
+            source = PETSc.Mat().createDense(sizes, comm=self.comm)
+            source.setUp()
+            source.assemble()
+            self._bundles[len(rows)] = source, self.petsc.matMult(source)
+        source, image = self._bundles[len(rows)]
+        source.getDenseArray().T[:] = rows
+        return self.petsc.matMult(source, image).getDenseArray(readonly=True).T
 
     def transposed_times(self, block: Array) -> Array:
         return _each_vector(self.petsc.multTranspose, block, self._image, self._source)

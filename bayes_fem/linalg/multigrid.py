@@ -12,7 +12,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 from scipy.linalg import cho_factor, cho_solve
 
-from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.matrix import Array, Matrix, borrowing_vector
 from bayes_fem.linalg.options import petsc_options
 from bayes_fem.stopwatch import Stopwatch
 
@@ -38,7 +38,7 @@ class Multigrid:
         """Multiplied by these, a vector's Euclidean norm is about its L² norm."""
         self._projections: WeakKeyDictionary[Matrix, list[Matrix]] = WeakKeyDictionary()
         self._dense: WeakKeyDictionary[Matrix, Array] = WeakKeyDictionary()
-        self._cycles: WeakKeyDictionary[Matrix, _Cycle] = WeakKeyDictionary()
+        self._cycles: dict[int, _Cycle] = {}
 
     @cached_property
     def interpolations(self) -> list[Matrix]:
@@ -110,24 +110,23 @@ class Multigrid:
             vectors = step @ vectors
         return vectors
 
-    def cycle(self, shift: float, reaction: Matrix | None = None) -> "_Cycle":
+    def cycle(self, shift: float, reaction: Matrix | None, slot: int = 0) -> "_Cycle":
         """An approximate inverse of K + reaction + shift M.
 
-        It is valid until another shift is asked for with the same reaction: one set of matrices
-        is reused, so that memory does not grow with the number of shifts.
+        It is valid until another is asked for in the same slot: the slot's matrices are
+        reused, so that memory does not grow with the number of shifts.
         """
-        key = self.stiffness if reaction is None else reaction
-        if key not in self._cycles:
+        if slot not in self._cycles:
             masses = [self.projected(self.mass, level) for level in range(len(self.sizes))]
-            self._cycles[key] = _Cycle(masses, self.interpolations, self.is_low_order)
-        cycle = self._cycles[key]
-        if cycle.shift != shift:
+            self._cycles[slot] = _Cycle(masses, self.interpolations, self.is_low_order)
+        cycle = self._cycles[slot]
+        if cycle.formed_for != (shift, reaction):
             self._form(cycle, shift, reaction)
         return cycle
 
     def _form(self, cycle: "_Cycle", shift: float, reaction: Matrix | None) -> None:
         added = [(shift, self.mass)] + ([] if reaction is None else [(1.0, reaction)])
-        cycle.shift, cycle.coarsest_factor = shift, None
+        cycle.formed_for, cycle.coarsest_factor = (shift, reaction), None
         for level, total in enumerate(cycle.matrices):
             cycle.depth = level
             self.projected(self.stiffness, level).petsc.copy(total.petsc, _SAME_PATTERN)
@@ -153,11 +152,14 @@ class _Cycle:
 
     def __init__(self, patterns: list[Matrix], interpolations: list[Matrix], light: bool) -> None:
         self.matrices = [Matrix(each.petsc.duplicate(), each.comm) for each in patterns]
-        self.shift: float | None = None
+        self.formed_for: tuple[float, Matrix | None] | None = None
         self.depth = 0
         self.coarsest_factor: tuple[Array, bool] | None = None
         self._interpolations, self._light = interpolations, light
-        self._work = [[each.petsc.createVecRight() for _ in range(3)] for each in patterns]
+        self._work = [
+            [borrowing_vector(each.petsc.sizes[0], each.comm) for _ in range(3)]
+            for each in patterns
+        ]
 
     def __call__(self, load: Array) -> Array:
         load, solution = np.require(load, requirements=["C", "W"]), np.empty(load.shape)

@@ -20,6 +20,8 @@ class SolverOptions:
     method: Method = "auto"
     petsc: Mapping[str, object] = field(default_factory=dict)
     prefix: str = "bayes_fem_inner_"
+    needed: float = 0.0
+    """A looser tolerance that will do, where rounding errors keep a solve from reaching rtol."""
 
     def __post_init__(self) -> None:
         if not 1e-12 <= self.rtol < 1:
@@ -29,11 +31,12 @@ class SolverOptions:
 
     def inner(self) -> "SolverOptions":
         """The options of the solves inside an outer iteration."""
-        return SolverOptions(self.rtol, self.method)
+        return SolverOptions(self.rtol, self.method, needed=self.needed)
 
     def tighter(self, factor: float) -> "SolverOptions":
         """For inner solves whose errors will be amplified."""
-        return SolverOptions(max(self.rtol * factor, 1e-12), self.method)
+        needed = max(self.needed, self.rtol)
+        return SolverOptions(max(self.rtol * factor, 1e-12), self.method, needed=needed)
 
 
 @contextmanager
