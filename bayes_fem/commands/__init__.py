@@ -1,5 +1,11 @@
 """The subcommands: each module has `add_arguments` and `run`, and its docstring is its help."""
 
-from bayes_fem.commands import init, solve
+from bayes_fem.commands import contraction, init, rates, refine, solve
 
-COMMANDS = {"solve": solve, "init": init}
+COMMANDS = {
+    "solve": solve,
+    "refine": refine,
+    "contraction": contraction,
+    "rates": rates,
+    "init": init,
+}

@@ -35,8 +35,7 @@ def _mean(case: Case, findings: Findings) -> None:
     posterior = case.posterior
     findings.fields |= {"mean": posterior.mean, "state": posterior.state}
     findings.summary |= {
-        "problem": case.file.problem.model_dump(exclude_none=True),
-        "problem_file": str(case.file.path.resolve()),
+        **case.file.description(),
         "lambda": posterior.lam,
         "iterations": posterior.iterations,
         "seconds": {"mean": posterior.seconds},

@@ -9,6 +9,7 @@ from pathlib import Path
 from dolfinx import fem
 from mpi4py import MPI
 
+from bayes_fem.commands import arguments as shared
 from bayes_fem.commands.case import Case, solve_case
 from bayes_fem.commands.findings import Findings
 from bayes_fem.commands.quantities import find_all
@@ -26,11 +27,8 @@ _SAMPLES_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("problem", type=Path, help="a TOML file; `bayes-fem init` writes one")
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="the folder for the results"
-    )
-    parser.add_argument("-v", "--verbose", action="store_true", help="show progress from the start")
+    shared.add_problem(parser)
+    shared.add_output(parser)
 
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from dolfinx import fem
@@ -17,6 +18,9 @@ from bayes_fem.io.meshes import TaggedMesh, box_mesh, read_mesh
 from bayes_fem.io.meshing import mesh_outline
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.tables import PointTable, read_points
+
+if TYPE_CHECKING:
+    from bayes_fem.spectral import SineSpace
 
 
 @dataclass(frozen=True)
@@ -51,15 +55,15 @@ def build_space(file: ProblemFile, comm: MPI.Comm) -> bf.Space:
     return space_on(file, build_mesh(file, comm).mesh)
 
 
-def build_inverse_problem(file: ProblemFile, space: bf.Space) -> bf.InverseProblem:
+def build_inverse_problem(file: ProblemFile, space: "bf.Space | SineSpace") -> bf.InverseProblem:
     forward, noise, solver = file.problem.forward, file.problem.noise, file.problem.solver
     A0, A, noise_model = space.laplacian(), space.identity(), None
     if forward:
         with file.blaming("forward.q"):
-            A = (A0**forward.power + _coefficient(forward.q, space)) ** forward.outer_power
+            A = (A0**forward.power + coefficient(forward.q, space)) ** forward.outer_power
     if not noise.is_white:
         with file.blaming("noise.r"):
-            whitening = A0**noise.power + _coefficient(noise.r, space)
+            whitening = A0**noise.power + coefficient(noise.r, space)
             noise_model = bf.Gaussian(covariance=whitening**-2)
     with file.blaming():
         return bf.InverseProblem(
@@ -83,12 +87,12 @@ def build_data(file: ProblemFile, space: bf.Space, problem: bf.InverseProblem) -
         )
     if table.truth is not None:
         with file.blaming("data.truth"):
-            truth = space.interpolate(_coefficient(table.truth, space))
+            truth = space.interpolate(coefficient(table.truth, space))
             simulated = problem.simulate(truth, n=noise.precision, seed=table.seed, sensors=sensors)
         return Data(simulated, truth)
     if table.expression is not None:
         with file.blaming("data.expression"):
-            return Data(space.interpolate(_coefficient(table.expression, space)))
+            return Data(space.interpolate(coefficient(table.expression, space)))
     if table.field:
         with file.blaming("data.field"):
             path = file.locate(table.field)
@@ -121,8 +125,9 @@ def expression_in(formula: float | str, dim: int) -> Expression:
     return expression
 
 
-def _coefficient(formula: float | str, space: bf.Space) -> float | Expression:
-    expression = expression_in(formula, space.mesh.geometry.dim)
+def coefficient(formula: float | str, space: "bf.Space | SineSpace") -> float | Expression:
+    dim = space.mesh.geometry.dim if isinstance(space, bf.Space) else space.dimension
+    expression = expression_in(formula, dim)
     return expression if expression.constant is None else expression.constant
 
 

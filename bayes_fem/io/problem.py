@@ -224,6 +224,7 @@ class SolverTable(Table):
 
 
 class Problem(Table):
+    needs_noise_level: ClassVar[bool] = True
     mesh: MeshTable
     forward: ForwardTable | None = None
     prior: PriorTable = PriorTable()
@@ -236,7 +237,7 @@ class Problem(Table):
     def _noise_fits_data(self) -> Self:
         if self.data.sensors and not self.noise.is_white:
             raise ValueError("noise: power and r colour a field; sensors have independent errors")
-        if not self.data.sensors and self.noise.precision is None:
+        if self.needs_noise_level and not self.data.sensors and self.noise.precision is None:
             raise ValueError("noise.n is missing")
         return self
 
@@ -245,3 +246,10 @@ class Problem(Table):
         if "spc" in self.output.compute and self.data.truth is None:
             raise ValueError('output.compute: "spc" needs data.truth')
         return self
+
+
+class ModelOnly(Problem):
+    """For the commands that need neither data nor a noise level."""
+
+    needs_noise_level = False
+    data: DataTable = DataTable.model_construct()

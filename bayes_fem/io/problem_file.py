@@ -28,6 +28,13 @@ class ProblemFile:
         """The file that the problem file calls `name`."""
         return self.path.parent / name
 
+    def description(self) -> dict[str, object]:
+        """What a summary says of the problem."""
+        return {
+            "problem": self.problem.model_dump(exclude_none=True),
+            "problem_file": str(self.path.resolve()),
+        }
+
     @contextmanager
     def blaming(self, key: str = "") -> Iterator[None]:
         """Name this file, and `key` in it, in any `InputError` from the block."""
@@ -37,11 +44,11 @@ class ProblemFile:
             raise InputError(_line(str(self.path), key, str(error))) from error
 
 
-def read_problem_file(path: Path, comm: MPI.Comm) -> ProblemFile:
+def read_problem_file(path: Path, comm: MPI.Comm, kind: type[Problem] = Problem) -> ProblemFile:
     """Collective."""
     try:
         document = tomllib.loads(on_root(comm, lambda: _text(path)))
-        return ProblemFile(path, Problem.model_validate(document))
+        return ProblemFile(path, kind.model_validate(document))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:

@@ -47,19 +47,15 @@ class SineMultiplier:
 
     def deviation(self, vectors: Array) -> Array:
         rows, grid = as_rows(vectors), self.midpoint_deviation.shape
-        result, step = (
-            np.empty(rows.shape),
-            max(1, _NUMBERS_AT_ONCE // self.midpoint_deviation.size),
-        )
+        result = np.empty(rows.shape)
+        step = max(1, _NUMBERS_AT_ONCE // self.midpoint_deviation.size)
         for start in range(0, len(rows), step):
             values = rows[start : start + step].reshape(-1, *self.modes)
             for axis, count in enumerate(grid, 1):
                 values = fft.idst(values, 2, count, axis)
             values *= self.midpoint_deviation
             for axis in range(len(grid), 0, -1):
-                values = fft.dst(values, 2, axis=axis)[
-                    (*[slice(None)] * axis, slice(self.modes[axis - 1]))
-                ]
+                values = fft.dst(values, 2, axis=axis).take(np.arange(self.modes[axis - 1]), axis)
             result[start : start + step] = values.reshape(len(values), -1)
         return result.reshape(vectors.shape)
 

@@ -10,7 +10,6 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike
 from petsc4py import PETSc
 from scipy import fft
-from scipy.interpolate import RegularGridInterpolator
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields
@@ -111,6 +110,9 @@ class SineSpace:
 
     def nodal_function(self, values: Array, name: str, on_wall: float) -> PointFunction:
         """Linear between the nodes: a standard deviation is no smooth function at a wall."""
+        # Every command would pay for this import at the top.
+        from scipy.interpolate import RegularGridInterpolator
+
         axes = [
             np.linspace(start, start + side, count + 2)
             for start, side, count in zip(self.box.corner, self.box.sides, self.modes, strict=True)

@@ -17,7 +17,8 @@ from bayes_fem.theory import Exponents, inequalities, lipschitz_indices
 
 logger = logging.getLogger("bayes_fem")
 
-_LEAST_GROWTH = 0.1
+# The least a in h^−a that counts as growth: from two levels, and from three that keep rising.
+_CLEAR_GROWTH, _STEADY_GROWTH = 0.15, 0.03
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ def constants_study(levels: Sequence[Level]) -> ConstantsStudy:
         if growth := _growth(sizes, [each.assumptions[name] for each in found]):
             growing[name] = growth
             warnings.warn(
-                f"the constant of Assumption 3.1 {name} grows like h^-{growth:.1f} under "
-                "refinement, so the assumption does not hold there for this model",
+                f"the constant of Assumption 3.1 {name} grows under refinement, like "
+                f"h^-{growth:.2f} on the finest levels: that case seems not to hold for this model",
                 ModelWarning,
                 stacklevel=2,
             )
@@ -108,5 +109,7 @@ def _growth(sizes: Sequence[float], constants: Sequence[Norm]) -> float | None:
         return None
     spacings, values = zip(*known[-3:], strict=True)
     growth = -observed_order(spacings[-2:], values[-2:])
-    is_settling = len(values) == 3 and values[2] - values[1] < 0.9 * (values[1] - values[0])
-    return growth if growth > _LEAST_GROWTH and not is_settling else None
+    if len(values) == 2:
+        return growth if growth > _CLEAR_GROWTH else None
+    keeps_rising = values[2] - values[1] > 0.95 * (values[1] - values[0])
+    return growth if growth > _STEADY_GROWTH and keeps_rising else None

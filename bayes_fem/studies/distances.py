@@ -9,6 +9,7 @@ from dolfinx import fem
 
 from bayes_fem.fem import fields
 from bayes_fem.fem.space import Space
+from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
 from bayes_fem.spectral.box import PointFunction
@@ -45,5 +46,7 @@ class FieldOnMesh:
         )
 
     def _root(self, square: ufl.core.expr.Expr) -> float:
-        total = self._space.comm.allreduce(fem.assemble_scalar(fem.form(square * ufl.dx)))
+        with exclusive_form_cache(self._space.mesh.comm):
+            form = fem.form(square * ufl.dx)
+        total = self._space.comm.allreduce(fem.assemble_scalar(form))
         return math.sqrt(max(total, 0.0))

@@ -85,10 +85,9 @@ class Ladder:
             for space, vector in zip(self.spaces, vectors, strict=True)
         ]
 
-    def simulated(self, truth: Any, noise: Any) -> list[Any]:
-        """Each level's own A⁻¹u†, plus its projection of one field of noise."""
-        finest = self.spaces[-1]
-        parts = self.projections(finest.vector(noise, "the noise"))
+    def simulated(self, truth: Any, noise: Array) -> list[Any]:
+        """Each level's own A⁻¹u†, plus its projection of one vector of noise on the finest."""
+        parts = self.projections(noise)
         return [
             space.function(space.vector(problem.forward(field), "the state") + part, "data")
             for space, problem, field, part in zip(

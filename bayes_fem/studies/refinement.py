@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -13,24 +12,19 @@ import numpy as np
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
-from bayes_fem.inference.contraction import trace
-from bayes_fem.inference.covariance import Covariance
-from bayes_fem.inference.estimate import Estimate
-from bayes_fem.inference.traces import USUAL_PROBES
+from bayes_fem.inference.estimate import checked_rtol
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.spectral.box import PointFunction
 from bayes_fem.studies.distances import FieldOnMesh
 from bayes_fem.studies.levels import RTOL, Ladder, Level, Model
 from bayes_fem.studies.orders import Convergence, Verdict
-from bayes_fem.studies.scale import Scale, inner, with_rtol
+from bayes_fem.studies.scale import Scale, inner
 from bayes_fem.studies.spectral_reference import SpectralReference
+from bayes_fem.studies.trace_refinement import TraceStudy, trace_study
 
 logger = logging.getLogger("bayes_fem")
 
 type Reference = Literal["finest", "spectral", "manufactured"] | PointFunction
-
-_STANDARD_ERRORS = 3.0
-_LARGEST_EXACT_TRACE = {1: 1_000_000, 2: 80_000, 3: 6_000}
 
 
 @dataclass(frozen=True)
@@ -43,13 +37,13 @@ class RefinementStudy:
     """In the L² norm of the gradient."""
     scale: dict[float, Convergence]
     """In X^η: the distance from the reference's L² projection, in each level's own norm."""
-    traces: list[Estimate[float]]
-    trace: Convergence
-    reference_trace: Estimate[float]
+    trace: TraceStudy | None
 
     def verdict(self, level: int = -1) -> Verdict:
-        sd = math.sqrt(self.reference_trace.value)
-        return Verdict.of(level, self.sizes[level], self.l2, self.trace, sd)
+        if self.trace is None:
+            raise InputError("a verdict needs the posterior sd, but the trace was left out")
+        sd = math.sqrt(self.trace.reference.value)
+        return Verdict.of(level, self.sizes[level], self.l2, self.trace.convergence, sd)
 
 
 def refinement_study(
@@ -62,7 +56,7 @@ def refinement_study(
     tau: float = 1.0,
     reference: Reference = "finest",
     etas: Sequence[float] = (-0.5, 0.25),
-    trace_rtol: float = 0.01,
+    trace_rtol: float | None = 0.01,
     seed: int = 0,
 ) -> RefinementStudy:
     """The errors of the mean and of the trace on each of the spaces. Collective.
@@ -77,12 +71,15 @@ def refinement_study(
             posterior, and "manufactured" replaces the data by those with a known, smooth mean.
             A function of x is taken to be the exact mean.
         etas: The norms X^η to measure in, besides L² and H¹.
-        trace_rtol: The standard error allowed in a trace that is not computed exactly.
+        trace_rtol: The standard error allowed in a trace that is not computed exactly. None
+            leaves out the trace, and with it the verdict.
     """
     if not callable(reference) and reference not in ("finest", "spectral", "manufactured"):
         raise InputError(f"reference must be finest, spectral or manufactured, not {reference!r}")
     if not np.isfinite(etas).all():
         raise InputError(f"each eta must be a finite number: {list(etas)}")
+    if trace_rtol is not None:
+        checked_rtol(trace_rtol)
     has_sensors = isinstance(data, Sensors)
     if reference == "manufactured" and has_sensors:
         raise InputError("a manufactured solution is for field data, not for sensors")
@@ -105,9 +102,10 @@ def refinement_study(
         observed = ladder.shared(data)
     elif sines:
         data, noise = sines.simulated(truth, seed)
-        observed = ladder.simulated(truth, noise)
+        observed = ladder.simulated(truth, FieldOnMesh(spaces[-1], noise, "the noise").projection())
     else:
-        observed = ladder.simulated(truth, finest.simulate(0.0, n=n, seed=seed))
+        noise = finest.simulate(0.0, n=n, seed=seed)
+        observed = ladder.simulated(truth, spaces[-1].vector(noise, "the noise"))
     levels = ladder.conditioned(observed, n, tau)
     if sines and exact is None:
         logger.info("solving in the sine basis")
@@ -118,17 +116,12 @@ def refinement_study(
     if l2.order is None:
         reason = "the errors are at the solver's accuracy, or the levels too few"
         warnings.warn(f"no order of convergence can be observed: {reason}", ModelWarning, 2)
-    traces = [_trace(level, trace_rtol, seed) for level in levels]
-    limit = sines.trace(data, trace_rtol) if sines else None
+    trace = None
+    if trace_rtol is not None:
+        limit = sines.trace(data, trace_rtol) if sines else None
+        trace = trace_study(levels, ladder.sizes, limit, trace_rtol, seed)
     return RefinementStudy(
-        levels,
-        ladder.sizes,
-        l2,
-        h1,
-        dict(zip(etas, others, strict=True)),
-        traces,
-        _trace_convergence(ladder.sizes, traces, limit),
-        limit or traces[-1],
+        levels, ladder.sizes, l2, h1, dict(zip(etas, others, strict=True)), trace
     )
 
 
@@ -176,30 +169,3 @@ def _mean_convergence(
         )
         for norm, size in enumerate(sizes_of_mean)
     ]
-
-
-def _trace(level: Level, rtol: float, seed: int) -> Estimate[float]:
-    """Exact where that is affordable, since sampling errors would hide those of the mesh."""
-    posterior, space = level.posterior, level.problem.space
-    logger.info("the trace on %s unknowns", f"{space.pencil.size:,}")
-    if space.pencil.size <= _LARGEST_EXACT_TRACE[space.dimension] and (
-        exact := space.exact_variances(posterior.equations)
-    ):
-        return Estimate(float(exact.trace / posterior.n), 0.0, True)
-    loose = with_rtol(level.problem, 1e-5).options
-    return trace(Covariance(posterior.equations, posterior.n, loose, USUAL_PROBES), rtol, seed)
-
-
-def _trace_convergence(
-    sizes: Sequence[float], traces: Sequence[Estimate[float]], limit: Estimate[float] | None
-) -> Convergence:
-    pairs = [(each, limit) for each in traces] if limit else list(pairwise(traces))
-    gaps = [abs(first.value - second.value) for first, second in pairs]
-    floors = [
-        _STANDARD_ERRORS * math.hypot(first.error, second.error) + 1e-5 * second.value
-        for first, second in pairs
-    ]
-    if limit:
-        return Convergence.of(sizes, gaps, floors)
-    errors = [abs(each.value - traces[-1].value) for each in traces[:-1]]
-    return Convergence.of(sizes, errors, floors, gaps)

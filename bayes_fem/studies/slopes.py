@@ -14,7 +14,7 @@ class Slope:
     value: float
     error: float
 
-    def __format__(self, _: str) -> str:
+    def __str__(self) -> str:
         return f"{self.value:.3f} ± {self.error:.3f}"
 
 

@@ -56,6 +56,6 @@ class WeakForm:
     @cached_property
     def continuity(self) -> Norm:
         """The least M with b(u, v) ≤ M ‖u‖₁ ‖v‖₁."""
-        root = self.scale.weight(-1)
-        whole = Product([root, self.space.pencil.unload, self.loads, root])
+        root, unload = self.scale.weight(-1), self.space.pencil.unload
+        whole = Product([root, lambda vectors: unload(self.loads(vectors)), root])
         return product_norms(self.space, [whole])[0]

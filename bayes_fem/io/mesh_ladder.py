@@ -1,0 +1,102 @@
+"""Coarser and finer versions of a problem file's mesh, for a refinement study."""
+
+import basix
+import dolfinx
+import numpy as np
+from dolfinx.mesh import Mesh
+from mpi4py import MPI
+from scipy.sparse import coo_array, csgraph
+from scipy.spatial import KDTree
+
+from bayes_fem.errors import InputError
+from bayes_fem.fem.space import Space
+from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays
+from bayes_fem.io.meshes import box_mesh, distribute
+from bayes_fem.io.problem import Problem
+
+# The unknowns up to which a mesh is refined unasked. In 1D rounding sets the limit, not time.
+_USUAL_DOFS = {1: 600, 2: 70_000, 3: 40_000}
+# Fractional powers and coloured noise cost some ten times as much.
+_USUAL_DOFS_IF_FRACTIONAL = {1: 600, 2: 20_000, 3: 6000}
+_MOST_REFINEMENTS, _USUAL_LEVELS, _LEAST_LEVELS = 4, 4, 3
+_FEWEST_CELLS = 2
+
+
+def mesh_ladder(
+    space: Space, problem: Problem, coarser: int | None = None, finer: int | None = None
+) -> tuple[list[Space], int]:
+    """Spaces from coarse to fine, each with half the h, and the place of `space` among them.
+
+    Only a built-in box can be made coarser. By default there are at least three levels, and as
+    many refinements as are quick. Collective.
+    """
+    table, forward = problem.mesh, problem.forward
+    powers = [problem.prior.alpha, *([forward.power, forward.outer_power] if forward else [])]
+    is_whole = problem.noise.is_white and all(power == round(power) for power in powers)
+    usual_dofs = _USUAL_DOFS if is_whole else _USUAL_DOFS_IF_FRACTIONAL
+    dimension, cells = space.dimension, np.array(table.cells or [1])
+    halvings = max(int(np.log2(cells.min() / _FEWEST_CELLS)), 0)
+    if min(coarser or 0, finer or 0) < 0:
+        raise InputError("the numbers of coarser and finer levels cannot be negative")
+    if (coarser or 0) > halvings:
+        raise InputError(f"this mesh has room for {halvings} coarser level(s), not {coarser}")
+    if finer is None:
+        quick = int(np.log2(usual_dofs[dimension] / space.dofs) / dimension + 0.1)
+        needed = _LEAST_LEVELS - 1 - (halvings if coarser is None else coarser)
+        finer = max(min(quick, _MOST_REFINEMENTS), needed, 0)
+    if coarser is None:
+        coarser = min(max(_USUAL_LEVELS - 1 - finer, 0), halvings)
+    count = space.mesh.topology.index_map(dimension).size_global
+    if dimension * finer > np.log2(MAX_CELLS / count):
+        raise InputError(f"{finer} refinements would pass the limit of {MAX_CELLS:,} cells")
+
+    spaces: list[Space] = []
+    for level in range(-coarser, finer + 1):
+        if level == 0:
+            spaces.append(space)
+            continue
+        if table.cells:
+            counts = np.ceil(cells * 2.0**level).astype(int).tolist()
+            mesh = box_mesh(counts, table.extent, table.cell_type or "simplex", space.mesh.comm)
+        else:
+            mesh = refined(spaces[-1].mesh)
+        spaces.append(Space(mesh, table.degree, table.mass))
+    return spaces, coarser
+
+
+def refined(mesh: Mesh) -> Mesh:
+    """With every edge halved. The domain stays as it is, curved cells too. Collective."""
+    if mesh.geometry.cmaps[0].degree > 1:
+        return _refined_curved(mesh)
+    for dimension in range(1, max(mesh.topology.dim, 2)):
+        mesh.topology.create_entities(dimension)
+    if mesh.topology.dim == 1:
+        return dolfinx.mesh.refine(mesh)[0]
+    return dolfinx.mesh.uniform_refine(mesh)
+
+
+def _refined_curved(mesh: Mesh) -> Mesh:
+    """DOLFINx refines straight cells only: so refine the reference cell, and map it to each."""
+    element = mesh.ufl_domain().ufl_coordinate_element().basix_element
+    shape, tdim, gdim = mesh.topology.cell_name(), mesh.topology.dim, mesh.geometry.dim
+    corners = basix.geometry(element.cell_type)
+    whole = np.arange(len(corners))
+    children = refined(
+        distribute(MeshArrays(shape, 1, corners, whole[None], whole, None, None), MPI.COMM_SELF)
+    ).geometry
+    straight = basix.create_element(basix.ElementFamily.P, element.cell_type, 1)
+    places = straight.tabulate(0, element.points)[0, :, :, 0] @ children.x[children.dofmaps[0]]
+    weights = element.tabulate(0, places.reshape(-1, 3)[:, :tdim].copy())[0, :, :, 0]
+    owned = mesh.geometry.dofmaps[0][: mesh.topology.index_map(tdim).size_local]
+    parts, arrays = mesh.comm.gather(weights @ mesh.geometry.x[owned, :gdim]), None
+    if parts is not None:
+        nodes = np.concatenate(parts).reshape(-1, element.dim, gdim)
+        points = nodes.reshape(-1, gdim)
+        reach = 1e-6 * np.ptp(nodes, axis=1).max(axis=1).min()
+        pairs = KDTree(points).query_pairs(reach, output_type="ndarray")
+        links = coo_array((np.ones(len(pairs)), pairs.T), (len(points), len(points)))
+        numbers = csgraph.connected_components(links, directed=False)[1].astype(np.int64)
+        first = np.unique(numbers, return_index=True)[1]
+        cells = numbers.reshape(-1, element.dim)
+        arrays = MeshArrays(shape, element.degree, points[first], cells, first, None, None)
+    return distribute(arrays, mesh.comm, element.lagrange_variant)
