@@ -1,11 +1,12 @@
 """Fine meshes against continuum values from a sine basis, which uses no finite elements."""
 
 import json
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
 import pytest
-from dense import box
+from dense import Dense, box
 
 import bayes_fem as bf
 from bayes_fem.io.expressions import Expression
@@ -44,43 +45,39 @@ def test_the_mean(name):
     )
 
 
-def extrapolated(case, quantity, counts):
-    """What lies beyond the mesh of a prior of this smoothness falls like h^(2α − d)."""
-    cell = MESHES[case["dim"]][0]
-    coarse, fine = (quantity(conditioned(case, cell, count, 2)) for count in counts)
-    return fine + (fine - coarse) / (2 ** (2 * case["alpha"] - case["dim"]) - 1)
+def discrete_prior(case, count, degree):
+    """The prior's variance at the points and its trace, on a mesh that is a product of intervals."""
+    line = Dense("interval", count, degree, warp=lambda x: x)
+    eigenvalues = sum(np.meshgrid(*[line.eigenvalues] * case["dim"], sparse=True))
+    variances = case["tau"] ** 2 * eigenvalues ** -case["alpha"]
+    squares = [line.readings(np.transpose([point])) ** 2 for point in case["points"]]
+    return [
+        np.sum(variances * reduce(np.multiply.outer, each)) for each in squares
+    ], variances.sum()
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_variance(name):
-    case = CASES[name]
-    # The points are vertices of both meshes.
-    counts = {1: (40, 80), 2: (20, 40), 3: (10, 20)}[case["dim"]]
-    variance = extrapolated(case, lambda posterior: posterior.at(case["points"]).sd ** 2, counts)
-    assert variance == pytest.approx(case["values"]["variance"], 0.01)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_the_trace_and_what_goes_with_it(name):
-    case = CASES[name]
-    keys = ["trace", "bias_squared", "noise_variance"]
-
-    def quantities(posterior):
-        if "truth" not in case:
-            return np.array([posterior.trace(rtol=0.002).value, posterior.log_evidence().value])
-        parts = posterior.spc(Expression(case["truth"]), rtol=0.002)
-        return np.array([parts.spread.value, parts.bias_squared, parts.noise_variance.value])
-
-    if "truth" not in case:
-        keys = ["trace", "log_marginal_likelihood"]
-    if case["dim"] == 3:
-        coarse, found = (quantities(conditioned(case, "hexahedron", count, 2)) for count in (5, 10))
-        found[0] = 2 * found[0] - coarse[0]
+def test_the_uncertainty(name):
+    """Waves too short for the mesh keep their prior variance: adding that extrapolates to h = 0."""
+    case, values = CASES[name], CASES[name]["values"]
+    cell, count, degree = {
+        1: ("interval", 30, 3),
+        2: ("quadrilateral", 8, 3),
+        3: ("hexahedron", 4, 3),
+    }[case["dim"]]
+    posterior = conditioned(case, cell, count, degree)
+    variance, trace = discrete_prior(case, count, degree)
+    found = {"variance": posterior.at(case["points"]).sd ** 2 + values["prior_variance"] - variance}
+    if "truth" in case:
+        parts = posterior.spc(Expression(case["truth"]), rtol=0.003)
+        found |= {"bias_squared": parts.bias_squared, "noise_variance": parts.noise_variance.value}
+        found["trace"] = parts.spread.value
     else:
-        found = quantities(
-            conditioned(case, *{1: MESHES[1], 2: ("quadrilateral", 12, 3)}[case["dim"]])
-        )
-    assert found == pytest.approx([case["values"][key] for key in keys], 0.01)
+        found["log_marginal_likelihood"] = posterior.log_evidence().value
+        found["trace"] = posterior.trace(rtol=0.003).value
+    found["trace"] += values["prior_trace"] - trace
+    for key, value in found.items():
+        assert value == pytest.approx(values[key], 0.01), key
 
 
 def test_the_wolfcamp_uncertainty(shared_data):

@@ -28,7 +28,7 @@ def square():
 def applied(dense, operator, field, options):
     vector = dense.space.vector(field, "f")
     image = operator.action(options)(vector)
-    return dense.of(dense.space.function(vector, "f")), dense.of(dense.space.function(image, "g"))
+    return (bf.evaluate(dense.space.function(each, "f"), dense.nodes) for each in (vector, image))
 
 
 def rough(x):
@@ -40,13 +40,14 @@ def rough(x):
 @pytest.mark.parametrize("method", ["direct", "iterative"])
 def test_powers_on_a_spectrum_of_ten_decades(graded, power, rtol, method):
     A0 = graded.space.laplacian()
-    given, image = applied(graded, A0**power, rough, SolverOptions(rtol, method))
-    expected = graded.eigenvalues**power * given
+    white = bf.Gaussian(graded.space.identity()).sample(1)[0]
+    given, image = applied(graded, A0**power, white, SolverOptions(rtol, method))
+    values, modes = graded.eigenvalues, graded.modes
     if power > 0:
         # Now the highest eigenvalues decide, and these need the pencil the usual way round.
         values, modes = linalg.eigh(graded.stiffness, graded.mass)
-        change = modes.T @ graded.mass @ graded.modes
-        image, expected = change @ image, values**power * (change @ given)
+    given, image = (modes.T @ graded.mass @ nodal for nodal in (given, image))
+    expected = values**power * given
     assert relative_error(image, expected) < rtol
 
 
@@ -55,6 +56,7 @@ def test_powers_on_a_spectrum_of_ten_decades(graded, power, rtol, method):
 def test_operators_with_a_field(square, power, outer):
     operator = (square.space.laplacian() ** power + q_field) ** outer
     given, image = applied(square, operator, rough, SolverOptions(1e-8))
+    given, image = (square.modes.T @ square.mass @ nodal for nodal in (given, image))
     assert relative_error(image, square.operator(power, q_field, outer) @ given) < 1e-8
 
 

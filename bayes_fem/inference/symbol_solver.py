@@ -75,16 +75,19 @@ class SymbolSolver:
             return Solution(zeros, zeros, 0)
         # The inner tolerances rest on guesses at the size of u and at the amplification of errors.
         # Both are known afterwards, and the solve is repeated if either was too hopeful.
-        for _ in range(_MOST_ATTEMPTS):
+        for attempt in range(_MOST_ATTEMPTS):
             accuracy = self._options.rtol * size / amplification
-            channels, progress = self._attempt(data, sources, accuracy)
+            channels = self._averaged_response(sources, forcing.columns, accuracy)
+            if attempt == 0 and data is None:
+                size = max(size, global_norm(self._comm, channels[0] * self._pencil.root_volumes))
+                accuracy = self._options.rtol * size / amplification
+            channels, progress = self._corrected(channels, data, accuracy)
             iterations += progress.iterations
             size, amplification = global_norm(self._comm, channels[0]), progress.amplification
             if accuracy * amplification <= 2 * self._options.rtol * size or size == 0:
-                vectors = dict(
-                    zip(self._channels, channels / self._pencil.root_volumes, strict=True)
-                )
-                return Solution(vectors[self._u], vectors[STATE] / self._weights[STATE], iterations)
+                vectors = channels / self._pencil.root_volumes
+                state = vectors[self._channels.index(STATE)] / self._weights[STATE]
+                return Solution(vectors[0], state, iterations)
             size, amplification = size / 2, 2 * amplification
         raise ConvergenceError("the posterior is too ill-conditioned for this rtol")
 
@@ -93,7 +96,8 @@ class SymbolSolver:
         lowest, size = 3 * self._pencil.lowest, 0.0
         for node, loads in sources.items():
             response = abs(self._responses(self._u, node, np.array([lowest]))[0])
-            size = math.hypot(size, response * self._pencil.smoothed_norm(loads, lowest))
+            # Smoothing halves the longest wave.
+            size = math.hypot(size, 2 * response * self._pencil.smoothed_norm(loads, lowest))
         if readings is not None:
             assert self._equations.sensors is not None
             typical = global_norm(self._comm, readings) / math.sqrt(len(self._equations.sensors))
@@ -101,23 +105,26 @@ class SymbolSolver:
             size = math.hypot(size, response[0] * typical * math.sqrt(self._equations.space.volume))
         return size
 
-    def _attempt(
-        self, readings: Array | None, sources: Mapping[Node, Array], accuracy: float
+    def _averaged_response(
+        self, sources: Mapping[Node, Array], columns: int, accuracy: float
+    ) -> Array:
+        """The weighted channels, of shape (channels, columns, nodes), without any feedback."""
+        if not sources:
+            return np.zeros((len(self._channels), columns, len(self._pencil.root_volumes)))
+        nodes = tuple(sources)
+        effects = np.array([self._responses.peak(self._u, node) for node in nodes])
+        if nodes not in self._respond:
+            self._respond[nodes] = self._response_to(nodes, effects, self._solves)
+        loads = np.array([sources[node] for node in nodes]) * effects[:, None, None]
+        return self._respond[nodes](loads, accuracy / 2)
+
+    def _corrected(
+        self, channels: Array, readings: Array | None, accuracy: float
     ) -> tuple[Array, Progress]:
-        """The weighted channels, of shape (channels, columns, nodes)."""
-        columns = len(next(iter(sources.values())) if readings is None else readings)
-        shape = len(self._channels), columns, len(self._pencil.root_volumes)
-        channels, progress = np.zeros(shape), Progress()
-        if sources:
-            nodes = tuple(sources)
-            effects = np.array([self._responses.peak(self._u, node) for node in nodes])
-            if nodes not in self._respond:
-                self._respond[nodes] = self._response_to(nodes, effects, self._solves)
-            loads = np.array([sources[node] for node in nodes]) * effects[:, None, None]
-            channels = self._respond[nodes](loads, accuracy / 2)
-        rhs = self._joined(channels, readings)
+        """The channels with feedback, scaled so that their Euclidean norm is their L² norm."""
+        shape, rhs = channels.shape, self._joined(channels, readings)
         if not self._feedbacks:
-            return rhs.reshape(shape), progress
+            return rhs.reshape(shape), Progress()
 
         def operator(unknowns: Array, relative: float) -> Array:
             response = self._joined(self._fed_back(unknowns, shape, relative), None)
