@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import io
-import signal
 import sys
 import time
 import traceback
@@ -14,6 +13,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from bayes_fem.commands import COMMANDS
+from bayes_fem.commands.interruption import ending_on_interrupt
 from bayes_fem.errors import BayesFemError, InputError
 from bayes_fem.io.versions import __version__
 
@@ -23,13 +23,14 @@ _SECONDS_FOR_ALL_RANKS_TO_FAIL = 3.0
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand on all ranks, and return the exit status."""
-    # Python's own handler cannot run while a rank is inside MPI or a solver.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     world = MPI.COMM_WORLD
     # Other ranks may be inside any collective call on `world` when this one fails.
     failures = world.Dup()
     try:
-        with contextlib.redirect_stdout(sys.stdout if world.rank == 0 else io.StringIO()):
+        output = sys.stdout if world.rank == 0 else io.StringIO()
+        with ending_on_interrupt(world), contextlib.redirect_stdout(output):
             arguments = _parser().parse_args(argv)
             arguments.run(arguments, world)
         return _DONE

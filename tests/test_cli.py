@@ -28,11 +28,9 @@ WELLS = 'sensors = "wells.csv"'
 
 @pytest.fixture(autouse=True)
 def folder(shared_tmp_path, monkeypatch):
-    """Each test works in an empty folder, and gets Ctrl-C back from `main`."""
+    """Each test works in an empty folder."""
     monkeypatch.chdir(shared_tmp_path)
-    handler = signal.getsignal(signal.SIGINT)
-    yield shared_tmp_path
-    signal.signal(signal.SIGINT, handler)
+    return shared_tmp_path
 
 
 def write(path, text):
@@ -294,6 +292,7 @@ def test_bad_input_gets_one_line_and_no_results(folder, capfd, changes, words):
         ({"output": "functionals.a = {wieght = 1}"}, "did you mean weight?"),
         ({"output": "functionals.a = {tag = 1}"}, "functionals.a: the mesh has no groups"),
         ({"output": 'functionals.a = {weight = "log(x - 0.5)"}'}, "a: the weight is nan at"),
+        ({"output": "functionals.a = {weight = 1e300}"}, "the weight is past the limit"),
         ({"output": 'functionals."a\\nb" = {}'}, "printable"),
         ({"mesh": 'outline = "site.csv"'}, "outline needs size"),
         ({"mesh": 'outline = "site.csv"\nsize = 1'}, "site.csv, line 4: a vertex is missing"),
@@ -350,7 +349,8 @@ def test_a_fault_on_one_rank_ends_the_job_and_keeps_earlier_results(folder, star
     earlier = solved(folder)
     write_problem(folder, output="plots = true")
     errors, status = solve_with_fault(start_python, 2, fault)
-    assert status != 0
+    assert status not in (0, 2)
+    assert "PETSC ERROR" not in errors
     assert ("ZeroDivisionError" in errors) == (fault == "1 / 0")
     assert load_results("out").summary == earlier
     solved(folder)

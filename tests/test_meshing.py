@@ -85,6 +85,13 @@ def test_padding_surrounds_the_outline_and_holes_stay():
         assert (places.min(), places.max()) == pytest.approx((low, high), abs=0.1)
 
 
+def test_a_finely_drawn_outline_refines_only_the_cells_beside_it():
+    angles = np.linspace(0, 2 * np.pi, 600)
+    cells = corners(mesh_outline(np.column_stack([np.cos(angles), np.sin(angles)]), 0.1, SELF), 1)
+    central = cells[np.linalg.norm(cells[:, 0], axis=1) < 0.5]
+    assert np.median(edge_lengths(central)) == pytest.approx(0.1, rel=0.1)
+
+
 def test_the_meuse_outline_holds_its_samples(shared_data):
     outline, samples = (
         read_points(shared_data / "data" / "meuse" / name, SELF, 2, values=False).points

@@ -1,7 +1,6 @@
 """The linear functionals of a problem file: integrals with a weight, over tagged cells."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import basix.ufl
 import numpy as np
@@ -9,6 +8,7 @@ import ufl
 from dolfinx import fem
 from numpy.typing import NDArray
 
+from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import sampled
 from bayes_fem.inference.equations import Quantity
 from bayes_fem.io.expressions import Expression
@@ -18,6 +18,8 @@ from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.parallel import failing_together
 
 _CELLS_AT_ONCE = 20_000
+# A variance holds its square.
+_LARGEST_WEIGHT = 1e100
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,16 @@ class Functional:
         degree = 2 * V.ufl_element().degree + 2
         element = basix.ufl.quadrature_element(V.mesh.basix_cell(), degree=degree)
         weight = fem.Function(fem.functionspace(V.mesh, element))
-        finite_weight = partial(sampled, self.weight, name="the weight")
         with failing_together(V.mesh.comm):
             for start in range(0, len(self.cells), _CELLS_AT_ONCE):
-                weight.interpolate(finite_weight, self.cells[start : start + _CELLS_AT_ONCE])
+                weight.interpolate(self._weight_at, self.cells[start : start + _CELLS_AT_ONCE])
         return weight * ufl.TestFunction(V) * ufl.dx(degree=degree)
+
+    def _weight_at(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
+        values = sampled(self.weight, x, "the weight")
+        if np.abs(values).max() > _LARGEST_WEIGHT:
+            raise InputError(f"the weight is past the limit of {_LARGEST_WEIGHT:g}")
+        return values
 
 
 def build_functionals(file: ProblemFile, tagged: TaggedMesh) -> list[Functional]:

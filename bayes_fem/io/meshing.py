@@ -23,9 +23,13 @@ from bayes_fem.io.mesh_arrays import MeshFile
 from bayes_fem.io.meshes import TaggedMesh, mesh_from_root
 
 MAX_NODES = 2_000_000
+# Above what the coarsest mesh of two boxes takes, so that coarsening always gets within it.
+_LEAST_BUDGET = 500
 
 _DOMAIN, _PADDING = 1, 2
 _OUTER, _HOLES = 1, 2
+# The frontal algorithm makes better triangles, but leaves slivers beside very short edges.
+_DELAUNAY, _FRONTAL = 5, 6
 # By how much cells grow over a unit of distance into the padding.
 _GROWTH = 0.25
 # Nodes that gmsh puts in a volume of size^dimension.
@@ -33,7 +37,6 @@ _NODE_DENSITY = {1: 1.0, 2: 1.16, 3: 0.8}
 # gmsh's defaults, which a caller's own use of it may have changed.
 _OPTIONS = {
     "General.NumThreads": 1,
-    "Mesh.Algorithm": 6,
     "Mesh.Algorithm3D": 1,
     "Mesh.ElementOrder": 1,
     "Mesh.MeshSizeExtendFromBoundary": 1,
@@ -70,8 +73,8 @@ def mesh_around(
     cloud = _checked_points(points)
     wanted = _length(range, "range") / _length(cells_per_range, "cells_per_range")
     width = _length(padding, "padding", or_zero=True) * range
-    if not 100 <= _length(max_nodes, "max_nodes") <= MAX_NODES:
-        raise InputError(f"max_nodes must be between 100 and {MAX_NODES:,}, not {max_nodes:,}")
+    if not _LEAST_BUDGET <= _length(max_nodes, "max_nodes") <= MAX_NODES:
+        raise InputError(f"max_nodes must be {_LEAST_BUDGET} to {MAX_NODES:,}, not {max_nodes:,}")
     dim, size = cloud.shape[1], wanted
 
     def make() -> MeshFile:
@@ -82,7 +85,7 @@ def mesh_around(
         while True:
             # Margins follow the cells, or a coarsened mesh would have slivers for a padding.
             draw = partial(_draw_boxes, spans / size + 2, width and max(width / size, 1))
-            file = _generate(dim, draw)
+            file = _generate(dim, draw, _FRONTAL)
             if len(file.points) <= max_nodes:
                 return replace(file, points=centre + size * file.points[:, :dim] @ axes)
             size *= 1.02 * (len(file.points) / max_nodes) ** (1 / dim)
@@ -129,7 +132,7 @@ def mesh_outline(
             )
         unit = min(size, spans.max())
         scaled = [(ring - centre) / unit for ring in rings]
-        file = _generate(2, partial(_draw_rings, scaled, padding / unit))
+        file = _generate(2, partial(_draw_rings, scaled, padding / unit), _DELAUNAY)
         return replace(file, points=centre + unit * file.points[:, :2])
 
     return mesh_from_root(make, comm)
@@ -175,8 +178,8 @@ def _nodes_in_boxes(spans: NDArray, padding: float, size: float) -> float:
     return _NODE_DENSITY[dim] * float(shells.sum())
 
 
-def _generate(dim: int, draw: Callable[[Any], None]) -> MeshFile:
-    with scratch_model(_OPTIONS) as gmsh:
+def _generate(dim: int, draw: Callable[[Any], None], algorithm: int) -> MeshFile:
+    with scratch_model(_OPTIONS | {"Mesh.Algorithm": algorithm}) as gmsh:
         # gmsh raises nothing more specific than Exception.
         try:
             draw(gmsh.model)
@@ -217,16 +220,34 @@ def _draw_rings(rings: list[polygons.Ring], padding: float, model: Any) -> None:
         return [geo.addLine(a, b) for a, b in zip(corners, np.roll(corners, -1), strict=True)]
 
     walls, *holes = (sides(ring, 1) for ring in rings)
+    edges = [line for lines in (walls, *holes) for line in lines]
     loops = [geo.addCurveLoop(lines) for lines in (walls, *holes)]
-    groups = [(2, [geo.addPlaneSurface(loops)], _DOMAIN, "domain")]
+    surfaces = [geo.addPlaneSurface(loops)]
+    groups = [(2, surfaces[:1], _DOMAIN, "domain")]
     if padding:
         x, y = rings[0].max(axis=0) + padding
         walls = sides([(-x, -y), (x, -y), (x, y), (-x, y)], 1 + _GROWTH * padding)
-        around = geo.addPlaneSurface([geo.addCurveLoop(walls), loops[0]])
-        groups.append((2, [around], _PADDING, "padding"))
+        surfaces.append(geo.addPlaneSurface([geo.addCurveLoop(walls), loops[0]]))
+        groups.append((2, surfaces[1:], _PADDING, "padding"))
     groups.append((1, walls, _OUTER, "outer"))
     if holes:
         groups.append((1, [line for hole in holes for line in hole], _HOLES, "holes"))
     geo.synchronize()
     for group in groups:
         model.addPhysicalGroup(*group)
+    _grow_cells_from(edges, surfaces, 4 * (rings[0].max() + padding), model)
+
+
+def _grow_cells_from(edges: list[int], surfaces: list[int], reach: float, model: Any) -> None:
+    """Up to size 1 in the first surface. Left alone, gmsh fills it with the edges' own size."""
+    field = model.mesh.field
+    growing, capped, least = (field.add(kind) for kind in ("Extend", "Constant", "Min"))
+    field.setNumbers(growing, "CurvesList", edges)
+    field.setNumber(growing, "DistMax", reach)
+    field.setNumber(growing, "SizeMax", 1 + _GROWTH * reach)
+    field.setNumbers(capped, "SurfacesList", surfaces[:1])
+    field.setNumber(capped, "VIn", 1)
+    field.setNumbers(least, "FieldsList", [growing, capped])
+    field.setAsBackgroundMesh(least)
+    for surface in surfaces:
+        model.mesh.setSizeFromBoundary(2, surface, 0)
