@@ -131,11 +131,14 @@ def _study(
     if arguments.truth is not None:
         truth = model.coefficient(_own_truth(file, arguments), space)
     n = arguments.levels
+    if arguments.n_range:
+        low, high = arguments.n_range
+        n = np.geomspace(low, high, n).tolist()
     study = contraction_study(
         problem,
         arguments.gamma,
         truth=truth,
-        n=np.geomspace(*arguments.n_range, n).tolist() if arguments.n_range else n,
+        n=n,
         rate=rate,
         etas=arguments.eta,
         seed=file.problem.data.seed,

@@ -188,7 +188,8 @@ def _refinement_table(study: studies.RefinementStudy, spaces: list[Space]) -> li
     rows = []
     for level, (space, h) in enumerate(zip(spaces, study.sizes, strict=True)):
         trace = study.trace.values[level]
-        row = {"dofs": space.dofs, "h": h, "trace": trace.value, "trace_error": trace.error}
+        row: dict[str, Any] = {"dofs": space.dofs, "h": h}
+        row |= {"trace": trace.value, "trace_error": trace.error}
         for name, each in _quantities(study).items():
             row |= {f"{name}_gap": each.errors[level], f"{name}_order": each.orders[level]}
         rows.append(row)

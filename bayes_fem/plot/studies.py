@@ -24,21 +24,22 @@ def panels(
 def refinement(study: RefinementStudy, level: int) -> Figure:
     """The errors against h, with the verdict on one level."""
     assert study.trace is not None
-    figure, (of_mean, of_trace) = panels(2)
+    figure, (of_mean, of_trace) = panels(2, height=4.5)
     curves = {"$L^2$": study.l2, "$H^1$": study.h1}
     curves |= {f"$X^{{{eta:g}}}$": each for eta, each in study.scale.items()}
     for panel, named in ((of_mean, curves), (of_trace, {"tr $C$": study.trace.convergence})):
         for name, each in named.items():
             order = "no order seen" if each.order is None else f"order {each.order:.2f}"
             errors = [error or np.nan for error in each.errors]
-            panel.plot(study.sizes, errors, "o-", label=f"{name}, {order}")
+            bars = [trace.error for trace in study.trace.values] if panel is of_trace else None
+            panel.errorbar(study.sizes, errors, bars, fmt="o-", label=f"{name}, {order}")
         panel.axvline(study.sizes[level], color="0.5", linestyle=":", label="the given mesh")
         _label_sizes(panel, study.sizes)
     sd = study.verdict(level).sd
     for panel, limit in ((of_mean, NEGLIGIBLE * sd), (of_trace, 2 * NEGLIGIBLE * sd**2)):
         panel.axhline(limit, color="C0", linestyle="--", label=f"{NEGLIGIBLE:.0%} of the sd")
         panel.set_yscale("log")
-        panel.legend()
+        _legend_below(panel)
     of_mean.set_title("error of the posterior mean")
     of_trace.set_title("error of the trace")
     return figure
@@ -48,7 +49,7 @@ def well_posedness(
     sizes: Sequence[float], constants: ConstantsStudy, growth: GrowthStudy | None
 ) -> Figure:
     """The constants of the assumptions against h and, if given, the norms of B⁻¹ against λ."""
-    figure, axes = panels(1 if growth is None else 2)
+    figure, axes = panels(1 if growth is None else 2, height=4.5)
     sizes = sizes[: len(constants.levels)]
     for name in constants.levels[0].assumptions:
         values = [level.assumptions[name].value for level in constants.levels]
@@ -57,7 +58,7 @@ def well_posedness(
         axes[0].plot(sizes, values, "o-", label=name + ", grows" * grows, **style)  # type: ignore[arg-type]
     _label_sizes(axes[0], sizes)
     axes[0].set(title="constants of Assumptions 3.1", ylim=(0, None))
-    axes[0].legend(fontsize="x-small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.15))
+    _legend_below(axes[0])
     if growth is not None:
         lams = np.array(growth.lams)
         for name, case in growth.cases.items():
@@ -65,7 +66,7 @@ def well_posedness(
             (dots,) = axes[1].loglog(lams, values, "o", label=name)
             axes[1].loglog(lams, (lams / lams[0]) ** -case.bound, color=dots.get_color(), lw=1)
         axes[1].set(title="growth of $B^{-1}$; lines are the proved rates", xlabel="λ")
-        axes[1].legend(fontsize="x-small")
+        _legend_below(axes[1])
     return figure
 
 
@@ -106,3 +107,7 @@ def _label_sizes(panel: Axes, sizes: Sequence[float]) -> None:
     panel.set(xscale="log", xlabel="h")
     panel.set_xticks(sizes, [f"{h:.2g}" for h in sizes])
     panel.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _legend_below(panel: Axes) -> None:
+    panel.legend(fontsize="small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.15))

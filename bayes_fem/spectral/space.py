@@ -53,12 +53,14 @@ class SineSpace:
             raise InputError(f"that makes {self.dofs:,} modes; the limit is {MOST_MODES:,}")
         self.box = Box.between(extent, self.dimension)
         self.volume = math.prod(self.box.sides)
-        self.comm, self.setup_time = MPI.COMM_SELF, Stopwatch()
+        self.comm, self.setup_time, self.dispersion = MPI.COMM_SELF, Stopwatch(), (0.0, 1.0)
         along_axes = (
             (math.pi / side * np.arange(1, count + 1)) ** 2
             for count, side in zip(self.modes, self.box.sides, strict=True)
         )
-        self.eigenvalues: Array = functools.reduce(np.add.outer, along_axes).ravel()
+        self.eigenvalues: Array = np.asarray(
+            functools.reduce(np.add.outer, along_axes), float
+        ).ravel()
         """Of A0, in the order of a vector."""
         self.pencil = DiagonalPencil(self.eigenvalues)
 
@@ -99,8 +101,26 @@ class SineSpace:
             checked = _checked(field, "the field added to an operator")
             return SineMultiplier.of(checked, self.box, self.modes)
 
-    def difference(self, vector: Array, field: SineField, name: str) -> SineSeries:
-        return self.function(vector - self.vector(field, name))
+    def load_from(self, other: object, vectors: Array) -> Array:
+        return vectors
+
+    def eigenvalue_at(self, squared_wavenumber: Array) -> Array:
+        return squared_wavenumber
+
+    def combined(self, terms: Sequence[tuple[float, SineField]], name: str = "") -> SineSeries:
+        return self.function(np.sum([weight * self.vector(f, name) for weight, f in terms], axis=0))
+
+    def everywhere(self) -> None:
+        raise InputError("in the sine basis, A and the prior must be built on one SineSpace")
+
+    def has_nodes_of(self, other: object) -> bool:
+        return other is self
+
+    def wall_values(self, field: SineField) -> float:
+        return 0.0
+
+    def functional_of(self, form: SineField, field: SineField) -> float:
+        return float(self.functional(form) @ self.vector(field, "the field"))
 
     def nodal_values(self, vectors: Array) -> Array:
         """The nodes are equally spaced, and as many as the modes."""
@@ -138,7 +158,7 @@ class SineSpace:
     def exact_variances(self, equations: NormalEquations) -> Diagonals | None:
         if not equations.is_diagonal:
             return None
-        inverse = 1 / sum(self._weights(equations))
+        inverse = 1 / np.add(*self._weights(equations))
         state = inverse / equations.A.symbol(self.eigenvalues) ** 2
         return Diagonals(
             self._kernel_at_nodes(inverse), self._kernel_at_nodes(state), inverse.sum()
@@ -188,7 +208,7 @@ class _Shell:
         self._action = action
 
     def mult(self, _: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
-        y.array_w[:] = self._action(x.array_r.copy())
+        y.array_w[:] = self._action(x.array_r.astype(float))
 
 
 def _checked(field: SineField, name: str) -> PointFunction:

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bayes_fem.errors import ModelWarning
+from bayes_fem.inference.operators import Operator
+from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.studies.levels import Level
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms
 from bayes_fem.studies.orders import observed_order
 from bayes_fem.studies.resolution import finest_wave
 from bayes_fem.studies.scale import Scale
 from bayes_fem.studies.weak_form import WeakForm
-from bayes_fem.theory import Exponents, inequalities, lipschitz_indices
+from bayes_fem.theory import Exponents, Inequality, inequalities, lipschitz_indices
 
 logger = logging.getLogger("bayes_fem")
 
@@ -50,8 +52,10 @@ def constants_study(levels: Sequence[Level]) -> ConstantsStudy:
     """For the levels of a `RefinementStudy`, or the first few. Warns of growth. Collective."""
     found = [constants_of(level) for level in levels]
     sizes, growing = [1 / finest_wave(level.problem.space) for level in levels], {}
-    for name in found[0].assumptions:
-        if growth := _growth(sizes, [each.assumptions[name] for each in found]):
+    problem = levels[0].problem
+    for inequality in inequalities(Exponents.of(problem)) if found[0].assumptions else []:
+        name, limit = inequality.name, _on_short_waves(problem, inequality)
+        if growth := _growth(sizes, [each.assumptions[name] for each in found], limit):
             growing[name] = growth
             warnings.warn(
                 f"the constant of Assumption 3.1 {name} grows under refinement, like "
@@ -92,20 +96,30 @@ def constants_of(level: Level) -> Constants:
 
 def _assumption_constants(level: Level, exponents: Exponents) -> dict[str, Norm]:
     problem, found = level.problem, {}
-    operators = {"A": problem.A, "C1": problem.noise.covariance}
     for each in inequalities(exponents):
         # A scale for each, so that the factorisations of all of them are never held at once.
         scale = Scale(problem, rtol=1e-4, solves=200)
-        factors = [scale.action(operators[name] ** power) for name, power in each.factors]
+        factors = [scale.action(factor) for factor in _factors(problem, each)]
         product = Product([scale.weight(each.target), *factors, scale.weight(-each.source)])
         found[each.name] = product_norms(problem.space, [product])[0]
     return found
 
 
-def _growth(sizes: Sequence[float], constants: Sequence[Norm]) -> float | None:
-    """The a in h^−a, unless the constant is settling down, as one does on coarse meshes."""
+def _factors(problem: InverseProblem, inequality: Inequality) -> list[Operator]:
+    operators = {"A": problem.A, "C1": problem.noise.covariance}
+    return [operators[name] ** power for name, power in inequality.factors]
+
+
+def _on_short_waves(problem: InverseProblem, inequality: Inequality) -> float:
+    """The ratio of the two sides once q and r no longer count. A constant may creep up to it."""
+    weight = problem.prior.covariance.scale ** ((inequality.source - inequality.target) / 2)
+    return math.prod((factor.scale for factor in _factors(problem, inequality)), start=weight)
+
+
+def _growth(sizes: Sequence[float], constants: Sequence[Norm], limit: float) -> float | None:
+    """The a in h^−a, unless the constant is settling down or has yet to reach `limit`."""
     known = [(h, each.value) for h, each in zip(sizes, constants, strict=True) if each.value > 0]
-    if len(known) < 2:
+    if len(known) < 2 or known[-1][1] < 1.02 * limit:
         return None
     spacings, values = zip(*known[-3:], strict=True)
     growth = -observed_order(spacings[-2:], values[-2:])

@@ -21,6 +21,7 @@ from bayes_fem.inference.gaussian import Stream
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.traces import FIRST_PROBES
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.distances import FieldOnMesh
 from bayes_fem.studies.resolution import Resolution
@@ -32,6 +33,8 @@ from bayes_fem.theory import Exponents, GeneralRate, OutsideTheory, Rate
 logger = logging.getLogger("bayes_fem")
 
 _NOISE_DRAWS = 6
+# Each part is solved for directly, so it needs only the digits that a slope does.
+_SOLVER_RTOL = 1e-4
 # Below this share of the truth, an error would be that of the arithmetic.
 _SMALLEST_ERROR = 1e-7
 # The error of holding the truth on the mesh may be this share of √SPC.
@@ -129,13 +132,13 @@ def contraction_study(
     if len(set(n)) < max(len(n), LEAST_POINTS) or not all(0 < level < math.inf for level in n):
         raise InputError(f"a fit needs {LEAST_POINTS} or more different, positive values of n")
 
-    scale = Scale(problem, rtol=1e-4, solves=len(n) * (_NOISE_DRAWS + 1))
-    points = []
+    scale = Scale(problem, _SOLVER_RTOL, solves=len(n) * (_NOISE_DRAWS + 1))
+    options, points = SolverOptions(_SOLVER_RTOL, problem.options.method), []
     for level in sorted(n):
         logger.info("n = %.3g", level)
         tau = tau_factor * rate.tau(level)
         equations, _ = problem.equations(level, tau)
-        covariance = Covariance(equations, level, problem.options, FIRST_PROBES + _NOISE_DRAWS)
+        covariance = Covariance(equations, level, options, FIRST_PROBES + _NOISE_DRAWS)
         parts = contraction(covariance, truth, rtol, seed)
         knee = float(resolution.knees(np.array(equations.lam)))
         holds_truth = truth_error <= _TRUTH_ERROR_SHARE * math.sqrt(parts.total.value)

@@ -61,8 +61,8 @@ def galerkin_study(level: Level, bases: Sequence[Array] | None = None) -> list[G
         weighted = form.scale.weight(1)(basis)
         loads = space.pencil.load(weighted)
         best = _solved(gram(space, weighted, loads), gram(space, weighted_mean, loads)) @ basis
-        errors = form.scale.norms(np.array([error, mean - best]), 1).tolist()
-        steps.append(GalerkinStep(len(basis), orthogonality, *errors, factor * errors[1]))
+        found, least = form.scale.norms(np.array([error, mean - best]), 1).tolist()
+        steps.append(GalerkinStep(len(basis), orthogonality, found, least, factor * least))
     return steps
 
 

@@ -10,13 +10,13 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.studies.scale import gram, inner
 
-_STEPS = 4
+_STEPS, _STEPS_WITHIN_SPAN = 4, 60
 
 
 def long_waves(space: Discretisation, count: int, seed: int = 0) -> Array:
     """A block whose first k rows span about the first k eigenfunctions, for every k.
 
-    It is a few steps of orthogonal iteration. An eigenvalue solver would be free to choose signs,
+    It is orthogonal iteration. An eigenvalue solver would be free to choose signs,
     and bases of multiple eigenvalues, and so would give other functions on other numbers of ranks.
     """
     inverse = Operator(space, power=-1.0).action(SolverOptions(), _STEPS * count)
@@ -24,7 +24,12 @@ def long_waves(space: Discretisation, count: int, seed: int = 0) -> Array:
     for _ in range(_STEPS):
         # The second pass restores the digits that forming a Gram matrix loses.
         waves = _orthonormal(space, _orthonormal(space, inverse(waves)))
-    return waves
+    # Within their span, further steps need no solves.
+    projected, rotation = gram(space, inverse(waves), space.pencil.load(waves)), np.eye(count)
+    for _ in range(_STEPS_WITHIN_SPAN):
+        rotation, triangle = np.linalg.qr(projected @ rotation)
+        rotation *= np.sign(triangle.diagonal())
+    return rotation.T @ waves
 
 
 def lowest_eigenvalue(space: Discretisation) -> float:

@@ -165,7 +165,7 @@ def _mean_convergence(
             ladder.sizes,
             [row[norm] for row in errors],
             [10 * RTOL * size] * len(levels),
-            steps and [row[norm] for row in steps],
+            None if steps is None else [row[norm] for row in steps],
         )
         for norm, size in enumerate(sizes_of_mean)
     ]

@@ -1,0 +1,204 @@
+"""Refinement studies: their orders, their references, their noise and their verdict."""
+
+from pathlib import Path
+
+import basix.ufl
+import dolfinx
+import numpy as np
+import pytest
+import ufl
+from models import q_field, r_field
+from mpi4py import MPI
+from test_continuum import CASES
+from test_spectral import problem_of
+
+import bayes_fem as bf
+from bayes_fem.io.expressions import Expression
+from bayes_fem.io.mesh_ladder import refined
+from bayes_fem.io.meshes import box_mesh, read_mesh
+from bayes_fem.io.meshing import mesh_outline
+from bayes_fem.studies import refinement_study
+from bayes_fem.studies.levels import Ladder
+from bayes_fem.studies.resolution import mesh_size
+
+MESHES = Path(__file__).parents[1] / "meshes"
+POWERS = {1: (1, 2, 0), 2: (1, 2, 0.25), 3: (0.875, 1.75, 0.175)}
+MEAN_ONLY = {"etas": [], "trace_rtol": None}
+
+
+def example(number, q=q_field):
+    def model(space):
+        A0, (power, alpha, noise_power) = space.laplacian(), POWERS[number]
+        noise = bf.Gaussian((A0**noise_power + r_field) ** -2) if noise_power else None
+        return bf.InverseProblem(A=A0**power + q, prior=bf.Gaussian(A0**-alpha), noise=noise)
+
+    return model
+
+
+def boxes(dimension, counts, degree=1):
+    return [bf.Space(box_mesh([count] * dimension), degree) for count in counts]
+
+
+def bump(x):
+    return np.sin(np.pi * x[0]) * np.exp(x[0])
+
+
+@pytest.mark.parametrize(
+    ("number", "dimension", "degree", "counts"),
+    [
+        *[(number, 1, degree, (32, 64)) for number in POWERS for degree in (1, 2)],
+        (3, 2, 1, (16, 32)),
+        (2, 2, 2, (8, 16)),
+        (1, 3, 1, (8, 16)),
+    ],
+)
+def test_orders_against_a_manufactured_solution(number, dimension, degree, counts):
+    spaces = boxes(dimension, counts, degree)
+    study = refinement_study(spaces, example(number), n=1e7, reference="manufactured", **MEAN_ONLY)
+    assert study.l2.order == pytest.approx(degree + 1, abs=0.15)
+    assert study.h1.order == pytest.approx(degree, abs=0.15)
+
+
+def test_a_reentrant_corner_lowers_the_orders():
+    corners = np.array([[0, 0], [1, 0], [1, 0.5], [0.5, 0.5], [0.5, 1], [0, 1]])
+    meshes = [mesh_outline(corners, 0.1, MPI.COMM_WORLD).mesh]
+    meshes += [refined(meshes[0])]
+    meshes += [refined(meshes[1])]
+    spaces = [bf.Space(mesh, degree=2) for mesh in meshes]
+    study = refinement_study(spaces, example(1), data=lambda x: x[0] * x[1], n=1e6, **MEAN_ONLY)
+    assert study.l2.order == pytest.approx(4 / 3, abs=0.1)
+    assert study.h1.order == pytest.approx(2 / 3, abs=0.1)
+
+
+@pytest.mark.parallel
+def test_errors_against_a_closed_form_and_their_estimate_from_the_finest_level():
+    n, mu, spaces = 1e7, 4 * np.pi**2, boxes(1, (16, 32, 64))
+    gain = (mu + 3) / (1 + (mu + 3) ** 2 * mu**2 / n)
+    inputs = {"data": lambda x: np.sin(2 * np.pi * x[0]), "n": n, "etas": [-0.5]}
+    exact, finest = (
+        refinement_study(spaces, example(1, q=3.0), reference=reference, **inputs)
+        for reference in (lambda x: gain * np.sin(2 * np.pi * x[0]), "finest")
+    )
+    for study in (exact, finest):
+        orders = study.l2.order, study.h1.order, study.scale[-0.5].order
+        assert orders == pytest.approx((2, 1, 2), abs=0.05)
+    # The gradient of an interpolant errs by h ‖u″‖ / √12.
+    assert exact.h1.errors[2] == pytest.approx(gain * mu / np.sqrt(24) / 64, 0.01)
+    for level in range(3):
+        assert finest.l2.estimated_error(level) == pytest.approx(exact.l2.errors[level], 0.15)
+
+
+@pytest.mark.parametrize("name", ["ex2-1d", "points-1d", "ex1-2d"])
+def test_spectral_reference_is_the_continuum(name):
+    case = CASES[name]
+    spaces, data = (
+        boxes(case["dim"], {1: (100, 200), 2: (16, 32)}[case["dim"]]),
+        Expression(case["data"]),
+    )
+    if "obs_points" in case:
+        data = bf.Sensors(spaces[0], case["obs_points"], case["obs_values"])
+    study = refinement_study(
+        spaces,
+        lambda space: problem_of(case, space),
+        data=data,
+        n=case["n"],
+        tau=case["tau"],
+        reference="spectral",
+    )
+    assert study.trace.reference.value == pytest.approx(case["values"]["trace"], 1e-7)
+    assert study.l2.order == pytest.approx(2, abs=0.15)
+    assert study.trace.convergence.errors[1] < study.trace.convergence.errors[0]
+
+
+@pytest.mark.parametrize("reference", ["finest", "spectral"])
+def test_noisy_data_converge_since_all_levels_share_the_noise(reference):
+    spaces = boxes(1, (32, 64, 128))
+    study = refinement_study(spaces, example(2), truth=bump, n=1e6, tau=30, reference=reference)
+    assert study.l2.order == pytest.approx(2, abs=0.1)
+    # Another realisation would move the mean by a good part of the sd.
+    assert study.verdict(1).mean_error < 0.02 * study.verdict(1).sd
+
+
+def test_the_size_that_the_verdict_names_just_suffices():
+    def verdict(counts):
+        spaces = boxes(1, counts)
+        return refinement_study(spaces, example(1), truth=bump, n=1e11, tau=3).verdict(0)
+
+    coarse = verdict((32, 64, 128))
+    assert not coarse.is_fine_enough
+    cells = round(1.05 / coarse.sufficient_h)
+    advised = verdict((cells, 2 * cells, 4 * cells))
+    assert advised.is_fine_enough
+    assert advised.mean_error > 0.07 * advised.sd
+
+
+@pytest.mark.parallel
+def test_projected_noise_has_the_same_loads_on_the_coarse_mesh():
+    ladder = Ladder(boxes(2, (3, 6)), example(1))
+    coarse, fine = ladder.spaces
+    noise = fine.white_noise(0, 0, [0])[0]
+    test = coarse.function(coarse.vector(lambda x: np.cos(5 * x[0] + x[1]), ""), "")
+    same = fine.function(ladder.transfers[0].prolong(coarse.vector(test, "")), "")
+    assert fine.norm(same) == pytest.approx(coarse.norm(test))
+    products = [
+        space.comm.allreduce(space.load(field, "") @ vector)
+        for space, field, vector in zip(
+            ladder.spaces, (test, same), ladder.projections(noise), strict=True
+        )
+    ]
+    assert products[0] == pytest.approx(products[1])
+
+
+def test_a_measured_field_keeps_its_values_on_finer_meshes():
+    spaces = boxes(1, (16, 32, 64, 128))
+    measured = example(1)(spaces[1]).simulate(bump, n=1e7)
+    study = refinement_study(spaces, example(1), data=measured, n=1e7, **MEAN_ONLY)
+    assert study.l2.order == pytest.approx(2, abs=0.1)
+    assert bf.evaluate(study.levels[3].data, [0.37]) == pytest.approx(bf.evaluate(measured, [0.37]))
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize("shape", ["interval", "triangle", "hexahedron"])
+def test_refining_curved_cells_keeps_the_domain(shape):
+    dimension, kind = {
+        "interval": (1, "simplex"),
+        "triangle": (2, "simplex"),
+        "hexahedron": (3, "tensor"),
+    }[shape]
+    V = dolfinx.fem.functionspace(
+        box_mesh([2] * dimension, None, kind, MPI.COMM_SELF), ("Lagrange", 2)
+    )
+    points, cells = V.tabulate_dof_coordinates()[:, :dimension], V.dofmap.list.astype(np.int64)
+    points[:, -1] *= 1 + 0.5 * points[:, 0] * (1 - points[:, 0])
+    element, own = (
+        basix.ufl.element("Lagrange", shape, 2, shape=(dimension,)),
+        slice(None if MPI.COMM_WORLD.rank == 0 else 0),
+    )
+    partitioner = dolfinx.mesh.create_cell_partitioner(
+        dolfinx.graph.partitioner_scotch(), dolfinx.mesh.GhostMode.none, 2
+    )
+    mesh = dolfinx.mesh.create_mesh(
+        MPI.COMM_WORLD, cells[own], ufl.Mesh(element), points[own], partitioner
+    )
+    coarse, fine = bf.Space(mesh), bf.Space(refined(mesh))
+    assert (fine.dofs, fine.nodes.count) == (5**dimension, 3**dimension)
+    assert fine.volume == pytest.approx(coarse.volume, 1e-12)
+
+
+def test_refining_a_mesh_from_a_file_halves_h():
+    mesh = read_mesh(MESHES / "interval.msh").mesh
+    assert mesh_size(bf.Space(refined(mesh))) == pytest.approx(mesh_size(bf.Space(mesh)) / 2)
+
+
+@pytest.mark.parametrize(
+    ("counts", "inputs", "cause"),
+    [
+        ((8,), {"data": bump}, "two or more"),
+        ((8, 4), {"data": bump}, "each finer"),
+        ((4, 8), {}, "either the data or a truth"),
+        ((4, 8), {"data": bump, "reference": "exact"}, "reference must be"),
+    ],
+)
+def test_bad_input_is_named(counts, inputs, cause):
+    with pytest.raises(bf.InputError, match=cause):
+        refinement_study(boxes(1, counts), example(1), n=1e6, **inputs)
