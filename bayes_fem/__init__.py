@@ -6,9 +6,13 @@ from typing import TYPE_CHECKING, Any
 from bayes_fem.errors import BayesFemError, ConvergenceError, InputError, ModelWarning
 
 if TYPE_CHECKING:
+    from bayes_fem.fem.matern import matern as matern
     from bayes_fem.fem.points import evaluate as evaluate
     from bayes_fem.fem.sensors import Sensors as Sensors
     from bayes_fem.fem.space import Space as Space
+    from bayes_fem.fem.walls import Dirichlet as Dirichlet
+    from bayes_fem.fem.walls import Neumann as Neumann
+    from bayes_fem.fem.walls import Robin as Robin
     from bayes_fem.inference.contraction import Contraction as Contraction
     from bayes_fem.inference.estimate import Estimate as Estimate
     from bayes_fem.inference.estimate import Normal as Normal
@@ -21,16 +25,20 @@ if TYPE_CHECKING:
 # These are loaded on first use, so that `bayes_fem.theory` works without DOLFINx and MPI.
 _HOMES = {
     "Contraction": "inference.contraction",
+    "Dirichlet": "fem.walls",
     "Estimate": "inference.estimate",
     "Gaussian": "inference.gaussian",
     "InverseProblem": "inference.problem",
+    "Neumann": "fem.walls",
     "Normal": "inference.estimate",
     "Operator": "inference.operators",
     "Posterior": "inference.posterior",
+    "Robin": "fem.walls",
     "Samples": "inference.samples",
     "Sensors": "fem.sensors",
     "Space": "fem.space",
     "evaluate": "fem.points",
+    "matern": "fem.matern",
 }
 
 __all__ = ["BayesFemError", "ConvergenceError", "InputError", "ModelWarning"]

@@ -1,5 +1,8 @@
 """The failures a caller can act on. Each is raised on every rank, so none can hang a job."""
 
+import math
+from numbers import Real
+
 
 class BayesFemError(Exception):
     """Base of the errors that this package raises on purpose."""
@@ -15,3 +18,9 @@ class ConvergenceError(BayesFemError, RuntimeError):
 
 class ModelWarning(UserWarning):
     """The result is right for the model as given, but the model deserves a second look."""
+
+
+def positive(number: object, name: str) -> float:
+    if not isinstance(number, Real) or not 0 < float(number) < math.inf:
+        raise InputError(f"{name} must be a positive, finite number, not {number!r}")
+    return float(number)

@@ -1,7 +1,8 @@
-"""From UFL forms to matrices on the nodes that are not on the boundary."""
+"""From UFL forms to matrices on the nodes that are free."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from dolfinx import fem, la, mesh
@@ -14,12 +15,11 @@ from bayes_fem.linalg.matrix import Array, Matrix, lasting_communicator
 
 
 class FreeNodes:
-    """The unknowns: all nodes but those on the boundary, where functions vanish."""
+    """The unknowns: all nodes but those where functions are pinned to zero."""
 
-    def __init__(self, V: fem.FunctionSpace) -> None:
-        self.comm = lasting_communicator(V.mesh.comm)
-        index_map = V.dofmap.index_map
-        wall = fem.locate_dofs_topological(V, V.mesh.topology.dim - 1, _wall_facets(V.mesh))
+    def __init__(self, V: fem.FunctionSpace, wall: NDArray[np.int32]) -> None:
+        self.comm, index_map = lasting_communicator(V.mesh.comm), V.dofmap.index_map
+        self._all = index_map
         is_free = np.ones(index_map.size_local, dtype=bool)
         is_free[wall[wall < index_map.size_local]] = False
         self.owned = np.flatnonzero(is_free)
@@ -28,8 +28,6 @@ class FreeNodes:
         self._first = self.comm.scan(len(self.owned)) - len(self.owned)
         if self.count == 0:
             raise InputError("the mesh has no interior node: refine it or raise the degree")
-        if self.count == index_map.size_global:
-            raise InputError("the mesh has no boundary, so the Laplacian has no inverse on it")
 
     def numbers(self, index_map: IndexMap) -> NDArray[np.int64]:
         """The global number as an unknown of each local and ghost node, or −1."""
@@ -39,8 +37,27 @@ class FreeNodes:
         numbers.scatter_forward()
         return numbers.array.copy()
 
+    def padded(self, matrix: Matrix) -> Matrix:
+        """A matrix among the unknowns, with zero rows and columns for all other nodes."""
+        choice = self._choice.petsc
+        return Matrix(matrix.petsc.ptap(choice).copy(), self.comm)
 
-def _wall_facets(domain: mesh.Mesh) -> NDArray[np.int32]:
+    @cached_property
+    def _choice(self) -> Matrix:
+        first, stop = self._all.local_range
+        entries = np.ones(len(self.owned)), first + self.owned, np.arange(len(self.owned) + 1)
+        rows = sparse.csr_array(entries, (len(self.owned), self._all.size_global))
+        return Matrix.from_rows(rows, stop - first, self.comm)
+
+
+def wall_nodes(V: fem.FunctionSpace) -> NDArray[np.int32]:
+    facets = wall_facets(V.mesh)
+    if V.mesh.comm.allreduce(len(facets)) == 0:
+        raise InputError("the mesh has no boundary, so the Laplacian has no inverse on it")
+    return fem.locate_dofs_topological(V, V.mesh.topology.dim - 1, facets)
+
+
+def wall_facets(domain: mesh.Mesh) -> NDArray[np.int32]:
     """The owned facets with one cell.
 
     DOLFINx's `exterior_facet_indices` adds the points between ranks of a 1D mesh without ghosts.

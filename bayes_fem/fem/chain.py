@@ -8,17 +8,19 @@ and the prior weigh the same.
 
 import math
 from collections import Counter
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 from scipy.optimize import brentq
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.inference.equations import Diagonals, Forcing, NormalEquations, Solution
+from bayes_fem.inference.equations import Diagonals, Forcing, NormalEquations, Quantity, Solution
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.sources import Sources
 from bayes_fem.linalg.coupled import CoupledSystem, Field, prefers_factors
 from bayes_fem.linalg.direct import log_determinant
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.pencil import SparsePencil
 from bayes_fem.linalg.selected_inverse import SelectedInverses
@@ -31,31 +33,155 @@ class ChainSolver:
         self, pencil: SparsePencil, equations: NormalEquations, options: SolverOptions, solves: int
     ) -> None:
         self._pencil, self._equations, self._options = pencil, equations, options
-        factors, sensors = equations.penalty, equations.sensors
-        minima = np.array([factor.minimum for factor in factors])
-        self._shift = self._balancing_shift(equations.density)
-        self._gains = gains = self._shift + minima
-        self._sources = Sources(equations, options, solves)
-        self._units = np.cumprod([1.0, *(gains * [factor.scale for factor in factors])])
-        # What the last equation is multiplied by, to be like the others.
-        self._closing = gains[-1] / (equations.lam * self._units[-1])
-        self._row_scales = gains / self._units[1:]
+        self._sources, self._place = Sources(equations, options, solves), len(equations.forward)
+        self._shift, self._gains = self._balance(equations.density)
+        scales = [factor.scale for factor in equations.penalty]
+        self._units = np.cumprod([1.0, *(self._gains * scales)])
+        # What each equation is multiplied by, to be like the others.
+        self._row_scales = self._gains / self._units[1:]
+        self._closing = self._row_scales[-1] / equations.lam
+        self.system = self._system(equations, solves)
 
-        coupling = np.diag(minima) - np.diag(gains[:-1], 1)
+    def solve(self, forcing: Forcing) -> Solution:
+        loads = np.zeros((len(self._gains), forcing.columns, len(self.system.root_volumes)))
+        for (branch, position), load in self._sources(forcing).items():
+            if branch == "data":
+                loads[-1] += self._closing * self._padded(-1, load)
+            else:
+                row = position - 1
+                loads[row] -= self._row_scales[row] * self._padded(row, load)
+        unknowns = np.zeros(loads.shape)
+        if self._equations.sensors is not None:
+            readings = 0.0 if forcing.data is None else forcing.data
+            iterations = self._refine(loads, readings, unknowns)
+        else:
+            # At small λ the state is far larger than the other fields, and close to the data.
+            if forcing.likely_state is not None and self._shift > 100 * self._pencil.lowest:
+                unknowns[0] = forcing.likely_state
+                loads -= self.system @ unknowns
+            step, iterations = self._solve(loads, unknowns)
+            unknowns += step
+        u = self._units[self._place] * self._unpadded(self._place, unknowns[self._place])
+        return Solution(u, self._unpadded(0, unknowns[0]).copy(), iterations)
+
+    def diagonals(self) -> Diagonals:
+        """With its equations divided by their gains and reversed, the system is symmetric."""
+        terms, comm, mass = self.system.terms(), self._pencil.comm, self._mass_of(self._place)
+        dimension, count = self._pencil.grid.dimension, len(self._gains)
+        inverses = SelectedInverses([matrix for _, matrix in terms], count, dimension)
+        smalls = np.array([(small / self._gains[:, None])[::-1] for small, _ in terms])
+        scales = self._units / self._units[::-1] / self._equations.lam
+        fields: dict[Quantity, int] = {"u": self._place, "state": 0}
+        owned = np.arange(*mass.petsc.getOwnershipRange())
+        kernels: dict[Quantity, sparse.csr_array] = {}
+        diagonals = []
+        for (name, field), block in zip(
+            fields.items(), inverses(smalls, [*fields.values()]), strict=True
+        ):
+            if name == "u":
+                trace = scales[field] * comm.allreduce((block[owned] * mass.rows()).sum())
+            free = np.concatenate(comm.allgather(self._unpadded(field, owned)))
+            kernels[name] = scales[field] * block[free][:, free]
+            diagonals.append(scales[field] * self._unpadded(field, block.diagonal()[owned]))
+
+        def at(probes: Any, of: Quantity) -> Array:
+            rows = probes.matrix.rows()
+            return (rows @ kernels[of] * rows).sum(axis=1)
+
+        return Diagonals(diagonals[0], diagonals[1], float(trace), at)
+
+    def log_determinant(self) -> float:
+        """log det(I + C0 H / λ). Without the data the system would be block triangular."""
+        total = log_determinant(self.system.terms(), definite=False)
+        for factor, count in Counter(self._equations.penalty).items():
+            total -= count * self._log_determinant_of(factor)
+        return total
+
+    def _balance(self, density: float) -> tuple[float, Array]:
+        """The eigenvalue of A0 at which the penalty equals the data's weight, and the gains."""
+        equations, space = self._equations, self._equations.space
+
+        def gains(log_square: float) -> Array:
+            square = math.exp(log_square)
+            return np.array(
+                [each.space.eigenvalue_at(square) + each.minimum for each in equations.penalty]
+            )
+
+        def excess(log_square: float) -> float:
+            sizes = gains(log_square) * [each.scale for each in equations.penalty]
+            return np.log(sizes).sum() + math.log(equations.lam / density)
+
+        # Below the spectrum nothing changes, and the fields would only differ more in size.
+        offset, slope = space.dispersion
+        longest = max(
+            (self._pencil.lowest - offset) / slope, space.volume ** (-2 / space.dimension)
+        )
+        floor = math.log(longest)
+        root = floor if excess(floor) >= 0 else brentq(excess, floor, 600, xtol=1e-6)
+        return space.eigenvalue_at(math.exp(root)), gains(root)
+
+    def _refine(self, loads: Array, readings: Array | float, unknowns: Array) -> int:
+        """Precise sensors put huge entries in the matrix, whose rounding errors act as forces.
+
+        A residual formed from the misfit at the sensors has none, so it can correct them.
+        """
+        sensors, weights = self._equations.sensors, self._closing * self._equations.weights
+        assert sensors is not None
+        # A load next to a precise sensor is all but cancelled by it, which leaves rounding error.
+        rounding = 1e-14 * self.system.norm(loads / self.system.root_volumes**2) / self._gains[-1]
+        iterations = 0
+        for _ in range(_MOST_REFINEMENTS):
+            residual = loads - self.system.without_corner(unknowns)
+            misfit = readings - sensors.read(self._unpadded(0, unknowns[0]))
+            residual[-1] += self._padded(-1, sensors.spread(weights * misfit))
+            step, count = self._solve(residual, unknowns)
+            unknowns += step
+            iterations += count
+            change, allowed = self.system.norm(step[self._place]), self._allowed(unknowns)
+            if change <= allowed + rounding:
+                return iterations
+        if change <= allowed * self._options.needed / self._options.rtol:
+            return iterations
+        raise ConvergenceError(
+            "the sensors are too precise, next to the prior, for double precision: "
+            "use a larger noise level or a larger rtol"
+        )
+
+    def _solve(self, loads: Array, found: Array) -> tuple[Array, int]:
+        """Solve for a correction to the unknowns found so far."""
+        wants_krylov = self._options.petsc and isinstance(self.system, CoupledSystem)
+        if self.system.is_factorised and not wants_krylov:
+            return self.system.solve(loads), 1
+        steps, iterations = np.empty(loads.shape), 0
+        for column in range(loads.shape[1]):
+            known = found[:, column]
+            steps[:, column], count = self.system.iterate(
+                loads[:, column], lambda step, known=known: self._allowed(known + step)
+            )
+            iterations = max(iterations, count)
+        return steps, iterations
+
+    def _allowed(self, unknowns: Array) -> float:
+        return self._options.rtol * self.system.norm(unknowns[self._place])
+
+    # What follows is different when the fields live on different nodes.
+
+    def _system(self, equations: NormalEquations, solves: int) -> Any:
+        factors, sensors, grid = equations.penalty, equations.sensors, self._pencil.grid
+        coupling = np.diag([each.minimum for each in factors]) - np.diag(self._gains[:-1], 1)
         corner, finest_shift = None, self._shift
         if sensors is None:
             coupling[-1, 0] += self._closing
         else:
             corner = sensors.gram(self._closing * equations.weights)
             # Sensors cluster, and each makes a kink: resolve more than their mean density needs.
-            finest_shift = 4 * self._balancing_shift(equations.mean_density)
-        fields = [self._field(factor) for factor in factors]
-        self.system = CoupledSystem(
-            pencil.grid,
+            finest_shift = 4 * self._balance(equations.mean_density)[0]
+        return CoupledSystem(
+            grid,
             coupling,
-            fields,
-            options,
-            factorise=prefers_factors(pencil.grid, len(fields), solves, options),
+            [self._field(factor) for factor in factors],
+            self._options,
+            factorise=prefers_factors(grid, len(factors), solves, self._options),
             corner=corner,
             finest_shift=finest_shift,
         )
@@ -67,96 +193,15 @@ class ChainSolver:
             return Field(self._shift, reaction, reaction_is_small=True)
         return Field(self._shift + factor.minimum, reaction)
 
-    def _balancing_shift(self, density: float) -> float:
-        """The σ at which λ Π (σ + q_k) equals the weight of the data, or a floor below A0."""
+    def _padded(self, field: int, values: Array) -> Array:
+        return values
 
-        def excess(log_shift: float) -> float:
-            shift = math.exp(log_shift)
-            sizes = (each.scale * (shift + each.minimum) for each in self._equations.penalty)
-            return sum(map(math.log, sizes)) + math.log(self._equations.lam / density)
+    def _unpadded(self, field: int, values: Array) -> Array:
+        return values
 
-        floor = math.log(self._pencil.lowest)
-        return math.exp(floor if excess(floor) >= 0 else brentq(excess, floor, 700, xtol=1e-6))
+    def _mass_of(self, field: int) -> Matrix:
+        return self._pencil.grid.mass
 
-    def solve(self, forcing: Forcing) -> Solution:
-        equations = self._equations
-        loads = np.zeros((len(self._gains), forcing.columns, len(self._pencil.root_volumes)))
-        for (branch, position), load in self._sources(forcing).items():
-            if branch == "data":
-                loads[-1] += self._closing * load
-            else:
-                loads[position - 1] -= self._row_scales[position - 1] * load
-        unknowns = np.zeros(loads.shape)
-        if equations.sensors is not None:
-            unknowns, iterations = self._refine(
-                loads, 0.0 if forcing.data is None else forcing.data
-            )
-        else:
-            # At small λ the state is far larger than the other fields, and close to the data.
-            if forcing.likely_state is not None and self._shift > 100 * self._pencil.lowest:
-                unknowns[0] = forcing.likely_state
-                loads -= self.system @ unknowns
-            step, iterations = self._solve(loads, unknowns)
-            unknowns += step
-        place = len(equations.forward)
-        return Solution(self._units[place] * unknowns[place], unknowns[0], iterations)
-
-    def diagonals(self) -> Diagonals:
-        """With its equations divided by their gains and reversed, the system is symmetric."""
-        grid, count, place = self._pencil.grid, len(self._gains), len(self._equations.forward)
-        terms = sorted(self.system.terms(), key=lambda term: term[1] is not grid.mass)
-        inverses = SelectedInverses([matrix for _, matrix in terms], count, grid.dimension)
-        smalls = np.array([(small / self._gains[:, None])[::-1] for small, _ in terms])
-        (u, state), (trace, _) = inverses(smalls, [place, 0])
-        scales = self._units / self._units[::-1] / self._equations.lam
-        return Diagonals(scales[place] * u, scales[0] * state, float(scales[place] * trace))
-
-    def log_determinant(self) -> float:
-        """log det(I + C0 H / λ). Without the data the system would be block triangular."""
-        grid, one, total = self._pencil.grid, np.ones((1, 1)), log_determinant(self.system.terms())
-        for factor, count in Counter(self._equations.penalty).items():
-            terms = [(one, grid.stiffness), (factor.minimum * one, grid.mass)]
-            terms += [] if factor.variable is None else [(one, factor.variable.excess)]
-            total -= count * log_determinant(terms)
-        return total
-
-    def _refine(self, loads: Array, readings: Array | float) -> tuple[Array, int]:
-        """Precise sensors put huge entries in the matrix, whose rounding errors act as forces.
-
-        A residual formed from the misfit at the sensors has none, so it can correct them.
-        """
-        sensors, weights = self._equations.sensors, self._closing * self._equations.weights
-        assert sensors is not None
-        unknowns, iterations = np.zeros(loads.shape), 0
-        # A load next to a precise sensor is all but cancelled by it, which leaves rounding error.
-        rounding = 1e-14 * self.system.norm(loads / self._pencil.root_volumes**2) / self._shift
-        for _ in range(_MOST_REFINEMENTS):
-            residual = loads - self.system.without_corner(unknowns)
-            residual[-1] += sensors.spread(weights * (readings - sensors.read(unknowns[0])))
-            step, count = self._solve(residual, unknowns)
-            unknowns, iterations = unknowns + step, iterations + count
-            change = self.system.norm(step[len(self._equations.forward)])
-            allowed = self._allowed(unknowns)
-            if change <= allowed + rounding:
-                return unknowns, iterations
-        if change <= allowed * self._options.needed / self._options.rtol:
-            return unknowns, iterations
-        raise ConvergenceError(
-            "the sensors are too precise, next to the prior, for double precision: "
-            "use a larger noise level or a larger rtol"
-        )
-
-    def _solve(self, loads: Array, found: Array) -> tuple[Array, int]:
-        """Solve for a correction to the unknowns found so far."""
-        if self.system.is_factorised and not self._options.petsc:
-            return self.system.solve(loads), 1
-        steps, iterations = np.empty(loads.shape), 0
-        for column in range(loads.shape[1]):
-            steps[:, column], count = self.system.iterate(
-                loads[:, column], lambda step, known=found[:, column]: self._allowed(known + step)
-            )
-            iterations = max(iterations, count)
-        return steps, iterations
-
-    def _allowed(self, unknowns: Array) -> float:
-        return self._options.rtol * self.system.norm(unknowns[len(self._equations.forward)])
+    def _log_determinant_of(self, factor: Any) -> float:
+        excess = None if factor.variable is None else factor.variable.excess
+        return factor.space.pencil.log_determinant(factor.minimum, excess)

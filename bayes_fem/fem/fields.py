@@ -1,6 +1,7 @@
 """The forms in which users give a field, and the checks that all of them go through."""
 
 from collections.abc import Callable
+from numbers import Real
 
 import numpy as np
 import ufl
@@ -8,7 +9,9 @@ from dolfinx import fem
 from dolfinx.mesh import Mesh
 
 from bayes_fem.errors import InputError
+from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.parallel import failing_together
 
 type FieldLike = float | ufl.core.expr.Expr | Callable[[Array], Array]
 """A number, a UFL expression or Function, or a function of coordinates of shape (3, count)."""
@@ -53,10 +56,32 @@ def is_python_function(field: object) -> bool:
     return callable(field) and not isinstance(field, ufl.core.expr.Expr)
 
 
-def interpolate_expression(expression: ufl.core.expr.Expr, result: fem.Function) -> None:
-    V = result.function_space
-    if isinstance(expression, fem.Function) and expression.function_space == V:
-        result.x.array[:] = expression.x.array
+def interpolated(V: fem.FunctionSpace, field: FieldLike, name: str) -> fem.Function:
+    """A new Function with finite values. Collective."""
+    result, comm = fem.Function(V), V.mesh.comm
+    if isinstance(field, Real):
+        result.x.array[:] = field
+    elif isinstance(field, fem.Function) and field.function_space == V:
+        result.x.array[:] = field.x.array
+    elif is_python_function(field):
+        with failing_together(comm):
+            result.x.array[:] = sampled(field, node_coordinates(V).T, name)
     else:
-        result.interpolate(fem.Expression(expression, V.element.interpolation_points, V.mesh.comm))
+        expression = checked_expression(field, V.mesh, name)
+        with exclusive_form_cache(comm):
+            result.interpolate(fem.Expression(expression, V.element.interpolation_points, comm))
     result.x.scatter_forward()
+    with failing_together(comm):
+        require_finite(result.x.array, lambda: node_coordinates(V), name)
+    return result
+
+
+def node_coordinates(V: fem.FunctionSpace) -> Array:
+    places, corners = V.tabulate_dof_coordinates(), V.mesh.geometry.x
+    # Rounding puts some nodes just outside the box of the mesh, where sqrt(x) has no value.
+    for along, given in zip(places.T, corners.T, strict=True):
+        low, high = given.min(initial=np.inf), given.max(initial=-np.inf)
+        slack = 1e-14 * np.abs(given).max(initial=0)
+        along[(along < low) & (along > low - slack)] = low
+        along[(along > high) & (along < high + slack)] = high
+    return places

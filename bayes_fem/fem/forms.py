@@ -7,14 +7,36 @@ import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem, la
+from mpi4py import MPI
 
+from bayes_fem.errors import InputError
+from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.linalg.matrix import Array
 
 _POINTS_AT_ONCE = 100_000
 
 
-def stiffness_form(V: fem.FunctionSpace) -> ufl.Form:
-    return ufl.inner(ufl.grad(ufl.TrialFunction(V)), ufl.grad(ufl.TestFunction(V))) * ufl.dx
+def compiled(form: ufl.Form, comm: MPI.Comm) -> fem.Form:
+    with exclusive_form_cache(comm):
+        return fem.form(form)
+
+
+def require_arguments(form: object, V: fem.FunctionSpace, count: int, name: str) -> None:
+    arguments = form.arguments() if isinstance(form, ufl.Form) else ()
+    if len(arguments) != count or any(each.ufl_function_space() != V for each in arguments):
+        kind = (
+            "linear in the test function"
+            if count == 1
+            else "bilinear in the trial and test functions"
+        )
+        raise InputError(f"{name} must be a UFL form that is {kind} of space.V")
+
+
+def stiffness_form(V: fem.FunctionSpace, diffusivity: ufl.core.expr.Expr | None = None) -> ufl.Form:
+    u, v = ufl.grad(ufl.TrialFunction(V)), ufl.grad(ufl.TestFunction(V))
+    if diffusivity is None:
+        return ufl.inner(u, v) * ufl.dx
+    return ufl.inner(diffusivity * u, v) * ufl.dx(**quadrature(V))
 
 
 def mass_form(V: fem.FunctionSpace) -> ufl.Form:
@@ -44,9 +66,9 @@ class SampledReaction:
         self._V = V
         element = basix.ufl.quadrature_element(V.mesh.basix_cell(), **quadrature(V))
         q = ufl.Coefficient(ufl.FunctionSpace(V.mesh.ufl_domain(), element))
-        self._compiled = fem.compile_form(
-            V.mesh.comm, reaction_form(V, q), form_compiler_options={"scalar_type": np.float64}
-        )
+        with exclusive_form_cache(V.mesh.comm):
+            options = {"scalar_type": np.float64}
+            self._compiled = fem.compile_form(V.mesh.comm, reaction_form(V, q), options)
         geometry = V.mesh.ufl_domain().ufl_coordinate_element().basix_element
         self._to_points = geometry.tabulate(0, element.custom_quadrature()[0])[0, :, :, 0].T
 

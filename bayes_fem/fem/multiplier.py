@@ -4,12 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from mpi4py import MPI
-from petsc4py import PETSc
 
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array, Matrix
-
-_SAME_PATTERN = PETSc.Mat.Structure.SAME_NONZERO_PATTERN
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +29,15 @@ class MatrixMultiplier:
         minimum = comm.allreduce(float(averages.min(initial=least)), op=MPI.MIN)
         maximum = comm.allreduce(float(averages.max(initial=-np.inf)), op=MPI.MAX)
         mean = comm.allreduce(weighted.diagonal.sum()) / comm.allreduce(mass.diagonal.sum())
-        weighted.petsc.axpy(-minimum, mass.petsc, _SAME_PATTERN)
-        return cls(Matrix(weighted.petsc, comm), mass, minimum, float(mean), maximum)
+        weighted.add(-minimum, mass)
+        return cls(weighted, mass, minimum, float(mean), maximum)
 
     def deviation(self, vectors: Array) -> Array:
         """The loads of (q − mean) times the vectors."""
         return self.excess @ vectors - (self.mean - self.minimum) * (self.mass @ vectors)
 
     def __add__(self, other: "MatrixMultiplier") -> "MatrixMultiplier":
-        total = self.excess.petsc.copy()
-        total.axpy(1.0, other.excess.petsc, _SAME_PATTERN)
-        total.axpy(self.minimum + other.minimum, self.mass.petsc, _SAME_PATTERN)
-        return self.of(Matrix(total, self.mass.comm), self.mass)
+        total = Matrix(self.excess.petsc.copy(), self.mass.comm)
+        total.add(1.0, other.excess)
+        total.add(self.minimum + other.minimum, self.mass)
+        return self.of(total, self.mass)

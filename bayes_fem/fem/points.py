@@ -29,10 +29,9 @@ class Located:
 
     indices: Indices
     """Their positions in the list of all points, in rising order."""
-    dofs: Indices
-    """For each of them, the local numbers of the basis functions of its cell."""
+    cells: Indices
     basis: Array
-    """The values of those basis functions."""
+    """The values there of the basis functions of each one's cell."""
 
 
 def evaluate(function: fem.Function, points: ArrayLike) -> Array:
@@ -44,7 +43,9 @@ def evaluate(function: fem.Function, points: ArrayLike) -> Array:
     points = checked_points(space.mesh, points)
     found = locate(space, points)
     values = np.zeros(len(points))
-    values[found.indices] = (found.basis * function.x.array[found.dofs]).sum(axis=1)
+    values[found.indices] = (found.basis * function.x.array[space.dofmap.list[found.cells]]).sum(
+        axis=1
+    )
     return space.mesh.comm.allreduce(values)
 
 
@@ -87,7 +88,7 @@ def locate(space: fem.FunctionSpace, points: Array, labels: Labels | None = None
         comm.Allreduce(MPI.IN_PLACE, owners, op=MPI.MIN)
     mine = np.flatnonzero(owners == comm.rank)
     basis = space.element.basix_element.tabulate(0, reference[mine])[0, :, :, 0]
-    return Located(mine, space.dofmap.list[cells[mine]], basis)
+    return Located(mine, cells[mine], basis)
 
 
 def _outside(points: Array, missing: Indices, labels: Labels | None) -> str:

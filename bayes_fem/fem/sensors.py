@@ -1,104 +1,111 @@
 """Point observations."""
 
 import copy
-from typing import TYPE_CHECKING, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem.points import Labels, checked_points, locate
+from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.points import Labels, Located, checked_points, locate
 from bayes_fem.inference.observations import Readings
 from bayes_fem.linalg.matrix import Array, Matrix
 
 if TYPE_CHECKING:
-    from bayes_fem.fem.space import Space
+    from bayes_fem.fem.elements import FiniteElements
 
 
-class Sensors(Readings):
-    """Readings of the state at points, with independent Gaussian errors.
+class PointReadings(Readings):
+    """The values of the state at points that have been located."""
+
+    space: "FiniteElements"
+
+    def __init__(self, space: "FiniteElements", located: Located) -> None:
+        self.space, self._located, self.owned = space, located, located.indices
+        self._dofs = space.V.dofmap.list[located.cells]
+        self.matrix = self._matrix_on(space)
+
+    def on(self, space: Any) -> Self:
+        if not self.space.has_nodes_of(space):
+            raise InputError("the sensors belong to another space than the problem")
+        if space is self.space:
+            return self
+        moved = copy.copy(self)
+        moved.space, moved.matrix = space, self._matrix_on(space)
+        return moved
+
+    def read(self, vectors: Array) -> Array:
+        return self.matrix @ vectors
+
+    def read_field(self, field: FieldLike) -> Array:
+        return np.vecdot(self._located.basis, self.space.interpolate(field).x.array[self._dofs])
+
+    def spread(self, values: Array) -> Array:
+        return self.matrix.transposed_times(values)
+
+    def gram(self, weights: Array) -> Matrix:
+        weighted = self.matrix.scaled(weights).petsc
+        return Matrix(self.matrix.petsc.transposeMatMult(weighted), self.space.comm)
+
+    @cached_property
+    def node_spacing(self) -> float:
+        space = self.space
+        diameters = space.mesh.h(space.dimension, self._located.cells)
+        typical = np.exp(space.comm.allreduce(np.log(diameters).sum()) / len(self))
+        return float(typical) / space.degree / space.dimension**0.25
+
+    def _matrix_on(self, space: "FiniteElements") -> Matrix:
+        columns = space.nodes.numbers(space.V.dofmap.index_map)[self._dofs]
+        rows, free = np.nonzero(columns >= 0)
+        entries = self._located.basis[rows, free], (rows, columns[rows, free])
+        matrix = sparse.csr_array(entries, (len(columns), space.nodes.count))
+        return Matrix.from_rows(matrix, len(space.nodes.owned), space.comm)
+
+
+class Sensors(PointReadings):
+    """Readings of the state at points, with Gaussian errors.
 
     Args:
         space: The space of the problem.
-        points: Of shape (count, dimension), inside the mesh. A repeated point is a repeated reading.
+        points: Of shape (count, dimension), inside the mesh. A point may be repeated.
         values: One reading for each point. Leave it out to simulate readings.
         sd: The standard deviation of the errors: one number, or one for each point. Without it,
             the precision n is given when conditioning.
         labels: Names a sensor, by its index, in messages.
+        correlation: Of the errors, as a matrix of shape (count, count). By default there is none.
+        covariates: Of shape (count, p). The sensors see the state plus `covariates @ β`, and the
+            coefficients β are inferred under a flat prior.
 
     Collective: all ranks pass the same arguments.
     """
 
     def __init__(
         self,
-        space: "Space",
+        space: "FiniteElements",
         points: ArrayLike,
         values: ArrayLike | None = None,
         sd: ArrayLike | None = None,
         labels: Labels | None = None,
+        *,
+        correlation: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
     ) -> None:
-        self.space = space
-        self._label = labels or (lambda index: f"sensor {index + 1}")
         self.points = checked_points(space.mesh, points)
-        if len(set(space.comm.allgather(hash(tuple(self.points.sum(axis=0)))))) > 1:
+        if labels is not None:
+            self._label = labels
+        self._describe(values, sd, correlation, covariates)
+        given = self.points, self.values, self.sd, self.covariates
+        fingerprint = [None if each is None else each.sum() for each in given], len(self)
+        if any(other != fingerprint for other in space.comm.allgather(fingerprint)):
             raise InputError("all ranks must pass the same sensors")
-        if len(self.points) == 0:
-            raise InputError("there are no sensors")
-        self.values = None if values is None else self._one_each(values, "value")
-        self.sd = None if sd is None else self._standard_deviations(sd)
         with space.setup_time.running():
-            found = locate(space.V, self.points, self._label)
-            columns = space.nodes.numbers(space.V.dofmap.index_map)[found.dofs]
-            rows, free = np.nonzero(columns >= 0)
-            entries = found.basis[rows, free], (rows, columns[rows, free])
-            matrix = sparse.csr_array(entries, (len(columns), space.nodes.count))
-            self.owned = found.indices
-            self._matrix = Matrix.from_rows(matrix, len(space.nodes.owned), space.comm)
+            super().__init__(space, locate(space.V, self.points, self._label))
 
     def __len__(self) -> int:
         return len(self.points)
 
     def __repr__(self) -> str:
         return f"Sensors({len(self)} points{'' if self.values is None else ', with values'})"
-
-    def with_values(self, values: ArrayLike) -> Self:
-        """The same sensors with other readings, without locating them again."""
-        sensors = copy.copy(self)
-        sensors.values = self._one_each(values, "value")
-        return sensors
-
-    def read(self, vectors: Array) -> Array:
-        return self._matrix @ vectors
-
-    def spread(self, values: Array) -> Array:
-        return self._matrix.transposed_times(values)
-
-    def gram(self, weights: Array) -> Matrix:
-        """Gᵀ diag(weights) G, where G takes the readings."""
-        weighted = self._matrix.petsc.copy()
-        scaling = weighted.createVecLeft()
-        scaling.array_w[:] = weights
-        weighted.diagonalScale(L=scaling)
-        return Matrix(self._matrix.petsc.transposeMatMult(weighted), self.space.comm)
-
-    def _standard_deviations(self, sd: ArrayLike) -> Array:
-        each = self._one_each(np.full(len(self), sd) if np.ndim(sd) == 0 else sd, "sd")
-        if (each <= 0).any():
-            first = int(np.argmax(each <= 0))
-            raise InputError(f"{self._label(first)}: sd must be positive, not {each[first]:g}")
-        return each
-
-    def _one_each(self, numbers: ArrayLike, name: str) -> Array:
-        try:
-            array = np.array(numbers, dtype=np.float64)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"each sensor's {name} must be a number") from error
-        if array.shape != (len(self),):
-            raise InputError(
-                f"expected one {name} for each of the {len(self)} sensors, not shape {array.shape}"
-            )
-        if not np.isfinite(array).all():
-            first = int(np.argmin(np.isfinite(array)))
-            raise InputError(f"{self._label(first)}: the {name} is {array[first]}")
-        return array

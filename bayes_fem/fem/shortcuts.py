@@ -1,6 +1,7 @@
 """Which solver a finite-element problem gets, and which results its factors give exactly."""
 
 from bayes_fem.fem.chain import ChainSolver
+from bayes_fem.fem.mixed_chain import MixedChainSolver
 from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
 from bayes_fem.inference.low_rank import LowRankSolver
 from bayes_fem.inference.solvers import general_solver
@@ -10,7 +11,7 @@ from bayes_fem.linalg.pencil import SparsePencil
 from bayes_fem.linalg.selected_inverse import SelectedInverses
 
 _DIRECT = SolverOptions(method="direct")
-# Factors lose about 1e-17 times this ratio of the sensors' weight to the prior's between them.
+# Factors lose about 1e-17 times the sensors' strength.
 _LARGEST_SENSOR_STRENGTH = 1e11
 
 
@@ -18,33 +19,47 @@ def solver(
     pencil: SparsePencil, equations: NormalEquations, options: SolverOptions, solves: int
 ) -> Solver:
     # With precise sensors, an iteration on the chain would end in factorising it.
-    low_rank = equations.has_precise_sensors and _low_rank_is_better(equations)
-    if _is_chain(equations) and not low_rank:
-        return ChainSolver(pencil, equations, options, solves)
-    return general_solver(equations, options, solves)
+    factorises = equations.is_mixed or equations.has_precise_sensors
+    too_large = equations.is_mixed and not _factors_fit(equations, room=3)
+    if not _is_chain(equations) or too_large or (factorises and _low_rank_is_better(equations)):
+        return general_solver(equations, options, solves)
+    return _chain(pencil, equations, options, solves)
 
 
 def exact_variances(pencil: SparsePencil, equations: NormalEquations) -> Diagonals | None:
     if _has_accurate_factors(equations) and SelectedInverses.fits(*_size(equations)):
-        return ChainSolver(pencil, equations, _DIRECT, 0).diagonals()
+        return _chain(pencil, equations, _DIRECT, 0).diagonals()
     return None
 
 
 def exact_log_determinant(pencil: SparsePencil, equations: NormalEquations) -> float | None:
     # The factors are dropped as they are made.
-    affordable = factor_bytes(*_size(equations)) < 6 * FACTOR_BYTES_PER_RANK * pencil.comm.size
+    affordable = _factors_fit(equations, room=6)
     if _has_accurate_factors(equations) and affordable and not _low_rank_is_better(equations):
-        return ChainSolver(pencil, equations, _DIRECT, 0).log_determinant()
+        return _chain(pencil, equations, _DIRECT, 0).log_determinant()
     return None
 
 
+def _chain(
+    pencil: SparsePencil, equations: NormalEquations, options: SolverOptions, solves: int
+) -> ChainSolver:
+    kind = MixedChainSolver if equations.is_mixed else ChainSolver
+    return kind(pencil, equations, options, solves)
+
+
 def _is_chain(equations: NormalEquations) -> bool:
-    return not equations.noise and all(each.is_second_order for each in equations.penalty)
+    is_sparse = not equations.noise and (equations.sensors is None or equations.sensors.is_local)
+    return is_sparse and all(each.is_second_order for each in equations.penalty)
 
 
 def _has_accurate_factors(equations: NormalEquations) -> bool:
-    strength = equations.mean_density / equations.density
-    return _is_chain(equations) and strength < _LARGEST_SENSOR_STRENGTH
+    return _is_chain(equations) and equations.sensor_strength < _LARGEST_SENSOR_STRENGTH
+
+
+def _factors_fit(equations: NormalEquations, room: float) -> bool:
+    return (
+        factor_bytes(*_size(equations)) < room * FACTOR_BYTES_PER_RANK * equations.space.comm.size
+    )
 
 
 def _low_rank_is_better(equations: NormalEquations) -> bool:

@@ -1,46 +1,34 @@
-"""A Lagrange space whose functions vanish on the boundary."""
+"""A Lagrange space, and the operators and observations that are built on it."""
 
-import math
-from collections.abc import Callable, Iterable
-from functools import cached_property
-from numbers import Real
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import basix
 import numpy as np
 import ufl
-from dolfinx import fem, la
-from dolfinx.mesh import Mesh
-from mpi4py import MPI
-from numpy.typing import ArrayLike
-from petsc4py import PETSc
+from dolfinx import fem
+from dolfinx.mesh import Mesh, MeshTags
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem import fields, forms, shortcuts
-from bayes_fem.fem.assembly import Assembler, FreeNodes, WallEntries
-from bayes_fem.fem.fields import FieldLike
-from bayes_fem.fem.multiplier import MatrixMultiplier
-from bayes_fem.fem.sensors import Sensors
-from bayes_fem.fem.shell import symmetric_shell
-from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
+from bayes_fem.fem import forms
+from bayes_fem.fem.assembly import wall_nodes
+from bayes_fem.fem.coefficients import Coefficients
+from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.pde import PDE, advection_diffusion, pinned_nodes
+from bayes_fem.fem.region import Region
+from bayes_fem.fem.walls import Dirichlet, Walls, WallTerms
 from bayes_fem.inference.operators import Operator
-from bayes_fem.linalg import random
-from bayes_fem.linalg.mass import MassPowers
-from bayes_fem.linalg.matrix import Array, Matrix
-from bayes_fem.linalg.multigrid import Multigrid
-from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.pencil import SparsePencil, Symbol
-from bayes_fem.parallel import failing_together
-from bayes_fem.stopwatch import Stopwatch
 
 
-class Space:
-    """Continuous Lagrange elements on a mesh, with the L² inner product and Dirichlet walls.
+class Space(FiniteElements):
+    """Continuous Lagrange elements on a mesh, with the L² inner product.
 
     Args:
         domain: A DOLFINx mesh, or a scalar Lagrange space to use as it is.
         degree: 1, 2 or 3. By default 1, or the degree of the given space.
         mass: "lumped" makes the inner product diagonal; for degree 1 only.
+        cell_tags: Needed to give a coefficient or a region by tag.
+        facet_tags: Needed to give walls by tag.
 
     Creating it and calling its methods is collective.
     """
@@ -50,200 +38,76 @@ class Space:
         domain: Mesh | fem.FunctionSpace,
         degree: int | None = None,
         mass: Literal["consistent", "lumped"] = "consistent",
+        *,
+        cell_tags: MeshTags | None = None,
+        facet_tags: MeshTags | None = None,
     ) -> None:
-        self.V = _lagrange_space(domain, degree)
-        self.mesh, self.degree = self.V.mesh, self.V.ufl_element().degree
-        self.dimension = self.mesh.topology.dim
+        V = _lagrange_space(domain, degree)
         if mass not in ("consistent", "lumped"):
             raise InputError(f"mass must be 'consistent' or 'lumped', not {mass!r}")
-        if mass == "lumped" and self.degree != 1:
-            raise InputError(f"lumped mass needs degree 1, not degree {self.degree}")
-        self.is_lumped = mass == "lumped"
-        self.nodes = FreeNodes(self.V)
-        self.comm = self.nodes.comm
-        self.setup_time = Stopwatch()
-        self._forms = fem.form([forms.stiffness_form(self.V), forms.mass_form(self.V)])
-        PETSc.garbage_cleanup(self.comm)
+        if mass == "lumped" and V.ufl_element().degree != 1:
+            raise InputError(f"lumped mass needs degree 1, not degree {V.ufl_element().degree}")
+        coefficients = Coefficients(V, cell_tags, facet_tags)
+        super().__init__(coefficients, wall_nodes(V), forms.stiffness_form(V), mass == "lumped")
 
-    def __repr__(self) -> str:
-        lumped = ", lumped" if self.is_lumped else ""
-        return f"Space({self.mesh.topology.cell_name()}, degree {self.degree}, {self.dofs} dofs{lumped})"
+    def laplacian(
+        self, *, walls: Walls | None = None, diffusivity: Any = None, reaction: Any = None
+    ) -> Operator:
+        """A0 = −∇·(diffusivity ∇) + reaction; by default minus the Laplacian, with zero walls.
 
-    @property
-    def dofs(self) -> int:
-        """The number of nodes on all ranks, with those on the boundary."""
-        return self.V.dofmap.index_map.size_global
+        A call with arguments makes a new A0. The fast solvers need A, the prior and the noise to
+        be built from the same one.
 
-    def laplacian(self) -> Operator:
-        """A0: minus the Laplacian, with zero boundary values."""
-        return Operator(self, power=1.0)
+        Args:
+            walls: `Dirichlet()`, `Neumann()` or `Robin(coefficient)`, or a mapping from facet
+                tags to these. The key "others" stands for the rest of the boundary.
+            diffusivity: A field, a symmetric matrix, or a mapping from cell tags to these.
+            reaction: A field that is not negative. Neumann walls need it to be positive somewhere.
+        """
+        if walls is None and diffusivity is None and reaction is None:
+            return Operator(self, power=1.0)
+        terms = WallTerms(self.coefficients, Dirichlet() if walls is None else walls)
+        if terms.has_values:
+            raise InputError("A0 is linear, so its walls take no values: use advection_diffusion")
+        tensor = self.coefficients.diffusivity(1.0 if diffusivity is None else diffusivity)
+        stiffness = forms.stiffness_form(self.V, tensor) + terms.bilinear
+        variant = self.variant(pinned_nodes(self.V, terms.bcs), stiffness)
+        variant.make_elliptic(tensor, 0.0 if reaction is None else reaction)
+        return Operator(variant, power=1.0)
 
     def identity(self) -> Operator:
         return Operator(self, power=0.0)
 
-    def interpolate(self, field: FieldLike, name: str = "the field") -> fem.Function:
-        """A new Function from a number, UFL expression, Function or function of x."""
-        result = fem.Function(self.V)
-        if isinstance(field, Real):
-            result.x.array[:] = field
-        elif fields.is_python_function(field):
-            with failing_together(self.comm):
-                result.x.array[:] = fields.sampled(field, self._coordinates.T.copy(), name)
-        else:
-            fields.interpolate_expression(fields.checked_expression(field, self.mesh, name), result)
-        with failing_together(self.comm):
-            fields.require_finite(result.x.array, lambda: self._coordinates, name)
-        return result
+    def operator(
+        self, a: ufl.Form, bcs: Sequence[fem.DirichletBC] = (), source: ufl.Form | None = None
+    ) -> PDE:
+        """Your own A: the state z solves a(z, v) = ⟨u, v⟩ + source(v), with these conditions."""
+        return PDE(self, a, bcs, source)
 
-    def norm(self, field: FieldLike) -> float:
-        """The L² norm."""
-        function = self.interpolate(field)
-        inside, wall = self._load_parts(function)
-        square = function.x.array[self.nodes.owned] @ inside + function.x.array[: len(wall)] @ wall
-        return math.sqrt(self.comm.allreduce(square))
+    def advection_diffusion(
+        self,
+        *,
+        diffusivity: Any = 1.0,
+        velocity: Any = None,
+        q: Any = 0.0,
+        walls: Walls | None = None,
+        source: Any = None,
+    ) -> PDE:
+        """The A of −∇·(diffusivity ∇z) + velocity·∇z + q z = u + source.
 
-    # The rest is the `Discretisation` that the inference code works with.
+        Coefficients take the forms that `laplacian` lists. `velocity` is a UFL vector, or has one
+        entry for each axis. Walls may have values, and are `Dirichlet(0)` by default.
+        """
+        walls = Dirichlet() if walls is None else walls
+        return advection_diffusion(self, diffusivity, velocity, q, walls, source)
 
-    @cached_property
-    def pencil(self) -> SparsePencil:
-        with self.setup_time.running():
-            stiffness, mass = self._assembler.assemble(self._forms[0])[0], self._mass[0]
-            usable = np.isfinite(stiffness.diagonal).all() and (mass.diagonal > 0).all()
-            if self.comm.allreduce(not usable, op=MPI.LOR):
-                raise InputError("the mesh has degenerate cells")
-            grid = Multigrid(stiffness, mass, self.dimension, self.degree, self.setup_time)
-            # Most models have no more forms to assemble, and it is as large as two matrices.
-            del self._assembler
-            return SparsePencil(grid, MassPowers(mass, self.is_lumped))
+    def region(self, where: Any = None) -> Region:
+        """A part of the domain on which the state is observed, with white noise.
 
-    @cached_property
-    def volume(self) -> float:
-        return self.norm(1.0) ** 2
-
-    def vector(self, field: FieldLike, name: str) -> Array:
-        return self.interpolate(field, name).x.array[self.nodes.owned]
-
-    def load(self, field: FieldLike, name: str) -> Array:
-        inside, wall = self._load_parts(self.interpolate(field, name))
-        return inside + wall[self.nodes.owned]
-
-    def function(self, vector: Array, name: str) -> fem.Function:
-        return self.nodal_function(vector, name, 0.0)
-
-    def difference(self, vector: Array, field: FieldLike, name: str) -> fem.Function:
-        result = self.function(vector, name)
-        result.x.array[:] -= self.interpolate(field).x.array
-        return result
-
-    def nodal_values(self, vectors: Array) -> Array:
-        return vectors
-
-    def nodal_function(self, values: Array, name: str, on_wall: float) -> fem.Function:
-        function = fem.Function(self.V, name=name)
-        function.x.array[:] = on_wall
-        function.x.array[self.nodes.owned] = values
-        function.x.scatter_forward()
-        return function
-
-    def probes(self, points: ArrayLike) -> Sensors:
-        return Sensors(self, points, labels=lambda index: f"point {index + 1}")
-
-    def functional(self, form: ufl.Form) -> Array:
-        arguments = form.arguments() if isinstance(form, ufl.Form) else ()
-        if len(arguments) != 1 or arguments[0].ufl_function_space() != self.V:
-            raise InputError(
-                "a functional must be a UFL form that is linear in the test function of the "
-                "space, such as ufl.TestFunction(space.V) * ufl.dx"
-            )
-        load = fem.assemble_vector(fem.form(form))
-        load.scatter_reverse(la.InsertMode.add)
-        if self.comm.allreduce(not np.isfinite(load.array).all(), op=MPI.LOR):
-            raise InputError("the functional is NaN or infinite somewhere")
-        return load.array[self.nodes.owned]
-
-    def multiplier(self, field: FieldLike) -> MatrixMultiplier:
-        name, least = "the field added to an operator", [np.inf]
-
-        def q(x: Array) -> Array:
-            values = fields.sampled(field, x, name)
-            least.append(values.min())
-            return values
-
-        def add_cells(matrix: la.MatrixCSR) -> None:
-            with failing_together(self.comm):
-                kernel.add_to(matrix, q)
-
-        if fields.is_python_function(field):
-            kernel, form = forms.SampledReaction(self.V), add_cells
-        else:
-            expression = fields.checked_expression(field, self.mesh, name)
-            form = fem.form(forms.reaction_form(self.V, expression))
-        with self.setup_time.running():
-            weighted = self._assembler.assemble(form, self.is_lumped)[0]
-            return MatrixMultiplier.of(weighted, self._mass[0], min(least))
-
-    def white_noise(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
-        return self.pencil.whiten(random.normals(self._node_keys, seed, stream, draws))
-
-    def solver(self, equations: NormalEquations, options: SolverOptions, solves: int) -> Solver:
-        PETSc.garbage_cleanup(self.comm)
-        return shortcuts.solver(self.pencil, equations, options, solves)
-
-    def exact_variances(self, equations: NormalEquations) -> Diagonals | None:
-        return shortcuts.exact_variances(self.pencil, equations)
-
-    def exact_traces(self, equations: NormalEquations) -> None:
-        return None
-
-    def exact_log_determinant(self, equations: NormalEquations) -> float | None:
-        return shortcuts.exact_log_determinant(self.pencil, equations)
-
-    def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
-        return self.pencil.diagonal(symbol, knee, rtol)
-
-    def petsc_matrix(self, action: Callable[[Array], Array]) -> PETSc.Mat:
-        return symmetric_shell(self.nodes, self.V.dofmap.index_map.size_local, action)
-
-    @cached_property
-    def _assembler(self) -> Assembler:
-        return Assembler(self.nodes, self._forms[0])
-
-    @cached_property
-    def _mass(self) -> tuple[Matrix, WallEntries]:
-        with self.setup_time.running():
-            return self._assembler.assemble(self._forms[1], self.is_lumped)
-
-    def _load_parts(self, function: fem.Function) -> tuple[Array, Array]:
-        """M times a function: from the entries among the unknowns, and from all the others."""
-        inside, wall = self._mass
-        values = function.x.array[self.nodes.owned]
-        return inside @ values, wall @ function
-
-    @cached_property
-    def _coordinates(self) -> Array:
-        places, corners = self.V.tabulate_dof_coordinates(), self.mesh.geometry.x
-        # Rounding puts some nodes just outside the box of the mesh, where sqrt(x) has no value.
-        boxed = places.clip(
-            corners.min(axis=0, initial=np.inf), corners.max(axis=0, initial=-np.inf)
-        )
-        return np.where(
-            np.abs(boxed - places) < 1e-14 * np.abs(corners).max(initial=0), boxed, places
-        )
-
-    @cached_property
-    def _node_keys(self) -> random.Keys:
-        """Keys from the nodes' places, since no numbering is the same on every number of ranks."""
-        places, grid = self._coordinates[self.nodes.owned], self.pencil.grid
-        corner = self.comm.allreduce(places.min(axis=0, initial=np.inf), op=np.minimum)
-        steepest = (grid.stiffness.diagonal / grid.mass.diagonal).max(initial=0)
-        # Boxes far smaller than any cell, at an odd size and offset, so that no node of a regular
-        # mesh lies on the edge of one, where rounding would decide.
-        box = 0.0618 / math.sqrt(self.comm.allreduce(steepest, op=MPI.MAX))
-        size = float(f"{box / self.volume ** (1 / self.dimension):.2e}")
-        boxes = np.floor(
-            (places - corner) / (size * self.volume ** (1 / self.dimension)) + 0.41421356
-        )
-        return random.keys_of(*boxes.astype(np.int64).T)
+        Args:
+            where: Cell tags, or a function of x that is true at the centres of its cells.
+        """
+        return Region(self, self.coefficients.cells(where))
 
 
 def _lagrange_space(domain: Mesh | fem.FunctionSpace, degree: int | None) -> fem.FunctionSpace:

@@ -1,5 +1,6 @@
 """Working through many vectors a block at a time, in bounded memory."""
 
+import itertools
 import logging
 import time
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ def blocks(space: Discretisation, start: int, stop: int, what: str) -> Iterator[
     most = int(np.clip(_BLOCK_BYTES_PER_RANK * space.comm.size / (8 * space.pencil.size), 1, 512))
     edges = np.linspace(start, stop, -((start - stop) // most) + 1).round().astype(int)
     reported_at = time.monotonic()
-    for first, last in zip(edges[:-1], edges[1:], strict=True):
+    for first, last in itertools.pairwise(edges):
         yield range(first, last)
         if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
             reported_at = time.monotonic()

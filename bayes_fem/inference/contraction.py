@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from bayes_fem.errors import InputError
+from bayes_fem.inference.affine import Affine
 from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.covariance import Covariance
 from bayes_fem.inference.equations import Forcing
@@ -40,18 +42,26 @@ def trace(covariance: Covariance, rtol: float, seed: int) -> Estimate[float]:
     return estimate_traces(Probes.of_fields(equations.space, seed), form, rtol)[0]
 
 
-def contraction(covariance: Covariance, truth: Any, rtol: float, seed: int) -> Contraction:
+def contraction(
+    covariance: Covariance, truth: Any, rtol: float, seed: int, prior_mean: Any = None
+) -> Contraction:
     equations, n, options = covariance.equations, covariance.n, covariance.options
     space, pencil, sensors = equations.space, equations.space.pencil, equations.sensors
-    exact = space.exact_traces(equations)
+    if sensors is not None and sensors.covariates is not None:
+        raise InputError(
+            "the squared posterior contraction is not defined for sensors with a trend"
+        )
+    exact, prior = space.exact_traces(equations), Affine(space, prior_mean)
 
     # The bias is −λ B⁻¹ C0⁻¹ u†. Unlike E m − u†, this keeps its digits when it is small.
-    loads = space.load(truth, "the truth")[None]
+    loads = space.load(prior.less(truth), "the truth")[None]
     projection = pencil.unload(loads)
     whitened = (equations.C0**-0.5).action(options.tighter(1e-4))(projection)
     within = covariance.solver.solve(Forcing(prior=-whitened)).u
     # Boundary values of the truth are beyond any function of the space.
-    bias = space.difference(within[0] + projection[0], truth, "bias")
+    bias = space.combined(
+        [(1.0, prior.field(within[0] + projection[0], "")), (-1.0, truth)], "bias"
+    )
     bias_squared = space.norm(bias) ** 2
 
     if exact:

@@ -29,7 +29,9 @@ class Covariance:
     def respond(self, loads: Array, of: Quantity = "u") -> Solution:
         """The covariances of u and the state with each of these functionals of `of`."""
         # Solvers hold a whole block to one tolerance, so its rows must be of one size.
-        sizes = global_norms(self._space.comm, loads / self._space.pencil.root_volumes)
+        sizes = global_norms(
+            self._space.comm, loads / self.equations.space_of(of).pencil.root_volumes
+        )
         units = loads / np.where(sizes > 0, sizes, 1)[:, None]
         found = self.solver.solve(Forcing(on_u=units) if of == "u" else Forcing(on_state=units))
         work = paired(self._space, units, found.of(of)) if found.work is None else found.work

@@ -52,12 +52,8 @@ def _by_quadrature(
     equations: NormalEquations, options: SolverOptions, rtol: float, seed: int
 ) -> Estimate[float]:
     """Integrate the degrees of freedom tr(B⁻¹H), its derivative, over log λ up to infinity."""
-    lowest = np.array([equations.space.pencil.lowest])
-    first_mode = equations.mean_density / (
-        equations.C1.symbol(lowest) * equations.penalty_symbol(lowest)
-    )
     # Beyond this the data determine no mode, and the integrand falls like 1/λ.
-    length = max(math.log(first_mode[0]), 0) + 5
+    length = max(math.log(equations.mean_density / equations.weight_for_modes(0.25)), 0) + 5
     panels = math.ceil(length / _PANEL_LENGTH)
     nodes, weights = np.polynomial.legendre.leggauss(_NODES_PER_PANEL)
     offsets = (np.arange(panels)[:, None] + (nodes + 1) / 2).ravel() * length / panels

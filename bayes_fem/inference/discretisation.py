@@ -4,7 +4,7 @@ A *vector* holds the coefficients of a function that this rank owns, and a *load
 with the basis. Leading axes make a block of them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from mpi4py import MPI
@@ -94,6 +94,8 @@ class Discretisation(Protocol):
     comm: MPI.Intracomm
     dimension: int
     setup_time: Stopwatch
+    dispersion: tuple[float, float]
+    """A wave with the wavenumber k has about the eigenvalue dispersion[0] + dispersion[1] k²."""
 
     @property
     def pencil(self) -> Pencil: ...
@@ -101,11 +103,22 @@ class Discretisation(Protocol):
     @property
     def volume(self) -> float: ...
 
+    def eigenvalue_at(self, squared_wavenumber: Any) -> Any: ...
+
+    def has_nodes_of(self, other: Any) -> bool:
+        """Whether the other is this space, perhaps with other walls or another A0."""
+
+    def interpolate(self, field: Any, name: str) -> Any:
+        """A user's field, in the form of a result."""
+
     def vector(self, field: Any, name: str) -> Array:
         """The coefficients of a user's field. `name` is for messages."""
 
     def load(self, field: Any, name: str) -> Array:
         """The load of a user's field, which need not vanish on the boundary."""
+
+    def load_from(self, other: Any, vectors: Array) -> Array:
+        """The loads of vectors of this space, or of one that differs only in its walls."""
 
     def function(self, vector: Array, name: str) -> Any:
         """A vector as a field for the user."""
@@ -113,20 +126,29 @@ class Discretisation(Protocol):
     def norm(self, field: Any) -> float:
         """The L² norm of a user's field."""
 
-    def difference(self, vector: Array, field: Any, name: str) -> Any:
-        """A vector minus a user's field, as a field."""
+    def combined(self, terms: Sequence[tuple[float, Any]], name: str = "") -> Any:
+        """A weighted sum of a user's fields, as a new field."""
+
+    def wall_values(self, field: Any) -> Any:
+        """What `nodal_function` needs to give a new field the same values on the walls."""
 
     def nodal_values(self, vectors: Array) -> Array:
         """The values at this rank's interior nodes."""
 
-    def nodal_function(self, values: Array, name: str, on_wall: float) -> Any:
+    def nodal_function(self, values: Array, name: str, on_wall: Any) -> Any:
         """The field with these values at the interior nodes."""
 
     def probes(self, points: Any) -> "Readings":
         """The map to the values at points."""
 
+    def everywhere(self) -> Any:
+        """Readings that amount to observing the whole field. Needed only with a second A0."""
+
     def functional(self, form: Any) -> Array:
         """The load of a user's linear functional."""
+
+    def functional_of(self, form: Any, field: Any) -> float:
+        """Its value for a field."""
 
     def multiplier(self, field: Any) -> Multiplier: ...
 

@@ -8,9 +8,10 @@ added at a node; samples and covariances differ from the mean only in their sour
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -75,11 +76,14 @@ class Diagonals:
     u: Array
     state: Array
     trace: float
+    at: Callable[[Any, Quantity], Array] | None = None
+    """The same at this rank's points of some probes."""
 
 
 @dataclass(frozen=True, eq=False)
 class NormalEquations:
-    A: Operator
+    A: Any
+    """An `Operator`, or another `Differential`."""
     C0: Operator
     C1: Operator
     lam: float
@@ -87,10 +91,19 @@ class NormalEquations:
 
     @property
     def space(self) -> Discretisation:
-        return self.A.space
+        """That of u."""
+        return self.C0.space
+
+    def space_of(self, quantity: Quantity) -> Discretisation:
+        return self.space if quantity == "u" else self.A.space
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether A is not built from the A0 of the prior. Then the data are readings."""
+        return self.A.space is not self.space
 
     @cached_property
-    def forward(self) -> tuple[Operator, ...]:
+    def forward(self) -> tuple[Any, ...]:
         """The factors of A."""
         return self.A.factors()
 
@@ -105,7 +118,7 @@ class NormalEquations:
         return (self.C1**-1).factors()
 
     @property
-    def penalty(self) -> tuple[Operator, ...]:
+    def penalty(self) -> tuple[Any, ...]:
         return self.forward + self.prior + self.forward
 
     @property
@@ -142,22 +155,38 @@ class NormalEquations:
     def weights(self) -> Array:
         """W: the precision of each of this rank's sensors, as a multiple of n."""
         assert self.sensors is not None
-        sd = self.sensors.sd
-        return np.ones(len(self.sensors.owned)) if sd is None else sd[self.sensors.owned] ** -2
+        return self.sensors.weights
 
     def penalty_symbol(self, eigenvalues: Array) -> Array:
         return self.lam * self.A.symbol(eigenvalues) ** 2 / self.C0.symbol(eigenvalues)
 
+    def weight_needed(self, squared_wavenumbers: Array) -> Array:
+        """The density of data with which they weigh as much as the prior, on these waves."""
+        own, states = (
+            each.eigenvalue_at(squared_wavenumbers) for each in (self.space, self.A.space)
+        )
+        return self.lam * self.A.symbol(states) ** 2 * self.C1.symbol(own) / self.C0.symbol(own)
+
     def modes_below(self, eigenvalues: Array) -> Array:
         """Weyl's estimate of the number of eigenvalues of A0 below each of these."""
-        d = self.space.dimension
-        ball = math.pi ** (d / 2) / math.gamma(d / 2 + 1)
-        return ball * self.space.volume * (eigenvalues / (4 * math.pi**2)) ** (d / 2)
+        offset, slope = self.space.dispersion
+        return self._weyl * (np.maximum(eigenvalues - offset, 0) / slope) ** (
+            self.space.dimension / 2
+        )
 
-    def penalty_at_mode(self, number: float) -> float:
-        """The weight that field data would need to determine so many modes."""
-        eigenvalue = (number / self.modes_below(np.ones(1))) ** (2 / self.space.dimension)
-        return float(self.penalty_symbol(np.maximum(eigenvalue, self.space.pencil.lowest))[0])
+    def weight_for_modes(self, number: float) -> float:
+        """The density of data that would determine so many modes, and at least the first."""
+        offset, slope = self.space.dispersion
+        square = max(
+            (number / self._weyl) ** (2 / self.space.dimension),
+            (self.space.pencil.lowest - offset) / slope,
+        )
+        return float(self.weight_needed(np.array([square]))[0])
+
+    @property
+    def _weyl(self) -> float:
+        d = self.space.dimension
+        return self.space.volume / (4 * math.pi) ** (d / 2) / math.gamma(d / 2 + 1)
 
     @cached_property
     def mean_density(self) -> float:
@@ -174,10 +203,15 @@ class NormalEquations:
         """
         if self.sensors is None:
             return 1.0
-        return min(self.mean_density, self.penalty_at_mode(len(self.sensors) / 2))
+        return min(self.mean_density, self.weight_for_modes(len(self.sensors) / 2))
+
+    @property
+    def sensor_strength(self) -> float:
+        """By how much the sensors outweigh the prior, on the scale of their spacing; at least 1."""
+        return self.mean_density / self.density
 
     @property
     def has_precise_sensors(self) -> bool:
         """Whether the posterior nearly interpolates them, so that they act unlike a field."""
         count = 0 if self.sensors is None else len(self.sensors)
-        return count > 0 and self.mean_density > self.penalty_at_mode(count / 8)
+        return count > 0 and self.mean_density > self.weight_for_modes(count / 8)

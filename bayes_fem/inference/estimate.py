@@ -49,7 +49,8 @@ class Normal:
             raise InputError(f"the threshold must be finite, not {threshold}")
         excess = np.subtract(self.mean, threshold)
         certain = np.where(excess > 0, np.inf, -np.inf)
-        return np.divide(excess, self.sd, out=certain, where=np.greater(self.sd, 0))
+        with np.errstate(over="ignore"):
+            return np.divide(excess, self.sd, out=certain, where=np.greater(self.sd, 0))
 
 
 def quantile_of(level: float) -> float:

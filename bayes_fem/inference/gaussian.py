@@ -1,9 +1,12 @@
-"""Centred Gaussian measures."""
+"""Gaussian measures."""
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
+from typing import Any
 
 from bayes_fem.errors import InputError
+from bayes_fem.inference.affine import Affine
 from bayes_fem.inference.blocks import blocks
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.samples import Samples, check_count
@@ -18,13 +21,18 @@ class Stream(IntEnum):
     SAMPLE_PRIOR = 2
     SAMPLE_NOISE = 3
     PROBE = 4
+    SAMPLE_TREND = 5
 
 
 @dataclass(frozen=True)
 class Gaussian:
-    """N(0, covariance), such as `Gaussian(covariance=A0**-2)`."""
+    """N(mean, covariance), such as `Gaussian(covariance=A0**-2)`."""
 
     covariance: Operator
+    mean: Any = None
+    """A field, for a prior; None stands for zero."""
+    range: float | None = None
+    """The shortest distance over which it varies, if that is known: the mesh should resolve it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.covariance, Operator):
@@ -34,8 +42,13 @@ class Gaussian:
                 f"the covariance {self.covariance} is unbounded: give the covariance, which has "
                 "a negative power, not the precision"
             )
-        self.covariance.check("the covariance")
+        self.covariance.check("the covariance of the prior or the noise")
         (self.covariance**0.5).check("the square root of the covariance")
+
+    @cached_property
+    def affine(self) -> Affine:
+        space = self.covariance.space
+        return Affine(space, None if self.mean is None else space.combined([(1.0, self.mean)]))
 
     def sample(self, count: int, seed: int = 0, *, first: int = 0) -> Samples:
         """Exact, independent samples. Numbers `first` to `first + count − 1` of the seed's series."""
@@ -44,4 +57,6 @@ class Gaussian:
         space = self.covariance.space
         root = (self.covariance**0.5).action(SolverOptions(rtol=1e-8), count)
         draws = blocks(space, first, first + count, "samples")
-        return Samples(space, count, (root(space.white_noise(seed, Stream.DRAW, d)) for d in draws))
+        return Samples(
+            self.affine, count, (root(space.white_noise(seed, Stream.DRAW, d)) for d in draws)
+        )

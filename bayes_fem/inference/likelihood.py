@@ -9,6 +9,8 @@ from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.determinant import log_determinant
 from bayes_fem.inference.equations import Forcing, NormalEquations
 from bayes_fem.inference.estimate import Estimate
+from bayes_fem.inference.forward import ForwardMap
+from bayes_fem.inference.trend import fit_readings
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
@@ -23,23 +25,28 @@ class Likelihood:
 
     def potential(self, u: Array) -> float:
         """Φ(u) = (n/2) ‖C1^(−1/2) A⁻¹u‖² − n ⟨C1^(−1/2) y, C1^(−1/2) A⁻¹u⟩."""
-        return self._potential_of_state((self.equations.A**-1).action(self._tight)(u))
+        return self._potential_of_state(
+            ForwardMap(self.equations.A, self.equations.space, self._tight, 1)(u)
+        )
 
     def log_normaliser(self, rtol: float, seed: int) -> Estimate[float]:
         """log Z = log ∫ exp(−Φ) d(prior)."""
-        state, penalty = self._minimiser()
-        return self._integrated(self._potential_of_state(state) + penalty, rtol, seed)
+        equations, space = self.equations, self.equations.space
+        found = space.solver(equations, self._tight, solves=1).solve(Forcing(data=self.data[None]))
+        whitened = (equations.C0**-0.5).action(self._tight)(found.u[0])
+        penalty = self.n * equations.lam * paired(space, space.pencil.load(whitened), whitened) / 2
+        return self._integrated(
+            self._potential_of_state(found.state[0]) + float(penalty), rtol, seed
+        )
 
-    def log_evidence(self, rtol: float, seed: int) -> Estimate[float]:
+    def log_evidence(self, rtol: float, seed: int, log_volume: float = 0.0) -> Estimate[float]:
         """The log density of the readings. Its terms are all small, unlike those of log Z."""
         equations, sensors = self.equations, self.equations.sensors
         assert sensors is not None
-        state, penalty = self._minimiser()
-        precisions = self.n * equations.weights
-        terms = precisions * (self.data - sensors.read(state)) ** 2 - np.log(precisions / math.tau)
-        return self._integrated(
-            equations.space.comm.allreduce(terms.sum()) / 2 + penalty, rtol, seed
-        )
+        square = self.n * fit_readings(equations, self.data[None], self.options)[1][0, 0]
+        scales = equations.space.comm.allreduce(np.log(self.n * sensors.weights / math.tau).sum())
+        least = (square - scales) / 2 - sensors.log_jacobian - log_volume
+        return self._integrated(float(least), rtol, seed)
 
     def hellinger(self, other_data: Array) -> float:
         # Solving for the difference keeps its digits when the data sets are close.
@@ -65,14 +72,6 @@ class Likelihood:
     def _potential_of_state(self, state: Array) -> float:
         seen, weighted = self._weighted(state)
         return self.n * float(paired(self.equations.space, seen / 2 - self.data, weighted))
-
-    def _minimiser(self) -> tuple[Array, float]:
-        """The state at the mean, and half the mean's squared norm under the prior."""
-        equations, space = self.equations, self.equations.space
-        found = space.solver(equations, self._tight, solves=1).solve(Forcing(data=self.data[None]))
-        whitened = (equations.C0**-0.5).action(self._tight)(found.u[0])
-        square = float(paired(space, space.pencil.load(whitened), whitened))
-        return found.state[0], self.n * equations.lam * square / 2
 
     def _integrated(self, minimum: float, rtol: float, seed: int) -> Estimate[float]:
         determinant = log_determinant(self.equations, self.options, rtol, seed)

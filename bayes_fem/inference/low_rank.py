@@ -1,9 +1,11 @@
 """The solver for a moderate number of sensors, however precise, and any exponents.
 
-With u = C0^(1/2) v, the equations are (X Xᵀ + λ) v = ..., where X = C0^(1/2) A⁻¹ Gᵀ W^(1/2) has a
-column for each sensor. The singular values of X span half as many decades as the eigenvalues of
-the sensors' covariance matrix, which is never formed.
+It decomposes the X of `whitened`. The singular values of X span half as many decades as the
+eigenvalues of the sensors' covariance matrix, which is never formed.
 """
+
+import copy
+from typing import Self
 
 import numpy as np
 from mpi4py import MPI
@@ -11,6 +13,7 @@ from mpi4py import MPI
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.inference.blocks import blocks, paired, unit_vectors
 from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
+from bayes_fem.inference.whitened import Whitened
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
@@ -21,6 +24,12 @@ _RANK_TOLERANCE = 1e-13
 
 
 class LowRankSolver:
+    """Xᵀ = patterns · diag(gains) · modes, none of which depends on λ.
+
+    So the readings have the covariance W^(−1/2) (I + patterns · diag(gains² / λ) · patternsᵀ)
+    W^(−1/2) / n.
+    """
+
     @staticmethod
     def fits(equations: NormalEquations) -> bool:
         space, count = equations.space, len(equations.sensors or ())
@@ -30,58 +39,51 @@ class LowRankSolver:
     def __init__(self, equations: NormalEquations, options: SolverOptions, solves: int) -> None:
         sensors, space = equations.sensors, equations.space
         assert sensors is not None
-        self._equations, self._sensors, self._pencil = equations, sensors, space.pencil
-        tight, columns = options.tighter(1e-4), len(sensors) + 2 * solves
-        self._forward = (equations.A**-1).action(tight, columns)
-        self._root = (equations.C0**0.5).action(tight, columns)
-        self._root_weights = np.sqrt(equations.weights)
+        self._space, self._sensors, self._lam, self._options = (
+            space,
+            sensors,
+            equations.lam,
+            options,
+        )
+        self._maps = Whitened(equations, options, len(sensors) + 2 * solves)
         rows = np.empty((len(sensors), len(space.pencil.root_volumes)))
         for block in blocks(space, 0, len(sensors), "sensors"):
-            forces = self._root_weights * unit_vectors(block, sensors.owned)
-            rows[block] = self._pulled_back(None, sensors.spread(forces))
-        self._patterns, self._gains, self._modes = thin_svd(space.comm, rows)
-        span = self._gains.max(initial=0) / np.hypot(self._gains, equations.lam**0.5).min(
-            initial=np.inf
-        )
-        if span * 1e-15 > max(options.rtol, options.needed):
-            raise ConvergenceError(
-                "the sensors are too precise and too close, next to the prior, for double "
-                "precision: use a larger noise level or a larger rtol"
-            )
+            rows[block] = self._maps.from_readings(unit_vectors(block, sensors.owned))
+        self.patterns, self.gains, self._modes = thin_svd(space.comm, rows)
+
+    def at(self, lam: float) -> Self:
+        """The solver for another λ, at no cost."""
+        other = copy.copy(self)
+        other._lam = lam
+        return other
 
     @property
     def log_determinant(self) -> float:
         """log det(I + C0 H / λ)."""
-        return float(np.log1p(self._gains**2 / self._equations.lam).sum())
+        return float(np.log1p(self.gains**2 / self._lam).sum())
 
     def solve(self, forcing: Forcing) -> Solution:
-        space, pencil, lam = self._equations.space, self._pencil, self._equations.lam
-        rhs = np.zeros((forcing.columns, len(pencil.root_volumes)))
-        if forcing.on_u is not None or forcing.on_state is not None:
-            rhs += self._pulled_back(forcing.on_u, forcing.on_state)
-        if forcing.prior is not None:
-            rhs += lam * pencil.coordinates(pencil.load(forcing.prior))
-        seen, unseen = self._split(rhs)
+        lam, gains = self._lam, self.gains
+        span = gains.max(initial=0) / np.hypot(gains, lam**0.5).min(initial=np.inf)
+        if span * 1e-15 > max(self._options.rtol, self._options.needed):
+            raise ConvergenceError(
+                "the sensors are too precise and too close, next to the prior, for double "
+                "precision: use a larger noise level or a larger rtol"
+            )
+        seen, unseen = self._split(self._maps.right_hand_side(forcing, lam))
         # Once more, or rounding errors along the modes would be divided by λ.
         unseen = self._split(unseen)[1]
-        amplitudes = seen / (self._gains**2 + lam)
-        work = np.vecdot(seen, amplitudes) + paired(space, unseen, unseen) / lam
+        amplitudes = seen / (gains**2 + lam)
+        work = np.vecdot(seen, amplitudes) + paired(self._space, unseen, unseen) / lam
         if forcing.data is not None:
-            readings = self._sensors.gathered(self._root_weights * forcing.data)
-            amplitudes += readings @ self._patterns * (self._gains / (self._gains**2 + lam))
-        u = self._root(pencil.whiten(amplitudes @ self._modes + unseen / lam))
-        return Solution(u, self._forward(u), iterations=1, work=work)
+            readings = self._sensors.gathered(self._maps.root_weights * forcing.data)
+            amplitudes += readings @ self.patterns * (gains / (gains**2 + lam))
+        u, state = self._maps.fields(amplitudes @ self._modes + unseen / lam)
+        return Solution(u, state, iterations=1, work=work)
 
     def _split(self, rows: Array) -> tuple[Array, Array]:
-        along = self._equations.space.comm.allreduce(rows @ self._modes.T)
+        along = self._space.comm.allreduce(rows @ self._modes.T)
         return along, rows - along @ self._modes
-
-    def _pulled_back(self, on_u: Array | None, on_state: Array | None) -> Array:
-        """The coordinates of the loads on v that loads on u and on the state amount to."""
-        pencil = self._pencil
-        vectors = 0.0 if on_state is None else self._forward(pencil.unload(on_state))
-        vectors = vectors + (0.0 if on_u is None else pencil.unload(on_u))
-        return pencil.coordinates(pencil.load(self._root(np.asarray(vectors))))
 
 
 def thin_svd(comm: MPI.Comm, rows: Array) -> tuple[Array, Array, Array]:

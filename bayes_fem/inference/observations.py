@@ -1,30 +1,43 @@
 """Finitely many observations of the state."""
 
+import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy.linalg import solve_triangular
 
+from bayes_fem.errors import InputError
 from bayes_fem.inference.discretisation import Discretisation
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 
+MOST_CORRELATED = 3000
+
 
 class Readings(ABC):
-    """Values of G z with independent errors. Each rank works with the readings that it owns."""
+    """Values of G z with Gaussian errors. Each rank works with the readings that it owns."""
 
     space: Discretisation
-    values: Array | None
-    sd: Array | None
     owned: NDArray[np.integer]
     """The places of this rank's readings among all of them."""
+    values: Array | None = None
+    sd: Array | None = None
+    covariates: Array | None = None
+    correlation_root: Array | None = None
+    """The Cholesky factor of the correlation of the errors."""
+    is_field = False
+    """Whether they stand for a field, and not for measurements of their own."""
+    is_local = True
+    """Whether each sees the state at one place only, so that `gram` is sparse."""
+    log_jacobian = 0.0
+    """What the log density of the user's readings exceeds that of these by."""
+    _label: Callable[[int], str] = staticmethod(lambda index: f"sensor {index + 1}")
 
     @abstractmethod
     def __len__(self) -> int: ...
-
-    @abstractmethod
-    def with_values(self, values: ArrayLike) -> Self: ...
 
     @abstractmethod
     def read(self, vectors: Array) -> Array:
@@ -34,9 +47,46 @@ class Readings(ABC):
     def spread(self, values: Array) -> Array:
         """Gᵀ: from this rank's readings to loads."""
 
-    @abstractmethod
     def gram(self, weights: Array) -> Any:
-        """Gᵀ diag(weights) G, in the form that the discretisation's solver takes."""
+        """Gᵀ diag(weights) G, for a solver that needs it as a matrix."""
+        raise NotImplementedError
+
+    def read_field(self, field: Any) -> Array:
+        """This rank's readings of a user's field."""
+        return self.read(self.space.vector(field, "the field"))
+
+    def on(self, space: Any) -> Self:
+        """The same readings of a state with other boundary conditions."""
+        if space is not self.space:
+            raise InputError("the sensors belong to another space than the problem")
+        return self
+
+    @property
+    def weights(self) -> Array:
+        """W: the precision of each of this rank's readings, as a multiple of n."""
+        return np.ones(len(self.owned)) if self.sd is None else self.sd[self.owned] ** -2
+
+    @property
+    def node_spacing(self) -> float | None:
+        """That of the mesh around the readings."""
+        return None
+
+    def with_values(self, values: ArrayLike) -> Self:
+        """The same sensors with other readings, without locating them again."""
+        changed = copy.copy(self)
+        changed.values = self._one_each(values, "value")
+        return changed
+
+    def decorrelated(self) -> "Readings":
+        """Combinations of the readings that have the same weights and independent errors."""
+        return self if self.correlation_root is None else _Decorrelated(self)
+
+    def errors(self, n: float, seed: int, stream: int) -> Array:
+        """A draw of the errors of all the readings."""
+        normals = self.gathered(self.normals(seed, stream, range(1))[0])
+        if self.correlation_root is not None:
+            normals = self.correlation_root @ normals
+        return normals / np.sqrt(n * self.gathered(self.weights))
 
     def normals(self, seed: int, stream: int, draws: range) -> Array:
         """Independent standard normals for this rank's readings, the same on any ranks."""
@@ -47,3 +97,86 @@ class Readings(ABC):
         whole = np.zeros((*values.shape[:-1], len(self)))
         whole[..., self.owned] = values
         return self.space.comm.allreduce(whole)
+
+    def _describe(
+        self,
+        values: ArrayLike | None,
+        sd: ArrayLike | None,
+        correlation: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+    ) -> None:
+        if len(self) == 0:
+            raise InputError("there are no sensors")
+        if values is not None:
+            self.values = self._one_each(values, "value")
+        if sd is not None:
+            self.sd = self._one_each(np.full(len(self), sd) if np.ndim(sd) == 0 else sd, "sd")
+            if (self.sd <= 0).any():
+                first = int(np.argmax(self.sd <= 0))
+                raise InputError(
+                    f"{self._label(first)}: sd must be positive, not {self.sd[first]:g}"
+                )
+        if covariates is not None:
+            self.covariates = self.checked_covariates(covariates)
+        if correlation is not None:
+            self.correlation_root = _correlation_root(correlation, len(self))
+
+    def checked_covariates(self, covariates: ArrayLike) -> Array:
+        """As an array with a row for each reading."""
+        columns = np.atleast_2d(np.transpose(covariates))
+        return np.transpose([self._one_each(column, "covariate") for column in columns])
+
+    def _one_each(self, numbers: ArrayLike, name: str) -> Array:
+        try:
+            array = np.array(numbers, dtype=np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"each sensor's {name} must be a number") from error
+        if array.shape != (len(self),):
+            raise InputError(
+                f"expected one {name} for each of the {len(self)} sensors, not shape {array.shape}"
+            )
+        if not np.isfinite(array).all():
+            first = int(np.argmin(np.isfinite(array)))
+            raise InputError(f"{self._label(first)}: the {name} is {array[first]}")
+        return array
+
+
+def _correlation_root(correlation: ArrayLike, count: int) -> Array:
+    if count > MOST_CORRELATED:
+        raise InputError(f"at most {MOST_CORRELATED:,} sensors can have correlated errors")
+    matrix = np.asarray(correlation, dtype=np.float64)
+    problem = f"the correlation must be a symmetric, positive definite {count} × {count} matrix"
+    if matrix.shape != (count, count) or not np.allclose(matrix, matrix.T):
+        raise InputError(problem)
+    if not np.allclose(matrix.diagonal(), 1):
+        raise InputError("a correlation has ones on its diagonal: give the sizes of errors as sd")
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError as error:
+        raise InputError(problem) from error
+
+
+class _Decorrelated(Readings):
+    is_local = False
+
+    def __init__(self, original: Readings) -> None:
+        root = original.correlation_root
+        assert root is not None
+        self._original = original
+        self.space, self.owned, self.sd = original.space, original.owned, original.sd
+        sizes = original.gathered(original.weights) ** -0.5
+        self._mixing = sizes[:, None] * solve_triangular(root, np.diag(1 / sizes), lower=True)
+        self.log_jacobian = -float(np.log(root.diagonal()).sum())
+        self.values, self.covariates = (
+            None if each is None else self._mixing @ each
+            for each in (original.values, original.covariates)
+        )
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    def read(self, vectors: Array) -> Array:
+        return self.gathered(self._original.read(vectors)) @ self._mixing[self.owned].T
+
+    def spread(self, values: Array) -> Array:
+        return self._original.spread(self.gathered(values) @ self._mixing[:, self.owned])

@@ -10,6 +10,7 @@ import numpy as np
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.discretisation import Discretisation, Multiplier
+from bayes_fem.inference.forward import Inverse
 from bayes_fem.linalg.krylov import relaxed_gmres
 from bayes_fem.linalg.matrix import Array, as_rows, global_norm
 from bayes_fem.linalg.options import SolverOptions
@@ -34,6 +35,7 @@ class Operator:
     outer: float = 1.0
     scale: float = 1.0
 
+    particular = None
     # NumPy's numbers must leave `2.0 * A0` to this class.
     __array_ufunc__ = None
 
@@ -96,7 +98,7 @@ class Operator:
         """Refuse an operator that the solvers cannot take."""
         if self.minimum < -1e-12 * (self.maximum - self.minimum):
             raise InputError(
-                f"the field added in {name} is negative: it falls to {self.minimum:.6g}"
+                f"the field q or r in {name} is negative: it falls to {self.minimum:.6g}"
             )
         if abs(self.order) > LARGEST_ORDER or abs(self.outer) > 2 * LARGEST_ORDER:
             raise InputError(f"the power of A0 in {name} is past the limit of {LARGEST_ORDER}")
@@ -145,6 +147,10 @@ class Operator:
             return self.scale * vectors
 
         return apply
+
+    def inverse(self, options: SolverOptions, solves: float) -> Inverse:
+        action, unload = (self**-1).action(options, solves), self.space.pencil.unload
+        return Inverse(lambda loads: action(unload(loads)), lambda loads: action(unload(loads)))
 
     def averaged(self) -> "Operator":
         """The same operator with the field replaced by its mean."""

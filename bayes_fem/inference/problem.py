@@ -3,19 +3,24 @@
 import math
 import warnings
 from collections.abc import Mapping
-from numbers import Real
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.errors import InputError, ModelWarning, positive
+from bayes_fem.inference.affine import Affine
 from bayes_fem.inference.contraction import Contraction, contraction
 from bayes_fem.inference.covariance import Covariance
 from bayes_fem.inference.equations import Forcing, NormalEquations
+from bayes_fem.inference.forward import Differential
 from bayes_fem.inference.gaussian import Gaussian, Stream
 from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.posterior import Posterior
+from bayes_fem.inference.resolution import warn_if_too_coarse
 from bayes_fem.inference.samples import Samples
 from bayes_fem.inference.traces import USUAL_PROBES
+from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import Method, SolverOptions
 from bayes_fem.theory.exponents import Exponents, OutsideTheory
 
@@ -24,8 +29,9 @@ class InverseProblem:
     """Recover u ~ N(0, τ²C0) from y = A⁻¹u + ξ/√n with ξ ~ N(0, C1), or from sensors.
 
     Args:
-        A: The differential operator; the data see its inverse. None means that they see u itself.
-        prior: N(0, C0).
+        A: The differential operator, built from `space.laplacian()`, or a PDE from `space.operator`
+            or `space.advection_diffusion`. The data see its inverse. None means they see u itself.
+        prior: N(mean, C0).
         noise: N(0, C1), for field data. None means white noise.
         rtol: The relative L² error allowed in the posterior mean, against exact arithmetic.
         method: "direct" factorises, "iterative" uses multigrid, "auto" takes the quicker.
@@ -36,7 +42,7 @@ class InverseProblem:
     def __init__(
         self,
         *,
-        A: Operator | None = None,
+        A: Differential | None = None,
         prior: Gaussian,
         noise: Gaussian | None = None,
         rtol: float = 1e-6,
@@ -48,19 +54,19 @@ class InverseProblem:
             raise InputError(
                 "prior and noise must be Gaussians, such as Gaussian(covariance=A0**-2)"
             )
-        if not isinstance(A, Operator | None):
-            raise InputError("A must be built from space.laplacian(), such as A0 + q")
-        self.space = prior.covariance.space
-        identity = Operator(self.space, power=0.0)
-        self.A, self.prior, self.noise = A or identity, prior, noise or Gaussian(identity)
+        self.space, self.prior = prior.covariance.space, prior
         self.options = SolverOptions(rtol, method, dict(petsc_options or {}), petsc_options_prefix)
-        if self.A.space is not self.space or self.noise.covariance.space is not self.space:
-            raise InputError("A, the prior and the noise must be built on the same space")
+        identity = Operator(self.space, power=0.0)
+        self.A: Any = self._checked(identity if A is None else A)
+        self.noise = Gaussian(self._checked(identity if noise is None else noise.covariance))
         if self.A.order < 0:
             raise InputError(
                 f"A = {self.A} has a negative power: the data see A⁻¹u, so give A itself"
             )
-        self.A.check("A")
+        if self._is_coloured and not (self.A.space is self.noise.covariance.space is self.space):
+            raise InputError("for coloured noise, build A, the prior and the noise from one A0")
+        if noise is not None and noise.mean is not None:
+            raise InputError("the noise must have the mean zero: subtract it from the data")
         alpha, least = -prior.covariance.order, self.space.dimension / 2
         if alpha <= least:
             raise InputError(
@@ -82,18 +88,24 @@ class InverseProblem:
             n: The precision of the noise. Leave it out for sensors that have their own sd.
             tau: The scale of the prior.
         """
-        sensors = data if isinstance(data, Readings) else None
-        equations, n = self.equations(n, tau, sensors)
-        if sensors is None:
+        if not isinstance(data, Readings):
             self._warn_without_rate()
-            name = "the observed field"
-            load, vector = self.space.load(data, name), self.space.vector(data, name)
-            forcing = Forcing(data=load[None], likely_state=vector[None])
-        elif sensors.values is None:
-            raise InputError("the sensors have no values")
+            if self.A.space is not self.space:
+                data = self.space.everywhere().observing(data)
+        if isinstance(data, Readings):
+            equations, n = self.equations(n, tau, self.less_known_state(data))
+            assert equations.sensors is not None
+            assert equations.sensors.values is not None
+            forcing = Forcing(data=equations.sensors.values[None, equations.sensors.owned])
         else:
-            forcing = Forcing(data=sensors.values[None, sensors.owned])
-        return Posterior(equations, forcing, n, self.options)
+            equations, n = self.equations(n, tau)
+            field = self.states.less(self.space.interpolate(data, "the observed field"))
+            load, vector = self.space.load(field, ""), self.space.vector(field, "")
+            forcing = Forcing(data=load[None], likely_state=vector[None])
+        warn_if_too_coarse(equations, self.prior.range)
+        return Posterior(
+            equations, forcing, n, self.options, {"u": self.prior.affine, "state": self.states}
+        )
 
     def spc(
         self,
@@ -107,18 +119,28 @@ class InverseProblem:
     ) -> Contraction:
         """As `Posterior.spc`, which needs no data."""
         equations, n = self.equations(n, tau, sensors)
-        return contraction(Covariance(equations, n, self.options, USUAL_PROBES), truth, rtol, seed)
+        return contraction(
+            Covariance(equations, n, self.options, USUAL_PROBES), truth, rtol, seed, self.prior.mean
+        )
 
     def sample_prior(self, count: int, seed: int = 0, *, tau: float = 1.0) -> Samples:
         """Exact, independent samples of N(0, τ²C0)."""
-        return Gaussian(_positive(tau, "tau") ** 2 * self.prior.covariance).sample(count, seed)
+        covariance = positive(tau, "tau") ** 2 * self.prior.covariance
+        return Gaussian(covariance, self.prior.mean).sample(count, seed)
 
     def forward(self, u: Any) -> Any:
-        """The state A⁻¹u."""
-        # Inversion amplifies errors in simulated data, so they get more digits than the mean.
-        inverse = (self.A**-1).action(self.options.tighter(1e-4))
-        vector = self.space.pencil.unload(self.space.load(u, "the truth"))
-        return self.space.function(inverse(vector), "state")
+        """The state A⁻¹u, with any known source and boundary values."""
+        return self.states.field(self._response(self.prior.affine.less(u)), "state")
+
+    @cached_property
+    def states(self) -> Affine:
+        """The possible states: that of the prior mean, plus a vector."""
+        known, mean = Affine(self.A.space, self.A.particular), self.prior.affine.base
+        if mean is None:
+            return known
+        if not self.A.factors():
+            return Affine(self.space, mean)
+        return Affine(self.A.space, known.field(self._response(mean), "state"))
 
     def simulate(
         self, truth: Any, *, n: float | None = None, seed: int = 0, sensors: Readings | None = None
@@ -127,48 +149,74 @@ class InverseProblem:
 
         One seed gives the same noise on any number of ranks.
         """
-        n = self._precision(n, sensors)
-        state = self.space.vector(self.forward(truth), "the state")
+        n, space = self._precision(n, sensors), self.A.space
+        state = self._response(self.prior.affine.less(truth))
         if sensors is None:
-            white = self.space.white_noise(seed, Stream.DATA_NOISE, [0])[0]
-            noise = (self.noise.covariance**0.5).action(self.options)(white)
-            return self.space.function(state + noise / math.sqrt(n), "data")
-        noise = sensors.gathered(sensors.normals(seed, Stream.DATA_NOISE, range(1))[0])
-        sd = n**-0.5 if sensors.sd is None else sensors.sd
-        return sensors.with_values(sensors.gathered(sensors.read(state)) + sd * noise)
+            noise = space.white_noise(seed, Stream.DATA_NOISE, [0])[0]
+            if self._is_coloured:
+                noise = (self.noise.covariance**0.5).action(self.options)(noise)
+            return self.states.field(state + noise / math.sqrt(n), "data")
+        exact = self.states.readings(sensors.on(space), state)
+        return sensors.with_values(exact + sensors.errors(n, seed, Stream.DATA_NOISE))
+
+    def less_known_state(self, sensors: Readings) -> Readings:
+        """The readings without what the prior mean, known sources and boundary values explain."""
+        if sensors.values is None:
+            raise InputError("the sensors have no values")
+        if self.states.base is None:
+            return sensors
+        known = sensors.on(self.A.space).read_field(self.states.base)
+        return sensors.with_values(sensors.values - sensors.gathered(known))
 
     def equations(
         self, n: float | None, tau: float, sensors: Readings | None = None
     ) -> tuple[NormalEquations, float]:
         """What the solvers are given, and n, which is 1 for sensors that have their own sd."""
-        n, tau = self._precision(n, sensors), _positive(tau, "tau")
+        n, tau = self._precision(n, sensors), positive(tau, "tau")
         if not 1e-200 < n * tau * tau < 1e200:
             raise InputError(f"n·tau² = {n * tau * tau:g} is outside the limits 1e-200 to 1e200")
+        if sensors is not None:
+            sensors = sensors.on(self.A.space).decorrelated()
+        elif self.A.space is not self.space:
+            sensors = self.space.everywhere().on(self.A.space)
         covariances = self.prior.covariance, self.noise.covariance
         return NormalEquations(self.A, *covariances, 1 / (n * tau**2), sensors), n
 
+    @property
+    def _is_coloured(self) -> bool:
+        return bool((self.noise.covariance**-1).factors())
+
+    def _checked(self, operator: Any) -> Any:
+        if not hasattr(operator, "inverse"):
+            raise InputError("A must be built from space.laplacian(), or be a PDE of the space")
+        if not self.space.has_nodes_of(operator.space):
+            raise InputError("A, the prior and the noise must be built on the same space")
+        if not isinstance(operator, Operator):
+            return operator
+        operator.check("A")
+        # A multiple of the identity has no walls of its own.
+        is_multiple = operator.order == 0 and operator.variable is None
+        return replace(operator, space=self.space) if is_multiple else operator
+
+    def _response(self, u: Any) -> Array:
+        # Inversion amplifies errors in simulated data, so they get more digits than the mean.
+        inverse = self.A.inverse(self.options.tighter(1e-4), 1)
+        return inverse.solve(self.A.space.load(u, "the truth"))
+
     def _precision(self, n: float | None, sensors: Readings | None) -> float:
         if sensors is not None:
-            if sensors.space is not self.space:
-                raise InputError("the sensors belong to another space than the problem")
-            if (self.noise.covariance**-1).factors():
-                raise InputError("sensors have independent errors: coloured noise is for fields")
+            if self._is_coloured:
+                raise InputError("coloured noise is for fields; sensors take a correlation matrix")
             if sensors.sd is not None:
                 if n is not None:
                     raise InputError("the sensors have their own sd, so n must be left out")
                 return 1.0
         if n is None:
             raise InputError("n, the precision of the noise, is missing")
-        return _positive(n, "n")
+        return positive(n, "n")
 
     def _warn_without_rate(self) -> None:
         try:
             Exponents.of(self).require_rate()
         except OutsideTheory as reason:
             warnings.warn(f"{reason}; the posterior is valid all the same", ModelWarning, 3)
-
-
-def _positive(number: object, name: str) -> float:
-    if not isinstance(number, Real) or not 0 < float(number) < math.inf:
-        raise InputError(f"{name} must be a positive, finite number, not {number!r}")
-    return float(number)

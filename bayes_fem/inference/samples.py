@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.discretisation import Discretisation
+from bayes_fem.inference.affine import Affine
 from bayes_fem.linalg.matrix import Array
 
 _MOST_BYTES_PER_RANK = 8e9
@@ -19,13 +19,14 @@ class Samples(Sequence[Any]):
     Indexing is collective.
     """
 
-    def __init__(self, space: Discretisation, count: int, blocks: Iterable[Array]) -> None:
+    def __init__(self, affine: Affine, count: int, blocks: Iterable[Array]) -> None:
+        space = affine.space
         if 8 * count * space.pencil.size > _MOST_BYTES_PER_RANK * space.comm.size:
             raise InputError(
                 f"{count:,} samples of {space.pencil.size:,} unknowns are past the limit of "
                 f"{_MOST_BYTES_PER_RANK / 1e9:g} GB a rank: draw them in parts, with `first`"
             )
-        self._space = space
+        self._affine = affine
         self.vectors = np.empty((count, len(space.pencil.root_volumes)))
         filled = 0
         for block in blocks:
@@ -37,16 +38,15 @@ class Samples(Sequence[Any]):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return Samples(self._space, len(self.vectors[index]), [self.vectors[index]])
-        return self._space.function(self.vectors[index], f"sample_{index % max(len(self), 1)}")
+            return Samples(self._affine, len(self.vectors[index]), [self.vectors[index]])
+        return self._affine.field(self.vectors[index], f"sample_{index % max(len(self), 1)}")
 
     def __repr__(self) -> str:
-        return f"Samples({len(self)} on {self._space})"
+        return f"Samples({len(self)} on {self._affine.space})"
 
     def at(self, points: Any) -> Array:
         """The values of all samples at points, of shape (samples, points), on every rank."""
-        probes = self._space.probes(points)
-        return probes.gathered(probes.read(self.vectors))
+        return self._affine.readings(self._affine.space.probes(points), self.vectors)
 
 
 def check_count(count: object, name: str) -> None:

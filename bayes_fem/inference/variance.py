@@ -32,7 +32,8 @@ def estimate_variance(
 ) -> Estimate[Array]:
     """Until the standard error of the sd, at every node, is at most rtol times the sd."""
     plain_draws = math.ceil(0.5 / rtol**2)
-    if equations.space.pencil.size <= plain_draws:
+    space = equations.space_of(of)
+    if space.pencil.size <= plain_draws:
         return _from_basis(equations, n, of, options)
     # The solver's error need only be small next to that of sampling.
     loose = SolverOptions(max(options.rtol, rtol / 30), options.method)
@@ -45,7 +46,7 @@ def estimate_variance(
         estimate = _from_ratio(equations, n, of, loose, rtol, seed, control / n)
         if estimate is not None:
             return estimate
-    covariance, space = Covariance(equations, n, loose, plain_draws), equations.space
+    covariance = Covariance(equations, n, loose, plain_draws)
     squares = sum(
         (space.nodal_values(covariance.fluctuations(seed, block).of(of)) ** 2).sum(axis=0)
         for block in blocks(space, 0, plain_draws, "samples")
@@ -57,7 +58,7 @@ def estimate_variance(
 def _from_basis(
     equations: NormalEquations, n: float, of: Quantity, options: SolverOptions
 ) -> Estimate[Array]:
-    space, total = equations.space, np.zeros(())
+    space, total = equations.space_of(of), np.zeros(())
     covariance = Covariance(equations, n, options, space.pencil.size)
     for block in blocks(space, 0, space.pencil.size, "basis vectors"):
         basis = orthonormal_basis(space, block)

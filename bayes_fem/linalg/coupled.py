@@ -81,7 +81,7 @@ class CoupledSystem:
     ) -> None:
         """`finest_shift` is the σ of the shortest waves that the coarse solve should resolve."""
         self._grid, self._coupling, self._fields = grid, coupling, fields
-        self._options, self._corner = options, corner
+        self._options, self._corner, self.root_volumes = options, corner, grid.root_volumes
         self._basis, self._gains = _bidiagonalise(coupling, [field.shift for field in fields])
         self._inverse_basis = np.linalg.inv(self._basis)
         self._level = 0 if factorise else self._first_coarse_level(finest_shift)
@@ -139,7 +139,7 @@ class CoupledSystem:
 
     def norm(self, unknowns: Array) -> float:
         """The L² norm, to within the conditioning of the mass matrix."""
-        return global_norm(self._grid.comm, unknowns * self._grid.root_volumes)
+        return global_norm(self._grid.comm, unknowns * self.root_volumes)
 
     def iterate(
         self, loads: Array, allowed_error: float | Callable[[Array], float]
@@ -148,7 +148,7 @@ class CoupledSystem:
 
         Slow convergence moves the exact solve to a finer level, at the last to the finest.
         """
-        weights = self._grid.root_volumes
+        weights = self.root_volumes
         solution, iterations = np.zeros(loads.shape), 0
 
         def allowed(step: Array) -> float:
@@ -218,9 +218,8 @@ class CoupledSystem:
     @cached_property
     def _factors(self) -> Factorisation:
         level = self._level or 0
-        return Factorisation(
-            [(small, self._grid.projected(each, level)) for small, each in self.terms()]
-        )
+        terms = [(small, self._grid.projected(each, level)) for small, each in self.terms()]
+        return Factorisation(terms, definite=len(self._fields) == 1)
 
     def _factor_cost(self, level: int) -> float:
         """As a share of the cost of an iterative solve."""

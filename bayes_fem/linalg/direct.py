@@ -9,7 +9,7 @@ from petsc4py import PETSc
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from bayes_fem.errors import ConvergenceError
+from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.linalg.matrix import Array, Matrix
 
 type Term = tuple[Array, Matrix]
@@ -42,16 +42,25 @@ def factor_bytes(nodes: int, fields: float, dimension: int) -> float:
     return 10 * fields**2 * nodes * fill
 
 
-class Factorisation:
-    """The LU factors of a sum of terms. A system with one field must be positive definite."""
+def require_room(nodes: int, fields: int, dimension: int, comm: MPI.Comm, what: str) -> None:
+    needed, limit = factor_bytes(nodes, fields, dimension), 6 * FACTOR_BYTES_PER_RANK
+    if needed > limit * comm.size:
+        raise InputError(
+            f"{what} is solved by factorisation, which for {nodes:,} unknowns takes about "
+            f"{needed / 1e9:.0f} GB: the limit is {limit / 1e9:.0f} GB a rank"
+        )
 
-    def __init__(self, terms: Sequence[Term]) -> None:
+
+class Factorisation:
+    """The LU factors of a sum of terms."""
+
+    def __init__(self, terms: Sequence[Term], definite: bool) -> None:
         self._fields = len(terms[0][0])
         rows, comm = interleaved_rows(terms), terms[0][1].comm
         self._solve = (
             _RedundantFactors(rows, comm)
             if rows.shape[1] <= _REDUNDANT_LIMIT
-            else _DistributedFactors(rows, self._fields, comm, {})
+            else _DistributedFactors(rows, self._fields, comm, definite, {})
         )
 
     def solve(self, loads: Array) -> Array:
@@ -61,13 +70,13 @@ class Factorisation:
         return np.ascontiguousarray(solution.reshape(columns, nodes, fields).transpose(2, 0, 1))
 
 
-def log_determinant(terms: Sequence[Term]) -> float:
+def log_determinant(terms: Sequence[Term], definite: bool) -> float:
     """log |det| of a sum of terms."""
     rows, comm = interleaved_rows(terms), terms[0][1].comm
     if rows.shape[1] <= _REDUNDANT_LIMIT:
         return float(np.log(np.abs(_RedundantFactors(rows, comm).factors.U.diagonal())).sum())
     controls = {_MUMPS_DETERMINANT: 1, _MUMPS_DISCARD_FACTORS: 1}
-    pc = _DistributedFactors(rows, len(terms[0][0]), comm, controls).pc
+    pc = _DistributedFactors(rows, len(terms[0][0]), comm, definite, controls).pc
     factors = pc.getFactorMatrix()
     mantissa, exponent = (
         factors.getMumpsRinfog(_MUMPS_MANTISSA),
@@ -76,12 +85,22 @@ def log_determinant(terms: Sequence[Term]) -> float:
     return math.log(abs(mantissa)) + exponent * math.log(2)
 
 
+def _failure(rows: sparse.csr_array) -> ConvergenceError:
+    return ConvergenceError(
+        f"the sparse factorisation of {rows.shape[1]:,} unknowns failed: "
+        "the system is singular to working precision, or memory ran out"
+    )
+
+
 class _RedundantFactors:
     def __init__(self, rows: sparse.csr_array, comm: MPI.Intracomm) -> None:
         self._comm = comm
         start = comm.scan(rows.shape[0]) - rows.shape[0]
         self._owned = slice(start, start + rows.shape[0])
-        self.factors = splu(sparse.vstack(comm.allgather(rows), "csc"), "MMD_ATA")
+        try:
+            self.factors = splu(sparse.vstack(comm.allgather(rows), "csc"), "MMD_ATA")
+        except RuntimeError as error:
+            raise _failure(rows) from error
 
     def __call__(self, loads: Array) -> Array:
         whole = np.hstack(self._comm.allgather(loads)) if self._comm.size > 1 else loads
@@ -90,17 +109,22 @@ class _RedundantFactors:
 
 class _DistributedFactors:
     def __init__(
-        self, rows: sparse.csr_array, fields: int, comm: MPI.Intracomm, controls: Mapping[int, int]
+        self,
+        rows: sparse.csr_array,
+        fields: int,
+        comm: MPI.Intracomm,
+        definite: bool,
+        controls: Mapping[int, int],
     ) -> None:
         PETSc.garbage_cleanup(comm)
         self._comm = comm
         matrix = Matrix.from_rows(rows, rows.shape[0], comm).petsc
         self._layout = matrix.getSizes()[0]
-        matrix.setOption(PETSc.Mat.Option.SPD, fields == 1)
+        matrix.setOption(PETSc.Mat.Option.SPD, definite)
         self.pc = PETSc.PC().create(comm)
         self.pc.setOperators(matrix)
-        self.pc.setType("cholesky" if fields == 1 else "lu")
-        if fields == 1 and comm.size == 1 and not controls:
+        self.pc.setType("cholesky" if definite else "lu")
+        if definite and comm.size == 1 and not controls:
             self.pc.setFactorSolverType("cholmod")
         else:
             self.pc.setFactorSolverType("mumps")
@@ -115,10 +139,7 @@ class _DistributedFactors:
                 factors.setMumpsIcntl(_MUMPS_BLOCK_SIZE, -fields)
         self.pc.setUp()
         if comm.allreduce(self.pc.getFailedReason() != 0, op=MPI.LOR):
-            raise ConvergenceError(
-                f"the sparse factorisation of {rows.shape[1]:,} unknowns failed: "
-                "the system is singular to working precision, or memory ran out"
-            )
+            raise _failure(rows)
 
     def __call__(self, loads: Array) -> Array:
         solution = np.empty(loads.shape)

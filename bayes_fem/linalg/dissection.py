@@ -48,7 +48,6 @@ class Dissection:
         upper.sort_indices()
         self._rows = np.repeat(np.arange(len(self.order)), np.diff(upper.indptr))
         self._columns = upper.indices
-        self.is_diagonal = self._rows == self._columns
 
         ends = np.bincount(tree.cmember, minlength=len(tree.cp)).cumsum()
         waiting: dict[int, list[tuple[Front, Indices]]] = {}
@@ -70,8 +69,16 @@ class Dissection:
         self.roots = [front for front, _ in waiting[-1]]
 
     def entries_of(self, matrix: sparse.csr_array) -> NDArray[np.float64]:
-        """The values of a symmetric matrix at the entries that the fronts refer to."""
+        """The values of a matrix at the entries that the fronts refer to."""
         return matrix[self.order[self._rows], self.order[self._columns]]
+
+    def matrix_of(self, values: NDArray) -> sparse.csr_array:
+        """The symmetric matrix with these values at those entries."""
+        rows, columns = self.order[self._rows], self.order[self._columns]
+        half = sparse.csr_array(
+            (values / (1 + (rows == columns)), (rows, columns)), (len(self.order),) * 2
+        )
+        return sparse.csr_array(half + half.T)
 
     def subtrees(self, most_nodes: float) -> list[Front]:
         """The largest subtrees with at most so many nodes. Leaves count whatever their size."""

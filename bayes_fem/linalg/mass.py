@@ -60,12 +60,10 @@ class MassPowers:
     def _doubled(self) -> Matrix:
         """Twice the scaled matrix with its spectrum mapped into [−1, 1]."""
         least, largest = self.bounds
-        matrix = self._mass.petsc.copy()
-        scaling = matrix.createVecRight()
-        scaling.array_w[:] = self._scaling * np.sqrt(4 / (largest - least))
-        matrix.diagonalScale(scaling, scaling)
-        matrix.shift(-2 * (largest + least) / (largest - least))
-        return Matrix(matrix, self._mass.comm)
+        scaling = self._scaling * np.sqrt(4 / (largest - least))
+        matrix = self._mass.scaled(scaling, scaling)
+        matrix.petsc.shift(-2 * (largest + least) / (largest - least))
+        return matrix
 
     def _power(self, exponent: float, block: Array, rtol: float) -> Array:
         if self._is_diagonal:

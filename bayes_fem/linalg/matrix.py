@@ -78,6 +78,25 @@ class Matrix:
         create = PETSc.Mat().createAIJWithArrays if comm.size == 1 else PETSc.Mat().createAIJ
         return cls(create(sizes, csr=(starts, columns, rows.data), comm=comm), comm)
 
+    @classmethod
+    def from_diagonal(cls, values: Array, comm: MPI.Intracomm) -> "Matrix":
+        count, first = len(values), comm.scan(len(values)) - len(values)
+        entries = values, first + np.arange(count), np.arange(count + 1)
+        return cls.from_rows(sparse.csr_array(entries, (count, comm.allreduce(count))), count, comm)
+
+    def scaled(self, rows: Array, columns: Array | None = None) -> "Matrix":
+        """diag(rows) times this matrix, times diag(columns)."""
+        result = self.petsc.copy()
+        right, left = result.createVecs()
+        left.array_w[:], right.array_w[:] = rows, 1.0 if columns is None else columns
+        result.diagonalScale(left, right)
+        return Matrix(result, self.comm)
+
+    def add(self, weight: float, other: "Matrix") -> None:
+        """Add a multiple of a matrix with the same pattern, in place."""
+        self.petsc.axpy(weight, other.petsc, PETSc.Mat.Structure.SAME_NONZERO_PATTERN)
+        self.__dict__.pop("diagonal", None)
+
     @property
     def size(self) -> int:
         """The number of rows on all ranks together."""

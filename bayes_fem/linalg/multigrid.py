@@ -131,7 +131,7 @@ class Multigrid:
             cycle.depth = level
             self.projected(self.stiffness, level).petsc.copy(total.petsc, _SAME_PATTERN)
             for weight, matrix in added:
-                total.petsc.axpy(weight, self.projected(matrix, level).petsc, _SAME_PATTERN)
+                total.add(weight, self.projected(matrix, level))
             # Where the mass term dominates, smoothing alone is a good solver.
             if shift > self.resolutions[level][1]:
                 return

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.linalg.coupled import CoupledSystem, Field, prefers_factors
+from bayes_fem.linalg.direct import log_determinant
 from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
 from bayes_fem.linalg.multigrid import Multigrid
@@ -29,6 +31,7 @@ class SparsePencil:
         self.grid, self.comm, self.size = grid, grid.comm, grid.mass.size
         self.root_volumes = grid.root_volumes
         self._mass, self._reaction = mass, reaction
+        self._determinants: WeakKeyDictionary[Matrix, dict[float, float]] = WeakKeyDictionary()
 
     def with_reaction(self, reaction: Matrix) -> "SparsePencil":
         return SparsePencil(self.grid, self._mass, reaction)
@@ -131,13 +134,28 @@ class SparsePencil:
         fractions = fit(mu, values[None], np.maximum(rtol * envelope, 1e-14 * values.max())[None])
         inverses = SelectedInverses([self.grid.mass, self.grid.stiffness], 1, self.grid.dimension)
 
+        owned = slice(*self.grid.mass.petsc.getOwnershipRange())
+
         def part(*weights: complex) -> Array:
-            return inverses(np.reshape(weights, (2, 1, 1)), [0])[0][0]
+            return inverses(np.reshape(weights, (2, 1, 1)), [0])[0].diagonal()[owned]
 
         total = fractions.constant * part(1.0, 0.0)
         for shift, (residue,) in zip(fractions.shifts, fractions.residues, strict=True):
             total += (residue * part(shift if shift.imag else shift.real, 1.0)).real
         return total
+
+    def parts(self, shift: float, reaction: Matrix | None) -> list[tuple[float, Matrix]]:
+        """The weighted matrices whose sum is K + shift M + reaction."""
+        parts = [(1.0, self.grid.stiffness), (shift, self.grid.mass)]
+        return parts + ([] if reaction is None else [(1.0, reaction)])
+
+    def log_determinant(self, shift: float, reaction: Matrix | None) -> float:
+        """Of that sum. It is kept, as a search over τ and the noise level needs it every time."""
+        known = self._determinants.setdefault(reaction or self.grid.mass, {})
+        if shift not in known:
+            terms = [(weight * np.eye(1), matrix) for weight, matrix in self.parts(shift, reaction)]
+            known[shift] = log_determinant(terms, definite=True)
+        return known[shift]
 
     def _bank(self, options: SolverOptions, solves: float, poles: int) -> ShiftedSolves:
         factorise = prefers_factors(self.grid, 1, solves, options, copies=2 * poles)

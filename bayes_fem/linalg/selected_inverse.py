@@ -23,7 +23,7 @@ _SUBTREES_WHEN_LARGE = 16
 
 
 class SelectedInverses:
-    """For symmetric sums of small matrices ⊗ the given sparse ones, the first of which is M.
+    """For symmetric sums of small matrices ⊗ the given sparse ones.
 
     No pivots are exchanged between fronts, so the system must stay solvable on every subset of
     the nodes. An elliptic problem does: it is the same problem on a smaller domain.
@@ -32,9 +32,11 @@ class SelectedInverses:
     def __init__(self, matrices: Sequence[Matrix], fields: int, dimension: int) -> None:
         self._comm, self._fields = matrices[0].comm, fields
         whole = [sparse.vstack(self._comm.allgather(each.rows()), "csr") for each in matrices]
-        self._tree = Dissection(whole[0], min(_LEAF_UNKNOWNS // fields, 64))
+        pattern = sum(
+            sparse.csr_array((np.ones(m.nnz), m.indices, m.indptr), m.shape) for m in whole
+        )
+        self._tree = Dissection(pattern + pattern.T, min(_LEAF_UNKNOWNS // fields, 64))
         self._values = np.stack([self._tree.entries_of(each) for each in whole], axis=1)
-        self._owned = slice(*matrices[0].petsc.getOwnershipRange())
 
         nodes, ranks = matrices[0].size, self._comm.size
         # Factors that would not fit are dropped on the way up, and made again on the way down.
@@ -52,8 +54,8 @@ class SelectedInverses:
         room = 6 if dimension < 3 else 0.5
         return factor_bytes(nodes, fields, dimension) < room * FACTOR_BYTES_PER_RANK
 
-    def __call__(self, smalls: NDArray, fields: Sequence[int]) -> tuple[NDArray, NDArray]:
-        """For some fields' own blocks Z of the inverse: this rank's part of diag Z, and tr Z M."""
+    def __call__(self, smalls: NDArray, fields: Sequence[int]) -> list[sparse.csr_array]:
+        """Some fields' own blocks of the inverse, on the pattern, and whole on every rank."""
         comm, sweep = self._comm, _Sweep(self._values, smalls, list(fields))
         mine = {
             self._subtrees.index(front): sweep.eliminate(front, keep=self._keep)
@@ -74,10 +76,7 @@ class SelectedInverses:
                 sweep.eliminate(front, keep=True)
             sweep.invert(front, borders.pop(front))
 
-        selected, is_diagonal = comm.allreduce(sweep.selected), self._tree.is_diagonal
-        diagonals = np.empty((len(fields), len(self._tree.order)), selected.dtype)
-        diagonals[:, self._tree.order] = selected[is_diagonal].T
-        return diagonals[:, self._owned], (self._values[:, 0] * (2 - is_diagonal)) @ selected
+        return [self._tree.matrix_of(values) for values in comm.allreduce(sweep.selected).T]
 
 
 class _Sweep:
@@ -98,7 +97,8 @@ class _Sweep:
         updates = [(self.eliminate(child, keep), places) for child, places in front.children]
         blocks = np.zeros((size, m, size, m), self._smalls.dtype)
         entries = (self._values[front.entries] @ self._smalls).reshape(-1, m, m)
-        blocks[front.rows, :, front.columns] = blocks[front.columns, :, front.rows] = entries
+        blocks[front.columns, :, front.rows] = entries.mT
+        blocks[front.rows, :, front.columns] = entries
         while updates:
             update, places = updates.pop()
             # Two moves along one axis each are far quicker than one along both.

@@ -1,0 +1,124 @@
+"""From the forms in which users give a coefficient to a UFL expression."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem, mesh
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from bayes_fem.errors import InputError
+from bayes_fem.fem import fields, forms
+from bayes_fem.parallel import failing_together
+
+type Expression = ufl.core.expr.Expr
+type Entities = NDArray[np.int32]
+
+
+class Coefficients:
+    """Numbers become Constants and Python functions become values, so no form is compiled anew."""
+
+    def __init__(
+        self,
+        V: fem.FunctionSpace,
+        cell_tags: mesh.MeshTags | None,
+        facet_tags: mesh.MeshTags | None,
+    ) -> None:
+        self.V, self.mesh, self._tags = V, V.mesh, {"cell": cell_tags, "facet": facet_tags}
+        self._cell_count = V.mesh.topology.index_map(V.mesh.topology.dim).size_local
+
+    def scalar(self, field: Any, name: str, above: float = -np.inf) -> Expression:
+        """A number, UFL expression or function of x, or a mapping from cell tags to these."""
+        if isinstance(field, Mapping):
+            return self._by_tag(
+                {tag: self.scalar(each, name, above) for tag, each in field.items()}, name
+            )
+        if isinstance(field, Real):
+            if not above < float(field) < np.inf:
+                raise InputError(f"{name} cannot be {field}")
+            return fem.Constant(self.mesh, float(field))
+        if not fields.is_python_function(field):
+            return fields.checked_expression(field, self.mesh, name)
+        element = basix.ufl.quadrature_element(self.mesh.basix_cell(), **forms.quadrature(self.V))
+        values = fem.Function(fem.functionspace(self.mesh, element))
+        with failing_together(self.mesh.comm):
+            values.interpolate(lambda x: fields.sampled(field, x, name))
+            if values.x.array.min(initial=np.inf) <= above:
+                raise InputError(f"{name} falls to {values.x.array.min():.6g}")
+        return values
+
+    def diffusivity(self, field: Any) -> Expression:
+        """A matrix, from a positive scalar or a positive definite matrix, perhaps by tag."""
+        name, dimension = "the diffusivity", self.mesh.geometry.dim
+        if isinstance(field, Mapping):
+            return self._by_tag({tag: self.diffusivity(each) for tag, each in field.items()}, name)
+        if getattr(field, "ufl_shape", None) == (dimension, dimension):
+            return field
+        if isinstance(field, Sequence | np.ndarray):
+            return fem.Constant(self.mesh, positive_definite(field, dimension, name))
+        return self.scalar(field, name, above=0) * ufl.Identity(dimension)
+
+    def vector(self, field: Any, name: str) -> Expression:
+        dimension = self.mesh.geometry.dim
+        if isinstance(field, Mapping):
+            return self._by_tag({tag: self.vector(each, name) for tag, each in field.items()}, name)
+        if getattr(field, "ufl_shape", None) == (dimension,):
+            return field
+        if not isinstance(field, Sequence | np.ndarray) or len(field) != dimension:
+            raise InputError(f"{name} must have {dimension} component(s), one for each axis")
+        return ufl.as_vector([self.scalar(each, name) for each in field])
+
+    def tagged(self, kind: str, tag: object) -> Entities:
+        """The local cells or facets with a tag that some rank has."""
+        tags = self._tags[kind]
+        if tags is None:
+            raise InputError(f"{kind} tag {tag!r} is unknown: the space has no {kind} tags")
+        known = sorted(set().union(*self.mesh.comm.allgather(np.unique(tags.values).tolist())))
+        if tag not in known:
+            raise InputError(f"the mesh has no {kind} tag {tag!r}, only {known}")
+        return tags.find(tag)
+
+    def cells(self, where: Any) -> Entities:
+        """The owned cells that have these tags, or at whose centres a function is true."""
+        cells = np.arange(self._cell_count, dtype=np.int32)
+        if callable(where):
+            centres = mesh.compute_midpoints(self.mesh, self.mesh.topology.dim, cells)
+            with failing_together(self.mesh.comm):
+                cells = cells[fields.sampled(where, centres.T, "the region") != 0]
+        elif where is not None:
+            tags = [where] if isinstance(where, Integral | str) else where
+            cells = np.intersect1d(cells, np.concatenate([self.tagged("cell", t) for t in tags]))
+        if self.mesh.comm.allreduce(len(cells)) == 0:
+            raise InputError("the region has no cells")
+        return cells
+
+    def _by_tag(self, parts: Mapping[Any, Expression], name: str) -> Expression:
+        cellwise = fem.functionspace(self.mesh, ("DG", 0))
+        choice = fem.Function(cellwise)
+        choice.x.array[:] = list(parts).index("others") if "others" in parts else -1
+        for index, tag in enumerate(parts):
+            if tag != "others":
+                choice.x.array[cellwise.dofmap.list[self.tagged("cell", tag), 0]] = index
+        choice.x.scatter_forward()
+        if self.mesh.comm.allreduce((choice.x.array < 0).any(), op=MPI.LOR):
+            raise InputError(f'{name} is not given on all cells: add their tags, or "others"')
+        first, *rest = parts.values()
+        for index, part in enumerate(rest, 1):
+            first = ufl.conditional(ufl.eq(choice, index), part, first)
+        return first
+
+
+def positive_definite(values: Any, size: int, name: str) -> NDArray[np.float64]:
+    try:
+        matrix = np.array(values, dtype=np.float64)
+        np.linalg.cholesky(matrix)
+        is_valid = matrix.shape == (size, size) and np.allclose(matrix, matrix.T, 1e-12, 0)
+    except (TypeError, ValueError):
+        is_valid = False
+    if not is_valid:
+        raise InputError(f"{name} must be a symmetric, positive definite {size} × {size} matrix")
+    return matrix

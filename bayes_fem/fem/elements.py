@@ -1,0 +1,282 @@
+"""Finite elements as the `Discretisation` that the inference code works with."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import ufl
+from dolfinx import fem, la
+from mpi4py import MPI
+from numpy.typing import ArrayLike, NDArray
+from petsc4py import PETSc
+
+from bayes_fem.errors import ConvergenceError, InputError
+from bayes_fem.fem import fields, forms, shortcuts
+from bayes_fem.fem.assembly import Assembler, FreeNodes, WallEntries
+from bayes_fem.fem.coefficients import Coefficients, Expression
+from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.multiplier import MatrixMultiplier
+from bayes_fem.fem.region import Region
+from bayes_fem.fem.sensors import Sensors
+from bayes_fem.fem.shell import symmetric_shell
+from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
+from bayes_fem.inference.operators import Operator
+from bayes_fem.linalg import random
+from bayes_fem.linalg.mass import MassPowers
+from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.multigrid import Multigrid
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.pencil import SparsePencil, Symbol
+from bayes_fem.parallel import failing_together
+from bayes_fem.stopwatch import Stopwatch
+
+
+class FiniteElements:
+    """The functions of a Lagrange space that vanish at some nodes, and an operator A0 on them.
+
+    Every choice of walls or diffusivity is another instance on the same V.
+    """
+
+    def __init__(
+        self,
+        coefficients: Coefficients,
+        pinned: NDArray[np.int32],
+        stiffness: ufl.Form,
+        is_lumped: bool,
+        setup_time: Stopwatch | None = None,
+    ) -> None:
+        self.coefficients, self.V, self.mesh = coefficients, coefficients.V, coefficients.mesh
+        self.degree, self.dimension = self.V.ufl_element().degree, self.mesh.topology.dim
+        self.is_lumped, self.nodes = is_lumped, FreeNodes(self.V, pinned)
+        self.comm, self.setup_time = self.nodes.comm, setup_time or Stopwatch()
+        self.dispersion = 0.0, 1.0
+        self._forms = [
+            forms.compiled(each, self.comm) for each in (stiffness, forms.mass_form(self.V))
+        ]
+        self._reaction: Operator | None = None
+        PETSc.garbage_cleanup(self.comm)
+
+    def variant(self, pinned: NDArray[np.int32], stiffness: ufl.Form) -> "FiniteElements":
+        return FiniteElements(self.coefficients, pinned, stiffness, self.is_lumped, self.setup_time)
+
+    def make_elliptic(self, diffusivity: Expression, reaction: Any) -> None:
+        """Add a reaction to A0, note its size on short waves, and refuse it if it is singular."""
+        self._reaction = Operator(self, power=1.0) + reaction
+        self._reaction.check("A0")
+        offset, dx = self._reaction.averaged().constant, ufl.dx(**forms.quadrature(self.V))
+        size = fem.assemble_scalar(forms.compiled(ufl.tr(diffusivity) * dx, self.comm))
+        self.dispersion = offset, self.comm.allreduce(size) / self.dimension / self.volume
+        grid = self.pencil.grid
+        if self.comm.allreduce((grid.stiffness.diagonal <= 0).any(), op=MPI.LOR):
+            raise InputError("the diffusivity and the Robin coefficients must be positive")
+        try:
+            is_singular = not self.pencil.lowest > 1e-13 * grid.resolutions[0][0]
+        except (ConvergenceError, np.linalg.LinAlgError):
+            is_singular = True
+        if is_singular:
+            raise InputError(
+                "A0 is singular: every piece of the domain needs a Dirichlet or Robin wall, "
+                "or a positive reaction"
+            )
+
+    def __repr__(self) -> str:
+        lumped = ", lumped" if self.is_lumped else ""
+        return f"Space({self.mesh.topology.cell_name()}, degree {self.degree}, {self.dofs} dofs{lumped})"
+
+    @property
+    def dofs(self) -> int:
+        """The number of nodes on all ranks, with those on the boundary."""
+        return self.V.dofmap.index_map.size_global
+
+    def interpolate(self, field: FieldLike, name: str = "the field") -> fem.Function:
+        """A new Function from a number, UFL expression, Function or function of x."""
+        return fields.interpolated(self.V, field, name)
+
+    def norm(self, field: FieldLike) -> float:
+        """The L² norm."""
+        function = self.interpolate(field)
+        inside, wall = self._load_parts(function)
+        square = function.x.array[self.nodes.owned] @ inside + function.x.array[: len(wall)] @ wall
+        return math.sqrt(self.comm.allreduce(square))
+
+    @cached_property
+    def pencil(self) -> SparsePencil:
+        with self.setup_time.running():
+            stiffness, mass = self._assembler.assemble(self._forms[0])[0], self._mass[0]
+            usable = np.isfinite(stiffness.diagonal).all() and (mass.diagonal > 0).all()
+            if self.comm.allreduce(not usable, op=MPI.LOR):
+                raise InputError("the mesh has degenerate cells")
+            if (added := self._reaction) is not None:
+                stiffness.add(added.minimum, mass)
+                if added.variable is not None:
+                    stiffness.add(1.0, added.variable.excess)
+                self._reaction = None
+            grid = Multigrid(stiffness, mass, self.dimension, self.degree, self.setup_time)
+            # Most models have no more forms to assemble, and it is as large as two matrices.
+            del self._assembler
+            return SparsePencil(grid, MassPowers(mass, self.is_lumped))
+
+    @cached_property
+    def volume(self) -> float:
+        return self.norm(1.0) ** 2
+
+    def eigenvalue_at(self, squared_wavenumber: Any) -> Any:
+        return self.dispersion[0] + self.dispersion[1] * squared_wavenumber
+
+    def has_nodes_of(self, other: object) -> bool:
+        return (
+            isinstance(other, FiniteElements)
+            and other.V is self.V
+            and other.is_lumped == self.is_lumped
+        )
+
+    def vector(self, field: FieldLike, name: str) -> Array:
+        return self.interpolate(field, name).x.array[self.nodes.owned]
+
+    def load(self, field: FieldLike, name: str) -> Array:
+        inside, wall = self._load_parts(self.interpolate(field, name))
+        return inside + wall[self.nodes.owned]
+
+    def load_from(self, other: Any, vectors: Array) -> Array:
+        if other is self:
+            return self.pencil.load(vectors)
+        return self.unpinned.pencil.load(other.padded(vectors))[..., self.nodes.owned]
+
+    def function(self, vector: Array, name: str) -> fem.Function:
+        return self.nodal_function(vector, name, 0.0)
+
+    def combined(self, terms: Sequence[tuple[float, FieldLike]], name: str = "") -> fem.Function:
+        result = fem.Function(self.V, name=name or None)
+        for weight, field in terms:
+            result.x.array[:] += weight * self.interpolate(field).x.array
+        return result
+
+    def wall_values(self, field: fem.Function) -> Array:
+        return field.x.array
+
+    def nodal_values(self, vectors: Array) -> Array:
+        return vectors
+
+    def nodal_function(self, values: Array, name: str, on_wall: Array | float) -> fem.Function:
+        function = fem.Function(self.V, name=name)
+        function.x.array[:] = on_wall
+        function.x.array[self.nodes.owned] = values
+        function.x.scatter_forward()
+        return function
+
+    def probes(self, points: ArrayLike) -> Sensors:
+        return Sensors(self, points, labels=lambda index: f"point {index + 1}")
+
+    def everywhere(self) -> Region:
+        return Region(self, self.coefficients.cells(None))
+
+    def functional(self, form: ufl.Form) -> Array:
+        return self._on_all_nodes(form)[self.nodes.owned]
+
+    def functional_of(self, form: ufl.Form, field: fem.Function) -> float:
+        load = self._on_all_nodes(form)
+        return self.comm.allreduce(load @ field.x.array[: len(load)])
+
+    def multiplier(self, field: FieldLike) -> MatrixMultiplier:
+        name, least = "the field added to an operator", [np.inf]
+
+        def q(x: Array) -> Array:
+            values = fields.sampled(field, x, name)
+            least.append(values.min())
+            return values
+
+        def add_cells(matrix: la.MatrixCSR) -> None:
+            with failing_together(self.comm):
+                kernel.add_to(matrix, q)
+
+        if fields.is_python_function(field):
+            kernel, form = forms.SampledReaction(self.V), add_cells
+        else:
+            expression = self.coefficients.scalar(field, name)
+            form = forms.compiled(forms.reaction_form(self.V, expression), self.comm)
+        with self.setup_time.running():
+            weighted = self._assembler.assemble(form, self.is_lumped)[0]
+            return MatrixMultiplier.of(weighted, self._mass[0], min(least))
+
+    def white_noise(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
+        return self.pencil.whiten(random.normals(self._node_keys, seed, stream, draws))
+
+    def solver(self, equations: NormalEquations, options: SolverOptions, solves: int) -> Solver:
+        PETSc.garbage_cleanup(self.comm)
+        return shortcuts.solver(self.pencil, equations, options, solves)
+
+    def exact_variances(self, equations: NormalEquations) -> Diagonals | None:
+        return shortcuts.exact_variances(self.pencil, equations)
+
+    def exact_traces(self, equations: NormalEquations) -> None:
+        return None
+
+    def exact_log_determinant(self, equations: NormalEquations) -> float | None:
+        return shortcuts.exact_log_determinant(self.pencil, equations)
+
+    def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
+        return self.pencil.diagonal(symbol, knee, rtol)
+
+    def petsc_matrix(self, action: Callable[[Array], Array]) -> PETSc.Mat:
+        return symmetric_shell(self.nodes, self.V.dofmap.index_map.size_local, action)
+
+    # The next few put vectors and matrices on all the nodes, to join them with other variants'.
+
+    @cached_property
+    def unpinned(self) -> "FiniteElements":
+        return self.variant(np.zeros(0, np.int32), forms.stiffness_form(self.V))
+
+    def padded(self, values: Array) -> Array:
+        whole = np.zeros((*values.shape[:-1], self.V.dofmap.index_map.size_local))
+        whole[..., self.nodes.owned] = values
+        return whole
+
+    def padded_matrix(self, matrix: Matrix) -> Matrix:
+        return self.nodes.padded(matrix)
+
+    def mass_from(self, other: "FiniteElements") -> Matrix:
+        masks = (each.padded(np.ones(len(each.nodes.owned))) for each in (self, other))
+        return self.unpinned.pencil.grid.mass.scaled(*masks)
+
+    @property
+    def identity_on_pinned(self) -> Matrix:
+        return Matrix.from_diagonal(1 - self.padded(np.ones(len(self.nodes.owned))), self.comm)
+
+    def _on_all_nodes(self, form: ufl.Form) -> Array:
+        forms.require_arguments(form, self.V, 1, "a functional or source")
+        load = fem.assemble_vector(forms.compiled(form, self.comm))
+        load.scatter_reverse(la.InsertMode.add)
+        if self.comm.allreduce(not (np.abs(load.array) < 1e120).all(), op=MPI.LOR):
+            raise InputError("the functional or source is NaN, or past 1e120, somewhere")
+        return load.array[: load.index_map.size_local].copy()
+
+    @cached_property
+    def _assembler(self) -> Assembler:
+        return Assembler(self.nodes, self._forms[0])
+
+    @cached_property
+    def _mass(self) -> tuple[Matrix, WallEntries]:
+        with self.setup_time.running():
+            return self._assembler.assemble(self._forms[1], self.is_lumped)
+
+    def _load_parts(self, function: fem.Function) -> tuple[Array, Array]:
+        """M times a function: from the entries among the unknowns, and from all the others."""
+        inside, wall = self._mass
+        values = function.x.array[self.nodes.owned]
+        return inside @ values, wall @ function
+
+    @cached_property
+    def _node_keys(self) -> random.Keys:
+        """Keys from the nodes' places, since no numbering is the same on every number of ranks."""
+        places, grid = fields.node_coordinates(self.V)[self.nodes.owned], self.pencil.grid
+        corner = self.comm.allreduce(places.min(axis=0, initial=np.inf), op=np.minimum)
+        steepest = (grid.stiffness.diagonal / grid.mass.diagonal).max(initial=0)
+        finest = math.sqrt(self.dispersion[1] / self.comm.allreduce(steepest, op=MPI.MAX))
+        # Boxes far smaller than any cell, of an odd size and offset, so that no node of a regular
+        # mesh lies on the edge of one, where rounding would decide.
+        width = self.volume ** (1 / self.dimension)
+        box = width * 2.0 ** math.floor(math.log2(finest / width) - 4.321)
+        boxes = np.floor((places - corner) / box + 0.41421356)
+        return random.keys_of(*boxes.astype(np.int64).T)

@@ -1,0 +1,173 @@
+"""Any linear scalar PDE as the operator A, solved by sparse factorisation."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import ufl
+from dolfinx import fem, la
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
+from bayes_fem.fem import forms
+from bayes_fem.fem.assembly import Assembler
+from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.walls import Walls, WallTerms
+from bayes_fem.inference.forward import Inverse
+from bayes_fem.linalg.direct import Factorisation, require_room
+from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
+from bayes_fem.linalg.options import SolverOptions
+
+# Past this condition number, rounding errors alone change the solution in its third digit.
+_SINGULAR = 1e13
+
+
+class PDE:
+    """The operator of `Space.operator` and `Space.advection_diffusion`.
+
+    Attributes:
+        space: The elements of the state: those of the Space, less the nodes that are prescribed.
+        matrix: The form on those nodes.
+        particular: The state for u = 0, from the known source and the boundary values.
+    """
+
+    order, minimum, is_second_order = 1.0, 0.0, True
+
+    def __init__(
+        self,
+        space: FiniteElements,
+        a: ufl.Form,
+        bcs: Sequence[fem.DirichletBC],
+        source: ufl.Form | None,
+    ) -> None:
+        V = space.V
+        forms.require_arguments(a, V, 2, "the form of A")
+        self.space = space.variant(pinned_nodes(V, bcs), forms.stiffness_form(V))
+        require_room(self.space.nodes.count, 1, space.dimension, space.comm, "your own operator")
+        compiled = forms.compiled(a, space.comm)
+        with space.setup_time.running():
+            self.matrix, wall = Assembler(self.space.nodes, compiled).assemble(compiled)
+            self._require_inverse()
+        self.particular = fem.Function(V, name="state")
+        for condition in bcs:
+            condition.set(self.particular.x.array)
+        self.particular.x.scatter_forward()
+        loads = -(wall @ self.particular)[self.space.nodes.owned]
+        if source is not None:
+            loads += self.space.functional(source)
+        self.particular.x.array[self.space.nodes.owned] = self._solve(self._factors, loads)
+        self.particular.x.scatter_forward()
+
+    def __repr__(self) -> str:
+        return "a PDE"
+
+    @cached_property
+    def scale(self) -> float:
+        """About the ratio of A to minus the Laplacian, on the shortest waves."""
+        laplacian = self.space.pencil.grid.stiffness.diagonal
+        return global_norm(self.space.comm, self.matrix.diagonal) / global_norm(
+            self.space.comm, laplacian
+        )
+
+    def symbol(self, eigenvalues: Array) -> Array:
+        """A rough picture of A, good only for choosing scales and solvers."""
+        return self.scale * eigenvalues
+
+    @cached_property
+    def transposed(self) -> Matrix:
+        return Matrix(self.matrix.petsc.copy().transpose(), self.space.comm)
+
+    def factors(self) -> tuple["PDE"]:
+        return (self,)
+
+    def inverse(self, options: SolverOptions, solves: float) -> Inverse:
+        return Inverse(
+            lambda loads: self._solve(self._factors, loads),
+            lambda loads: self._solve(self._transposed_factors, loads),
+        )
+
+    @cached_property
+    def _factors(self) -> Factorisation:
+        return Factorisation([(np.ones((1, 1)), self.matrix)], definite=False)
+
+    @cached_property
+    def _transposed_factors(self) -> Factorisation:
+        return Factorisation([(np.ones((1, 1)), self.transposed)], definite=False)
+
+    @staticmethod
+    def _solve(factors: Factorisation, loads: Array) -> Array:
+        return factors.solve(as_rows(loads)[None]).reshape(loads.shape)
+
+    def _require_inverse(self) -> None:
+        """Factorisations report success on a singular matrix, so look at what they return."""
+        comm, sizes = self.space.comm, abs(self.matrix.rows()).sum(axis=1)
+        if comm.allreduce(not np.isfinite(sizes).all(), op=MPI.LOR):
+            raise InputError("the form of A is NaN or infinite somewhere")
+        vector = np.random.default_rng(comm.rank).uniform(size=len(sizes))
+        try:
+            for _ in range(2):
+                vector = self._solve(self._factors, sizes * vector / global_norm(comm, vector))
+            growth = global_norm(comm, vector)
+        except ConvergenceError:
+            growth = np.inf
+        if not growth < _SINGULAR:
+            raise InputError(
+                "the operator A is singular, so u does not determine the state: every piece of "
+                "the domain needs a Dirichlet or Robin wall, or a positive q"
+            )
+
+
+def pinned_nodes(V: fem.FunctionSpace, bcs: Sequence[fem.DirichletBC]) -> NDArray[np.int32]:
+    if not all(
+        isinstance(each, fem.DirichletBC) and V._cpp_object.contains(each.function_space)
+        for each in bcs
+    ):
+        raise InputError("bcs must be DOLFINx Dirichlet conditions on the function space space.V")
+    # A condition may name a node only on a rank that does not own it.
+    named = la.vector(V.dofmap.index_map, dtype=np.int32)
+    for condition in bcs:
+        named.array[condition.dof_indices()[0]] = 1
+    named.scatter_reverse(la.InsertMode.add)
+    return np.flatnonzero(named.array).astype(np.int32)
+
+
+def advection_diffusion(
+    space: FiniteElements, diffusivity: Any, velocity: Any, q: Any, walls: Walls, source: Any
+) -> PDE:
+    V, given = space.V, space.coefficients
+    u, v, dx = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.dx(**forms.quadrature(V))
+    terms, tensor = WallTerms(given, walls), given.diffusivity(diffusivity)
+    a = forms.stiffness_form(V, tensor) + given.scalar(q, "q", above=-1e-300) * u * v * dx
+    if velocity is not None:
+        flow = given.vector(velocity, "the velocity")
+        a += ufl.dot(flow, ufl.grad(u)) * v * dx
+        _warn_of_oscillations(space, flow, tensor)
+    known = terms.linear + (0 if source is None else given.scalar(source, "the source") * v * dx)
+    return PDE(space, a + terms.bilinear, terms.bcs, known if isinstance(known, ufl.Form) else None)
+
+
+def _warn_of_oscillations(space: FiniteElements, flow: Any, tensor: Any) -> None:
+    cellwise = fem.functionspace(space.mesh, ("DG", 0))
+    v, dx = ufl.TestFunction(cellwise), ufl.dx(**forms.quadrature(space.V))
+    speed_over_diffusion = ufl.sqrt(ufl.dot(flow, flow)) * space.dimension / ufl.tr(tensor)
+    integral, volume = (
+        fem.assemble_vector(forms.compiled(each * v * dx, space.comm)).array
+        for each in (speed_over_diffusion, 1)
+    )
+    cells = space.coefficients.cells(None)
+    places = cellwise.dofmap.list[cells, 0]
+    rates = integral[places] / volume[places] / (2 * space.degree)
+    peclet = rates * space.mesh.h(space.dimension, cells)
+    worst, fastest = (
+        space.comm.allreduce(each.max(initial=0), op=MPI.MAX) for each in (peclet, rates)
+    )
+    if worst > 2:
+        warnings.warn(
+            f"the mesh is too coarse for the flow (cell Péclet number {worst:.2g}), so the state "
+            f"may oscillate: cells of size {1 / fastest:.2g} would do",
+            ModelWarning,
+            stacklevel=4,
+        )

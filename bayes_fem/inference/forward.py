@@ -1,0 +1,51 @@
+"""The forward map from u to the state, which may have other boundary conditions than u."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from bayes_fem.inference.discretisation import Discretisation
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """Of an operator and of its transpose, from loads to vectors."""
+
+    solve: Callable[[Array], Array]
+    solve_transposed: Callable[[Array], Array]
+
+
+class Differential(Protocol):
+    """What A must offer: an `Operator`, or a discretisation's own kind of PDE."""
+
+    @property
+    def space(self) -> Discretisation: ...
+
+    @property
+    def order(self) -> float: ...
+
+    @property
+    def particular(self) -> Any:
+        """The state for u = 0, as a field, or None if that is zero."""
+
+    def symbol(self, eigenvalues: Array) -> Array: ...
+
+    def inverse(self, options: SolverOptions, solves: float) -> Inverse: ...
+
+
+class ForwardMap:
+    """The linear part of A⁻¹."""
+
+    def __init__(
+        self, A: Differential, space: Discretisation, options: SolverOptions, solves: float
+    ) -> None:
+        self._inverse, self._space, self._state_space = A.inverse(options, solves), space, A.space
+
+    def __call__(self, u: Array) -> Array:
+        return self._inverse.solve(self._state_space.load_from(self._space, u))
+
+    def pull_back(self, loads: Array) -> Array:
+        """The transpose: from loads on the state to loads on u."""
+        return self._space.load_from(self._state_space, self._inverse.solve_transposed(loads))

@@ -1,0 +1,106 @@
+"""The posterior distribution of one field: u, or the state. `Posterior` documents the methods."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayes_fem.errors import InputError
+from bayes_fem.inference.affine import Affine
+from bayes_fem.inference.blocks import blocks, paired
+from bayes_fem.inference.equations import Quantity
+from bayes_fem.inference.estimate import Estimate, Normal, quantile_of
+from bayes_fem.inference.gaussian import Stream
+from bayes_fem.inference.samples import Samples, check_count
+from bayes_fem.inference.spread import Spread
+from bayes_fem.inference.trend import Trend
+from bayes_fem.linalg import random
+from bayes_fem.linalg.matrix import Array
+
+
+class Marginal:
+    """The field is its mean, plus a fluctuation, plus the effects of the trend's coefficients."""
+
+    def __init__(self, of: Quantity, affine: Affine, trend: Trend, spread: Spread) -> None:
+        self.affine, self._of, self._space = affine, of, affine.space
+        self._mean, self._effects = trend.means.of(of)[0], trend.effects.of(of)
+        self._trend, self._spread = trend, spread
+
+    def mean_field(self, name: str = "") -> Any:
+        return self.affine.field(self._mean, name)
+
+    def sample(self, count: int, seed: int, first: int) -> Samples:
+        check_count(count, "the number of samples")
+        check_count(first, "first")
+        covariance = self._spread.covariance(count)
+        keys = random.keys_of(np.arange(len(self._effects)))
+
+        def drawn() -> Iterator[Array]:
+            for block in blocks(self._space, first, first + count, "samples"):
+                trend = random.normals(keys, seed, Stream.SAMPLE_TREND, block) @ self._effects
+                yield self._mean + trend + covariance.fluctuations(seed, block).of(self._of)
+
+        return Samples(self.affine, count, drawn())
+
+    def at(self, points: Any, covariates: ArrayLike | None) -> Normal:
+        probes = self._space.probes(points)
+        means = self.affine.readings(probes, self._mean)
+        effects = probes.gathered(probes.read(self._effects))
+        if covariates is not None:
+            values = probes.checked_covariates(covariates)
+            if self._of != "state" or values.shape[1] != len(effects):
+                raise InputError(
+                    f"the trend adds to the state, and has {len(effects)} covariate(s)"
+                )
+            means, effects = (
+                means + values @ self._trend.mean,
+                effects + self._trend.root @ values.T,
+            )
+        variances = self._spread.at_points(probes, self._of) + (effects**2).sum(axis=0)
+        return Normal(means, np.sqrt(variances))
+
+    def functional(self, form: Any) -> Normal:
+        load, covariance = self._space.functional(form), self._spread.covariance(1, pointwise=True)
+        variance = covariance.variances(lambda _: load[None], 1, self._of)[0]
+        effects = paired(self._space, load, self._effects)
+        mean = self._space.functional_of(form, self.mean_field())
+        return Normal(mean, math.sqrt(variance + effects @ effects))
+
+    def std(self, rtol: float, seed: int) -> Estimate[Any]:
+        return self._field(self._sd(rtol, seed), "std" if self._of == "u" else "state_std", 0.0)
+
+    def band(self, level: float, rtol: float, seed: int) -> tuple[Estimate[Any], Estimate[Any]]:
+        quantile, sd = quantile_of(level), self._sd(rtol, seed)
+        nodes, wall = self._at_nodes(sd)
+        lower, upper = (
+            Estimate(end, quantile * sd.error, sd.exact) for end in nodes.interval(level)
+        )
+        return self._field(lower, "lower", wall.mean), self._field(upper, "upper", wall.mean)
+
+    def exceedance(self, threshold: float, rtol: float, seed: int) -> Estimate[Any]:
+        sd = self._sd(rtol, seed)
+        nodes, wall = self._at_nodes(sd)
+        score = np.clip(nodes.score(threshold), -40, 40)
+        slope = np.abs(score) * np.exp(-(score**2) / 2) / math.sqrt(math.tau)
+        error = slope * sd.error / np.where(sd.value > 0, sd.value, 1)
+        inside = Estimate(nodes.exceedance(threshold), error, sd.exact)
+        return self._field(inside, "exceedance", wall.exceedance(threshold))
+
+    def _sd(self, rtol: float, seed: int) -> Estimate[Array]:
+        variance = self._spread.at_nodes(self._of, rtol, seed)
+        added = sum(self._space.nodal_values(effect) ** 2 for effect in self._effects)
+        sd = np.sqrt(np.maximum(variance.value, 0) + added)
+        return Estimate(sd, variance.error / np.where(sd > 0, 2 * sd, 1), variance.exact)
+
+    def _at_nodes(self, sd: Estimate[Array]) -> tuple[Normal, Normal]:
+        """The distributions at the free nodes, and on the walls where the values are given."""
+        space, mean = self._space, self.mean_field()
+        inside = space.nodal_values(space.vector(mean, "the mean"))
+        return Normal(inside, sd.value), Normal(space.wall_values(mean), 0.0)
+
+    def _field(self, nodal: Estimate[Array], name: str, on_wall: Any) -> Estimate[Any]:
+        field = self._space.nodal_function
+        value, error = field(nodal.value, name, on_wall), field(nodal.error, f"{name}_error", 0.0)
+        return Estimate(value, error, nodal.exact)

@@ -1,0 +1,95 @@
+"""Products with the inverse of the sensors' covariance Γ, and the trend that they determine."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from bayes_fem.errors import InputError
+from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
+
+
+def fit_readings(
+    equations: NormalEquations, readings: Array, options: SolverOptions
+) -> tuple[Solution, Array]:
+    """The mean for each row of this rank's readings, and their products yᵀΓ⁻¹y′ over n.
+
+    A product is a sum of misfit and penalty. That is smallest at the mean, so the solver's error
+    enters it only squared.
+    """
+    space, sensors, tight = equations.space, equations.sensors, options.tighter(1e-4)
+    assert sensors is not None
+    found = space.solver(equations, tight, len(readings)).solve(Forcing(data=readings))
+    misfits = readings - sensors.read(found.state)
+    whitened = (equations.C0**-0.5).action(tight, len(readings))(found.u)
+    products = misfits * sensors.weights @ misfits.T
+    products += equations.lam * space.pencil.load(whitened) @ whitened.T
+    return found, space.comm.allreduce(products)
+
+
+def orthonormal_covariates(covariates: Array) -> tuple[Array, Array]:
+    """Q and R with covariates = Q R. Raw ones, such as map coordinates, are nearly dependent."""
+    basis, triangle = np.linalg.qr(covariates)
+    count, columns = covariates.shape
+    independent = np.abs(triangle.diagonal()) > 1e-10 * np.linalg.norm(covariates, axis=0)[:count]
+    if count <= columns or not independent.all():
+        raise InputError(
+            f"the {count} sensors cannot tell the {columns} covariates apart: "
+            "one is a combination of the others there, or the sensors are too few"
+        )
+    return basis, triangle
+
+
+@dataclass(frozen=True)
+class Trend:
+    """The coefficients β = mean + η @ root, for independent standard normals η, and their effect."""
+
+    mean: Array
+    root: Array
+    means: Solution
+    """Of u and the state."""
+    effects: Solution
+    """What each η adds to u and the state, beyond their covariance for known coefficients."""
+    residuals: Array
+    """This rank's readings less the mean trend."""
+    log_volume: float
+    """What integrating over β adds to the log density of the residuals."""
+
+    @classmethod
+    def absent(cls, means: Solution, data: Array) -> "Trend":
+        no_effects = Solution(means.u[:0], means.state[:0], 0)
+        return cls(np.zeros(0), np.zeros((0, 0)), means, no_effects, data, 0.0)
+
+    @classmethod
+    def fit(cls, equations: NormalEquations, n: float, options: SolverOptions) -> "Trend":
+        sensors = equations.sensors
+        assert sensors is not None
+        assert sensors.covariates is not None
+        assert sensors.values is not None
+        basis, triangle = orthonormal_covariates(sensors.covariates)
+        # Taking out the least-squares trend first keeps a large offset from costing digits.
+        first = basis.T @ sensors.values
+        rest = sensors.values - basis @ first
+        size = np.linalg.norm(rest) or 1.0
+        columns = np.vstack([basis.T, rest / size])[:, sensors.owned]
+        found, products = fit_readings(equations, columns, options)
+        precision = np.linalg.cholesky(n * products[:-1, :-1])
+        root = solve_triangular(precision, np.eye(len(first)), lower=True)
+        step = size * root.T @ root @ (n * products[:-1, -1])
+
+        def combined(weights: Array) -> Solution:
+            return Solution(weights @ found.u, weights @ found.state, found.iterations)
+
+        weights = np.append(-step, size)
+        logs = np.log(np.abs(precision.diagonal() * triangle.diagonal()) / math.sqrt(math.tau))
+        return cls(
+            mean=solve_triangular(triangle, first + step),
+            root=solve_triangular(triangle, root.T).T,
+            means=combined(weights[None]),
+            effects=combined(np.pad(-root, [(0, 0), (0, 1)])),
+            residuals=weights @ columns,
+            log_volume=-float(logs.sum()),
+        )

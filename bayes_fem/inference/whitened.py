@@ -1,0 +1,84 @@
+"""Solvers for sensors that need only to apply the forward map and the root of the prior.
+
+With u = C0^(1/2) v the equations are (X Xᵀ + λ) v = ..., where X = C0^(1/2) A⁻ᵀ Gᵀ W^(1/2) has a
+column for each sensor. v is kept in orthonormal coordinates.
+"""
+
+import numpy as np
+
+from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
+from bayes_fem.inference.forward import ForwardMap
+from bayes_fem.linalg.krylov import gmres
+from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.linalg.options import SolverOptions
+
+
+class Whitened:
+    def __init__(self, equations: NormalEquations, options: SolverOptions, solves: int) -> None:
+        assert equations.sensors is not None
+        self._sensors, self._pencil = equations.sensors, equations.space.pencil
+        tight = options.tighter(1e-4)
+        self._forward = ForwardMap(equations.A, equations.space, tight, solves)
+        self._root = (equations.C0**0.5).action(tight, solves)
+        self.root_weights = np.sqrt(equations.sensors.weights)
+
+    def fields(self, v: Array) -> tuple[Array, Array]:
+        """u and the state."""
+        u = self._root(self._pencil.whiten(v))
+        return u, self._forward(u)
+
+    def from_readings(self, values: Array) -> Array:
+        """X times this rank's values."""
+        return self._from_loads(
+            self._forward.pull_back(self._sensors.spread(self.root_weights * values))
+        )
+
+    def right_hand_side(self, forcing: Forcing, lam: float) -> Array:
+        """Without the data."""
+        pencil = self._pencil
+        loads = np.zeros((forcing.columns, len(pencil.root_volumes)))
+        if forcing.on_u is not None:
+            loads += forcing.on_u
+        if forcing.on_state is not None:
+            loads += self._forward.pull_back(forcing.on_state)
+        rhs = (
+            loads if forcing.on_u is None and forcing.on_state is None else self._from_loads(loads)
+        )
+        if forcing.prior is not None:
+            rhs += lam * pencil.coordinates(pencil.load(forcing.prior))
+        return rhs
+
+    def _from_loads(self, loads: Array) -> Array:
+        pencil = self._pencil
+        return pencil.coordinates(pencil.load(self._root(pencil.unload(loads))))
+
+
+class PriorPreconditionedSolver:
+    """The textbook method, for models that have no structure to use and too many sensors.
+
+    It takes about as many steps as there are modes that the data determine.
+    """
+
+    def __init__(self, equations: NormalEquations, options: SolverOptions, solves: int) -> None:
+        self._equations, self._options = equations, options
+        self._maps = Whitened(equations, options, 100 * solves)
+
+    def solve(self, forcing: Forcing) -> Solution:
+        equations, maps, comm = self._equations, self._maps, self._equations.space.comm
+        sensors, lam = equations.sensors, equations.lam
+        assert sensors is not None
+        rhs = maps.right_hand_side(forcing, lam)
+        if forcing.data is not None:
+            rhs += maps.from_readings(maps.root_weights * forcing.data)
+        v, progress = gmres(
+            lambda v: (
+                v + maps.from_readings(maps.root_weights * sensors.read(maps.fields(v)[1])) / lam
+            ),
+            rhs / lam,
+            # u is smoother than v, so its relative error may be the larger.
+            lambda v: self._options.rtol / 30 * global_norm(comm, v),
+            comm,
+            self._options,
+        )
+        progress.require_convergence("the posterior solve")
+        return Solution(*maps.fields(v), progress.iterations)
