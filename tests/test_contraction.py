@@ -44,6 +44,13 @@ def test_on_a_disc_and_in_other_norms():
     assert list(study.mean_errors) == [-1, 0, 0.5]
 
 
+def test_with_other_walls_and_a_diffusivity():
+    A0 = boxes(1, [256])[0].laplacian(walls=bf.Neumann(), diffusivity=0.01, reaction=0.1)
+    problem = bf.InverseProblem(A=A0, prior=bf.Gaussian(A0**-2))
+    study = contraction_study(problem, 2, n=4, etas=[])
+    assert study.exponent.fitted.value == pytest.approx(4 / 13, abs=0.02)
+
+
 def test_past_saturation_the_rate_is_no_worse():
     study = contraction_study(example(1)(*boxes(1, [128])), 5, etas=[])
     assert study.exponent.fitted.value > 6 / 17 - 0.02
@@ -88,7 +95,7 @@ def test_parts_match_dense_matrices():
         assert point.noise_variance.value == pytest.approx(np.trace(noise), 1e-3)
         assert point.spread.value == pytest.approx(np.trace(inverse) / point.n, 1e-3)
         expected = np.sum((root @ bias) ** 2) + np.trace(root @ noise @ root)
-        sd = np.sqrt(2 / 6) * np.linalg.norm(root @ noise @ root)
+        sd = np.sqrt(2 / 4) * np.linalg.norm(root @ noise @ root)
         assert point.mean_errors[0.5].value == pytest.approx(expected, abs=3 * sd)
 
 
@@ -100,8 +107,9 @@ def test_built_in_truth_has_its_regularity_on_any_ranks():
     )
     assert dense.of(shared) == pytest.approx(dense.of(alone), rel=1e-4, abs=1e-10)
     squares = (dense.of(shared) * dense.eigenvalues**2) ** 2
-    for band in np.split(squares, [4, 16]):
-        assert band.mean() == pytest.approx(1, abs=0.35)
+    # The first eleven modes are whole eigenspaces; the mean of the 110 others scatters by 0.14.
+    assert squares[:11].mean() == pytest.approx(1, abs=0.1)
+    assert squares[11:].mean() == pytest.approx(1, abs=0.3)
 
 
 def test_unresolved_points_are_marked_and_left_out():

@@ -17,9 +17,9 @@ from bayes_fem.io.expressions import Expression
 from bayes_fem.io.mesh_ladder import refined
 from bayes_fem.io.meshes import box_mesh, read_mesh
 from bayes_fem.io.meshing import mesh_outline
-from bayes_fem.studies import refinement_study
-from bayes_fem.studies.levels import Ladder
+from bayes_fem.studies import constants_study, contraction_study, refinement_study
 from bayes_fem.studies.resolution import mesh_size
+from bayes_fem.studies.transfer import interpolated, projections
 
 MESHES = Path(__file__).parents[1] / "meshes"
 POWERS = {1: (1, 2, 0), 2: (1, 2, 0.25), 3: (0.875, 1.75, 0.175)}
@@ -134,19 +134,44 @@ def test_the_size_that_the_verdict_names_just_suffices():
 
 @pytest.mark.parallel
 def test_projected_noise_has_the_same_loads_on_the_coarse_mesh():
-    ladder = Ladder(boxes(2, (3, 6)), example(1))
-    coarse, fine = ladder.spaces
-    noise = fine.white_noise(0, 0, [0])[0]
+    spaces = coarse, fine = boxes(2, (3, 6))
+    load = fine.pencil.load(fine.white_noise(0, 0, [0])[0])
     test = coarse.function(coarse.vector(lambda x: np.cos(5 * x[0] + x[1]), ""), "")
-    same = fine.function(ladder.transfers[0].prolong(coarse.vector(test, "")), "")
+    same = interpolated(test, fine)
     assert fine.norm(same) == pytest.approx(coarse.norm(test))
     products = [
         space.comm.allreduce(space.load(field, "") @ vector)
         for space, field, vector in zip(
-            ladder.spaces, (test, same), ladder.projections(noise), strict=True
+            spaces, (test, same), projections(spaces, load), strict=True
         )
     ]
     assert products[0] == pytest.approx(products[1])
+
+
+def test_a_pde_with_boundary_values_and_a_prior_with_other_walls_and_a_mean():
+    def model(space):
+        A = space.advection_diffusion(velocity=[3.0], walls=bf.Dirichlet(0.2))
+        A0 = space.laplacian(walls=bf.Neumann(), reaction=9.0)
+        return bf.InverseProblem(A=A, prior=bf.Gaussian(A0**-2, mean=0.5))
+
+    spaces = boxes(1, (32, 64, 128))
+    study = refinement_study(spaces, model, truth=lambda x: np.cos(3 * x[0]), n=1e13, tau=0.02)
+    assert (study.l2.order, study.h1.order) == pytest.approx((2, 1), abs=0.1)
+    for refused in (
+        lambda: constants_study(study.levels),
+        lambda: contraction_study(model(spaces[0]), 2),
+        lambda: refinement_study(spaces, model, data=bump, n=1e7, reference="spectral"),
+    ):
+        with pytest.raises(bf.InputError, match="needs a prior of mean zero"):
+            refused()
+
+
+def test_orders_that_have_not_settled_are_flagged():
+    def ripple(x):
+        return np.sin(11 * np.pi * x[0])
+
+    with pytest.warns(bf.ModelWarning, match="not settled"):
+        refinement_study(boxes(1, (4, 8, 16, 32)), example(1), data=ripple, n=1e14, **MEAN_ONLY)
 
 
 def test_a_measured_field_keeps_its_values_on_finer_meshes():

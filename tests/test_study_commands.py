@@ -9,6 +9,7 @@ from matplotlib.image import imread
 from test_cli import summary_in, write, write_problem
 
 from bayes_fem.cli import main
+from bayes_fem.commands import tables
 
 DEMOS = Path(__file__).parents[1] / "demos" / "verification"
 MESHES = Path(__file__).parents[1] / "meshes"
@@ -101,6 +102,36 @@ def test_contraction_fits_the_exponent(here, gamma, options, exponent):
     assert len(summary["contraction"]) == 8
     if not options:
         assert_is_drawn(here / "out" / "contraction.png")
+
+
+@pytest.mark.parametrize(
+    ("command", "steps"),
+    [([*REFINE, "--finer", "1", "--coarser", "1"], 7), ([*CONTRACTION, "2"], 8)],
+)
+def test_an_interrupted_study_resumes_unless_the_problem_changed(here, monkeypatch, command, steps):
+    def interrupted():
+        with monkeypatch.context() as patch:
+            patch.setattr(tables, "save", full_disk)
+            assert main(command) == 1
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    def finished():
+        assert main(command) == 0
+        assert not list(here.rglob(".*progress*"))
+        summary = summary_in(here)
+        del summary["seconds"]
+        return summary.pop("resumed_steps"), summary
+
+    write_problem(here, **LINE | {"mesh": "cells = [32]"})
+    interrupted()
+    (resumed, first), (none, second) = finished(), finished()
+    assert (resumed, none) == (steps, 0)
+    assert first == second
+    interrupted()
+    write_problem(here, **LINE | {"mesh": "cells = [32]", "forward": "q = 2"})
+    assert finished()[0] == 0
 
 
 def test_studies_give_the_same_on_two_ranks(here, start_python):

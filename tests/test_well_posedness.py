@@ -15,7 +15,7 @@ from bayes_fem.studies.transfer import Transfer
 
 
 def level_of(problem, n=1e8):
-    return Level(problem, data_field, problem.condition(data_field, n=n))
+    return Level.of(problem, data_field, n, tau=1.0)
 
 
 def example_2(space, r):

@@ -3,6 +3,7 @@
 import argparse
 import math
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,17 @@ from mpi4py import MPI
 
 from bayes_fem.commands import arguments as shared
 from bayes_fem.commands import tables
-from bayes_fem.commands.reporting import reporting
+from bayes_fem.commands.study import studying
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.space import Space
-from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io import model
-from bayes_fem.io.folder import check_destination
 from bayes_fem.io.problem import ModelOnly
 from bayes_fem.io.problem_file import ProblemFile, read_problem_file
-from bayes_fem.io.results import writing_results
-from bayes_fem.parallel import on_root
 from bayes_fem.studies import ContractionStudy, contraction_study
 from bayes_fem.studies.contraction import Point
+from bayes_fem.studies.journal import Journal
 from bayes_fem.studies.resolution import finest_wave
+from bayes_fem.studies.scope import require_plain
 from bayes_fem.studies.slopes import LEAST_POINTS
 from bayes_fem.studies.spectral_reference import sine_space_like
 from bayes_fem.theory import DiagonalRate, Exponents
@@ -71,11 +70,10 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     file = read_problem_file(arguments.problem, comm, ModelOnly)
     if not LEAST_POINTS <= arguments.levels <= _MOST_LEVELS:
         raise InputError(f"--levels must be from {LEAST_POINTS} to {_MOST_LEVELS}")
-    on_root(comm, lambda: check_destination(arguments.out))
-    with reporting(comm, arguments.verbose) as reporter, exclusive_form_cache(comm):
+    with studying(file, arguments, comm) as job:
         space = model.build_space(file, comm)
-        reporter.expect(space.dofs)
-        study, dofs = _study(file, space, arguments)
+        job.reporter.expect(space.dofs)
+        study, dofs = _study(file, space, arguments, job.progress)
         rows = {
             "contraction": [_row(point) for point in study.points],
             "mean_errors": [
@@ -84,23 +82,15 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
             ],
         }
         summary: dict[str, Any] = {
-            **file.description(),
+            "dofs": dofs,
             "gamma": arguments.gamma,
             "rate": arguments.rate,
             "basis": "finite elements" if arguments.spectral is None else "sines",
             "truth": "built in" if arguments.truth is None else _own_truth(file, arguments),
             "exponent": {"predicted": study.exponent.predicted}
             | tables.slope_entries("fitted", study.exponent.fitted),
-            **{name: tables.for_json(table) for name, table in rows.items()},
         }
-        fields = {"truth": space.interpolate(study.truth)}
-        with writing_results(arguments.out, fields, summary) as staging:
-            on_root(comm, lambda: tables.save(staging, rows))
-            if file.problem.output.plots:
-                on_root(comm, lambda: _plot(staging, study))
-            summary.update(
-                dofs=dofs, warnings=reporter.caveats(), seconds={"total": reporter.seconds}
-            )
+        job.publish(summary, rows, {"truth": space.interpolate(study.truth)}, partial(_plot, study))
     shown = ("n", "tau", "knee", "resolved", "bias_squared", "noise_variance", "spread", "spc")
     print(f"Truth: {summary['truth']}, with gamma = {arguments.gamma:g}\n")
     print(tables.text([{key: row[key] for key in shown} for row in rows["contraction"]]))
@@ -112,10 +102,11 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
 
 
 def _study(
-    file: ProblemFile, space: Space, arguments: argparse.Namespace
+    file: ProblemFile, space: Space, arguments: argparse.Namespace, journal: Journal
 ) -> tuple[ContractionStudy, int]:
     basis: Any = space
     if arguments.spectral is not None:
+        require_plain(model.build_inverse_problem(file, space), space)
         side = space.volume ** (1 / space.dimension)
         modes = arguments.spectral or math.ceil(finest_wave(space) * side - 1e-6)
         basis = sine_space_like(space, modes)
@@ -142,6 +133,7 @@ def _study(
         rate=rate,
         etas=arguments.eta,
         seed=file.problem.data.seed,
+        journal=journal,
     )
     return study, basis.dofs
 
@@ -168,7 +160,7 @@ def _row(point: Point) -> dict[str, Any]:
     return row
 
 
-def _plot(folder: Path, study: ContractionStudy) -> None:
+def _plot(study: ContractionStudy, folder: Path) -> None:
     from bayes_fem.plot import figures, studies
 
     figures.save_png(studies.contraction(study), folder / "contraction.png")

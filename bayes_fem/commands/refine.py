@@ -1,6 +1,7 @@
 """Check that the problem is well posed, and that its mesh is fine enough."""
 
 import argparse
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -12,17 +13,16 @@ from mpi4py import MPI
 from bayes_fem import studies
 from bayes_fem.commands import arguments as shared
 from bayes_fem.commands import tables
-from bayes_fem.commands.reporting import reporting
+from bayes_fem.commands.study import studying
+from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.space import Space
-from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io import model
-from bayes_fem.io.folder import check_destination
 from bayes_fem.io.mesh_ladder import mesh_ladder
 from bayes_fem.io.problem_file import ProblemFile, read_problem_file
-from bayes_fem.io.results import writing_results
-from bayes_fem.parallel import on_root
 from bayes_fem.studies.constants import Constants
+from bayes_fem.studies.journal import Journal
 from bayes_fem.studies.orders import Convergence
+from bayes_fem.studies.scope import is_in_theory
 from bayes_fem.theory import Exponents
 
 # The constants take some thousands of solves, so they are left out on larger levels.
@@ -73,31 +73,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     file = read_problem_file(arguments.problem, comm)
-    on_root(comm, lambda: check_destination(arguments.out))
-    with reporting(comm, arguments.verbose) as reporter, exclusive_form_cache(comm):
+    with studying(file, arguments, comm) as job:
         space = model.build_space(file, comm)
         spaces, given = mesh_ladder(space, file.problem, arguments.coarser, arguments.finer)
-        reporter.expect(spaces[-1].dofs)
-        study = _study(file, spaces, space, arguments)
-        checks = None if arguments.skip_constants else _well_posedness(study, spaces)
+        job.reporter.expect(spaces[-1].dofs)
+        study = _study(file, spaces, space, arguments, job.progress)
+        checks = None if arguments.skip_constants else _well_posedness(study, spaces, job.progress)
         rows = dict(_check_tables(checks, spaces)) if checks else {}
         rows["refinement"] = _refinement_table(study, spaces)
         verdict, posterior = study.verdict(given), study.levels[given].posterior
         summary: dict[str, Any] = {
-            **file.description(),
             "lambda": posterior.lam,
             "reference": arguments.exact or arguments.reference,
             "orders": {name: each.order for name, each in _quantities(study).items()},
             "verdict": asdict(verdict)
             | {"fine_enough": verdict.is_fine_enough, "text": str(verdict)},
-            **{name: tables.for_json(table) for name, table in rows.items()},
             **({"growing": checks.constants.growing} if checks else {}),
         }
-        with writing_results(arguments.out, {"mean": posterior.mean}, summary) as staging:
-            on_root(comm, lambda: tables.save(staging, rows))
-            if file.problem.output.plots:
-                on_root(comm, lambda: _plot(staging, study, given, checks))
-            summary.update(warnings=reporter.caveats(), seconds={"total": reporter.seconds})
+        job.publish(summary, rows, {"mean": posterior.mean}, partial(_plot, study, given, checks))
     for name, table in rows.items():
         against = f" (reference: {summary['reference']})" if name == "refinement" else ""
         print(f"{_HEADINGS[name]}{against}\n\n{tables.text(_abridged(name, table))}\n")
@@ -106,10 +99,14 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
 
 
 def _study(
-    file: ProblemFile, spaces: list[Space], space: Space, arguments: argparse.Namespace
+    file: ProblemFile,
+    spaces: list[Space],
+    space: Space,
+    arguments: argparse.Namespace,
+    journal: Journal,
 ) -> studies.RefinementStudy:
     table, build = file.problem.data, partial(model.build_inverse_problem, file)
-    inputs: dict[str, Any] = {"trace_rtol": arguments.trace_rtol}
+    inputs: dict[str, Any] = {"trace_rtol": arguments.trace_rtol, "journal": journal}
     if arguments.eta is not None:
         inputs["etas"] = arguments.eta
     # This also checks the data, and names the key that is at fault.
@@ -130,15 +127,22 @@ def _study(
     )
 
 
-def _well_posedness(study: studies.RefinementStudy, spaces: list[Space]) -> _WellPosedness:
+def _well_posedness(
+    study: studies.RefinementStudy, spaces: list[Space], journal: Journal
+) -> _WellPosedness | None:
+    if not is_in_theory(study.levels[0].problem):
+        caveat = "the theory does not cover this model, so its constants are left out"
+        warnings.warn(caveat, ModelWarning, stacklevel=1)
+        return None
     small = sum(space.dofs <= _LARGEST_FOR_CONSTANTS[space.dimension] for space in spaces)
     levels = study.levels[: max(small, 2)]
     large = (level for level in levels if level.problem.space.pencil.size >= _ENOUGH_FOR_GROWTH)
     level, growth = next(large, levels[-1]), None
     if level.posterior.equations.sensors is None and Exponents.of(level.problem).has_rate:
-        growth = studies.growth_study(level.problem)
+        work = partial(studies.growth_study, level.problem)
+        growth = journal("the growth of the inverse", studies.GrowthStudy, work)
     return _WellPosedness(
-        studies.constants_study(levels),
+        studies.constants_study(levels, journal),
         growth if growth and growth.lams else None,
         studies.galerkin_study(level),
     )
@@ -205,7 +209,7 @@ def _abridged(name: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _plot(
-    folder: Path, study: studies.RefinementStudy, given: int, checks: _WellPosedness | None
+    study: studies.RefinementStudy, given: int, checks: _WellPosedness | None, folder: Path
 ) -> None:
     from bayes_fem.plot import figures
     from bayes_fem.plot import studies as plots

@@ -45,7 +45,7 @@ def publishing(folder: Path, summary: Mapping[str, Any], comm: MPI.Comm) -> Iter
 
 def check_destination(folder: Path) -> None:
     """Refuse a folder that cannot take results; cheap enough to call before computing them."""
-    existing = _nearest_existing(folder.resolve())
+    existing = nearest_existing(folder.resolve())
     if not existing.is_dir():
         raise InputError(f"cannot write results to {folder}: {existing} is not a folder")
     if not os.access(existing, os.W_OK | os.X_OK):
@@ -82,7 +82,7 @@ def _our_files(summary_path: Path) -> set[str]:
     return names
 
 
-def _nearest_existing(folder: Path) -> Path:
+def nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
@@ -93,7 +93,7 @@ def _files_below(folder: Path) -> list[str]:
 def _new_staging(folder: Path) -> Path:
     check_destination(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    home, prefix = _nearest_existing(folder), f".{folder.name}.bayes-fem-partial-"
+    home, prefix = nearest_existing(folder), f".{folder.name}.bayes-fem-partial-"
     for left_by_killed_run in home.glob(glob.escape(prefix) + "*"):
         shutil.rmtree(left_by_killed_run)
     staging = home / (prefix + uuid.uuid4().hex[:8])

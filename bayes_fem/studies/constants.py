@@ -5,10 +5,12 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from bayes_fem.errors import ModelWarning
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.studies.journal import Journal, no_journal
 from bayes_fem.studies.levels import Level
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms
 from bayes_fem.studies.orders import observed_order
@@ -48,9 +50,12 @@ class ConstantsStudy:
     """The cases of the assumptions whose constant grows like h^−a, with their a."""
 
 
-def constants_study(levels: Sequence[Level]) -> ConstantsStudy:
+def constants_study(levels: Sequence[Level], journal: Journal = no_journal) -> ConstantsStudy:
     """For the levels of a `RefinementStudy`, or the first few. Warns of growth. Collective."""
-    found = [constants_of(level) for level in levels]
+    found = [
+        journal(f"the constants of level {index}", Constants, partial(constants_of, level))
+        for index, level in enumerate(levels)
+    ]
     sizes, growing = [1 / finest_wave(level.problem.space) for level in levels], {}
     problem = levels[0].problem
     for inequality in inequalities(Exponents.of(problem)) if found[0].assumptions else []:

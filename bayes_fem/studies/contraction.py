@@ -5,34 +5,37 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem import fields
-from bayes_fem.fem.space import Space
+from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.inference.blocks import blocks
 from bayes_fem.inference.contraction import Contraction, contraction
 from bayes_fem.inference.covariance import Covariance
 from bayes_fem.inference.equations import Forcing
-from bayes_fem.inference.estimate import Estimate
+from bayes_fem.inference.estimate import Estimate, checked_rtol
 from bayes_fem.inference.gaussian import Stream
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.traces import FIRST_PROBES
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.spectral import SineSpace
-from bayes_fem.studies.distances import FieldOnMesh
+from bayes_fem.studies.distances import finely_interpolated, sobolev_norms
+from bayes_fem.studies.journal import Journal, no_journal
 from bayes_fem.studies.resolution import Resolution
 from bayes_fem.studies.scale import Scale
+from bayes_fem.studies.scope import require_in_theory
 from bayes_fem.studies.slopes import LEAST_POINTS, Slope, decay
 from bayes_fem.studies.truth import truth_of_regularity
 from bayes_fem.theory import Exponents, GeneralRate, OutsideTheory, Rate
 
 logger = logging.getLogger("bayes_fem")
 
-_NOISE_DRAWS = 6
+_NOISE_DRAWS, _LEAST_PROBES = 4, 4
 # Each part is solved for directly, so it needs only the digits that a slope does.
 _SOLVER_RTOL = 1e-4
 # Below this share of the truth, an error would be that of the arithmetic.
@@ -87,6 +90,7 @@ def contraction_study(
     etas: Sequence[float] | None = None,
     rtol: float = 0.05,
     seed: int = 0,
+    journal: Journal = no_journal,
 ) -> ContractionStudy:
     """The three parts of the contraction over a range of n, with τ(n) from the theory. Collective.
 
@@ -100,9 +104,12 @@ def contraction_study(
             covers and one halfway to the strongest. The error in L² is always given.
         rtol: The standard error allowed in each trace. It hardly affects an exponent, since n
             spans many decades.
+        journal: Keeps each noise level's results, for a run that is resumed.
     """
     if not 0 < gamma < math.inf:
         raise InputError(f"gamma must be a positive, finite number, not {gamma!r}")
+    checked_rtol(rtol)
+    require_in_theory(problem, "a study of contraction")
     exponents, resolution = Exponents.of(problem), Resolution(problem)
     rate = rate or GeneralRate.for_truth(exponents, gamma)
     if etas is None:
@@ -133,28 +140,32 @@ def contraction_study(
         raise InputError(f"a fit needs {LEAST_POINTS} or more different, positive values of n")
 
     scale = Scale(problem, _SOLVER_RTOL, solves=len(n) * (_NOISE_DRAWS + 1))
-    options, points = SolverOptions(_SOLVER_RTOL, problem.options.method), []
-    for level in sorted(n):
+    options = SolverOptions(_SOLVER_RTOL, problem.options.method)
+
+    def measure(level: float) -> Point:
         logger.info("n = %.3g", level)
         tau = tau_factor * rate.tau(level)
         equations, _ = problem.equations(level, tau)
-        covariance = Covariance(equations, level, options, FIRST_PROBES + _NOISE_DRAWS)
-        parts = contraction(covariance, truth, rtol, seed)
         knee = float(resolution.knees(np.array(equations.lam)))
+        # One probe errs by about √(2/N) if the data inform N modes.
+        informed = equations.modes_below(problem.space.eigenvalue_at(np.array(math.pi * knee) ** 2))
+        probes = int(np.clip(2 / (informed * rtol**2), _LEAST_PROBES, FIRST_PROBES))
+        covariance = Covariance(equations, level, options, probes + _NOISE_DRAWS + 1)
+        parts = contraction(covariance, truth, rtol, seed)
         holds_truth = truth_error <= _TRUTH_ERROR_SHARE * math.sqrt(parts.total.value)
-        points.append(
-            Point(
-                level,
-                tau,
-                knee,
-                resolution.resolves(knee) and holds_truth,
-                parts.bias_squared,
-                parts.noise_variance,
-                parts.spread,
-                parts.total,
-                _mean_errors(covariance, parts, scale, etas, seed),
-            )
+        return Point(
+            level,
+            tau,
+            knee,
+            resolution.resolves(knee) and holds_truth,
+            parts.bias_squared,
+            parts.noise_variance,
+            parts.spread,
+            parts.total,
+            _mean_errors(covariance, parts, scale, etas, seed),
         )
+
+    points = [journal(f"n = {level:.12g}", Point, partial(measure, level)) for level in sorted(n)]
     _warn_of_range(points, resolution)
     resolved = [point for point in points if point.is_resolved]
     levels = np.array([point.n for point in resolved])
@@ -199,10 +210,12 @@ def _error_of_holding(space: object, truth: Any) -> float:
         beyond = series.coefficients.copy()
         beyond[tuple(slice(-(-count // 2)) for count in space.modes)] = 0
         return float(np.linalg.norm(beyond))
-    assert isinstance(space, Space)
+    assert isinstance(space, FiniteElements)
     if not fields.is_python_function(truth):
         return 0.0
-    return FieldOnMesh(space, truth, "the truth").distances(space.interpolate(truth))[0]
+    return sobolev_norms(
+        space, finely_interpolated(space, truth, "the truth") - space.interpolate(truth)
+    )[0]
 
 
 def _fit(x: Array, estimates: Sequence[Estimate[float]]) -> Slope | None:

@@ -13,6 +13,7 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms
 from bayes_fem.studies.resolution import Resolution
 from bayes_fem.studies.scale import Scale
+from bayes_fem.studies.scope import require_in_theory
 from bayes_fem.studies.slopes import Slope, decay
 from bayes_fem.studies.weak_form import inverse_of_B
 from bayes_fem.theory import Exponents, inverse_growth, trace_growth
@@ -43,6 +44,7 @@ class GrowthStudy:
 
 def growth_study(problem: InverseProblem, count: int = 4) -> GrowthStudy:
     """For field data, at `count` values of λ that the space resolves. Collective."""
+    require_in_theory(problem, "a study of the growth of B⁻¹")
     exponents, resolution = Exponents.of(problem), Resolution(problem)
     exponents.require_rate()
     weakest, method = exponents.weakest_index, problem.options.method

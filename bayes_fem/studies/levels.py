@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,15 +11,16 @@ from typing import Any
 
 from dolfinx import fem
 
-from bayes_fem.errors import InputError
+from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
+from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.studies.resolution import mesh_size
 from bayes_fem.studies.scale import with_rtol
-from bayes_fem.studies.transfer import Transfer, interpolated
+from bayes_fem.studies.transfer import interpolated, projections
 
 logger = logging.getLogger("bayes_fem")
 
@@ -37,6 +39,13 @@ class Level:
     data: Any
     posterior: Posterior
 
+    @classmethod
+    def of(cls, problem: InverseProblem, data: Any, n: float | None, tau: float) -> "Level":
+        """Without the warning of a coarse mesh: a study measures what that only guesses."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the mesh is too coarse", ModelWarning)
+            return cls(problem, data, problem.condition(data, n=n, tau=tau))
+
     @cached_property
     def mean(self) -> Array:
         return self.problem.space.vector(self.posterior.mean, "the mean")
@@ -48,50 +57,48 @@ class Ladder:
     def __init__(self, spaces: Sequence[Space], model: Model) -> None:
         self.spaces, self.sizes = list(spaces), [mesh_size(space) for space in spaces]
         if len(spaces) < 2 or any(fine >= coarse for coarse, fine in pairwise(self.sizes)):
-            raise InputError(
-                "a refinement study needs two or more meshes, each finer than the last"
-            )
+            raise InputError("a study needs two or more meshes, each finer than the last")
         if not all(math.isclose(space.volume, spaces[0].volume, rel_tol=1e-6) for space in spaces):
             raise InputError("the meshes of a refinement study must cover the same domain")
         problems = [model(space) for space in spaces]
         self.problems = [with_rtol(each, min(each.options.rtol, RTOL)) for each in problems]
-
-    @cached_property
-    def transfers(self) -> list[Transfer]:
-        """From each level to the next."""
-        return [Transfer(coarse, fine) for coarse, fine in pairwise(self.spaces)]
-
-    def projections(self, finest: Array) -> list[Array]:
-        """Of a vector of the finest level, on every level."""
-        vectors = [finest]
-        for transfer in reversed(self.transfers):
-            vectors.insert(0, transfer.project(vectors[0]))
-        return vectors
+        self.states = [problem.A.space for problem in problems]
+        """The spaces of the state, whose walls may differ from those of u."""
 
     def shared(self, data: Any) -> list[Any]:
         """The same data in the form that each level takes."""
-        if isinstance(data, Sensors):
-            return [Sensors(space, data.points, data.values, data.sd) for space in self.spaces]
+        if isinstance(data, Readings):
+            if not isinstance(data, Sensors) or data.covariates is not None:
+                raise InputError("a refinement study takes a field, or sensors without a trend")
+            root = data.correlation_root
+            correlation = None if root is None else root @ root.T
+            return [
+                Sensors(space, data.points, data.values, data.sd, correlation=correlation)
+                for space in self.spaces
+            ]
         if not isinstance(data, fem.Function):
             return [data] * len(self.spaces)
         # Interpolation on a coarser mesh would alias the noise in measured data.
-        finest = self.spaces[-1]
-        load = finest.load(interpolated(data, finest), "the observed field")
-        vectors = self.projections(finest.pencil.unload(load))
+        load = self.states[-1].load(interpolated(data, self.spaces[-1]), "the observed field")
+        own_dofs = data.function_space.dofmap.index_map.size_global
         return [
-            interpolated(data, space)
-            if space.dofs >= data.function_space.dofmap.index_map.size_global
-            else space.function(vector, "data")
-            for space, vector in zip(self.spaces, vectors, strict=True)
+            interpolated(data, space) if space.dofs >= own_dofs else space.function(vector, "data")
+            for space, vector in zip(self.states, projections(self.states, load), strict=True)
         ]
 
+    def noise(self, n: float | None, seed: int) -> Array:
+        """The load of one realisation on the finest level."""
+        finest, space = self.problems[-1], self.states[-1]
+        terms = [(1.0, finest.simulate(0.0, n=n, seed=seed)), (-1.0, finest.forward(0.0))]
+        return space.load(space.combined(terms), "the noise")
+
     def simulated(self, truth: Any, noise: Array) -> list[Any]:
-        """Each level's own A⁻¹u†, plus its projection of one vector of noise on the finest."""
-        parts = self.projections(noise)
+        """Each level's own A⁻¹u†, plus its projection of the noise with this load on the finest."""
+        parts = projections(self.states, noise)
         return [
-            space.function(space.vector(problem.forward(field), "the state") + part, "data")
+            space.combined([(1.0, problem.forward(field)), (1.0, space.function(part, ""))], "data")
             for space, problem, field, part in zip(
-                self.spaces, self.problems, self.shared(truth), parts, strict=True
+                self.states, self.problems, self.shared(truth), parts, strict=True
             )
         ]
 
@@ -99,5 +106,5 @@ class Ladder:
         levels = []
         for space, problem, observed in zip(self.spaces, self.problems, data, strict=True):
             logger.info("the level with %s unknowns", f"{space.dofs:,}")
-            levels.append(Level(problem, observed, problem.condition(observed, n=n, tau=tau)))
+            levels.append(Level.of(problem, observed, n, tau))
         return levels

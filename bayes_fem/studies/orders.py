@@ -7,6 +7,7 @@ from typing import Self
 
 NEGLIGIBLE = 0.1
 """An error of this share of the posterior sd adds half a percent to the total uncertainty."""
+_SETTLED = 0.3
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Convergence:
     def order(self) -> float | None:
         """On the finest levels that show one."""
         return _last(self.orders)
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether the last two orders agree, if there are two."""
+        known = [order for order in self.orders if order is not None]
+        return len(known) < 2 or abs(known[-1] - known[-2]) <= _SETTLED
 
     def estimated_error(self, level: int) -> float:
         return (self.errors[level] or 0.0) + self.remainder

@@ -15,12 +15,15 @@ from bayes_fem.fem.space import Space
 from bayes_fem.inference.estimate import checked_rtol
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.spectral.box import PointFunction
-from bayes_fem.studies.distances import FieldOnMesh
+from bayes_fem.studies.distances import exact_load, finely_interpolated, sobolev_norms
+from bayes_fem.studies.journal import Journal, no_journal
 from bayes_fem.studies.levels import RTOL, Ladder, Level, Model
 from bayes_fem.studies.orders import Convergence, Verdict
-from bayes_fem.studies.scale import Scale, inner
+from bayes_fem.studies.scale import Scale
+from bayes_fem.studies.scope import require_plain
 from bayes_fem.studies.spectral_reference import SpectralReference
 from bayes_fem.studies.trace_refinement import TraceStudy, trace_study
+from bayes_fem.studies.transfer import interpolated, projections
 
 logger = logging.getLogger("bayes_fem")
 
@@ -58,6 +61,7 @@ def refinement_study(
     etas: Sequence[float] = (-0.5, 0.25),
     trace_rtol: float | None = 0.01,
     seed: int = 0,
+    journal: Journal = no_journal,
 ) -> RefinementStudy:
     """The errors of the mean and of the trace on each of the spaces. Collective.
 
@@ -73,6 +77,7 @@ def refinement_study(
         etas: The norms X^η to measure in, besides L² and H¹.
         trace_rtol: The standard error allowed in a trace that is not computed exactly. None
             leaves out the trace, and with it the verdict.
+        journal: Keeps the traces, which take longest, for a run that is resumed.
     """
     if not callable(reference) and reference not in ("finest", "spectral", "manufactured"):
         raise InputError(f"reference must be finest, spectral or manufactured, not {reference!r}")
@@ -86,26 +91,25 @@ def refinement_study(
     if reference != "manufactured" and not has_sensors and (data is None) == (truth is None):
         raise InputError("give either the data or a truth to simulate them from")
     ladder = Ladder(spaces, model)
-    on_sines = reference in ("spectral", "manufactured")
-    sines = SpectralReference(spaces[-1], model, n, tau) if on_sines else None
+    sines = None
+    if reference in ("spectral", "manufactured"):
+        require_plain(ladder.problems[-1], spaces[-1])
+        sines = SpectralReference(spaces[-1], model, n, tau)
     exact, finest = reference if callable(reference) else None, ladder.problems[-1]
 
     if sines and reference == "manufactured":
         (data, exact), truth = sines.manufactured(), None
     if truth is not None and has_sensors:
-        sensors = ladder.shared(data)[-1]
-        data, truth = (
-            finest.simulate(ladder.shared(truth)[-1], n=n, seed=seed, sensors=sensors),
-            None,
-        )
+        sensors, field = ladder.shared(data)[-1], ladder.shared(truth)[-1]
+        data, truth = finest.simulate(field, n=n, seed=seed, sensors=sensors), None
     if truth is None:
         observed = ladder.shared(data)
     elif sines:
-        data, noise = sines.simulated(truth, seed)
-        observed = ladder.simulated(truth, FieldOnMesh(spaces[-1], noise, "the noise").projection())
+        data, series = sines.simulated(truth, seed)
+        noise = exact_load(spaces[-1], finely_interpolated(spaces[-1], series, "the noise"))
+        observed = ladder.simulated(truth, noise)
     else:
-        noise = finest.simulate(0.0, n=n, seed=seed)
-        observed = ladder.simulated(truth, spaces[-1].vector(noise, "the noise"))
+        observed = ladder.simulated(truth, ladder.noise(n, seed))
     levels = ladder.conditioned(observed, n, tau)
     if sines and exact is None:
         logger.info("solving in the sine basis")
@@ -116,10 +120,13 @@ def refinement_study(
     if l2.order is None:
         reason = "the errors are at the solver's accuracy, or the levels too few"
         warnings.warn(f"no order of convergence can be observed: {reason}", ModelWarning, 2)
+    if not l2.has_settled:
+        reason = "the meshes are too coarse, or the noise that each level adds makes it scatter"
+        warnings.warn(f"the order in L2 has not settled: {reason}", ModelWarning, 2)
     trace = None
     if trace_rtol is not None:
         limit = sines.trace(data, trace_rtol) if sines else None
-        trace = trace_study(levels, ladder.sizes, limit, trace_rtol, seed)
+        trace = trace_study(levels, ladder.sizes, limit, trace_rtol, seed, journal)
     return RefinementStudy(
         levels, ladder.sizes, l2, h1, dict(zip(etas, others, strict=True)), trace
     )
@@ -129,37 +136,34 @@ def _mean_convergence(
     ladder: Ladder, levels: Sequence[Level], exact: PointFunction | None, etas: Sequence[float]
 ) -> list[Convergence]:
     """In L², in H¹ and in each X^η."""
+    spaces: list[Any] = [level.problem.space for level in levels]
     scales = [Scale(level.problem, rtol=1e-4, solves=3) for level in levels]
-    means, last = [level.mean for level in levels], len(levels) - 1
+    means, last = [level.posterior.mean for level in levels], len(levels) - 1
 
-    def in_scale(index: int, vector: Array) -> list[float]:
-        return [float(scales[index].norms(vector, eta)) for eta in etas]
+    def in_scale(index: int, projection: Array) -> list[float]:
+        own = spaces[index].pencil.unload(spaces[index].load(means[index], "the mean"))
+        return [float(scales[index].norms(own - projection, eta)) for eta in etas]
 
-    def plain(index: int, vector: Array) -> list[float]:
-        space = ladder.spaces[index]
-        images = np.array([vector, scales[index].action(space.laplacian())(vector)])
-        return np.sqrt(inner(space, images, vector)).tolist()
+    def from_level(coarse: int, fine: int) -> list[float]:
+        gap = interpolated(means[coarse], spaces[fine]) - means[fine]
+        load = spaces[fine].load(means[fine], "the mean")
+        others = (
+            in_scale(coarse, projections([spaces[coarse], spaces[fine]], load)[0]) if etas else []
+        )
+        return sobolev_norms(spaces[fine], gap) + others
 
-    def distances(coarse: int, fine: int, projection: Array) -> list[float]:
-        prolonged = means[coarse]
-        for transfer in ladder.transfers[coarse:fine]:
-            prolonged = transfer.prolong(prolonged)
-        return plain(fine, prolonged - means[fine]) + in_scale(coarse, means[coarse] - projection)
+    def from_field(index: int, field: PointFunction) -> list[float]:
+        space = spaces[index]
+        function = finely_interpolated(space, field, "the exact mean")
+        others = in_scale(index, space.pencil.unload(exact_load(space, function))) if etas else []
+        return sobolev_norms(space, function - means[index]) + others
 
-    errors, steps = [], None
     if exact is None:
-        projections = ladder.projections(means[last])
-        errors = [distances(index, last, projections[index]) for index in range(last)]
-        steps = [
-            distances(index, index + 1, transfer.project(means[index + 1]))
-            for index, transfer in enumerate(ladder.transfers[:-1])
-        ] + errors[-1:]
+        errors = [from_level(index, last) for index in range(last)]
+        steps = [from_level(index, index + 1) for index in range(last - 1)] + errors[-1:]
     else:
-        for index, level in enumerate(levels):
-            field = FieldOnMesh(ladder.spaces[index], exact, "the exact mean")
-            in_others = in_scale(index, means[index] - field.projection()) if etas else []
-            errors.append([*field.distances(level.posterior.mean), *in_others])
-    sizes_of_mean = plain(0, means[0]) + in_scale(0, means[0])
+        errors, steps = [from_field(index, exact) for index in range(last + 1)], None
+    sizes_of_mean = sobolev_norms(spaces[0], means[0]) + in_scale(0, 0 * levels[0].mean)
     return [
         Convergence.of(
             ladder.sizes,

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from mpi4py import MPI
 
-from bayes_fem.fem.space import Space
+from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.spectral import SineSpace
@@ -22,7 +22,7 @@ _SHORTEST_SPAN, _LONGEST_SPAN = 1.75, 4.0
 _AMPLE, _ENOUGH = 4.0, 2.0
 
 
-def mesh_size(space: Space) -> float:
+def mesh_size(space: FiniteElements) -> float:
     """h: the largest diameter of a cell."""
     cells = np.arange(space.mesh.topology.index_map(space.dimension).size_local, dtype=np.int32)
     diameters = space.mesh.h(space.dimension, cells)
@@ -33,7 +33,7 @@ def finest_wave(space: object) -> float:
     """The wave number up to which a discretisation has modes in every part and direction."""
     if isinstance(space, SineSpace):
         return float(min(np.divide(space.modes, space.box.sides)))
-    assert isinstance(space, Space)
+    assert isinstance(space, FiniteElements)
     return space.degree * math.sqrt(space.dimension) / mesh_size(space)
 
 
@@ -43,14 +43,14 @@ class Resolution:
     def __init__(self, problem: InverseProblem) -> None:
         self._problem, self.finest = problem, finest_wave(problem.space)
         self.lowest_eigenvalue = lowest_eigenvalue(problem.space)
-        self.longest = math.sqrt(self.lowest_eigenvalue / problem.space.dimension) / math.pi
+        square = self.lowest_eigenvalue / problem.space.dispersion[1]
+        self.longest = math.sqrt(square / problem.space.dimension) / math.pi
         """The unit of wave numbers for this domain: 1 on a unit box."""
 
     def lam(self, knees: Array) -> Array:
         """The λ that gives these knees, with q and r replaced by their means."""
-        problem, mu = self._problem, (math.pi * knees) ** 2
-        prior, noise = problem.prior.covariance.symbol(mu), problem.noise.covariance.symbol(mu)
-        return prior / (noise * problem.A.symbol(mu) ** 2)
+        equations, _ = self._problem.equations(n=1.0, tau=1.0)
+        return 1 / equations.weight_needed((math.pi * knees) ** 2)
 
     def knees(self, lam: Array) -> Array:
         """The inverse of `lam`."""

@@ -15,7 +15,7 @@ from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.responses import Responses
 from bayes_fem.spectral import SineSensors, SineSeries, SineSpace, TruncatedPosterior
 from bayes_fem.spectral.truncation import unresolved_trace
-from bayes_fem.studies.levels import RTOL, Model
+from bayes_fem.studies.levels import RTOL, Level, Model
 from bayes_fem.studies.resolution import finest_wave
 from bayes_fem.studies.scale import with_rtol
 
@@ -45,7 +45,7 @@ class SpectralReference:
 
     def mean(self, data: Any) -> SineSeries:
         converted = _for_sines(data, self._space)
-        return self._problem.condition(converted, n=self._n, tau=self._tau).mean
+        return Level.of(self._problem, converted, self._n, self._tau).posterior.mean
 
     def simulated(self, truth: Any, seed: int) -> tuple[SineSeries, SineSeries]:
         """The data and the noise in them, which has no waves that the finest mesh would alias."""
@@ -80,7 +80,7 @@ class SpectralReference:
         space = sine_space_like(self._finest, min(math.ceil(spare * modes), _MODES[dimension]))
         problem: InverseProblem = self._model(space)
         observed = space.interpolate(0.0) if sensors is None else _for_sines(data, space)
-        posterior = problem.condition(observed, n=self._n, tau=self._tau)
+        posterior = Level.of(problem, observed, self._n, self._tau).posterior
         if space.dofs**2 <= _LARGEST_DENSE_WORK:
             return Estimate(TruncatedPosterior(posterior).trace(), 0.0, True)
         inside = posterior.trace(rtol=rtol)
@@ -89,6 +89,8 @@ class SpectralReference:
 
 def _for_sines(data: Any, space: SineSpace) -> Any:
     if isinstance(data, Sensors):
+        if data.correlation_root is not None:
+            raise InputError("the sine basis takes no sensors with correlated errors")
         return SineSensors(space, data.points, data.values, data.sd)
     if isinstance(data, fem.Function):
         return lambda x: evaluate(data, x.T)

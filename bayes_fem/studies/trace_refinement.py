@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from bayes_fem.inference.contraction import trace
@@ -11,6 +12,7 @@ from bayes_fem.inference.covariance import Covariance
 from bayes_fem.inference.estimate import Estimate
 from bayes_fem.inference.traces import USUAL_PROBES
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.studies.journal import Journal
 from bayes_fem.studies.levels import Level
 from bayes_fem.studies.orders import Convergence
 
@@ -36,9 +38,13 @@ def trace_study(
     limit: Estimate[float] | None,
     rtol: float,
     seed: int,
+    journal: Journal,
 ) -> TraceStudy:
     """Against the continuum's trace `limit` or, without it, against the finest level."""
-    values = [_trace(level, rtol, seed) for level in levels]
+    values = [
+        journal(f"the trace of level {index}", Estimate[float], partial(_trace, level, rtol, seed))
+        for index, level in enumerate(levels)
+    ]
     pairs = [(each, limit) for each in values] if limit else list(pairwise(values))
     gaps = [abs(first.value - second.value) for first, second in pairs]
     floors = [

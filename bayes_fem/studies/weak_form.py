@@ -11,6 +11,7 @@ from bayes_fem.linalg.options import Method, SolverOptions
 from bayes_fem.studies.levels import Level
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms
 from bayes_fem.studies.scale import Scale
+from bayes_fem.studies.scope import require_in_theory
 
 # The norm of X¹ amplifies the errors that solvers leave on short waves.
 _RTOL = 1e-8
@@ -31,6 +32,7 @@ class WeakForm:
     """
 
     def __init__(self, level: Level) -> None:
+        require_in_theory(level.problem, "a study of the weak form")
         self._level, self._equations = level, level.posterior.equations
         self.space, self._method = level.problem.space, level.problem.options.method
         self.scale = Scale(level.problem, _RTOL, _SOLVES)
