@@ -1,11 +1,19 @@
 """Time and memory against the size of the mesh and the number of ranks, each run in a new job."""
 
 import json
+import re
 import resource
 import subprocess
 import sys
+import tempfile
+import warnings
 
-from benchmarks.cases import WORLD, Case, Grid, heading, report
+import numpy as np
+from mpi4py import MPI
+from petsc4py import PETSc
+
+from bayes_fem.linalg import matrix
+from benchmarks.cases import WORLD, Case, Grid, heading, report, truth
 
 
 def _job(ranks: int, dimension: int, unknowns: int, example: int, lam: float) -> dict[str, float]:
@@ -17,7 +25,7 @@ def _job(ranks: int, dimension: int, unknowns: int, example: int, lam: float) ->
 def scaling(large: bool) -> None:
     size = 1_000_000 if large else 250_000
     heading(
-        "Scaling at λ = 1e-14; memory is the peak of the whole process, mesh and simulation included",
+        "Scaling at λ = 1e-14; memory is the peak of the whole process, mesh included",
         "Case",
         "Seconds",
         "Time over that for a tenth of the size",
@@ -41,24 +49,54 @@ def scaling(large: bool) -> None:
 def ranks(large: bool) -> None:
     """More ranks than cores say nothing of time, but these counts hold on any machine."""
     size = 1_000_000 if large else 250_000
-    heading(f"Example 1 on {Grid(2, size)} at λ = 1e-14", "Ranks", "Iterations", "Largest rank, MB")
+    columns = "Ranks", "Iterations", "Collective calls", "Largest rank, MB"
+    heading(f"One mean of Example 1 on {Grid(2, size)} at λ = 1e-14", *columns)
     for count in (1, 2, 4, 8):
         job = _job(count, 2, size, 1, 1e-14)
-        report(count, job["iterations"], round(job["bytes"] / 1e6))
+        report(count, job["iterations"], job["collectives"], round(job["bytes"] / 1e6))
+
+
+class _Counting(MPI.Intracomm):
+    """Counts the collective calls made from Python; PETSc counts its own."""
+
+    calls = 0
+
+    def __getattribute__(self, name: str) -> object:
+        _Counting.calls += name.lower() in ("allreduce", "allgather", "scan", "bcast")
+        return super().__getattribute__(name)
+
+
+def _collectives_so_far() -> int:
+    with tempfile.NamedTemporaryFile("r") as file:
+        viewer = PETSc.Viewer().createASCII(WORLD.bcast(file.name), comm=WORLD)
+        PETSc.Log.view(viewer)
+        viewer.destroy()
+        found = re.search(r"MPI Reductions:\s+(\S+)", file.read())
+    return _Counting.calls + (round(float(found[1])) if found else 0)
+
+
+def _measure(dimension: int, unknowns: int, example: int, lam: float) -> dict[str, float]:
+    PETSc.Log.begin()
+    matrix._lasting_communicators.append(_Counting(WORLD.Dup()))
+    case = Case(Grid(dimension, unknowns), lam, example)
+    # Simulating would take more memory than the mean. This is about the state, with its noise.
+    noise = np.random.default_rng(WORLD.rank).normal
+    data = case.grid.space().interpolate(
+        lambda x: truth(x) / 30 + noise(size=x.shape[1]) * (lam * unknowns) ** 0.5
+    )
+    before = _collectives_so_far()
+    posterior = case.posterior(data)
+    result = {"iterations": posterior.iterations, "collectives": _collectives_so_far() - before}
+    result["bytes"] = max(
+        WORLD.allgather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    )
+    first = posterior.seconds
+    del posterior
+    return result | {"seconds": min(first, case.posterior(data).seconds)}
 
 
 if __name__ == "__main__":
-    dimension, unknowns, example, lam = json.loads(sys.argv[1])
-    case = Case(Grid(dimension, unknowns), lam, example)
-    posterior = case.best_posterior(case.data())
-    peaks = WORLD.allgather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    warnings.simplefilter("ignore")
+    measured = _measure(*json.loads(sys.argv[1]))
     if WORLD.rank == 0:
-        print(
-            json.dumps(
-                {
-                    "seconds": posterior.seconds,
-                    "iterations": posterior.iterations,
-                    "bytes": max(peaks),
-                }
-            )
-        )
+        print(json.dumps(measured))

@@ -101,12 +101,17 @@ class Dense:
         boxes = geometry.compute_collisions_points(
             geometry.bb_tree(self.mesh, self.dimension), points
         )
-        hits = geometry.compute_colliding_cells(self.mesh, boxes, points)
-        cells = np.array([hits.links(index)[0] for index in range(len(points))])
+        cells = []
+        for index, point in enumerate(points):
+            near = boxes.links(index)
+            repeated = np.tile(point, (len(near), 1))
+            cells.append(
+                near[geometry.squared_distance(self.mesh, self.dimension, near, repeated).argmin()]
+            )
         function, columns = fem.Function(self.V), []
         for mode in self.modes.T:
             function.x.array[self.free] = mode
-            columns.append(function.eval(points, cells).ravel())
+            columns.append(function.eval(points, np.array(cells)).ravel())
         return np.transpose(columns)
 
 

@@ -83,7 +83,9 @@ class Model:
 
     @cached_property
     def svd(self):
-        return np.linalg.svd(self.observe @ self.forward @ self.prior_root)
+        left, gains, right = np.linalg.svd(self.observe @ self.forward @ self.prior_root)
+        # More sensors than nodes in a cell leave singular values that are only rounding error.
+        return left, gains * (gains > 1e-15 * gains[0] * bool(self.sensors)), right
 
     @cached_property
     def mean(self):

@@ -8,7 +8,8 @@ from models import Model, data_field, q_field, r_field
 from mpi4py import MPI
 
 import bayes_fem as bf
-from bayes_fem.inference import determinant
+from bayes_fem.inference import contraction, determinant
+from bayes_fem.inference.covariance import Covariance
 from bayes_fem.linalg import selected_inverse
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
@@ -121,8 +122,8 @@ def test_the_error_of_an_estimated_sd_is_honest(square, kind):
 @pytest.mark.parametrize(("lam", "rtol"), [(1e-8, 0.005), (1e-14, 0.01)])
 def test_the_error_of_a_trace_is_honest_over_many_seeds(square, lam, rtol):
     model = Model(square, lam=lam)
-    posterior = model.posterior()
-    estimates = [posterior.trace(rtol=rtol, seed=seed) for seed in range(40)]
+    covariance = Covariance(model.posterior().equations, 1 / lam, model.problem().options, 1000)
+    estimates = [contraction.trace(covariance, rtol, seed) for seed in range(40)]
     assert all(0 < each.error <= rtol * each.value for each in estimates)
     scores = np.array([(each.value - np.sum(model.root**2)) / each.error for each in estimates])
     assert abs(scores.mean()) < 0.5

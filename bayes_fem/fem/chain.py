@@ -11,6 +11,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.optimize import brentq
 
@@ -196,7 +197,7 @@ class ChainSolver:
     def _padded(self, field: int, values: Array) -> Array:
         return values
 
-    def _unpadded(self, field: int, values: Array) -> Array:
+    def _unpadded(self, field: int, values: NDArray) -> NDArray:
         return values
 
     def _mass_of(self, field: int) -> Matrix:

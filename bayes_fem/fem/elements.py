@@ -1,7 +1,7 @@
 """Finite elements as the `Discretisation` that the inference code works with."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,7 @@ from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.multiplier import MatrixMultiplier
 from bayes_fem.fem.region import Region
 from bayes_fem.fem.sensors import Sensors
-from bayes_fem.fem.shell import symmetric_shell
+from bayes_fem.fem.shell import Map, on_all_nodes, shell
 from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
 from bayes_fem.inference.operators import Operator
 from bayes_fem.linalg import random
@@ -201,7 +201,7 @@ class FiniteElements:
             return MatrixMultiplier.of(weighted, self._mass[0], min(least))
 
     def white_noise(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
-        return self.pencil.whiten(random.normals(self._node_keys, seed, stream, draws))
+        return self.pencil.whiten(random.normals(self._node_keys, seed, stream, draws), rtol=1e-9)
 
     def solver(self, equations: NormalEquations, options: SolverOptions, solves: int) -> Solver:
         PETSc.garbage_cleanup(self.comm)
@@ -219,8 +219,11 @@ class FiniteElements:
     def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
         return self.pencil.diagonal(symbol, knee, rtol)
 
-    def petsc_matrix(self, action: Callable[[Array], Array]) -> PETSc.Mat:
-        return symmetric_shell(self.nodes, self.V.dofmap.index_map.size_local, action)
+    def petsc_matrix(self, action: Map, pinned_diagonal: float = 1.0) -> PETSc.Mat:
+        return self.shell(on_all_nodes(self.nodes, action, pinned_diagonal))
+
+    def shell(self, apply: Map, transposed: Map | None = None) -> PETSc.Mat:
+        return shell(self.comm, self.V.dofmap.index_map.size_local, apply, transposed)
 
     # The next few put vectors and matrices on all the nodes, to join them with other variants'.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import ufl
@@ -17,7 +18,7 @@ type FieldLike = float | ufl.core.expr.Expr | Callable[[Array], Array]
 """A number, a UFL expression or Function, or a function of coordinates of shape (3, count)."""
 
 
-def sampled(field: Callable[[Array], Array], x: Array, name: str) -> Array:
+def sampled(field: Any, x: Array, name: str) -> Array:
     """The finite values of a Python function at points x of shape (3, count)."""
     values = np.asarray(field(x))
     if values.dtype.kind not in "fiub" or values.shape not in ((), (x.shape[1],), (1, x.shape[1])):

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bayes_fem.fem.chain import ChainSolver
 from bayes_fem.inference.equations import NormalEquations
@@ -44,7 +45,7 @@ class MixedChainSolver(ChainSolver):
     def _padded(self, field: int, values: Array) -> Array:
         return self._spaces[field].padded(values)
 
-    def _unpadded(self, field: int, values: Array) -> Array:
+    def _unpadded(self, field: int, values: NDArray) -> NDArray:
         return values[..., self._spaces[field].nodes.owned]
 
     def _mass_of(self, field: int) -> Matrix:

@@ -171,5 +171,5 @@ class Discretisation(Protocol):
     def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
         """The kernel of a positive function of A0 at (x, x), for each interior node x."""
 
-    def petsc_matrix(self, action: Callable[[Array], Array]) -> Any:
+    def petsc_matrix(self, action: Callable[[Array], Array], pinned_diagonal: float = 1.0) -> Any:
         """A symmetric map from vectors to loads, as a PETSc matrix."""

@@ -58,7 +58,7 @@ class Solution:
     u: Array
     state: Array
     iterations: int
-    work: Array | None = None
+    work: Any = None
     """The inner product of u with `on_u + A⁻¹ on_state`, from a solver that knows it better."""
 
     def of(self, quantity: Quantity) -> Array:
@@ -120,6 +120,10 @@ class NormalEquations:
     @property
     def penalty(self) -> tuple[Any, ...]:
         return self.forward + self.prior + self.forward
+
+    @property
+    def branches(self) -> dict[Branch, tuple[Operator, ...]]:
+        return {"penalty": self.penalty, "data": self.noise}
 
     @property
     def u_node(self) -> Node:

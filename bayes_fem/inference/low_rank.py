@@ -86,7 +86,7 @@ class LowRankSolver:
         return along, rows - along @ self._modes
 
 
-def thin_svd(comm: MPI.Comm, rows: Array) -> tuple[Array, Array, Array]:
+def thin_svd(comm: MPI.Intracomm, rows: Array) -> tuple[Array, Array, Array]:
     """rows = left · diag(values) · right, where ranks share the columns of `rows` and `right`."""
     orthonormal, triangle = np.linalg.qr(rows.T)
     stacked, values, left = np.linalg.svd(np.vstack(comm.allgather(triangle)), full_matrices=False)

@@ -187,6 +187,7 @@ class Operator:
                 lambda x: options.rtol * global_norm(comm, x),
                 comm,
                 options,
+                expected_amplification=10,
             )
             progress.require_convergence(f"the solve with {self**-1}")
             return scaled / weights

@@ -18,11 +18,13 @@ from bayes_fem.inference.equations import Forcing, NormalEquations, Quantity
 from bayes_fem.inference.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.inference.likelihood import Likelihood
 from bayes_fem.inference.marginal import Marginal
+from bayes_fem.inference.operators import Action
 from bayes_fem.inference.precision import precision_action
 from bayes_fem.inference.samples import Samples
 from bayes_fem.inference.spread import Spread
 from bayes_fem.inference.traces import USUAL_PROBES
 from bayes_fem.inference.trend import Trend
+from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
 logger = logging.getLogger("bayes_fem")
@@ -82,11 +84,8 @@ class Posterior:
 
     def covariance(self, field: Any) -> Any:
         """The field C f."""
-        load, effects = self.space.load(field, "the field"), self._trend.effects.u
-        found = self._spread.covariance(1).respond(load[None]).u[0]
-        return self.space.function(
-            found + paired(self.space, load, effects) @ effects, "covariance"
-        )
+        image = self.covariance_action(solves=1)(self.space.load(field, "the field"))
+        return self.space.function(image, "covariance")
 
     def at(self, points: Any, *, of: Quantity = "u", covariates: ArrayLike | None = None) -> Normal:
         """The exact distribution of the value at each of the points, of shape (count, dimension).
@@ -160,6 +159,21 @@ class Posterior:
     def B(self) -> Any:
         """B = A⁻¹C1⁻¹A⁻¹ + λC0⁻¹ as a symmetric PETSc matrix: the matrix of the form ⟨Bu, v⟩."""
         return self.space.petsc_matrix(precision_action(self.equations, self._options, solves=100))
+
+    def covariance_action(self, solves: int) -> Action:
+        """C, from a load to a vector, for `bayes_fem.backend`."""
+        covariance, effects = self._spread.covariance(solves), self._trend.effects.u
+
+        def apply(load: Array) -> Array:
+            return covariance.respond(load[None]).u[0] + paired(self.space, load, effects) @ effects
+
+        return apply
+
+    def precision_action(self, solves: int) -> Action:
+        """nB, from a vector to a load, for `bayes_fem.backend`."""
+        self._without_trend("the precision")
+        action = precision_action(self.equations, self._options.tighter(1e-4), solves)
+        return lambda vector: self.n * action(vector)
 
     def _of(self, of: Quantity) -> Marginal:
         if of not in self._marginals:

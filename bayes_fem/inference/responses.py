@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bayes_fem.inference.equations import Node, NormalEquations
+from bayes_fem.inference.equations import DATA, STATE, Branch, Node, NormalEquations
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.rational import sample_points
 
@@ -13,7 +13,6 @@ class Responses:
     def __init__(self, equations: NormalEquations) -> None:
         self._equations, pencil = equations, equations.space.pencil
         self._mu = sample_points(pencil.lowest, pencil.highest)
-        self._factors = {"penalty": equations.penalty, "data": equations.noise}
         penalty, data = self._totals(self._mu).values()
         self.knee = float(self._mu[np.argmin(np.abs(np.log(penalty / data)))])
         """The eigenvalue at which the data and the prior weigh most nearly the same."""
@@ -40,17 +39,17 @@ class Responses:
 
     def sensor_scaling(self, u: Node) -> tuple[float, Array]:
         """The effect on u of a unit force at the sensors, and the inverse variance of each misfit."""
-        equations, force = self._equations, ("data", 0)
+        equations, force = self._equations, DATA
         assert equations.sensors is not None
         modes = np.clip(equations.modes_below(self._mu), 1, equations.space.pencil.size)
         per_volume = np.diff(modes, prepend=0) / equations.space.volume
-        variance = per_volume @ self(("penalty", 0), force, self._mu)
+        variance = per_volume @ self(STATE, force, self._mu)
         together = self.peak(u, force) ** 2 * len(equations.sensors) / equations.space.volume
         apart = per_volume @ self(u, force, self._mu) ** 2
         return math.sqrt(together + apart), 1 / (1 / equations.weights + variance)
 
-    def _product(self, branch: str, start: int, stop: int | None, mu: Array) -> Array:
-        symbols = (factor.symbol(mu) for factor in self._factors[branch][start:stop])
+    def _product(self, branch: Branch, start: int, stop: int | None, mu: Array) -> Array:
+        symbols = (factor.symbol(mu) for factor in self._equations.branches[branch][start:stop])
         return math.prod(symbols, start=np.ones(len(mu)))
 
     def _totals(self, mu: Array) -> dict[str, Array]:

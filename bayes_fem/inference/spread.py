@@ -49,7 +49,7 @@ class Spread:
 
     def at_points(self, probes: Readings, of: Quantity) -> Array:
         if (
-            (len(probes) > _POINTS_PER_SELECTED_INVERSE or self._has_diagonals)
+            (len(probes) > _POINTS_PER_SELECTED_INVERSE or "_diagonals" in vars(self))
             and self._equations.sensor_strength < _STRONGEST_INTERPOLATED
             and self._diagonals
             and self._diagonals.at
@@ -60,15 +60,11 @@ class Spread:
         )
 
     def trace(self, rtol: float, seed: int) -> Estimate[float]:
-        # It comes with the exact sd field, but on its own an estimate is quicker.
-        if self._has_diagonals and self._diagonals:
+        # Where the exact variances are affordable, they cost less than the probes would.
+        if not self._equations.space.exact_traces(self._equations) and self._diagonals:
             return Estimate(self._diagonals.trace / self._n, 0.0, True)
         return contraction.trace(self.covariance(USUAL_PROBES), rtol, seed)
 
     @cached_property
     def _diagonals(self) -> Diagonals | None:
         return self._equations.space.exact_variances(self._equations)
-
-    @property
-    def _has_diagonals(self) -> bool:
-        return "_diagonals" in vars(self)

@@ -81,7 +81,7 @@ class SymbolSolver:
             if attempt == 0 and data is None:
                 size = max(size, global_norm(self._comm, channels[0] * self._pencil.root_volumes))
                 accuracy = self._options.rtol * size / amplification
-            channels, progress = self._corrected(channels, data, accuracy)
+            channels, progress = self._corrected(channels, data, accuracy, amplification)
             iterations += progress.iterations
             size, amplification = global_norm(self._comm, channels[0]), progress.amplification
             if accuracy * amplification <= 2 * self._options.rtol * size or size == 0:
@@ -119,7 +119,7 @@ class SymbolSolver:
         return self._respond[nodes](loads, accuracy / 2)
 
     def _corrected(
-        self, channels: Array, readings: Array | None, accuracy: float
+        self, channels: Array, readings: Array | None, accuracy: float, amplification: float
     ) -> tuple[Array, Progress]:
         """The channels with feedback, scaled so that their Euclidean norm is their L² norm."""
         shape, rhs = channels.shape, self._joined(channels, readings)
@@ -136,7 +136,7 @@ class SymbolSolver:
 
         count = math.prod(shape)
         solution, progress = relaxed_gmres(
-            operator, rhs, accuracy, allowed_error, self._comm, self._options
+            operator, rhs, accuracy, allowed_error, self._comm, self._options, amplification
         )
         progress.require_convergence("the posterior solve")
         return solution[:count].reshape(shape), progress
@@ -193,7 +193,7 @@ class SymbolSolver:
         equations, pencil = self._equations, self._pencil
         feedbacks = [
             _Feedback((branch, index), (branch, index + 1), *self._deviation(factor))
-            for branch, factors in (("penalty", equations.penalty), ("data", equations.noise))
+            for branch, factors in equations.branches.items()
             for index, factor in enumerate(factors)
             if factor.variable is not None
         ]

@@ -66,7 +66,7 @@ def estimate_traces(
     checked_rtol(rtol)
     space, drawn, wanted = probes.space, 0, FIRST_PROBES
     most_modes = _DEFLATION_BYTES_PER_RANK * space.comm.size / (8 * space.pencil.size)
-    modes, exact_part = probes.draw(range(1))[:0], 0.0
+    modes, exact_part = probes.draw(range(1))[:0], np.zeros(1)
     values: list[Array] = []
     images: list[Array] = []
     while drawn + 3 * wanted < probes.size:
@@ -87,7 +87,7 @@ def estimate_traces(
         if images and wanted > 3 * max(len(images), len(modes)):
             added = _orthonormal(probes, np.array(images), modes)
             for block in blocks(space, 0, len(added), "modes"):
-                exact_part += forms(added[block])[0].sum(axis=0)
+                exact_part = exact_part + forms(added[block])[0].sum(axis=0)
             # The probes so far helped to choose the modes, so they can no longer be averaged.
             modes, values, images = np.vstack([modes, added]), [], []
             wanted = max(FIRST_PROBES, len(modes) // 2)

@@ -17,7 +17,8 @@ class Whitened:
     def __init__(self, equations: NormalEquations, options: SolverOptions, solves: int) -> None:
         assert equations.sensors is not None
         self._sensors, self._pencil = equations.sensors, equations.space.pencil
-        tight = options.tighter(1e-4)
+        # Precise sensors amplify an error in these maps by the span of the singular values of X.
+        tight = options.tighter(1e-6 if equations.sensor_strength > 100 else 1e-4)
         self._forward = ForwardMap(equations.A, equations.space, tight, solves)
         self._root = (equations.C0**0.5).action(tight, solves)
         self.root_weights = np.sqrt(equations.sensors.weights)

@@ -106,11 +106,13 @@ def relaxed_gmres(
     allowed_error: Callable[[Array], float],
     comm: MPI.Intracomm,
     options: SolverOptions,
+    expected_amplification: float,
 ) -> tuple[Array, Progress]:
     """GMRES for an operator that takes the error it may make, as a share of the norm of x.
 
     A Krylov vector enters the solution with a factor about the current residual, so later products
-    need fewer digits for their errors to add up to `accuracy`.
+    need fewer digits for their errors to add up to `accuracy`. None may be so rough that it could
+    make the operator singular.
     """
     progress, start = Progress(), global_norm(comm, rhs)
 
@@ -118,7 +120,9 @@ def relaxed_gmres(
         norm = global_norm(comm, x)
         # Krylov vectors have the norm 1. Any other is an iterate, whose residual a restart needs.
         weight = min(progress.residual, start) if abs(norm - 1) < 1e-10 else norm
-        return operator(x, min(accuracy / (2 * weight), 0.05)) if norm else x
+        surprise = max(progress.amplification / expected_amplification, 1)
+        relative = min(accuracy / (2 * weight * surprise), 0.07 / progress.amplification)
+        return operator(x, relative) if norm else x
 
     vector_bytes = 8 * comm.allreduce(rhs.size) / comm.size
     restart = int(np.clip(_KRYLOV_BYTES_PER_RANK / vector_bytes, 10, 500))

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 from numpy.polynomial import Chebyshev
+from numpy.typing import NDArray
 from petsc4py import PETSc
 
 from bayes_fem.errors import ConvergenceError
@@ -25,9 +26,9 @@ class MassPowers:
         """M⁻¹ loads."""
         return self._scaling * self._power(-1, self._scaling * loads, 1e-14)
 
-    def whiten(self, normals: Array) -> Array:
+    def whiten(self, normals: Array, rtol: float) -> Array:
         """Turn independent standard normals into vectors with the covariance M⁻¹."""
-        return self._scaling * self._power(-0.5, normals, 1e-13)
+        return self._scaling * self._power(-0.5, normals, rtol)
 
     def coordinates(self, loads: Array) -> Array:
         """The transpose of `whiten`: the coordinates of functions in an orthonormal basis."""
@@ -79,7 +80,7 @@ class MassPowers:
             results[start : start + step] = self._clenshaw(series, rows[start : start + step])
         return result
 
-    def _clenshaw(self, series: Array, block: Array) -> Array:
+    def _clenshaw(self, series: NDArray, block: Array) -> Array:
         current, previous = series[-1] * block, np.zeros(block.shape)
         for coefficient in series[-2:0:-1]:
             following = self._doubled @ current

@@ -42,8 +42,8 @@ class SparsePencil:
     def unload(self, loads: Array) -> Array:
         return self._mass.solve(loads)
 
-    def whiten(self, normals: Array) -> Array:
-        return self._mass.whiten(normals)
+    def whiten(self, normals: Array, rtol: float = 1e-13) -> Array:
+        return self._mass.whiten(normals, rtol)
 
     def coordinates(self, loads: Array) -> Array:
         return self._mass.coordinates(loads)

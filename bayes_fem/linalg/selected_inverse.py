@@ -8,6 +8,7 @@ Every rank holds the matrix and the top of the tree; the subtrees are shared out
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,7 +87,7 @@ class _Sweep:
         self._values, self._wanted, self._fields = values, wanted, smalls.shape[1]
         self._smalls = smalls.reshape(len(smalls), -1)
         self._factors: dict[Front, tuple[NDArray, NDArray]] = {}
-        self.finished: dict[Front, NDArray | None] = {}
+        self.finished: dict[Front, Any] = {}
         self.selected = np.zeros((len(values), len(wanted)), smalls.dtype)
 
     def eliminate(self, front: Front, keep: bool) -> NDArray:

@@ -179,7 +179,9 @@ class SineSpace:
     def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array:
         return self._kernel_at_nodes(symbol(self.eigenvalues))
 
-    def petsc_matrix(self, action: Callable[[Array], Array]) -> PETSc.Mat:
+    def petsc_matrix(
+        self, action: Callable[[Array], Array], pinned_diagonal: float = 1.0
+    ) -> PETSc.Mat:
         matrix = PETSc.Mat().createPython((self.dofs, self.dofs), _Shell(action), comm=self.comm)
         matrix.setOption(PETSc.Mat.Option.SYMMETRIC, True)
         return matrix.setUp()

@@ -1,0 +1,30 @@
+"""./run bench [PART ...] [--large]"""
+
+import argparse
+import warnings
+
+import bayes_fem as bf
+from benchmarks import contraction, mean, peers, scaling, uncertainty
+
+PARTS = {
+    "mean": mean.example_1,
+    "fractional": mean.fractional,
+    "peers": peers.peers,
+    "uncertainty": uncertainty.uncertainty,
+    "scaling": scaling.scaling,
+    "elements": mean.elements,
+    "variance-designs": uncertainty.variance_designs,
+    "ranks": scaling.ranks,
+    "leaks": uncertainty.leaks,
+    "contraction": lambda _: contraction.main(),
+}
+USUAL = list(PARTS)[:5]
+
+parser = argparse.ArgumentParser(prog="./run bench", description="Print tables in Markdown.")
+parser.add_argument("parts", nargs="*", choices=list(PARTS), help=f"by default: {' '.join(USUAL)}")
+parser.add_argument("--large", action="store_true", help="up to a million unknowns; takes long")
+arguments = parser.parse_args()
+# Some cases are finer than their mesh on purpose.
+warnings.simplefilter("ignore", bf.ModelWarning)
+for part in arguments.parts or USUAL:
+    PARTS[part](arguments.large)

@@ -1,0 +1,95 @@
+"""The cost of samples, the sd field and the trace, in posterior means."""
+
+import resource
+from functools import partial
+
+import numpy as np
+
+import bayes_fem as bf
+from bayes_fem.inference.variance import estimate_variance
+from benchmarks.cases import WORLD, Case, Grid, forward_solve_seconds, heading, report, timed
+
+# A draw's square has a relative sd of √2, and the worst of 65,000 nodes is 4.3 sd out.
+PLAIN_DRAWS_FOR_2_PERCENT = round(2 * (4.3 / 0.04) ** 2)
+
+
+def _row(case: Case, samples: int = 64) -> None:
+    data = case.data()
+    posterior = case.best_posterior(data)
+    mean, sample = posterior.seconds, timed(partial(posterior.sample, samples))[0] / samples
+    trace_seconds, trace = timed(posterior.trace)
+    del posterior
+    sd_seconds, sd = timed(case.posterior(data).std)
+    worst = np.divide(sd.error.x.array, sd.value.x.array + 1e-300).max()
+    notes = f", {case.sensors:,} sensors" if case.sensors else f", Example {case.example}"
+    report(
+        f"{case.grid}{notes}",
+        f"{case.lam:g}",
+        mean,
+        sample / mean,
+        sd_seconds / mean,
+        sd_seconds / forward_solve_seconds(case.grid),
+        "exact" if sd.exact else f"{worst:.1%}",
+        trace_seconds / mean,
+        "exact" if trace.exact else f"{trace.error / trace.value:.2%}",
+    )
+
+
+def uncertainty(large: bool) -> None:
+    heading(
+        "Uncertainty: time in posterior means",
+        *("Case", "λ", "Mean, s", "A sample of 64", "sd field", "The same in forward solves"),
+        *("Its worst standard error", "Trace", "Its standard error"),
+    )
+    grid = Grid(2, 66_000)
+    cases = [Case(grid, lam) for lam in (1e-6, 1e-10, 1e-14, 1e-18)]
+    cases += [Case(grid, 1e-10, sensors=count) for count in (100, 1000)]
+    if large:
+        cases = [
+            Case(Grid(3, 59_000), 1e-10),
+            Case(grid, 1e-10, 2),
+            Case(Grid(2, 1_000_000), 1e-14),
+        ]
+    for case in cases:
+        _row(case)
+
+
+def variance_designs(large: bool) -> None:
+    """The three routes to the sd field, each forced on a case where all of them apply."""
+
+    heading(
+        "Routes to an sd field within 2% at every node",
+        "λ",
+        "Route",
+        "Time in means",
+        "Worst error",
+    )
+    for lam in (1e-6, 1e-14):
+        case = Case(Grid(2, 66_000), lam)
+        posterior = case.best_posterior(case.data())
+        mean, space = posterior.seconds, posterior.space
+        seconds, sd = timed(posterior.std)
+        exact = space.vector(sd.value, "")
+        report(f"{lam:g}", "selected inversion", seconds / mean, "exact")
+        arguments = posterior.equations, posterior.n, "u", case.problem(space).options, 0.005, 0
+        seconds, variance = timed(partial(estimate_variance, *arguments))
+        error = np.abs(np.sqrt(variance.value) / exact - 1).max()
+        report(f"{lam:g}", "samples with a control variate", seconds / mean, f"{error:.1%}")
+        few, many = (timed(partial(posterior.sample, count))[0] for count in (64, 192))
+        projected = (many - few) / 128 * PLAIN_DRAWS_FOR_2_PERCENT
+        report(f"{lam:g}", "plain sampling, projected from 128 draws", projected / mean, "2%")
+
+
+def leaks(large: bool) -> None:
+    """Meant for `mpirun -n 2`, where PETSc does not free what is merely dropped."""
+    heading(f"Posteriors built and dropped on {WORLD.size} rank(s)", "Count", "Peak memory, MB")
+    space = Grid(2, 1000).space()
+    for count in range(1, 3001):
+        A0 = space.laplacian()
+        method = "direct" if count % 2 else "iterative"
+        problem = bf.InverseProblem(
+            A=A0 + (lambda x: x[0]), prior=bf.Gaussian(A0**-2), method=method
+        )
+        problem.condition(0.01, n=1e8)
+        if count in (100, 1000, 3000):
+            report(count, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000)
