@@ -1,0 +1,120 @@
+"""Maxima of a smooth log density, in few evaluations. Coordinates are logarithms."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.optimize import Bounds, minimize
+
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.matrix import Array
+
+NEGLIGIBLE = 2e-3
+"""A difference of log densities that means nothing."""
+_MOST_EVALUATIONS, _MOST_NEWTON_STEPS = 150, 20
+_DIFFERENCE_STEP = 0.05
+_LEAST_CURVATURE = 1e-4
+
+
+def walk(
+    height: Callable[[float], float],
+    start: float,
+    limits: tuple[float, float],
+    step: float,
+    depth: float,
+) -> tuple[Array, Array]:
+    """Places and heights on both sides, up to the limits or to `depth` below the highest."""
+    start = float(np.clip(start, *limits))
+    found = {start: height(start)}
+    for limit in reversed(limits):
+        place = start
+        while place != limit:
+            last = place
+            place += np.copysign(step, limit - place)
+            place = limit if abs(limit - last) < 1.5 * step else place
+            found[place] = height(place)
+            if found[place] < min(max(found.values()) - depth, found[last]):
+                break
+    places = sorted(found)
+    return np.array(places), np.array([found[place] for place in places])
+
+
+def peaks(heights: Sequence[float] | Array) -> list[int]:
+    """The local maxima, highest first. A plateau that reaches an end counts as that end."""
+    found = set()
+    for index, height in enumerate(heights):
+        first = last = index
+        while first > 0 and heights[first - 1] > height - NEGLIGIBLE:
+            first -= 1
+        while last < len(heights) - 1 and heights[last + 1] > height - NEGLIGIBLE:
+            last += 1
+        if index == first + np.argmax(heights[first : last + 1]):
+            found.add(last if last == len(heights) - 1 else 0 if first == 0 else index)
+    return sorted(found, key=lambda index: -heights[index])
+
+
+def climb(height: Callable[[Array], float], start: Array, limits: Array) -> Array:
+    """Close to a local maximum, by quadratic models in a trust region."""
+    result = minimize(
+        lambda x: -height(x),
+        start,
+        method="COBYQA",
+        bounds=Bounds(*limits.T),
+        options={
+            "initial_tr_radius": min(0.6, np.ptp(limits, axis=1).min() / 4),
+            "final_tr_radius": min(0.04, np.ptp(limits, axis=1).min() / 40),
+            "maxfev": _MOST_EVALUATIONS * len(start),
+        },
+    )
+    if not result.success:
+        raise ConvergenceError(f"the search for the largest evidence failed: {result.message}")
+    return result.x
+
+
+def summit(
+    measure: Callable[[Array], Array], start: Array, limits: Array, free: Array
+) -> tuple[Array, Array]:
+    """Finish a climb with Newton's method, in the `free` coordinates that are not at a limit.
+
+    `measure` gives the height, and then other quantities. The result is the place, and the
+    covariance of those quantities by the curvature there.
+    """
+    place, here = start, measure(start)
+    for _ in range(_MOST_NEWTON_STEPS):
+        room = np.abs(limits - place[:, None]).min(axis=1)
+        axes = np.flatnonzero(free & (room > 1e-3))
+        if len(axes) == 0:
+            return place, np.zeros((len(here) - 1, len(here) - 1))
+        sizes = np.minimum(_DIFFERENCE_STEP, room[axes])
+        slopes, hessian = _derivatives(measure, place, here, np.eye(len(place))[axes], sizes)
+        curvatures, directions = np.linalg.eigh(-hessian)
+        inverse = directions / np.maximum(curvatures, _LEAST_CURVATURE) @ directions.T
+        step, gain = np.zeros(len(place)), 0.0
+        step[axes] = inverse @ slopes[:, 0]
+        for share in np.array([1, 0.25]) / max(np.linalg.norm(step) / 2, 1):
+            trial = np.clip(place + share * step, *limits.T)
+            there = measure(trial)
+            if there[0] >= here[0]:
+                place, here, gain = trial, there, there[0] - here[0]
+                break
+        if gain < NEGLIGIBLE or np.abs(step).max() < _DIFFERENCE_STEP:
+            return place, slopes[:, 1:].T @ inverse @ slopes[:, 1:]
+    raise ConvergenceError(
+        f"the evidence still rose after {_MOST_NEWTON_STEPS} Newton steps: fix one of the parameters"
+    )
+
+
+def _derivatives(
+    measure: Callable[[Array], Array], place: Array, here: Array, axes: Array, sizes: Array
+) -> tuple[Array, Array]:
+    """Of all quantities along each axis, and the second ones of the first quantity."""
+    steps = axes * sizes[:, None]
+    ahead, behind = np.array([[measure(place + s), measure(place - s)] for s in steps]).swapaxes(
+        0, 1
+    )
+    second = np.diag(ahead[:, 0] + behind[:, 0] - 2 * here[0])
+    for i, j in itertools.combinations(range(len(steps)), 2):
+        both = steps[i] + steps[j]
+        along = measure(place + both)[0] + measure(place - both)[0] - 2 * here[0]
+        second[i, j] = second[j, i] = (along - second[i, i] - second[j, j]) / 2
+    return (ahead - behind) / (2 * sizes[:, None]), second / np.outer(sizes, sizes)

@@ -1,0 +1,193 @@
+"""Empirical Bayes: the hyperparameters with the largest marginal likelihood."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from bayes_fem.errors import InputError, ModelWarning, positive
+from bayes_fem.inference.estimate import Estimate, quantile_of
+from bayes_fem.inference.posterior import Posterior
+from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
+from bayes_fem.learning.curves import Observed, curve_of
+from bayes_fem.learning.noise import known_precision, noise_name, with_precision
+from bayes_fem.learning.search import Point, Search
+from bayes_fem.learning.verdict import Maximum, Verdict
+
+type Model = InverseProblem | Callable[..., InverseProblem]
+type Fitted = float | Literal["fit"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A positive number to be fitted: where the search starts, and its limits."""
+
+    start: float
+    lower: float
+    upper: float
+
+    def __post_init__(self) -> None:
+        start, lower, upper = (positive(value, f"`{name}`") for name, value in vars(self).items())
+        if not lower <= start <= upper or upper < 1.01 * lower:
+            raise InputError(f"{self} needs lower ≤ start ≤ upper, and room between the limits")
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The result of `fit`.
+
+    Attributes:
+        values: Of everything that was fitted, by name.
+        intervals: For each of them, at `level`.
+        interval_methods: For each, "curvature" (of the log evidence in the logarithms), "profile"
+            (from a maximum at a boundary), or "bounds" (those of the search: the data say nothing).
+        log_evidence: At the maximum; for a field, log Z.
+        at_boundary: The names whose best value is at a limit.
+        flat: The names that the data do not determine within a factor of ten.
+        other_maxima: The lower local maxima that were found.
+        notes: Those three in words. Each was also given as a `ModelWarning`.
+        evaluations: The number of models set up, or of sparse solves if each λ needs one.
+        problem, data, n, tau: What `posterior` is conditioned from.
+    """
+
+    values: dict[str, float]
+    intervals: dict[str, tuple[float, float]]
+    interval_methods: dict[str, str]
+    level: float
+    log_evidence: Estimate[float]
+    at_boundary: tuple[str, ...]
+    flat: tuple[str, ...]
+    other_maxima: tuple[Maximum, ...]
+    notes: tuple[str, ...]
+    evaluations: int
+    problem: InverseProblem
+    data: Any
+    n: float | None
+    tau: float
+
+    def __repr__(self) -> str:
+        parts = (
+            f"{name} = {value:.4g} ({self.intervals[name][0]:.3g} to {self.intervals[name][1]:.3g})"
+            for name, value in self.values.items()
+        )
+        return f"Fit({', '.join(parts)}; log evidence {self.log_evidence})"
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """With the fitted values plugged in. Collective."""
+        return self.problem.condition(self.data, n=self.n, tau=self.tau)
+
+    def leave_one_out(self) -> LeaveOneOut:
+        """With the values that were fitted to all the sensors. Collective."""
+        return leave_one_out(self.problem, self.data, n=self.n, tau=self.tau)
+
+
+class Evidence:
+    """The log evidence of sensors, or log Z of a field, for any τ and noise level. Collective.
+
+    What depends on neither is done once.
+    """
+
+    def __init__(self, problem: InverseProblem, data: Any, *, seed: int = 0) -> None:
+        self._data, self._curve = data, curve_of(Observed(problem, data), seed)
+
+    def __call__(self, *, tau: float = 1.0, n: float | None = None) -> Estimate[float]:
+        """Sensors' own sd are divided by √n, if n is given."""
+        n = known_precision(self._data, None, False) if n is None else positive(n, "n")
+        if n is None:
+            raise InputError("n, the precision of the noise, is missing")
+        return self._curve.estimate(-math.log(n * positive(tau, "tau") ** 2), math.log(n))
+
+
+def fit(
+    model: Model,
+    data: Any,
+    *,
+    tau: Fitted = "fit",
+    n: Fitted | None = None,
+    parameters: Mapping[str, Parameter] | None = None,
+    level: float = 0.95,
+    seed: int = 0,
+    tau_name: str = "tau",
+) -> Fit:
+    """Maximise the evidence, with the coefficients of any trend integrated out. Collective.
+
+    Args:
+        model: A problem, or a function that makes one from the `parameters`, as keywords.
+        data: As for `InverseProblem.condition`.
+        tau: The scale of the prior, or "fit".
+        n: The precision of the noise, which a field needs. Without it, the noise level is fitted
+            unless the sensors have their own sd; "fit" then fits a common factor on those.
+        level: Of the intervals.
+        seed: For the probes of a determinant that no factorisation gives.
+        tau_name: What τ is called in the results.
+    """
+    parameters, quantile = dict(parameters or {}), quantile_of(level)
+    known_tau = None if tau == "fit" else positive(tau, f'{tau_name}, if not "fit",')
+    known_n = known_precision(data, None if n == "fit" else n, learn=n == "fit")
+    names = [*parameters, tau_name, noise_name(data)]
+    _check(model, parameters, names)
+    is_fitted = np.array([*[True] * len(parameters), known_tau is None, known_n is None])
+    if not is_fitted.any():
+        raise InputError('there is nothing to fit: set tau or n to "fit", or give parameters')
+    noises = set()
+
+    def problem_at(shape: tuple[float, ...]) -> InverseProblem:
+        values = {name: math.exp(log) for name, log in zip(parameters, shape, strict=True)}
+        return model(**values) if callable(model) else model
+
+    def observe(shape: tuple[float, ...]) -> Observed:
+        observed = Observed(problem_at(shape), data)
+        noises.add(repr(observed.equations.C1))
+        if len(noises) > 1:
+            raise InputError("the covariance of the noise must not depend on the parameters")
+        if observed.count < is_fitted.sum():
+            raise InputError(
+                f"{is_fitted.sum()} values cannot be fitted to {observed.count} reading(s), "
+                "not counting one for each covariate"
+            )
+        return observed
+
+    logs = np.log([[each.start, each.lower, each.upper] for each in parameters.values()])
+    start, limits = logs.reshape(-1, 3)[:, 0], logs.reshape(-1, 3)[:, 1:]
+    # A whole power has other solvers than its neighbours, and the first model chooses the method.
+    start = start + 1e-3 * (limits @ [0.499, 0.501] - start)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ModelWarning)
+        search = Search(observe, start, limits, known_tau, known_n, seed)
+        verdict = Verdict(search, names, is_fitted, limits, quantile)
+    for note in verdict.notes:
+        warnings.warn(note, ModelWarning, stacklevel=2)
+    best: Point = verdict.best
+    data, precision = with_precision(data, known_n or math.exp(best.log_n))
+    return Fit(
+        verdict.values,
+        verdict.intervals,
+        verdict.methods,
+        level,
+        verdict.log_evidence,
+        tuple(verdict.at_boundary),
+        tuple(verdict.flat),
+        verdict.other_maxima,
+        tuple(verdict.notes),
+        search.evaluations,
+        problem_at(best.shape),
+        data,
+        precision,
+        known_tau or math.exp(best.logs[-2]),
+    )
+
+
+def _check(model: Model, parameters: Mapping[str, Parameter], names: list[str]) -> None:
+    if parameters and not callable(model):
+        raise InputError("with parameters, the model must be a function that makes a problem")
+    for name, parameter in parameters.items():
+        if not isinstance(parameter, Parameter):
+            raise InputError(f"{name} must be a Parameter(start, lower, upper), not {parameter!r}")
+        if names.count(name) > 1:
+            raise InputError(f"{name} is fitted in its own right: give the parameter another name")

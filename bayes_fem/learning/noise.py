@@ -1,0 +1,37 @@
+"""The noise level as one number, whether or not the sensors have their own sd."""
+
+import copy
+from typing import Any
+
+from bayes_fem.errors import InputError, positive
+from bayes_fem.learning.curves import are_sensors, has_own_sd
+
+
+def noise_name(data: Any) -> str:
+    """What 1/√n is called in results."""
+    return "noise_factor" if has_own_sd(data) else "noise_sd"
+
+
+def known_precision(data: Any, n: float | None, learn: bool) -> float | None:
+    """n, or None if it is to be learned: on request, or because nothing else gives it."""
+    if n is not None:
+        if has_own_sd(data):
+            raise InputError("the sensors have their own sd, so n must be left out")
+        if learn:
+            raise InputError("n fixes the noise level, so that cannot be learned as well")
+        return positive(n, "n")
+    if not are_sensors(data):
+        raise InputError(
+            "field data need a number for n: in the continuum a field fixes its noise level "
+            "exactly, and on a mesh an estimate of it would only reflect the mesh"
+        )
+    return 1.0 if has_own_sd(data) and not learn else None
+
+
+def with_precision(data: Any, n: float) -> tuple[Any, float | None]:
+    """The data and the n to condition on. Sensors' own sd are divided by √n."""
+    if not has_own_sd(data):
+        return data, n
+    scaled = copy.copy(data)
+    scaled.sd = data.sd / n**0.5
+    return scaled, None
