@@ -102,11 +102,15 @@ def constants_of(level: Level) -> Constants:
 def _assumption_constants(level: Level, exponents: Exponents) -> dict[str, Norm]:
     problem, found = level.problem, {}
     for each in inequalities(exponents):
-        # A scale for each, so that the factorisations of all of them are never held at once.
-        scale = Scale(problem, rtol=1e-4, solves=200)
-        factors = [scale.action(factor) for factor in _factors(problem, each)]
-        product = Product([scale.weight(each.target), *factors, scale.weight(-each.source)])
-        found[each.name] = product_norms(problem.space, [product])[0]
+        # Few digits nearly always do, but a large power of C0 amplifies the errors.
+        for rtol in (1e-4, 1e-10):
+            # A scale for each, so that the factorisations of all of them are never held at once.
+            scale = Scale(problem, rtol, solves=200)
+            factors = [scale.action(factor) for factor in _factors(problem, each)]
+            product = Product([scale.weight(each.target), *factors, scale.weight(-each.source)])
+            found[each.name] = product_norms(problem.space, [product])[0]
+            if not math.isnan(found[each.name].value):
+                break
     return found
 
 

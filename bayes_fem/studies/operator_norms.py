@@ -31,7 +31,7 @@ class Norm:
 
     value: float
     error: float
-    """What the last third of the steps added, which is about what further steps would."""
+    """What the last third of the steps added, plus the error of applying the operators."""
 
     def power(self, exponent: float, factor: float = 1.0) -> "Norm":
         """factor · norm^exponent."""
@@ -100,6 +100,7 @@ def _ritz_norm(space: Discretisation, basis: Array, images: Array, returns: Arra
         for count in (max(2 * len(basis) // 3, 1), len(basis))
     )
     by_transpose = gram(space, basis, space.pencil.load(returns))
-    if np.abs(by_transpose - squares).max() > _LOST_IN_ROUNDING * last**2:
+    mismatch = float(np.abs(by_transpose - squares).max()) / last
+    if mismatch > _LOST_IN_ROUNDING * last:
         return Norm(np.nan, np.nan)
-    return Norm(last, last - early)
+    return Norm(last, last - early + mismatch)

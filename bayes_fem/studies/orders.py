@@ -68,18 +68,20 @@ class Verdict:
     sd: float
     """The L² norm of the posterior sd: the root of the trace."""
     sd_error: float
-    sufficient_h: float | None
-    """The h at which both errors would be negligible. None if there are none to measure."""
+    sufficient_h: float
+    """The h at which both errors would be negligible, or the largest studied if that is less."""
 
     @classmethod
-    def of(cls, level: int, h: float, mean: Convergence, trace: Convergence, sd: float) -> Self:
+    def of(
+        cls, level: int, sizes: Sequence[float], mean: Convergence, trace: Convergence, sd: float
+    ) -> Self:
         errors = mean.estimated_error(level), trace.estimated_error(level) / (2 * sd)
-        sizes = [
-            h * (NEGLIGIBLE * sd / error) ** (1 / _cautious(each.order))
+        limits = [
+            sizes[level] * (NEGLIGIBLE * sd / error) ** (1 / _cautious(each.order))
             for error, each in zip(errors, (mean, trace), strict=True)
             if error > 0
         ]
-        return cls(h, errors[0], sd, errors[1], min(sizes, default=None))
+        return cls(sizes[level], errors[0], sd, errors[1], min([sizes[0], *limits]))
 
     @property
     def is_fine_enough(self) -> bool:
@@ -87,14 +89,12 @@ class Verdict:
 
     def __str__(self) -> str:
         answer = "fine enough" if self.is_fine_enough else "too coarse"
-        text = (
+        return (
             f"The mesh with h = {self.h:.3g} is {answer}. The posterior sd is {self.sd:.3g} in L2; "
             f"the error of the mean is {self.mean_error / self.sd:.2g} times that, and the error "
-            f"of the sd {self.sd_error / self.sd:.2g} times."
+            f"of the sd {self.sd_error / self.sd:.2g} times. Both are at most {NEGLIGIBLE:g} "
+            f"times for h = {self.sufficient_h:.2g}."
         )
-        if self.sufficient_h is None:
-            return text
-        return f"{text} Both are at most {NEGLIGIBLE:g} times for h = {self.sufficient_h:.2g}."
 
 
 def observed_order(sizes: Sequence[float], values: Sequence[float]) -> float:

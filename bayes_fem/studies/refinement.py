@@ -46,7 +46,7 @@ class RefinementStudy:
         if self.trace is None:
             raise InputError("a verdict needs the posterior sd, but the trace was left out")
         sd = math.sqrt(self.trace.reference.value)
-        return Verdict.of(level, self.sizes[level], self.l2, self.trace.convergence, sd)
+        return Verdict.of(level, self.sizes, self.l2, self.trace.convergence, sd)
 
 
 def refinement_study(

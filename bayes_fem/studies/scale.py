@@ -5,12 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayes_fem.errors import InputError
 from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.discretisation import Discretisation
 from bayes_fem.inference.operators import Action, Operator
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+
+_LARGEST_ORDER = 20
 
 
 def inner(space: Discretisation, first: Array, second: Array) -> Array:
@@ -39,7 +42,10 @@ class Scale:
         self._weights: dict[float, Action] = {}
 
     def action(self, operator: Operator) -> Action:
-        operator.check("this study")
+        if operator.variable is not None:
+            operator.check("this study")
+        if abs(operator.order) > _LARGEST_ORDER:
+            raise InputError(f"gamma or eta is too large: the study would need {operator}")
         return operator.action(self._options, self._solves)
 
     def weight(self, index: float) -> Action:
