@@ -21,24 +21,42 @@ if TYPE_CHECKING:
     from bayes_fem.inference.posterior import Posterior as Posterior
     from bayes_fem.inference.problem import InverseProblem as InverseProblem
     from bayes_fem.inference.samples import Samples as Samples
+    from bayes_fem.learning import Evidence as Evidence
+    from bayes_fem.learning import Parameter as Parameter
+    from bayes_fem.learning import design as design
+    from bayes_fem.learning import fit as fit
+    from bayes_fem.learning import fit_alpha as fit_alpha
+    from bayes_fem.learning import fit_matern as fit_matern
+    from bayes_fem.learning import hierarchical as hierarchical
+    from bayes_fem.learning import leave_one_out as leave_one_out
+    from bayes_fem.learning import write_draws as write_draws
 
 # These are loaded on first use, so that `bayes_fem.theory` works without DOLFINx and MPI.
 _HOMES = {
     "Contraction": "inference.contraction",
     "Dirichlet": "fem.walls",
     "Estimate": "inference.estimate",
+    "Evidence": "learning",
     "Gaussian": "inference.gaussian",
     "InverseProblem": "inference.problem",
     "Neumann": "fem.walls",
     "Normal": "inference.estimate",
     "Operator": "inference.operators",
+    "Parameter": "learning",
     "Posterior": "inference.posterior",
     "Robin": "fem.walls",
     "Samples": "inference.samples",
     "Sensors": "fem.sensors",
     "Space": "fem.space",
+    "design": "learning",
     "evaluate": "fem.points",
+    "fit": "learning",
+    "fit_alpha": "learning",
+    "fit_matern": "learning",
+    "hierarchical": "learning",
+    "leave_one_out": "learning",
     "matern": "fem.matern",
+    "write_draws": "learning",
 }
 
 __all__ = ["BayesFemError", "ConvergenceError", "InputError", "ModelWarning"]

@@ -59,6 +59,8 @@ def ranks(large: bool) -> None:
 class _Counting(MPI.Intracomm):
     """Counts the collective calls made from Python; PETSc counts its own."""
 
+    # petsc4py recognises a communicator by its module.
+    __module__ = "mpi4py.MPI"
     calls = 0
 
     def __getattribute__(self, name: str) -> object:

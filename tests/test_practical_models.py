@@ -219,6 +219,10 @@ def test_a_model_with_everything_agrees_with_dense_formulas(route, monkeypatch):
         sd = bf.evaluate(posterior.std(of=of).value, plume.nodes)
         assert sd**2 == pytest.approx(np.diag(expected), 1e-6, 1e-15)
     again = posterior.at(points, of="state", covariates=plume.covariates(points))
+    nodes = np.array([[0.25, 0.5], [0, 0.5]])
+    with_trend = posterior.std(of="state", covariates=[1.0, lambda x: 1e4 + x[1]]).value
+    expected = posterior.at(nodes, of="state", covariates=plume.covariates(nodes)).sd
+    assert bf.evaluate(with_trend, nodes) == pytest.approx(expected, 1e-6)
     assert again.sd == pytest.approx(predicted.sd, 1e-6)
     assert posterior.trace().value == pytest.approx(np.sum(C * plume.mass), 1e-6)
     assert posterior.log_evidence().value == pytest.approx(evidence, 1e-7)

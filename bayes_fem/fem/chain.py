@@ -138,7 +138,10 @@ class ChainSolver:
             step, count = self._solve(residual, unknowns)
             unknowns += step
             iterations += count
-            change, allowed = self.system.norm(step[self._place]), self._allowed(unknowns)
+            change, allowed = (
+                self.system.norm(step[self._place]),
+                self._allowed(unknowns[self._place]),
+            )
             if change <= allowed + rounding:
                 return iterations
         if change <= allowed * self._options.needed / self._options.rtol:
@@ -155,15 +158,15 @@ class ChainSolver:
             return self.system.solve(loads), 1
         steps, iterations = np.empty(loads.shape), 0
         for column in range(loads.shape[1]):
-            known = found[:, column]
+            known = found[self._place, column]
             steps[:, column], count = self.system.iterate(
-                loads[:, column], lambda step, known=known: self._allowed(known + step)
+                loads[:, column], lambda step, known=known: self._allowed(known + step[self._place])
             )
             iterations = max(iterations, count)
         return steps, iterations
 
-    def _allowed(self, unknowns: Array) -> float:
-        return self._options.rtol * self.system.norm(unknowns[self._place])
+    def _allowed(self, u: Array) -> float:
+        return self._options.rtol * self.system.norm(u)
 
     # What follows is different when the fields live on different nodes.
 
@@ -190,8 +193,9 @@ class ChainSolver:
     def _field(self, factor: Operator) -> Field:
         reaction = None if factor.variable is None else factor.variable.excess
         # Fields that are preconditioned alike share one set of multigrid matrices.
-        if factor.maximum < self._shift / 10:
-            return Field(self._shift, reaction, reaction_is_small=True)
+        # A small q is felt by few modes, if any, and the coarse solve takes care of those.
+        if factor.maximum < max(self._shift / 10, 10 * self._pencil.lowest):
+            return Field(self._shift, reaction, True, factor.maximum < self._shift / 100)
         return Field(self._shift + factor.minimum, reaction)
 
     def _padded(self, field: int, values: Array) -> Array:

@@ -1,7 +1,7 @@
 """The posterior distribution of one field: u, or the state. `Posterior` documents the methods."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,10 +50,7 @@ class Marginal:
         effects = probes.gathered(probes.read(self._effects))
         if covariates is not None:
             values = probes.checked_covariates(covariates)
-            if self._of != "state" or values.shape[1] != len(effects):
-                raise InputError(
-                    f"the trend adds to the state, and has {len(effects)} covariate(s)"
-                )
+            self._require_trend_of(values.shape[1])
             means, effects = (
                 means + values @ self._trend.mean,
                 effects + self._trend.root @ values.T,
@@ -68,11 +65,20 @@ class Marginal:
         mean = self._space.functional_of(form, self.mean_field())
         return Normal(mean, math.sqrt(variance + effects @ effects))
 
-    def std(self, rtol: float, seed: int) -> Estimate[Any]:
-        return self._field(self._sd(rtol, seed), "std" if self._of == "u" else "state_std", 0.0)
+    def std(self, rtol: float, seed: int, covariates: Sequence[Any] | None) -> Estimate[Any]:
+        space, name = self._space, "std" if self._of == "u" else "state_std"
+        if covariates is None:
+            return self._field(self._sd(rtol, seed, self._effects), name, 0.0)
+        self._require_trend_of(len(covariates))
+        trends = [
+            space.combined(list(zip(row, covariates, strict=True))) for row in self._trend.root
+        ]
+        effects = self._effects + [space.vector(each, "a covariate") for each in trends]
+        on_wall = np.sqrt(sum(space.wall_values(each) ** 2 for each in trends))
+        return self._field(self._sd(rtol, seed, effects), name, on_wall)
 
     def band(self, level: float, rtol: float, seed: int) -> tuple[Estimate[Any], Estimate[Any]]:
-        quantile, sd = quantile_of(level), self._sd(rtol, seed)
+        quantile, sd = quantile_of(level), self._sd(rtol, seed, self._effects)
         nodes, wall = self._at_nodes(sd)
         lower, upper = (
             Estimate(end, quantile * sd.error, sd.exact) for end in nodes.interval(level)
@@ -80,7 +86,7 @@ class Marginal:
         return self._field(lower, "lower", wall.mean), self._field(upper, "upper", wall.mean)
 
     def exceedance(self, threshold: float, rtol: float, seed: int) -> Estimate[Any]:
-        sd = self._sd(rtol, seed)
+        sd = self._sd(rtol, seed, self._effects)
         nodes, wall = self._at_nodes(sd)
         score = np.clip(nodes.score(threshold), -40, 40)
         slope = np.abs(score) * np.exp(-(score**2) / 2) / math.sqrt(math.tau)
@@ -88,9 +94,15 @@ class Marginal:
         inside = Estimate(nodes.exceedance(threshold), error, sd.exact)
         return self._field(inside, "exceedance", wall.exceedance(threshold))
 
-    def _sd(self, rtol: float, seed: int) -> Estimate[Array]:
+    def _require_trend_of(self, count: int) -> None:
+        if self._of != "state" or count != len(self._effects) or count == 0:
+            raise InputError(
+                f"the trend adds to the state, and has {len(self._effects)} covariate(s)"
+            )
+
+    def _sd(self, rtol: float, seed: int, effects: Array) -> Estimate[Array]:
         variance = self._spread.at_nodes(self._of, rtol, seed)
-        added = sum(self._space.nodal_values(effect) ** 2 for effect in self._effects)
+        added = sum(self._space.nodal_values(effect) ** 2 for effect in effects)
         sd = np.sqrt(np.maximum(variance.value, 0) + added)
         return Estimate(sd, variance.error / np.where(sd > 0, 2 * sd, 1), variance.exact)
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -98,9 +98,19 @@ class Posterior:
         """The exact distribution of a linear functional, such as `ufl.TestFunction(V) * dx(2)`."""
         return self._of(of).functional(form)
 
-    def std(self, *, of: Quantity = "u", rtol: float = 0.03, seed: int = 0) -> Estimate[Any]:
-        """The standard deviation, as a field."""
-        return self._of(of).std(rtol, seed)
+    def std(
+        self,
+        *,
+        of: Quantity = "u",
+        rtol: float = 0.03,
+        seed: int = 0,
+        covariates: Sequence[Any] | None = None,
+    ) -> Estimate[Any]:
+        """The standard deviation, as a field.
+
+        With the `covariates`, one field for each, it is that of the state plus the trend.
+        """
+        return self._of(of).std(rtol, seed, covariates)
 
     def band(
         self, level: float = 0.95, *, of: Quantity = "u", rtol: float = 0.03, seed: int = 0

@@ -39,7 +39,9 @@ class Field:
     shift: float
     reaction: Matrix | None = None
     reaction_is_small: bool = False
-    """If so, the preconditioner leaves it out."""
+    """If so, the multigrid cycle leaves it out."""
+    reaction_is_negligible: bool = False
+    """If so, the coarse solve does too."""
 
     @property
     def inverted(self) -> tuple[float, Matrix | None]:
@@ -90,10 +92,14 @@ class CoupledSystem:
     def is_factorised(self) -> bool:
         return self._level == 0
 
-    def terms(self) -> list[Term]:
+    def terms(self, coarse: bool = False) -> list[Term]:
         count = len(self._fields)
         terms = [(np.eye(count), self._grid.stiffness), (self._coupling, self._grid.mass)]
-        for reaction in dict.fromkeys(field.reaction for field in self._fields):
+        for reaction in dict.fromkeys(
+            field.reaction
+            for field in self._fields
+            if not (coarse and field.reaction_is_negligible)
+        ):
             if reaction is not None:
                 where = [float(field.reaction is reaction) for field in self._fields]
                 terms.append((np.diag(where), reaction))
@@ -153,7 +159,9 @@ class CoupledSystem:
 
         def allowed(step: Array) -> float:
             assert callable(allowed_error)
-            return allowed_error(solution + step / weights)
+            iterate = step / weights
+            iterate += solution
+            return allowed_error(iterate)
 
         def preconditioned(scaled: Array) -> Array:
             image = self._precondition(self @ (scaled / weights))
@@ -165,7 +173,9 @@ class CoupledSystem:
             # Iterate for as long as the next factorisation would take, and no longer.
             patience = np.inf if finer is None else 4 * len(self._fields) * self._factor_cost(finer)
             budget = int(np.clip(patience, _LEAST_ITERATIONS_PER_LEVEL, MOST_ITERATIONS))
-            rhs = weights * self._precondition(loads - self @ solution if iterations else loads)
+            rhs = weights * self._precondition(
+                loads - self @ solution if iterations else loads.copy()
+            )
             if not callable(allowed_error) and self._is_negligible(rhs, allowed_error):
                 return solution + rhs / weights, iterations
             step, progress = gmres(
@@ -192,18 +202,19 @@ class CoupledSystem:
 
     def _restart(self, last_resort: bool) -> int:
         """As many Krylov vectors as fit in the memory set aside for them."""
-        bytes_per_rank = 1.5e9 if last_resort and self._corner is not None else 2.5e8
+        bytes_per_rank = 1.5e9 if last_resort and self._corner is not None else 1.8e8
         vector_bytes = 8 * len(self._fields) * self._grid.mass.size / self._grid.comm.size
-        return int(np.clip(bytes_per_rank / vector_bytes, 7, 200))
+        return int(np.clip(bytes_per_rank / vector_bytes, 5, 200))
 
     def _precondition(self, loads: Array) -> Array:
+        """It uses up `loads`: at this size every spare copy shows in the peak of memory."""
         if self._level is None:
             return self._sweep(loads)
         coarse_loads = self._grid.restrict(loads, self._level)
         coarse = self._grid.prolong(self._factors.solve(coarse_loads[:, None])[:, 0], self._level)
         if not self.is_factorised:
-            image = self @ coarse
-            coarse += self._sweep(np.subtract(loads, image, out=image))
+            loads -= self @ coarse
+            coarse += self._sweep(loads)
         return coarse
 
     def _sweep(self, loads: Array) -> Array:
@@ -213,12 +224,14 @@ class CoupledSystem:
                 parts[index] += self._gains[index] * (self._grid.mass @ parts[index + 1])
             slot = [each.inverted for each in self._fields].index(field.inverted)
             parts[index] = self._grid.cycle(*field.inverted, slot)(parts[index])
-        return self._inverse_basis @ parts
+        return np.matmul(self._inverse_basis, parts, out=loads)
 
     @cached_property
     def _factors(self) -> Factorisation:
         level = self._level or 0
-        terms = [(small, self._grid.projected(each, level)) for small, each in self.terms()]
+        terms = [
+            (small, self._grid.projected(each, level)) for small, each in self.terms(level > 0)
+        ]
         return Factorisation(terms, definite=len(self._fields) == 1)
 
     def _factor_cost(self, level: int) -> float:

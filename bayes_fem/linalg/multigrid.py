@@ -17,6 +17,7 @@ from bayes_fem.linalg.options import petsc_options
 from bayes_fem.stopwatch import Stopwatch
 
 _COARSEST_SIZE = 150
+_SHARE_PATTERN = 2
 _SOR = PETSc.Mat.SORType
 _SAME_PATTERN = PETSc.Mat.Structure.SAME_NONZERO_PATTERN
 
@@ -151,7 +152,9 @@ class _Cycle:
     """A symmetric V-cycle with Gauss–Seidel smoothing."""
 
     def __init__(self, patterns: list[Matrix], interpolations: list[Matrix], light: bool) -> None:
-        self.matrices = [Matrix(each.petsc.duplicate(), each.comm) for each in patterns]
+        self.matrices = [
+            Matrix(each.petsc.duplicate(_SHARE_PATTERN), each.comm) for each in patterns
+        ]
         self.formed_for: tuple[float, Matrix | None] | None = None
         self.depth = 0
         self.coarsest_factor: tuple[Array, bool] | None = None
