@@ -2,15 +2,23 @@
 
 from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
 from bayes_fem.learning.empirical import Evidence, Fit, Parameter, fit
+from bayes_fem.learning.hierarchical_bayes import HierarchicalPosterior, hierarchical
+from bayes_fem.learning.netcdf import write_draws
+from bayes_fem.learning.placement import Design, design
 from bayes_fem.learning.priors import fit_alpha, fit_matern
 
 __all__ = [
+    "Design",
     "Evidence",
     "Fit",
+    "HierarchicalPosterior",
     "LeaveOneOut",
     "Parameter",
+    "design",
     "fit",
     "fit_alpha",
     "fit_matern",
+    "hierarchical",
     "leave_one_out",
+    "write_draws",
 ]

@@ -33,8 +33,8 @@ type Terms = tuple[Any, Any]
 
 # This far in log λ beyond the scales of the problem, the evidence has reached its limit.
 _MARGIN = 12.0
-# The most that log λ may span before solves lose their digits.
-_SPAN_FOR_SENSORS, _SPAN_FOR_FIELDS = 48.0, 80.0
+# This far below the first mode in log λ, solves lose their digits.
+_SPAN_FOR_SENSORS, _SPAN_FOR_FIELDS = 36.0, 68.0
 
 
 def are_sensors(data: Any) -> bool:
@@ -152,8 +152,11 @@ class Curve(ABC):
         elif tau is not None:
             all_noise = math.log(seen.total / seen.count / tau**2)
             low, high = min(low, all_noise - _MARGIN), max(high, all_noise + _MARGIN)
-        span = _SPAN_FOR_FIELDS if seen.is_field else _SPAN_FOR_SENSORS
-        return max(low, self.scales[1] + _MARGIN - span), high
+        return max(low, self.least_log_lam), high
+
+    @property
+    def least_log_lam(self) -> float:
+        return self.scales[1] - (_SPAN_FOR_FIELDS if self.observed.is_field else _SPAN_FOR_SENSORS)
 
     def _determinant_error(self, log_lam: float) -> float:
         return 0.0
@@ -170,7 +173,7 @@ class SpectralCurve(Curve):
         squares = gains**2, (observed.readings.rest @ columns) ** 2
         self._variances, self._squares = observed.space.comm.bcast(squares)
         seen = self._variances[self._variances > 0]
-        if len(seen) == 0:
+        if len(seen) == 0 or math.log(seen.max()) < observed.log_lam_for(0) - 60:
             raise InputError("the sensors see nothing of u: they all lie where the state is given")
         self.scales = math.log(seen.min()), math.log(seen.max())
 

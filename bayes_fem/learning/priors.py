@@ -82,7 +82,7 @@ def fit_alpha(
             petsc_options_prefix=options.prefix,
         )
 
-    upper = min(max(least + _SMOOTHNESS.upper, start) + 0.01, LARGEST_ORDER - 0.01)
+    upper = LARGEST_ORDER - 0.01
     alpha = Parameter(min(start, upper), min(least + 0.1, start), upper)
     return fit(model, data, tau=tau, n=n, parameters={"alpha": alpha}, level=level, seed=seed)
 

@@ -1,0 +1,89 @@
+"""Distributions of numbers that are not normal: a hyperparameter, and mixtures over them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize.elementwise import find_root
+
+from bayes_fem.inference.estimate import Normal, quantile_of
+from bayes_fem.linalg.matrix import Array
+
+
+class Tabulated:
+    """The distribution of one number, from many values with weights."""
+
+    def __init__(self, values: Array, weights: Array) -> None:
+        order = np.argsort(values, axis=None)
+        self._values, weights = values.ravel()[order], weights.ravel()[order] / weights.sum()
+        self._below = np.cumsum(weights) - weights / 2
+        self.mean = float(weights @ self._values)
+        self.sd = float(np.sqrt(weights @ (self._values - self.mean) ** 2))
+        self.median = float(self.quantile(0.5))
+
+    def __repr__(self) -> str:
+        return "{:.4g} (95%: {:.4g} to {:.4g})".format(self.median, *self.interval())
+
+    def quantile(self, probability: ArrayLike) -> Any:
+        return np.interp(np.asarray(probability), self._below, self._values)
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        """The central interval that holds this much probability."""
+        quantile_of(level)
+        low, high = self.quantile([(1 - level) / 2, (1 + level) / 2])
+        return float(low), float(high)
+
+    def density(self, bins: int = 50) -> tuple[Array, Array]:
+        """Places, even in the logarithm, and the probability density around each."""
+        edges = np.geomspace(*self.interval(0.998), bins + 1)
+        masses = np.diff(np.interp(edges, self._values, self._below))
+        return (edges[1:] + edges[:-1]) / 2, masses / np.diff(edges)
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """The distribution of one number, or of each of several, with the methods of `Normal`.
+
+    The last axis of `parts` runs over the weights.
+    """
+
+    weights: Array
+    parts: Normal
+
+    def __repr__(self) -> str:
+        return f"Mixture(mean={self.mean}, sd={self.sd})"
+
+    @property
+    def mean(self) -> Any:
+        return self.parts.mean @ self.weights
+
+    @property
+    def sd(self) -> Any:
+        apart = self.parts.mean - np.expand_dims(self.mean, -1)
+        return np.sqrt((self.parts.sd**2 + apart**2) @ self.weights)
+
+    def exceedance(self, threshold: ArrayLike) -> Any:
+        """The probability of a value above the threshold."""
+        return self.parts.exceedance(np.expand_dims(threshold, -1)) @ self.weights
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The central interval that holds this much probability."""
+        lows, highs = self.parts.interval(level)
+        return self._exceeded((1 + level) / 2, lows), self._exceeded((1 - level) / 2, highs)
+
+    def _exceeded(self, probability: float, of_parts: Array) -> Any:
+        """It lies between the values that the parts exceed with that probability."""
+        means, sds, ends = (
+            np.reshape(each, (-1, len(self.weights)))
+            for each in (self.parts.mean, self.parts.sd, of_parts)
+        )
+
+        def excess(x: Array, rows: Array) -> Array:
+            some = Mixture(self.weights, Normal(means[rows], sds[rows]))
+            return some.exceedance(x) - probability
+
+        low, high = ends.min(axis=1), ends.max(axis=1)
+        found = find_root(excess, (low, high), args=(np.arange(len(ends)),))
+        # Where all the parts agree, as on a wall, there is no bracket.
+        return np.where(found.success, found.x, low).reshape(of_parts.shape[:-1])[()]

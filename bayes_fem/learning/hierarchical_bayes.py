@@ -1,0 +1,246 @@
+"""Hierarchical Bayes: the posterior with τ and the noise level integrated out.
+
+The conditional mean depends on them only through λ, and at one λ the covariance is proportional
+to 1/n. So a few Gaussian posteriors, at the nodes of a Gauss rule in log λ, give all the rest.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.inference.equations import Quantity
+from bayes_fem.inference.estimate import Estimate, Normal
+from bayes_fem.inference.posterior import Posterior
+from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.inference.samples import Samples, check_count
+from bayes_fem.learning.curves import Observed, curve_of
+from bayes_fem.learning.distributions import Mixture, Tabulated
+from bayes_fem.learning.hyperposterior import Hyperposterior, Hyperprior, default_scales
+from bayes_fem.learning.noise import known_precision, noise_name, with_precision
+from bayes_fem.learning.quadrature import gauss_rule
+from bayes_fem.linalg.matrix import Array
+
+_NODES_IN_N = 6
+
+
+def hierarchical(
+    problem: InverseProblem,
+    data: Any,
+    *,
+    tau: Any = "default",
+    noise_sd: Any = None,
+    n: float | None = None,
+    seed: int = 0,
+) -> "HierarchicalPosterior":
+    """The posterior under independent hyperpriors on τ and the noise level. Collective.
+
+    A hyperprior is a frozen `scipy.stats` distribution, or "default": half-Cauchy, with the scale
+    at which the prior alone, or the noise alone, would account for the size of the data.
+
+    Args:
+        data: As for `InverseProblem.condition`.
+        tau: A hyperprior, or a known value.
+        noise_sd: A hyperprior; for sensors with their own sd, that of a common factor on those.
+            Without it, the default is taken unless n or the sensors' own sd give the noise.
+        n: The known precision of the noise, which a field needs.
+        seed: For the probes of a determinant that no factorisation gives.
+    """
+    known_n = known_precision(data, n, learn=noise_sd is not None)
+    given = [tau, known_n**-0.5 if known_n else "default" if noise_sd is None else noise_sd]
+    curve, names = curve_of(Observed(problem, data), seed), ["tau", noise_name(data)]
+    if "default" in given:
+        # It takes most of a second to import.
+        from scipy.stats import halfcauchy
+
+        pairs = zip(given, default_scales(curve), strict=True)
+        given = [halfcauchy(scale=scale) if each == "default" else each for each, scale in pairs]
+    priors = {name: Hyperprior(each, name) for name, each in zip(names, given, strict=True)}
+    if all(prior.is_known for prior in priors.values()):
+        raise InputError("τ and the noise level are both known: use problem.condition")
+    if curve.observed.count < 3:
+        raise InputError("a hierarchical posterior needs three readings more than covariates")
+    grid = Hyperposterior(curve, *priors.values())
+    if grid.is_cut_off:
+        warnings.warn(
+            "the posterior reaches noise levels too small to solve for, and is cut off there: "
+            "give the noise a hyperprior that keeps away from zero",
+            ModelWarning,
+            stacklevel=2,
+        )
+    return HierarchicalPosterior(problem, data, grid, priors)
+
+
+class HierarchicalPosterior:
+    """From `hierarchical`. Its methods are collective, and are documented in `Posterior`.
+
+    Attributes:
+        marginals: The posterior of each hyperparameter, by name.
+        hyperpriors: The distribution that each was given.
+        weights: Of the `components`.
+        quadrature_error: The relative error of those in the means of τ² and the noise variance.
+        mean, state: The posterior means of u and of A⁻¹u.
+    """
+
+    def __init__(
+        self,
+        problem: InverseProblem,
+        data: Any,
+        grid: Hyperposterior,
+        priors: dict[str, Hyperprior],
+    ) -> None:
+        self.space, self._problem, self._data, self._grid = problem.space, problem, data, grid
+        self._names = list(priors)
+        self.hyperpriors = {name: p.distribution for name, p in priors.items() if not p.is_known}
+        self.marginals = {
+            name: Tabulated(values, grid.masses)
+            for name, values in self._values(grid.log_lam[:, None], grid.log_n).items()
+        }
+        self._log_lam, self.weights, self.quadrature_error = self.space.comm.bcast(grid.rule())
+        self._log_n, self._masses = self.space.comm.bcast(grid.given(self._log_lam))
+        # With this n, a component has the conditional covariance averaged over n.
+        self._n = 1 / np.vecdot(self._masses, np.exp(-self._log_n))
+
+    def __repr__(self) -> str:
+        parts = (f"{name} = {marginal}" for name, marginal in self.marginals.items())
+        return f"HierarchicalPosterior({', '.join(parts)})"
+
+    @cached_property
+    def components(self) -> list[Posterior]:
+        """Gaussian posteriors whose mixture has the mean and the covariance of this one."""
+        found = []
+        for index, (log_lam, n) in enumerate(zip(self._log_lam, self._n, strict=True)):
+            data, precision = with_precision(self._data, float(n))
+            with warnings.catch_warnings():
+                if index != self.weights.argmax():
+                    warnings.simplefilter("ignore", ModelWarning)
+                tau = math.exp(-log_lam / 2) / math.sqrt(n)
+                found.append(self._problem.condition(data, n=precision, tau=tau))
+        return found
+
+    @cached_property
+    def mean(self) -> Any:
+        terms = zip(self.weights, (part.mean for part in self.components), strict=True)
+        return self.space.combined(list(terms), "mean")
+
+    @cached_property
+    def state(self) -> Any:
+        terms = zip(self.weights, (part.state for part in self.components), strict=True)
+        return self.space.combined(list(terms), "state")
+
+    @cached_property
+    def coefficients(self) -> Mixture:
+        return self._mixture([part.coefficients for part in self.components])
+
+    def at(
+        self, points: Any, *, of: Quantity = "u", covariates: ArrayLike | None = None
+    ) -> Mixture:
+        return self._mixture([p.at(points, of=of, covariates=covariates) for p in self.components])
+
+    def functional(self, form: Any, *, of: Quantity = "u") -> Mixture:
+        return self._mixture([part.functional(form, of=of) for part in self.components])
+
+    def std(
+        self,
+        *,
+        of: Quantity = "u",
+        rtol: float = 0.03,
+        seed: int = 0,
+        covariates: Sequence[Any] | None = None,
+    ) -> Estimate[Any]:
+        parts, fields, means = self.components, covariates or (), []
+        spreads = [part.std(of=of, rtol=rtol, seed=seed, covariates=covariates) for part in parts]
+        space = parts[0].equations.space_of(of)
+        for part in parts:
+            trend = zip(part.coefficients.mean, fields, strict=False)
+            means.append(space.combined([(1.0, part.mean if of == "u" else part.state), *trend]))
+
+        def mixed(values: Callable[[Any], Array]) -> tuple[Array, Array]:
+            centres, sds, errors = (
+                np.stack([values(field) for field in each], axis=-1)
+                for each in (means, [s.value for s in spreads], [s.error for s in spreads])
+            )
+            sd = Mixture(self.weights, Normal(centres, sds)).sd
+            # The components' errors come from the same random numbers, so they add up.
+            return sd, (sds * errors) @ self.weights / np.where(sd > 0, sd, 1)
+
+        sd, error = mixed(lambda field: space.nodal_values(space.vector(field, "")))
+        on_wall = mixed(space.wall_values)[0] if fields else 0.0
+        name = "std" if of == "u" else "state_std"
+        return Estimate(
+            space.nodal_function(sd, name, on_wall),
+            space.nodal_function(error, f"{name}_error", 0.0),
+            all(spread.exact for spread in spreads),
+        )
+
+    def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:
+        space, traces = self.space, [part.trace(rtol=rtol, seed=seed) for part in self.components]
+        apart = [
+            space.norm(space.combined([(1, p.mean), (-1, self.mean)])) for p in self.components
+        ]
+        value = self.weights @ np.add([trace.value for trace in traces], np.square(apart))
+        error = self.weights @ [trace.error for trace in traces]
+        return Estimate(float(value), float(error), all(trace.exact for trace in traces))
+
+    def sample(self, count: int, seed: int = 0, *, of: Quantity = "u") -> Samples:
+        """Independent samples. They go with the `draws` of the same count and seed."""
+        along_lam, along_n = _uniforms(count, seed)
+        chosen = np.searchsorted(np.cumsum(self.weights)[:-1], along_lam)
+        affine = self._problem.prior.affine if of == "u" else self._problem.states
+        samples, first = Samples(affine, count, []), 0
+        for index in np.unique(chosen):
+            part, rows = self.components[index], np.flatnonzero(chosen == index)
+            drawn = part.sample(len(rows), seed, of=of, first=first).vectors
+            mean = affine.space.vector(affine.less(part.mean if of == "u" else part.state), "")
+            log_n = Tabulated(self._log_n[index], self._masses[index]).quantile(along_n[rows])
+            scales = np.sqrt(self._n[index] * np.exp(-log_n))
+            samples.vectors[rows] = mean + scales[:, None] * (drawn - mean)
+            first += len(rows)
+        return samples
+
+    def draws(
+        self, count: int = 1000, seed: int = 0, *, points: Any = None, chains: int = 4
+    ) -> dict[str, Array]:
+        """Independent draws of the hyperparameters, and of "u" at any points, as ArviZ takes them.
+
+        Each array has the shape (chains, count / chains, ...).
+        """
+        along_lam, along_n = _uniforms(count, seed)
+        check_count(chains, "chains")
+        if chains == 0 or count == 0 or count % chains:
+            raise InputError(f"{count} draws cannot be split evenly into {chains} chains")
+        log_lam = Tabulated(self._grid.log_lam, self._grid.masses.sum(axis=1)).quantile(along_lam)
+        cells = zip(*self._grid.given(log_lam), along_n, strict=True)
+        log_n = np.array([Tabulated(places, masses).quantile(p) for places, masses, p in cells])
+        found = self._values(log_lam, log_n)
+        if points is not None:
+            found["u"] = self.sample(count, seed).at(points)
+        return {name: x.reshape(chains, -1, *x.shape[1:]) for name, x in found.items()}
+
+    def _values(self, log_lam: Array, log_n: Array) -> dict[str, Array]:
+        both = zip(self._names, (-(log_lam + log_n) / 2, -log_n / 2), strict=True)
+        return {name: np.exp(logs) for name, logs in both if name in self.hyperpriors}
+
+    def _mixture(self, normals: Sequence[Normal]) -> Mixture:
+        """Each component is split by the noise level, which makes its tails heavier."""
+        weights, means, sds = [], [], []
+        for index, normal in enumerate(normals):
+            log_n, shares = gauss_rule(self._log_n[index], self._masses[index], _NODES_IN_N)
+            variances = np.exp(-log_n) / (shares @ np.exp(-log_n))
+            weights.append(self.weights[index] * shares)
+            means.append(np.multiply.outer(normal.mean, np.ones(len(shares))))
+            sds.append(np.multiply.outer(normal.sd, np.sqrt(variances)))
+        parts = Normal(np.concatenate(means, axis=-1), np.concatenate(sds, axis=-1))
+        return Mixture(np.concatenate(weights), parts)
+
+
+def _uniforms(count: int, seed: int) -> Array:
+    """The quantiles of λ, and of n given λ, for each draw."""
+    check_count(count, "the number of draws")
+    check_count(seed, "seed")
+    return np.random.default_rng(seed).uniform(size=(count, 2)).T

@@ -1,0 +1,150 @@
+"""The posterior of τ and the noise level, on a fine grid in log λ and log n."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from bayes_fem.errors import InputError, positive
+from bayes_fem.learning.curves import Curve, Terms
+from bayes_fem.learning.quadrature import DEPTH, fine_rule, panel_rule
+from bayes_fem.learning.search import likely_log_lam, scan_lam
+from bayes_fem.linalg.matrix import Array
+
+_LAM_CELLS, _N_CELLS = 600, 96
+# How far log n may be from where the data alone put it.
+_REACH_OF_N = 60.0
+# Conditional moments are analytic within π of the real log λ axis.
+_PANEL_LENGTH, _NODES_PER_PANEL, _RULE_TOLERANCE = 5.0, (4, 6, 9, 13, 20), 3e-4
+
+
+class Hyperprior:
+    """A known number, or a frozen SciPy distribution, as the law of the number's logarithm."""
+
+    def __init__(self, given: Any, name: str) -> None:
+        self.distribution = given if hasattr(given, "logpdf") else None
+        if self.distribution is None:
+            wanted = f'{name}, if not "default" or a frozen scipy.stats distribution,'
+            self.low = self.high = self.middle = math.log(positive(given, wanted))
+            return
+        try:
+            (low, high), middle = given.support(), given.median()
+        except (AttributeError, TypeError) as error:
+            raise InputError(
+                f"the hyperprior of {name} must be frozen, such as scipy.stats.lognorm(1, scale=2)"
+            ) from error
+        if np.ndim(low) or not 0 <= low < high:
+            raise InputError(
+                f"the hyperprior of {name} must be one distribution on the positive numbers, "
+                f"not on {low} to {high}"
+            )
+        self.low, self.high = math.log(max(low, 1e-150)), math.log(min(high, 1e150))
+        self.middle = math.log(middle)
+
+    @property
+    def is_known(self) -> bool:
+        return self.distribution is None
+
+    def log_density(self, logs: Array) -> Array:
+        if self.distribution is None:
+            return np.zeros(np.shape(logs))
+        with np.errstate(all="ignore"):
+            found = self.distribution.logpdf(np.exp(logs)) + logs
+        # A finite floor keeps differences of log densities defined.
+        return np.fmax(found, -1e200)
+
+
+class Hyperposterior:
+    """The evidence is needed at few λ, however fine the grid.
+
+    Attributes:
+        log_lam: The cells of its marginal, of shape (cells,).
+        log_n, masses: Of shape (cells, cells of n). The masses sum to 1.
+        is_cut_off: Whether it has mass beyond the λ that can be solved for.
+    """
+
+    def __init__(self, curve: Curve, tau: Hyperprior, noise: Hyperprior) -> None:
+        self._curve, self._tau, self._noise = curve, tau, noise
+        allowed = np.array([2 * (noise.low - tau.high), 2 * (noise.high - tau.low)])
+        known_tau = math.exp(tau.middle) if tau.is_known else None
+        known_n = math.exp(-2 * noise.middle) if noise.is_known else None
+        low, high = curve.limits(known_tau, known_n)
+        # Past `high` the evidence is constant, and the hyperpriors alone decide.
+        high = max(high, 2 * (noise.middle - tau.middle)) + 2 * DEPTH
+        low = max(min(low, 2 * (noise.middle - tau.middle)) - DEPTH, curve.least_log_lam)
+        limits = max(low, allowed[0]), min(high, allowed[1])
+        if limits[0] >= limits[1]:
+            raise InputError("the hyperpriors allow only noise too small, next to τ, to solve for")
+        places, heights = scan_lam(
+            curve,
+            lambda place: float(self._log_marginal(curve.terms, np.float64(place))),
+            likely_log_lam(curve),
+            limits,
+        )
+        inside = np.flatnonzero(heights > heights.max() - DEPTH)
+        ends = places[max(inside[0] - 1, 0)], places[min(inside[-1] + 1, len(places) - 1)]
+        self._terms = curve.tabulated(*ends)
+        self.log_lam = fine_rule(
+            lambda places: self._log_marginal(self._terms, places), *map(np.array, ends), _LAM_CELLS
+        )[0]
+        self.log_n, logs = self._given(self._terms, self.log_lam)
+        self.masses = softmax(logs)
+        self.is_cut_off = bool(
+            low > allowed[0] and places[0] == low and heights[0] > heights.max() - 5
+        )
+
+    def given(self, log_lam: Array) -> tuple[Array, Array]:
+        """Cells of log n for each log λ, and their conditional probabilities."""
+        log_n, logs = self._given(self._terms, log_lam)
+        return log_n, softmax(logs, axis=-1)
+
+    def rule(self) -> tuple[Array, Array, float]:
+        """Few nodes in log λ, their weights, and their relative error in E τ² and E 1/n.
+
+        Conditional variances lie between multiples of those two. Bounded hyperpriors give them
+        kinks, which take more nodes.
+        """
+
+        def moments(log_lam: Array, log_n: Array, masses: Array) -> Array:
+            variances = np.vecdot(masses, np.exp(-log_n))
+            return np.array([variances @ np.exp(-log_lam), variances.sum()])
+
+        exact, marginal = moments(self.log_lam, self.log_n, self.masses), self.masses.sum(axis=1)
+        for count in _NODES_PER_PANEL:
+            nodes, weights = panel_rule(self.log_lam, marginal, _PANEL_LENGTH, count)
+            log_n, masses = self.given(nodes)
+            error = np.abs(moments(nodes, log_n, weights[:, None] * masses) / exact - 1).max()
+            if error < _RULE_TOLERANCE:
+                break
+        return nodes, weights, float(error)
+
+    def _log_marginal(self, terms: Callable[[Any], Terms], log_lam: Any) -> Array:
+        return logsumexp(self._given(terms, log_lam)[1], axis=-1)
+
+    def _given(self, terms: Callable[[Any], Terms], log_lam: Any) -> tuple[Array, Array]:
+        tau, noise = self._tau, self._noise
+        square, determinant = (np.expand_dims(each, -1) for each in terms(log_lam))
+        column = np.expand_dims(log_lam, -1)
+
+        def log_density(log_n: Array) -> Array:
+            priors = tau.log_density(-(column + log_n) / 2) + noise.log_density(-log_n / 2)
+            return self._curve.log_density((square, determinant), log_n) + priors
+
+        if noise.is_known or tau.is_known:
+            log_n = 0 * column - 2 * noise.middle if noise.is_known else -column - 2 * tau.middle
+            return log_n, log_density(log_n)
+        least = np.maximum(-2 * noise.high, -log_lam - 2 * tau.high)
+        most = np.maximum(np.minimum(-2 * noise.low, -log_lam - 2 * tau.low), least + 1e-12)
+        likely = np.clip(np.log(self._curve.observed.count / square[..., 0]), least, most)
+        low, high = np.maximum(least, likely - _REACH_OF_N), np.minimum(most, likely + _REACH_OF_N)
+        return fine_rule(log_density, np.asarray(low), np.asarray(high), _N_CELLS)
+
+
+def default_scales(curve: Curve) -> tuple[float, float]:
+    """The τ with which the prior alone would explain the size of the data, and that noise level."""
+    seen, weak = curve.observed, curve.scales[1] + 4
+    # Far out, λ D is the sum of the variances that the prior gives the readings.
+    signal = math.exp(weak) * curve.terms(weak)[1]
+    return math.sqrt(seen.total / signal), math.sqrt(seen.total / seen.count)
