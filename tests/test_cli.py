@@ -283,7 +283,7 @@ def test_bad_input_gets_one_line_and_no_results(folder, capfd, changes, words):
     ("changes", "words"),
     [
         ({"output": 'compute = ["sd"]'}, "output.compute, entry 1: should be 'std', "),
-        ({"output": 'compute = ["loo"]'}, "not available"),
+        ({"output": 'compute = ["loo"]'}, "needs data.sensors"),
         ({"output": 'compute = ["spc"]', "data": "expression = 1"}, "needs data.truth"),
         ({"output": "compute = []\nthreshold = 1"}, "threshold needs"),
         ({"output": "level = 95"}, "output.level: should be less than"),

@@ -40,9 +40,7 @@ def test_noise_is_white_without_power_and_r(tmp_path, keys, white):
 
 def test_the_record_of_a_problem_is_that_problem(tmp_path):
     problem = read(tmp_path, forward='q = "1 + x"', output="points = [0.5]")
-    assert Problem.model_validate(problem.model_dump(exclude_none=True)).model_dump() == (
-        problem.model_dump()
-    )
+    assert Problem.model_validate(problem.record()).model_dump() == problem.model_dump()
 
 
 @pytest.mark.parametrize(
@@ -53,15 +51,15 @@ def test_the_record_of_a_problem_is_that_problem(tmp_path):
         ({"prior": "q = 1"}, "prior.q: unknown key here; q belongs in [forward]"),
         ({"prior": "zzz = 1"}, "prior.zzz: unknown key; the keys here are alpha, tau"),
         ({"data": 'sensors = "a"\ncolumns = {vlue = "h"}'}, "data.columns.vlue: unknown key; did"),
-        ({"mesh": None}, "mesh: this table is missing"),
+        ({"mesh": None}, "mesh: give cells, file or outline; only sensors can do without"),
         ({"mesh": 'cells = [4]\nfile = "a.msh"'}, "mesh: give one of cells, file and outline"),
         ({"mesh": 'file = "a.msh"\nextent = [0, 1]'}, "mesh: extent goes with cells"),
         ({"mesh": "cells = [4, 2.5]"}, "mesh.cells, entry 2: should be a valid integer, not 2.5"),
         ({"mesh": "cells = [4]\ndegree = 4"}, "mesh.degree: should be less than or equal to 3"),
-        ({"prior": "tau = 0"}, "prior.tau: should be greater than 0, not 0"),
-        ({"prior": "tau = true"}, "prior.tau: should be a valid number"),
-        ({"noise": "n = nan"}, "noise.n: should be a finite number, not nan"),
-        ({"noise": "n = inf"}, "noise.n: should be a finite number, not inf"),
+        ({"prior": "tau = 0"}, 'prior.tau: should be greater than 0 and finite, or "fit", not 0'),
+        ({"prior": "tau = true"}, "prior.tau: should be greater than 0"),
+        ({"noise": "n = nan"}, "noise.n: should be greater than 0 and finite"),
+        ({"noise": "n = inf"}, "noise.n: should be greater than 0 and finite"),
         ({"noise": "sd = 1e-200"}, "noise.sd: should be between 1e-150 and 1e150"),
         ({"noise": "n = 1\nsd = 1"}, "noise: give n or sd, not both"),
         ({"noise": None}, "noise.n is missing"),
@@ -72,8 +70,7 @@ def test_the_record_of_a_problem_is_that_problem(tmp_path):
         ({"data": "truth = \"__import__('os')\""}, "data.truth: expression"),
         ({"data": "truth = 1\nexpression = 1"}, "data: give one of expression, field, sensors"),
         ({"output": 'points = [[0.1], ["a"]]'}, "output.points, entry 2: should be a valid number"),
-        ({"prior": 'tau = "fit"'}, 'prior.tau: "fit" is not available'),
-        ({"prior": "smoothness = 1"}, "prior.smoothness: a Matérn prior is not available"),
+        ({"data": None}, "data: this table is missing"),
         ({"prior": "tau = = 1"}, "not a TOML file in UTF-8: Invalid value (at line 8"),
     ],
 )

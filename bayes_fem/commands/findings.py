@@ -1,14 +1,26 @@
 """What `solve` has found, gathered for the results folder and the terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from dolfinx import fem
 from numpy.typing import NDArray
 
+from bayes_fem.inference.equations import Quantity
 from bayes_fem.inference.estimate import Estimate
+
+PREFIXES: dict[Quantity, str] = {"u": "", "state": "state_"}
+
+type Row = Mapping[str, Any]
+
+
+def described(distribution: Any, level: float) -> Row:
+    """A `Normal` or a mixture of them, of one number or of each of several."""
+    lower, upper = distribution.interval(level)
+    return {"mean": distribution.mean, "std": distribution.sd, "lower": lower, "upper": upper}
 
 
 @dataclass
@@ -18,6 +30,7 @@ class Findings:
     Attributes:
         tables: The columns of each CSV file.
         samples: Drawn only as they are written, so they can be gone through once.
+        densities, draws: Of a hierarchical posterior.
         lines: For the terminal.
     """
 
@@ -25,6 +38,8 @@ class Findings:
     fields: dict[str, fem.Function] = field(default_factory=dict)
     tables: dict[str, dict[str, NDArray]] = field(default_factory=lambda: defaultdict(dict))
     samples: Iterable[fem.Function] = ()
+    densities: dict[str, tuple[NDArray, NDArray]] = field(default_factory=dict)
+    draws: dict[str, NDArray] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
 
     def put(self, key: str, value: Any) -> None:
@@ -51,6 +66,20 @@ class Findings:
         self.put_accuracy(name, _accuracy(estimate))
         if not estimate.exact:
             self.fields[f"{name}_error"] = estimate.error
+
+    def put_named(self, key: str, rows: Mapping[str, Row], level: float, title: str = "") -> None:
+        """Numbers with exact intervals: in the summary, as a table, and printed."""
+        for name, row in rows.items():
+            self.lines.append(
+                f"{title}{name}: {row['mean']:.6g}, sd {row['std']:.3g}, "
+                f"{100 * level:g}% interval {row['lower']:.6g} to {row['upper']:.6g}"
+            )
+        self.put(key, rows)
+        self.put_accuracy(key, "exact")
+        table = self.tables[f"{key}.csv"]
+        table["name"] = np.array(list(rows))
+        for column in ("mean", "std", "lower", "upper"):
+            table[column] = np.array([row[column] for row in rows.values()])
 
     def put_at_points(self, name: str, values: NDArray) -> None:
         self.put(f"points.{name}", values.tolist())

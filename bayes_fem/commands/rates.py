@@ -13,6 +13,7 @@ from bayes_fem.io import model
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.problem import ModelOnly
 from bayes_fem.io.problem_file import read_problem_file
+from bayes_fem.io.problem_values import fixed
 from bayes_fem.theory import (
     DiagonalRate,
     Exponents,
@@ -46,10 +47,12 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     file = read_problem_file(arguments.problem, comm, ModelOnly)
     forward, noise, gamma = file.problem.forward, file.problem.noise, arguments.gamma
     dimension = len(file.problem.mesh.cells or ()) or model.build_space(file, comm).dimension
-    alpha, power = file.problem.prior.alpha, forward.power * forward.outer_power if forward else 0
+    alpha = fixed(file.problem.prior.alpha)
+    power = forward.power * forward.outer_power if forward else 0
     exponents = Exponents.of_powers(dimension, alpha, power, noise.power)
     varying = [
-        Expression(field).constant is None for field in (forward.q if forward else 0, noise.r)
+        isinstance(field, dict) or Expression(field).constant is None
+        for field in (forward.q if forward else 0, noise.r)
     ]
     n = arguments.n or noise.precision
     etas = sorted({exponents.weakest_index, 0.0, 1.0}) if arguments.eta is None else arguments.eta

@@ -17,8 +17,11 @@ from bayes_fem.commands.study import studying
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.space import Space
 from bayes_fem.io import model
+from bayes_fem.io.data import build_data
 from bayes_fem.io.mesh_ladder import mesh_ladder
+from bayes_fem.io.problem import Studied
 from bayes_fem.io.problem_file import ProblemFile, read_problem_file
+from bayes_fem.io.problem_values import fixed
 from bayes_fem.studies.constants import Constants
 from bayes_fem.studies.journal import Journal
 from bayes_fem.studies.orders import Convergence
@@ -72,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
-    file = read_problem_file(arguments.problem, comm)
+    file = read_problem_file(arguments.problem, comm, Studied)
     with studying(file, arguments, comm) as job:
         space = model.build_space(file, comm)
         spaces, given = mesh_ladder(space, file.problem, arguments.coarser, arguments.finer)
@@ -110,7 +113,7 @@ def _study(
     if arguments.eta is not None:
         inputs["etas"] = arguments.eta
     # This also checks the data, and names the key that is at fault.
-    observed = model.build_data(file, space, build(space)).observed
+    observed = build_data(file, space, build(space)).observed
     if table.sensors or table.field:
         inputs["data"] = observed
     elif table.truth is not None:
@@ -121,7 +124,7 @@ def _study(
     if arguments.exact is not None:
         exact = model.coefficient(arguments.exact, space)
         reference = exact if callable(exact) else lambda _: exact
-    n, tau = file.problem.noise.precision, file.problem.prior.tau
+    n, tau = file.problem.noise.precision, fixed(file.problem.prior.tau)
     return studies.refinement_study(
         spaces, build, n=n, tau=tau, reference=reference, seed=table.seed, **inputs
     )

@@ -39,6 +39,13 @@ class Reporter(logging.Handler):
         """Those of all ranks so far, each once. Collective."""
         return list(dict.fromkeys(self._comm.allreduce(self._caveats)))
 
+    def mark(self) -> int:
+        return len(self._caveats)
+
+    def forget_since(self, mark: int) -> None:
+        """Drop the caveats of an attempt that is given up."""
+        del self._caveats[mark:]
+
     def emit(self, record: logging.LogRecord) -> None:
         if self._verbose or self.seconds > _QUIET_SECONDS:
             self.say(f"[{self.seconds:6.1f} s] {record.getMessage()}")

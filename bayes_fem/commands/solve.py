@@ -9,6 +9,7 @@ from pathlib import Path
 from dolfinx import fem
 from mpi4py import MPI
 
+from bayes_fem import learning
 from bayes_fem.commands import arguments as shared
 from bayes_fem.commands.case import Case, solve_case
 from bayes_fem.commands.findings import Findings
@@ -55,27 +56,46 @@ def _write(case: Case, findings: Findings, out: Path, reporter: Reporter) -> Non
     with writing_results(out, findings.fields, findings.summary, samples) as staging:
         for name, columns in findings.tables.items():
             on_root(case.space.comm, partial(write_columns, staging / name, columns))
+        if findings.draws:
+            learning.write_draws(staging / "draws.nc", findings.draws, case.space.comm)
         if case.output.plots:
             _plot(staging / "posterior.png", case, findings.fields, shown)
+            on_root(case.space.comm, partial(_plot_checks, staging, case, findings))
         findings.put("warnings", reporter.caveats())
         findings.put("seconds.total", reporter.seconds)
+
+
+def _plot_checks(folder: Path, case: Case, findings: Findings) -> None:
+    from bayes_fem.plot import figures, sensors
+
+    if case.sensors is not None and "loo.csv" in findings.tables:
+        figure = sensors.leave_one_out(case.sensors.points, findings.tables["loo.csv"])
+        figures.save_png(figure, folder / "loo.png")
+    if findings.densities:
+        figures.save_png(sensors.densities(findings.densities), folder / "hyperparameters.png")
 
 
 def _plot(
     path: Path, case: Case, fields: dict[str, fem.Function], samples: list[fem.Function]
 ) -> None:
     # Without a forward operator the state is u over again.
-    hidden = () if case.file.problem.forward else ("state",)
-    shown = {
-        name: field
-        for name, field in fields.items()
-        if not name.startswith(hidden) and not name.endswith("_error")
-    }
+    hidden: tuple[str, ...] = () if case.file.problem.forward else ("state",)
+    sensors, readings = case.sensors, None
+    if sensors is not None:
+        readings = sensors.values
+        if "prediction" in fields:
+            hidden = ("state",)
+        elif sensors.covariates is not None:
+            readings = readings - sensors.covariates @ case.posterior.coefficients.mean
+    names = sorted(fields, key=lambda name: not name.startswith("prediction"))
+    shown = {n: fields[n] for n in names if not n.startswith(hidden) and not n.endswith("_error")}
     plot_fields(
         path,
         shown,
-        *([] if case.sensors is None else [case.sensors.points, case.sensors.values]),
+        None if sensors is None else sensors.points,
+        readings,
         samples=samples,
         level=case.output.level,
         threshold=case.output.threshold,
+        cells=case.cells_of_interest,
     )

@@ -94,12 +94,7 @@ class Table:
 
 def load_table(path: Path) -> Table:
     """Read a table on this process alone."""
-    with reading(path, "a table"):
-        # Numbers are ASCII, so a label in another encoding does no harm.
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{path}: not a text table in UTF-8; save it as CSV UTF-8")
-    lines = text.split("\n")
+    lines = _lines_of(path)
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     sample = dict(itertools.islice(numbered, _SAMPLE_ROWS))
     try:
@@ -124,6 +119,45 @@ def load_table(path: Path) -> Table:
         marks = frozenset(".,")
     cells = tuple([row[i] for row in rows] for i in range(len(names)))
     return Table(path, tuple(names), np.array(numbers), cells, marks)
+
+
+def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
+    """A square matrix, perhaps under a header and beside labels, as R and pandas write them."""
+    numbered = enumerate(_lines_of(path), 1)
+    lines = {n: line for n, line in numbered if line.strip(" \t;,|") and not _is_comment(line)}
+    sample = dict(list(lines.items())[-2:])
+    try:
+        delimiter = max(_DELIMITERS, key=lambda d: _count_numbers(sample, d))
+        rows = {n: _split(line.rstrip(delimiter), delimiter) for n, line in lines.items()}
+    except csv.Error as error:
+        raise InputError(f"{path}: cannot be read as a table: {error}") from None
+    body = dict(list(rows.items())[-size:])
+    widths = {len(row) for row in body.values()}
+    # A header and labels that are all numbers could be the edge of a matrix that is too large.
+    has_edge = len(rows) > size and all(map(numerals.is_number, next(iter(rows.values()))))
+    if len(rows) - size not in (0, 1) or widths not in ({size}, {size + (not has_edge)}):
+        raise InputError(
+            f"{path}: expected {size} rows of {size} numbers, "
+            f"not {len(rows)} of {' or '.join(map(str, sorted(widths))) or 0}"
+        )
+    cells = [cell for row in body.values() for cell in row[-size:]]
+    try:
+        numbers = numerals.parse_column(cells, numerals.proven_marks(cells[: 2 * size]))
+    except numerals.NumeralError as error:
+        line = list(body)[error.index // size]
+        raise InputError(f"{path}, line {line}: {cells[error.index][:40]!r} {error}") from None
+    if (gaps := np.flatnonzero(np.isnan(numbers))).size:
+        raise InputError(f"{path}, line {list(body)[gaps[0] // size]}: an entry is missing")
+    return numbers.reshape(size, size)
+
+
+def _lines_of(path: Path) -> list[str]:
+    with reading(path, "a table"):
+        # Numbers are ASCII, so a label in another encoding does no harm.
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path}: not a text table in UTF-8; save it as CSV UTF-8")
+    return text.split("\n")
 
 
 def _mostly_numbers(cells: Sequence[str]) -> bool:

@@ -8,6 +8,7 @@ import dolfinx
 import numpy as np
 from dolfinx.fem import Function, FunctionSpace
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.points import evaluate
@@ -36,12 +37,14 @@ def read_field(
     V: FunctionSpace,
     name: str | None = None,
     columns: Mapping[str, str] | None = None,
+    cells: NDArray[np.int32] | None = None,
 ) -> Function:
     """Read a table, XDMF or VTU file into the scalar Lagrange space `V`. Collective.
 
     Args:
         name: The field, or the column of values, where the file has several.
         columns: For a table, the headings of x, y, z and value.
+        cells: This rank's cells on which the field is wanted; other nodes get zero. By default all.
 
     Raises:
         InputError: Also if the file leaves a node without a value; nothing is extrapolated.
@@ -50,7 +53,11 @@ def read_field(
     if element.reference_value_shape or element.family_name != "P" or element.discontinuous:
         raise InputError(f"{path}: a field is read into a scalar, continuous Lagrange space")
     spaces = [V] if element.degree == 1 else [V, dolfinx.fem.functionspace(mesh, ("Lagrange", 1))]
-    nodes_by_rank = [mesh.comm.gather(_owned_nodes(space)) for space in spaces]
+    wanted = [_owned_nodes(space, cells) for space in spaces]
+    nodes_by_rank = [
+        mesh.comm.gather(space.tabulate_dof_coordinates()[nodes, : mesh.geometry.dim])
+        for space, nodes in zip(spaces, wanted, strict=True)
+    ]
 
     parts = None
     with failing_together(mesh.comm):
@@ -63,7 +70,7 @@ def read_field(
     chosen, owned = mesh.comm.scatter(parts)
 
     field = Function(spaces[chosen])
-    field.x.array[: len(owned)] = owned
+    field.x.array[wanted[chosen]] = owned
     field.x.scatter_forward()
     if field.function_space is V:
         return field
@@ -73,8 +80,12 @@ def read_field(
     return raised
 
 
-def _owned_nodes(V: FunctionSpace) -> Array:
-    return V.tabulate_dof_coordinates()[: V.dofmap.index_map.size_local, : V.mesh.geometry.dim]
+def _owned_nodes(V: FunctionSpace, cells: NDArray[np.int32] | None) -> NDArray[np.intp]:
+    """Those that lie in the cells of any rank."""
+    uses = dolfinx.la.vector(V.dofmap.index_map, dtype=np.int32)
+    uses.array[slice(None) if cells is None else V.dofmap.list[cells]] = 1
+    uses.scatter_reverse(dolfinx.la.InsertMode.add)
+    return np.flatnonzero(uses.array[: V.dofmap.index_map.size_local])
 
 
 def _load(

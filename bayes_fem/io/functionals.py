@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import sampled
 from bayes_fem.inference.equations import Quantity
+from bayes_fem.io.coefficients import expression_in
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import TaggedMesh
-from bayes_fem.io.model import expression_in
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.parallel import failing_together
 

@@ -13,6 +13,7 @@ from bayes_fem.fem.space import Space
 from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays
 from bayes_fem.io.meshes import box_mesh, distribute
 from bayes_fem.io.problem import Problem
+from bayes_fem.io.problem_values import fixed
 
 # The unknowns up to which a mesh is refined unasked. In 1D rounding sets the limit, not time.
 _USUAL_DOFS = {1: 600, 2: 70_000, 3: 40_000}
@@ -31,7 +32,8 @@ def mesh_ladder(
     many refinements as are quick. Collective.
     """
     table, forward = problem.mesh, problem.forward
-    powers = [problem.prior.alpha, *([forward.power, forward.outer_power] if forward else [])]
+    powers = [fixed(problem.prior.alpha)]
+    powers += [forward.power, forward.outer_power] if forward else []
     is_whole = problem.noise.is_white and all(power == round(power) for power in powers)
     usual_dofs = _USUAL_DOFS if is_whole else _USUAL_DOFS_IF_FRACTIONAL
     dimension, cells = space.dimension, np.array(table.cells or [1])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import basix.ufl
 import dolfinx
@@ -29,6 +30,8 @@ _BOX_CELLS = {
 _FEW_CELLS_PER_RANK = 100
 _GROUPS_LISTED = 20
 
+type Kind = Literal["cells", "facets"]
+
 
 @dataclass(frozen=True)
 class TaggedMesh:
@@ -43,21 +46,26 @@ class TaggedMesh:
     names: dict[str, tuple[int, int]]
     overlaps: dict[int, NDArray[np.intp]] = field(default_factory=dict)
 
+    def tag_of(self, group: int | str, kind: Kind) -> int:
+        """The number of a group, from its name or its number. Collective."""
+        tags = self.cell_tags if kind == "cells" else self.facet_tags
+        if tags is None:
+            raise InputError(f"the mesh has no groups of {kind}")
+        by_rank = self.mesh.comm.allgather(np.unique(tags.values).tolist())
+        known = sorted(set(self.overlaps if kind == "cells" else ()).union(*by_rank))
+        named = {name: tag for name, (dim, tag) in self.names.items() if dim == tags.dim}
+        tag = ({str(tag): tag for tag in known} | named).get(str(group))
+        if tag not in known or tag is None:
+            listed = ", ".join(map(repr, [*named, *known][:_GROUPS_LISTED]))
+            raise InputError(f"no group of {kind} is {group!r}; the mesh has {listed}")
+        return tag
+
     def cells_in(self, *groups: int | str) -> NDArray[np.int32]:
         """This rank's cells in any of the groups, given by tag or name. Collective."""
-        tags = self.cell_tags
-        if tags is None:
-            raise InputError("the mesh has no groups of cells")
-        by_rank = self.mesh.comm.allgather(np.unique(tags.values).tolist())
-        known = sorted(set(self.overlaps).union(*by_rank))
-        named = {name: tag for name, (dim, tag) in self.names.items() if dim == tags.dim}
         parts = []
-        for group in groups:
-            tag = named.get(group) if isinstance(group, str) else group
-            if tag not in known or tag is None:
-                listed = ", ".join(map(repr, [*named, *known][:_GROUPS_LISTED]))
-                raise InputError(f"no group of cells is {group!r}; the mesh has {listed}")
-            parts += [tags.indices[tags.values == tag], self.overlaps.get(tag, [])]
+        for tag in [self.tag_of(group, "cells") for group in groups]:
+            assert self.cell_tags is not None
+            parts += [self.cell_tags.find(tag), self.overlaps.get(tag, [])]
         return np.unique(np.concatenate(parts)).astype(np.int32)
 
 

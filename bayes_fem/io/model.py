@@ -1,172 +1,162 @@
-"""The library's objects that a problem file describes. Everything here is collective."""
+"""The mesh, operators and prior that a problem file describes. Everything here is collective."""
 
-import warnings
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from dolfinx import fem
-from dolfinx.mesh import Mesh
 from mpi4py import MPI
 from numpy.typing import NDArray
 
 import bayes_fem as bf
-from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.io.expressions import Expression
-from bayes_fem.io.fields import read_field
-from bayes_fem.io.meshes import TaggedMesh, box_mesh, read_mesh
+from bayes_fem.errors import InputError
+from bayes_fem.fem.pde import PDE
+from bayes_fem.io import groups
+from bayes_fem.io.coefficients import coefficient
+from bayes_fem.io.meshes import Kind, TaggedMesh, box_mesh, read_mesh
 from bayes_fem.io.meshing import mesh_outline
+from bayes_fem.io.problem import ForwardTable
 from bayes_fem.io.problem_file import ProblemFile
-from bayes_fem.io.tables import PointTable, read_points
+from bayes_fem.io.problem_values import fixed
+from bayes_fem.io.tables import read_points
 
 if TYPE_CHECKING:
     from bayes_fem.spectral import SineSpace
 
 
-@dataclass(frozen=True)
-class Data:
-    """What was observed, and the truth behind it if it was simulated."""
-
-    observed: fem.Function | bf.Sensors
-    truth: fem.Function | None = None
-
-
 def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
+    """One that the file gives in full; see `auto_mesh` for those that follow the range."""
     table = file.problem.mesh
     if table.outline and table.size:
-        names = [table.outline, *(table.holes or [])]
-        with file.blaming("mesh"):
-            outline, *holes = (_polygon(file, name, comm) for name in names)
-        with file.blaming(f"mesh: {', '.join(names)}"):
-            return mesh_outline(outline, table.size, comm, holes, table.padding or 0)
+        return filled_outline(file, comm, table.size, table.padding or 0)
     with file.blaming("mesh"):
         if table.file:
             return read_mesh(file.locate(table.file), comm)
         mesh = box_mesh(table.cells or [], table.extent, table.cell_type or "simplex", comm)
-        return TaggedMesh(mesh, None, None, {})
+    if groups.names_walls(file.problem):
+        return groups.with_sides(mesh)
+    return TaggedMesh(mesh, None, None, {})
 
 
-def space_on(file: ProblemFile, mesh: Mesh) -> bf.Space:
+def filled_outline(file: ProblemFile, comm: MPI.Comm, size: float, padding: float) -> TaggedMesh:
+    table = file.problem.mesh
+    names = [table.outline or "", *(table.holes or [])]
+    outline, *holes = (polygon(file, name, comm) for name in names)
+    with file.blaming(f"mesh: {', '.join(names)}"):
+        return mesh_outline(outline, size, comm, holes, padding)
+
+
+def polygon(file: ProblemFile, name: str, comm: MPI.Comm) -> NDArray[np.float64]:
     with file.blaming("mesh"):
-        return bf.Space(mesh, degree=file.problem.mesh.degree, mass=file.problem.mesh.mass)
-
-
-def build_space(file: ProblemFile, comm: MPI.Comm) -> bf.Space:
-    return space_on(file, build_mesh(file, comm).mesh)
-
-
-def build_inverse_problem(file: ProblemFile, space: "bf.Space | SineSpace") -> bf.InverseProblem:
-    forward, noise, solver = file.problem.forward, file.problem.noise, file.problem.solver
-    A0, A, noise_model = space.laplacian(), space.identity(), None
-    if forward:
-        with file.blaming("forward.q"):
-            A = (A0**forward.power + coefficient(forward.q, space)) ** forward.outer_power
-    if not noise.is_white:
-        with file.blaming("noise.r"):
-            whitening = A0**noise.power + coefficient(noise.r, space)
-            noise_model = bf.Gaussian(covariance=whitening**-2)
-    with file.blaming():
-        return bf.InverseProblem(
-            A=A,
-            prior=bf.Gaussian(covariance=A0**-file.problem.prior.alpha),
-            noise=noise_model,
-            rtol=solver.rtol,
-            method=solver.method,
-            petsc_options=solver.petsc,
-        )
-
-
-def build_data(file: ProblemFile, space: bf.Space, problem: bf.InverseProblem) -> Data:
-    table, noise = file.problem.data, file.problem.noise
-    sensors = _sensors(file, table.sensors, space) if table.sensors else None
-    if sensors is None and noise.sd is not None:
-        warnings.warn(
-            "noise.sd sets n = 1/sd^2; for a field it is not the error of each nodal value",
-            ModelWarning,
-            stacklevel=2,
-        )
-    if table.truth is not None:
-        with file.blaming("data.truth"):
-            truth = space.interpolate(coefficient(table.truth, space))
-            simulated = problem.simulate(truth, n=noise.precision, seed=table.seed, sensors=sensors)
-        return Data(simulated, truth)
-    if table.expression is not None:
-        with file.blaming("data.expression"):
-            return Data(space.interpolate(coefficient(table.expression, space)))
-    if table.field:
-        with file.blaming("data.field"):
-            path = file.locate(table.field)
-            return Data(read_field(path, space.V, table.field_name, _columns(file) or None))
-    assert sensors is not None
-    return Data(sensors)
-
-
-def output_points(file: ProblemFile, space: bf.Space) -> NDArray[np.float64]:
-    """Of shape (J, dim), and known to lie in the mesh."""
-    given, dim = file.problem.output.points, space.mesh.geometry.dim
-    with file.blaming("output.points"):
-        if isinstance(given, str):
-            table = _point_table(file, given, space, {}, values=False)
-            bf.Sensors(space, table.points, labels=lambda i: f"{given}, line {table.rows[i]}")
-            return table.points
-        for entry, point in enumerate(given, 1):
-            if len(point) != dim:
-                raise InputError(f"entry {entry} should be a list of {dim} coordinate(s): {point}")
-        points = np.array(given, dtype=float).reshape(-1, dim)
-        if given:
-            bf.Sensors(space, points, labels=lambda i: f"entry {i + 1}")
-        return points
-
-
-def expression_in(formula: float | str, dim: int) -> Expression:
-    expression = Expression(formula)
-    if absent := expression.names - set("xyz"[:dim]):
-        raise InputError(f"there is no {min(absent)} on a {dim}D mesh")
-    return expression
-
-
-def coefficient(formula: float | str, space: "bf.Space | SineSpace") -> float | Expression:
-    dim = space.mesh.geometry.dim if isinstance(space, bf.Space) else space.dimension
-    expression = expression_in(formula, dim)
-    return expression if expression.constant is None else expression.constant
-
-
-def _polygon(file: ProblemFile, name: str, comm: MPI.Comm) -> NDArray[np.float64]:
-    table = read_points(file.locate(name), comm, 2, values=False)
-    # R separates polygons by such rows, and skipping one would join them.
-    if table.skipped:
-        raise InputError(
-            f"{name}, line {table.skipped[0]}: a vertex is missing; give each polygon its own file"
-        )
+        table = read_points(file.locate(name), comm, 2, values=False)
+        # R separates polygons by such rows, and skipping one would join them.
+        if table.skipped:
+            raise InputError(
+                f"{name}, line {table.skipped[0]}: a vertex is missing; "
+                "give each polygon its own file"
+            )
     return table.points
 
 
-def _columns(file: ProblemFile) -> dict[str, str]:
-    return file.problem.data.columns.model_dump(exclude_none=True)
-
-
-def _sensors(file: ProblemFile, name: str, space: bf.Space) -> bf.Sensors:
-    has_level = file.problem.noise.precision is not None
-    with file.blaming("data.sensors"):
-        measured = file.problem.data.truth is None
-        table = _point_table(file, name, space, _columns(file), values=measured)
-        if table.sd is None and not has_level:
-            raise InputError("the error of the readings is missing; give noise.sd")
-        if table.sd is not None and has_level:
-            raise InputError(f"{name} has a column sd, so leave out noise.sd and noise.n")
-        return bf.Sensors(
-            space,
-            table.points,
-            values=table.values,
-            sd=table.sd,
-            labels=lambda i: f"{name}, line {table.rows[i]}",
+def space_on(file: ProblemFile, tagged: TaggedMesh) -> bf.Space:
+    table = file.problem.mesh
+    with file.blaming("forward"):
+        cell_tags = groups.cell_tags_for(file.problem, tagged)
+    with file.blaming("mesh"):
+        return bf.Space(
+            tagged.mesh, table.degree, table.mass, cell_tags=cell_tags, facet_tags=tagged.facet_tags
         )
 
 
-def _point_table(
-    file: ProblemFile, name: str, space: bf.Space, columns: dict[str, str], values: bool
-) -> PointTable:
-    dim = space.mesh.geometry.dim
-    table = read_points(file.locate(name), space.comm, dim, columns, values=values)
-    table.warn_of_skipped_rows()
-    return table
+def build_space(file: ProblemFile, comm: MPI.Comm) -> bf.Space:
+    return space_on(file, build_mesh(file, comm))
+
+
+def build_inverse_problem(file: ProblemFile, space: "bf.Space | SineSpace") -> bf.InverseProblem:
+    """For a file that names no groups, and gives the shape of its prior in numbers."""
+    return Model(file, space).problem()
+
+
+class Model:
+    """A and the noise are built once, and the prior for any values of its parameters."""
+
+    def __init__(
+        self, file: ProblemFile, space: "bf.Space | SineSpace", tagged: TaggedMesh | None = None
+    ) -> None:
+        self._file, self._tagged = file, tagged
+        self._space: Any = space
+        self._field = partial(coefficient, space=space)
+        forward, noise = file.problem.forward, file.problem.noise
+        self.A = self._operator(forward) if forward else space.identity()
+        self.noise = None
+        if not noise.is_white:
+            with file.blaming("noise.r"):
+                whitening = space.laplacian() ** noise.power + self._field(noise.r)
+                self.noise = bf.Gaussian(covariance=whitening**-2)
+
+    def problem(self, **values: float) -> bf.InverseProblem:
+        """`values` stand in for keys of the prior. Its scale is 1: condition with tau for that."""
+        table = self._file.problem.prior
+        given = dict(table) | values
+        options = self.matern_options if table.is_matern else {"mean": self._mean}
+        with self._file.blaming("prior"):
+            if table.is_matern:
+                shape: dict[str, Any] = {key: fixed(given[key]) for key in ("range", "smoothness")}
+                prior = bf.matern(self._space, **shape, **options)
+            else:
+                prior = bf.Gaussian(self._space.laplacian() ** -fixed(given["alpha"]), **options)
+        with self._file.blaming():
+            return bf.InverseProblem(A=self.A, prior=prior, noise=self.noise, **self.solver_options)
+
+    @property
+    def solver_options(self) -> dict[str, Any]:
+        table = self._file.problem.solver
+        return {"rtol": table.rtol, "method": table.method, "petsc_options": table.petsc}
+
+    @cached_property
+    def matern_options(self) -> dict[str, Any]:
+        """The arguments of `matern` that are never fitted."""
+        table = self._file.problem.prior
+        with self._file.blaming("prior.boundary"):
+            boundary = self._by_tag(table.boundary, "facets", str)
+        return {"boundary": boundary, "anisotropy": table.anisotropy, "mean": self._mean}
+
+    @cached_property
+    def _mean(self) -> Any:
+        mean = self._file.problem.prior.mean
+        with self._file.blaming("prior.mean"):
+            return None if mean is None else self._space.interpolate(self._field(mean), "the mean")
+
+    def _operator(self, forward: ForwardTable) -> bf.Operator | PDE:
+        converters: dict[str, Callable[[Any], Any]] = {
+            "q": self._field,
+            "source": self._field,
+            "diffusivity": lambda each: each if isinstance(each, list) else self._field(each),
+            "velocity": lambda components: list(map(self._field, components)),
+            "walls": self._wall,
+        }
+        terms = {}
+        for key, convert in converters.items():
+            if (value := getattr(forward, key)) is not None:
+                with self._file.blaming(f"forward.{key}"):
+                    terms[key] = self._by_tag(
+                        value, "facets" if key == "walls" else "cells", convert
+                    )
+        if forward.is_pde:
+            with self._file.blaming("forward"):
+                return self._space.advection_diffusion(**terms)
+        with self._file.blaming("forward.q"):
+            return (self._space.laplacian() ** forward.power + terms["q"]) ** forward.outer_power
+
+    def _wall(self, keys: Mapping[str, float | str]) -> bf.Dirichlet | bf.Neumann | bf.Robin:
+        given = {key: self._field(formula) for key, formula in keys.items()}
+        if "robin" in given:
+            return bf.Robin(given["robin"], given.get("value", 0.0))
+        if "neumann" in given:
+            return bf.Neumann(given["neumann"])
+        return bf.Dirichlet(given["dirichlet"])
+
+    def _by_tag(self, value: Any, kind: Kind, convert: Callable[[Any], Any]) -> Any:
+        if self._tagged is None:
+            return convert(value)
+        return groups.by_tag(value, self._tagged, kind, convert)

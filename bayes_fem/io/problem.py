@@ -2,60 +2,42 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from bayes_fem.io.expressions import Expression
+from bayes_fem.io.problem_values import (
+    FIT,
+    ByTag,
+    CellTags,
+    ColumnFormula,
+    FileName,
+    Fittable,
+    Formula,
+    FormulaOrMatrix,
+    Interval,
+    Length,
+    Matrix,
+    PetscOption,
+    Point,
+    PointsOrFile,
+    Power,
+    Tolerance,
+    Vector,
+    Walls,
+    listed,
+)
 from bayes_fem.linalg.options import Method
 
+Computable = Literal["std", "state_std", "point_std", "trace", "spc", "evidence", "loo"]
 
-def _formula(value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise ValueError(f"should be a number or an expression in quotes, not {value!r}")
-    Expression(value)
-    return value
-
-
-def _not_fitted(value: Any) -> Any:
-    if value == "fit":
-        raise ValueError('"fit" is not available in this version; give a number')
-    return value
+_PDE_KEYS = ("diffusivity", "velocity", "source", "walls")
+_MATERN_KEYS = ("range", "sd", "smoothness", "boundary", "anisotropy")
+_CORRELATION_KEYS = ("correlation_length", "correlation_matrix")
 
 
-def _squarable(value: float) -> float:
-    if not 1e-150 <= value <= 1e150:
+def _squarable(value: Fittable) -> Fittable:
+    if value != FIT and not 1e-150 <= value <= 1e150:
         raise ValueError(f"should be between 1e-150 and 1e150, not {value}")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    """A single entry needs no brackets."""
-    return value if isinstance(value, list) else [value]
-
-
-def _petsc_option(value: Any) -> Any:
-    if not isinstance(value, str | int | float):
-        raise ValueError(f"should be text, a number, true or false, not {value!r}")
-    return value
-
-
-def _cell_tag(value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, str | int):
-        raise ValueError(f"should be the number or the name of a group of cells, not {value!r}")
-    return value
-
-
-def _not_left_out(value: Any) -> Any:
-    if value == "loo":
-        raise ValueError('"loo" is not available in this version')
     return value
 
 
@@ -66,40 +48,26 @@ def _printable_names[T](tables: dict[str, T]) -> dict[str, T]:
     return tables
 
 
-Formula = Annotated[float | str, BeforeValidator(_formula)]
-Scale = Annotated[float, Field(gt=0), BeforeValidator(_not_fitted)]
-Power = Annotated[float, Field(ge=0)]
-Tolerance = Annotated[float, Field(ge=1e-6, lt=1)]
-CellTag = Annotated[int | str, BeforeValidator(_cell_tag)]
-Computable = Annotated[
-    Literal["std", "state_std", "point_std", "trace", "spc", "evidence"],
-    BeforeValidator(_not_left_out),
-]
-FileName = Annotated[str, Field(min_length=1)]
-Point = Annotated[list[float], BeforeValidator(_listed)]
-PointsOrFile = Annotated[
-    Annotated[list[Point], Tag("")] | Annotated[FileName, Tag("(file)")],
-    Discriminator(lambda value: "(file)" if isinstance(value, str) else ""),
-]
-
-
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
-    # Keys of the format that this version cannot act on, and what they ask for.
-    unavailable: ClassVar[dict[str, str]] = {}
 
     def given(self, *keys: str) -> list[str]:
-        return [key for key in keys if getattr(self, key) is not None]
+        """Those of the keys that the file sets."""
+        return [key for key in keys if key in self.model_fields_set]
+
+    @property
+    def fitted(self) -> list[str]:
+        return [key for key, value in self if value == FIT]
 
 
 class MeshTable(Table):
-    cells: Annotated[list[int], BeforeValidator(_listed)] | None = None
+    cells: Annotated[list[int], BeforeValidator(listed)] | None = None
     extent: list[Point] | None = None
     cell_type: Literal["simplex", "tensor"] | None = None
     file: FileName | None = None
     outline: FileName | None = None
-    size: Annotated[float, Field(gt=0)] | None = None
-    holes: Annotated[list[FileName], BeforeValidator(_listed)] | None = None
+    size: Length | None = None
+    holes: Annotated[list[FileName], BeforeValidator(listed)] | None = None
     padding: Annotated[float, Field(ge=0)] | None = None
     degree: int = Field(default=1, ge=1, le=3)
     mass: Literal["consistent", "lumped"] = "consistent"
@@ -107,50 +75,123 @@ class MeshTable(Table):
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         sources = self.given("cells", "file", "outline")
-        if len(sources) != 1:
+        if len(sources) > 1:
             raise ValueError("give one of cells, file and outline")
-        details = {"cells": ("extent", "cell_type"), "outline": ("size", "holes", "padding")}
-        for source, keys in details.items():
-            if source not in sources and (stray := self.given(*keys)):
-                raise ValueError(f"{stray[0]} goes with {source}, not with {sources[0]}")
-        if self.outline and self.size is None:
-            raise ValueError("outline needs size, the length of the cells' edges")
+        homes = dict.fromkeys(["extent", "cell_type"], "cells") | {"holes": "outline"}
+        if self.cells is not None or self.file:
+            homes |= dict.fromkeys(["size", "padding"], "outline")
+        for key in self.given(*homes):
+            if homes[key] not in sources:
+                other = f", not with {sources[0]}" if sources else ""
+                raise ValueError(f"{key} goes with {homes[key]}{other}")
         return self
+
+    @property
+    def is_around_points(self) -> bool:
+        return not self.given("cells", "file", "outline")
+
+    @property
+    def follows_range(self) -> bool:
+        """Whether the prior's range sets the size of the cells or the padding."""
+        return self.is_around_points or (self.outline is not None and self.size is None)
 
 
 class ForwardTable(Table):
     power: Power = 1
-    q: Formula = 0.0
+    q: ByTag[Formula] = 0.0
     outer_power: Power = 1
-
-
-class PriorTable(Table):
-    unavailable = dict.fromkeys(["smoothness", "range", "sd", "boundary"], "a Matérn prior") | {
-        "trend": "a trend"
-    }
-    alpha: float = Field(default=2, gt=0)
-    tau: Scale = 1
-
-
-class NoiseTable(Table):
-    n: Scale | None = None
-    sd: Annotated[Scale, AfterValidator(_squarable)] | None = None
-    power: Power = 0
-    r: Formula = 0.0
+    diffusivity: ByTag[FormulaOrMatrix] | None = None
+    velocity: ByTag[Vector] | None = None
+    source: ByTag[Formula] | None = None
+    walls: Walls | None = None
 
     @model_validator(mode="after")
-    def _one_level(self) -> Self:
-        if len(self.given("n", "sd")) > 1:
-            raise ValueError("give n or sd, not both")
+    def _pde_has_no_powers(self) -> Self:
+        if self.is_pde and (self.power, self.outer_power) != (1, 1):
+            raise ValueError(f"with {self.given(*_PDE_KEYS)[0]}, power and outer_power must be 1")
         return self
 
     @property
+    def is_pde(self) -> bool:
+        """Whether A is more than a power of A0 plus q."""
+        return bool(self.given(*_PDE_KEYS))
+
+
+class PriorTable(Table):
+    alpha: Fittable = 2.0
+    tau: Fittable = 1.0
+    range: Fittable | None = None
+    sd: Annotated[Fittable, AfterValidator(_squarable)] | None = None
+    smoothness: Fittable = 1.0
+    boundary: ByTag[Literal["robin", "neumann", "dirichlet"]] = "robin"
+    anisotropy: Matrix | None = None
+    mean: Formula | None = None
+    trend: Annotated[list[ColumnFormula], BeforeValidator(listed)] = []
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        matern, spectral = self.given(*_MATERN_KEYS), self.given("alpha", "tau")
+        if matern and spectral:
+            raise ValueError(f"{matern[0]} is for a Matérn prior, which takes no {spectral[0]}")
+        if matern and len(self.given("range", "sd")) < 2:
+            raise ValueError('a Matérn prior needs range and sd, each a number or "fit"')
+        return self
+
+    @property
+    def is_matern(self) -> bool:
+        return self.range is not None
+
+    @property
+    def scale_key(self) -> str:
+        return "sd" if self.is_matern else "tau"
+
+    @property
+    def scale(self) -> Fittable:
+        """What the draws of u are proportional to."""
+        return self.tau if self.sd is None else self.sd
+
+    @property
+    def unused(self) -> set[str]:
+        """The keys of the other kind of prior."""
+        return {"alpha", "tau"} if self.is_matern else set(_MATERN_KEYS)
+
+
+class NoiseTable(Table):
+    n: Fittable | None = None
+    sd: Annotated[Fittable, AfterValidator(_squarable)] | None = None
+    power: Power = 0
+    r: Formula = 0.0
+    correlation_length: Length | None = None
+    correlation_matrix: FileName | None = None
+
+    @model_validator(mode="after")
+    def _one_level(self) -> Self:
+        for keys in (("n", "sd"), _CORRELATION_KEYS):
+            if len(self.given(*keys)) > 1:
+                raise ValueError(f"give {' or '.join(keys)}, not both")
+        return self
+
+    @property
+    def has_level(self) -> bool:
+        return bool(self.given("n", "sd"))
+
+    @property
     def precision(self) -> float | None:
+        """None if it is not given, or is to be fitted."""
+        if self.n == FIT or self.sd == FIT:
+            return None
         return self.n if self.sd is None else self.sd**-2
 
     @property
     def is_white(self) -> bool:
         return self.power == 0 and Expression(self.r).constant == 0
+
+
+class HyperpriorTable(Table):
+    tau: Interval | None = None
+    sd: Interval | None = None
+    noise_sd: Interval | None = None
+    draws: int = Field(default=1000, ge=4, le=100_000, multiple_of=4)
 
 
 class ColumnsTable(Table):
@@ -160,6 +201,10 @@ class ColumnsTable(Table):
     value: str | None = None
     sd: str | None = None
 
+    @property
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
 
 class DataTable(Table):
     expression: Formula | None = None
@@ -168,6 +213,8 @@ class DataTable(Table):
     sensors: FileName | None = None
     columns: ColumnsTable = ColumnsTable()
     truth: Formula | None = None
+    noise_sd: Annotated[Length, AfterValidator(_squarable)] | None = None
+    region: CellTags | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
 
     @model_validator(mode="after")
@@ -180,11 +227,19 @@ class DataTable(Table):
             raise ValueError("columns goes with sensors or field")
         if self.field_name and not self.field:
             raise ValueError("field_name goes with field")
+        if self.noise_sd and self.truth is None:
+            raise ValueError("noise_sd is the noise of simulated data, and goes with truth")
+        if self.region and self.sensors:
+            raise ValueError("region limits an observed field; it does not go with sensors")
         return self
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.model_fields_set)
 
 
 class FunctionalTable(Table):
-    tag: Annotated[list[CellTag], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    tag: CellTags | None = None
     weight: Formula = 1.0
     of: Literal["u", "state"] = "u"
 
@@ -198,7 +253,8 @@ class ToleranceTable(Table):
 
 class OutputTable(Table):
     points: PointsOrFile = []
-    compute: Annotated[list[Computable], BeforeValidator(_listed)] = ["std"]
+    columns: ColumnsTable = ColumnsTable()
+    compute: Annotated[list[Computable], BeforeValidator(listed)] = ["std"]
     samples: int = Field(default=0, ge=0, le=10_000)
     level: float = Field(default=0.95, gt=0, le=0.999999999)
     threshold: float | None = None
@@ -220,15 +276,16 @@ class OutputTable(Table):
 class SolverTable(Table):
     rtol: float = 1e-6
     method: Method = "auto"
-    petsc: dict[str, Annotated[str | bool | int | float, BeforeValidator(_petsc_option)]] = {}
+    petsc: dict[str, PetscOption] = {}
 
 
 class Problem(Table):
     needs_noise_level: ClassVar[bool] = True
-    mesh: MeshTable
+    mesh: MeshTable = MeshTable()
     forward: ForwardTable | None = None
     prior: PriorTable = PriorTable()
     noise: NoiseTable = NoiseTable()
+    hyperprior: HyperpriorTable | None = None
     data: DataTable
     output: OutputTable = OutputTable()
     solver: SolverTable = SolverTable()
@@ -236,20 +293,121 @@ class Problem(Table):
     @model_validator(mode="after")
     def _noise_fits_data(self) -> Self:
         if self.data.sensors and not self.noise.is_white:
-            raise ValueError("noise: power and r colour a field; sensors have independent errors")
-        if self.needs_noise_level and not self.data.sensors and self.noise.precision is None:
+            raise ValueError("noise: power and r colour a field; sensors take correlation_length")
+        if self.needs_noise_level and not self.data.sensors and not self.noise.has_level:
             raise ValueError("noise.n is missing")
+        if not self.noise.is_white and (others := self._keys_beyond_one_laplacian()):
+            raise ValueError(f"noise: power and r do not go with {others[0]}")
         return self
 
     @model_validator(mode="after")
-    def _spc_has_truth(self) -> Self:
+    def _data_suffice(self) -> Self:
         if "spc" in self.output.compute and self.data.truth is None:
             raise ValueError('output.compute: "spc" needs data.truth')
+        if self.noise.fitted and self.data.truth is not None and self.data.noise_sd is None:
+            raise ValueError("data.noise_sd is missing: simulated data need a known noise level")
+        if self.data.sensors:
+            return self
+        if self.mesh.is_around_points:
+            raise ValueError("mesh: give cells, file or outline; only sensors can do without")
+        for_sensors = [
+            *(f'noise.{key} = "fit"' for key in self.noise.fitted if self.needs_noise_level),
+            *(["prior.trend"] if self.prior.trend else []),
+            *(f"noise.{key}" for key in self.noise.given(*_CORRELATION_KEYS)),
+            *(['output.compute: "loo"'] if "loo" in self.output.compute else []),
+        ]
+        if for_sensors:
+            raise ValueError(f"{for_sensors[0]} needs data.sensors")
+        return self
+
+    @model_validator(mode="after")
+    def _hyperprior_has_unknowns(self) -> Self:
+        if self.hyperprior is None:
+            return self
+        scale = self.prior.scale_key
+        unknown = [scale] * (self.prior.scale == FIT) + ["noise_sd"] * bool(self.noise.fitted)
+        if not unknown:
+            raise ValueError(f'hyperprior: it needs prior.{scale} or noise.sd to be "fit"')
+        for key in self.hyperprior.given("tau", "sd", "noise_sd"):
+            if key not in unknown:
+                home = "noise.sd" if key == "noise_sd" else f"prior.{key}"
+                raise ValueError(f'hyperprior.{key}: it needs {home} to be "fit"')
+        if gaussian_only := {"spc", "evidence"} & set(self.output.compute):
+            raise ValueError(f'output.compute: "{min(gaussian_only)}" does not go with hyperprior')
+        return self
+
+    @model_validator(mode="after")
+    def _outline_has_size(self) -> Self:
+        if self.mesh.outline and self.mesh.size is None and not self.prior.is_matern:
+            raise ValueError("mesh: outline needs size, the length of the cells' edges")
+        return self
+
+    @property
+    def fitted(self) -> list[str]:
+        return [f"prior.{key}" for key in self.prior.fitted] + [
+            f"noise.{key}" for key in self.noise.fitted
+        ]
+
+    @property
+    def needs_readings(self) -> bool:
+        """Whether the sensor file must have values."""
+        return self.data.truth is None
+
+    def record(self) -> dict[str, Any]:
+        """The same problem, with its defaults filled in."""
+        return self.model_dump(exclude_none=True, exclude={"prior": self.prior.unused})
+
+    def _keys_beyond_one_laplacian(self) -> list[str]:
+        """Those that keep A, the prior and the observation from being functions of one A0."""
+        return [
+            *(f"forward.{key}" for key in (self.forward.given(*_PDE_KEYS) if self.forward else [])),
+            *(f"prior.{key}" for key in self.prior.given(*_MATERN_KEYS)),
+            *(f"data.{key}" for key in self.data.given("region")),
+        ]
+
+
+class Planned(Problem):
+    """For placing sensors, which can start from none, or from ones that have no readings yet."""
+
+    data: DataTable = DataTable.model_construct()
+
+    @model_validator(mode="after")
+    def _fit_has_data(self) -> Self:
+        if self.fitted and not self.data.is_given:
+            raise ValueError(f'{self.fitted[0]} = "fit" needs [data]')
+        return self
+
+    @property
+    def needs_readings(self) -> bool:
+        return bool(self.fitted) and super().needs_readings
+
+
+class Studied(Problem):
+    """For the commands that test the theory, whose model is narrower."""
+
+    uses_levels: ClassVar[bool] = True
+
+    @model_validator(mode="after")
+    def _is_the_model_of_the_theory(self) -> Self:
+        beyond = [
+            *self._keys_beyond_one_laplacian(),
+            *(f"prior.{key}" for key in self.prior.given("mean", "trend")),
+            *(f"noise.{key}" for key in self.noise.given(*_CORRELATION_KEYS)),
+            *(["forward.q by tag"] if self.forward and isinstance(self.forward.q, dict) else []),
+            *self.given("hyperprior"),
+            *(["a mesh made around the sensors"] if self.mesh.is_around_points else []),
+            *(f'{key} = "fit"' for key in self.fitted if self.uses_levels or key == "prior.alpha"),
+        ]
+        if beyond:
+            raise ValueError(
+                f"{beyond[0]} is for solve and design; this command studies "
+                "A = (A0^power + q)^outer_power with a given prior N(0, tau^2 A0^-alpha)"
+            )
         return self
 
 
-class ModelOnly(Problem):
-    """For the commands that need neither data nor a noise level."""
+class ModelOnly(Studied):
+    """For those of them that need neither data, nor tau, nor a noise level."""
 
-    needs_noise_level = False
+    needs_noise_level = uses_levels = False
     data: DataTable = DataTable.model_construct()

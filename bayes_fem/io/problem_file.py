@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from mpi4py import MPI
 from pydantic import ValidationError
@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from bayes_fem.errors import InputError
 from bayes_fem.io.problem import Problem, Table
+from bayes_fem.io.problem_values import UNION_LABELS
 from bayes_fem.parallel import on_root
 
 _LARGEST_BYTES = 10_000_000
@@ -28,12 +29,9 @@ class ProblemFile:
         """The file that the problem file calls `name`."""
         return self.path.parent / name
 
-    def description(self) -> dict[str, object]:
+    def description(self) -> dict[str, Any]:
         """What a summary says of the problem."""
-        return {
-            "problem": self.problem.model_dump(exclude_none=True),
-            "problem_file": str(self.path.resolve()),
-        }
+        return {"problem": self.problem.record(), "problem_file": str(self.path.resolve())}
 
     @contextmanager
     def blaming(self, key: str = "") -> Iterator[None]:
@@ -73,7 +71,7 @@ def _place(fault: ErrorDetails) -> str:
     """Such as "output.points, entry 3"; pydantic's labels for the kinds of a union are left out."""
     keys = [step for step in fault["loc"] if isinstance(step, str)]
     entries = [f", entry {step + 1}" for step in fault["loc"] if isinstance(step, int)]
-    return ".".join(key for key in keys if key not in ("", "(file)")) + "".join(entries[:1])
+    return ".".join(key for key in keys if key not in UNION_LABELS) + "".join(entries[:1])
 
 
 def _cause(fault: ErrorDetails) -> str:
@@ -95,8 +93,6 @@ def _unknown_key(*location: str) -> str:
     tables = dict(_tables(Problem, ()))
     # The tables of one kind that users name themselves share their parent's place.
     table = tables.get(tuple(parents)) or tables[tuple(parents[:-1])]
-    if key in table.unavailable:
-        return f"{table.unavailable[key]} is not available in this version"
     homes = [".".join(place) for place, other in tables.items() if key in other.model_fields]
     if homes and homes[0]:
         return f"unknown key here; {key} belongs in [{'] or ['.join(homes)}]"

@@ -121,6 +121,8 @@ def _inert(cell: object) -> object:
 def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -> Results:
     """The summary, mesh, fields and samples as saved, on any number of ranks. Collective."""
     summary = on_root(comm, lambda: read_summary(Path(folder)))
+    if "fields" not in summary:
+        raise InputError(f"{folder}: these results have no fields")
     paths = [Path(folder, _piece(rank, "npz")) for rank in range(summary["ranks"])]
     count = summary.get("samples", 0)
     try:

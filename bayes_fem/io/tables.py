@@ -1,7 +1,7 @@
 """Tables of points: which columns are coordinates, values and standard deviations."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.io.columns import Column, column_of, spelling
 from bayes_fem.io.delimited import Table, load_table
 from bayes_fem.parallel import on_root
 
@@ -29,6 +30,8 @@ class PointTable:
         sd: The standard deviation of each value, or None if the table has none.
         skipped: Line numbers of the rows that were left out because an entry is missing.
         table: All the columns, for the rows that were kept.
+        roles: The heading or the expression that each role was read from.
+        covariates: Of shape (J, p), or None if none were asked for.
     """
 
     points: NDArray[np.float64]
@@ -36,6 +39,8 @@ class PointTable:
     sd: NDArray[np.float64] | None
     skipped: tuple[int, ...]
     table: Table
+    roles: dict[str, str]
+    covariates: NDArray[np.float64] | None
 
     @property
     def rows(self) -> NDArray[np.int64]:
@@ -69,20 +74,34 @@ def read_points(
 ) -> PointTable:
     """Read points, and their `values` if asked, the same on every rank. Collective.
 
-    `columns` maps the roles x, y, z, value and sd to headings; each defaults to its own name.
+    `columns` maps the roles x, y, z, value and sd to headings, or to expressions of columns;
+    each defaults to its own name.
     """
     return on_root(comm, lambda: select_points(load_table(Path(path)), dim, columns, values=values))
 
 
 def select_points(
-    table: Table, dim: int, columns: Mapping[str, str] | None = None, *, values: bool
+    table: Table,
+    dim: int,
+    columns: Mapping[str, str] | None = None,
+    *,
+    values: bool,
+    errors: bool = False,
+    covariates: Sequence[float | str] = (),
 ) -> PointTable:
-    """`read_points` for a table that is already read. Does not communicate."""
-    headings = _assign_roles(table, dim, columns or {}, values)
-    numbers = {role: table.column(heading) for role, heading in headings.items()}
-    complete = ~np.any([np.isnan(column) for column in numbers.values()], axis=0)
+    """`read_points` for a table that is already read. Does not communicate.
+
+    With `errors`, a column sd is read even without values.
+    `covariates` are expressions of the columns and of the coordinates x, y and z.
+    """
+    headings = _assign_roles(table, dim, columns or {}, values, errors)
+    numbers = {role: column_of(table, heading) for role, heading in headings.items()}
+    coordinates = {axis: numbers[axis] for axis in ROLES[:dim]}
+    extra: list[Column] = [column_of(table, each, coordinates) for each in covariates]
+    complete = ~np.any(np.isnan([*numbers.values(), *extra]), axis=0)
     if not complete.any():
-        raise InputError(f"{table.path}: no row has all of {_listed(list(headings.values()))}")
+        needed = [*headings.values(), *map(str, covariates)]
+        raise InputError(f"{table.path}: no row has all of {_listed(needed)}")
     if "sd" in numbers and (bad := np.flatnonzero(complete & (numbers["sd"] <= 0))).size:
         raise InputError(
             f"{table.path}, line {table.rows[bad[0]]}, column {headings['sd']!r}: "
@@ -95,11 +114,13 @@ def select_points(
         sd=kept.get("sd"),
         skipped=tuple(table.rows[~complete].tolist()),
         table=table.select(complete),
+        roles=headings,
+        covariates=np.transpose(extra)[complete] if extra else None,
     )
 
 
 def _assign_roles(
-    table: Table, dim: int, columns: Mapping[str, str], values: bool
+    table: Table, dim: int, columns: Mapping[str, str], values: bool, errors: bool
 ) -> dict[str, str]:
     if unknown := [role for role in columns if role not in ROLES]:
         raise InputError(
@@ -109,18 +130,14 @@ def _assign_roles(
         raise InputError(
             f"{table.path}: a column is given for {surplus[0]}, but the mesh is {dim}D"
         )
-    headings = {axis: table.heading(columns.get(axis, axis)) for axis in ROLES[:dim]}
-    if values:
-        headings |= {role: table.heading(columns[role]) for role in ROLES[3:] if role in columns}
-        for role in ROLES[3:]:
-            if (
-                role not in headings
-                and role in table
-                and table.heading(role) not in headings.values()
-            ):
-                headings[role] = table.heading(role)
-        if "value" not in headings:
-            headings["value"] = _only_other_column(table, dim, list(headings.values()))
+    headings = {axis: spelling(table, columns.get(axis, axis)) for axis in ROLES[:dim]}
+    others = ["value"] * values + ["sd"] * (values or errors)
+    headings |= {role: spelling(table, columns[role]) for role in others if role in columns}
+    for role in others:
+        if role not in headings and role in table and table.heading(role) not in headings.values():
+            headings[role] = table.heading(role)
+    if values and "value" not in headings:
+        headings["value"] = _only_other_column(table, dim, list(headings.values()))
     for heading in headings.values():
         if len(roles := [role for role in headings if headings[role] == heading]) > 1:
             raise InputError(

@@ -35,13 +35,14 @@ def plot_fields(
     samples: Sequence[fem.Function] = (),
     level: float | None = None,
     threshold: float | None = None,
+    cells: NDArray | None = None,
 ) -> None:
     """Draw `fields`, which share one space, into the PNG file `path`. Collective.
 
     The names of a results folder get titles, and share scales where they are comparable; any other
     name gets a panel of its own. `sensors` are points of shape (J, dim), and `readings` their
     values. Bands and all `samples` are drawn in 1D; a 2D picture shows the first sample. `level`
-    and `threshold` label the band and the exceedance.
+    and `threshold` label the band and the exceedance. `cells` limits what a rank shows.
     """
     mesh = next(iter(fields.values())).function_space.mesh
     dim = mesh.topology.dim
@@ -51,7 +52,7 @@ def plot_fields(
         fields = {name: f for name, f in fields.items() if name not in BAND_ENDS}
     shown = samples[: {1: len(samples), 2: 1, 3: 0}[dim]]
     fields = {**fields, **{f"sample_{number}": sample for number, sample in enumerate(shown)}}
-    raster = Raster(list(fields.values()))
+    raster = Raster(list(fields.values()), cells)
     cuts = [{}] if dim < 3 else _cuts(raster)
     views = [_view(raster, list(fields), fixed) for fixed in cuts]
 
@@ -62,6 +63,15 @@ def plot_fields(
         figures.save_png(layout(views, sensors, readings, figures.titles(level, threshold)), path)
 
     on_root(mesh.comm, draw)
+
+
+def silhouette(V: fem.FunctionSpace, cells: NDArray | None) -> View | None:
+    """Of a plane mesh, or some of its cells: the image "domain" is 1 on them. Collective."""
+    if (V.mesh.topology.dim, V.mesh.geometry.dim) != (2, 2):
+        return None
+    ones = fem.Function(V)
+    ones.x.array[:] = 1
+    return _view(Raster([ones], cells), ["domain"], {})
 
 
 def _cuts(raster: Raster) -> list[dict[int, float]]:

@@ -19,6 +19,8 @@ _TITLES = {
     "state": "state $A^{-1}m$",
     "std": "posterior sd",
     "state_std": "sd of the state",
+    "prediction": "prediction, with the trend",
+    "prediction_std": "sd of the prediction",
     "error": "mean − truth",
     "sample_0": "posterior sample",
 }
@@ -38,7 +40,11 @@ _SLICE_THICKNESS = 0.05
 def titles(level: float | None, threshold: float | None) -> dict[str, str]:
     band = "credible band" if level is None else f"{100 * level:g}% band"
     above = "the threshold" if threshold is None else f"{threshold:g}"
-    return _TITLES | dict.fromkeys(BAND_ENDS, band) | {"exceedance": f"probability of u > {above}"}
+    chances = {
+        "exceedance": f"probability of u > {above}",
+        "prediction_exceedance": f"probability of a value > {above}",
+    }
+    return _TITLES | dict.fromkeys(BAND_ENDS, band) | chances
 
 
 def curves(
@@ -49,8 +55,8 @@ def curves(
     groups = _comparable(view.images)
     heights = [3.2 if leader == "mean" else 1.9 for leader in groups]
     figure = Figure((8, sum(heights) + 0.5), dpi=_DOTS_PER_INCH, layout="constrained")
-    panels = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    for panel, (leader, names) in zip(panels, groups.items(), strict=True):
+    axes = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for panel, (leader, names) in zip(axes, groups.items(), strict=True):
         for name in names:
             _draw_curve(panel, view, name, _title(name, titles))
         if sensors is not None and readings is not None and leader == _observed(view.images):
@@ -58,7 +64,7 @@ def curves(
         panel.margins(x=0)
         panel.grid(alpha=0.3)
         panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6, frameon=False)
-    panels[-1].set_xlabel("x")
+    axes[-1].set_xlabel("x")
     return figure
 
 
@@ -71,7 +77,7 @@ def maps(
     columns = len(views) if len(views) > 1 else min(count, 3 if count > 4 else 2)
     rows = -(-count * len(views) // columns)
     height = _PANEL_INCHES * min(max(map(_aspect, views)), 1.5 if len(views) == 1 else 0.8)
-    size = (columns * (_PANEL_INCHES + 1.3), rows * (height + 0.9))
+    size = (columns * (_PANEL_INCHES + 1.5), rows * (height + 0.9))
     figure = Figure(size, dpi=_DOTS_PER_INCH, layout="constrained")
     positions = iter(range(1, rows * columns + 1))
     for leader, names in groups.items():
@@ -82,7 +88,7 @@ def maps(
             for view in views:
                 panel = figure.add_subplot(rows, columns, next(positions))
                 image = _draw_map(panel, view, name, _title(name, titles), colours)
-                if sensors is not None and name == leader != "exceedance":
+                if sensors is not None and name == leader and not name.endswith("exceedance"):
                     observed = name == _observed(view.images)
                     _draw_sensors(panel, view, sensors, readings if observed else None, colours)
             bar = panel.inset_axes((1.04, 0, 0.04, 1))
@@ -91,18 +97,42 @@ def maps(
     return figure
 
 
+def panels(
+    columns: int, rows: int = 1, width: float = 5.0, height: float = 4.0
+) -> tuple[Figure, Sequence[Axes]]:
+    figure = Figure((width * columns, height * rows), dpi=90, layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for each in axes:
+        each.grid(alpha=0.3)
+    return figure, axes
+
+
 def save_png(figure: Figure, path: str | PathLike[str]) -> None:
     # `savefig` would draw everything twice, once for the layout.
     FigureCanvasAgg(figure).print_png(path)
 
 
+def literal(text: str) -> str:
+    """A user's text, which Matplotlib is not to read as a formula."""
+    return text.replace("$", r"\$")
+
+
+def dot_area(count: int) -> float:
+    return float(np.clip(3000 / max(count, 1), 1, 30))
+
+
+def map_shape(width: float, height: float) -> float:
+    """The height of a panel over its width."""
+    return float(np.clip(height / width, 1 / _LONGEST_TRUE_ASPECT, _LONGEST_TRUE_ASPECT))
+
+
 def _title(name: str, titles: dict[str, str]) -> str:
-    return titles.get(name, name.replace("$", r"\$"))
+    return titles.get(name, literal(name))
 
 
 def _observed(names: Iterable[str]) -> str:
     """The field that the data are noisy values of."""
-    return "state" if "state" in names else "mean"
+    return next((name for name in ("prediction", "state") if name in names), "mean")
 
 
 def _is_sample(name: str) -> bool:
@@ -120,12 +150,12 @@ def _comparable(names: Iterable[str]) -> dict[str, list[str]]:
 
 def _colours(name: str, images: Sequence[NDArray]) -> dict[str, Any]:
     """Diverging colours around zero if both signs matter, else sequential ones."""
-    if name == "exceedance":
+    if name.endswith("exceedance"):
         return {"cmap": "cividis", "norm": Normalize(0, 1)}
     values = np.concatenate([image[np.isfinite(image)] for image in images])
     low, high = (values.min(), values.max()) if values.size else (0.0, 1.0)
     largest = max(-low, high)
-    if name in ("std", "state_std"):
+    if name in ("std", "state_std", "prediction_std"):
         return {"cmap": "magma", "norm": Normalize(0, high)}
     if name == "error" or min(-low, high) > 0.25 * largest:
         return {"cmap": "coolwarm", "norm": Normalize(-largest, largest)}
@@ -133,8 +163,7 @@ def _colours(name: str, images: Sequence[NDArray]) -> dict[str, Any]:
 
 
 def _aspect(view: View) -> float:
-    width, height = (np.ptp(centres) for centres in view.axes.values())
-    return float(np.clip(height / width, 1 / _LONGEST_TRUE_ASPECT, _LONGEST_TRUE_ASPECT))
+    return map_shape(*(np.ptp(centres) for centres in view.axes.values()))
 
 
 def _edges(centres: NDArray) -> tuple[float, float]:
@@ -175,7 +204,7 @@ def _draw_sensors(
         thickness = _SLICE_THICKNESS * min(np.ptp(centres) for centres in view.axes.values())
         near = np.abs(sensors[:, axis] - position) <= thickness
     x, y = (sensors[near, axis] for axis in view.axes)
-    area = float(np.clip(3000 / max(len(x), 1), 1, 30))
+    area = dot_area(len(x))
     ink = "black" if colours["cmap"] == "coolwarm" else "white"
     if readings is None:
         panel.scatter(x, y, s=area / 5, color=ink, linewidths=0)

@@ -14,19 +14,24 @@ _ROUNDING = 1e-9
 
 
 class Raster:
-    """Samples fields of one space on grids, linearly between the nodes."""
+    """Samples fields of one space on grids, linearly between the nodes.
 
-    def __init__(self, fields: Sequence[fem.Function]) -> None:
+    With `part`, this rank's cells to show, the rest of the mesh counts as outside.
+    """
+
+    def __init__(self, fields: Sequence[fem.Function], part: NDArray | None = None) -> None:
         V = fields[0].function_space
         topology = V.mesh.topology
         self._comm = V.mesh.comm
         self._nodes = V.tabulate_dof_coordinates()[:, : topology.dim]
         self._values = np.column_stack([field.x.array for field in fields])
         cells = V.dofmap.list[: topology.index_map(topology.dim).size_local]
+        cells = cells if part is None else cells[part]
+        shown = self._nodes if part is None else self._nodes[np.unique(cells)]
         self._cells = np.ascontiguousarray(cells.T)
         self._splitting = _split_into_simplices(V.element.interpolation_points)
-        self.lower = self._reduced(self._nodes.min(axis=0, initial=np.inf), MPI.MIN)
-        self.upper = self._reduced(self._nodes.max(axis=0, initial=-np.inf), MPI.MAX)
+        self.lower = self._reduced(shown.min(axis=0, initial=np.inf), MPI.MIN)
+        self.upper = self._reduced(shown.max(axis=0, initial=-np.inf), MPI.MAX)
 
     def sample(self, axes: Sequence[NDArray]) -> NDArray:
         """Values on the product of the ascending `axes`: NaN outside the mesh, the field last.

@@ -7,18 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
+from bayes_fem.plot.figures import panels
 from bayes_fem.studies import ConstantsStudy, ContractionStudy, GrowthStudy, RefinementStudy
 from bayes_fem.studies.orders import NEGLIGIBLE
-
-
-def panels(
-    columns: int, rows: int = 1, width: float = 5.0, height: float = 4.0
-) -> tuple[Figure, Sequence[Axes]]:
-    figure = Figure((width * columns, height * rows), dpi=90, layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
-    for each in axes:
-        each.grid(alpha=0.3)
-    return figure, axes
 
 
 def refinement(study: RefinementStudy, level: int) -> Figure:

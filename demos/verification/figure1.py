@@ -6,7 +6,7 @@
 import numpy as np
 from common import model, save, shared_out, show, unit_box
 
-from bayes_fem.plot.studies import panels
+from bayes_fem.plot.figures import panels
 from bayes_fem.spectral import SineSpace
 from bayes_fem.studies import contraction_study
 from bayes_fem.theory import DiagonalRate, Exponents, GeneralRate

@@ -7,7 +7,7 @@ import numpy as np
 from common import save, shared_out, show
 from poster import POSTER, poster_problem, poster_truth, reconstruct
 
-from bayes_fem.plot.studies import panels
+from bayes_fem.plot.figures import panels
 from bayes_fem.studies.resolution import Resolution
 from bayes_fem.studies.slopes import decay
 

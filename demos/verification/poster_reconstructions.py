@@ -7,7 +7,7 @@ import numpy as np
 from common import save, show
 from poster import POSTER, poster_problem, poster_truth, reconstruct
 
-from bayes_fem.plot.studies import panels
+from bayes_fem.plot.figures import panels
 
 # The errors on the poster, for n and γ′. They are single draws for a truth that it does not give.
 PRINTED = {

@@ -1,0 +1,90 @@
+"""The values that a problem file leaves to the data, and the posterior that goes with them."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from scipy.special import ndtri
+
+import bayes_fem as bf
+from bayes_fem import learning
+from bayes_fem.commands.setting import Setting
+from bayes_fem.io.problem_values import FIT, fixed
+
+_log = logging.getLogger(__name__)
+
+# The probability that a hyperprior gives to the interval that states it.
+_STATED_PROBABILITY = 0.95
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What to condition on: the file's numbers, with those of `fit` in place of "fit"."""
+
+    problem: bf.InverseProblem
+    data: Any
+    n: float | None
+    tau: float
+    fit: learning.Fit | None = None
+
+
+def settle(setting: Setting) -> Settled:
+    """Collective."""
+    problem, data = setting.file.problem, setting.data.observed
+    prior, noise = problem.prior, problem.noise
+    if not problem.fitted:
+        return Settled(setting.problem, data, noise.precision, fixed(prior.scale))
+    _log.info("fitting %s", ", ".join(problem.fitted))
+    common: dict[str, Any] = {
+        "n": FIT if noise.fitted else noise.precision,
+        "level": setting.output.level,
+        "seed": setting.seed,
+    }
+    with setting.file.blaming():
+        if prior.range is not None:
+            fit = learning.fit_matern(
+                setting.space,
+                data,
+                A=setting.model.A,
+                range=prior.range,
+                sd=prior.scale,
+                smoothness=prior.smoothness,
+                **setting.model.matern_options,
+                **setting.model.solver_options,
+                **common,
+            )
+        else:
+            method: Any = learning.fit_alpha if prior.alpha == FIT else learning.fit
+            fit = method(setting.problem, data, tau=prior.tau, **common)
+    return Settled(fit.problem, fit.data, fit.n, fit.tau, fit)
+
+
+def integrate(setting: Setting, problem: bf.InverseProblem) -> learning.HierarchicalPosterior:
+    """The posterior over the scale of the prior and the noise level, where those are "fit"."""
+    given = setting.file.problem
+    prior, noise, table = given.prior, given.noise, given.hyperprior
+    assert table is not None
+    _log.info("integrating over the hyperparameters")
+    with setting.file.blaming("hyperprior"):
+        return learning.hierarchical(
+            problem,
+            setting.data.observed,
+            tau=_hyperprior(table.tau or table.sd) if prior.scale == FIT else prior.scale,
+            noise_sd=_hyperprior(table.noise_sd) if noise.fitted else None,
+            n=noise.precision,
+            seed=setting.seed,
+        )
+
+
+def _hyperprior(interval: list[float] | None) -> Any:
+    if interval is None:
+        return "default"
+    # Importing it takes half a second, which other runs are spared.
+    from scipy import stats
+
+    low, high = interval
+    if low == 0:
+        return stats.expon(scale=-high / math.log1p(-_STATED_PROBABILITY))
+    spread = math.log(high / low) / 2 / ndtri((1 + _STATED_PROBABILITY) / 2)
+    return stats.lognorm(spread, scale=math.sqrt(low * high))

@@ -1,0 +1,107 @@
+"""What `solve` reports at the sensors and the output points, and of the trend between them."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import bayes_fem as bf
+from bayes_fem.commands.case import Case
+from bayes_fem.commands.findings import PREFIXES, Findings, described
+from bayes_fem.io.results import coordinate_columns
+
+_log = logging.getLogger(__name__)
+
+_MOST_POINTS_TO_SOLVE_FOR = 100
+
+
+def point_means(case: Case, findings: Findings) -> None:
+    targets = case.survey.targets
+    if len(targets.points):
+        findings.tables["points.csv"] = coordinate_columns(targets.points)
+    findings.put_at_points("mean", bf.evaluate(case.posterior.mean, targets.points))
+    predicted = _readings(case, targets.points, targets.covariates)
+    findings.put_at_points("state_mean", predicted)
+    if targets.measured is None:
+        return
+    is_measured = ~np.isnan(targets.measured)
+    column = findings.tables["points.csv"]["value"] = targets.measured.astype(object)
+    column[~is_measured] = None
+    rmse = float(np.sqrt(np.mean((predicted - targets.measured)[is_measured] ** 2)))
+    findings.put("points.rmse", rmse)
+    findings.lines.append(f"RMSE at the {is_measured.sum():,} measured output points: {rmse:.4g}")
+
+
+def point_stds(case: Case, findings: Findings) -> None:
+    output, targets = case.output, case.survey.targets
+    if not output.has_point_std:
+        return
+    points = targets.points
+    may_interpolate = (
+        len(points) > _MOST_POINTS_TO_SOLVE_FOR
+        and "point_std" not in output.compute
+        and case.gaussian is not None
+        and case.std_field("u").exact
+    )
+    found: Any = bf.Normal(np.empty(0), np.empty(0))
+    for of, prefix in PREFIXES.items():
+        name, covariates = f"{prefix}std", targets.covariates if of == "state" else None
+        is_u_again = of == "state" and covariates is None and case.file.problem.forward is None
+        accuracy = "exact"
+        if may_interpolate and covariates is None and (field := case.std_field(of)).exact:
+            # Elements of higher degree can undershoot next to a wall.
+            std, accuracy = np.maximum(bf.evaluate(field.value, points), 0), "interpolated"
+            found = bf.Normal(np.array(findings.summary["points"][f"{prefix}mean"]), std)
+        elif len(points) and not is_u_again:
+            _log.info("computing %s at %d point(s)", name, len(points))
+            found = case.posterior.at(points, of=of, covariates=covariates)
+        row = described(found, output.level)
+        for column in ("std", "lower", "upper"):
+            findings.put_at_points(prefix + column, row[column])
+        findings.put_accuracy(f"points.{name}", accuracy)
+        if output.threshold is not None and (of == "u" or covariates is not None):
+            findings.put_at_points(f"{prefix}exceedance", found.exceedance(output.threshold))
+
+
+def at_sensors(case: Case, findings: Findings) -> None:
+    if (sensors := case.sensors) is not None:
+        assert sensors.values is not None
+        findings.tables["sensors.csv"] = coordinate_columns(sensors.points) | {
+            "value": sensors.values,
+            "state_mean": _readings(case, sensors.points, sensors.covariates),
+        }
+
+
+def trend(case: Case, findings: Findings) -> None:
+    problem, coefficients = case.file.problem, case.posterior.coefficients
+    if not problem.prior.trend:
+        return
+    columns = described(coefficients, case.output.level)
+    rows = {
+        str(term): {name: float(column[index]) for name, column in columns.items()}
+        for index, term in enumerate(problem.prior.trend)
+    }
+    findings.put_named("trend", rows, case.output.level, "Coefficient of ")
+    if (expressions := case.survey.trend_fields) is None:
+        return
+    with case.file.blaming("prior.trend"):
+        covariates = [case.space.interpolate(each, repr(each.text)) for each in expressions]
+    terms = [(1.0, case.posterior.state), *zip(coefficients.mean, covariates, strict=True)]
+    findings.fields["prediction"] = case.space.combined(terms, "prediction")
+    compute = case.output.compute
+    if "state_std" in compute or ("std" in compute and not problem.forward):
+        std = case.posterior.std(
+            of="state", covariates=covariates, rtol=case.output.rtol.std, seed=case.seed
+        )
+        findings.put_field("prediction_std", std)
+        if case.gaussian and case.output.threshold is not None:
+            chance = findings.fields["prediction_exceedance"] = std.value.copy()
+            nodal = bf.Normal(findings.fields["prediction"].x.array, std.value.x.array)
+            chance.x.array[:] = nodal.exceedance(case.output.threshold)
+
+
+def _readings(case: Case, points: NDArray, covariates: NDArray | None) -> NDArray:
+    """The mean of what noiseless sensors would read."""
+    state = bf.evaluate(case.posterior.state, points)
+    return state if covariates is None else state + covariates @ case.posterior.coefficients.mean

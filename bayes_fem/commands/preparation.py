@@ -1,0 +1,60 @@
+"""From a problem file to a mesh that suits it, and to the values that it leaves to the data."""
+
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from bayes_fem.commands.learning import Settled, settle
+from bayes_fem.commands.reporting import Reporter
+from bayes_fem.commands.setting import Setting, set_up
+from bayes_fem.errors import ModelWarning
+from bayes_fem.io import model
+from bayes_fem.io.auto_mesh import MeshPlan
+from bayes_fem.io.problem_file import ProblemFile
+from bayes_fem.io.survey import Survey
+
+_log = logging.getLogger(__name__)
+
+_MOST_MESHES = 3
+
+
+def prepare(
+    file: ProblemFile,
+    comm: MPI.Comm,
+    reporter: Reporter,
+    further_points: Callable[[Survey], Sequence[NDArray]] = lambda _: (),
+) -> tuple[Setting, Settled]:
+    """A mesh that is made here also holds the `further_points`. Collective."""
+    _log.info("building the mesh")
+    table = file.problem.mesh
+    if not table.follows_range:
+        tagged = model.build_mesh(file, comm)
+        survey = Survey(file, comm, tagged.mesh.geometry.dim)
+        setting = set_up(file, survey, tagged, None, reporter)
+        return setting, settle(setting)
+
+    survey = Survey(file, comm, 2 if table.outline else None)
+    plan = MeshPlan.first(file, survey, further_points(survey))
+    lasting = reporter.mark()
+    for _ in range(_MOST_MESHES):
+        reporter.forget_since(lasting)
+        setting = set_up(file, survey, plan.mesh(comm), plan.range, reporter)
+        settled = settle(setting)
+        fit = settled.fit
+        if not fit or "range" not in fit.values or "range" in fit.flat:
+            break
+        if not (better := plan.improved(fit.values["range"])):
+            break
+        _log.info("the range is about %.3g, which calls for another mesh", better.range)
+        plan = better
+    else:
+        warnings.warn(
+            f"the fitted range kept changing over {_MOST_MESHES} meshes, and the last does not "
+            "suit it; set mesh.size and mesh.padding",
+            ModelWarning,
+            stacklevel=1,
+        )
+    return setting, settled

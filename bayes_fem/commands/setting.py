@@ -1,0 +1,82 @@
+"""A problem file on one mesh, with everything read and checked but nothing inferred."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+import bayes_fem as bf
+from bayes_fem.commands.reporting import Reporter
+from bayes_fem.io.data import Data, build_data
+from bayes_fem.io.functionals import Functional, build_functionals
+from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.io.model import Model, space_on
+from bayes_fem.io.problem import OutputTable
+from bayes_fem.io.problem_file import ProblemFile
+from bayes_fem.io.results import check_sample_count
+from bayes_fem.io.survey import Survey
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`problem` has first guesses for the keys of the prior that are to be fitted."""
+
+    file: ProblemFile
+    survey: Survey
+    tagged: TaggedMesh
+    space: bf.Space
+    model: Model
+    problem: bf.InverseProblem
+    data: Data
+    functionals: list[Functional]
+
+    @property
+    def output(self) -> OutputTable:
+        return self.file.problem.output
+
+    @property
+    def seed(self) -> int:
+        return self.file.problem.data.seed
+
+    @property
+    def sensors(self) -> bf.Sensors | None:
+        return self.data.observed if isinstance(self.data.observed, bf.Sensors) else None
+
+    @property
+    def has_padding(self) -> bool:
+        table = self.file.problem.mesh
+        return bool(table.outline or table.is_around_points) and "padding" in self.tagged.names
+
+    @property
+    def cells_of_interest(self) -> NDArray[np.int32] | None:
+        """This rank's cells without the padding of a mesh that was made here. Collective."""
+        return self.tagged.cells_in("domain") if self.has_padding else None
+
+
+def set_up(
+    file: ProblemFile,
+    survey: Survey,
+    tagged: TaggedMesh,
+    likely_range: float | None,
+    reporter: Reporter,
+) -> Setting:
+    """What the output needs is checked too, so that a slip there wastes no solve. Collective."""
+    space = space_on(file, tagged)
+    reporter.expect(space.dofs)
+    _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
+    with file.blaming("output.samples"):
+        check_sample_count(file.problem.output.samples, space.dofs)
+    functionals = build_functionals(file, tagged)
+    start = {"smoothness": 1.0, "alpha": 2.0}
+    if "range" in (fitted := file.problem.prior.fitted):
+        start["range"] = likely_range or space.volume ** (1 / space.dimension) / 3
+    model = Model(file, space, tagged)
+    problem = model.problem(**{key: start[key] for key in start if key in fitted})
+    data = build_data(file, space, problem, survey, tagged)
+    if len((targets := survey.targets).points):
+        with file.blaming("output.points"):
+            bf.Sensors(space, targets.points, labels=targets.label)
+    return Setting(file, survey, tagged, space, model, problem, data, functionals)

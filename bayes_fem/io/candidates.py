@@ -1,0 +1,34 @@
+"""Places for sensors, spread evenly over a mesh."""
+
+import numpy as np
+from dolfinx.mesh import Mesh, compute_midpoints
+from numpy.typing import NDArray
+
+
+def spread_over(mesh: Mesh, cells: NDArray[np.int32] | None, count: int) -> NDArray[np.float64]:
+    """About `count` centres of cells, one in each box of a grid; the same on any ranks. Collective.
+
+    `cells` are those of this rank to choose from; by default all.
+    """
+    dim, comm = mesh.topology.dim, mesh.comm
+    if cells is None:
+        cells = np.arange(mesh.topology.index_map(dim).size_local, dtype=np.int32)
+    centres = compute_midpoints(mesh, dim, cells)[:, : mesh.geometry.dim]
+    numbers = mesh.topology.original_cell_index[cells]
+    low = comm.allreduce(centres.min(axis=0, initial=np.inf), op=np.minimum)
+    high = comm.allreduce(centres.max(axis=0, initial=-np.inf), op=np.maximum)
+
+    def thinned(points: NDArray, numbers: NDArray, side: float) -> tuple[NDArray, NDArray]:
+        scaled = (points - low) / side + 0.5
+        boxes, offsets = np.divmod(scaled, 1)
+        order = np.lexsort([numbers, np.square(offsets - 0.5).sum(axis=1).round(6)])
+        kept = order[np.unique(boxes[order], axis=0, return_index=True)[1]]
+        return points[kept], numbers[kept]
+
+    def on_grid(side: float) -> NDArray[np.float64]:
+        parts = zip(*comm.allgather(thinned(centres, numbers, side)), strict=True)
+        return thinned(*map(np.concatenate, parts), side=side)[0]  # type: ignore[misc]
+
+    side = float((high - low).max() or 1) / count ** (1 / dim)
+    # The first grid shows how much of its box the domain fills.
+    return on_grid(side * (len(on_grid(side)) / count) ** (1 / dim))

@@ -1,0 +1,104 @@
+"""The observations that a problem file describes. Everything here is collective."""
+
+import warnings
+from dataclasses import dataclass
+
+import dolfinx
+import numpy as np
+from dolfinx import fem
+from numpy.typing import NDArray
+
+import bayes_fem as bf
+from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.fem.fields import sampled
+from bayes_fem.fem.region import Region
+from bayes_fem.io.coefficients import coefficient, expression_in
+from bayes_fem.io.fields import read_field
+from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.io.problem_file import ProblemFile
+from bayes_fem.io.survey import Survey
+from bayes_fem.parallel import failing_together
+
+
+@dataclass(frozen=True)
+class Data:
+    """What was observed, and the truth behind it if it was simulated."""
+
+    observed: fem.Function | bf.Sensors | Region | None
+    truth: fem.Function | None = None
+
+
+def build_data(
+    file: ProblemFile,
+    space: bf.Space,
+    problem: bf.InverseProblem,
+    survey: Survey | None = None,
+    tagged: TaggedMesh | None = None,
+) -> Data:
+    """`tagged` is needed for a region that is given by its groups."""
+    table, noise = file.problem.data, file.problem.noise
+    if not table.is_given:
+        return Data(None)
+    sensors = cells = region = None
+    if table.sensors:
+        sensors = _sensors(file, space, survey or Survey(file, space.comm, space.dimension))
+    elif noise.sd is not None:
+        warnings.warn(
+            "noise.sd sets n = 1/sd^2; for a field it is not the error of each nodal value",
+            ModelWarning,
+            stacklevel=2,
+        )
+    if table.region:
+        with file.blaming("data.region"):
+            cells = _cells_of(table.region, tagged or TaggedMesh(space.mesh, None, None, {}))
+            region = Region(space, cells)
+    if table.truth is not None:
+        n = noise.precision if table.noise_sd is None else table.noise_sd**-2
+        with file.blaming("data.truth"):
+            truth = space.interpolate(coefficient(table.truth, space))
+            simulated = problem.simulate(truth, n=n, seed=table.seed, sensors=sensors or region)
+        return Data(simulated, truth)
+    if sensors is not None:
+        return Data(sensors)
+    if table.expression is not None:
+        with file.blaming("data.expression"):
+            field = space.interpolate(coefficient(table.expression, space))
+    else:
+        with file.blaming("data.field"):
+            path, columns = file.locate(table.field or ""), table.columns.named
+            field = read_field(path, space.V, table.field_name, columns, cells)
+    return Data(field if region is None else region.observing(field))
+
+
+def _sensors(file: ProblemFile, space: bf.Space, survey: Survey) -> bf.Sensors:
+    name, noise = file.problem.data.sensors, file.problem.noise
+    table, correlation = survey.sensors, survey.correlation
+    with file.blaming("data.sensors"):
+        if table.sd is None and not noise.has_level:
+            raise InputError('the error of the readings is missing; give noise.sd, or "fit" it')
+        if table.sd is not None and noise.precision is not None:
+            raise InputError(f"{name} has a column sd, so leave out noise.sd and noise.n")
+        return bf.Sensors(
+            space,
+            table.points,
+            values=table.values,
+            sd=table.sd,
+            labels=lambda i: f"{name}, line {table.rows[i]}",
+            correlation=correlation,
+            covariates=table.covariates,
+        )
+
+
+def _cells_of(region: list[int | str], tagged: TaggedMesh) -> NDArray[np.int32]:
+    """Those of some groups, or those at whose centres a condition holds."""
+    mesh, first = tagged.mesh, region[0]
+    if len(region) > 1 or isinstance(first, int) or first in tagged.names or first.isalnum():
+        return tagged.cells_in(*region)
+    condition = expression_in(first, mesh.geometry.dim)
+    cells = np.arange(mesh.topology.index_map(mesh.topology.dim).size_local, dtype=np.int32)
+    centres = dolfinx.mesh.compute_midpoints(mesh, mesh.topology.dim, cells)
+    with failing_together(mesh.comm):
+        cells = cells[sampled(condition, centres.T, "the condition") != 0]
+    if not mesh.comm.allreduce(len(cells)):
+        raise InputError(f"{first!r} holds at the centre of no cell")
+    return cells

@@ -1,0 +1,70 @@
+"""The groups of cells and facets that a problem file names, as the tags that a Space takes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import dolfinx
+import numpy as np
+from dolfinx.mesh import Mesh, MeshTags
+from mpi4py import MPI
+
+from bayes_fem.errors import InputError
+from bayes_fem.fem.assembly import wall_facets
+from bayes_fem.io.meshes import Kind, TaggedMesh
+from bayes_fem.io.problem import Problem
+
+OTHERS = "others"
+
+_SIDES = {
+    1: ("left", "right"),
+    2: ("left", "right", "bottom", "top"),
+    3: ("left", "right", "front", "back", "bottom", "top"),
+}
+
+
+def by_tag(value: Any, tagged: TaggedMesh, kind: Kind, convert: Callable[[Any], Any]) -> Any:
+    """`convert(value)`, or that of each entry of a table, under the number of its group."""
+    if not isinstance(value, Mapping):
+        return convert(value)
+    tags = [OTHERS if key == OTHERS else tagged.tag_of(key, kind) for key in value]
+    if len(set(tags)) < len(tags):
+        raise InputError("a group is given both by its name and by its number")
+    return dict(zip(tags, map(convert, value.values()), strict=True))
+
+
+def names_walls(problem: Problem) -> bool:
+    tables = problem.prior.boundary, problem.forward and problem.forward.walls
+    return any(isinstance(table, dict) and set(table) != {OTHERS} for table in tables)
+
+
+def with_sides(box: Mesh) -> TaggedMesh:
+    """A box whose sides are named, and numbered from 1 in the order of the axes. Collective."""
+    dim, facets = box.topology.dim, wall_facets(box)
+    centres = dolfinx.mesh.compute_midpoints(box, dim - 1, facets)[:, :dim]
+    x = box.geometry.x[:, :dim]
+    low = box.comm.allreduce(x.min(axis=0, initial=np.inf), op=np.minimum)
+    high = box.comm.allreduce(x.max(axis=0, initial=-np.inf), op=np.maximum)
+    gaps = np.stack([centres - low, high - centres], axis=2) / (high - low)[:, None]
+    sides = 1 + gaps.reshape(-1, 2 * dim).argmin(axis=1).astype(np.int32)
+    names = {name: (dim - 1, tag) for tag, name in enumerate(_SIDES[dim], 1)}
+    return TaggedMesh(box, None, dolfinx.mesh.meshtags(box, dim - 1, facets, sides), names)
+
+
+def cell_tags_for(problem: Problem, tagged: TaggedMesh) -> MeshTags | None:
+    """A cell has one tag, so of a cell's groups it gets the one that the coefficients name."""
+    tables = [value for key, value in problem.forward or () if key != "walls"]
+    groups = [key for table in tables if isinstance(table, dict) for key in table if key != OTHERS]
+    if not groups:
+        return tagged.cell_tags
+    mesh, dim = tagged.mesh, tagged.mesh.topology.dim
+    values = np.full(mesh.topology.index_map(dim).size_local, -1, dtype=np.int32)
+    for tag, group in {tagged.tag_of(group, "cells"): group for group in groups}.items():
+        cells = tagged.cells_in(tag)
+        if mesh.comm.allreduce((values[cells] >= 0).any(), op=MPI.LOR):
+            raise InputError(
+                f"the group {group!r} overlaps another that is named; name the smaller one, "
+                f'and call the rest "{OTHERS}"'
+            )
+        values[cells] = tag
+    cells = np.flatnonzero(values >= 0).astype(np.int32)
+    return dolfinx.mesh.meshtags(mesh, dim, cells, values[cells])

@@ -1,0 +1,122 @@
+"""The kinds of value that the keys of a problem file hold."""
+
+import math
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag
+
+from bayes_fem.errors import InputError
+from bayes_fem.io.expressions import Expression
+
+FIT: Final = "fit"
+# pydantic puts these labels for the kinds of a union among the keys that lead to a fault.
+UNION_LABELS = ("", "(file)", "(list)", "(table)")
+
+_WALL_KEYS = ({"dirichlet"}, {"neumann"}, {"robin"}, {"robin", "value"})
+
+
+def listed(value: Any) -> Any:
+    """A single entry needs no brackets."""
+    return value if isinstance(value, list) else [value]
+
+
+def fixed(value: float | Literal["fit"]) -> float:
+    if value == FIT:
+        raise InputError('a number is needed here, not "fit"')
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _number_or_text(value: Any) -> Any:
+    if not (_is_number(value) or isinstance(value, str)):
+        raise ValueError(f"should be a number or an expression in quotes, not {value!r:.60}")
+    return value
+
+
+def _formula(value: Any) -> Any:
+    Expression(_number_or_text(value))
+    return value
+
+
+def _positive_or_fit(value: Any) -> Any:
+    if value != FIT and not (_is_number(value) and 0 < value < math.inf):
+        raise ValueError(f'should be greater than 0 and finite, or "fit", not {value!r:.60}')
+    return value
+
+
+def _interval(value: Any) -> Any:
+    is_pair = isinstance(value, list) and len(value) == 2 and all(map(_is_number, value))
+    if not (is_pair and 0 <= value[0] < value[1] / 1.01 and 1e-150 < value[1] < 1e150):
+        raise ValueError(f"should be [low, high] with 0 ≤ low < high, not {value!r:.60}")
+    return value
+
+
+def _petsc_option(value: Any) -> Any:
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"should be text, a number, true or false, not {value!r}")
+    return value
+
+
+def _cell_tag(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f"should be the number or the name of a group of cells, not {value!r}")
+    return value
+
+
+def _wall(value: Any) -> Any:
+    if value in ("dirichlet", "neumann"):
+        return {value: 0}
+    if not isinstance(value, dict) or set(value) not in _WALL_KEYS:
+        raise ValueError(
+            'a wall is "dirichlet", "neumann", {dirichlet = VALUE}, {neumann = FLUX} or '
+            f"{{robin = COEFFICIENT, value = VALUE}}, not {value!r:.60}"
+        )
+    return value
+
+
+def _walls(value: Any) -> Any:
+    """One wall stands for the whole boundary."""
+    return value if isinstance(value, dict) and set(value) not in _WALL_KEYS else {"others": value}
+
+
+def _label_if(kind: type, label: str) -> Discriminator:
+    def label_of(value: Any) -> str:
+        return label if isinstance(value, kind) else ""
+
+    return Discriminator(label_of)
+
+
+Formula = Annotated[float | str, BeforeValidator(_formula)]
+# Its names are checked against a table's columns when that is read.
+ColumnFormula = Annotated[float | str, BeforeValidator(_number_or_text)]
+Fittable = Annotated[float | Literal["fit"], BeforeValidator(_positive_or_fit)]
+Interval = Annotated[list[float], BeforeValidator(_interval)]
+Length = Annotated[float, Field(gt=0)]
+Power = Annotated[float, Field(ge=0)]
+Tolerance = Annotated[float, Field(ge=1e-6, lt=1)]
+PetscOption = Annotated[str | bool | int | float, BeforeValidator(_petsc_option)]
+FileName = Annotated[str, Field(min_length=1)]
+Point = Annotated[list[float], BeforeValidator(listed)]
+Matrix = list[list[float]]
+CellTags = Annotated[
+    list[Annotated[int | str, BeforeValidator(_cell_tag)]],
+    BeforeValidator(listed),
+    Field(min_length=1),
+]
+PointsOrFile = Annotated[
+    Annotated[list[Point], Tag("")] | Annotated[FileName, Tag("(file)")], _label_if(str, "(file)")
+]
+FormulaOrMatrix = Annotated[
+    Annotated[Formula, Tag("")] | Annotated[Matrix, Tag("(list)")], _label_if(list, "(list)")
+]
+Vector = Annotated[list[Formula], BeforeValidator(listed)]
+Wall = Annotated[dict[str, Formula], BeforeValidator(_wall)]
+Walls = Annotated[dict[str, Wall], BeforeValidator(_walls), Field(min_length=1)]
+
+type ByTag[T] = Annotated[
+    Annotated[T, Tag("")] | Annotated[dict[str, T], Field(min_length=1), Tag("(table)")],
+    _label_if(dict, "(table)"),
+]
