@@ -113,7 +113,7 @@ class FiniteElements:
                 if added.variable is not None:
                     stiffness.add(1.0, added.variable.excess)
                 self._reaction = None
-            grid = Multigrid(stiffness, mass, self.dimension, self.degree, self.setup_time)
+            grid = Multigrid(stiffness, mass, self.dimension, self.setup_time)
             # Most models have no more forms to assemble, and it is as large as two matrices.
             del self._assembler
             return SparsePencil(grid, MassPowers(mass, self.is_lumped))

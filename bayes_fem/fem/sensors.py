@@ -26,7 +26,7 @@ class PointReadings(Readings):
     def __init__(self, space: "FiniteElements", located: Located) -> None:
         self.space, self._located, self.owned = space, located, located.indices
         self._dofs = space.V.dofmap.list[located.cells]
-        self.matrix = self._matrix_on(space)
+        self.matrix, self.memory = self._matrix_on(space), {}
 
     def on(self, space: Any) -> Self:
         if not self.space.has_nodes_of(space):

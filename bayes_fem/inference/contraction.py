@@ -11,7 +11,7 @@ from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.covariance import Covariance
 from bayes_fem.inference.equations import Forcing
 from bayes_fem.inference.estimate import Estimate
-from bayes_fem.inference.traces import Probes, estimate_traces
+from bayes_fem.inference.traces import FIRST_PROBES, Probes, estimate_traces
 from bayes_fem.linalg.matrix import Array
 
 
@@ -43,7 +43,12 @@ def trace(covariance: Covariance, rtol: float, seed: int) -> Estimate[float]:
 
 
 def contraction(
-    covariance: Covariance, truth: Any, rtol: float, seed: int, prior_mean: Any = None
+    covariance: Covariance,
+    truth: Any,
+    rtol: float,
+    seed: int,
+    prior_mean: Any = None,
+    first_probes: int = FIRST_PROBES,
 ) -> Contraction:
     equations, n, options = covariance.equations, covariance.n, covariance.options
     space, pencil, sensors = equations.space, equations.space.pencil, equations.sensors
@@ -79,7 +84,7 @@ def contraction(
                 noise = n * paired(space, equations.weights * seen, seen)
             return np.transpose([found.work, noise, found.work + noise]), found.u
 
-        parts = list(estimate_traces(Probes.of_fields(space, seed), forms, rtol))
+        parts = list(estimate_traces(Probes.of_fields(space, seed), forms, rtol, 0.0, first_probes))
     spread, noise_variance, both = parts
     total = Estimate(bias_squared + both.value, both.error, both.exact)
     return Contraction(bias, bias_squared, noise_variance, spread, total)

@@ -5,6 +5,7 @@ eigenvalues of the sensors' covariance matrix, which is never formed.
 """
 
 import copy
+import math
 from typing import Self
 
 import numpy as np
@@ -45,11 +46,20 @@ class LowRankSolver:
             equations.lam,
             options,
         )
-        self._maps = Whitened(equations, options, len(sensors) + 2 * solves)
-        rows = np.empty((len(sensors), len(space.pencil.root_volumes)))
-        for block in blocks(space, 0, len(sensors), "sensors"):
-            rows[block] = self._maps.from_readings(unit_vectors(block, sensors.owned))
-        self.patterns, self.gains, self._modes = thin_svd(space.comm, rows)
+        # The decomposition is kept with the sensors. A common factor in W only scales the gains.
+        size = math.sqrt(equations.mean_density)
+        shape = sensors.gathered(equations.weights) / size**2
+        memory = {} if sensors.memory is None else sensors.memory
+        self._maps = Whitened(equations, options, 2 * solves + len(sensors))
+        rtol, known_shape, factors = memory.get((equations.A, equations.C0), (1.0, 0.0, None))
+        if rtol > self._maps.rtol or not np.allclose(shape, known_shape, 1e-13, 0):
+            memory.clear()
+            rows = np.empty((len(sensors), len(space.pencil.root_volumes)))
+            for block in blocks(space, 0, len(sensors), "sensors"):
+                rows[block] = self._maps.from_readings(unit_vectors(block, sensors.owned) / size)
+            factors = thin_svd(space.comm, rows)
+            memory[equations.A, equations.C0] = self._maps.rtol, shape, factors
+        self.patterns, self.gains, self._modes = factors[0], size * factors[1], factors[2]
 
     def at(self, lam: float) -> Self:
         """The solver for another λ, at no cost."""

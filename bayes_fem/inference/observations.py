@@ -34,6 +34,8 @@ class Readings(ABC):
     """Whether each sees the state at one place only, so that `gram` is sparse."""
     log_jacobian = 0.0
     """What the log density of the user's readings exceeds that of these by."""
+    memory: dict[Any, Any] | None = None
+    """Shared by all copies of these sensors, for results that do not depend on their values."""
     _label: Callable[[int], str] = staticmethod(lambda index: f"sensor {index + 1}")
 
     @abstractmethod
@@ -75,6 +77,12 @@ class Readings(ABC):
         """The same sensors with other readings, without locating them again."""
         changed = copy.copy(self)
         changed.values = self._one_each(values, "value")
+        return changed
+
+    def with_sd(self, sd: ArrayLike) -> Self:
+        """The same sensors with other standard deviations."""
+        changed = copy.copy(self)
+        changed._describe(None, sd)
         return changed
 
     def decorrelated(self) -> "Readings":
@@ -164,6 +172,7 @@ class _Decorrelated(Readings):
         assert root is not None
         self._original = original
         self.space, self.owned, self.sd = original.space, original.owned, original.sd
+        self.memory = original.memory
         sizes = original.gathered(original.weights) ** -0.5
         self._mixing = sizes[:, None] * solve_triangular(root, np.diag(1 / sizes), lower=True)
         self.log_jacobian = -float(np.log(root.diagonal()).sum())

@@ -40,6 +40,7 @@ class Posterior:
         mean: The posterior mean m of u.
         state: A⁻¹m.
         coefficients: The distribution of the coefficients of the sensors' covariates.
+        trend: Those coefficients with their effect on the fields, for `bayes_fem.learning`.
         lam: λ = 1 / (nτ²).
         iterations: Of the outer solver, for the mean.
         seconds: For the mean: its solve, and all assembly and set-up on the space so far.
@@ -64,7 +65,7 @@ class Posterior:
             trend = Trend.absent(means, forcing.data[0])
         else:
             trend = Trend.fit(equations, n, options)
-        self._trend, self._spread = trend, Spread(equations, n, options)
+        self.trend, self._spread = trend, Spread(equations, n, options)
         self._likelihood = Likelihood(equations, n, trend.residuals, options)
         self._marginals = {
             of: Marginal(of, affine, trend, self._spread) for of, affine in affines.items()
@@ -126,7 +127,7 @@ class Posterior:
 
     def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:
         """tr C: the integral of the variance of u."""
-        found, effects = self._spread.trace(rtol, seed), self._trend.effects.u
+        found, effects = self._spread.trace(rtol, seed), self.trend.effects.u
         added = paired(self.space, self.space.pencil.load(effects), effects).sum()
         return replace(found, value=found.value + float(added))
 
@@ -154,7 +155,7 @@ class Posterior:
                 "a field has no marginal likelihood, only one relative to pure noise: "
                 "use log_normaliser"
             )
-        return self._likelihood.log_evidence(checked_rtol(rtol), seed, self._trend.log_volume)
+        return self._likelihood.log_evidence(checked_rtol(rtol), seed, self.trend.log_volume)
 
     def hellinger(self, other: "Posterior") -> float:
         """The exact Hellinger distance to the posterior of the same model for other data."""
@@ -172,7 +173,7 @@ class Posterior:
 
     def covariance_action(self, solves: int) -> Action:
         """C, from a load to a vector, for `bayes_fem.backend`."""
-        covariance, effects = self._spread.covariance(solves), self._trend.effects.u
+        covariance, effects = self._spread.covariance(solves), self.trend.effects.u
 
         def apply(load: Array) -> Array:
             return covariance.respond(load[None]).u[0] + paired(self.space, load, effects) @ effects
@@ -191,6 +192,6 @@ class Posterior:
         return self._marginals[of]
 
     def _without_trend(self, what: str) -> Likelihood:
-        if len(self._trend.mean):
+        if len(self.trend.mean):
             raise InputError(f"{what} is not defined for sensors with a trend")
         return self._likelihood

@@ -60,11 +60,15 @@ class Probes:
 
 
 def estimate_traces(
-    probes: Probes, forms: QuadraticForms, rtol: float, atol: float = 0.0
+    probes: Probes,
+    forms: QuadraticForms,
+    rtol: float,
+    atol: float = 0.0,
+    first_probes: int = FIRST_PROBES,
 ) -> Sequence[Estimate[float]]:
     """Until each standard error is at most atol + rtol · trace; exactly if that is no dearer."""
     checked_rtol(rtol)
-    space, drawn, wanted = probes.space, 0, FIRST_PROBES
+    space, drawn, wanted = probes.space, 0, first_probes
     most_modes = _DEFLATION_BYTES_PER_RANK * space.comm.size / (8 * space.pencil.size)
     modes, exact_part = probes.draw(range(1))[:0], np.zeros(1)
     values: list[Array] = []
@@ -90,7 +94,7 @@ def estimate_traces(
                 exact_part = exact_part + forms(added[block])[0].sum(axis=0)
             # The probes so far helped to choose the modes, so they can no longer be averaged.
             modes, values, images = np.vstack([modes, added]), [], []
-            wanted = max(FIRST_PROBES, len(modes) // 2)
+            wanted = max(first_probes, len(modes) // 2)
     parts = blocks(space, 0, probes.size, "basis vectors")
     sums = np.sum([forms(probes.basis(block))[0].sum(axis=0) for block in parts], axis=0)
     return [Estimate(float(total), 0.0, True) for total in sums]

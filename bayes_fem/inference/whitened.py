@@ -18,7 +18,9 @@ class Whitened:
         assert equations.sensors is not None
         self._sensors, self._pencil = equations.sensors, equations.space.pencil
         # Precise sensors amplify an error in these maps by the span of the singular values of X.
-        tight = options.tighter(1e-6 if equations.sensor_strength > 100 else 1e-4)
+        factor = 1e-6 if equations.sensor_strength > 100 else 1e-4
+        tight = SolverOptions(options.needed or options.rtol, options.method).tighter(factor)
+        self.rtol = tight.rtol
         self._forward = ForwardMap(equations.A, equations.space, tight, solves)
         self._root = (equations.C0**0.5).action(tight, solves)
         self.root_weights = np.sqrt(equations.sensors.weights)

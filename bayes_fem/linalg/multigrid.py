@@ -29,12 +29,11 @@ class Multigrid:
     """
 
     def __init__(
-        self, stiffness: Matrix, mass: Matrix, dimension: int, degree: int, setup_time: Stopwatch
+        self, stiffness: Matrix, mass: Matrix, dimension: int, setup_time: Stopwatch
     ) -> None:
         self._setup_time = setup_time
         self.stiffness, self.mass, self.dimension = stiffness, mass, dimension
         self.comm = mass.comm
-        self.is_low_order = degree == 1
         self.root_volumes = np.sqrt(mass.diagonal)
         """Multiplied by these, a vector's Euclidean norm is about its L² norm."""
         self._projections: WeakKeyDictionary[Matrix, list[Matrix]] = WeakKeyDictionary()
@@ -51,7 +50,7 @@ class Multigrid:
             "interp_type": "ext+i",
             "P_max": 4,
             "max_coarse_size": _COARSEST_SIZE,
-            "agg_nl": int(self.dimension > 1 and self.is_low_order),
+            "agg_nl": int(self.dimension > 1),
             "agg_num_paths": 2,
         }
         options = {f"hmg_inner_pc_hypre_boomeramg_{key}": value for key, value in boomeramg.items()}
@@ -119,7 +118,7 @@ class Multigrid:
         """
         if slot not in self._cycles:
             masses = [self.projected(self.mass, level) for level in range(len(self.sizes))]
-            self._cycles[slot] = _Cycle(masses, self.interpolations, self.is_low_order)
+            self._cycles[slot] = _Cycle(masses, self.interpolations)
         cycle = self._cycles[slot]
         if cycle.formed_for != (shift, reaction):
             self._form(cycle, shift, reaction)
@@ -151,14 +150,14 @@ class Multigrid:
 class _Cycle:
     """A symmetric V-cycle with Gauss–Seidel smoothing."""
 
-    def __init__(self, patterns: list[Matrix], interpolations: list[Matrix], light: bool) -> None:
+    def __init__(self, patterns: list[Matrix], interpolations: list[Matrix]) -> None:
         self.matrices = [
             Matrix(each.petsc.duplicate(_SHARE_PATTERN), each.comm) for each in patterns
         ]
         self.formed_for: tuple[float, Matrix | None] | None = None
         self.depth = 0
         self.coarsest_factor: tuple[Array, bool] | None = None
-        self._interpolations, self._light = interpolations, light
+        self._interpolations = interpolations
         self._work = [
             [borrowing_vector(each.petsc.sizes[0], each.comm) for _ in range(3)]
             for each in patterns
@@ -182,7 +181,7 @@ class _Cycle:
             x.array_w[:] = solution[slice(*x.getOwnershipRange())]
             return
         # Coarse levels are cheap, and sweeping them both ways makes up for aggressive coarsening.
-        one_way = self._light and level == 0 and self.depth > 0
+        one_way = level == 0 and self.depth > 0
         down = _SOR.LOCAL_FORWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
         up = _SOR.LOCAL_BACKWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
         matrix.SOR(b, x, sortype=down | _SOR.ZERO_INITIAL_GUESS)

@@ -14,7 +14,7 @@ from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.rational import PartialFractions, fit, sample_points
+from bayes_fem.linalg.rational import PartialFractions, fit, sample_points, split_power
 from bayes_fem.linalg.selected_inverse import SelectedInverses
 from bayes_fem.linalg.shifts import ShiftedSolves
 
@@ -84,17 +84,13 @@ class SparsePencil:
     def scalar_function(
         self, symbol: Symbol, order: float, shift: float, options: SolverOptions, solves: float
     ) -> Callable[[Array], Array]:
-        """Apply a positive function that behaves like (μ + shift)^order, mode by mode to rtol.
-
-        Whole powers are taken exactly. What is left falls no faster than 1/μ, so its partial
-        fractions do not cancel.
-        """
-        whole = math.ceil(order - 1e-12)
-        mu = sample_points(self.lowest, self.highest) if whole != order or shift else np.ones(1)
-        rest = symbol(mu) / (mu + shift) ** whole
-        fractions = PartialFractions(rest[:1], np.zeros(0, complex), np.zeros((0, 1), complex))
-        if np.ptp(rest) > 1e-14 * rest[0]:
-            fractions = fit(mu, rest[None], max(options.rtol / 2, 1e-13) * rest[None])
+        """Apply a positive function that behaves like (μ + shift)^order, mode by mode to rtol."""
+        if order == 0 and np.ptp(ends := symbol(np.array([1.0, 2.0]))) == 0:
+            # A multiple of the identity needs no spectrum, which a singular A0 would not have.
+            return lambda vectors: ends[0] * vectors
+        whole, fractions = split_power(
+            symbol, order, shift, (self.lowest, self.highest), options.rtol
+        )
         bank = self._bank(options, solves, len(fractions.shifts) + 1)
         # A rough function is far larger than its long waves, which decide a smoothed result.
         rtol = max(options.rtol * 1e-3, 1e-13)

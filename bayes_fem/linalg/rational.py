@@ -6,6 +6,8 @@ functions share each pole, since a pole costs a sparse solve, and the error is b
 point over ten or more decades.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,6 +65,25 @@ def fit(x: Array, values: Array, allowed: Array) -> PartialFractions:
         f"no rational function reaches the tolerance on the spectrum [{x[0]:.3g}, {x[-1]:.3g}]: "
         "the exponents are too large for this mesh in double precision; try a larger rtol"
     )
+
+
+def split_power(
+    symbol: Callable[[Array], Array],
+    order: float,
+    shift: float,
+    spectrum: tuple[float, float],
+    rtol: float,
+) -> tuple[int, PartialFractions]:
+    """A positive function like (μ + shift)^order, as a whole power of that times partial fractions.
+
+    What the whole power leaves falls no faster than 1/μ, so its fractions do not cancel.
+    """
+    whole = math.ceil(order - 1e-12)
+    mu = sample_points(*spectrum)
+    rest = symbol(mu) / (mu + shift) ** whole
+    if np.ptp(rest) <= 1e-14 * rest[0]:
+        return whole, PartialFractions(rest[:1], np.zeros(0, complex), np.zeros((0, 1), complex))
+    return whole, fit(mu, rest[None], max(rtol / 2, 1e-13) * rest[None])
 
 
 def _barycentric(
