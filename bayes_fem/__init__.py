@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bayes_fem.inference.problem import InverseProblem as InverseProblem
     from bayes_fem.inference.samples import Samples as Samples
     from bayes_fem.learning import Evidence as Evidence
+    from bayes_fem.learning import Fit as Fit
     from bayes_fem.learning import Parameter as Parameter
     from bayes_fem.learning import design as design
     from bayes_fem.learning import fit as fit
@@ -37,6 +38,7 @@ _HOMES = {
     "Dirichlet": "fem.walls",
     "Estimate": "inference.estimate",
     "Evidence": "learning",
+    "Fit": "learning",
     "Gaussian": "inference.gaussian",
     "InverseProblem": "inference.problem",
     "Neumann": "fem.walls",

@@ -26,7 +26,9 @@ from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.trend import fit_readings
 from bayes_fem.learning.probed_determinant import ProbedDeterminant
 from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
+from bayes_fem.linalg.direct import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
 
 type Terms = tuple[Any, Any]
 """Q and D."""
@@ -90,19 +92,19 @@ class Observed:
         """Roughly where the data determine so many modes."""
         return math.log(self.equations.mean_density / self.equations.weight_for_modes(modes))
 
-    def solved_terms(self, log_lam: float) -> tuple[float, float]:
+    def solved_terms(self, log_lam: float, options: SolverOptions) -> tuple[float, float]:
         """Q, and what the trend adds to D."""
         equations = self.at(log_lam)
         if equations.sensors is None:
             # Unlike the terms of log Z, misfit and penalty stay small when n is huge.
             forcing = Forcing(data=self._load[None], likely_state=self._projection[None])
-            found = self.space.solver(equations, self.options.tighter(1e-4), 1).solve(forcing)
+            found = self.space.solver(equations, options.tighter(1e-4), 1).solve(forcing)
             misfit = self._square(equations.C1, self._projection - found.state[0])
             return misfit + equations.lam * self._square(equations.C0, found.u[0]), 0.0
         readings = self.readings
         columns = np.vstack([readings.basis.T, readings.rest / math.sqrt(self.total)])
         columns = (columns / readings.roots)[:, equations.sensors.owned]
-        pivots = np.linalg.cholesky(fit_readings(equations, columns, self.options)[1]).diagonal()
+        pivots = np.linalg.cholesky(fit_readings(equations, columns, options)[1]).diagonal()
         return self.total * pivots[-1] ** 2, 2 * float(np.log(pivots[:-1]).sum())
 
     def _square(self, covariance: Any, vector: Array) -> float:
@@ -169,7 +171,9 @@ class SpectralCurve(Curve):
 
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
-        columns, gains = contrasts(observed.equations, observed.readings, observed.options)
+        # The decomposition is made as accurate as its λ needs, and must serve the smallest.
+        equations = observed.at(observed.log_lam_for(observed.count) - _MARGIN)
+        columns, gains = contrasts(equations, observed.readings, observed.options)
         squares = gains**2, (observed.readings.rest @ columns) ** 2
         self._variances, self._squares = observed.space.comm.bcast(squares)
         seen = self._variances[self._variances > 0]
@@ -197,12 +201,22 @@ class SolvedCurve(Curve):
         super().__init__(observed)
         most = min(observed.count, observed.space.pencil.size)
         self.scales = observed.log_lam_for(most), observed.log_lam_for(0)
-        self._seed = seed
+        self._seed, self._options = seed, observed.options
+        equations, space = observed.equations, observed.space
+        room = FACTOR_BYTES_PER_RANK * space.comm.size / 2
+        if (
+            seed is None
+            and not observed.is_field
+            and self._options.method == "auto"
+            and factor_bytes(space.pencil.size, len(equations.penalty), space.dimension) < room
+        ):
+            # The solves then cost no more than the determinant, while an iteration may.
+            self._options = replace(self._options, method="direct")
         self._known: dict[float, Terms] = {}
 
     def terms(self, log_lam: float) -> Terms:
         if log_lam not in self._known:
-            square, of_trend = self.observed.solved_terms(log_lam)
+            square, of_trend = self.observed.solved_terms(log_lam, self._options)
             found = square, self._determinant(log_lam).value + of_trend
             self._known[log_lam] = self.observed.space.comm.bcast(found)
         return self._known[log_lam]
@@ -240,11 +254,11 @@ class SolvedCurve(Curve):
         return ProbedDeterminant(seen.equations, seen.options, self.scales[1], self._seed)
 
 
-def curve_of(observed: Observed, seed: int) -> Curve:
-    """By the quickest method that is exact, if there is one."""
+def curve_of(observed: Observed, seed: int, few: int = FEW_SENSORS) -> Curve:
+    """By the quickest method that is exact, if there is one. `few` sensors get a spectrum."""
     equations = observed.equations
     has_spectrum = LowRankSolver.fits(equations)
-    if has_spectrum and len(equations.sensors or ()) <= FEW_SENSORS:
+    if has_spectrum and len(equations.sensors or ()) <= few:
         return SpectralCurve(observed)
     if observed.space.exact_log_determinant(observed.at(observed.log_lam_for(0))) is not None:
         return SolvedCurve(observed, None)

@@ -103,8 +103,7 @@ class Hyperposterior:
     def rule(self) -> tuple[Array, Array, float]:
         """Few nodes in log λ, their weights, and their relative error in E τ² and E 1/n.
 
-        Conditional variances lie between multiples of those two. Bounded hyperpriors give them
-        kinks, which take more nodes.
+        Conditional variances lie between multiples of those two.
         """
 
         def moments(log_lam: Array, log_n: Array, masses: Array) -> Array:
@@ -112,8 +111,10 @@ class Hyperposterior:
             return np.array([variances @ np.exp(-log_lam), variances.sum()])
 
         exact, marginal = moments(self.log_lam, self.log_n, self.masses), self.masses.sum(axis=1)
+        # The corners of the hyperpriors' support.
+        kinks = 2 * (self._noise.low - self._tau.low), 2 * (self._noise.high - self._tau.high)
         for count in _NODES_PER_PANEL:
-            nodes, weights = panel_rule(self.log_lam, marginal, _PANEL_LENGTH, count)
+            nodes, weights = panel_rule(self.log_lam, marginal, _PANEL_LENGTH, count, kinks)
             log_n, masses = self.given(nodes)
             error = np.abs(moments(nodes, log_n, weights[:, None] * masses) / exact - 1).max()
             if error < _RULE_TOLERANCE:

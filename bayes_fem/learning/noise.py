@@ -1,6 +1,5 @@
 """The noise level as one number, whether or not the sensors have their own sd."""
 
-import copy
 from typing import Any
 
 from bayes_fem.errors import InputError, positive
@@ -32,6 +31,4 @@ def with_precision(data: Any, n: float) -> tuple[Any, float | None]:
     """The data and the n to condition on. Sensors' own sd are divided by √n."""
     if not has_own_sd(data):
         return data, n
-    scaled = copy.copy(data)
-    scaled.sd = data.sd / n**0.5
-    return scaled, None
+    return data.with_sd(data.sd / n**0.5), None

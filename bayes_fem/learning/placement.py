@@ -1,7 +1,7 @@
 """Greedy choice of the next sensors.
 
 A reading at c lowers the covariance by a term of rank one, and the variance of a target by
-‖cov(target, reading)‖² / var(reading). So after one solve for each candidate, a choice costs two.
+‖cov(target, reading)‖² / var(reading). So after one solve for each candidate, a choice costs few.
 """
 
 import warnings
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.inference.blocks import blocks, paired, unit_vectors
+from bayes_fem.inference.blocks import blocks, unit_vectors
 from bayes_fem.inference.covariance import Covariance
 from bayes_fem.inference.equations import Quantity, Solution
 from bayes_fem.inference.estimate import Estimate
@@ -22,7 +22,9 @@ from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.samples import check_count
 from bayes_fem.learning.curves import are_sensors, has_own_sd
 from bayes_fem.learning.noise import known_precision, with_precision
+from bayes_fem.learning.targets import Target, target_of
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
 
 type Indices = NDArray[np.intp]
 
@@ -67,6 +69,7 @@ def design(
     n: float | None = None,
     tau: float = 1.0,
     functional: Any = None,
+    over: Any = None,
     of: Quantity = "u",
 ) -> Design:
     """Choose `count` of the candidates, each time the one that removes most variance. Collective.
@@ -77,18 +80,14 @@ def design(
         data: The sensors there are, whose values are not needed; or a field; or None.
         n, tau: As for `InverseProblem.condition`.
         functional: A linear form whose variance is the target. By default, the total variance.
+        over: `Sensors` at whose points the mean variance is the target instead. For the state,
+            their covariates add the trend.
         of: Whether the target concerns "u" or the "state".
     """
     noise = _noise_variances(candidates, count, data, n)
-    if functional is None and of != "u":
-        raise InputError("the total variance is that of u: for the state, give a functional")
     posterior = _posterior_so_far(problem, candidates, data, n, tau)
-    if functional is None:
-        variance, load = posterior.trace(), None
-    else:
-        variance = Estimate(float(posterior.functional(functional, of=of).sd ** 2), 0.0, True)
-        load = posterior.equations.space_of(of).functional(functional)
-    greedy = _Greedy(problem, posterior, candidates.on(problem.A.space), noise, load, of)
+    target = target_of(posterior, functional, over, of)
+    greedy = _Greedy(posterior, problem.options.tighter(1e-3), candidates, noise, target)
     first_gains, indices, gains = greedy.gains, [], []
     for _ in range(count):
         index, gain = greedy.choose(indices)
@@ -96,7 +95,7 @@ def design(
         gains.append(gain)
     chosen = np.array(indices, dtype=int)
     points = candidates.points[chosen, : problem.space.dimension]
-    return Design(chosen, points, np.array(gains), variance, first_gains, greedy.gains)
+    return Design(chosen, points, np.array(gains), target.variance, first_gains, greedy.gains)
 
 
 def _noise_variances(candidates: Any, count: int, data: Any, n: float | None) -> Array:
@@ -140,81 +139,73 @@ def _posterior_so_far(
 class _Greedy:
     """The covariance is that for known trend coefficients, plus and minus terms of rank one.
 
-    A term is kept as its effect on the target, which is u or the value of the functional, and its
-    effect on the readings of all candidates.
+    A term is kept as its effects on the target and on the readings of all candidates.
     """
 
     def __init__(
         self,
-        problem: InverseProblem,
         posterior: Posterior,
+        options: SolverOptions,
         candidates: Any,
         noise: Array,
-        load: Array | None,
-        of: Quantity,
+        target: Target,
     ) -> None:
-        self._space, self._candidates, self._noise = posterior.space, candidates, noise
-        self._load, self._of, trend = load, of, posterior._trend
-        options = problem.options.tighter(1e-3)
+        self._space, self._noise, self._target = posterior.space, noise, target
+        self._candidates, trend = candidates.on(posterior.equations.A.space), posterior.trend
         self._covariance = Covariance(posterior.equations, posterior.n, options, len(candidates))
-        self._on_target, self._on_readings = self._target(trend.effects), self._read(trend.effects)
+        self._on_target, self._on_readings = target.values(trend.effects), self._read(trend.effects)
+        if target.covariates is not None:
+            self._on_target += trend.root @ target.covariates.T
         if candidates.covariates is not None:
             self._on_readings += trend.root @ candidates.covariates.T
         self._signs = np.ones(len(self._on_target))
-        if load is None:
-            self._squares, self._variances = np.zeros((2, len(candidates)))
-            self._as_solved = np.zeros((2, len(candidates)))
-            self._refresh(np.arange(len(candidates)))
-            return
-        points, covariates = candidates.points, candidates.covariates
-        self._variances = posterior.at(points, of="state", covariates=covariates).sd ** 2
-        self._linked = self._read(self._covariance.respond(load[None], of))[0]
-        self._linked += self._on_target[:, 0] @ self._on_readings
-        self._squares = self._linked**2
+        # The numerators and the denominators of the gains.
+        self._parts = np.zeros((2, len(candidates)))
+        if target.is_scalar:
+            readings = posterior.at(candidates.points, of="state", covariates=candidates.covariates)
+            self._parts[:] = self._linked(np.ones(1)) ** 2, readings.sd**2 + noise
+        self._as_solved = self._parts.copy()
+        if not target.is_scalar:
+            self._solve_for(np.arange(len(candidates)))
 
     @property
     def gains(self) -> Array:
-        return np.maximum(self._squares, 0) / (np.maximum(self._variances, 0) + self._noise)
+        return self._parts[0] / self._parts[1]
 
     def choose(self, taken: list[int]) -> tuple[int, float]:
         """Add the best candidate that is not taken, and give its index and its gain."""
-        gains = self.gains
+        comm, gains = self._space.comm, self.gains
         gains[taken] = -1
         # Symmetry makes ties, which rounding would break differently on other ranks.
-        index = self._space.comm.bcast(int(np.argmax(gains >= (1 - 1e-7) * gains.max())))
-        (target,), (readings,) = self._covariances(np.array([index]))
-        variance = max(readings[index], 0) + self._noise[index]
-        gain = float(self._product(target, target)) / variance
-        self._subtract(target / variance**0.5, readings / variance**0.5, gain)
-        if self._load is None:
-            now = np.array([self._squares, self._variances + self._noise])
-            worn = np.flatnonzero((now < _LEAST_SHARE * self._as_solved).any(axis=0))
-            self._refresh(self._space.comm.bcast(worn))
-        return index, gain
-
-    def _subtract(self, target: Array, readings: Array, gain: float) -> None:
-        if self._load is None:
-            linked = self._read(self._covariance.respond(self._space.pencil.load(target)[None]))[0]
-            linked += self._signs * self._product(target, self._on_target) @ self._on_readings
-            self._squares = self._squares + readings * (gain * readings - 2 * linked)
-        else:
-            self._linked = self._linked - target * readings
-            self._squares = self._linked**2
-        self._variances = self._variances - readings**2
-        self._on_target = np.vstack([self._on_target, target])
+        index = comm.bcast(int(np.argmax(gains >= (1 - 1e-7) * gains.max())))
+        (effect,), (readings,) = self._covariances(np.array([index]))
+        sd = (max(readings[index], 0) + self._noise[index]) ** 0.5
+        effect, readings = effect / sd, readings / sd
+        gain = float(self._target.product(effect, effect))
+        self._parts += readings * (gain * readings - 2 * self._linked(effect)), -(readings**2)
+        self._on_target = np.vstack([self._on_target, effect])
         self._on_readings = np.vstack([self._on_readings, readings])
         self._signs = np.append(self._signs, -1.0)
+        if self._target.is_scalar:
+            self._parts[0] = self._as_solved[0] = self._linked(np.ones(1)) ** 2
+        worn = (self._parts < _LEAST_SHARE * self._as_solved).any(axis=0)
+        self._solve_for(comm.bcast(np.flatnonzero(worn)))
+        return index, gain
 
-    def _refresh(self, indices: Indices) -> None:
+    def _linked(self, values: Array) -> Array:
+        """The covariance of each candidate's reading with the product of the target and these."""
+        target = self._target
+        found = self._covariance.respond(target.loads(values[None]), target.of)
+        shares = self._signs * target.product(values, self._on_target)
+        return self._read(found)[0] + shares @ self._on_readings
+
+    def _solve_for(self, indices: Indices) -> None:
         for block in blocks(self._space, 0, len(indices), "candidates"):
             some = indices[block]
-            targets, readings = self._covariances(some)
-            self._squares[some] = self._product(targets, targets)
-            self._variances[some] = readings[range(len(some)), some]
-            self._as_solved[:, some] = (
-                self._squares[some],
-                self._variances[some] + self._noise[some],
-            )
+            effects, readings = self._covariances(some)
+            variances = np.maximum(readings[range(len(some)), some], 0) + self._noise[some]
+            found = self._target.product(effects, effects), variances
+            self._parts[:, some] = self._as_solved[:, some] = found
 
     def _covariances(self, some: Any) -> tuple[Array, Array]:
         """Of some candidates' readings with the target, and with all candidates' readings."""
@@ -222,19 +213,9 @@ class _Greedy:
         found = self._covariance.respond(loads, "state")
         shares = self._on_readings[:, some].T * self._signs
         return (
-            self._target(found) + shares @ self._on_target,
+            self._target.values(found) + shares @ self._on_target,
             self._read(found) + shares @ self._on_readings,
         )
 
-    def _target(self, found: Solution) -> Array:
-        if self._load is None:
-            return found.u
-        return paired(self._space, self._load, found.of(self._of))[:, None]
-
     def _read(self, found: Solution) -> Array:
         return self._candidates.gathered(self._candidates.read(found.state))
-
-    def _product(self, first: Array, second: Array) -> Array:
-        if self._load is None:
-            return paired(self._space, self._space.pencil.load(first), second)
-        return np.vecdot(first, second)

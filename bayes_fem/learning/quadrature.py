@@ -1,7 +1,7 @@
 """Rules of integration for a density that is known up to a factor."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
@@ -53,12 +53,17 @@ def gauss_rule(places: Array, masses: Array, count: int) -> tuple[Array, Array]:
         basis.append(following / size)
 
 
-def panel_rule(places: Array, masses: Array, length: float, count: int) -> tuple[Array, Array]:
-    """Gauss rules on panels of about that length. Tails of next to no mass join their neighbours."""
+def panel_rule(
+    places: Array, masses: Array, length: float, count: int, kinks: Sequence[float]
+) -> tuple[Array, Array]:
+    """Gauss rules on panels of at most that length, which also end at the integrands' kinks.
+
+    Tails of next to no mass join their neighbours.
+    """
     below = np.cumsum(masses) / masses.sum()
     low, high = places[np.searchsorted(below, [1e-4, 1 - 1e-4])]
     edges = np.linspace(low, high, max(math.ceil((high - low) / length), 1) + 1)[1:-1]
-    panels = np.searchsorted(edges, places)
+    panels = np.searchsorted(np.sort([*edges, *(x for x in kinks if low < x < high)]), places)
     rules = []
     for panel in np.unique(panels[masses > 1e-12 * masses.sum()]):
         inside = panels == panel

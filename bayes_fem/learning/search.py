@@ -15,6 +15,7 @@ from scipy.optimize import brentq, minimize_scalar
 
 from bayes_fem.learning.climbing import NEGLIGIBLE, climb, peaks, summit, walk
 from bayes_fem.learning.curves import Curve, Observed, curve_of
+from bayes_fem.learning.spectrum import FEW_SENSORS
 from bayes_fem.linalg.matrix import Array
 
 logger = logging.getLogger("bayes_fem")
@@ -22,7 +23,9 @@ logger = logging.getLogger("bayes_fem")
 # Where each value costs a solve, no other maximum is sought beyond a valley this deep.
 _DEEPEST_VALLEY = 30.0
 # A parameter whose logarithm has a range wider than this is scanned before any climb.
-_SCANNED_WIDTH, _SCAN_STEP = 3.5, 1.1
+_SCANNED_WIDTH, _SCAN_STEP, _SCAN_DEPTH = 3.5, 1.1, 6.0
+# A climb needs only two or three λ for each shape, so sparse factors pay for fewer sensors.
+_FEW_FOR_SHAPES = 100
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Search:
         self._start, self._seed = tuple(start), seed
         self._first: Curve | None = None
         self._points: dict[tuple[tuple[float, ...], float], Point] = {}
+        self._bests: dict[tuple[float, ...], Point] = {}
         # Each curve holds matrices on the mesh.
         self.curve = lru_cache(maxsize=3)(self._new_curve)
         self.evaluations = 0
@@ -78,11 +82,10 @@ class Search:
 
     def maxima(self) -> tuple[list[Point], Array]:
         """The local maxima, highest first, and the covariance of the first's `logs`."""
-        first = self._along_lam(self._start, None, polish=not self._start)
-        self._modes = self._modes_at(first[0])
-        found = first
-        if self._start:
-            tops = [self._climb(start) for start in self._starts(first[0])]
+        if not self._start:
+            found = self._along_lam((), None, polish=True)
+        else:
+            tops = [self._climb(start) for start in self._starts(self._best(self._start))]
             top = max(tops, key=lambda point: point.height)
             found = self._along_lam(top.shape, top.log_lam, polish=True) + tops
         found.sort(key=lambda point: -point.height - NEGLIGIBLE * abs(point.end))
@@ -109,8 +112,10 @@ class Search:
         return self._point(top.shape, crossing)
 
     def _new_curve(self, shape: tuple[float, ...]) -> Curve:
-        observed = self._observe(shape)
-        curve = self._first.for_other(observed) if self._first else curve_of(observed, self._seed)
+        observed, few = self._observe(shape), _FEW_FOR_SHAPES if shape else FEW_SENSORS
+        curve = (
+            self._first.for_other(observed) if self._first else curve_of(observed, self._seed, few)
+        )
         self._first = self._first or curve
         self.evaluations += curve.is_cheap
         return curve
@@ -165,42 +170,39 @@ class Search:
             found.append(Point(shape, place, point.log_n, point.height, end))
         return sorted(found, key=lambda point: -point.height)
 
-    def _best(self, shape: Array) -> Point:
-        return self._along_lam(tuple(shape), None, polish=False)[0]
+    def _best(self, shape: tuple[float, ...]) -> Point:
+        if shape not in self._bests:
+            self._bests[shape] = self._along_lam(shape, None, polish=False)[0]
+        return self._bests[shape]
 
     def _starts(self, first: Point) -> list[Point]:
-        """Where to climb from. Where τ → 0 is best, the evidence gives no slope to follow."""
-        if not self._is_cheap and first.end <= 0:
-            return [first]
+        """Where to climb from, highest first."""
         starts = [first]
         for axis in np.flatnonzero(np.ptp(self._limits, axis=1) > _SCANNED_WIDTH):
-            base, tried = starts[0], {starts[0].shape[axis]: starts[0]}
-
-            def height(
-                value: float, axis: int = axis, base: Point = base, tried: dict = tried
-            ) -> float:
-                if value not in tried:
-                    shape = np.array(base.shape)
-                    shape[axis] = value
-                    tried[value] = self._best(shape)
-                return tried[value].height
-
-            values, heights = walk(height, base.shape[axis], self._limits[axis], _SCAN_STEP, 6.0)
-            starts = [tried[values[index]] for index in peaks(heights)] + starts[1:]
+            starts = self._along_axis(starts[0], axis) + starts[1:]
         return starts
+
+    def _along_axis(self, base: Point, axis: int) -> list[Point]:
+        place, tried = self._coordinates(base)[0], {}
+
+        def height(value: float) -> float:
+            place[axis] = value
+            # Where τ → 0 is best, no ridge leads to the λ of another shape.
+            follows = not self._is_cheap and not base.end
+            tried[value] = self._located(place) if follows else self._best(tuple(place[:-1]))
+            return tried[value].height
+
+        values, heights = walk(height, place[axis], self._limits[axis], _SCAN_STEP, _SCAN_DEPTH)
+        return [tried[values[index]] for index in peaks(heights)]
 
     def _climb(self, start: Point) -> Point:
         if start.end > 0:
             return start
         if self._is_cheap or self._known_log_lam is not None:
-            tried = {start.shape: start}
-
-            def best(shape: Array) -> Point:
-                if tuple(shape) not in tried:
-                    tried[tuple(shape)] = self._best(shape)
-                return tried[tuple(shape)]
-
-            return best(climb(lambda x: best(x).height, np.array(start.shape), self._limits))
+            shape = climb(
+                lambda x: self._best(tuple(x)).height, np.array(start.shape), self._limits
+            )
+            return self._best(tuple(shape))
         place, limits = self._coordinates(start)
         return self._located(climb(lambda x: self._located(x).height, place, limits))
 
@@ -233,7 +235,8 @@ class Search:
         return seen.space.comm.bcast(seen.log_lam_for(self._modes))
 
     def _coordinates(self, point: Point) -> tuple[Array, Array]:
-        """A point's, and their limits."""
+        """Those of a point, from which they are counted from now on, and their limits."""
+        self._modes = self._modes_at(point)
         origin = self._origin(point.shape)
         low, high = self._lam_limits(point.shape)
         ends = np.array([min(low, point.log_lam), max(high, point.log_lam)]) - origin
@@ -242,7 +245,7 @@ class Search:
     def _located(self, coordinates: Array) -> Point:
         shape, known = tuple(coordinates[:-1]), self._known_log_lam
         log_lam = self._origin(shape) + coordinates[-1] if known is None else known
-        # Rounded, so that a point that comes back from its coordinates is not solved for again.
+        # A point that comes back from its coordinates is not solved for again.
         near = (key[1] for key in self._points if key[0] == shape and abs(key[1] - log_lam) < 1e-12)
         return self._point(shape, next(near, log_lam))
 

@@ -9,7 +9,7 @@ from bayes_fem.inference.trend import orthonormal_covariates
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
-# Up to so many sensors, solves for each of them cost less than a search with sparse factors.
+# Up to so many sensors, solves for each of them cost less than sparse factors for many λ.
 FEW_SENSORS = 400
 
 
