@@ -1,6 +1,5 @@
 """Functions of A0 in its own orthonormal eigenbasis, where loads are vectors."""
 
-import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -12,7 +11,7 @@ from bayes_fem.errors import ConvergenceError
 from bayes_fem.inference.discretisation import Symbol
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.rational import fit, sample_points
+from bayes_fem.linalg.rational import split_power
 from bayes_fem.spectral.multiplier import SineMultiplier
 
 
@@ -61,9 +60,8 @@ class ReactionPencil(DiagonalPencil):
     def scalar_function(
         self, symbol: Symbol, order: float, shift: float, options: SolverOptions, solves: float
     ) -> Callable[[Array], Array]:
-        whole, mu = math.ceil(order - 1e-12), sample_points(self.lowest, self.highest)
-        rest = (symbol(mu) / (mu + shift) ** whole)[None]
-        fractions = None if whole == order else fit(mu, rest, max(options.rtol / 2, 1e-13) * rest)
+        spectrum = self.lowest, self.highest
+        whole, fractions = split_power(symbol, order, shift, spectrum, options.rtol)
         rtol = max(options.rtol * 1e-3, 1e-13)
 
         def apply(vectors: Array) -> Array:
@@ -71,8 +69,6 @@ class ReactionPencil(DiagonalPencil):
                 vectors = (self._diagonal + shift) * vectors + self._deviation(vectors)
             for _ in range(-whole):
                 vectors = self._solve(shift, vectors, rtol)
-            if fractions is None:
-                return rest[0, 0] * vectors
             terms = zip(fractions.shifts, fractions.residues[:, 0], strict=True)
             return sum(
                 ((residue * self._solve(pole, vectors, rtol)).real for pole, residue in terms),

@@ -16,7 +16,7 @@ from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.inference.blocks import blocks
 from bayes_fem.inference.contraction import Contraction, contraction
 from bayes_fem.inference.covariance import Covariance
-from bayes_fem.inference.equations import Forcing
+from bayes_fem.inference.equations import Forcing, NormalEquations
 from bayes_fem.inference.estimate import Estimate, checked_rtol
 from bayes_fem.inference.gaussian import Stream
 from bayes_fem.inference.problem import InverseProblem
@@ -36,6 +36,7 @@ from bayes_fem.theory import Exponents, GeneralRate, OutsideTheory, Rate
 logger = logging.getLogger("bayes_fem")
 
 _NOISE_DRAWS, _LEAST_PROBES = 4, 4
+_CHEAP_UNKNOWNS = 10_000
 # Each part is solved for directly, so it needs only the digits that a slope does.
 _SOLVER_RTOL = 1e-4
 # Below this share of the truth, an error would be that of the arithmetic.
@@ -147,11 +148,9 @@ def contraction_study(
         tau = tau_factor * rate.tau(level)
         equations, _ = problem.equations(level, tau)
         knee = float(resolution.knees(np.array(equations.lam)))
-        # One probe errs by about √(2/N) if the data inform N modes.
-        informed = equations.modes_below(problem.space.eigenvalue_at(np.array(math.pi * knee) ** 2))
-        probes = int(np.clip(2 / (informed * rtol**2), _LEAST_PROBES, FIRST_PROBES))
+        probes = _first_probes(equations, knee, rtol)
         covariance = Covariance(equations, level, options, probes + _NOISE_DRAWS + 1)
-        parts = contraction(covariance, truth, rtol, seed)
+        parts = contraction(covariance, truth, rtol, seed, first_probes=probes)
         holds_truth = truth_error <= _TRUTH_ERROR_SHARE * math.sqrt(parts.total.value)
         return Point(
             level,
@@ -181,6 +180,15 @@ def contraction_study(
         rate,
         truth,
     )
+
+
+def _first_probes(equations: NormalEquations, knee: float, rtol: float) -> int:
+    """One errs by about √(2/N) if the data inform N modes. Where they are cheap, take more."""
+    space = equations.space
+    if space.pencil.size <= _CHEAP_UNKNOWNS:
+        return FIRST_PROBES
+    informed = equations.modes_below(space.eigenvalue_at(np.array(math.pi * knee) ** 2))
+    return int(np.clip(2 / (informed * rtol**2), _LEAST_PROBES, FIRST_PROBES))
 
 
 def _mean_errors(
