@@ -47,6 +47,13 @@ def shared_tmp_path(tmp_path_factory):
     return WORLD.bcast(tmp_path_factory.mktemp("shared") if WORLD.rank == 0 else None)
 
 
+@pytest.fixture
+def folder(shared_tmp_path, monkeypatch):
+    """Such a folder, as the current one."""
+    monkeypatch.chdir(shared_tmp_path)
+    return shared_tmp_path
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder beside the checkout that holds data/ and reference/."""

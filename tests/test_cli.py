@@ -7,51 +7,14 @@ import time
 
 import numpy as np
 import pytest
-from mpi4py import MPI
+from problem_files import SOLVE, WELLS, WORLD, solved, summary_in, write, write_problem
 from scipy.stats import norm
 
 from bayes_fem.cli import main
 from bayes_fem.commands import quantities
 from bayes_fem.io.results import load_results
 
-WORLD = MPI.COMM_WORLD
-SOLVE = ("solve", "p.toml", "--out", "out")
-SMALL = {
-    "mesh": "cells = [12, 12]",
-    "forward": 'q = "1 + x"',
-    "noise": "n = 1e6",
-    "data": 'truth = "sin(pi*x)*y"',
-    "output": "points = [[0.5, 0.5], [0.3, 0.8]]\ncompute = []\nplots = false",
-}
-WELLS = 'sensors = "wells.csv"'
-
-
-@pytest.fixture(autouse=True)
-def folder(shared_tmp_path, monkeypatch):
-    """Each test works in an empty folder."""
-    monkeypatch.chdir(shared_tmp_path)
-    return shared_tmp_path
-
-
-def write(path, text):
-    if WORLD.rank == 0:
-        path.write_text(text)
-    WORLD.barrier()
-
-
-def write_problem(folder, **changes):
-    tables = {name: keys for name, keys in (SMALL | changes).items() if keys is not None}
-    write(folder / "p.toml", "".join(f"[{name}]\n{keys}\n" for name, keys in tables.items()))
-
-
-def summary_in(folder):
-    return json.loads((folder / "out" / "summary.json").read_text())
-
-
-def solved(folder, **changes):
-    write_problem(folder, **changes)
-    assert main(SOLVE) == 0
-    return summary_in(folder)
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def test_init_writes_a_file_that_runs_and_never_overwrites(folder, capsys):

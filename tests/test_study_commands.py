@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib.image import imread
-from test_cli import summary_in, write, write_problem
+from problem_files import summary_in, write, write_problem
 
 from bayes_fem.cli import main
 from bayes_fem.commands import tables

@@ -17,6 +17,7 @@ from bayes_fem.io.problem_file import ProblemFile
 
 @dataclass(frozen=True)
 class Case(Setting):
+    fit: learning.Fit | None
     settled: Settled
     posterior: bf.Posterior | learning.HierarchicalPosterior
 
@@ -31,9 +32,13 @@ class Case(Setting):
 
 def solve_case(file: ProblemFile, comm: MPI.Comm, reporter: Reporter) -> Case:
     """Collective."""
-    setting, settled = prepare(file, comm, reporter)
+    setting, fit = prepare(file, comm, reporter)
     if file.problem.hyperprior:
-        return Case(**vars(setting), settled=settled, posterior=integrate(setting, settled.problem))
+        problem = fit.problem if fit else setting.problem
+        mixture = integrate(setting, problem)
+        settled = Settled.at_medians(setting, problem, mixture)
+        return Case(**vars(setting), fit=fit, settled=settled, posterior=mixture)
+    settled = Settled.of(setting, fit)
     with file.blaming():
         posterior = settled.problem.condition(settled.data, n=settled.n, tau=settled.tau)
-    return Case(**vars(setting), settled=settled, posterior=posterior)
+    return Case(**vars(setting), fit=fit, settled=settled, posterior=posterior)

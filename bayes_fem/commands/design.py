@@ -3,6 +3,7 @@
 import argparse
 import logging
 import warnings
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -66,13 +67,17 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
         return [survey.candidates(path)] if path else []
 
     with reporting(comm, arguments.verbose) as reporter, exclusive_form_cache(comm):
-        setting, settled = prepare(
+        if file.problem.hyperprior:
+            caveat = "design takes the values with the highest evidence, without [hyperprior]"
+            warnings.warn(caveat, ModelWarning, stacklevel=1)
+            file = replace(file, problem=file.problem.model_copy(update={"hyperprior": None}))
+        setting, fit = prepare(
             file, comm, reporter, lambda survey: [each.points for each in listed(survey)]
         )
         (places,) = listed(setting.survey) or [_spread(setting, arguments.add)]
         title, goal = _goal(setting, places, arguments.goal)
-        design = _design(setting, settled, places, arguments.add, goal)
-        findings = _findings(setting, settled, places, design, title)
+        design = _design(setting, Settled.of(setting, fit), places, arguments.add, goal)
+        findings = _findings(setting, fit, places, design, title)
         with publishing(arguments.out, findings.summary, comm) as staging:
             for name, columns in findings.tables.items():
                 on_root(comm, partial(write_columns, staging / name, columns))
@@ -135,9 +140,6 @@ def _design(
         raise InputError(
             "the data are a field, so --candidates must give the new sensors a column sd"
         )
-    if problem.hyperprior:
-        caveat = "design takes the values with the highest evidence, and leaves out [hyperprior]"
-        warnings.warn(caveat, ModelWarning, stacklevel=1)
     _log.info("choosing %d of %s candidates", count, f"{len(places.points):,}")
     candidates = bf.Sensors(
         setting.space, places.points, sd=sd, labels=places.label, covariates=places.covariates
@@ -154,12 +156,12 @@ def _design(
 
 
 def _findings(
-    setting: Setting, settled: Settled, places: Targets, design: learning.Design, goal: str
+    setting: Setting, fit: learning.Fit | None, places: Targets, design: learning.Design, goal: str
 ) -> Findings:
     findings, space, before = Findings(), setting.space, float(design.variance.value)
     findings.summary |= setting.file.description()
     findings.summary.update(dofs=space.dofs, ranks=space.comm.size, versions=versions())
-    put_fit(settled.fit, findings)
+    put_fit(fit, findings)
     findings.summary["design"] = {
         "goal": goal,
         "candidates": len(places.points),

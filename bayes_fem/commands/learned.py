@@ -39,12 +39,12 @@ def put_fit(fit: learning.Fit | None, findings: Findings, skipped: tuple[str, ..
 def hyperparameters(case: Case, findings: Findings) -> None:
     posterior, table = case.posterior, case.file.problem.hyperprior
     if isinstance(posterior, bf.Posterior):
-        put_fit(case.settled.fit, findings)
+        put_fit(case.fit, findings)
         return
     assert table is not None
     names = {"tau": case.file.problem.prior.scale_key}
     marginals = {names.get(name, name): each for name, each in posterior.marginals.items()}
-    put_fit(case.settled.fit, findings, skipped=tuple(marginals))
+    put_fit(case.fit, findings, skipped=tuple(marginals))
     for name, marginal in marginals.items():
         level = case.output.level
         _put_value(findings, name, marginal.median, marginal.interval(level), level)

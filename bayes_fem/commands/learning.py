@@ -3,7 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from scipy.special import ndtri
 
@@ -11,6 +11,7 @@ import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.commands.setting import Setting
 from bayes_fem.io.problem_values import FIT, fixed
+from bayes_fem.learning.noise import with_precision
 
 _log = logging.getLogger(__name__)
 
@@ -20,21 +21,40 @@ _STATED_PROBABILITY = 0.95
 
 @dataclass(frozen=True)
 class Settled:
-    """What to condition on: the file's numbers, with those of `fit` in place of "fit"."""
+    """What to condition on: the file's numbers, with values in place of "fit"."""
 
     problem: bf.InverseProblem
     data: Any
     n: float | None
     tau: float
-    fit: learning.Fit | None = None
+
+    @classmethod
+    def of(cls, setting: Setting, fit: learning.Fit | None) -> Self:
+        if fit:
+            return cls(fit.problem, fit.data, fit.n, fit.tau)
+        given = setting.file.problem
+        n, tau = given.noise.precision, fixed(given.prior.scale)
+        return cls(setting.problem, setting.data.observed, n, tau)
+
+    @classmethod
+    def at_medians(
+        cls, setting: Setting, problem: bf.InverseProblem, posterior: learning.HierarchicalPosterior
+    ) -> Self:
+        given, data = setting.file.problem, setting.data.observed
+        medians = {name: marginal.median for name, marginal in posterior.marginals.items()}
+        tau, n = medians.pop("tau", given.prior.scale), given.noise.precision
+        for noise in medians.values():
+            data, n = with_precision(data, noise**-2)
+        return cls(problem, data, n, fixed(tau))
 
 
-def settle(setting: Setting) -> Settled:
-    """Collective."""
+def maximise_evidence(setting: Setting) -> learning.Fit | None:
+    """None if nothing is left to it. Collective."""
     problem, data = setting.file.problem, setting.data.observed
     prior, noise = problem.prior, problem.noise
-    if not problem.fitted:
-        return Settled(setting.problem, data, noise.precision, fixed(prior.scale))
+    shapes_fitted = set(prior.fitted) - {prior.scale_key}
+    if not (shapes_fitted if problem.hyperprior else problem.fitted):
+        return None
     _log.info("fitting %s", ", ".join(problem.fitted))
     common: dict[str, Any] = {
         "n": FIT if noise.fitted else noise.precision,
@@ -43,7 +63,7 @@ def settle(setting: Setting) -> Settled:
     }
     with setting.file.blaming():
         if prior.range is not None:
-            fit = learning.fit_matern(
+            return learning.fit_matern(
                 setting.space,
                 data,
                 A=setting.model.A,
@@ -54,10 +74,8 @@ def settle(setting: Setting) -> Settled:
                 **setting.model.solver_options,
                 **common,
             )
-        else:
-            method: Any = learning.fit_alpha if prior.alpha == FIT else learning.fit
-            fit = method(setting.problem, data, tau=prior.tau, **common)
-    return Settled(fit.problem, fit.data, fit.n, fit.tau, fit)
+        method = learning.fit_alpha if prior.alpha == FIT else learning.fit
+        return method(setting.problem, data, tau=prior.tau, **common)
 
 
 def integrate(setting: Setting, problem: bf.InverseProblem) -> learning.HierarchicalPosterior:

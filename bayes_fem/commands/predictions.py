@@ -79,7 +79,7 @@ def trend(case: Case, findings: Findings) -> None:
         return
     columns = described(coefficients, case.output.level)
     rows = {
-        str(term): {name: float(column[index]) for name, column in columns.items()}
+        term: {name: float(column[index]) for name, column in columns.items()}
         for index, term in enumerate(problem.prior.trend)
     }
     findings.put_named("trend", rows, case.output.level, "Coefficient of ")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from bayes_fem.commands.learning import Settled, settle
+from bayes_fem.commands.learning import maximise_evidence
 from bayes_fem.commands.reporting import Reporter
 from bayes_fem.commands.setting import Setting, set_up
 from bayes_fem.errors import ModelWarning
@@ -15,6 +15,7 @@ from bayes_fem.io import model
 from bayes_fem.io.auto_mesh import MeshPlan
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.survey import Survey
+from bayes_fem.learning import Fit
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def prepare(
     comm: MPI.Comm,
     reporter: Reporter,
     further_points: Callable[[Survey], Sequence[NDArray]] = lambda _: (),
-) -> tuple[Setting, Settled]:
+) -> tuple[Setting, Fit | None]:
     """A mesh that is made here also holds the `further_points`. Collective."""
     _log.info("building the mesh")
     table = file.problem.mesh
@@ -34,7 +35,7 @@ def prepare(
         tagged = model.build_mesh(file, comm)
         survey = Survey(file, comm, tagged.mesh.geometry.dim)
         setting = set_up(file, survey, tagged, None, reporter)
-        return setting, settle(setting)
+        return setting, maximise_evidence(setting)
 
     survey = Survey(file, comm, 2 if table.outline else None)
     plan = MeshPlan.first(file, survey, further_points(survey))
@@ -42,8 +43,7 @@ def prepare(
     for _ in range(_MOST_MESHES):
         reporter.forget_since(lasting)
         setting = set_up(file, survey, plan.mesh(comm), plan.range, reporter)
-        settled = settle(setting)
-        fit = settled.fit
+        fit = maximise_evidence(setting)
         if not fit or "range" not in fit.values or "range" in fit.flat:
             break
         if not (better := plan.improved(fit.values["range"])):
@@ -57,4 +57,4 @@ def prepare(
             ModelWarning,
             stacklevel=1,
         )
-    return setting, settled
+    return setting, fit

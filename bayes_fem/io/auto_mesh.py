@@ -14,7 +14,7 @@ from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.coefficients import positive_definite
 from bayes_fem.io import model
 from bayes_fem.io.meshes import TaggedMesh
-from bayes_fem.io.meshing import mesh_around
+from bayes_fem.io.meshing import MAX_NODES, mesh_around
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.problem_values import FIT
 from bayes_fem.io.survey import Survey
@@ -85,6 +85,11 @@ class MeshPlan:
         count = len(sensors.points) if sensors else np.inf
         nodes = np.clip(_NODES_PER_SENSOR * count, *_USUAL_NODES[dim])
         coarsest, finest = (float(volume / each) ** (1 / dim) for each in (nodes, _MOST_NODES[dim]))
+        if (size := problem.mesh.size) and size < (
+            smallest := (2 * volume / MAX_NODES) ** (1 / dim)
+        ):
+            with file.blaming("mesh.size"):
+                raise InputError(f"{size:g} makes too many nodes; the least is {smallest:.2g}")
         least = 0 if given else 1.5 * diameter
         return cls(file, points, length, _stretches(file, dim), coarsest, finest, least, padding)
 
@@ -113,7 +118,7 @@ class MeshPlan:
                 comm,
                 padding=self.padding / self.size,
                 cells_per_range=1,
-                max_nodes=1_000_000,
+                max_nodes=MAX_NODES,
             )
 
     def improved(self, fitted_range: float) -> Self | None:

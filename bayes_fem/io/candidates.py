@@ -26,8 +26,8 @@ def spread_over(mesh: Mesh, cells: NDArray[np.int32] | None, count: int) -> NDAr
         return points[kept], numbers[kept]
 
     def on_grid(side: float) -> NDArray[np.float64]:
-        parts = zip(*comm.allgather(thinned(centres, numbers, side)), strict=True)
-        return thinned(*map(np.concatenate, parts), side=side)[0]  # type: ignore[misc]
+        points, labels = zip(*comm.allgather(thinned(centres, numbers, side)), strict=True)
+        return thinned(np.concatenate(points), np.concatenate(labels), side)[0]
 
     side = float((high - low).max() or 1) / count ** (1 / dim)
     # The first grid shows how much of its box the domain fills.

@@ -21,14 +21,12 @@ def spelling(table: Table, text: str) -> str:
     return text if text not in table and _ARITHMETIC.search(text) else table.heading(text)
 
 
-def column_of(
-    table: Table, formula: float | str, known: Mapping[str, Column] | None = None
-) -> Column:
+def column_of(table: Table, text: str, known: Mapping[str, Column] | None = None) -> Column:
     """A value for each row, NaN where an entry that it needs is missing.
 
     `known` are further variables, which hide columns of the same name.
     """
-    text, known = str(formula), known or {}
+    known = known or {}
     if text not in known and text in table and not text.isdecimal():
         return table.column(text)
     headings = _variables(table, text)

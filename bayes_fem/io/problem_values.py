@@ -91,7 +91,7 @@ def _label_if(kind: type, label: str) -> Discriminator:
 
 Formula = Annotated[float | str, BeforeValidator(_formula)]
 # Its names are checked against a table's columns when that is read.
-ColumnFormula = Annotated[float | str, BeforeValidator(_number_or_text)]
+ColumnFormula = Annotated[str, BeforeValidator(lambda value: str(_number_or_text(value)))]
 Fittable = Annotated[float | Literal["fit"], BeforeValidator(_positive_or_fit)]
 Interval = Annotated[list[float], BeforeValidator(_interval)]
 Length = Annotated[float, Field(gt=0)]

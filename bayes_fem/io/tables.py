@@ -87,7 +87,7 @@ def select_points(
     *,
     values: bool,
     errors: bool = False,
-    covariates: Sequence[float | str] = (),
+    covariates: Sequence[str] = (),
 ) -> PointTable:
     """`read_points` for a table that is already read. Does not communicate.
 
@@ -100,7 +100,7 @@ def select_points(
     extra: list[Column] = [column_of(table, each, coordinates) for each in covariates]
     complete = ~np.any(np.isnan([*numbers.values(), *extra]), axis=0)
     if not complete.any():
-        needed = [*headings.values(), *map(str, covariates)]
+        needed = [*headings.values(), *covariates]
         raise InputError(f"{table.path}: no row has all of {_listed(needed)}")
     if "sd" in numbers and (bad := np.flatnonzero(complete & (numbers["sd"] <= 0))).size:
         raise InputError(
