@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.optimize import Bounds, minimize
 
 from bayes_fem.errors import ConvergenceError
@@ -72,7 +73,7 @@ def climb(height: Callable[[Array], float], start: Array, limits: Array) -> Arra
 
 
 def summit(
-    measure: Callable[[Array], Array], start: Array, limits: Array, free: Array
+    measure: Callable[[Array], Array], start: Array, limits: Array, free: NDArray[np.bool_]
 ) -> tuple[Array, Array]:
     """Finish a climb with Newton's method, in the `free` coordinates that are not at a limit.
 
@@ -100,7 +101,7 @@ def summit(
         if gain < NEGLIGIBLE or np.abs(step).max() < _DIFFERENCE_STEP:
             return place, slopes[:, 1:].T @ inverse @ slopes[:, 1:]
     raise ConvergenceError(
-        f"the evidence still rose after {_MOST_NEWTON_STEPS} Newton steps: fix one of the parameters"
+        f"the evidence still rose after {_MOST_NEWTON_STEPS} Newton steps: fix a parameter"
     )
 
 

@@ -35,8 +35,8 @@ type Terms = tuple[Any, Any]
 
 # This far in log λ beyond the scales of the problem, the evidence has reached its limit.
 _MARGIN = 12.0
-# This far below the first mode in log λ, solves lose their digits.
-_SPAN_FOR_SENSORS, _SPAN_FOR_FIELDS = 36.0, 68.0
+# This far below the first mode in log λ, solves lose their digits. Only a known noise leads there.
+_SPAN = 36.0
 
 
 def are_sensors(data: Any) -> bool:
@@ -89,7 +89,9 @@ class Observed:
         return replace(self.equations, lam=math.exp(log_lam))
 
     def log_lam_for(self, modes: float) -> float:
-        """Roughly where the data determine so many modes."""
+        """Roughly where the data determine so many modes, and at least the first."""
+        # The symbol of a PDE knows nothing of its walls, and vanishes on the longest waves.
+        modes = max(modes, 0.25 * self.equations.is_mixed)
         return math.log(self.equations.mean_density / self.equations.weight_for_modes(modes))
 
     def solved_terms(self, log_lam: float, options: SolverOptions) -> tuple[float, float]:
@@ -146,19 +148,17 @@ class Curve(ABC):
         error = self._determinant_error(log_lam)
         return Estimate(float(value), error / 2, error == 0)
 
-    def limits(self, tau: float | None, n: float | None) -> tuple[float, float]:
+    def limits(
+        self, tau: float | None, n: float | None, margin: float = _MARGIN
+    ) -> tuple[float, float]:
         """The log λ worth trying. A known τ or n ties λ to the size of the data."""
-        seen, low, high = self.observed, self.scales[0] - _MARGIN, self.scales[1] + _MARGIN
+        seen, (low, high) = self.observed, self.scales
         if n is not None:
-            low -= max(math.log(n * seen.total), 0)
-        elif tau is not None:
+            return low - margin - max(math.log(n * seen.total), 0), high + margin
+        if tau is not None:
             all_noise = math.log(seen.total / seen.count / tau**2)
-            low, high = min(low, all_noise - _MARGIN), max(high, all_noise + _MARGIN)
-        return max(low, self.least_log_lam), high
-
-    @property
-    def least_log_lam(self) -> float:
-        return self.scales[1] - (_SPAN_FOR_FIELDS if self.observed.is_field else _SPAN_FOR_SENSORS)
+            low, high = min(low, all_noise), max(high, all_noise)
+        return max(low - margin, self.scales[1] - _SPAN), high + margin
 
     def _determinant_error(self, log_lam: float) -> float:
         return 0.0

@@ -68,12 +68,10 @@ class Hyperposterior:
     def __init__(self, curve: Curve, tau: Hyperprior, noise: Hyperprior) -> None:
         self._curve, self._tau, self._noise = curve, tau, noise
         allowed = np.array([2 * (noise.low - tau.high), 2 * (noise.high - tau.low)])
-        known_tau = math.exp(tau.middle) if tau.is_known else None
         known_n = math.exp(-2 * noise.middle) if noise.is_known else None
-        low, high = curve.limits(known_tau, known_n)
-        # Past `high` the evidence is constant, and the hyperpriors alone decide.
-        high = max(high, 2 * (noise.middle - tau.middle)) + 2 * DEPTH
-        low = max(min(low, 2 * (noise.middle - tau.middle)) - DEPTH, curve.least_log_lam)
+        # Beyond the scales of the problem the evidence is constant, and the hyperpriors decide.
+        low, high = curve.limits(math.exp(tau.middle), known_n, margin=2 * DEPTH)
+        high = max(high, 2 * (noise.middle - tau.middle + DEPTH))
         limits = max(low, allowed[0]), min(high, allowed[1])
         if limits[0] >= limits[1]:
             raise InputError("the hyperpriors allow only noise too small, next to τ, to solve for")
@@ -87,7 +85,10 @@ class Hyperposterior:
         ends = places[max(inside[0] - 1, 0)], places[min(inside[-1] + 1, len(places) - 1)]
         self._terms = curve.tabulated(*ends)
         self.log_lam = fine_rule(
-            lambda places: self._log_marginal(self._terms, places), *map(np.array, ends), _LAM_CELLS
+            lambda places: self._log_marginal(self._terms, places),
+            np.array(ends[0]),
+            np.array(ends[1]),
+            _LAM_CELLS,
         )[0]
         self.log_n, logs = self._given(self._terms, self.log_lam)
         self.masses = softmax(logs)

@@ -88,7 +88,8 @@ def design(
     posterior = _posterior_so_far(problem, candidates, data, n, tau)
     target = target_of(posterior, functional, over, of)
     greedy = _Greedy(posterior, problem.options.tighter(1e-3), candidates, noise, target)
-    first_gains, indices, gains = greedy.gains, [], []
+    first_gains, gains = greedy.gains, []
+    indices: list[int] = []
     for _ in range(count):
         index, gain = greedy.choose(indices)
         indices.append(index)
@@ -106,7 +107,7 @@ def _noise_variances(candidates: Any, count: int, data: Any, n: float | None) ->
         raise InputError(f"cannot choose {count} of {len(candidates)} candidates")
     if candidates.correlation_root is not None:
         raise InputError("the errors of the candidates must be independent")
-    trends = [np.shape(getattr(each, "covariates", None))[1:] for each in (candidates, data)]
+    trends = [np.shape(getattr(each, "covariates", 0))[1:] for each in (candidates, data)]
     if trends[0] != trends[1]:
         raise InputError(
             "the candidates need the covariates of the sensors there are, and no others: "
@@ -128,7 +129,7 @@ def _posterior_so_far(
         return problem.condition(
             data.with_values(np.zeros(len(data))) if is_unread else data, n=n, tau=tau
         )
-    # One sensor so noisy that it changes no digit leaves the prior, with every method of a posterior.
+    # One sensor so noisy that it changes no digit gives the prior the methods of a posterior.
     sd = candidates.sd[0] if has_own_sd(candidates) else float(n or 1) ** -0.5
     blind = type(candidates)(candidates.space, candidates.points[:1], [0.0], sd)
     with warnings.catch_warnings():

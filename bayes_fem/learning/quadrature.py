@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
@@ -40,7 +41,8 @@ def gauss_rule(places: Array, masses: Array, count: int) -> tuple[Array, Array]:
     """At most `count` nodes, and weights, with the first 2·count moments of the masses."""
     total = masses.sum()
     centre = masses @ places / total
-    basis, diagonal, beside = [np.sqrt(masses / total)], [], []
+    basis, diagonal = [np.sqrt(masses / total)], []
+    beside: list[Any] = []
     while True:
         following = (places - centre) * basis[-1]
         diagonal.append(following @ basis[-1])

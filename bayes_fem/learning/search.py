@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from numpy.polynomial import Polynomial
 from scipy.optimize import brentq, minimize_scalar
 
 from bayes_fem.learning.climbing import NEGLIGIBLE, climb, peaks, summit, walk
@@ -74,7 +75,7 @@ class Search:
         self._points: dict[tuple[tuple[float, ...], float], Point] = {}
         self._bests: dict[tuple[float, ...], Point] = {}
         # Each curve holds matrices on the mesh.
-        self.curve = lru_cache(maxsize=3)(self._new_curve)
+        self.curve = lru_cache(maxsize=2)(self._new_curve)
         self.evaluations = 0
         """The number of models that were set up, or of values of λ that were solved for."""
         self._is_cheap = self.curve(self._start).is_cheap
@@ -87,6 +88,9 @@ class Search:
         else:
             tops = [self._climb(start) for start in self._starts(self._best(self._start))]
             top = max(tops, key=lambda point: point.height)
+            if top.end > 0:
+                # Without a signal all shapes are as good, and the first is the most natural.
+                top = self._best(self._start)
             found = self._along_lam(top.shape, top.log_lam, polish=True) + tops
         found.sort(key=lambda point: -point.height - NEGLIGIBLE * abs(point.end))
         best, covariance = self._summit(found[0])
@@ -166,6 +170,10 @@ class Search:
                     bounds=places[[index - 1, index + 1]],
                     options={"xatol": 1e-5 if self._is_cheap else 0.05},
                 ).x
+            elif not end and top is None:
+                around = slice(index - 1, index + 2)
+                vertex = Polynomial.fit(places[around], heights[around], 2).deriv().roots()[0]
+                place = max(place, vertex, key=lambda place: self._point(shape, place).height)
             point = self._point(shape, place)
             found.append(Point(shape, place, point.log_n, point.height, end))
         return sorted(found, key=lambda point: -point.height)
@@ -179,7 +187,7 @@ class Search:
         """Where to climb from, highest first."""
         starts = [first]
         for axis in np.flatnonzero(np.ptp(self._limits, axis=1) > _SCANNED_WIDTH):
-            starts = self._along_axis(starts[0], axis) + starts[1:]
+            starts = self._along_axis(starts[0], int(axis)) + starts[1:]
         return starts
 
     def _along_axis(self, base: Point, axis: int) -> list[Point]:

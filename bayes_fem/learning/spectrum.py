@@ -1,4 +1,4 @@
-"""The covariance of a moderate number of readings, diagonalised once for every τ and noise level."""
+"""The covariance of a modest number of readings, diagonalised once for every τ and noise level."""
 
 import numpy as np
 

@@ -95,10 +95,7 @@ class Verdict:
         self.at_boundary.append(name)
         self.flat = [each for each in self.flat if each != name] + [name] * (crossing is None)
         if index != vanishing:
-            meaning = (
-                f"at the upper limit of {name}: the data are far rougher than the prior and the "
-                "stated noise allow"
-            )
+            meaning = f"at the upper limit of {name}: the model does not suit the data"
         elif self.best.end > 0:
             meaning = (
                 f"as {name} → 0: noise alone, with any trend, explains the data best, so they give "
