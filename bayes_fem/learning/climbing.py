@@ -12,7 +12,7 @@ from bayes_fem.linalg.matrix import Array
 
 NEGLIGIBLE = 2e-3
 """A difference of log densities that means nothing."""
-_MOST_EVALUATIONS, _MOST_NEWTON_STEPS = 150, 20
+_MOST_EVALUATIONS, _MOST_NEWTON_STEPS = 150, 40
 _DIFFERENCE_STEP = 0.05
 _LEAST_CURVATURE = 1e-4
 
@@ -81,41 +81,56 @@ def summit(
     covariance of those quantities by the curvature there.
     """
     place, here = start, measure(start)
+    metric: Array | None = None
     for _ in range(_MOST_NEWTON_STEPS):
         room = np.abs(limits - place[:, None]).min(axis=1)
         axes = np.flatnonzero(free & (room > 1e-3))
         if len(axes) == 0:
             return place, np.zeros((len(here) - 1, len(here) - 1))
-        sizes = np.minimum(_DIFFERENCE_STEP, room[axes])
-        slopes, hessian = _derivatives(measure, place, here, np.eye(len(place))[axes], sizes)
+        stencil = _stencil(metric, axes, room)
+        slopes, hessian = _derivatives(measure, place, here, stencil)
         curvatures, directions = np.linalg.eigh(-hessian)
-        inverse = directions / np.maximum(curvatures, _LEAST_CURVATURE) @ directions.T
-        step, gain = np.zeros(len(place)), 0.0
-        step[axes] = inverse @ slopes[:, 0]
-        for share in np.array([1, 0.25]) / max(np.linalg.norm(step) / 2, 1):
+        # Differences across a narrow ridge drown its curvature, unless they are taken along it.
+        is_resolved = metric is not None or curvatures[0] > 1e-2 * curvatures[-1]
+        inverse = np.linalg.pinv(stencil)
+        metric = -inverse @ hessian @ inverse.T
+        least = _LEAST_CURVATURE * ((directions.T @ stencil) ** 2).sum(axis=1)
+        covariance = directions / np.maximum(np.abs(curvatures), least) @ directions.T
+        step, gain = slopes[:, 0] @ covariance @ stencil, 0.0
+        for share in np.array([1, 1 / 4, 1 / 16]) / max(np.linalg.norm(step) / 2, 1):
             trial = np.clip(place + share * step, *limits.T)
             there = measure(trial)
             if there[0] >= here[0]:
                 place, here, gain = trial, there, there[0] - here[0]
                 break
-        if gain < NEGLIGIBLE or np.abs(step).max() < _DIFFERENCE_STEP:
-            return place, slopes[:, 1:].T @ inverse @ slopes[:, 1:]
+        else:
+            if is_resolved and share * slopes[:, 0] @ covariance @ slopes[:, 0] > 25 * NEGLIGIBLE:
+                raise ConvergenceError("the evidence is not smooth enough to find its maximum")
+        if is_resolved and (gain < NEGLIGIBLE or np.abs(step).max() < _DIFFERENCE_STEP):
+            return place, slopes[:, 1:].T @ covariance @ slopes[:, 1:]
     raise ConvergenceError(
         f"the evidence still rose after {_MOST_NEWTON_STEPS} Newton steps: fix a parameter"
     )
 
 
+def _stencil(metric: Array | None, axes: NDArray[np.intp], room: Array) -> Array:
+    """Steps for differences, as rows: along the axes, or those of a known curvature."""
+    steps = _DIFFERENCE_STEP * np.eye(len(room))[axes]
+    if metric is not None:
+        curvatures, directions = np.linalg.eigh(steps @ metric @ steps.T)
+        steps = directions.T @ steps / np.sqrt(np.maximum(4 * np.abs(curvatures), 1))[:, None]
+    reach = np.abs(steps[:, axes]) / room[axes]
+    return steps / np.maximum(2 * reach.max(axis=1), 1)[:, None]
+
+
 def _derivatives(
-    measure: Callable[[Array], Array], place: Array, here: Array, axes: Array, sizes: Array
+    measure: Callable[[Array], Array], place: Array, here: Array, steps: Array
 ) -> tuple[Array, Array]:
-    """Of all quantities along each axis, and the second ones of the first quantity."""
-    steps = axes * sizes[:, None]
-    ahead, behind = np.array([[measure(place + s), measure(place - s)] for s in steps]).swapaxes(
-        0, 1
-    )
+    """Of all quantities, and the second ones of the first quantity, in units of the steps."""
+    ahead, behind = np.swapaxes([[measure(place + s), measure(place - s)] for s in steps], 0, 1)
     second = np.diag(ahead[:, 0] + behind[:, 0] - 2 * here[0])
     for i, j in itertools.combinations(range(len(steps)), 2):
         both = steps[i] + steps[j]
         along = measure(place + both)[0] + measure(place - both)[0] - 2 * here[0]
         second[i, j] = second[j, i] = (along - second[i, i] - second[j, j]) / 2
-    return (ahead - behind) / (2 * sizes[:, None]), second / np.outer(sizes, sizes)
+    return (ahead - behind) / 2, second

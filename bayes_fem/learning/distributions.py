@@ -10,23 +10,42 @@ from scipy.optimize.elementwise import find_root
 from bayes_fem.inference.estimate import Normal, quantile_of
 from bayes_fem.linalg.matrix import Array
 
+_TABLE_SIZE = 4000
+
+
+def cumulative(places: Array, masses: Array) -> tuple[Array, Array]:
+    """The edges of even cells with these midpoints, and the mass below each edge."""
+    if places[0] > places[-1]:
+        places, masses = places[::-1], masses[::-1]
+    half = np.ptp(places) / max(2 * len(places) - 2, 1)
+    return np.append(places - half, places[-1] + half), np.append(0, np.cumsum(masses))
+
+
+def quantiles(places: Array, masses: Array, probabilities: Any) -> Any:
+    """Of masses that are spread evenly over their cells."""
+    edges, below = cumulative(places, masses)
+    return np.interp(probabilities * below[-1], below, edges)
+
 
 class Tabulated:
-    """The distribution of one number, from many values with weights."""
+    """The distribution of a positive number, from rows of even cells in its logarithm."""
 
-    def __init__(self, values: Array, weights: Array) -> None:
-        order = np.argsort(values, axis=None)
-        self._values, weights = values.ravel()[order], weights.ravel()[order] / weights.sum()
-        self._below = np.cumsum(weights) - weights / 2
-        self.mean = float(weights @ self._values)
-        self.sd = float(np.sqrt(weights @ (self._values - self.mean) ** 2))
+    def __init__(self, logs: Array, masses: Array) -> None:
+        self.mean = float((masses * np.exp(logs)).sum())
+        self.sd = float(np.sqrt((masses * (np.exp(logs) - self.mean) ** 2).sum()))
+        if logs.shape[1] == 1:
+            logs, masses = logs.T, masses.T
+        rows = [cumulative(*row) for row in zip(logs, masses, strict=True) if row[1].sum() > 1e-12]
+        ends = min(edges[0] for edges, _ in rows), max(edges[-1] for edges, _ in rows)
+        self._logs = np.linspace(*ends, _TABLE_SIZE)
+        self._below = np.sum([np.interp(self._logs, *row) for row in rows], axis=0)
         self.median = float(self.quantile(0.5))
 
     def __repr__(self) -> str:
         return "{:.4g} (95%: {:.4g} to {:.4g})".format(self.median, *self.interval())
 
     def quantile(self, probability: ArrayLike) -> Any:
-        return np.interp(np.asarray(probability), self._below, self._values)
+        return np.exp(np.interp(np.asarray(probability), self._below, self._logs))
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """The central interval that holds this much probability."""
@@ -34,10 +53,10 @@ class Tabulated:
         low, high = self.quantile([(1 - level) / 2, (1 + level) / 2])
         return float(low), float(high)
 
-    def density(self, bins: int = 50) -> tuple[Array, Array]:
+    def density(self, bins: int = 40) -> tuple[Array, Array]:
         """Places, even in the logarithm, and the probability density around each."""
         edges = np.geomspace(*self.interval(0.998), bins + 1)
-        masses = np.diff(np.interp(edges, self._values, self._below))
+        masses = np.diff(np.interp(np.log(edges), self._logs, self._below))
         return (edges[1:] + edges[:-1]) / 2, masses / np.diff(edges)
 
 

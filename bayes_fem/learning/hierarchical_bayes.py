@@ -20,7 +20,7 @@ from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.samples import Samples, check_count
 from bayes_fem.learning.curves import Observed, curve_of
-from bayes_fem.learning.distributions import Mixture, Tabulated
+from bayes_fem.learning.distributions import Mixture, Tabulated, quantiles
 from bayes_fem.learning.hyperposterior import Hyperposterior, Hyperprior, default_scales
 from bayes_fem.learning.noise import known_precision, noise_name, with_precision
 from bayes_fem.learning.quadrature import gauss_rule
@@ -98,8 +98,8 @@ class HierarchicalPosterior:
         self._names = list(priors)
         self.hyperpriors = {name: p.distribution for name, p in priors.items() if not p.is_known}
         self.marginals = {
-            name: Tabulated(values, grid.masses)
-            for name, values in self._values(grid.log_lam[:, None], grid.log_n).items()
+            name: Tabulated(logs, grid.masses)
+            for name, logs in self._logs(grid.log_lam[:, None], grid.log_n).items()
         }
         self._log_lam, self.weights, self.quadrature_error = self.space.comm.bcast(grid.rule())
         self._log_n, self._masses = self.space.comm.bcast(grid.given(self._log_lam))
@@ -197,7 +197,7 @@ class HierarchicalPosterior:
             part, rows = self.components[index], np.flatnonzero(chosen == index)
             drawn = part.sample(len(rows), seed, of=of, first=first).vectors
             mean = affine.space.vector(affine.less(part.mean if of == "u" else part.state), "")
-            log_n = Tabulated(self._log_n[index], self._masses[index]).quantile(along_n[rows])
+            log_n = quantiles(self._log_n[index], self._masses[index], along_n[rows])
             scales = np.sqrt(self._n[index] * np.exp(-log_n))
             samples.vectors[rows] = mean + scales[:, None] * (drawn - mean)
             first += len(rows)
@@ -214,17 +214,17 @@ class HierarchicalPosterior:
         check_count(chains, "chains")
         if chains == 0 or count == 0 or count % chains:
             raise InputError(f"{count} draws cannot be split evenly into {chains} chains")
-        log_lam = Tabulated(self._grid.log_lam, self._grid.masses.sum(axis=1)).quantile(along_lam)
+        log_lam = quantiles(self._grid.log_lam, self._grid.masses.sum(axis=1), along_lam)
         cells = zip(*self._grid.given(log_lam), along_n, strict=True)
-        log_n = np.array([Tabulated(places, masses).quantile(p) for places, masses, p in cells])
-        found = self._values(log_lam, log_n)
+        log_n = np.array([quantiles(*cell) for cell in cells])
+        found = {name: np.exp(logs) for name, logs in self._logs(log_lam, log_n).items()}
         if points is not None:
             found["u"] = self.sample(count, seed).at(points)
         return {name: x.reshape(chains, -1, *x.shape[1:]) for name, x in found.items()}
 
-    def _values(self, log_lam: Array, log_n: Array) -> dict[str, Array]:
+    def _logs(self, log_lam: Array, log_n: Array) -> dict[str, Array]:
         both = zip(self._names, (-(log_lam + log_n) / 2, -log_n / 2), strict=True)
-        return {name: np.exp(logs) for name, logs in both if name in self.hyperpriors}
+        return {name: logs for name, logs in both if name in self.hyperpriors}
 
     def _mixture(self, normals: Sequence[Normal]) -> Mixture:
         """Each component is split by the noise level, which makes its tails heavier."""

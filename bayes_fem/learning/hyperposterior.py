@@ -13,7 +13,7 @@ from bayes_fem.learning.quadrature import DEPTH, fine_rule, panel_rule
 from bayes_fem.learning.search import likely_log_lam, scan_lam
 from bayes_fem.linalg.matrix import Array
 
-_LAM_CELLS, _N_CELLS = 600, 96
+_LAM_CELLS, _N_CELLS = 500, 128
 # How far log n may be from where the data alone put it.
 _REACH_OF_N = 60.0
 # Conditional moments are analytic within π of the real log λ axis.
@@ -109,15 +109,19 @@ class Hyperposterior:
 
         def moments(log_lam: Array, log_n: Array, masses: Array) -> Array:
             variances = np.vecdot(masses, np.exp(-log_n))
-            return np.array([variances @ np.exp(-log_lam), variances.sum()])
+            return np.array([variances * np.exp(-log_lam), variances])
 
-        exact, marginal = moments(self.log_lam, self.log_n, self.masses), self.masses.sum(axis=1)
+        parts, marginal = moments(self.log_lam, self.log_n, self.masses), self.masses.sum(axis=1)
+        exact = parts.sum(axis=1)
+        shares = marginal + (1 / exact) @ parts
         # The corners of the hyperpriors' support.
         kinks = 2 * (self._noise.low - self._tau.low), 2 * (self._noise.high - self._tau.high)
         for count in _NODES_PER_PANEL:
-            nodes, weights = panel_rule(self.log_lam, marginal, _PANEL_LENGTH, count, kinks)
+            nodes, weights = panel_rule(self.log_lam, marginal, shares, _PANEL_LENGTH, count, kinks)
             log_n, masses = self.given(nodes)
-            error = np.abs(moments(nodes, log_n, weights[:, None] * masses) / exact - 1).max()
+            error = np.abs(
+                moments(nodes, log_n, weights[:, None] * masses).sum(axis=1) / exact - 1
+            ).max()
             if error < _RULE_TOLERANCE:
                 break
         return nodes, weights, float(error)

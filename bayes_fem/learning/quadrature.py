@@ -12,7 +12,7 @@ from bayes_fem.linalg.matrix import Array
 
 DEPTH = 16.0
 """How far below its peak a log density is followed."""
-_MOST_ZOOMS = 12
+_MOST_ZOOMS = 20
 
 
 def fine_rule(
@@ -30,7 +30,7 @@ def fine_rule(
         inside = logs >= logs.max(axis=-1, keepdims=True) - DEPTH
         first = np.maximum(np.where(inside, index, count).min(axis=-1) - 1, 0)
         last = np.minimum(np.where(inside, index, -1).max(axis=-1) + 2, count)
-        if (last - first > count / 2).all():
+        if (last - first > 0.7 * count).all():
             with np.errstate(divide="ignore"):
                 return places, logs + np.log(cell)[..., None]
         low, high = low + first * cell, low + last * cell
@@ -56,20 +56,21 @@ def gauss_rule(places: Array, masses: Array, count: int) -> tuple[Array, Array]:
 
 
 def panel_rule(
-    places: Array, masses: Array, length: float, count: int, kinks: Sequence[float]
+    places: Array, masses: Array, shares: Array, length: float, count: int, kinks: Sequence[float]
 ) -> tuple[Array, Array]:
     """Gauss rules on panels of at most that length, which also end at the integrands' kinks.
 
-    Tails of next to no mass join their neighbours.
+    `shares` says how much of the integrals each place makes up. Panels with little of them get
+    fewer nodes, and tails with next to none join their neighbours.
     """
-    below = np.cumsum(masses) / masses.sum()
-    low, high = places[np.searchsorted(below, [1e-4, 1 - 1e-4])]
+    below = np.cumsum(shares) / shares.sum()
+    low, high = places[np.searchsorted(below, [3e-4, 1 - 3e-4])]
     edges = np.linspace(low, high, max(math.ceil((high - low) / length), 1) + 1)[1:-1]
     panels = np.searchsorted(np.sort([*edges, *(x for x in kinks if low < x < high)]), places)
     rules = []
     for panel in np.unique(panels[masses > 1e-12 * masses.sum()]):
         inside = panels == panel
-        is_light = masses[inside].sum() < 3e-3 * masses.sum()
+        is_light = shares[inside].sum() < 1e-2 * shares.sum()
         rules.append(gauss_rule(places[inside], masses[inside], count // 2 if is_light else count))
     nodes, weights = np.hstack(rules)
     return nodes, weights / weights.sum()

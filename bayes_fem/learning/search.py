@@ -212,7 +212,10 @@ class Search:
             )
             return self._best(tuple(shape))
         place, limits = self._coordinates(start)
-        return self._located(climb(lambda x: self._located(x).height, place, limits))
+        top = self._located(climb(lambda x: self._located(x).height, place, limits))
+        # A climb stalls on a ridge that bends away from its coordinates.
+        is_bent = abs(math.log(self._modes_at(top) / self._modes)) > 0.4
+        return self._climb(top) if is_bent and top.height > start.height + 1 else top
 
     def _summit(self, top: Point) -> tuple[Point, Array]:
         place, limits = self._coordinates(top)
