@@ -1,4 +1,4 @@
-"""The keys for real measurements: Matérn priors, trends, a PDE, regions, and tables as they come."""
+"""The keys for real measurements: Matérn priors, trends, a PDE, regions, columns by formula."""
 
 import numpy as np
 import pytest
@@ -27,7 +27,7 @@ def test_a_file_without_a_mesh_gives_universal_kriging(folder):
         write_csv(folder / name, **{heading: each[rows] for heading, each in columns.items()})
     summary = solved(
         folder,
-        mesh="degree = 2\nsize = 0.07",
+        mesh="degree = 2",
         forward=None,
         prior=f'{MATERN}\nsmoothness = 2\nanisotropy = [[4, 0], [0, 1]]\nmean = "y**2"\n'
         'trend = [1, "x", "sqrt(depth_m)"]',
@@ -72,6 +72,15 @@ def test_the_map_of_a_prediction_holds_the_trend(folder):
     for field, key in {"": "mean", "_std": "std", "_exceedance": "exceedance"}.items():
         at_node = fields[f"prediction{field}"].x.array[node]
         assert at_node == pytest.approx(summary["points"][f"state_{key}"], rel=1e-5)
+
+
+@pytest.mark.parametrize("term", ["e", "sqrt(x - 0.05)"])
+def test_a_trend_that_is_not_known_everywhere_is_not_mapped(folder, term):
+    write_csv(folder / "wells.csv", x=[0.1, 0.4, 0.9], e=[3, 1, 2], value=[11, 14, 16])
+    keys = {"mesh": "cells = [20]", "noise": "sd = 0.1", "data": WELLS, "output": QUIET}
+    summary = solved(folder, prior=f'trend = ["{term}"]', **keys)
+    assert list(summary["trend"]) == [term]
+    assert "prediction" not in summary["fields"]
 
 
 @pytest.mark.parallel
@@ -150,7 +159,7 @@ def test_the_walls_of_a_prior_go_by_name(folder):
 @pytest.mark.parametrize(
     "matrix",
     [
-        "1 0.9 0.5\n0.9 1 0.6\n0.5 0.6 1\n",
+        "Errors of the wells\n\n1 0.9 0.5\n0.9 1 0.6\n0.5 0.6 1\n",
         ",0,1,2\n0,1,0.9,0.5\n1,0.9,1,0.6\n2,0.5,0.6,1\n",
         '"";"a";"b";"c"\r\n"a";1;0,9;0,5\r\n"b";0,9;1;0,6\r\n"c";0,5;0,6;1\r\n',
     ],
@@ -172,7 +181,7 @@ def test_a_correlation_matrix_loses_the_row_of_a_skipped_sensor(folder, matrix):
         ("x,y,z", "", 2),
         ("x,y,head", "", 2),
         ("x,y,z,head", "", 3),
-        ("x,y,z,head", 'columns = {value = "z"}', 2),
+        ("x,y,z,head", 'columns = {value = "2*Z"}', 2),
         ("x,y,z,head", 'columns = {x = "x", y = "y", value = "head"}', 2),
     ],
 )

@@ -1,6 +1,7 @@
 """What `solve` reports at the sensors and the output points, and of the trend between them."""
 
 import logging
+import warnings
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import PREFIXES, Findings, described
+from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.results import coordinate_columns
 
 _log = logging.getLogger(__name__)
@@ -85,8 +87,11 @@ def trend(case: Case, findings: Findings) -> None:
     findings.put_named("trend", rows, case.output.level, "Coefficient of ")
     if (expressions := case.survey.trend_fields) is None:
         return
-    with case.file.blaming("prior.trend"):
+    try:
         covariates = [case.space.interpolate(each, repr(each.text)) for each in expressions]
+    except InputError as cause:
+        warnings.warn(f"the prediction is not mapped, since {cause}", ModelWarning, stacklevel=1)
+        return
     terms = [(1.0, case.posterior.state), *zip(coefficients.mean, covariates, strict=True)]
     findings.fields["prediction"] = case.space.combined(terms, "prediction")
     compute = case.output.compute

@@ -48,12 +48,15 @@ def column_of(table: Table, text: str, known: Mapping[str, Column] | None = None
     return np.where(is_missing, np.nan, values)
 
 
-def has_column(table: Table, text: str) -> bool:
-    """Whether the table holds what `text` needs."""
+def headings_in(table: Table, text: str) -> set[str]:
+    """Those of the columns that `text` needs; none if the table lacks one of them."""
     try:
-        return text in table or bool(Expression(text, _variables(table, text)).names)
+        if text in table:
+            return {table.heading(text)}
+        variables = _variables(table, text)
+        return {table.heading(variables[name]) for name in Expression(text, variables).names}
     except InputError:
-        return False
+        return set()
 
 
 def _variables(table: Table, text: str) -> dict[str, str]:

@@ -131,6 +131,7 @@ def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
         rows = {n: _split(line.rstrip(delimiter), delimiter) for n, line in lines.items()}
     except csv.Error as error:
         raise InputError(f"{path}: cannot be read as a table: {error}") from None
+    rows = {n: row for n, row in rows.items() if any(map(numerals.is_number, row))}
     body = dict(list(rows.items())[-size:])
     widths = {len(row) for row in body.values()}
     # A header and labels that are all numbers could be the edge of a matrix that is too large.

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.observations import MOST_CORRELATED
-from bayes_fem.io.columns import column_of, has_column
+from bayes_fem.io.columns import column_of, headings_in
 from bayes_fem.io.delimited import Table, load_matrix, load_table
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.problem_file import ProblemFile
@@ -124,7 +124,7 @@ class Survey:
 
         def read() -> tuple[PointTable, NDArray[np.float64] | None]:
             table = load_table(path)
-            roles = {role: text for role, text in inherited.items() if has_column(table, text)}
+            roles = {role: text for role, text in inherited.items() if headings_in(table, text)}
             roles |= columns
             found = select_points(
                 table, self.dimension, roles, values=False, errors=errors, covariates=trend
@@ -148,10 +148,16 @@ class Survey:
     def trend_fields(self) -> list[Expression] | None:
         """The covariates as functions of the place, or None if there are none or they are not."""
         try:
-            axes = "xyz"[: self.dimension]
-            return [Expression(each, axes) for each in self._problem.prior.trend] or None
+            fields = [
+                Expression(term, "xyz"[: self.dimension]) for term in self._problem.prior.trend
+            ]
         except InputError:
             return None
+        if not fields or self.sensors.covariates is None:
+            return None
+        # A column can have the name of a constant, such as e.
+        at_sensors = np.column_stack([field(self.sensors.points.T) for field in fields])
+        return fields if np.allclose(at_sensors, self.sensors.covariates, atol=0) else None
 
     @cached_property
     def _sensor_file(self) -> Table:
@@ -160,24 +166,23 @@ class Survey:
 
     def _dimension_of_sensors(self) -> int:
         table, points = self._sensor_file, self._problem.output.points
-        if named := [axis for axis in "xyz" if axis in self._columns]:
-            least = "xyz".index(named[-1]) + 1
-            if least > 1:
-                return least
-        elif points and not isinstance(points, str):
+        if "z" in self._columns or "y" in self._columns:
+            return 3 if "z" in self._columns else 2
+        if points and not isinstance(points, str):
             return min(max(len(points[0]), 1), 3)
-        axes = ["x", *(axis for axis in "yz" if axis in table)]
-        axes = axes if "y" in axes else ["x"]
-        last = table.heading(axes[-1]) if len(axes) > 1 else None
-        if last is None:
+        if "y" not in table:
             return 1
-        # In a table of x, y and z alone, z is the value; a z that never changes is padding.
-        value = self._columns.get("value")
-        if value is None:
-            others = set(table.numeric_names) - {"sd"}
-            is_value = self._problem.data.truth is None and len(others) <= len(axes)
+        most = 3 if "z" in table else 2
+        last = table.heading("xyz"[most - 1])
+        if (value := self._columns.get("value")) is not None:
+            is_value = last in headings_in(table, value)
         else:
-            is_value = value in table and table.heading(value) == last
-        column = table.column(last)
-        is_flat = len(np.unique(column[~np.isnan(column)])) <= 1 and len(axes) == 3
-        return len(axes) - (is_value or is_flat)
+            # In a table of x, y and z alone, z is the value.
+            numeric = [name for name in table.numeric_names if name.lower() != "sd"]
+            is_value = self._problem.needs_readings and len(numeric) <= most
+            if len(numeric) == most == 3 and not (is_value or self._problem.data.truth):
+                raise InputError('say what z is: columns = {z = "z"}, or columns = {value = "z"}')
+        # Programs that think in 3D pad the coordinates with a constant.
+        heights = table.column(last)
+        is_padding = most == 3 and len(np.unique(heights[~np.isnan(heights)])) <= 1
+        return most - (is_value or is_padding)

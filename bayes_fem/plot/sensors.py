@@ -58,6 +58,8 @@ def densities(curves: Mapping[str, tuple[NDArray, NDArray]]) -> Figure:
     figure, axes = panels(len(curves), height=3.5)
     for panel, (name, (x, density)) in zip(axes, curves.items(), strict=True):
         panel.semilogx(x, x * density)
+        if x[-1] < 10 * x[0]:
+            panel.set_xscale("linear")
         panel.set(xlabel=name, ylabel="posterior density of the logarithm", ylim=(0, None))
     return figure
 
@@ -67,8 +69,6 @@ def design_map(
 ) -> Figure:
     """What a sensor at each candidate would gain, before and after, and what remains."""
     figure, (before, after, progress) = panels(3, width=5.4, height=4.6)
-    largest = design.first_gains.max()
-    scale = Normalize(0, largest)
     for panel, gains, when in (
         (before, design.first_gains, "now"),
         (after, design.last_gains, "after the new ones"),
@@ -76,19 +76,17 @@ def design_map(
         panel.set_title(f"gain of one more sensor, {when}")
         if candidates.shape[1] == 1:
             _draw_on_line(panel, candidates[:, 0], gains, design.points, existing)
-            panel.set_ylim(-0.03 * largest, 1.05 * largest)
             continue
         if domain is not None:
             x, y = domain.axes.values()
             panel.contourf(x, y, domain.images["domain"].T, [0.5, 1.5], colors="0.9")
         # In 3D the best of the candidates above each other is drawn last.
-        order, area = np.argsort(gains), 4 * dot_area(len(gains) // 2)
-        dots = panel.scatter(
-            candidates[order, 0], candidates[order, 1], area, gains[order], norm=scale, lw=0
-        )
+        order, area = np.argsort(gains), 7 * dot_area(len(gains) // 2)
+        x, y = candidates[order].T[:2]
+        dots = panel.scatter(x, y, area, gains[order], marker="s", vmin=0, lw=0)
         _draw_sensors(panel, design.points, existing)
         _label_map(panel, candidates)
-        figure.colorbar(dots, cax=panel.inset_axes((1.03, 0, 0.04, 1)))
+        figure.colorbar(dots, cax=panel.inset_axes((1.03, 0, 0.04, 1)), format="{x:g}")
     figure.legend(*before.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     progress.plot([design.variance.value, *design.remaining], "o-", ms=4)
     progress.set(xlabel="sensors added", title=literal(goal))
@@ -102,7 +100,7 @@ def _draw_on_line(
     def on_axis(points: NDArray) -> NDArray:
         return np.column_stack([points[:, 0], np.zeros(len(points))])
 
-    panel.plot(np.sort(x), gains[np.argsort(x)], ".-", ms=3)
+    panel.plot(np.sort(x), gains[np.argsort(x)], ".-", ms=3, zorder=0.5)
     _draw_sensors(panel, on_axis(chosen), None if existing is None else on_axis(existing))
     panel.set_xlabel("x")
 
@@ -112,10 +110,18 @@ def _draw_sensors(panel: Axes, chosen: NDArray, existing: NDArray | None) -> Non
         (x, y), area = existing.T[:2], dot_area(len(existing)) * 0.7
         panel.scatter(x, y, area, "white", edgecolors="black", lw=0.5, label="existing")
     is_numbered = len(chosen) <= _MOST_NUMBERED
-    area = 150 if is_numbered else dot_area(len(chosen))
-    panel.scatter(chosen[:, 0], chosen[:, 1], area, "C3", edgecolors="white", label="new", zorder=3)
-    for number, (x, y) in enumerate(chosen[:, :2] if is_numbered else (), 1):
-        panel.text(x, y, str(number), color="white", size=7, ha="center", va="center_baseline")
+    (x, y), area = chosen.T[:2], 150 if is_numbered else dot_area(len(chosen))
+    panel.scatter(x, y, area, "C3", edgecolors="white", label="new", clip_on=False)
+    for number, place in enumerate(chosen[:, :2] if is_numbered else (), 1):
+        panel.text(
+            place[0],
+            place[1],
+            str(number),
+            color="white",
+            size=7,
+            ha="center",
+            va="center_baseline",
+        )
 
 
 def _label_map(panel: Axes, points: NDArray) -> None:
