@@ -1,10 +1,11 @@
 """./run bench [PART ...] [--large]"""
 
 import argparse
+import time
 import warnings
 
 import bayes_fem as bf
-from benchmarks import contraction, mean, peers, scaling, uncertainty
+from benchmarks import contraction, learning, mean, peers, scaling, uncertainty
 
 PARTS = {
     "mean": mean.example_1,
@@ -16,6 +17,7 @@ PARTS = {
     "variance-designs": uncertainty.variance_designs,
     "ranks": scaling.ranks,
     "leaks": uncertainty.leaks,
+    "learning": learning.learning,
     "contraction": lambda _: contraction.main(),
 }
 USUAL = list(PARTS)[:5]
@@ -23,7 +25,10 @@ USUAL = list(PARTS)[:5]
 parser = argparse.ArgumentParser(prog="./run bench", description="Print tables in Markdown.")
 parser.add_argument("parts", nargs="*", choices=list(PARTS), help=f"by default: {' '.join(USUAL)}")
 parser.add_argument("--large", action="store_true", help="up to a million unknowns; takes long")
+parser.add_argument("--cpu-time", action="store_true", help="for one rank on a busy machine")
 arguments = parser.parse_args()
+if arguments.cpu_time:
+    time.perf_counter = time.process_time
 # Some cases are finer than their mesh on purpose.
 warnings.simplefilter("ignore", bf.ModelWarning)
 for part in arguments.parts or USUAL:

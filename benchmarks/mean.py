@@ -1,20 +1,24 @@
 """The cost of the posterior mean in forward solves."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmarks.cases import Case, Grid, distance, forward_solve_seconds, heading, report
 
 LAMBDAS = (1e-4, 1e-6, 1e-10, 1e-14, 1e-18, 1e-22)
+LARGE_LAMBDAS = (1e-4, 1e-14, 1e-18, 1e-22)
 SMALL = (Grid(2, 66_000), Grid(2, 66_000, True), Grid(3, 59_000), Grid(3, 59_000, True))
 
 
-def table(title: str, rows: list[tuple[str, Case]], check: bool) -> None:
+def table(
+    title: str, rows: list[tuple[str, Case]], check: bool, lambdas: Sequence[float] = LAMBDAS
+) -> None:
     """With `check`, each mean is compared with one solved for to a thousandth of the tolerance."""
-    columns = (f"λ = {lam:g}" for lam in LAMBDAS)
+    columns = (f"λ = {lam:g}" for lam in lambdas)
     heading(f"{title}: forward solves (iterations)", "Case", "Unit, s", *columns, "Worst error")
     for name, row in rows:
         cells, errors, unit = [], [], forward_solve_seconds(row.grid)
-        for lam in LAMBDAS:
+        for lam in lambdas:
             case = replace(row, lam=lam)
             data = case.data()
             posterior = case.best_posterior(data)
@@ -29,7 +33,7 @@ def table(title: str, rows: list[tuple[str, Case]], check: bool) -> None:
 def example_1(large: bool) -> None:
     if large:
         grids = (Grid(2, 1_000_000), Grid(2, 1_000_000, True), Grid(3, 1_000_000))
-        table("Example 1", [("", Case(grid, 0)) for grid in grids], check=False)
+        table("Example 1", [("", Case(grid, 0)) for grid in grids], False, LARGE_LAMBDAS)
         return
     rows = []
     for grid in SMALL:
@@ -47,10 +51,15 @@ def elements(large: bool) -> None:
         for dimension in (2, 3)
         for degree, tensor in ((2, False), (3, False), (1, True), (2, True))
     ]
-    table("Example 1 on other elements", [("", Case(grid, 0)) for grid in grids], check=not large)
+    table(
+        "Example 1 on other elements",
+        [("", Case(grid, 0)) for grid in grids],
+        not large,
+        (1e-6, 1e-14, 1e-22),
+    )
 
 
 def fractional(large: bool) -> None:
     grids = (Grid(2, 1_000_000), Grid(3, 300_000)) if large else SMALL[:3]
     rows = [(f", Example {number}", Case(grid, 0, number)) for grid in grids for number in (2, 3)]
-    table("Examples 2 and 3", rows, check=not large)
+    table("Examples 2 and 3", rows, not large, (1e-4, 1e-14) if large else LAMBDAS)

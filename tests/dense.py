@@ -57,9 +57,12 @@ class Dense:
         self.stiffness = self._assemble(ufl.inner(ufl.grad(u), ufl.grad(v)) * ufl.dx)[inner]
         self.whole_mass = self._lump(self._assemble(u * v * ufl.dx))
         self.mass = self.whole_mass[inner]
-        # Solving for 1/μ keeps the low eigenvalues accurate on strongly graded meshes.
-        inverse, vectors = linalg.eigh(self.mass, self.stiffness)
-        self.eigenvalues, self.modes = 1 / inverse[::-1], (vectors / np.sqrt(inverse))[:, ::-1]
+        # Inverting about the middle of the spectrum keeps both its ends accurate on graded meshes.
+        ratios = self.stiffness.diagonal() / self.mass.diagonal()
+        middle = np.sqrt(ratios.max()) / self.all_nodes.max()
+        inverse, vectors = linalg.eigh(self.mass, self.stiffness + middle * self.mass)
+        self.eigenvalues = 1 / inverse[::-1] - middle
+        self.modes = (vectors / np.sqrt(inverse))[:, ::-1]
 
     def _assemble(self, form):
         return fem.assemble_matrix(fem.form(form)).to_dense()
@@ -97,7 +100,11 @@ class Dense:
 
     def readings(self, points):
         """The matrix from coefficients to values at points, by DOLFINx's own evaluation."""
-        points = np.pad(points, [(0, 0), (0, 3 - self.dimension)])
+        # Its tolerances are absolute, so it gets a box of width 1.
+        function, columns = fem.Function(self.V), []
+        corners, width = self.mesh.geometry.x.copy(), self.all_nodes.max()
+        self.mesh.geometry.x[:] /= width
+        points = np.pad(points, [(0, 0), (0, 3 - self.dimension)]) / width
         boxes = geometry.compute_collisions_points(
             geometry.bb_tree(self.mesh, self.dimension), points
         )
@@ -108,10 +115,10 @@ class Dense:
             cells.append(
                 near[geometry.squared_distance(self.mesh, self.dimension, near, repeated).argmin()]
             )
-        function, columns = fem.Function(self.V), []
         for mode in self.modes.T:
             function.x.array[self.free] = mode
             columns.append(function.eval(points, np.array(cells)).ravel())
+        self.mesh.geometry.x[:] = corners
         return np.transpose(columns)
 
 

@@ -35,6 +35,7 @@ class Model:
     noise_power: float | None = None
     r: object = 0.0
     sensors: int = 0
+    data: object = data_field
 
     def problem(self, **options):
         A0, noise = self.dense.space.laplacian(), None
@@ -44,7 +45,7 @@ class Model:
         return bf.InverseProblem(A=A, prior=bf.Gaussian(A0**-self.alpha), noise=noise, **options)
 
     def posterior(self, **options):
-        data = data_field
+        data = self.data
         if self.sensors:
             data = bf.Sensors(self.dense.space, self.points, self.readings)
         return self.problem(**options).condition(data, n=1 / self.lam)
@@ -60,7 +61,7 @@ class Model:
 
     @cached_property
     def readings(self):
-        return data_field(np.pad(self.points, [(0, 0), (0, 3 - self.dense.dimension)]).T)
+        return self.data(np.pad(self.points, [(0, 0), (0, 3 - self.dense.dimension)]).T)
 
     @cached_property
     def forward(self):
@@ -75,7 +76,7 @@ class Model:
 
     @cached_property
     def y(self):
-        return self.readings if self.sensors else self.observe @ self.dense.coefficients(data_field)
+        return self.readings if self.sensors else self.observe @ self.dense.coefficients(self.data)
 
     @cached_property
     def prior_root(self):

@@ -7,7 +7,6 @@ from dense import Dense, box, relative_error
 from dolfinx import fem
 from models import q_field
 from mpi4py import MPI
-from scipy import linalg
 
 import bayes_fem as bf
 from bayes_fem.linalg.options import SolverOptions
@@ -42,12 +41,8 @@ def test_powers_on_a_spectrum_of_ten_decades(graded, power, rtol, method):
     A0 = graded.space.laplacian()
     white = bf.Gaussian(graded.space.identity()).sample(1)[0]
     given, image = applied(graded, A0**power, white, SolverOptions(rtol, method))
-    values, modes = graded.eigenvalues, graded.modes
-    if power > 0:
-        # Now the highest eigenvalues decide, and these need the pencil the usual way round.
-        values, modes = linalg.eigh(graded.stiffness, graded.mass)
-    given, image = (modes.T @ graded.mass @ nodal for nodal in (given, image))
-    expected = values**power * given
+    given, image = (graded.modes.T @ graded.mass @ nodal for nodal in (given, image))
+    expected = graded.eigenvalues**power * given
     assert relative_error(image, expected) < rtol
 
 

@@ -24,12 +24,18 @@ def random_field(rng, largest):
     return lambda x: size * (1 + np.sin(waves @ x + 1)) / 2
 
 
+def in_units(field, width, order):
+    return (lambda x: field(x / width) / width**order) if callable(field) else field / width**order
+
+
 def random_model(seed):
     rng = np.random.default_rng(seed)
     cell, degree = rng.choice(list(CELLS)), int(rng.integers(1, 4))
     dimension = CELLS[cell][0]
     count = {1: 240, 2: 21, 3: 9}[dimension] // degree
-    dense = Dense(cell, count, degree, lumped=degree == 1 and rng.uniform() < 0.3)
+    width, grading = 10.0 ** rng.choice([-6, 0, 0, 6]), rng.choice([1.2, 1.2, 2])
+    lumped = degree == 1 and rng.uniform() < 0.3
+    dense = Dense(cell, count, degree, lumped, width=width, warp=lambda x: x**grading)
     model = Model(dense, lam=10 ** rng.uniform(-26, 2), q=random_field(rng, 1000))
     if rng.uniform() < 0.35:
         model.alpha = int(rng.integers(dimension // 2 + 1, 4))
@@ -40,7 +46,15 @@ def random_model(seed):
         model.sensors = int(10 ** rng.uniform(0, 2.5))
     elif rng.uniform() < 0.6:
         model.noise_power, model.r = rng.uniform(0, 0.6), random_field(rng, 10)
-    return model, rng.choice(["auto", "iterative"])
+    # The same model in these units: each field is added to a power of A0, and scales as it does.
+    model.q = in_units(model.q, width, 2 * model.power)
+    model.r = in_units(model.r, width, 2 * (model.noise_power or 0))
+    model.data = in_units(model.data, width, 0)
+    orders = 2 * model.power * model.outer + model.alpha - 2 * (model.noise_power or 0)
+    model.lam *= width ** (2 * orders - dimension * bool(model.sensors))
+    # Without factors, a fractional solve for each sensor would take too long here.
+    is_slow = model.sensors and not isinstance(model.alpha, int)
+    return model, "auto" if is_slow else rng.choice(["auto", "iterative"])
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BAYES_FEM_SWEEP", 24))))
@@ -51,4 +65,4 @@ def test_a_random_model(seed):
     except bf.ConvergenceError:
         # Only sensors so precise that double precision runs out may be refused.
         assert model.sensors
-        assert model.lam < 1e-14
+        assert model.lam < 1e-14 * model.svd[1][0] ** 2

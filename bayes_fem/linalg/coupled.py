@@ -189,7 +189,8 @@ class CoupledSystem:
             )
             solution += np.divide(step, weights, out=step)
             iterations += progress.iterations
-            if finer is None or progress.converged or progress.iterations != budget:
+            stopped_by_user = self._options.petsc and progress.iterations != budget
+            if finer is None or progress.converged or stopped_by_user:
                 progress.require_convergence("the coupled elliptic solve")
                 return solution, iterations
             self._level = finer

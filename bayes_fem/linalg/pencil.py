@@ -224,7 +224,7 @@ class MatrixFunction:
             if known >= digits and (bank.factorises or known <= digits + 1):
                 return fractions, bank
         values = self._values.reshape(-1, len(self._mu))
-        rounding = 3e-14 * np.abs(values).max(axis=1, keepdims=True)
+        rounding = 3e-13 * np.abs(values).max(axis=1, keepdims=True)
         allowed = np.maximum(10.0**-digits * self._envelope.reshape(values.shape), rounding)
         fractions = fit(self._mu, values, allowed)
         self._fits[digits] = fractions, self._make_bank(len(fractions.shifts))
