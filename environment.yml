@@ -22,6 +22,7 @@ dependencies:
   - pytest-timeout
   - pytest-xdist
   - hypothesis
+  - arviz
   - ruff
   - mypy
   - pip

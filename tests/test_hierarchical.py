@@ -63,7 +63,7 @@ CASES = {
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param("known noise", marks=pytest.mark.parallel), "known noise", "known tau", "lognormal"],
+    [pytest.param("known noise", marks=pytest.mark.parallel), "uniform", "known tau", "lognormal"],
 )
 def test_it_matches_dense_quadrature(case, monkeypatch):
     if case == "lognormal":
