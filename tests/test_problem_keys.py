@@ -27,7 +27,7 @@ def test_a_file_without_a_mesh_gives_universal_kriging(folder):
         write_csv(folder / name, **{heading: each[rows] for heading, each in columns.items()})
     summary = solved(
         folder,
-        mesh="degree = 2",
+        mesh="degree = 2\nsize = 0.05\npadding = 0.8",
         forward=None,
         prior=f'{MATERN}\nsmoothness = 2\nanisotropy = [[4, 0], [0, 1]]\nmean = "y**2"\n'
         'trend = [1, "x", "sqrt(depth_m)"]',

@@ -32,6 +32,9 @@ def test_the_tutorial_runs_as_it_is_written(folder, start_python):
 
     for path in re.findall(r"`(\w+/\w+\.\w+)`", text):
         assert (folder / path).exists()
+    noise, spread = json.loads((folder / "map" / "summary.json").read_text())["warnings"]
+    assert "cannot tell noise" in noise
+    assert "too large" in spread
     at_source, elsewhere = names["results"].summary["points"]["exceedance"]
     assert at_source > 0.95 > 0.2 > elsewhere
     assert names["total"]["lower"] < TOTAL_SOURCE < names["total"]["upper"]

@@ -85,6 +85,10 @@ def _plot(
         readings = sensors.values
         if "prediction" in fields:
             hidden = ("state",)
+            is_kriging = not (case.file.problem.forward or "truth" in fields or samples)
+            if is_kriging and case.space.dimension > 1:
+                # The level of u is confounded with the trend's, so its own maps would mislead.
+                hidden += ("mean", "std", "exceedance")
         elif sensors.covariates is not None:
             readings = readings - sensors.covariates @ case.posterior.coefficients.mean
     names = sorted(fields, key=lambda name: not name.startswith("prediction"))

@@ -25,8 +25,9 @@ _CELLS_PER_RANGE, _FEWEST_CELLS_PER_RANGE = 10, 6
 _RANGES_OF_PADDING, _LEAST_RANGES_OF_PADDING = 2, 0.75
 # Whatever the range, the mesh must tell neighbouring sensors apart and give a smooth map.
 _NODES_PER_SENSOR = 10
-_USUAL_NODES = {1: (400, 4000), 2: (1600, 20_000), 3: (2000, 6000)}
-_MOST_NODES = {1: 20_000, 2: 50_000, 3: 12_000}
+_USUAL_NODES = {1: (400, 4000), 2: (1600, 20_000), 3: (500, 1500)}
+# These count the box of the points. In 3D the padding has several times as many.
+_MOST_NODES = {1: 20_000, 2: 50_000, 3: 1500}
 _SENSORS_IN_VARIOGRAM, _VARIOGRAM_BINS = 1000, 15
 _CORRELATION_AT_RANGE = 0.13
 
