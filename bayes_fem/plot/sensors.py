@@ -79,7 +79,7 @@ def design_map(
             continue
         if domain is not None:
             x, y = domain.axes.values()
-            panel.contourf(x, y, domain.images["domain"].T, [0.5, 1.5], colors="0.9")
+            panel.contourf(x, y, domain.images["domain"].T, [0.5, 1.5], colors="0.35")
         # In 3D the best of the candidates above each other is drawn last.
         order, area = np.argsort(gains), 7 * dot_area(len(gains) // 2)
         x, y = candidates[order].T[:2]
