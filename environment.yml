@@ -11,7 +11,7 @@ dependencies:
   - mpi4py
   - numpy
   - scipy
-  - scikit-sparse
+  - scikit-sparse>=0.5
   - h5py
   - meshio
   - python-gmsh

@@ -42,9 +42,14 @@ def _claim_folder(parent: Path, locks: ExitStack) -> Path:
         for candidate in (parent / str(number) for number in itertools.count())
         if _try_lock(candidate, locks)
     )
-    for claim in folder.glob("*.c"):
-        if not claim.with_suffix(".c.cached").exists():
-            claim.unlink()
+    # Only a killed or failed job leaves this behind, which spares the others a search of a large folder.
+    in_use = folder / "in-use"
+    if in_use.exists():
+        for claim in folder.glob("*.c"):
+            if not claim.with_suffix(".c.cached").exists():
+                claim.unlink()
+    in_use.touch()
+    locks.push(lambda failure, *_: None if failure else in_use.unlink())
     return folder
 
 

@@ -22,7 +22,7 @@ from benchmarks.cases import WORLD, Grid, heading, report, timed
 CHECKOUT = Path(__file__).resolve().parents[1]
 RANGE, NOISE, TEST_POINTS = 0.2, 0.3, 2000
 # The peer is stopped after this many times our own run, and its time is then a lower bound.
-PATIENCE = 30
+PATIENCE = 12
 
 
 @dataclass(frozen=True)

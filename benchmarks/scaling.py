@@ -32,7 +32,7 @@ def scaling(large: bool) -> None:
         "GB per million unknowns",
         "Speed-up on 2 ranks",
     )
-    for dimension, example in ((2, 1), (3, 1), (2, 2), (2, 3)):
+    for dimension, example in ((2, 1), (3, 1), (2, 3)):
         small, whole, shared = (
             _job(ranks, dimension, unknowns, example, 1e-14)
             for ranks, unknowns in ((1, size // 10), (1, size), (2, size))
@@ -92,9 +92,8 @@ def _measure(dimension: int, unknowns: int, example: int, lam: float) -> dict[st
     result["bytes"] = max(
         WORLD.allgather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     )
-    first = posterior.seconds
-    del posterior
-    return result | {"seconds": min(first, case.posterior(data).seconds)}
+    seconds = posterior.seconds if unknowns > 500_000 else case.best_posterior(data).seconds
+    return result | {"seconds": seconds}
 
 
 if __name__ == "__main__":

@@ -13,13 +13,15 @@ from benchmarks.cases import WORLD, Case, Grid, forward_solve_seconds, heading, 
 PLAIN_DRAWS_FOR_2_PERCENT = round(2 * (4.3 / 0.04) ** 2)
 
 
-def _row(case: Case, samples: int = 64) -> None:
+def _row(case: Case) -> None:
+    samples = 64 if case.grid.unknowns < 200_000 else 8
     data = case.data()
     posterior = case.best_posterior(data)
     mean, sample = posterior.seconds, timed(partial(posterior.sample, samples))[0] / samples
+    sd_seconds, sd = timed(posterior.std)
     trace_seconds, trace = timed(posterior.trace)
-    del posterior
-    sd_seconds, sd = timed(case.posterior(data).std)
+    # An exact trace comes with the sd field, and on its own would cost as much.
+    trace_seconds += sd_seconds * trace.exact
     worst = np.divide(sd.error.x.array, sd.value.x.array + 1e-300).max()
     notes = f", {case.sensors:,} sensors" if case.sensors else f", Example {case.example}"
     report(
@@ -38,7 +40,14 @@ def _row(case: Case, samples: int = 64) -> None:
 def uncertainty(large: bool) -> None:
     heading(
         "Uncertainty: time in posterior means",
-        *("Case", "λ", "Mean, s", "A sample of 64", "sd field", "The same in forward solves"),
+        *(
+            "Case",
+            "λ",
+            "Mean, s",
+            "One of 64 samples (8 at 1M)",
+            "sd field",
+            "The same in forward solves",
+        ),
         *("Its worst standard error", "Trace", "Its standard error"),
     )
     grid = Grid(2, 66_000)

@@ -16,6 +16,14 @@ JOB_VARIABLES = {"MPIEXEC_TIMEOUT": "280", "PYTHONPATH": str(CHECKOUT)}
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "parallel: test_ranks.py runs it again on 2 and 3 ranks")
+    config.addinivalue_line("markers", "job: it starts processes of its own, and needs all cores")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "start_python" in item.fixturenames:
+            item.add_marker(pytest.mark.job)
 
 
 @pytest.hookimpl(wrapper=True)

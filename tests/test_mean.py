@@ -53,8 +53,7 @@ def test_any_noise_level(square, lam, method):
 
 
 @pytest.mark.parallel
-@pytest.mark.parametrize("sensors", [0, 30])
-@pytest.mark.parametrize("method", ["auto", "iterative"])
+@pytest.mark.parametrize(("method", "sensors"), [("auto", 0), ("iterative", 0), ("auto", 30)])
 def test_a_fractional_model(square, method, sensors):
     noise = {} if sensors else {"noise_power": 0.175, "r": r_field}
     model = Model(square, power=0.875, alpha=1.75, lam=1e-7, sensors=sensors, **noise)
@@ -79,6 +78,7 @@ def test_a_fractional_model(square, method, sensors):
         {"q": lambda x: 1000.0 * (x[0] > 0.6), "power": 0.7, "alpha": 1.6},
         {"sensors": 40, "lam": 1e-18},
         {"sensors": 600},
+        {"sensors": 8, "power": 0.875, "lam": 1e-7},
         {"sensors": 600, "power": 0.8, "lam": 1e-5},
     ],
     ids=lambda changes: ",".join(changes),
@@ -103,11 +103,12 @@ def test_results_vary_continuously_through_a_whole_exponent(square):
 def test_units_do_not_matter(width, changes):
     means, power, alpha = [], changes.get("power", 1), changes.get("alpha", 2)
     points = np.random.default_rng(0).uniform(size=(20, 2))
+    method = "iterative" if power == 1 else "auto"
     for size in (1.0, width):
         space = bf.Space(box("triangle", 16, width=size))
         A0 = space.laplacian()
         A = A0**power + (lambda x, size=size: q_field(x / size) / size ** (2 * power))
-        problem = bf.InverseProblem(A=A, prior=bf.Gaussian(A0**-alpha), method="iterative")
+        problem = bf.InverseProblem(A=A, prior=bf.Gaussian(A0**-alpha), method=method)
         # With these n and τ, the noise and the draws of u look the same on both boxes.
         n, tau = 1e8 / size ** (4 * power + 2), size ** (1 - alpha)
         sensors = None

@@ -1,0 +1,35 @@
+"""The Python examples of the manual run as they are written, and its links lead somewhere."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[1]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+# The other pages' examples need files, and are run by the tests of their subjects.
+STANDALONE = ["README.md", "docs/python.md", "docs/learning.md", "docs/verification.md"]
+
+
+@pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
+@pytest.mark.parametrize("page", STANDALONE)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, names = re.findall(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL), {}
+    assert blocks
+    for block in blocks:
+        exec(block, names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("cuqi"), reason="CUQIpy is not installed")
+def test_cuqipy_agrees_with_our_posterior(start_python):
+    job = start_python(1, CHECKOUT / "demos/clients/cuqipy_client.py")
+    errors = job.communicate()[1]
+    assert job.returncode == 0, errors
