@@ -42,7 +42,7 @@ def _claim_folder(parent: Path, locks: ExitStack) -> Path:
         for candidate in (parent / str(number) for number in itertools.count())
         if _try_lock(candidate, locks)
     )
-    # Only a killed or failed job leaves this behind, which spares the others a search of a large folder.
+    # Only a killed or failed job leaves this behind, so the others need not search the folder.
     in_use = folder / "in-use"
     if in_use.exists():
         for claim in folder.glob("*.c"):

@@ -46,7 +46,7 @@ def test_the_mean(name):
 
 
 def discrete_prior(case, count, degree):
-    """The prior's variance at the points and its trace, on a mesh that is a product of intervals."""
+    """The prior's variance at the points and its trace, on a product of interval meshes."""
     line = Dense("interval", count, degree, warp=lambda x: x)
     eigenvalues = sum(np.meshgrid(*[line.eigenvalues] * case["dim"], sparse=True))
     variances = case["tau"] ** 2 * eigenvalues ** -case["alpha"]

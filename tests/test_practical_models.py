@@ -104,7 +104,7 @@ def test_diffusivity_by_tag_gives_the_flux_of_two_layers():
 
 
 class Plume:
-    """A flow with a source and boundary values, a prior with a mean and other walls, and a trend."""
+    """A flow with a source and boundary values, a prior with a mean and other walls, a trend."""
 
     def __init__(self, alpha, correlated):
         dense = self.dense = Dense("triangle", 8, warp=lambda x: x)

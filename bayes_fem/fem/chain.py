@@ -180,6 +180,9 @@ class ChainSolver:
             corner = sensors.gram(self._closing * equations.weights)
             # Sensors cluster, and each makes a kink: resolve more than their mean density needs.
             finest_shift = 4 * self._balance(equations.mean_density)[0]
+            # No coarse level resolves precise sensors this dense, so iterating takes far longer.
+            if equations.sensor_strength > 1 and 20 * len(sensors) > self._pencil.size:
+                solves *= 10
         return CoupledSystem(
             grid,
             coupling,

@@ -83,7 +83,8 @@ class FiniteElements:
 
     def __repr__(self) -> str:
         lumped = ", lumped" if self.is_lumped else ""
-        return f"Space({self.mesh.topology.cell_name()}, degree {self.degree}, {self.dofs} dofs{lumped})"
+        cell = self.mesh.topology.cell_name()
+        return f"Space({cell}, degree {self.degree}, {self.dofs} dofs{lumped})"
 
     @property
     def dofs(self) -> int:

@@ -51,7 +51,7 @@ class Gaussian:
         return Affine(space, None if self.mean is None else space.combined([(1.0, self.mean)]))
 
     def sample(self, count: int, seed: int = 0, *, first: int = 0) -> Samples:
-        """Exact, independent samples. Numbers `first` to `first + count − 1` of the seed's series."""
+        """Exact, independent samples: those of the seed's series from number `first` on."""
         check_count(count, "the number of samples")
         check_count(first, "first")
         space = self.covariance.space

@@ -80,7 +80,7 @@ class Posterior:
         return f"Posterior(n={self.n:g}, tau={self.tau:g}, on {self.space})"
 
     def sample(self, count: int, seed: int = 0, *, of: Quantity = "u", first: int = 0) -> Samples:
-        """Exact, independent samples: numbers `first` to `first + count − 1` of the seed's series."""
+        """Exact, independent samples: those of the seed's series from number `first` on."""
         return self._of(of).sample(count, seed, first)
 
     def covariance(self, field: Any) -> Any:

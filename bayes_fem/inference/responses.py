@@ -38,7 +38,7 @@ class Responses:
         return float(np.abs(self(node, source, self._mu)).max())
 
     def sensor_scaling(self, u: Node) -> tuple[float, Array]:
-        """The effect on u of a unit force at the sensors, and the inverse variance of each misfit."""
+        """The effect on u of a unit force at the sensors, and the precision of each misfit."""
         equations, force = self._equations, DATA
         assert equations.sensors is not None
         modes = np.clip(equations.modes_below(self._mu), 1, equations.space.pencil.size)

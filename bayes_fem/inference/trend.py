@@ -45,7 +45,7 @@ def orthonormal_covariates(covariates: Array) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class Trend:
-    """The coefficients β = mean + η @ root, for independent standard normals η, and their effect."""
+    """The coefficients β = mean + η @ root, for standard normals η, and their effect."""
 
     mean: Array
     root: Array

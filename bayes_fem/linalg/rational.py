@@ -91,7 +91,7 @@ def _barycentric(
 ) -> tuple[Array, Array]:
     """The barycentric weights for these support points, and the error as a share of `allowed`."""
     others = np.setdiff1d(np.arange(len(x)), support)
-    # Scaled so, the Cauchy matrix depends on ratios of points only, and no decade outweighs another.
+    # Scaled so, the Cauchy matrix depends on ratios of points only, and all decades count alike.
     cauchy = np.sqrt(np.outer(x[others], x[support])) / np.subtract.outer(x[others], x[support])
     gaps = values[:, others, None] - values[:, None, support]
     loewner = (gaps * cauchy / allowed[:, others, None]).reshape(-1, len(support))
