@@ -20,6 +20,10 @@ def table(
         cells, errors, unit = [], [], forward_solve_seconds(row.grid)
         for lam in lambdas:
             case = replace(row, lam=lam)
+            if case.sensors and case.grid.dimension == 3 and lam < 1e-14:
+                # It ends in a factorisation that takes minutes.
+                cells.append("not run")
+                continue
             data = case.data()
             posterior = case.best_posterior(data)
             cells.append(f"{posterior.seconds / unit:.1f} ({posterior.iterations})")
