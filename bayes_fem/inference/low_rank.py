@@ -4,9 +4,7 @@ It decomposes the X of `whitened`. The singular values of X span half as many de
 eigenvalues of the sensors' covariance matrix, which is never formed.
 """
 
-import copy
 import math
-from typing import Self
 
 import numpy as np
 from mpi4py import MPI
@@ -60,12 +58,6 @@ class LowRankSolver:
             factors = thin_svd(space.comm, rows)
             memory[equations.A, equations.C0] = self._maps.rtol, shape, factors
         self.patterns, self.gains, self._modes = factors[0], size * factors[1], factors[2]
-
-    def at(self, lam: float) -> Self:
-        """The solver for another λ, at no cost."""
-        other = copy.copy(self)
-        other._lam = lam
-        return other
 
     @property
     def log_determinant(self) -> float:
