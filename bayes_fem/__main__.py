@@ -1,8 +1,5 @@
-import gc
 import sys
 
-from bayes_fem.cli import main
+from bayes_fem.cli import program
 
-# Searching the imported libraries for garbage would take a tenth of a small run.
-gc.freeze()
-sys.exit(main())
+sys.exit(program())

@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import sys
 import time
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from mpi4py import MPI
@@ -21,6 +23,18 @@ _DONE, _FAILED, _BAD_INPUT = 0, 1, 2
 _SECONDS_FOR_ALL_RANKS_TO_FAIL = 3.0
 
 
+def program() -> int:
+    """`main` for a process that does nothing else."""
+    # Searching the libraries for garbage, as they load and at the exit, is a tenth of a small run.
+    gc.disable()
+    _parser(sys.argv[1:])
+    gc.freeze()
+    gc.enable()
+    status = main()
+    gc.freeze()
+    return status
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand on all ranks, and return the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -31,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         output = sys.stdout if world.rank == 0 else io.StringIO()
         with ending_on_interrupt(world), contextlib.redirect_stdout(output):
-            arguments = _parser().parse_args(argv)
+            words = sys.argv[1:] if argv is None else argv
+            arguments = _parser(words).parse_args(words)
             arguments.run(arguments, world)
         return _DONE
     except Exception as error:
@@ -51,13 +66,15 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
+    """For the command that the `words` start with, or for all: each is slow to import."""
     parser = _Parser(
         prog="bayes-fem", description="Linear Bayesian inverse problems on finite-element meshes."
     )
     parser.add_argument("--version", action="version", version=f"bayes-fem {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in COMMANDS.items():
+    for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
+        command = import_module(f"bayes_fem.commands.{name}")
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

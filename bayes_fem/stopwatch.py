@@ -1,4 +1,4 @@
-"""Adding up the time that set-up takes, wherever it happens to be triggered."""
+"""Adding up the time that a kind of work takes, wherever it happens to be triggered."""
 
 import time
 from collections.abc import Iterator
@@ -17,3 +17,28 @@ class Stopwatch:
             yield
         finally:
             self.seconds = before + time.perf_counter() - start
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Count nothing that the block does."""
+        before = self.seconds
+        try:
+            yield
+        finally:
+            self.seconds = before
+
+
+class Stages:
+    """The seconds of each stage of a run. A stage inside another is not part of the outer one."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        start, counted = time.perf_counter(), sum(self.seconds.values())
+        try:
+            yield
+        finally:
+            inner = sum(self.seconds.values()) - counted
+            self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start - inner

@@ -35,10 +35,11 @@ def solve_case(file: ProblemFile, comm: MPI.Comm, reporter: Reporter) -> Case:
     setting, fit = prepare(file, comm, reporter)
     if file.problem.hyperprior:
         problem = fit.problem if fit else setting.problem
-        mixture = integrate(setting, problem)
+        with reporter.stage("posterior"):
+            mixture = integrate(setting, problem)
         settled = Settled.at_medians(setting, problem, mixture)
         return Case(**vars(setting), fit=fit, settled=settled, posterior=mixture)
     settled = Settled.of(setting, fit)
-    with file.blaming():
+    with reporter.stage("posterior"), file.blaming():
         posterior = settled.problem.condition(settled.data, n=settled.n, tau=settled.tau)
     return Case(**vars(setting), fit=fit, settled=settled, posterior=posterior)

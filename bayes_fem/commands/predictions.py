@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+from dolfinx import fem
 from numpy.typing import NDArray
 
 import bayes_fem as bf
@@ -22,8 +23,8 @@ def point_means(case: Case, findings: Findings) -> None:
     targets = case.survey.targets
     if len(targets.points):
         findings.tables["points.csv"] = coordinate_columns(targets.points)
-    findings.put_at_points("mean", bf.evaluate(case.posterior.mean, targets.points))
-    predicted = _readings(case, targets.points, targets.covariates)
+    findings.put_at_points("mean", _values(case.posterior.mean, case.probes))
+    predicted = _readings(case, case.probes, targets.covariates)
     findings.put_at_points("state_mean", predicted)
     if targets.measured is None:
         return
@@ -53,7 +54,7 @@ def point_stds(case: Case, findings: Findings) -> None:
         accuracy = "exact"
         if may_interpolate and covariates is None and (field := case.std_field(of)).exact:
             # Elements of higher degree can undershoot next to a wall.
-            std, accuracy = np.maximum(bf.evaluate(field.value, points), 0), "interpolated"
+            std, accuracy = np.maximum(_values(field.value, case.probes), 0), "interpolated"
             found = bf.Normal(np.array(findings.summary["points"][f"{prefix}mean"]), std)
         elif len(points) and not is_u_again:
             _log.info("computing %s at %d point(s)", name, len(points))
@@ -71,7 +72,7 @@ def at_sensors(case: Case, findings: Findings) -> None:
         assert sensors.values is not None
         findings.tables["sensors.csv"] = coordinate_columns(sensors.points) | {
             "value": sensors.values,
-            "state_mean": _readings(case, sensors.points, sensors.covariates),
+            "state_mean": _readings(case, sensors, sensors.covariates),
         }
 
 
@@ -106,7 +107,11 @@ def trend(case: Case, findings: Findings) -> None:
             chance.x.array[:] = nodal.exceedance(case.output.threshold)
 
 
-def _readings(case: Case, points: NDArray, covariates: NDArray | None) -> NDArray:
+def _values(field: fem.Function, sensors: bf.Sensors | None) -> NDArray:
+    return np.empty(0) if sensors is None else sensors.gathered(sensors.read_field(field))
+
+
+def _readings(case: Case, sensors: bf.Sensors | None, covariates: NDArray | None) -> NDArray:
     """The mean of what noiseless sensors would read."""
-    state = bf.evaluate(case.posterior.state, points)
+    state = _values(case.posterior.state, sensors)
     return state if covariates is None else state + covariates @ case.posterior.coefficients.mean

@@ -32,18 +32,22 @@ def prepare(
     _log.info("building the mesh")
     table = file.problem.mesh
     if not table.follows_range:
-        tagged = model.build_mesh(file, comm)
+        with reporter.stage("mesh"):
+            tagged = model.build_mesh(file, comm)
         survey = Survey(file, comm, tagged.mesh.geometry.dim)
         setting = set_up(file, survey, tagged, None, reporter)
-        return setting, maximise_evidence(setting)
+        return setting, _fit(setting, reporter)
 
-    survey = Survey(file, comm, 2 if table.outline else None)
-    plan = MeshPlan.first(file, survey, further_points(survey))
+    with reporter.stage("tables"):
+        survey = Survey(file, comm, 2 if table.outline else None)
+        plan = MeshPlan.first(file, survey, further_points(survey))
     lasting = reporter.mark()
     for _ in range(_MOST_MESHES):
         reporter.forget_since(lasting)
-        setting = set_up(file, survey, plan.mesh(comm), plan.range, reporter)
-        fit = maximise_evidence(setting)
+        with reporter.stage("mesh"):
+            tagged = plan.mesh(comm)
+        setting = set_up(file, survey, tagged, plan.range, reporter)
+        fit = _fit(setting, reporter)
         if not fit or "range" not in fit.values or "range" in fit.flat:
             break
         if not (better := plan.improved(fit.values["range"])):
@@ -58,3 +62,8 @@ def prepare(
             stacklevel=1,
         )
     return setting, fit
+
+
+def _fit(setting: Setting, reporter: Reporter) -> Fit | None:
+    with reporter.stage("fit"):
+        return maximise_evidence(setting)

@@ -11,6 +11,7 @@ import bayes_fem as bf
 from bayes_fem.commands import learned, predictions
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import PREFIXES, Findings, described
+from bayes_fem.stopwatch import Stages
 
 _log = logging.getLogger(__name__)
 
@@ -18,28 +19,29 @@ _log = logging.getLogger(__name__)
 _SAMPLE_BYTES_PER_RANK = 2e8
 
 
-def find_all(case: Case) -> Findings:
+def find_all(case: Case, stage: Stages) -> Findings:
     """Collective."""
     findings = Findings()
-    for step in (
-        _mean,
-        learned.hyperparameters,
-        predictions.point_means,
-        _truth,
-        _data,
-        predictions.at_sensors,
-        _functionals,
+    for name, step in (
+        ("posterior", _mean),
+        ("uncertainty", learned.hyperparameters),
+        ("points", predictions.point_means),
+        ("posterior", _truth),
+        ("posterior", _data),
+        ("points", predictions.at_sensors),
+        ("uncertainty", _functionals),
         # An exact sd field brings the trace and the sd at points with it, so it comes before them.
-        _std,
-        predictions.trend,
-        predictions.point_stds,
-        learned.left_out,
-        _trace,
-        _spc,
-        _evidence,
-        _samples,
+        ("uncertainty", _std),
+        ("uncertainty", predictions.trend),
+        ("uncertainty", predictions.point_stds),
+        ("uncertainty", learned.left_out),
+        ("uncertainty", _trace),
+        ("uncertainty", _spc),
+        ("uncertainty", _evidence),
     ):
-        step(case, findings)
+        with stage(name):
+            step(case, findings)
+    findings.samples = _samples(case, stage)
     return findings
 
 
@@ -146,17 +148,15 @@ def _evidence(case: Case, findings: Findings) -> None:
         findings.put_number("log_evidence", evidence, "Log evidence")
 
 
-def _samples(case: Case, findings: Findings) -> None:
-    count, space = case.output.samples, case.space
+def _samples(case: Case, stage: Stages) -> Iterator[fem.Function]:
+    count, space, posterior = case.output.samples, case.space, case.gaussian
     at_once = max(1, int(_SAMPLE_BYTES_PER_RANK * space.comm.size / (8 * space.dofs)))
-
-    def drawn() -> Iterator[fem.Function]:
-        if (posterior := case.gaussian) is None:
-            yield from case.posterior.sample(count, case.seed)
-            return
-        for first in range(0, count, at_once):
-            part = min(at_once, count - first)
-            _log.info("drawing samples %d to %d of %d", first + 1, first + part, count)
-            yield from posterior.sample(part, case.seed, first=first)
-
-    findings.samples = drawn()
+    for first in range(0, count, at_once if posterior else max(count, 1)):
+        with stage("samples"):
+            if posterior is None:
+                drawn = case.posterior.sample(count, case.seed)
+            else:
+                part = min(at_once, count - first)
+                _log.info("drawing samples %d to %d of %d", first + 1, first + part, count)
+                drawn = posterior.sample(part, case.seed, first=first)
+        yield from drawn

@@ -11,6 +11,7 @@ from typing import Any
 from mpi4py import MPI
 
 from bayes_fem.errors import ModelWarning
+from bayes_fem.stopwatch import Stages
 
 _QUIET_SECONDS = 5.0
 _QUIET_DOFS = 200_000
@@ -21,6 +22,7 @@ class Reporter(logging.Handler):
 
     def __init__(self, comm: MPI.Comm, verbose: bool) -> None:
         super().__init__()
+        self.stage = Stages()
         self._comm = comm
         self._verbose = verbose
         self._start = time.perf_counter()

@@ -15,14 +15,17 @@ from bayes_fem.io.model import Model, space_on
 from bayes_fem.io.problem import OutputTable
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.results import check_sample_count
-from bayes_fem.io.survey import Survey
+from bayes_fem.io.survey import Survey, Targets
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """`problem` has first guesses for the keys of the prior that are to be fitted."""
+    """`problem` has first guesses for the keys of the prior that are to be fitted.
+
+    `probes` are noiseless sensors at the output points, if there are any.
+    """
 
     file: ProblemFile
     survey: Survey
@@ -32,6 +35,7 @@ class Setting:
     problem: bf.InverseProblem
     data: Data
     functionals: list[Functional]
+    probes: bf.Sensors | None
 
     @property
     def output(self) -> OutputTable:
@@ -64,7 +68,8 @@ def set_up(
     reporter: Reporter,
 ) -> Setting:
     """What the output needs is checked too, so that a slip there wastes no solve. Collective."""
-    space = space_on(file, tagged)
+    with reporter.stage("space"):
+        space = space_on(file, tagged)
     reporter.expect(space.dofs)
     _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
     with file.blaming("output.samples"):
@@ -73,10 +78,21 @@ def set_up(
     start = {"smoothness": 1.0, "alpha": 2.0}
     if "range" in (fitted := file.problem.prior.fitted):
         start["range"] = likely_range or space.volume ** (1 / space.dimension) / 3
-    model = Model(file, space, tagged)
-    problem = model.problem(**{key: start[key] for key in start if key in fitted})
-    data = build_data(file, space, problem, survey, tagged)
-    if len((targets := survey.targets).points):
-        with file.blaming("output.points"):
-            bf.Sensors(space, targets.points, labels=targets.label)
-    return Setting(file, survey, tagged, space, model, problem, data, functionals)
+    with reporter.stage("model"):
+        model = Model(file, space, tagged)
+        problem = model.problem(**{key: start[key] for key in start if key in fitted})
+    with reporter.stage("tables"):
+        survey.read()
+    with reporter.stage("data"):
+        data = build_data(file, space, problem, survey, tagged)
+    with reporter.stage("points"), file.blaming("output.points"):
+        probes = _probes(space, survey.targets)
+    return Setting(file, survey, tagged, space, model, problem, data, functionals, probes)
+
+
+def _probes(space: bf.Space, targets: Targets) -> bf.Sensors | None:
+    if not len(targets.points):
+        return None
+    # Locating them is output, which `seconds.mean` leaves out.
+    with space.setup_time.paused():
+        return bf.Sensors(space, targets.points, labels=targets.label)

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import logging
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     on_root(comm, lambda: check_destination(arguments.out))
     with reporting(comm, arguments.verbose) as reporter, exclusive_form_cache(comm):
         case = solve_case(file, comm, reporter)
-        findings = find_all(case)
+        findings = find_all(case, reporter.stage)
         _write(case, findings, arguments.out, reporter)
     print(
         f"Solved for {case.space.dofs:,} unknowns on {comm.size} rank(s) "
@@ -53,15 +54,20 @@ def _write(case: Case, findings: Findings, out: Path, reporter: Reporter) -> Non
     shown = list(itertools.islice(later, _SAMPLES_SHOWN))
     _log.info("writing the results")
     samples = itertools.chain(shown, later)
-    with writing_results(out, findings.fields, findings.summary, samples) as staging:
-        for name, columns in findings.tables.items():
-            on_root(case.space.comm, partial(write_columns, staging / name, columns))
-        if findings.draws:
-            learning.write_draws(staging / "draws.nc", findings.draws, case.space.comm)
+    with ExitStack() as publish:
+        with reporter.stage("writing"):
+            results = writing_results(out, findings.fields, findings.summary, samples)
+            staging = publish.enter_context(results)
+            for name, columns in findings.tables.items():
+                on_root(case.space.comm, partial(write_columns, staging / name, columns))
+            if findings.draws:
+                learning.write_draws(staging / "draws.nc", findings.draws, case.space.comm)
         if case.output.plots:
-            _plot(staging / "posterior.png", case, findings.fields, shown)
-            on_root(case.space.comm, partial(_plot_checks, staging, case, findings))
+            with reporter.stage("plots"):
+                _plot(staging / "posterior.png", case, findings.fields, shown)
+                on_root(case.space.comm, partial(_plot_checks, staging, case, findings))
         findings.put("warnings", reporter.caveats())
+        findings.put("seconds.stages", reporter.stage.seconds)
         findings.put("seconds.total", reporter.seconds)
 
 

@@ -51,6 +51,10 @@ class Survey:
                 dimension = on_root(comm, self._dimension_of_sensors)
         self.dimension = dimension
 
+    def read(self) -> None:
+        """Read the tables now."""
+        _ = self._problem.data.sensors and self.sensors, self.targets
+
     @cached_property
     def sensors(self) -> PointTable:
         measured, trend = self._problem.needs_readings, self._problem.prior.trend

@@ -1,6 +1,6 @@
 """Matplotlib figures of sampled fields. Nothing here knows about meshes or ranks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from typing import Any
 
@@ -16,7 +16,7 @@ from bayes_fem.plot.fields import BAND_ENDS, View
 
 _TITLES = {
     "mean": "posterior mean",
-    "state": "state $A^{-1}m$",
+    "state": "state A⁻¹m",
     "std": "posterior sd",
     "state_std": "sd of the state",
     "prediction": "prediction, with the trend",
@@ -30,6 +30,8 @@ _LINES: dict[str, dict[str, Any]] = {
     "data": {"color": "0.7", "linewidth": 0.7, "zorder": 1},
 }
 _PANEL_INCHES = 4.0
+# Around each map, in inches: room for its labels, its title and its colour bar.
+_LEFT, _RIGHT, _BELOW, _ABOVE = 1.0, 1.2, 0.6, 0.4
 _DOTS_PER_INCH = 100
 # A map more elongated than this is stretched, since little could be seen at true scale.
 _LONGEST_TRUE_ASPECT = 5.0
@@ -77,16 +79,14 @@ def maps(
     columns = len(views) if len(views) > 1 else min(count, 3 if count > 4 else 2)
     rows = -(-count * len(views) // columns)
     height = _PANEL_INCHES * min(max(map(_aspect, views)), 1.5 if len(views) == 1 else 0.8)
-    size = (columns * (_PANEL_INCHES + 1.5), rows * (height + 0.9))
-    figure = Figure(size, dpi=_DOTS_PER_INCH, layout="constrained")
-    positions = iter(range(1, rows * columns + 1))
+    figure, places = _grid_of_maps(columns, rows, height)
     for leader, names in groups.items():
         # Noise would flatten everything else, so the data do not set the scale.
         scaled_by = [name for name in names if name != "data"] or names
         colours = _colours(leader, [view.images[name] for view in views for name in scaled_by])
         for name in names:
             for view in views:
-                panel = figure.add_subplot(rows, columns, next(positions))
+                panel = figure.add_axes(next(places))
                 image = _draw_map(panel, view, name, _title(name, titles), colours)
                 if sensors is not None and name == leader and not name.endswith("exceedance"):
                     observed = name == _observed(view.images)
@@ -109,7 +109,7 @@ def panels(
 
 def save_png(figure: Figure, path: str | PathLike[str]) -> None:
     # `savefig` would draw everything twice, once for the layout.
-    FigureCanvasAgg(figure).print_png(path)
+    FigureCanvasAgg(figure).print_png(path, pil_kwargs={"compress_level": 3})
 
 
 def literal(text: str) -> str:
@@ -124,6 +124,24 @@ def dot_area(count: int) -> float:
 def map_shape(width: float, height: float) -> float:
     """The height of a panel over its width."""
     return float(np.clip(height / width, 1 / _LONGEST_TRUE_ASPECT, _LONGEST_TRUE_ASPECT))
+
+
+def _grid_of_maps(
+    columns: int, rows: int, height: float
+) -> tuple[Figure, Iterator[tuple[float, float, float, float]]]:
+    """A figure, and the box of each map in it. A layout engine would take longer than drawing."""
+    across, down = _LEFT + _PANEL_INCHES + _RIGHT, _BELOW + height + _ABOVE
+    boxes = (
+        (
+            (column + _LEFT / across) / columns,
+            (row + _BELOW / down) / rows,
+            _PANEL_INCHES / across / columns,
+            height / down / rows,
+        )
+        for row in reversed(range(rows))
+        for column in range(columns)
+    )
+    return Figure((columns * across, rows * down), dpi=_DOTS_PER_INCH), boxes
 
 
 def _title(name: str, titles: dict[str, str]) -> str:
@@ -186,10 +204,17 @@ def _draw_map(panel: Axes, view: View, name: str, title: str, colours: dict[str,
     (across, x), (up, y) = view.axes.items()
     extent = (*_edges(x), *_edges(y))
     image = panel.imshow(
-        view.images[name].T, origin="lower", extent=extent, aspect="auto", **colours
+        view.images[name].T,
+        origin="lower",
+        extent=extent,
+        aspect="auto",
+        interpolation="nearest",
+        interpolation_stage="data",
+        **colours,
     )
     cuts = [f"{'xyz'[axis]} = {position:.4g}" for axis, position in view.fixed.items()]
-    panel.set_title(", ".join([title, *cuts]))
+    # Without a height, Matplotlib measures all the labels to find one.
+    panel.set_title(", ".join([title, *cuts]), y=1)
     panel.set(xlabel="xyz"[across], ylabel="xyz"[up], box_aspect=_aspect(view))
     panel.locator_params(nbins=5)
     return image
