@@ -7,7 +7,9 @@ import pytest
 from mpi4py import MPI
 
 from bayes_fem.errors import InputError
+from bayes_fem.io import fields
 from bayes_fem.io.fields import read_field
+from bayes_fem.io.interpolants import GridField
 from bayes_fem.io.meshes import box_mesh, read_mesh
 from bayes_fem.parallel import on_root
 
@@ -220,3 +222,22 @@ def test_single_precision_vtu_as_paraview_saves_it(shared_tmp_path):
 
     on_root(WORLD, write)
     assert_is(read_field(path, V), linear)
+
+
+@pytest.mark.parametrize("source", ["nodes", "grid", "mesh"])
+def test_a_rank_gets_only_its_part_of_the_file(table, shared_tmp_path, monkeypatch, source):
+    V, sizes = space([40, 40]), []
+    if source == "mesh":
+        path = write_with_dolfinx(shared_tmp_path / "u.xdmf", function(space([37, 37]), linear))
+    else:
+        path = table(grid(*[np.linspace(0, 1, 41 if source == "nodes" else 38)] * 2), linear)
+    part_of = fields._Nodes.part_of
+
+    def watched(*arguments):
+        part = part_of(*arguments)
+        sizes.append(part.table.size if isinstance(part, GridField) else len(part.values))
+        return part
+
+    monkeypatch.setattr(fields._Nodes, "part_of", watched)
+    assert_is(read_field(path, V), linear)
+    assert 0 < max(sizes) < 1.25 * 41**2 / WORLD.size

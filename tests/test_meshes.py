@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import ufl
 from mpi4py import MPI
+from scipy.spatial.distance import cdist
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.meshes import box_mesh, read_mesh
+from bayes_fem.io.mesh_arrays import MeshArrays
+from bayes_fem.io.mesh_ladder import refined
+from bayes_fem.io.meshes import box_mesh, distribute, read_mesh
 from bayes_fem.parallel import on_root
 
 pytestmark = pytest.mark.parallel
@@ -74,6 +77,31 @@ def test_box(cells, cell_type, count):
     assert (cell_count(mesh), mesh.geometry.dim) == (count, dim)
     assert mesh.topology.index_map(dim).num_ghosts == 0
     assert (x.min(axis=0) == -1e-7).all() and (x.max(axis=0) == 3e-7).all()
+
+
+@pytest.mark.parametrize("cell_type", ["simplex", "tensor"])
+@pytest.mark.parametrize("cells", [[7], [5, 3], [4, 2, 3]])
+def test_a_box_is_numbered_as_that_of_dolfinx(cells, cell_type):
+    def corners_by_cell(mesh):
+        corners = mesh.geometry.x[mesh.geometry.dofmaps[0]]
+        parts = mesh.comm.allgather((mesh.topology.original_cell_index, corners))
+        numbers, corners = map(np.concatenate, zip(*parts, strict=True))
+        return corners[np.argsort(numbers)]
+
+    ours, kind = (
+        box_mesh(cells, cell_type=cell_type),
+        ("interval", "square", "cube")[len(cells) - 1],
+    )
+    shape = [ours.topology.cell_type] * (len(cells) > 1)
+    theirs = getattr(dolfinx.mesh, f"create_unit_{kind}")(MPI.COMM_SELF, *cells, *shape)
+    np.testing.assert_allclose(corners_by_cell(ours), corners_by_cell(theirs), atol=1e-15)
+
+
+def test_ranks_get_even_shares_and_few_ghosts():
+    for mesh in (box_mesh([120, 90]), read_mesh(MESHES / "plate_with_holes.msh").mesh):
+        cells, nodes = mesh.topology.index_map(2), mesh.topology.index_map(0)
+        assert cells.size_local == pytest.approx(cells.size_global / WORLD.size, rel=0.1)
+        assert nodes.num_ghosts < 2 * nodes.size_global**0.5
 
 
 @pytest.mark.parametrize(
@@ -287,3 +315,24 @@ def test_a_cell_in_two_groups_is_found_in_both(read):
     assert counts == [1, 2, 2]
     with pytest.raises(InputError, match="no group of cells is 'rim'; the mesh has 1, 7"):
         tagged.cells_in("rim")
+
+
+@pytest.mark.parametrize("degree", [2, 3])
+@pytest.mark.parametrize("cell_type", ["simplex", "tensor"])
+@pytest.mark.parametrize("dim", [2, 3])
+def test_a_refined_curved_mesh_is_the_same_domain_in_one_piece(dim, cell_type, degree):
+    def bent(x):
+        return x + 0.1 * np.roll(x, 1, axis=-1) ** 2
+
+    box = box_mesh([2] * dim, cell_type=cell_type, comm=MPI.COMM_SELF)
+    V = dolfinx.fem.functionspace(box, ("Lagrange", degree))
+    cells, nodes = V.dofmap.list.astype(np.int64), bent(V.tabulate_dof_coordinates()[:, :dim])
+    arrays = MeshArrays(box.topology.cell_name(), degree, nodes, cells, np.arange(0), None, None)
+    spacing = V.element.basix_element.lagrange_variant
+    fine = refined(distribute(arrays if WORLD.rank == 0 else None, WORLD, spacing))
+    assert cell_count(fine) == 2**dim * len(cells)
+    assert fine.topology.index_map(0).size_global == 5**dim
+    vertices = fine.geometry.x[fine.geometry.dofmaps[0][:, : fine.ufl_cell().num_vertices], :dim]
+    lattice = bent(np.array(list(np.ndindex(*[5] * dim))) / 4)
+    assert (cdist(vertices.reshape(-1, dim), lattice).min(axis=1) < 1e-12).all()
+    assert fine.geometry.index_map().size_global == (4 * degree + 1) ** dim

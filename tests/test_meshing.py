@@ -85,6 +85,20 @@ def test_padding_surrounds_the_outline_and_holes_stay():
         assert (places.min(), places.max()) == pytest.approx((low, high), abs=0.1)
 
 
+def test_a_large_mesh_keeps_its_size_its_groups_and_well_shaped_cells():
+    tagged = mesh_outline(L_SHAPE, 0.012, SELF, [HOLE], padding=1)
+    inner, outer = corners(tagged, "domain"), corners(tagged, "padding")
+    assert (area(inner), area(outer)) == pytest.approx((2.875, 13))
+    assert np.median(edge_lengths(inner)) == pytest.approx(0.012, rel=0.1)
+    assert len(outer) < len(inner) / 2
+    cells = np.concatenate([inner, outer])
+    squares = np.square(cells - np.roll(cells, 1, axis=1)).sum(axis=(1, 2))
+    # This is 1 for an equilateral triangle.
+    assert (12**0.5 * np.abs(np.linalg.det(cells[:, 1:] - cells[:, :1])) / squares).min() > 0.4
+    around_hole = tagged.mesh.h(1, tagged.facet_tags.find(tagged.names["holes"][1]))
+    assert around_hole.sum() == pytest.approx(1 + 0.5**0.5)
+
+
 def test_a_finely_drawn_outline_refines_only_the_cells_beside_it():
     angles = np.linspace(0, 2 * np.pi, 600)
     cells = corners(mesh_outline(np.column_stack([np.cos(angles), np.sin(angles)]), 0.1, SELF), 1)

@@ -99,6 +99,18 @@ def test_samples_load_on_any_number_of_ranks_and_open_in_paraview(shared_tmp_pat
     assert values == pytest.approx(2 * wavy(vtk_to_numpy(grid.GetPoints().GetData()).T))
 
 
+@pytest.mark.parallel
+def test_a_folder_from_the_first_release_opens_whole():
+    results = load_results(Path(__file__).parent / "format_1", WORLD)
+    assert (results.summary["ranks"], results.summary["versions"]["bayes_fem"]) == (2, "0.1.0")
+    assert list(results.fields) == results.summary["fields"]
+    x, y, _ = results.fields["truth"].function_space.tabulate_dof_coordinates().T
+    assert results.fields["truth"].x.array == pytest.approx(x * y**2, abs=1e-14)
+    saved = [np.fromfile(path) for path in Path(__file__).parent.glob("format_1/pieces/*.bin")]
+    second = np.concatenate([values.reshape(2, -1)[1] for values in saved])
+    assert np.array_equal(all_values(results.samples[1]), np.sort(second))
+
+
 def test_curved_cells_stay_curved(tmp_path):
     nodes = np.array([[0, 0], [1, 0], [0, 1], [0.7, 0.7], [0, 0.5], [0.5, 0]])
     element = ufl.Mesh(basix.ufl.element("Lagrange", "triangle", 2, shape=(2,)))

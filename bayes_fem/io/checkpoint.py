@@ -6,21 +6,24 @@ rank order are the global arrays.
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import basix
 import basix.ufl
 import numpy as np
 import ufl
-from dolfinx import fem, graph, mesh
+from dolfinx import fem, mesh
 from dolfinx.common import IndexMap
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from bayes_fem.io.distribution import RowFetcher, partitioned_mesh, share_of
 from bayes_fem.parallel import failing_together
 
 type Restore = Callable[[NDArray, str], fem.Function]
-"""Makes a named Function of values in the saved numbering."""
+"""Makes a named Function of the values in each rank's pieces. Collective."""
+
+_ARRAYS = "nodes", "cell_nodes", "cell_dofs", "values"
 
 
 def describe_space(V: fem.FunctionSpace) -> dict[str, Any]:
@@ -63,66 +66,72 @@ class SavedSamples(Sequence[fem.Function]):
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def __getitem__(self, index: int | slice) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> fem.Function: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[fem.Function]: ...
+    def __getitem__(self, index: int | slice) -> fem.Function | list[fem.Function]:
         if isinstance(index, slice):
             return [self[number] for number in self._numbers[index]]
         number = self._numbers[index]
-        values = np.concatenate([piece[number] for piece in self._pieces])
+        values = np.concatenate([np.empty(0), *(piece[number] for piece in self._pieces)])
         return self._restore(values, f"sample_{number}")
 
 
-def map_samples(path: Path, piece: Path, count: int) -> NDArray:
-    """What `append_sample` wrote beside `piece`, a sample to a row."""
-    with np.load(piece) as arrays:
-        shape = count, len(arrays["values"])
-    return np.memmap(path, "<f8", "r", shape=shape) if all(shape) else np.empty(shape)
-
-
 def read_pieces(
-    paths: Sequence[Path], space: Mapping[str, Any], names: Sequence[str], comm: MPI.Comm
-) -> tuple[mesh.Mesh, dict[str, fem.Function], Restore]:
-    """The mesh partitioned anew over `comm`, its fields, and a way to restore more. Collective."""
+    paths: Sequence[tuple[Path, Path]],
+    space: Mapping[str, Any],
+    names: Sequence[str],
+    sample_count: int,
+    comm: MPI.Comm,
+) -> tuple[mesh.Mesh, dict[str, fem.Function], SavedSamples]:
+    """The mesh partitioned anew over `comm`, its fields and its samples. Collective.
+
+    `paths` are the archive and the samples of each piece. Each piece is read by one rank.
+    """
+    pieces, samples = [], []
     with failing_together(comm):
-        nodes, cell_nodes, cell_dofs, values = (
-            _joined(paths, key) for key in ("nodes", "cell_nodes", "cell_dofs", "values")
-        )
+        for number in share_of(len(paths), comm):
+            archive, sample_file = paths[number]
+            with np.load(archive) as arrays:
+                pieces.append([arrays[key] for key in _ARRAYS])
+            shape = sample_count, len(pieces[-1][-1])
+            has_values = all(shape)
+            samples.append(
+                np.memmap(sample_file, "<f8", "r", shape=shape) if has_values else np.empty(shape)
+            )
+    # The last rank always has a piece, and tells those without one the shapes of the arrays.
+    empty = comm.bcast([array[:0] for array in pieces[0]] if pieces else None, comm.size - 1)
+    nodes, cell_nodes, cell_dofs, values = map(np.concatenate, zip(empty, *pieces, strict=True))
+
     cell_map = _lagrange(
         space["cell"], space["geometry_degree"], space["geometry_variant"], nodes.shape[1:]
     )
-    restored = mesh.create_mesh(
-        comm,
-        np.array_split(cell_nodes, comm.size)[comm.rank],
-        ufl.Mesh(cell_map),
-        np.array_split(nodes, comm.size)[comm.rank],
-        # ParMETIS, the default, hangs on a mesh with fewer cells than ranks.
-        mesh.create_cell_partitioner(graph.partitioner_scotch(), mesh.GhostMode.none, 2),
-    )
+    places = RowFetcher(comm, len(nodes), cell_nodes[:, 0])(nodes)
+    restored = partitioned_mesh(comm, cell_map, cell_nodes, nodes, places)
     V = fem.functionspace(restored, _lagrange(space["cell"], space["degree"], space["variant"]))
     # A cell keeps the order of its nodes, and with it the order of its degrees of freedom.
-    stored_dofs = cell_dofs[restored.topology.original_cell_index]
+    of_own_cells = RowFetcher(comm, len(cell_dofs), restored.topology.original_cell_index)
+    saved_dofs = np.empty(V.dofmap.index_map.size_local + V.dofmap.index_map.num_ghosts, np.int64)
+    saved_dofs[V.dofmap.list] = of_own_cells(cell_dofs)
+    at_own_dofs = RowFetcher(comm, len(values), saved_dofs)
 
     def restore(column: NDArray, name: str) -> fem.Function:
         field = fem.Function(V, name=name)
-        field.x.array[V.dofmap.list] = column[stored_dofs]
+        field.x.array[:] = at_own_dofs(column)
         return field
 
     fields = {name: restore(column, name) for name, column in zip(names, values.T, strict=True)}
-    return restored, fields, restore
+    return restored, fields, SavedSamples(restore, samples, sample_count)
 
 
 def _global_indices(index_map: IndexMap, local: NDArray) -> NDArray:
-    return np.concatenate([np.arange(*index_map.local_range), index_map.ghosts])[local]
+    return index_map.local_to_global(local.ravel()).reshape(local.shape)
 
 
-def _joined(paths: Sequence[Path], key: str) -> NDArray:
-    parts = []
-    for path in paths:
-        with np.load(path) as piece:
-            parts.append(piece[key])
-    return np.concatenate(parts)
-
-
-def _lagrange(cell: str, degree: int, variant: str, shape: tuple[int, ...] = ()) -> Any:
+def _lagrange(
+    cell: str, degree: int, variant: str, shape: tuple[int, ...] = ()
+) -> ufl.AbstractFiniteElement:
     return basix.ufl.element(
         "Lagrange", cell, degree, lagrange_variant=basix.LagrangeVariant[variant], shape=shape
     )

@@ -1,9 +1,13 @@
-"""A scalar field from a file, as a function on the user's mesh."""
+"""A scalar field from a file, as a function on the user's mesh.
 
-from collections.abc import Callable, Mapping
+Rank 0 reads the file, and sends each rank the part that lies in the box of that rank's nodes.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
-import basix.ufl
 import dolfinx
 import numpy as np
 from dolfinx.fem import Function, FunctionSpace
@@ -11,16 +15,16 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem.points import evaluate
 from bayes_fem.io.delimited import load_table
 from bayes_fem.io.files import place
-from bayes_fem.io.mesh_arrays import MeshArrays, MeshFile, check_mesh
-from bayes_fem.io.meshes import distribute
-from bayes_fem.io.samples import Array, Samples
+from bayes_fem.io.interpolants import GridField, MeshField
+from bayes_fem.io.mesh_arrays import MeshFile
+from bayes_fem.io.point_values import PointValues
 from bayes_fem.io.tables import select_points
 from bayes_fem.io.vtk_files import load_vtk_field
 from bayes_fem.io.xdmf_files import load_xdmf_field
-from bayes_fem.parallel import failing_together
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.parallel import failing_together, on_root
 
 _MESH_READERS = {
     **dict.fromkeys((".xdmf", ".xmf"), load_xdmf_field),
@@ -29,7 +33,17 @@ _MESH_READERS = {
 # A list of vertices may hold a few that no cell uses, such as the centre of a circle.
 _SPARE_VERTICES = 1.1
 
-type Interpolant = Callable[[Array], Array]
+
+@dataclass(frozen=True)
+class _Source:
+    """`between` makes the field between the given points, if the file defines one."""
+
+    given: PointValues
+    between: Callable[[], GridField | MeshField] | None
+
+    def interpolants(self, boxes: Array) -> Iterable[Callable[[Array], Array]]:
+        assert self.between is not None
+        return self.between().parts(boxes)
 
 
 def read_field(
@@ -52,46 +66,74 @@ def read_field(
     path, mesh, element = Path(path), V.mesh, V.ufl_element()
     if element.reference_value_shape or element.family_name != "P" or element.discontinuous:
         raise InputError(f"{path}: a field is read into a scalar, continuous Lagrange space")
-    spaces = [V] if element.degree == 1 else [V, dolfinx.fem.functionspace(mesh, ("Lagrange", 1))]
-    wanted = [_owned_nodes(space, cells) for space in spaces]
-    nodes_by_rank = [
-        mesh.comm.gather(space.tabulate_dof_coordinates()[nodes, : mesh.geometry.dim])
-        for space, nodes in zip(spaces, wanted, strict=True)
-    ]
+    comm, nodes = mesh.comm, _Nodes(V, cells)
+    source = cache(partial(_load, path, mesh.geometry.dim, name, columns or {}))
+    count, has_interpolant = on_root(comm, lambda: (len(source().given), bool(source().between)))
+    near = nodes.part_of(lambda boxes: source().given.parts(boxes))
 
-    parts = None
-    with failing_together(mesh.comm):
-        if mesh.comm.rank == 0:
-            node_sets = [np.concatenate(nodes) for nodes in nodes_by_rank]
-            source = _load(path, mesh.geometry.dim, name, columns or {})
-            chosen, values = _transfer(path, *source, node_sets)
-            ends = np.cumsum([len(nodes) for nodes in nodes_by_rank[chosen]])
-            parts = [(chosen, part) for part in np.split(values, ends[:-1])]
-    chosen, owned = mesh.comm.scatter(parts)
+    def match(nodes: _Nodes) -> bool:
+        # Points near the nodes pass for rounded nodes only if they cannot be another mesh or grid.
+        rounded = not has_interpolant or count == nodes.count
+        return nodes.fill(partial(near.at_nodes, rounded=rounded))
 
-    field = Function(spaces[chosen])
-    field.x.array[wanted[chosen]] = owned
-    field.x.scatter_forward()
-    if field.function_space is V:
-        return field
-    raised = Function(V)
-    raised.interpolate(field)
-    raised.x.scatter_forward()
-    return raised
+    if match(nodes):
+        return nodes.field
+    if element.degree > 1:
+        vertices = _Nodes(dolfinx.fem.functionspace(mesh, ("Lagrange", 1)), cells)
+        if count <= (1 if has_interpolant else _SPARE_VERTICES) * vertices.count:
+            if match(vertices):
+                nodes.field.interpolate(vertices.field)
+                nodes.field.x.scatter_forward()
+                return nodes.field
+            if not has_interpolant:
+                raise vertices.lack(path)
+    if has_interpolant and nodes.fill(nodes.part_of(lambda boxes: source().interpolants(boxes))):
+        return nodes.field
+    raise nodes.lack(path)
 
 
-def _owned_nodes(V: FunctionSpace, cells: NDArray[np.int32] | None) -> NDArray[np.intp]:
-    """Those that lie in the cells of any rank."""
-    uses = dolfinx.la.vector(V.dofmap.index_map, dtype=np.int32)
-    uses.array[slice(None) if cells is None else V.dofmap.list[cells]] = 1
-    uses.scatter_reverse(dolfinx.la.InsertMode.add)
-    return np.flatnonzero(uses.array[: V.dofmap.index_map.size_local])
+class _Nodes:
+    """The nodes of a space that lie in the given cells of any rank. Its methods are collective."""
+
+    def __init__(self, V: FunctionSpace, cells: NDArray[np.int32] | None) -> None:
+        self.field, self._comm = Function(V), V.mesh.comm
+        uses = dolfinx.la.vector(V.dofmap.index_map, dtype=np.int32)
+        uses.array[slice(None) if cells is None else V.dofmap.list[cells]] = 1
+        uses.scatter_reverse(dolfinx.la.InsertMode.add)
+        uses.scatter_forward()
+        # With the ghosts, since a match is judged by the distance to a node's neighbours.
+        self._dofs = np.flatnonzero(uses.array)
+        self._is_owned = self._dofs < V.dofmap.index_map.size_local
+        self._places = V.tabulate_dof_coordinates()[self._dofs, : V.mesh.geometry.dim]
+        self.count = self._comm.allreduce(int(self._is_owned.sum()))
+
+    def part_of[T](self, parts: Callable[[Array], Iterable[T]]) -> T:
+        """This rank's one of the `parts`, which rank 0 makes for the boxes of all ranks' nodes."""
+        box = self._places.min(axis=0, initial=np.inf), self._places.max(axis=0, initial=-np.inf)
+        boxes = self._comm.gather(box)
+        with failing_together(self._comm):
+            made = None if boxes is None else list(parts(np.array(boxes)))
+        return self._comm.scatter(made)
+
+    def fill(self, values_at: Callable[[Array], Array]) -> bool:
+        """Set the field, and say whether all the nodes got a value."""
+        with failing_together(self._comm):
+            if len(self._dofs):
+                self.field.x.array[self._dofs] = values_at(self._places)
+        self.field.x.scatter_forward()
+        return self._comm.allreduce(np.isfinite(self.field.x.array).all(), op=MPI.LAND)
+
+    def lack(self, path: Path) -> InputError:
+        lacking = self._places[self._is_owned & ~np.isfinite(self.field.x.array[self._dofs])]
+        first = min(self._comm.allreduce(lacking[:1].tolist()))
+        return InputError(
+            f"{path}: no value for the node at {place(first)} "
+            f"({self._comm.allreduce(len(lacking)):,} of {self.count:,} nodes lack one); "
+            "a field must be given at the nodes, or on a grid or mesh that covers them"
+        )
 
 
-def _load(
-    path: Path, dim: int, name: str | None, columns: Mapping[str, str]
-) -> tuple[Samples, Interpolant | None]:
-    """The file's values, and what gives values between them if the file defines any."""
+def _load(path: Path, dim: int, name: str | None, columns: Mapping[str, str]) -> _Source:
     if reader := _MESH_READERS.get(path.suffix.lower()):
         file, values = reader(path, name or columns.get("value"))
         if values.size != len(file.points) or not values.size:
@@ -99,16 +141,16 @@ def _load(
                 f"{path}: the field has {values.size} values for {len(file.points)} nodes; "
                 "it must be a scalar"
             )
-        values = values.ravel()
-        samples = Samples(_points_in(file, dim), values, lambda _: str(path))
-        return samples, lambda nodes: _on_other_mesh(file, values, nodes)
+        given = PointValues.distinct(_points_in(file, dim), values.ravel(), lambda _: str(path))
+        return _Source(given, partial(MeshField.of, file, values.ravel(), dim))
 
     roles = {**columns, "value": name} if name else columns
     table = select_points(load_table(path), dim, roles, values=True)
     table.warn_of_skipped_rows()
     assert table.values is not None
-    samples = Samples(table.points, table.values, lambda i: f"{path}, line {table.rows[i]}")
-    return samples, samples.on_grid if samples.is_grid else None
+    given = PointValues.distinct(table.points, table.values, table.label)
+    grid = GridField.of(given)
+    return _Source(given, None if grid is None else lambda: grid)
 
 
 def _points_in(file: MeshFile, dim: int) -> Array:
@@ -119,58 +161,3 @@ def _points_in(file: MeshFile, dim: int) -> Array:
     if points.shape[1] < dim or beyond > 1e-9 * np.ptp(points, axis=0).max():
         raise InputError(f"{file.path}: the field's mesh is not {dim}D, as the problem's is")
     return points[:, :dim]
-
-
-def _transfer(
-    path: Path, samples: Samples, interpolant: Interpolant | None, node_sets: list[Array]
-) -> tuple[int, Array]:
-    """Which set of nodes the file serves, all of them (0) or the vertices (1), and its values."""
-    nodes = node_sets[0]
-    # Points near the nodes pass for rounded nodes only if they cannot be another mesh or grid.
-    values = samples.at_nodes(nodes, rounded=not interpolant or len(samples) == len(nodes))
-    if np.isfinite(values).all():
-        return 0, values
-    for vertices in node_sets[1:]:
-        if len(samples) <= (1 if interpolant else _SPARE_VERTICES) * len(vertices):
-            rounded = not interpolant or len(samples) == len(vertices)
-            nodes, values = vertices, samples.at_nodes(vertices, rounded=rounded)
-            if np.isfinite(values).all():
-                return 1, values
-    if interpolant:
-        nodes, values = node_sets[0], interpolant(node_sets[0])
-    if (lacking := np.flatnonzero(~np.isfinite(values))).size:
-        raise InputError(
-            f"{path}: no value for the node at {place(nodes[lacking[0]])} ({len(lacking):,} of "
-            f"{len(nodes):,} nodes lack one); a field must be given at the nodes, or on a grid "
-            "or mesh that covers them"
-        )
-    return 0, values
-
-
-def _on_other_mesh(file: MeshFile, values: Array, nodes: Array) -> Array:
-    arrays = check_mesh(file)
-    if arrays.points.shape[1] != nodes.shape[1]:
-        raise InputError(
-            f"{file.path}: the field's mesh is not {nodes.shape[1]}D, as the problem's is"
-        )
-    spacing = _node_spacing(arrays)
-    mesh = distribute(arrays, MPI.COMM_SELF, spacing)
-    element = basix.ufl.element("P", arrays.shape, arrays.degree, spacing)
-    field = Function(dolfinx.fem.functionspace(mesh, element))
-    in_file = arrays.kept_nodes[mesh.geometry.input_global_indices]
-    field.x.array[field.function_space.dofmap.list] = values[in_file][mesh.geometry.dofmaps[0]]
-    try:
-        return evaluate(field, nodes)
-    except InputError as error:
-        raise InputError(f"{file.path}: its mesh does not cover the problem's: {error}") from None
-
-
-def _node_spacing(arrays: MeshArrays) -> basix.LagrangeVariant:
-    """VTK puts a cubic's nodes at thirds of an edge; DOLFINx writes its own, at 0.276 and 0.724."""
-    if arrays.degree == 3:
-        vertices, edges, *_ = basix.topology(basix.CellType[arrays.shape])
-        start, end, inner = arrays.points[arrays.cells[:, [*edges[0], len(vertices)]].T]
-        share = np.linalg.norm(inner - start, axis=1) / np.linalg.norm(end - start, axis=1)
-        if np.median(share) < 0.3:
-            return basix.LagrangeVariant.gll_warped
-    return basix.LagrangeVariant.equispaced

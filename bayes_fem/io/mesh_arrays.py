@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.io.distribution import Indices
 from bayes_fem.io.files import place
 
 MAX_CELLS = 100_000_000
@@ -38,7 +39,6 @@ _NODE_COUNTS = {
 _FLATNESS = 1e-9
 _CELLS_AT_ONCE = 20_000
 
-type Indices = NDArray[np.int64]
 type Tags = tuple[Indices, NDArray[np.int32]]
 
 

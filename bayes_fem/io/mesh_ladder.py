@@ -1,15 +1,17 @@
 """Coarser and finer versions of a problem file's mesh, for a refinement study."""
 
 import basix
+import basix.ufl
 import dolfinx
 import numpy as np
 from dolfinx.mesh import Mesh
 from mpi4py import MPI
-from scipy.sparse import coo_array, csgraph
-from scipy.spatial import KDTree
+from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.space import Space
+from bayes_fem.io.distribution import partitioned_mesh
 from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays
 from bayes_fem.io.meshes import box_mesh, distribute
 from bayes_fem.io.problem import Problem
@@ -79,26 +81,32 @@ def refined(mesh: Mesh) -> Mesh:
 
 def _refined_curved(mesh: Mesh) -> Mesh:
     """DOLFINx refines straight cells only: so refine the reference cell, and map it to each."""
-    element = mesh.ufl_domain().ufl_coordinate_element().basix_element
-    shape, tdim, gdim = mesh.topology.cell_name(), mesh.topology.dim, mesh.geometry.dim
+    cell_map = mesh.ufl_domain().ufl_coordinate_element()
+    element, shape = cell_map.basix_element, mesh.topology.cell_name()
+    tdim, gdim = mesh.topology.dim, mesh.geometry.dim
     corners = basix.geometry(element.cell_type)
     whole = np.arange(len(corners))
     children = refined(
         distribute(MeshArrays(shape, 1, corners, whole[None], whole, None, None), MPI.COMM_SELF)
     ).geometry
     straight = basix.create_element(basix.ElementFamily.P, element.cell_type, 1)
-    places = straight.tabulate(0, element.points)[0, :, :, 0] @ children.x[children.dofmaps[0]]
-    weights = element.tabulate(0, places.reshape(-1, 3)[:, :tdim].copy())[0, :, :, 0]
-    owned = mesh.geometry.dofmaps[0][: mesh.topology.index_map(tdim).size_local]
-    parts, arrays = mesh.comm.gather(weights @ mesh.geometry.x[owned, :gdim]), None
-    if parts is not None:
-        nodes = np.concatenate(parts).reshape(-1, element.dim, gdim)
-        points = nodes.reshape(-1, gdim)
-        reach = 1e-6 * np.ptp(nodes, axis=1).max(axis=1).min()
-        pairs = KDTree(points).query_pairs(reach, output_type="ndarray")
-        links = coo_array((np.ones(len(pairs)), pairs.T), (len(points), len(points)))
-        numbers = csgraph.connected_components(links, directed=False)[1].astype(np.int64)
-        first = np.unique(numbers, return_index=True)[1]
-        cells = numbers.reshape(-1, element.dim)
-        arrays = MeshArrays(shape, element.degree, points[first], cells, first, None, None)
-    return distribute(arrays, mesh.comm, element.lagrange_variant)
+
+    def in_children(points: NDArray) -> NDArray:
+        places = straight.tabulate(0, points)[0, :, :, 0] @ children.x[children.dofmaps[0]]
+        return places.reshape(-1, 3)[:, :tdim].copy()
+
+    # The children's nodes are those of twice the degree, so such a space numbers them on all ranks.
+    once, twice = (
+        basix.ufl.element("P", shape, degree, basix.LagrangeVariant.equispaced)
+        for degree in (element.degree, 2 * element.degree)
+    )
+    dofmap = dolfinx.fem.functionspace(mesh, twice).dofmap
+    among_twice = cdist(in_children(once.basix_element.points), twice.basix_element.points)
+    local = dofmap.list[:, among_twice.argmin(axis=1)]
+    weights = element.tabulate(0, in_children(element.points))[0, :, :, 0]
+    nodes = np.empty((dofmap.index_map.size_local + dofmap.index_map.num_ghosts, gdim))
+    nodes[local] = weights @ mesh.geometry.x[mesh.geometry.dofmaps[0], :gdim]
+    local = local[: mesh.topology.index_map(tdim).size_local].reshape(-1, element.dim)
+    cells = dofmap.index_map.local_to_global(local.ravel()).reshape(local.shape)
+    owned = nodes[: dofmap.index_map.size_local]
+    return partitioned_mesh(mesh.comm, cell_map, cells, owned, nodes[local].mean(axis=1))

@@ -9,13 +9,13 @@ from typing import Literal
 import basix.ufl
 import dolfinx
 import numpy as np
-import ufl
 from basix import LagrangeVariant
-from dolfinx.mesh import CellType, GhostMode, Mesh, MeshTags
+from dolfinx.mesh import Mesh, MeshTags
 from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.io.distribution import Indices, RowFetcher, partitioned_mesh, share_of
 from bayes_fem.io.files import reading
 from bayes_fem.io.gmsh_files import load_gmsh
 from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays, MeshFile, Tags, check_mesh
@@ -23,12 +23,25 @@ from bayes_fem.io.xdmf_files import load_xdmf
 from bayes_fem.parallel import failing_together
 
 _READERS = {".msh": load_gmsh, ".xdmf": load_xdmf, ".xmf": load_xdmf}
+# The shape of the cells in 1D, 2D and 3D, and the corners of each of those that fill one box.
+# They are in the order of DOLFINx's built-in meshes, so that a seed gives the same noise on both.
 _BOX_CELLS = {
-    "simplex": (CellType.interval, CellType.triangle, CellType.tetrahedron),
-    "tensor": (CellType.interval, CellType.quadrilateral, CellType.hexahedron),
+    "simplex": (
+        ("interval", [[0, 1]]),
+        ("triangle", [[0, 1, 3], [0, 2, 3]]),
+        (
+            "tetrahedron",
+            [[0, 1, 3, 7], [0, 1, 7, 5], [0, 5, 7, 4], [0, 3, 2, 7], [0, 6, 4, 7], [0, 2, 6, 7]],
+        ),
+    ),
+    "tensor": (
+        ("interval", [[0, 1]]),
+        ("quadrilateral", [[0, 1, 2, 3]]),
+        ("hexahedron", [[0, 1, 2, 3, 4, 5, 6, 7]]),
+    ),
 }
-_FEW_CELLS_PER_RANK = 100
 _GROUPS_LISTED = 20
+_NO_TAGS: Tags = np.empty(0, np.int64), np.empty(0, np.int32)
 
 type Kind = Literal["cells", "facets"]
 
@@ -44,7 +57,7 @@ class TaggedMesh:
     cell_tags: MeshTags | None
     facet_tags: MeshTags | None
     names: dict[str, tuple[int, int]]
-    overlaps: dict[int, NDArray[np.intp]] = field(default_factory=dict)
+    overlaps: dict[int, NDArray[np.int32]] = field(default_factory=dict)
 
     def tag_of(self, group: int | str, kind: Kind) -> int:
         """The number of a group, from its name or its number. Collective."""
@@ -89,32 +102,33 @@ def box_mesh(
     if cell_type not in _BOX_CELLS:
         raise InputError(f'cell_type must be "simplex" or "tensor", not {cell_type!r}')
     counts = [int(n) for n in counts]
-    total = math.prod(counts) * (math.factorial(dim) if cell_type == "simplex" else 1)
+    shape, filling = _BOX_CELLS[cell_type][dim - 1]
+    total = math.prod(counts) * len(filling)
     if total > MAX_CELLS:
         raise InputError(f"cells = {counts} makes {total:,} cells; the limit is {MAX_CELLS:,}")
     low, high = _corners(extent, counts)
+    lines = [np.linspace(low[axis], high[axis], n + 1) for axis, n in enumerate(counts)]
 
-    shape, partitioner = _BOX_CELLS[cell_type][dim - 1], _partitioner(comm, total)
-    ghosts = GhostMode.none
-    # Built as the unit box and then stretched, since DOLFINx refuses sides below 1e-15.
-    unit = np.array([[0.0] * dim, [1.0] * dim])
-    if dim == 1:
-        mesh = dolfinx.mesh.create_interval(
-            comm, counts[0], [0, 1], ghost_mode=ghosts, partitioner=partitioner
-        )
-    elif dim == 2:
-        mesh = dolfinx.mesh.create_rectangle(
-            comm, unit, counts, shape, ghost_mode=ghosts, partitioner=partitioner
-        )
-    else:
-        mesh = dolfinx.mesh.create_box(
-            comm, list(unit), counts, shape, ghost_mode=ghosts, partitioner=partitioner
-        )
-    # Through the grid indices, so that the outer nodes lie exactly on the given corners.
-    for axis, count in enumerate(counts):
-        x = mesh.geometry.x[:, axis]
-        x[:] = np.linspace(low[axis], high[axis], count + 1)[np.rint(x * count).astype(int)]
-    return mesh
+    # The axes from that which the numbering steps through first.
+    axes = [1, 0] if shape == "quadrilateral" else list(range(dim))
+
+    def own_indices(sizes: NDArray) -> NDArray:
+        numbers = share_of(int(sizes.prod()), comm)
+        indices = np.unravel_index(np.arange(numbers.start, numbers.stop), sizes[axes], order="F")
+        return np.column_stack(indices)[:, axes]
+
+    sizes = np.array(counts)
+    nodes = np.column_stack(
+        [line[i] for line, i in zip(lines, own_indices(sizes + 1).T, strict=True)]
+    )
+    steps = np.cumprod([1, *sizes[axes][:-1] + 1])
+    corners = np.array(list(np.ndindex(*[2] * dim)))[:, ::-1] @ steps
+    boxes = own_indices(sizes)
+    vertices = ((boxes @ steps[axes])[:, None, None] + corners[filling]).reshape(
+        -1, len(filling[0])
+    )
+    element = basix.ufl.element("Lagrange", shape, 1, shape=(dim,))
+    return partitioned_mesh(comm, element, vertices, nodes, np.repeat(boxes, len(filling), axis=0))
 
 
 def read_mesh(path: str | Path, comm: MPI.Comm = MPI.COMM_WORLD) -> TaggedMesh:
@@ -141,30 +155,22 @@ def mesh_from_root(make: Callable[[], MeshFile], comm: MPI.Comm) -> TaggedMesh:
             file = make()
             arrays, names = check_mesh(file), file.names
     mesh = distribute(arrays, comm)
-    cells, tags = comm.bcast(arrays and arrays.further_cell_tags)
-    original = mesh.topology.original_cell_index
-    return TaggedMesh(
-        mesh,
-        _cell_tags(mesh, comm.bcast(arrays and arrays.cell_tags)),
-        _facet_tags(mesh, comm.bcast(arrays and arrays.facet_tags)),
-        comm.bcast(names),
-        {int(t): np.flatnonzero(np.isin(original, cells[tags == t])) for t in np.unique(tags)},
-    )
+    cell_tags, overlaps = _cell_tags(mesh, arrays)
+    return TaggedMesh(mesh, cell_tags, _facet_tags(mesh, arrays), comm.bcast(names), overlaps)
 
 
 def distribute(
     arrays: MeshArrays | None, comm: MPI.Comm, spacing: LagrangeVariant = LagrangeVariant.equispaced
 ) -> Mesh:
     """The mesh of the arrays that rank 0 holds; other ranks pass None. Collective."""
-    shape, degree, dim, (count, width) = comm.bcast(
-        arrays and (arrays.shape, arrays.degree, arrays.points.shape[1], arrays.cells.shape)
+    shape, degree, dim, width = comm.bcast(
+        arrays and (arrays.shape, arrays.degree, arrays.points.shape[1], arrays.cells.shape[1])
     )
     cells = arrays.cells if arrays else np.empty((0, width), dtype=np.int64)
     points = arrays.points if arrays else np.empty((0, dim))
     element = basix.ufl.element("Lagrange", shape, degree, spacing, shape=(dim,))
-    return dolfinx.mesh.create_mesh(
-        comm, cells, ufl.Mesh(element), points, _partitioner(comm, count)
-    )
+    centres = sum(points[column] for column in cells.T) / width
+    return partitioned_mesh(comm, element, cells, points, centres)
 
 
 def _corners(extent: ArrayLike | None, counts: list[int]) -> NDArray[np.float64]:
@@ -183,32 +189,36 @@ def _corners(extent: ArrayLike | None, counts: list[int]) -> NDArray[np.float64]
     return corners
 
 
-def _partitioner(comm: MPI.Comm, cell_count: int) -> Callable | None:
-    """None stands for DOLFINx's default, ParMETIS, which hangs on a mesh of very few cells."""
-    if comm.size == 1 or cell_count > _FEW_CELLS_PER_RANK * comm.size:
+def _cell_tags(
+    mesh: Mesh, arrays: MeshArrays | None
+) -> tuple[MeshTags | None, dict[int, NDArray[np.int32]]]:
+    """The first tag of each cell, and the cells that have each further tag."""
+    if not mesh.comm.bcast(bool(arrays and arrays.cell_tags)):
+        return None, {}
+    count = len(arrays.cells) if arrays else 0
+    fetch = RowFetcher(mesh.comm, count, mesh.topology.original_cell_index)
+
+    def local(cells: Indices, values: ArrayLike) -> NDArray[np.int32]:
+        by_cell = np.zeros(count, dtype=np.int32)
+        by_cell[cells] = values
+        return fetch(by_cell)
+
+    cells, tags = (arrays and arrays.cell_tags) or _NO_TAGS
+    tagged = np.flatnonzero(local(cells, 1)).astype(np.int32)
+    first = dolfinx.mesh.meshtags(mesh, mesh.topology.dim, tagged, local(cells, tags)[tagged])
+    cells, tags = (arrays and arrays.further_cell_tags) or _NO_TAGS
+    return first, {
+        tag: np.flatnonzero(local(cells[tags == tag], 1)).astype(np.int32)
+        for tag in mesh.comm.bcast(np.unique(tags).tolist())
+    }
+
+
+def _facet_tags(mesh: Mesh, arrays: MeshArrays | None) -> MeshTags | None:
+    tags, dim = arrays and arrays.facet_tags, mesh.topology.dim - 1
+    if (none := mesh.comm.bcast(tags and (tags[0][:0], tags[1][:0]))) is None:
         return None
-    return dolfinx.mesh.create_cell_partitioner(
-        dolfinx.graph.partitioner_scotch(), GhostMode.none, 2
-    )
-
-
-def _cell_tags(mesh: Mesh, tags: Tags | None) -> MeshTags | None:
-    if tags is None:
-        return None
-    tagged, values = tags
-    original = mesh.topology.original_cell_index
-    entry = np.searchsorted(tagged, original).clip(max=len(tagged) - 1)
-    local = np.flatnonzero(tagged[entry] == original).astype(np.int32)
-    return dolfinx.mesh.meshtags(mesh, mesh.topology.dim, local, values[entry[local]])
-
-
-def _facet_tags(mesh: Mesh, tags: Tags | None) -> MeshTags | None:
-    if tags is None:
-        return None
-    dim = mesh.topology.dim - 1
-    facets, values = tags if mesh.comm.rank == 0 else (tags[0][:0], tags[1][:0])
-    local, local_values = dolfinx.io.distribute_entity_data(mesh, dim, facets, values)
+    local, values = dolfinx.io.distribute_entity_data(mesh, dim, *(tags or none))
     mesh.topology.create_connectivity(dim, dim + 1)
     return dolfinx.mesh.meshtags_from_entities(
-        mesh, dim, dolfinx.graph.adjacencylist(local.astype(np.int32)), local_values
+        mesh, dim, dolfinx.graph.adjacencylist(local.astype(np.int32)), values
     )

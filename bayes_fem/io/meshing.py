@@ -34,13 +34,16 @@ _DELAUNAY, _FRONTAL = 5, 6
 _GROWTH = 0.25
 # Nodes that gmsh puts in a volume of size^dimension.
 _NODE_DENSITY = {1: 1.0, 2: 1.16, 3: 0.8}
+# Halving the edges of triangles is ten times as quick as making them, and keeps their shapes.
+# But the coarser mesh must be this large, and its cells grow faster, which limits the halvings.
+_LEAST_NODES_TO_HALVE, _LEAST_NODES_PER_CORNER = 4000, 20
+_MOST_HALVINGS = {_DELAUNAY: 2, _FRONTAL: 1}
 # gmsh's defaults, which a caller's own use of it may have changed.
 _OPTIONS = {
     "General.NumThreads": 1,
     "Mesh.Algorithm3D": 1,
     "Mesh.ElementOrder": 1,
     "Mesh.MeshSizeExtendFromBoundary": 1,
-    "Mesh.MeshSizeFactor": 1,
     "Mesh.MeshSizeFromPoints": 1,
     "Mesh.MeshSizeMax": 1e22,
     "Mesh.MeshSizeMin": 0,
@@ -84,8 +87,11 @@ def mesh_around(
             size *= 1.02
         while True:
             # Margins follow the cells, or a coarsened mesh would have slivers for a padding.
-            draw = partial(_draw_boxes, spans / size + 2, width and max(width / size, 1))
-            file = _generate(dim, draw, _FRONTAL)
+            sides, margin = spans / size + 2, width and max(width / size, 1)
+            room = (
+                _room_to_coarsen(sides.prod(), 8, min(*sides, margin or np.inf)) if dim == 2 else 1
+            )
+            file = _generate(dim, partial(_draw_boxes, sides, margin), _FRONTAL, room)
             if len(file.points) <= max_nodes:
                 return replace(file, points=centre + size * file.points[:, :dim] @ axes)
             size *= 1.02 * (len(file.points) / max_nodes) ** (1 / dim)
@@ -132,7 +138,9 @@ def mesh_outline(
             )
         unit = min(size, spans.max())
         scaled = [(ring - centre) / unit for ring in rings]
-        file = _generate(2, partial(_draw_rings, scaled, padding / unit), _DELAUNAY)
+        narrowest = min(2 * area / perimeter, padding or np.inf) / size
+        room = _room_to_coarsen(inside, sum(map(len, rings)), narrowest)
+        file = _generate(2, partial(_draw_rings, scaled, padding / unit), _DELAUNAY, room)
         return replace(file, points=centre + unit * file.points[:, :2])
 
     return mesh_from_root(make, comm)
@@ -178,12 +186,22 @@ def _nodes_in_boxes(spans: NDArray, padding: float, size: float) -> float:
     return _NODE_DENSITY[dim] * float(shells.sum())
 
 
-def _generate(dim: int, draw: Callable[[Any], None], algorithm: int) -> MeshFile:
-    with scratch_model(_OPTIONS | {"Mesh.Algorithm": algorithm}) as gmsh:
+def _room_to_coarsen(nodes: float, corners: int, narrowest: float) -> float:
+    """How many times as long the edges of a plane mesh could be. `narrowest` is in cells."""
+    least = max(_LEAST_NODES_TO_HALVE, _LEAST_NODES_PER_CORNER * corners)
+    return min((nodes / least) ** 0.5, narrowest / 2)
+
+
+def _generate(dim: int, draw: Callable[[Any], None], algorithm: int, room: float) -> MeshFile:
+    halvings = int(np.clip(np.log2(room), 0, _MOST_HALVINGS[algorithm]))
+    options = {"Mesh.Algorithm": algorithm, "Mesh.MeshSizeFactor": 2**halvings}
+    with scratch_model(_OPTIONS | options | {"Mesh.SecondOrderLinear": 1}) as gmsh:
         # gmsh raises nothing more specific than Exception.
         try:
             draw(gmsh.model)
             gmsh.model.mesh.generate(dim)
+            for _ in range(halvings):
+                gmsh.model.mesh.refine()
         except Exception as error:
             raise ConvergenceError(f"gmsh could not make the mesh: {error}") from error
         return contents_of(gmsh.model, Path("the generated mesh"))

@@ -107,11 +107,14 @@ def coordinate_columns(points: NDArray) -> dict[str, NDArray]:
 
 def write_columns(path: Path, columns: Mapping[str, NDArray]) -> None:
     """A CSV file. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    cells = (
+        column.tolist() if column.dtype.kind == "f" else map(_inert, column.tolist())
+        for column in columns.values()
+    )
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(map(_inert, columns))
-        writer.writerows(map(_inert, row) for row in rows)
+        writer.writerows(zip(*cells, strict=True))
 
 
 def _inert(cell: object) -> object:
@@ -123,20 +126,17 @@ def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -
     summary = on_root(comm, lambda: read_summary(Path(folder)))
     if "fields" not in summary:
         raise InputError(f"{folder}: these results have no fields")
-    paths = [Path(folder, _piece(rank, "npz")) for rank in range(summary["ranks"])]
-    count = summary.get("samples", 0)
+    paths = [
+        (Path(folder, _piece(rank, "npz")), Path(folder, _piece(rank, "samples.bin")))
+        for rank in range(summary["ranks"])
+    ]
     try:
-        mesh, fields, restore = checkpoint.read_pieces(
-            paths, summary["space"], summary["fields"], comm
+        found = checkpoint.read_pieces(
+            paths, summary["space"], summary["fields"], summary.get("samples", 0), comm
         )
-        with failing_together(comm):
-            pieces = [
-                checkpoint.map_samples(Path(folder, _piece(rank, "samples.bin")), path, count)
-                for rank, path in enumerate(paths if count else [])
-            ]
-    except (OSError, EOFError, ValueError, BadZipFile) as error:
+    except (OSError, EOFError, KeyError, ValueError, BadZipFile) as error:
         raise InputError(f"{folder}: the saved fields are missing or damaged: {error}") from error
-    return Results(summary, mesh, fields, checkpoint.SavedSamples(restore, pieces, count))
+    return Results(summary, *found)
 
 
 def _piece(rank: int, extension: str) -> str:

@@ -68,7 +68,7 @@ class Survey:
                     values=measured,
                     errors=self._problem.data.truth is None,
                     covariates=trend,
-                ),
+                ).without_text(),
             )
         table.warn_of_skipped_rows()
         return table
@@ -134,19 +134,13 @@ class Survey:
                 table, self.dimension, roles, values=False, errors=errors, covariates=trend
             )
             if errors or "value" not in roles:
-                return found, None
+                return found.without_text(), None
             measured = column_of(found.table, roles["value"])
-            return found, None if np.isnan(measured).all() else measured
+            return found.without_text(), None if np.isnan(measured).all() else measured
 
         table, measured = on_root(self.comm, read)
         table.warn_of_skipped_rows()
-        return Targets(
-            table.points,
-            lambda i: f"{path}, line {table.rows[i]}",
-            table.covariates,
-            measured,
-            table.sd,
-        )
+        return Targets(table.points, table.label, table.covariates, measured, table.sd)
 
     @cached_property
     def trend_fields(self) -> list[Expression] | None:

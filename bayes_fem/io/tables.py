@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from mpi4py import MPI
@@ -13,8 +14,6 @@ from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.columns import Column, column_of, spelling
 from bayes_fem.io.delimited import Table, load_table
 from bayes_fem.parallel import on_root
-
-__all__ = ["PointTable", "Table", "read_points", "read_table", "select_points"]
 
 ROLES = ("x", "y", "z", "value", "sd")
 _SKIPPED_LINES_SHOWN = 10
@@ -46,6 +45,13 @@ class PointTable:
     def rows(self) -> NDArray[np.int64]:
         """The line number in the file of each point."""
         return self.table.rows
+
+    def label(self, index: int) -> str:
+        return f"{self.table.path}, line {self.rows[index]}"
+
+    def without_text(self) -> Self:
+        """Without the columns of `table`, which take ten times the memory of the numbers."""
+        return replace(self, table=replace(self.table, names=(), _cells=()))
 
     def warn_of_skipped_rows(self) -> None:
         if self.skipped:

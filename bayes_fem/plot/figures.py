@@ -37,6 +37,8 @@ _DOTS_PER_INCH = 100
 _LONGEST_TRUE_ASPECT = 5.0
 # Sensors this close to a slice, as a fraction of its size, are drawn on it.
 _SLICE_THICKNESS = 0.05
+# More would hide the map.
+_MOST_SENSORS_DRAWN = 10_000
 
 
 def titles(level: float | None, threshold: float | None) -> dict[str, str]:
@@ -228,10 +230,11 @@ def _draw_sensors(
     for axis, position in view.fixed.items():
         thickness = _SLICE_THICKNESS * min(np.ptp(centres) for centres in view.axes.values())
         near = np.abs(sensors[:, axis] - position) <= thickness
-    x, y = (sensors[near, axis] for axis in view.axes)
+    drawn = np.random.default_rng(0).permutation(np.flatnonzero(near))[:_MOST_SENSORS_DRAWN]
+    x, y = (sensors[drawn, axis] for axis in view.axes)
     area = dot_area(len(x))
     ink = "black" if colours["cmap"] == "coolwarm" else "white"
     if readings is None:
         panel.scatter(x, y, s=area / 5, color=ink, linewidths=0)
     else:
-        panel.scatter(x, y, s=area, c=readings[near], edgecolors=ink, lw=area / 60, **colours)
+        panel.scatter(x, y, s=area, c=readings[drawn], edgecolors=ink, lw=area / 60, **colours)

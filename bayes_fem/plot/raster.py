@@ -1,6 +1,7 @@
 """Fields sampled on a grid of pixels, so that drawing costs the same for any size of mesh."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,7 +10,8 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy.spatial import Delaunay
 
-_PAIRS_AT_ONCE = 200_000
+# Temporaries of this many stay in the processor's cache.
+_PAIRS_AT_ONCE = 20_000
 _ROUNDING = 1e-9
 
 
@@ -23,38 +25,45 @@ class Raster:
         V = fields[0].function_space
         topology = V.mesh.topology
         self._comm = V.mesh.comm
-        self._nodes = V.tabulate_dof_coordinates()[:, : topology.dim]
+        # Here the axis, or the corner, is the first index, so that NumPy's loops are long.
+        self._nodes = np.ascontiguousarray(V.tabulate_dof_coordinates()[:, : topology.dim].T)
         self._values = np.column_stack([field.x.array for field in fields])
         cells = V.dofmap.list[: topology.index_map(topology.dim).size_local]
         cells = cells if part is None else cells[part]
-        shown = self._nodes if part is None else self._nodes[np.unique(cells)]
+        is_shown = np.zeros(self._nodes.shape[1], dtype=bool)
+        is_shown[cells] = True
+        shown = self._nodes[:, is_shown]
         self._cells = np.ascontiguousarray(cells.T)
         self._splitting = _split_into_simplices(V.element.interpolation_points)
-        self.lower = self._reduced(shown.min(axis=0, initial=np.inf), MPI.MIN)
-        self.upper = self._reduced(shown.max(axis=0, initial=-np.inf), MPI.MAX)
+        self.lower = self._reduced(shown.min(axis=1, initial=np.inf), MPI.MIN)
+        self.upper = self._reduced(shown.max(axis=1, initial=-np.inf), MPI.MAX)
 
     def sample(self, axes: Sequence[NDArray]) -> NDArray:
         """Values on the product of the ascending `axes`: NaN outside the mesh, the field last.
 
         Collective.
         """
-        image = np.full((*map(len, axes), self._values.shape[1]), -np.inf)
+        shape, count = tuple(map(len, axes)), self._values.shape[1]
+        image = np.full((math.prod(shape), count), -np.inf)
         # For each node, the first pixel at or after it and the first one beyond it, by axis.
-        slack = _ROUNDING * (self.upper - self.lower)
+        slack = _ROUNDING * (self.upper - self.lower)[:, None]
         first, beyond = (
-            np.array([np.searchsorted(a, x) for a, x in zip(axes, nodes.T, strict=True)], np.int32)
+            np.array([np.searchsorted(a, x) for a, x in zip(axes, nodes, strict=True)], np.int32)
             for nodes in (self._nodes - slack, self._nodes + slack)
         )
-        cells = self._cells[:, _pixel_boxes(self._cells, first, beyond)[1].all(axis=0)]
+        cells = self._cells
+        # The axis with the fewest pixels rules out the most cells.
+        for axis in np.argsort(shape)[:, None]:
+            cells = cells[:, _pixel_boxes(cells, first[axis], beyond[axis])[1][0] > 0]
         for corners in self._splitting:
-            for simplices, pixels in _candidates(cells[corners], first, beyond):
-                centres = np.column_stack([axis[i] for axis, i in zip(axes, pixels, strict=True)])
-                weights = _barycentric(self._nodes[simplices], centres)
-                inside = (weights >= -_ROUNDING).all(axis=0)
-                image[tuple(pixels[:, inside])] = np.einsum(
-                    "cp,cpf->pf", weights[:, inside], self._values[simplices[:, inside]]
-                )
-        image = self._reduced(image, MPI.MAX)
+            for simplices, which, pixels in _candidates(cells[corners], first, beyond):
+                centres = np.array([axis[i] for axis, i in zip(axes, pixels, strict=True)])
+                weights = _barycentric(self._nodes[:, simplices], which, centres)
+                inside = np.flatnonzero(weights.min(axis=0) >= -_ROUNDING)
+                values = self._values.take(simplices[:, which[inside]], axis=0)
+                places = np.ravel_multi_index(tuple(pixels[:, inside]), shape)
+                image[places] = np.einsum("cp,cpf->pf", weights[:, inside], values)
+        image = self._reduced(image, MPI.MAX).reshape(*shape, count)
         return np.where(np.isfinite(image), image, np.nan)
 
     def _reduced(self, array: NDArray, operation: MPI.Op) -> NDArray:
@@ -81,36 +90,48 @@ def _pixel_boxes(cells: NDArray, first: NDArray, beyond: NDArray) -> tuple[NDArr
 
 def _candidates(
     simplices: NDArray, first: NDArray, beyond: NDArray
-) -> Iterator[tuple[NDArray, NDArray]]:
-    """Each simplex paired with each pixel of its bounding box, in batches of bounded size."""
+) -> Iterator[tuple[NDArray, NDArray, NDArray]]:
+    """Each simplex paired with each pixel of its bounding box, in batches of bounded size.
+
+    A batch is some of the simplices and, for each pair, which of those it is, and the pixel.
+    """
     start, shape = _pixel_boxes(simplices, first, beyond)
-    counts = shape.prod(axis=0)
-    ends, total = np.cumsum(counts), counts.sum()
-    for batch in range(0, total, _PAIRS_AT_ONCE):
-        pair = np.arange(batch, min(batch + _PAIRS_AT_ONCE, total))
-        simplex = np.searchsorted(ends, pair, side="right")
-        position = pair - (ends - counts)[simplex]
-        pixels = start[:, simplex]
-        for axis, lengths in enumerate(shape):
-            position, offset = np.divmod(position, lengths[simplex])
+    counts = shape.prod(axis=0, dtype=np.int32)
+    ends = np.cumsum(counts)
+    for batch in np.split(
+        np.arange(len(counts)), np.flatnonzero(np.diff(ends // _PAIRS_AT_ONCE)) + 1
+    ):
+        sizes = counts[batch]
+        which = np.repeat(np.arange(len(batch)), sizes)
+        position = (np.arange(len(which)) - np.repeat(sizes.cumsum() - sizes, sizes)).astype(
+            np.int32
+        )
+        pixels = np.repeat(start[:, batch], sizes, axis=1)
+        for axis, lengths in enumerate(shape[:, batch]):
+            position, offset = np.divmod(position, np.repeat(lengths, sizes))
             pixels[axis] += offset
-        yield simplices[:, simplex], pixels
+        yield simplices[:, batch], which, pixels
 
 
-def _barycentric(corners: NDArray, points: NDArray) -> NDArray:
-    """Weights (corner, point) of each point in its simplex; NaN where the simplex is flat."""
-    # Signed volumes of the simplices with one corner replaced by the point.
-    arms = corners - points
-    others = [np.delete(arms, corner, axis=0) for corner in range(len(arms))]
-    volumes = np.array([(-1) ** i * _determinant(rows) for i, rows in enumerate(others)])
-    whole = volumes.sum(axis=0)
-    return volumes / np.where(np.abs(whole) > _ROUNDING * np.abs(volumes).sum(0), whole, np.nan)
+def _barycentric(corners: NDArray, which: NDArray, points: NDArray) -> NDArray:
+    """Weights (corner, point) of each point in its simplex; NaN where the simplex is flat.
+
+    `corners` is indexed (axis, corner, simplex), and `points` (axis, point).
+    """
+    edges = corners[:, 1:] - corners[:, :1]
+    cofactors = _cofactors(edges)
+    volumes = (edges[:, 0] * cofactors[:, 0]).sum(axis=0)
+    is_solid = np.abs(volumes) > _ROUNDING * np.abs(edges).max(axis=1).prod(axis=0)
+    gradients = cofactors / np.where(is_solid, volumes, np.nan)
+    offsets = points - corners[:, 0].take(which, axis=1)
+    weights = np.einsum("acp,ap->cp", gradients.take(which, axis=2), offsets)
+    return np.vstack([1 - weights.sum(axis=0), weights])
 
 
-def _determinant(rows: NDArray) -> NDArray:
-    """For (row, matrix, column) arrays; NumPy's own calls LAPACK once per tiny matrix."""
-    if len(rows) == 1:
-        return rows[0, :, 0]
-    if len(rows) == 2:
-        return rows[0, :, 0] * rows[1, :, 1] - rows[0, :, 1] * rows[1, :, 0]
-    return np.einsum("pi,pi->p", rows[0], np.cross(rows[1], rows[2]))
+def _cofactors(matrices: NDArray) -> NDArray:
+    """For (row, column, matrix) arrays; NumPy's inverse calls LAPACK once per tiny matrix."""
+    if len(matrices) == 1:
+        return np.ones_like(matrices)
+    if len(matrices) == 2:
+        return matrices[::-1, ::-1] * np.array([[1, -1], [-1, 1]])[..., None]
+    return np.cross(matrices[:, [1, 2, 0]], matrices[:, [2, 0, 1]], axis=0)

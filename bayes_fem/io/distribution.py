@@ -1,0 +1,94 @@
+"""Sharing cells and rows of data out among the ranks, so that no rank needs all of them."""
+
+from collections.abc import Iterator
+
+import dolfinx
+import numpy as np
+import ufl
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+type Points = NDArray[np.float64]
+type Indices = NDArray[np.int64]
+
+# The cuts are quantiles of this many cells for each rank, which balances them to a few percent.
+_SAMPLE_PER_RANK = 2000
+
+
+def partitioned_mesh(
+    comm: MPI.Comm,
+    element: ufl.AbstractFiniteElement,
+    cells: Indices,
+    nodes: Points,
+    places: Points,
+) -> dolfinx.mesh.Mesh:
+    """A mesh without ghost cells, from arrays that are joined in rank order. Collective.
+
+    `places` has a point of each of this rank's `cells`. Each rank gets the cells in one box.
+    DOLFINx's graph partitioners take longer than a solve, and ParMETIS hangs on very few cells.
+    """
+    partitioner = None
+    if comm.size > 1:
+        step = 1 + comm.allreduce(len(places)) // (_SAMPLE_PER_RANK * comm.size)
+        # Every step-th cell could be in step with the rows of a structured mesh.
+        some = np.random.default_rng(0).choice(len(places), -(-len(places) // step), replace=False)
+        sample = np.concatenate(comm.allgather(places[some]))
+        ranks = dolfinx.graph.adjacencylist(_bisected(places, sample, comm.size)[:, None])
+
+        def partitioner(*_: object) -> object:
+            return ranks._cpp_object
+
+    return dolfinx.mesh.create_mesh(comm, cells, ufl.Mesh(element), nodes, partitioner)
+
+
+def _bisected(places: Points, sample: Points, parts: int) -> NDArray[np.int32]:
+    """The part of each place, when cuts across the longest side share the sample out evenly."""
+    numbers = np.zeros(len(places), dtype=np.int32)
+    if parts > 1 and len(places) and len(sample):
+        axis, lower = np.ptp(sample, axis=0).argmax(), parts // 2
+        cut = np.quantile(sample[:, axis], lower / parts)
+        below, sample_below = places[:, axis] <= cut, sample[:, axis] <= cut
+        numbers[below] = _bisected(places[below], sample[sample_below], lower)
+        numbers[~below] = lower + _bisected(places[~below], sample[~sample_below], parts - lower)
+    return numbers
+
+
+def share_of(count: int, comm: MPI.Comm) -> range:
+    """This rank's run of the numbers below `count`."""
+    return range(count * comm.rank // comm.size, count * (comm.rank + 1) // comm.size)
+
+
+def in_each_box(
+    lows: Points, highs: Points, boxes: NDArray[np.float64], among: Indices | None = None
+) -> Iterator[Indices]:
+    """For each of the boxes, of shape (count, 2, dim), the items whose own boxes meet it."""
+    among = np.arange(len(lows)) if among is None else among
+    low, high = boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)
+    among = among[((highs[among] >= low) & (lows[among] <= high)).all(axis=1)]
+    if len(boxes) == 1:
+        yield among
+        return
+    # Ranks with close numbers have close boxes, so each half keeps about half of the items.
+    for half in np.array_split(boxes, 2):
+        yield from in_each_box(lows, highs, half, among)
+
+
+class RowFetcher:
+    """Fetches the `wanted` rows of arrays that are joined in rank order. Collective.
+
+    `held` is the number of rows on this rank.
+    """
+
+    def __init__(self, comm: MPI.Comm, held: int, wanted: Indices) -> None:
+        ends = np.cumsum(comm.allgather(held))
+        holders = np.searchsorted(ends, wanted, side="right")
+        order = np.argsort(holders, kind="stable")
+        requests = np.split(wanted[order], np.bincount(holders, minlength=comm.size).cumsum()[:-1])
+        self._comm, self._order = comm, order
+        self._asked = [rows - (ends[comm.rank] - held) for rows in comm.alltoall(requests)]
+
+    def __call__[T: np.generic](self, held: NDArray[T]) -> NDArray[T]:
+        arrived = np.concatenate(self._comm.alltoall([held[rows] for rows in self._asked]))
+        rows = np.empty_like(arrived)
+        rows[self._order] = arrived
+        return rows
