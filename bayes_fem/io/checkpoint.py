@@ -11,7 +11,6 @@ from typing import Any, overload
 import basix
 import basix.ufl
 import numpy as np
-import ufl
 from dolfinx import fem, mesh
 from dolfinx.common import IndexMap
 from mpi4py import MPI
@@ -131,7 +130,7 @@ def _global_indices(index_map: IndexMap, local: NDArray) -> NDArray:
 
 def _lagrange(
     cell: str, degree: int, variant: str, shape: tuple[int, ...] = ()
-) -> ufl.AbstractFiniteElement:
+) -> basix.ufl._ElementBase:
     return basix.ufl.element(
         "Lagrange", cell, degree, lagrange_variant=basix.LagrangeVariant[variant], shape=shape
     )

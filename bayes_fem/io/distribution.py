@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import basix.ufl
 import dolfinx
 import numpy as np
 import ufl
@@ -17,7 +18,7 @@ _SAMPLE_PER_RANK = 2000
 
 def partitioned_mesh(
     comm: MPI.Comm,
-    element: ufl.AbstractFiniteElement,
+    element: basix.ufl._ElementBase,
     cells: Indices,
     nodes: Points,
     places: Points,
@@ -38,7 +39,12 @@ def partitioned_mesh(
         def partitioner(*_: object) -> object:
             return ranks._cpp_object
 
-    return dolfinx.mesh.create_mesh(comm, cells, ufl.Mesh(element), nodes, partitioner)
+    # `dolfinx.mesh.create_mesh` spends over half its time matching the cells, row by row, to the
+    # wrong overloads. The one that takes lists comes first.
+    cell_map = dolfinx.fem.coordinate_element(element.basix_element)._cpp_object
+    flat, nodes = cells.astype(np.int64).ravel(), np.ascontiguousarray(nodes, dtype=float)
+    made = dolfinx.cpp.mesh.create_mesh(comm, [flat], [cell_map], nodes, partitioner, 2)
+    return dolfinx.mesh.Mesh(made, ufl.Mesh(element))
 
 
 def _bisected(places: Points, sample: Points, parts: int) -> NDArray[np.int32]:
