@@ -64,4 +64,5 @@ def test_a_plain_solve_imports_no_library_that_it_does_not_need(folder, start_py
     imported = set(re.findall(r"\| +(\S+)\n", job.communicate()[1]))
     assert job.returncode == 0
     assert "dolfinx" in imported
-    assert not imported & {"matplotlib", "gmsh", "vtkmodules", "scipy.stats", "bayes_fem.studies"}
+    assert not imported & {"matplotlib", "gmsh", "vtkmodules", "h5py", "scipy.stats"}
+    assert not imported & {"bayes_fem.learning", "bayes_fem.studies"}

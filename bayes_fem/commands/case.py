@@ -1,25 +1,38 @@
 """A problem file carried as far as its posterior."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from dolfinx import fem
 from mpi4py import MPI
 
 import bayes_fem as bf
-from bayes_fem import learning
-from bayes_fem.commands.learning import Settled, integrate
 from bayes_fem.commands.preparation import prepare
 from bayes_fem.commands.reporting import Reporter
 from bayes_fem.commands.setting import Setting
 from bayes_fem.inference.equations import Quantity
 from bayes_fem.io.problem_file import ProblemFile
+from bayes_fem.io.problem_values import fixed
+
+# Most runs learn nothing, and are spared the import.
+if TYPE_CHECKING:
+    from bayes_fem.commands.learning import Settled
+    from bayes_fem.learning import HierarchicalPosterior
 
 
 @dataclass(frozen=True)
 class Case(Setting):
-    fit: learning.Fit | None
-    settled: Settled
-    posterior: bf.Posterior | learning.HierarchicalPosterior
+    fit: "bf.Fit | None"
+    posterior: "bf.Posterior | HierarchicalPosterior"
+
+    @cached_property
+    def settled(self) -> "Settled":
+        from bayes_fem.commands.learning import Settled
+
+        if isinstance(self.posterior, bf.Posterior):
+            return Settled.of(self, self.fit)
+        return Settled.at_medians(self, (self.fit or self).problem, self.posterior)
 
     @property
     def gaussian(self) -> bf.Posterior | None:
@@ -33,13 +46,18 @@ class Case(Setting):
 def solve_case(file: ProblemFile, comm: MPI.Comm, reporter: Reporter) -> Case:
     """Collective."""
     setting, fit = prepare(file, comm, reporter)
-    if file.problem.hyperprior:
-        problem = fit.problem if fit else setting.problem
-        with reporter.stage("posterior"):
-            mixture = integrate(setting, problem)
-        settled = Settled.at_medians(setting, problem, mixture)
-        return Case(**vars(setting), fit=fit, settled=settled, posterior=mixture)
-    settled = Settled.of(setting, fit)
-    with reporter.stage("posterior"), file.blaming():
-        posterior = settled.problem.condition(settled.data, n=settled.n, tau=settled.tau)
-    return Case(**vars(setting), fit=fit, settled=settled, posterior=posterior)
+    with reporter.stage("posterior"):
+        return Case(**vars(setting), fit=fit, posterior=_posterior(setting, fit))
+
+
+def _posterior(setting: Setting, fit: "bf.Fit | None") -> "bf.Posterior | HierarchicalPosterior":
+    given, problem = setting.file.problem, (fit or setting).problem
+    if given.hyperprior:
+        from bayes_fem.commands.learning import integrate
+
+        return integrate(setting, problem)
+    with setting.file.blaming():
+        if fit:
+            return problem.condition(fit.data, n=fit.n, tau=fit.tau)
+        tau = fixed(given.prior.scale)
+        return problem.condition(setting.data.observed, n=given.noise.precision, tau=tau)

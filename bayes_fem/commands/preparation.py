@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from bayes_fem.commands.learning import maximise_evidence
+import bayes_fem as bf
 from bayes_fem.commands.reporting import Reporter
 from bayes_fem.commands.setting import Setting, set_up
 from bayes_fem.errors import ModelWarning
@@ -15,7 +15,6 @@ from bayes_fem.io import model
 from bayes_fem.io.auto_mesh import MeshPlan
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.survey import Survey
-from bayes_fem.learning import Fit
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ def prepare(
     comm: MPI.Comm,
     reporter: Reporter,
     further_points: Callable[[Survey], Sequence[NDArray]] = lambda _: (),
-) -> tuple[Setting, Fit | None]:
+) -> "tuple[Setting, bf.Fit | None]":
     """A mesh that is made here also holds the `further_points`. Collective."""
     _log.info("building the mesh")
     table = file.problem.mesh
@@ -64,6 +63,10 @@ def prepare(
     return setting, fit
 
 
-def _fit(setting: Setting, reporter: Reporter) -> Fit | None:
+def _fit(setting: Setting, reporter: Reporter) -> "bf.Fit | None":
+    if not setting.file.problem.fitted:
+        return None
+    from bayes_fem.commands.learning import maximise_evidence
+
     with reporter.stage("fit"):
         return maximise_evidence(setting)

@@ -8,7 +8,7 @@ from dolfinx import fem
 from mpi4py import MPI
 
 import bayes_fem as bf
-from bayes_fem.commands import learned, predictions
+from bayes_fem.commands import predictions
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import PREFIXES, Findings, described
 from bayes_fem.stopwatch import Stages
@@ -24,7 +24,7 @@ def find_all(case: Case, stage: Stages) -> Findings:
     findings = Findings()
     for name, step in (
         ("posterior", _mean),
-        ("uncertainty", learned.hyperparameters),
+        ("uncertainty", _fitted),
         ("points", predictions.point_means),
         ("posterior", _truth),
         ("posterior", _data),
@@ -34,7 +34,7 @@ def find_all(case: Case, stage: Stages) -> Findings:
         ("uncertainty", _std),
         ("uncertainty", predictions.trend),
         ("uncertainty", predictions.point_stds),
-        ("uncertainty", learned.left_out),
+        ("uncertainty", _left_out),
         ("uncertainty", _trace),
         ("uncertainty", _spc),
         ("uncertainty", _evidence),
@@ -53,6 +53,20 @@ def _mean(case: Case, findings: Findings) -> None:
     if gaussian := case.gaussian:
         findings.summary |= {"lambda": gaussian.lam, "iterations": gaussian.iterations}
         findings.put("seconds.mean", gaussian.seconds)
+
+
+def _fitted(case: Case, findings: Findings) -> None:
+    if case.file.problem.fitted:
+        from bayes_fem.commands import learned
+
+        learned.hyperparameters(case, findings)
+
+
+def _left_out(case: Case, findings: Findings) -> None:
+    if "loo" in case.output.compute:
+        from bayes_fem.commands import learned
+
+        learned.left_out(case, findings)
 
 
 def _truth(case: Case, findings: Findings) -> None:

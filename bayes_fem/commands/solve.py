@@ -10,7 +10,7 @@ from pathlib import Path
 from dolfinx import fem
 from mpi4py import MPI
 
-from bayes_fem import learning
+import bayes_fem as bf
 from bayes_fem.commands import arguments as shared
 from bayes_fem.commands.case import Case, solve_case
 from bayes_fem.commands.findings import Findings
@@ -61,7 +61,7 @@ def _write(case: Case, findings: Findings, out: Path, reporter: Reporter) -> Non
             for name, columns in findings.tables.items():
                 on_root(case.space.comm, partial(write_columns, staging / name, columns))
             if findings.draws:
-                learning.write_draws(staging / "draws.nc", findings.draws, case.space.comm)
+                bf.write_draws(staging / "draws.nc", findings.draws, case.space.comm)
         if case.output.plots:
             with reporter.stage("plots"):
                 _plot(staging / "posterior.png", case, findings.fields, shown)

@@ -49,7 +49,9 @@ def _printable_names[T](tables: dict[str, T]) -> dict[str, T]:
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, frozen=True, defer_build=True
+    )
 
     def given(self, *keys: str) -> list[str]:
         """Those of the keys that the file sets."""

@@ -10,6 +10,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from bayes_fem.plot.fields import BAND_ENDS, View
@@ -31,7 +32,7 @@ _LINES: dict[str, dict[str, Any]] = {
 }
 _PANEL_INCHES = 4.0
 # Around each map, in inches: room for its labels, its title and its colour bar.
-_LEFT, _RIGHT, _BELOW, _ABOVE = 1.0, 1.2, 0.6, 0.4
+_LEFT, _RIGHT, _BELOW, _ABOVE = 1.0, 1.3, 0.6, 0.5
 _DOTS_PER_INCH = 100
 # A map more elongated than this is stretched, since little could be seen at true scale.
 _LONGEST_TRUE_ASPECT = 5.0
@@ -79,23 +80,23 @@ def maps(
     groups = _comparable(views[0].images)
     count = len(views[0].images)
     columns = len(views) if len(views) > 1 else min(count, 3 if count > 4 else 2)
-    rows = -(-count * len(views) // columns)
     height = _PANEL_INCHES * min(max(map(_aspect, views)), 1.5 if len(views) == 1 else 0.8)
-    figure, places = _grid_of_maps(columns, rows, height)
+    figure, grid = _grid_of_maps(count * len(views), columns, height, share_y=len(views) == 1)
     for leader, names in groups.items():
         # Noise would flatten everything else, so the data do not set the scale.
         scaled_by = [name for name in names if name != "data"] or names
         colours = _colours(leader, [view.images[name] for view in views for name in scaled_by])
         for name in names:
             for view in views:
-                panel = figure.add_axes(next(places))
+                panel = next(grid)
                 image = _draw_map(panel, view, name, _title(name, titles), colours)
                 if sensors is not None and name == leader and not name.endswith("exceedance"):
                     observed = name == _observed(view.images)
                     _draw_sensors(panel, view, sensors, readings if observed else None, colours)
             bar = panel.inset_axes((1.04, 0, 0.04, 1))
             extend = "neither" if name in scaled_by else "both"
-            figure.colorbar(image, cax=bar, extend=extend, format="{x:g}")
+            ticks = MaxNLocator(5, steps=[1, 2, 5, 10])
+            figure.colorbar(image, cax=bar, extend=extend, format="{x:g}", ticks=ticks)
     return figure
 
 
@@ -129,21 +130,21 @@ def map_shape(width: float, height: float) -> float:
 
 
 def _grid_of_maps(
-    columns: int, rows: int, height: float
-) -> tuple[Figure, Iterator[tuple[float, float, float, float]]]:
-    """A figure, and the box of each map in it. A layout engine would take longer than drawing."""
-    across, down = _LEFT + _PANEL_INCHES + _RIGHT, _BELOW + height + _ABOVE
-    boxes = (
-        (
-            (column + _LEFT / across) / columns,
-            (row + _BELOW / down) / rows,
-            _PANEL_INCHES / across / columns,
-            height / down / rows,
-        )
-        for row in reversed(range(rows))
-        for column in range(columns)
-    )
-    return Figure((columns * across, rows * down), dpi=_DOTS_PER_INCH), boxes
+    count: int, columns: int, height: float, share_y: bool
+) -> tuple[Figure, Iterator[Axes]]:
+    """The maps of a column share their x axis. A layout engine would take longer than drawing."""
+    rows, first_left = -(-count // columns), _LEFT * share_y
+    across, down = _LEFT - first_left + _PANEL_INCHES + _RIGHT, height + _ABOVE
+    size = np.array([first_left + columns * across, _BELOW + rows * down])
+    figure, grid = Figure(tuple(size), dpi=_DOTS_PER_INCH), []
+    for number in range(count):
+        row, column = divmod(number, columns)
+        corner = _LEFT + column * across, size[1] - (row + 1) * down
+        panel = figure.add_axes((*(corner / size), *((_PANEL_INCHES, height) / size)))
+        panel.xaxis.set_visible(number + columns >= count)
+        panel.yaxis.set_visible(column == 0 or not share_y)
+        grid.append(panel)
+    return figure, iter(grid)
 
 
 def _title(name: str, titles: dict[str, str]) -> str:
