@@ -54,9 +54,14 @@ class Grid:
     unstructured: bool = False
     degree: int = 1
     tensor_cells: bool = False
+    graded: bool = False
+    """From Gmsh, with cells 30 times smaller at one corner than at the other."""
+    stretched: bool = False
+    """With layers along the sides through the origin, whose cells are up to 100 to 1."""
 
     def __str__(self) -> str:
         notes = ["unstructured"] * self.unstructured + ["tensor cells"] * self.tensor_cells
+        notes += ["graded"] * self.graded + ["stretched"] * self.stretched
         notes += [f"degree {self.degree}"] * (self.degree > 1)
         return ", ".join([f"{self.dimension}D {self.unknowns // 1000}k", *notes])
 
@@ -80,19 +85,49 @@ def _mesh(grid: Grid) -> mesh.Mesh:
     cells = round((grid.unknowns ** (1 / d) - 1) / grid.degree)
     names = ("quadrilateral", "hexahedron") if grid.tensor_cells else ("triangle", "tetrahedron")
     name, no_ghosts = names[d - 2], mesh.GhostMode.none
-    if not grid.unstructured:
-        create = mesh.create_unit_square if d == 2 else mesh.create_unit_cube
-        return create(WORLD, *[cells] * d, mesh.CellType[name], ghost_mode=no_ghosts)
-    points, simplices = np.zeros((0, d)), np.zeros((0, d + 1), np.int64)
-    if WORLD.rank == 0:
-        points = np.stack(np.meshgrid(*[np.linspace(0, 1, cells + 1)] * d), -1).reshape(-1, d)
-        jitter = np.random.default_rng(0).uniform(-0.3, 0.3, points.shape) / cells
-        points += jitter * ((points > 0) & (points < 1))
-        simplices = Delaunay(points).simplices.astype(np.int64)
-        volumes = np.abs(np.linalg.det(points[simplices[:, 1:]] - points[simplices[:, :1]]))
-        simplices = simplices[volumes > 1e-9 / cells**d]
-    element = ufl.Mesh(basix.ufl.element("Lagrange", name, 1, shape=(d,)))
-    return mesh.create_mesh(WORLD, simplices, element, points)
+    if grid.unstructured or grid.graded:
+        points, simplices = np.zeros((0, d)), np.zeros((0, d + 1), np.int64)
+        if WORLD.rank == 0:
+            points, simplices = (_graded if grid.graded else _jittered)(d, cells)
+        element = ufl.Mesh(basix.ufl.element("Lagrange", name, 1, shape=(d,)))
+        return mesh.create_mesh(WORLD, simplices.astype(np.int64), element, points)
+    create = mesh.create_unit_square if d == 2 else mesh.create_unit_cube
+    box = create(WORLD, *[cells] * d, mesh.CellType[name], ghost_mode=no_ghosts)
+    if grid.stretched:
+        box.geometry.x[:] = (100**box.geometry.x - 1) / 99
+    return box
+
+
+def _jittered(d: int, cells: int) -> tuple[Array, np.ndarray]:
+    points = np.stack(np.meshgrid(*[np.linspace(0, 1, cells + 1)] * d), -1).reshape(-1, d)
+    jitter = np.random.default_rng(0).uniform(-0.3, 0.3, points.shape) / cells
+    points += jitter * ((points > 0) & (points < 1))
+    simplices = Delaunay(points).simplices
+    volumes = np.abs(np.linalg.det(points[simplices[:, 1:]] - points[simplices[:, :1]]))
+    return points, simplices[volumes > 1e-9 / cells**d]
+
+
+def _graded(d: int, cells: int) -> tuple[Array, np.ndarray]:
+    import gmsh
+
+    gmsh.initialize(interruptible=False)
+    gmsh.option.setNumber("General.Terminal", 0)
+    if d == 2:
+        gmsh.model.occ.addRectangle(0, 0, 0, 1, 1)
+    else:
+        gmsh.model.occ.addBox(0, 0, 0, 1, 1, 1)
+    gmsh.model.occ.synchronize()
+    # These factors give about as many nodes as the regular grid has.
+    largest, sizes = {2: 2.95, 3: 2.0}[d] / cells, gmsh.model.mesh.field
+    field = sizes.add("MathEval")
+    sizes.setString(field, "F", f"{largest / 30} * (1 + 29 * Sqrt((x^2 + y^2 + z^2) / {d}))")
+    sizes.setAsBackgroundMesh(field)
+    gmsh.option.setNumber("Mesh.MeshSizeExtendFromBoundary", 0)
+    gmsh.model.mesh.generate(d)
+    tags, places, _ = gmsh.model.mesh.getNodes()
+    simplices = gmsh.model.mesh.getElements(d)[2][0].reshape(-1, d + 1) - 1
+    gmsh.finalize()
+    return places.reshape(-1, 3)[np.argsort(tags), :d], simplices
 
 
 def smooth_q(domain: mesh.Mesh) -> ufl.core.expr.Expr:

@@ -24,12 +24,14 @@ from bayes_fem.linalg.direct import (
     factor_bytes,
     factor_seconds,
 )
-from bayes_fem.linalg.krylov import MOST_ITERATIONS, gmres
+from bayes_fem.linalg.krylov import MOST_ITERATIONS, Progress, conjugate_gradients, gmres
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 
 _LEAST_ITERATIONS_PER_LEVEL = 45
+# The preconditioner alone errs by at most so many times its result.
+_SWEEP_ERROR = 5
 
 
 @dataclass(frozen=True)
@@ -154,40 +156,24 @@ class CoupledSystem:
 
         Slow convergence moves the exact solve to a finer level, at the last to the finest.
         """
-        weights = self.root_volumes
         solution, iterations = np.zeros(loads.shape), 0
 
         def allowed(step: Array) -> float:
             assert callable(allowed_error)
-            iterate = step / weights
-            iterate += solution
-            return allowed_error(iterate)
-
-        def preconditioned(scaled: Array) -> Array:
-            image = self._precondition(self @ (scaled / weights))
-            image *= weights
-            return image
+            return allowed_error(solution + step if iterations else step)
 
         while True:
             finer = self._finer_level()
             # Iterate for as long as the next factorisation would take, and no longer.
             patience = np.inf if finer is None else 4 * len(self._fields) * self._factor_cost(finer)
             budget = int(np.clip(patience, _LEAST_ITERATIONS_PER_LEVEL, MOST_ITERATIONS))
-            rhs = weights * self._precondition(
-                loads - self @ solution if iterations else loads.copy()
-            )
-            if not callable(allowed_error) and self._is_negligible(rhs, allowed_error):
-                return solution + rhs / weights, iterations
-            step, progress = gmres(
-                preconditioned,
-                rhs,
+            step, progress = self._krylov(
+                loads - self @ solution if iterations else loads,
                 allowed if callable(allowed_error) else allowed_error,
-                self._grid.comm,
-                self._options,
-                restart=self._restart(last_resort=finer is None),
-                most_iterations=budget,
+                budget,
+                last_resort=finer is None,
             )
-            solution += np.divide(step, weights, out=step)
+            solution += step
             iterations += progress.iterations
             stopped_by_user = self._options.petsc and progress.iterations != budget
             if finer is None or progress.converged or stopped_by_user:
@@ -196,10 +182,39 @@ class CoupledSystem:
             self._level = finer
             self.__dict__.pop("_factors", None)
 
-    def _is_negligible(self, first_guess: Array, allowed_error: float) -> bool:
-        """One cycle has an error well below its result; with more fields that may not hold."""
-        margin = 0.5 if len(self._fields) == 1 else 5
-        return margin * global_norm(self._grid.comm, first_guess) <= allowed_error
+    def _krylov(
+        self,
+        loads: Array,
+        allowed: float | Callable[[Array], float],
+        budget: int,
+        last_resort: bool,
+    ) -> tuple[Array, Progress]:
+        weights, comm = self.root_volumes, self._grid.comm
+        is_plain = len(self._fields) == 1 and self._level is None and self._corner is None
+        if is_plain and not self._options.petsc:
+            cycle = self._grid.cycle(*self._fields[0].inverted)
+            return conjugate_gradients(
+                self.without_corner, cycle, loads, allowed, weights, comm, budget
+            )
+
+        def preconditioned(scaled: Array) -> Array:
+            image = self._precondition(self @ (scaled / weights))
+            image *= weights
+            return image
+
+        rhs = weights * self._precondition(loads.copy())
+        if not callable(allowed) and _SWEEP_ERROR * global_norm(comm, rhs) <= allowed:
+            return rhs / weights, Progress(converged=True)
+        step, progress = gmres(
+            preconditioned,
+            rhs,
+            (lambda scaled: allowed(scaled / weights)) if callable(allowed) else allowed,
+            comm,
+            self._options,
+            restart=self._restart(last_resort),
+            most_iterations=budget,
+        )
+        return np.divide(step, weights, out=step), progress
 
     def _restart(self, last_resort: bool) -> int:
         """As many Krylov vectors as fit in the memory set aside for them."""
@@ -251,14 +266,16 @@ class CoupledSystem:
             size = 3 * factor_bytes(grid.sizes[level], len(self._fields), grid.dimension)
             if self._factor_cost(level) > 0.2 or size > max(300 * grid.sizes[0], 2e8):
                 break
-            chosen = level if self._helps(level) else None
+            # Without sensors, a level that barely helps costs more than the steps it saves.
+            margin = 1 if self._corner is not None else 1.4 if grid.dimension < 3 else 3
+            chosen = level if self._helps(level, margin) else None
             if grid.resolutions[level][0] >= 10 * shift:
                 break
         return chosen
 
-    def _helps(self, level: int) -> bool:
+    def _helps(self, level: int, margin: float = 1.0) -> bool:
         """A level too coarse for the preconditioner's own shift would do harm."""
-        return self._grid.resolutions[level][0] >= min(field.shift for field in self._fields)
+        return self._grid.resolutions[level][0] >= margin * min(each.shift for each in self._fields)
 
     def _finer_level(self) -> int | None:
         """The next level to solve exactly, if there is one whose factors fit in memory."""

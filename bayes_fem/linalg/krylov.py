@@ -1,4 +1,4 @@
-"""PETSc's GMRES for operators close to the identity, stopped on an estimate of the error."""
+"""Krylov methods for well preconditioned operators, stopped on an estimate of the error."""
 
 import logging
 import math
@@ -22,6 +22,8 @@ _SECONDS_BETWEEN_REPORTS = 5.0
 _KRYLOV_BYTES_PER_RANK = 1e9
 # Relative to the right-hand side, a residual below this is rounding error.
 _ROUNDING = 1e-15
+# The share of the error that a multigrid cycle is taken to leave, until that is measured.
+_FIRST_RATE = 0.4
 
 
 @dataclass
@@ -96,6 +98,51 @@ def gmres(
         finally:
             if shell.failure is not None:
                 raise shell.failure
+    return solution, progress
+
+
+def conjugate_gradients(
+    matrix: Callable[[Array], Array],
+    precondition: Callable[[Array], Array],
+    load: Array,
+    allowed_error: float | Callable[[Array], float],
+    weights: Array,
+    comm: MPI.Intracomm,
+    most_iterations: int,
+) -> tuple[Array, Progress]:
+    """For a preconditioner that is nearly exact; errors are Euclidean after scaling by `weights`.
+
+    PETSc's methods spend their last preconditioning on confirming convergence. This one predicts
+    the error from the size of the last step, which saves one of the two to five that a solve takes.
+    """
+    progress, solution, residual = Progress(), np.zeros(load.shape), load.copy()
+    direction, last_energy, last_size = solution, math.inf, math.inf
+    rate = _FIRST_RATE
+    while not progress.converged and progress.iterations < most_iterations:
+        guess = precondition(residual)
+        scaled = guess * weights
+        energy, square = comm.allreduce(
+            np.array([np.vdot(guess, residual), np.vdot(scaled, scaled)])
+        )
+        if not energy > 0:
+            progress.converged = energy == 0
+            break
+        size = math.sqrt(square)
+        if progress.iterations:
+            guess += (energy / last_energy) * direction
+            # One lucky step says little of the next.
+            rate = max(size / last_size, rate / 2)
+        direction, last_energy, last_size = guess, energy, size
+        image = matrix(direction)
+        length = energy / comm.allreduce(np.vdot(direction, image))
+        solution += length * direction
+        progress.iterations += 1
+        progress.residual = rate * size
+        progress.amplification = max(progress.amplification, length)
+        progress.allowed = allowed_error(solution) if callable(allowed_error) else allowed_error
+        progress.converged = progress.residual * progress.amplification <= progress.allowed
+        image *= length
+        residual -= image
     return solution, progress
 
 

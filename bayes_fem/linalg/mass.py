@@ -22,9 +22,9 @@ class MassPowers:
         self._mass, self._is_diagonal = mass, is_diagonal
         self._scaling = mass.diagonal**-0.5
 
-    def solve(self, loads: Array) -> Array:
+    def solve(self, loads: Array, rtol: float) -> Array:
         """M⁻¹ loads."""
-        return self._scaling * self._power(-1, self._scaling * loads, 1e-14)
+        return self._scaling * self._power(-1, self._scaling * loads, rtol)
 
     def whiten(self, normals: Array, rtol: float) -> Array:
         """Turn independent standard normals into vectors with the covariance M⁻¹."""
@@ -70,7 +70,7 @@ class MassPowers:
         if self._is_diagonal:
             return block
         root = np.sqrt(self.bounds[1] / self.bounds[0])
-        degree = int(np.log(rtol / root) / np.log((root - 1) / (root + 1))) + 1
+        degree = int(np.log(min(rtol, 1) / root) / np.log((root - 1) / (root + 1))) + 1
         series = Chebyshev.interpolate(lambda x: x**exponent, degree, self.bounds).coef
         result = np.empty(block.shape)
         # One vector at a time stays in the processor's cache; many small ones share the overhead.

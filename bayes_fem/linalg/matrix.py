@@ -47,6 +47,12 @@ def global_norms(comm: MPI.Comm, block: Array) -> Array:
     return np.sqrt(comm.allreduce(np.vecdot(block, block)))
 
 
+def gram(comm: MPI.Comm, blocks: Array) -> Array:
+    """The Euclidean inner products among the blocks along the first axis."""
+    rows = blocks.reshape(len(blocks), math.prod(blocks.shape[1:]))
+    return comm.allreduce(rows @ rows.T)
+
+
 def as_rows(block: Array) -> Array:
     """View a block with one vector in each row. A rank that owns no entries keeps the count."""
     return block.reshape(math.prod(block.shape[:-1]), block.shape[-1])

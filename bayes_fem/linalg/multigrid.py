@@ -12,11 +12,10 @@ from mpi4py import MPI
 from petsc4py import PETSc
 from scipy.linalg import cho_factor, cho_solve
 
+from bayes_fem.linalg import coarsening
 from bayes_fem.linalg.matrix import Array, Matrix, borrowing_vector
-from bayes_fem.linalg.options import petsc_options
 from bayes_fem.stopwatch import Stopwatch
 
-_COARSEST_SIZE = 150
 _SHARE_PATTERN = 2
 _SOR = PETSc.Mat.SORType
 _SAME_PATTERN = PETSc.Mat.Structure.SAME_NONZERO_PATTERN
@@ -43,34 +42,8 @@ class Multigrid:
     @cached_property
     def interpolations(self) -> list[Matrix]:
         """Entry l carries vectors from level l + 1 to level l."""
-        if self.mass.size <= _COARSEST_SIZE:
-            return []
-        boomeramg = {
-            "coarsen_type": "HMIS",
-            "interp_type": "ext+i",
-            "P_max": 4,
-            "max_coarse_size": _COARSEST_SIZE,
-            "agg_nl": int(self.dimension > 1),
-            "agg_num_paths": 2,
-        }
-        options = {f"hmg_inner_pc_hypre_boomeramg_{key}": value for key, value in boomeramg.items()}
-        options |= {
-            "hmg_inner_pc_type": "hypre",
-            "mg_levels_ksp_type": "richardson",
-            "mg_levels_pc_type": "none",
-            "mg_coarse_pc_type": "none",
-        }
-        pc = PETSc.PC().create(self.comm)
-        pc.setOptionsPrefix("bayes_fem_levels_")
-        pc.setType("hmg")
-        pc.setOperators(self.stiffness.petsc)
-        with self._setup_time.running(), petsc_options(pc.getOptionsPrefix(), options):
-            pc.setFromOptions()
-            pc.setUp()
-        levels = range(pc.getMGLevels() - 1, 0, -1)
-        interpolations = [Matrix(pc.getMGInterpolation(level), self.comm) for level in levels]
-        pc.destroy()
-        return interpolations
+        with self._setup_time.running():
+            return coarsening.interpolations(self.stiffness, self.dimension)
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -83,9 +56,9 @@ class Multigrid:
         for level in range(len(self.sizes)):
             volumes = self.projected(self.mass, level).diagonal
             ratios = self.projected(self.stiffness, level).diagonal / volumes
-            sums = self.comm.allreduce(np.array([volumes @ np.log(ratios), volumes.sum()]))
+            sums = self.comm.allreduce(np.array([volumes.sum(), (volumes / ratios).sum()]))
             largest = self.comm.allreduce(ratios.max(initial=0), op=MPI.MAX)
-            resolutions.append((float(np.exp(sums[0] / sums[1])), float(largest)))
+            resolutions.append((float(sums[0] / sums[1]), float(largest)))
         return resolutions
 
     def projected(self, matrix: Matrix, level: int) -> Matrix:
@@ -127,6 +100,7 @@ class Multigrid:
     def _form(self, cycle: "_Cycle", shift: float, reaction: Matrix | None) -> None:
         added = [(shift, self.mass)] + ([] if reaction is None else [(1.0, reaction)])
         cycle.formed_for, cycle.coarsest_factor = (shift, reaction), None
+        cycle.is_massive = shift > self.resolutions[0][0]
         for level, total in enumerate(cycle.matrices):
             cycle.depth = level
             self.projected(self.stiffness, level).petsc.copy(total.petsc, _SAME_PATTERN)
@@ -135,7 +109,7 @@ class Multigrid:
             # Where the mass term dominates, smoothing alone is a good solver.
             if shift > self.resolutions[level][1]:
                 return
-        if self.sizes[-1] <= 4 * _COARSEST_SIZE:
+        if self.sizes[-1] <= 4 * coarsening.COARSEST_SIZE:
             terms = [(1.0, self.stiffness), *added]
             dense = sum(weight * self._coarsest(matrix) for weight, matrix in terms)
             cycle.coarsest_factor = cho_factor(dense, check_finite=False)
@@ -156,6 +130,8 @@ class _Cycle:
         ]
         self.formed_for: tuple[float, Matrix | None] | None = None
         self.depth = 0
+        self.is_massive = False
+        """Whether the mass term dominates most of the mesh. Smoothing then does all the work."""
         self.coarsest_factor: tuple[Array, bool] | None = None
         self._interpolations = interpolations
         self._work = [
@@ -180,13 +156,17 @@ class _Cycle:
             solution = cho_solve(self.coarsest_factor, whole, check_finite=False)
             x.array_w[:] = solution[slice(*x.getOwnershipRange())]
             return
+        if level == self.depth:
+            sweeps = 2 if level == 0 else 1
+            matrix.SOR(
+                b, x, sortype=_SOR.LOCAL_SYMMETRIC_SWEEP | _SOR.ZERO_INITIAL_GUESS, its=sweeps
+            )
+            return
         # Coarse levels are cheap, and sweeping them both ways makes up for aggressive coarsening.
-        one_way = level == 0 and self.depth > 0
+        one_way = level == 0 and not self.is_massive
         down = _SOR.LOCAL_FORWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
         up = _SOR.LOCAL_BACKWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
         matrix.SOR(b, x, sortype=down | _SOR.ZERO_INITIAL_GUESS)
-        if level == self.depth:
-            return
         matrix.mult(x, residual)
         residual.aypx(-1, b)
         step, (coarse_b, coarse_x, _) = self._interpolations[level].petsc, self._work[level + 1]

@@ -11,14 +11,15 @@ from mpi4py import MPI
 from bayes_fem.linalg.coupled import CoupledSystem, Field, prefers_factors
 from bayes_fem.linalg.direct import log_determinant
 from bayes_fem.linalg.mass import MassPowers
-from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
+from bayes_fem.linalg.matrix import Array, Matrix, as_rows, gram
+from bayes_fem.linalg.matrix_function import MatrixFunction
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.rational import PartialFractions, fit, sample_points, split_power
+from bayes_fem.linalg.rational import Symbol, fit, sample_points, split_power
 from bayes_fem.linalg.selected_inverse import SelectedInverses
 from bayes_fem.linalg.shifts import ShiftedSolves
 
-type Symbol = Callable[[Array], Array]
+_COLUMNS_SMOOTHED = 4
 
 
 class SparsePencil:
@@ -39,8 +40,8 @@ class SparsePencil:
     def load(self, vectors: Array) -> Array:
         return self.grid.mass @ vectors
 
-    def unload(self, loads: Array) -> Array:
-        return self._mass.solve(loads)
+    def unload(self, loads: Array, rtol: float = 1e-14) -> Array:
+        return self._mass.solve(loads, rtol)
 
     def whiten(self, normals: Array, rtol: float = 1e-13) -> Array:
         return self._mass.whiten(normals, rtol)
@@ -50,13 +51,17 @@ class SparsePencil:
 
     def smoothed_norm(self, loads: Array, knee: float) -> float:
         """About the L² norm of the part of the functions with eigenvalues below `knee`."""
+        return math.sqrt(self.smoothed_gram(as_rows(loads)[None], knee)[0, 0])
+
+    def smoothed_gram(self, loads: Array, knee: float) -> Array:
+        """The inner products of that part, for loads of shape (inputs, columns, nodes)."""
+        if (columns := loads.shape[1]) > _COLUMNS_SMOOTHED:
+            # A few random sums of the columns have the same inner products, on average.
+            mixing = np.random.default_rng(0).standard_normal((_COLUMNS_SMOOTHED, columns))
+            loads = mixing @ loads / math.sqrt(_COLUMNS_SMOOTHED)
         cycle = self.grid.cycle(knee, self._reaction)
-        rows = as_rows(loads)
-        # A few columns stand for a large block, whose columns are alike.
-        some = rows[:: max(1, len(rows) // 4)]
-        smoothed = np.array([cycle(load) for load in some])
-        norm = global_norm(self.comm, smoothed * self.root_volumes)
-        return knee * norm * math.sqrt(len(rows) / len(some))
+        smoothed = np.array([[cycle(load) for load in block] for block in loads])
+        return knee**2 * gram(self.comm, smoothed * self.root_volumes)
 
     @cached_property
     def lowest(self) -> float:
@@ -114,7 +119,7 @@ class SparsePencil:
 
     def matrix_function(
         self, symbol: Symbol, knee: float, options: SolverOptions, solves: float
-    ) -> "MatrixFunction":
+    ) -> MatrixFunction:
         """See `MatrixFunction`. It is expected to be applied to `solves` columns in all."""
         return MatrixFunction(self, symbol, knee, lambda poles: self._bank(options, solves, poles))
 
@@ -156,76 +161,3 @@ class SparsePencil:
     def _bank(self, options: SolverOptions, solves: float, poles: int) -> ShiftedSolves:
         factorise = prefers_factors(self.grid, 1, solves, options, copies=2 * poles)
         return ShiftedSolves(self.grid, self._reaction, options.inner(), factorise)
-
-
-class MatrixFunction:
-    """A matrix of functions of A0, from loads (inputs, columns, nodes) to vectors (outputs, ...).
-
-    `symbol` maps eigenvalues to values of shape (outputs, inputs, eigenvalues). The functions
-    change their behaviour near the eigenvalue `knee`, and mostly decay beyond it.
-    """
-
-    def __init__(
-        self,
-        pencil: SparsePencil,
-        symbol: Symbol,
-        knee: float,
-        make_bank: Callable[[int], ShiftedSolves],
-    ) -> None:
-        self._pencil, self._knee, self._make_bank = pencil, knee, make_bank
-        self._mu = sample_points(pencil.lowest, pencil.highest)
-        self._values = symbol(self._mu)
-        # Short waves may be far larger in the input than `smoothed_norm` says, so the error must
-        # fall beyond the knee, unless the function itself does not.
-        sizes = np.abs(self._values)
-        below_knee = sizes[..., self._mu <= max(knee, self._mu[0])].max(axis=-1, keepdims=True)
-        self._envelope = np.maximum(knee / (knee + self._mu), sizes / (below_knee + 1e-300))
-        self._fits: dict[int, tuple[PartialFractions, ShiftedSolves]] = {}
-
-    def __call__(self, loads: Array, atol: float) -> Array:
-        """Apply it with an error of about `atol` in the L² norm of the whole result."""
-        outputs, inputs, _ = self._values.shape
-        result = np.zeros((outputs, *loads.shape[1:]))
-        size = math.hypot(*(self._pencil.smoothed_norm(load, self._knee) for load in loads))
-        if size == 0:
-            return result
-        tolerance = atol / size
-        fractions, bank = self._fit(tolerance)
-        # Most solves end well within their share, and errors at distant poles are orthogonal.
-        share = 2 * atol / math.sqrt(len(fractions.shifts) * min(outputs, inputs) + 4)
-        for shift, residue in zip(
-            [math.inf, *fractions.shifts], [fractions.constant, *fractions.residues], strict=True
-        ):
-            # One solve serves each singular direction of the residue, however many inputs it has.
-            matrix = residue.reshape(outputs, inputs)
-            left, gains, right = np.linalg.svd(matrix if shift.imag else matrix.real, False)
-            reach = self._reach(shift, left, right)
-            for direction in np.flatnonzero(gains * reach > tolerance / 8):
-                load = np.tensordot(gains[direction] * right[direction], loads, 1)
-                solution = (
-                    self._pencil.unload(load)
-                    if shift == math.inf
-                    else bank.solve(shift, load, atol=share)
-                )
-                for output, weight in zip(result, left[:, direction], strict=True):
-                    output += (weight * solution).real
-        return result
-
-    def _reach(self, shift: complex, left: Array, right: Array) -> Array:
-        """For each singular direction, its largest effect as a share of the error's envelope."""
-        profile = np.ones(len(self._mu)) if shift == math.inf else np.abs(1 / (self._mu + shift))
-        effect = (profile / self._envelope).max(axis=-1)
-        return (np.abs(left.T[:, :, None] * right[:, None, :]) * effect).max(axis=(1, 2))
-
-    def _fit(self, tolerance: float) -> tuple[PartialFractions, ShiftedSolves]:
-        digits = math.ceil(-math.log10(tolerance))
-        for known, (fractions, bank) in self._fits.items():
-            # Fewer poles pay for a new fit, but not for new factorisations.
-            if known >= digits and (bank.factorises or known <= digits + 1):
-                return fractions, bank
-        values = self._values.reshape(-1, len(self._mu))
-        rounding = 3e-13 * np.abs(values).max(axis=1, keepdims=True)
-        allowed = np.maximum(10.0**-digits * self._envelope.reshape(values.shape), rounding)
-        fractions = fit(self._mu, values, allowed)
-        self._fits[digits] = fractions, self._make_bank(len(fractions.shifts))
-        return self._fits[digits]

@@ -18,6 +18,8 @@ from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.matrix import Array
 
 type ComplexArray = NDArray[np.complex128]
+type Symbol = Callable[[Array], Array]
+"""A function of the eigenvalues of A0."""
 
 _POINTS_PER_DECADE = 24
 _MOST_POLES = 100
@@ -68,7 +70,7 @@ def fit(x: Array, values: Array, allowed: Array) -> PartialFractions:
 
 
 def split_power(
-    symbol: Callable[[Array], Array],
+    symbol: Symbol,
     order: float,
     shift: float,
     spectrum: tuple[float, float],
