@@ -42,6 +42,10 @@ class FreeNodes:
         choice = self._choice.petsc
         return Matrix(matrix.petsc.ptap(choice).copy(), self.comm)
 
+    def unpadded(self, matrix: Matrix) -> Matrix:
+        """The part of a matrix on all nodes that lies among the unknowns."""
+        return Matrix(matrix.petsc.ptap(self._choice.transposed().petsc).copy(), self.comm)
+
     @cached_property
     def _choice(self) -> Matrix:
         first, stop = self._all.local_range

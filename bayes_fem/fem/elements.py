@@ -28,7 +28,8 @@ from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.pencil import SparsePencil, Symbol
+from bayes_fem.linalg.pencil import SparsePencil
+from bayes_fem.linalg.rational import Symbol
 from bayes_fem.parallel import failing_together
 from bayes_fem.stopwatch import Stopwatch
 
@@ -214,8 +215,10 @@ class FiniteElements:
     def exact_traces(self, equations: NormalEquations) -> None:
         return None
 
-    def exact_log_determinant(self, equations: NormalEquations) -> float | None:
-        return shortcuts.exact_log_determinant(self.pencil, equations)
+    def exact_log_determinant(
+        self, equations: NormalEquations, solver: Solver | None = None
+    ) -> float | None:
+        return shortcuts.exact_log_determinant(self.pencil, equations, solver)
 
     def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
         return self.pencil.diagonal(symbol, knee, rtol)
@@ -236,9 +239,6 @@ class FiniteElements:
         whole = np.zeros((*values.shape[:-1], self.V.dofmap.index_map.size_local))
         whole[..., self.nodes.owned] = values
         return whole
-
-    def padded_matrix(self, matrix: Matrix) -> Matrix:
-        return self.nodes.padded(matrix)
 
     def mass_from(self, other: "FiniteElements") -> Matrix:
         masks = (each.padded(np.ones(len(each.nodes.owned))) for each in (self, other))

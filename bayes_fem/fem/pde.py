@@ -1,5 +1,6 @@
 """Any linear scalar PDE as the operator A, solved by sparse factorisation."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,8 +18,9 @@ from bayes_fem.fem.assembly import Assembler
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.walls import Walls, WallTerms
 from bayes_fem.inference.forward import Inverse
-from bayes_fem.linalg.direct import Factorisation, require_room
-from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
+from bayes_fem.linalg.direct import Factorisation, Symmetry
+from bayes_fem.linalg.factor_costs import require_room
+from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.linalg.options import SolverOptions
 
 # Past this condition number, rounding errors alone change the solution in its third digit.
@@ -58,7 +60,7 @@ class PDE:
         loads = -(wall @ self.particular)[self.space.nodes.owned]
         if source is not None:
             loads += self.space.functional(source)
-        self.particular.x.array[self.space.nodes.owned] = self._solve(self._factors, loads)
+        self.particular.x.array[self.space.nodes.owned] = self._factors.solve_one_field(loads)
         self.particular.x.scatter_forward()
 
     def __repr__(self) -> str:
@@ -78,28 +80,29 @@ class PDE:
 
     @cached_property
     def transposed(self) -> Matrix:
-        return Matrix(self.matrix.petsc.copy().transpose(), self.space.comm)
+        return self.matrix.transposed()
 
     def factors(self) -> tuple["PDE"]:
         return (self,)
 
     def inverse(self, options: SolverOptions, solves: float) -> Inverse:
+        # The transposed factors are made only if they are used.
         return Inverse(
-            lambda loads: self._solve(self._factors, loads),
-            lambda loads: self._solve(self._transposed_factors, loads),
+            self._factors.solve_one_field,
+            lambda loads: self._transposed_factors.solve_one_field(loads),
         )
+
+    def log_determinant(self) -> float:
+        """Of the matrix divided by the scale."""
+        return self._factors.log_determinant() - self.matrix.size * math.log(self.scale)
 
     @cached_property
     def _factors(self) -> Factorisation:
-        return Factorisation([(np.ones((1, 1)), self.matrix)], definite=False)
+        return Factorisation([(np.eye(1), self.matrix)], self.space.dimension, Symmetry.NONE)
 
     @cached_property
     def _transposed_factors(self) -> Factorisation:
-        return Factorisation([(np.ones((1, 1)), self.transposed)], definite=False)
-
-    @staticmethod
-    def _solve(factors: Factorisation, loads: Array) -> Array:
-        return factors.solve(as_rows(loads)[None]).reshape(loads.shape)
+        return Factorisation([(np.eye(1), self.transposed)], self.space.dimension, Symmetry.NONE)
 
     def _require_inverse(self) -> None:
         """Factorisations report success on a singular matrix, so look at what they return."""
@@ -109,7 +112,7 @@ class PDE:
         vector = np.random.default_rng(comm.rank).uniform(size=len(sizes))
         try:
             for _ in range(2):
-                vector = self._solve(self._factors, sizes * vector / global_norm(comm, vector))
+                vector = self._factors.solve_one_field(sizes * vector / global_norm(comm, vector))
             growth = global_norm(comm, vector)
         except ConvergenceError:
             growth = np.inf

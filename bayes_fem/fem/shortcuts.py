@@ -1,11 +1,10 @@
 """Which solver a finite-element problem gets, and which results its factors give exactly."""
 
 from bayes_fem.fem.chain import ChainSolver
-from bayes_fem.fem.mixed_chain import MixedChainSolver
 from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
 from bayes_fem.inference.low_rank import LowRankSolver
 from bayes_fem.inference.solvers import general_solver
-from bayes_fem.linalg.direct import FACTOR_BYTES_PER_RANK, factor_bytes, factor_seconds
+from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes, factor_seconds
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.pencil import SparsePencil
 from bayes_fem.linalg.selected_inverse import SelectedInverses
@@ -23,28 +22,25 @@ def solver(
     too_large = equations.is_mixed and not _factors_fit(equations, room=3)
     if not _is_chain(equations) or too_large or (factorises and _low_rank_is_better(equations)):
         return general_solver(equations, options, solves)
-    return _chain(pencil, equations, options, solves)
+    return ChainSolver(pencil, equations, options, solves)
 
 
 def exact_variances(pencil: SparsePencil, equations: NormalEquations) -> Diagonals | None:
     if _has_accurate_factors(equations) and SelectedInverses.fits(*_size(equations)):
-        return _chain(pencil, equations, _DIRECT, 0).diagonals()
+        return ChainSolver(pencil, equations, _DIRECT, 0).diagonals()
     return None
 
 
-def exact_log_determinant(pencil: SparsePencil, equations: NormalEquations) -> float | None:
+def exact_log_determinant(
+    pencil: SparsePencil, equations: NormalEquations, used: Solver | None
+) -> float | None:
+    if isinstance(used, ChainSolver) and used.has_factors and _has_accurate_factors(equations):
+        return used.log_determinant()
     # The factors are dropped as they are made.
     affordable = _factors_fit(equations, room=6)
     if _has_accurate_factors(equations) and affordable and not _low_rank_is_better(equations):
-        return _chain(pencil, equations, _DIRECT, 0).log_determinant()
+        return ChainSolver(pencil, equations, _DIRECT, 0).log_determinant()
     return None
-
-
-def _chain(
-    pencil: SparsePencil, equations: NormalEquations, options: SolverOptions, solves: int
-) -> ChainSolver:
-    kind = MixedChainSolver if equations.is_mixed else ChainSolver
-    return kind(pencil, equations, options, solves)
 
 
 def _is_chain(equations: NormalEquations) -> bool:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.discretisation import Discretisation
@@ -34,7 +34,7 @@ def blocks(space: Discretisation, start: int, stop: int, what: str) -> Iterator[
             logger.info("%d of %d %s", last, stop, what)
 
 
-def unit_vectors(indices: range, owned: NDArray[np.integer]) -> Array:
+def unit_vectors(indices: ArrayLike, owned: NDArray[np.integer]) -> Array:
     """This rank's part of some unit vectors, given the global indices that it owns."""
     return np.equal.outer(indices, owned).astype(np.float64)
 

@@ -78,9 +78,15 @@ class Pencil(Protocol):
         """About the L² norm of the part of a block with eigenvalues below `knee`."""
 
     def scalar_function(
-        self, symbol: Symbol, order: float, shift: float, options: SolverOptions, solves: float
+        self,
+        symbol: Symbol,
+        order: float,
+        shift: float,
+        options: SolverOptions,
+        solves: float,
+        of_loads: bool = False,
     ) -> Callable[[Array], Array]:
-        """A positive function like (μ + shift)^order, from vectors to vectors."""
+        """A positive function like (μ + shift)^order, from vectors, or their loads, to vectors."""
 
     def matrix_function(
         self, symbol: Symbol, knee: float, options: SolverOptions, solves: float
@@ -165,8 +171,10 @@ class Discretisation(Protocol):
     def exact_traces(self, equations: "NormalEquations") -> tuple[float, float] | None:
         """tr B⁻¹ and tr B⁻¹HB⁻¹."""
 
-    def exact_log_determinant(self, equations: "NormalEquations") -> float | None:
-        """log det(I + C0 H / λ)."""
+    def exact_log_determinant(
+        self, equations: "NormalEquations", solver: "Solver | None" = None
+    ) -> float | None:
+        """log det(I + C0 H / λ). A solver that has solved these equations may lend its factors."""
 
     def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
         """The kernel of a positive function of A0 at (x, x), for each interior node x."""

@@ -91,6 +91,11 @@ class Operator:
         return self.constant + (0 if self.variable is None else self.variable.maximum)
 
     @property
+    def excess(self) -> Any:
+        """The field less its minimum, as the pencil takes it; None if it is constant."""
+        return None if self.variable is None else self.variable.excess
+
+    @property
     def is_second_order(self) -> bool:
         return self.power == 1 and self.outer == 1
 
@@ -128,20 +133,19 @@ class Operator:
         # 3 · (1/3) must be exactly 1.
         return (replace(root, power=round(root.power, 14), outer=round(root.outer, 14)),) * count
 
-    def action(self, options: SolverOptions, solves: float = 1) -> Action:
-        """The map from vectors to vectors, set up to be applied to `solves` columns in all."""
+    def action(self, options: SolverOptions, solves: float = 1, of_loads: bool = False) -> Action:
+        """The map from vectors, or from their loads, to vectors, for `solves` columns in all."""
         pencil, options = self.space.pencil, options.inner()
-        if self.variable is None:
-            shift = self.constant if self.power == 1 else 0.0
-            return pencil.scalar_function(self.symbol, self.order, shift, options, solves)
-        if self.power == 1:
-            whole = replace(self, constant=self.minimum, variable=None)
-            return pencil.with_reaction(self.variable.excess).scalar_function(
-                whole.symbol, self.order, whole.constant, options, solves
-            )
+        if self.variable is None or self.power == 1:
+            if self.variable is not None:
+                pencil = pencil.with_reaction(self.variable.excess)
+            rest = replace(self, constant=self.minimum, variable=None)
+            shift = rest.constant if self.power == 1 else 0.0
+            return pencil.scalar_function(rest.symbol, self.order, shift, options, solves, of_loads)
         step = self._sum_action(options, solves * abs(self.outer))
 
-        def apply(vectors: Array) -> Array:
+        def apply(given: Array) -> Array:
+            vectors = pencil.unload(given) if of_loads else given
             for _ in range(round(abs(self.outer))):
                 vectors = step(vectors)
             return self.scale * vectors
@@ -149,8 +153,8 @@ class Operator:
         return apply
 
     def inverse(self, options: SolverOptions, solves: float) -> Inverse:
-        action, unload = (self**-1).action(options, solves), self.space.pencil.unload
-        return Inverse(lambda loads: action(unload(loads)), lambda loads: action(unload(loads)))
+        solve = (self**-1).action(options, solves, of_loads=True)
+        return Inverse(solve, solve)
 
     def averaged(self) -> "Operator":
         """The same operator with the field replaced by its mean."""

@@ -26,7 +26,7 @@ from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.trend import fit_readings
 from bayes_fem.learning.probed_determinant import ProbedDeterminant
 from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
-from bayes_fem.linalg.direct import FACTOR_BYTES_PER_RANK, factor_bytes
+from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 

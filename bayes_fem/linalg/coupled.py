@@ -17,13 +17,8 @@ from functools import cached_property
 
 import numpy as np
 
-from bayes_fem.linalg.direct import (
-    FACTOR_BYTES_PER_RANK,
-    Factorisation,
-    Term,
-    factor_bytes,
-    factor_seconds,
-)
+from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
+from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes, factor_seconds
 from bayes_fem.linalg.krylov import MOST_ITERATIONS, Progress, conjugate_gradients, gmres
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.linalg.multigrid import Multigrid
@@ -80,10 +75,15 @@ class CoupledSystem:
         options: SolverOptions,
         *,
         factorise: bool,
+        mixing: Array | None = None,
         corner: Matrix | None = None,
         finest_shift: float = 0.0,
     ) -> None:
-        """`finest_shift` is the σ of the shortest waves that the coarse solve should resolve."""
+        """Several equations need a `mixing`, which times them makes the system symmetric.
+
+        `finest_shift` is the σ of the shortest waves that the coarse solve should resolve.
+        """
+        self._mixing = mixing
         self._grid, self._coupling, self._fields = grid, coupling, fields
         self._options, self._corner, self.root_volumes = options, corner, grid.root_volumes
         self._basis, self._gains = _bidiagonalise(coupling, [field.shift for field in fields])
@@ -133,7 +133,7 @@ class CoupledSystem:
     def solve(self, loads: Array, atol: float = 0.0, rtol: float = 0.0) -> Array:
         """Solve for loads of shape (fields, columns, nodes), to a tolerance in the L² norm."""
         if self.is_factorised:
-            return self._factors.solve(loads)
+            return self.factors.solve(loads)
         columns = loads.shape[1]
 
         def allowed(iterate: Array) -> float:
@@ -180,7 +180,7 @@ class CoupledSystem:
                 progress.require_convergence("the coupled elliptic solve")
                 return solution, iterations
             self._level = finer
-            self.__dict__.pop("_factors", None)
+            self.__dict__.pop("factors", None)
 
     def _krylov(
         self,
@@ -227,7 +227,7 @@ class CoupledSystem:
         if self._level is None:
             return self._sweep(loads)
         coarse_loads = self._grid.restrict(loads, self._level)
-        coarse = self._grid.prolong(self._factors.solve(coarse_loads[:, None])[:, 0], self._level)
+        coarse = self._grid.prolong(self.factors.solve(coarse_loads[:, None])[:, 0], self._level)
         if not self.is_factorised:
             loads -= self @ coarse
             coarse += self._sweep(loads)
@@ -243,12 +243,14 @@ class CoupledSystem:
         return np.matmul(self._inverse_basis, parts, out=loads)
 
     @cached_property
-    def _factors(self) -> Factorisation:
+    def factors(self) -> Factorisation:
+        """Of the level that is solved exactly."""
         level = self._level or 0
         terms = [
             (small, self._grid.projected(each, level)) for small, each in self.terms(level > 0)
         ]
-        return Factorisation(terms, definite=len(self._fields) == 1)
+        symmetry = Symmetry.DEFINITE if len(self._fields) == 1 else Symmetry.INDEFINITE
+        return Factorisation(terms, self._grid.dimension, symmetry, self._mixing)
 
     def _factor_cost(self, level: int) -> float:
         """As a share of the cost of an iterative solve."""

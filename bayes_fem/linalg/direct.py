@@ -1,16 +1,18 @@
 """Sparse direct solves of systems with several fields on the same nodes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from enum import Enum, auto
 
 import numpy as np
 from mpi4py import MPI
 from petsc4py import PETSc
 from scipy import sparse
 from scipy.sparse.linalg import splu
+from sksparse import cholmod
 
-from bayes_fem.errors import ConvergenceError, InputError
-from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.matrix import Array, Matrix, as_rows
 
 type Term = tuple[Array, Matrix]
 """The Kronecker product of a small matrix that couples the fields and a sparse matrix."""
@@ -18,71 +20,97 @@ type Term = tuple[Array, Matrix]
 # Up to this many unknowns every rank keeps its own factors. That is quicker than MUMPS, which
 # also takes several of the 2,048 communicators for as long as its factors live.
 _REDUNDANT_LIMIT = 3000
-FACTOR_BYTES_PER_RANK = 2.5e9
-_MUMPS_EXTRA_WORKSPACE, _MUMPS_BLOCK_SIZE, _MUMPS_COLUMNS_AT_ONCE = 14, 15, 27
-_MUMPS_DISCARD_FACTORS, _MUMPS_DETERMINANT, _MUMPS_MANTISSA, _MUMPS_EXPONENT = 31, 33, 12, 34
+# Up to this many nodes in 1D and 2D, nested dissection takes longer to find than it saves.
+_MINIMUM_FILL_LIMIT = 300_000
+# Up to this many nodes, rank 0 finds the order of elimination alone.
+_CENTRAL_ORDERING_LIMIT = 20_000
+
+# MUMPS's numbers for its controls, their values and its results.
+_ORDERING, _EXTRA_WORKSPACE, _BLOCK_SIZE, _COLUMNS_AT_ONCE = 7, 14, 15, 27
+_ANALYSIS, _PARALLEL_ORDERING, _DISCARD_FACTORS, _DETERMINANT = 28, 29, 31, 33
+_MINIMUM_FILL, _PARALLEL, _PT_SCOTCH = 2, 2, 1
+_MANTISSA, _EXPONENT = 12, 34
 
 
-def interleaved_rows(terms: Sequence[Term]) -> sparse.csr_array:
-    """This rank's rows of the sum of the terms, with the fields of a node next to each other."""
-    return sparse.csr_array(
-        sum(sparse.kron(matrix.rows(), sparse.coo_array(small), "csr") for small, matrix in terms)
-    )
-
-
-def factor_seconds(nodes: int, fields: int, dimension: int) -> float:
-    """A rough cost of factorising. Only its ratios to other such estimates are used."""
-    operations = fields**3 * {1: 0, 2: 36 * nodes**1.5, 3: 30 * nodes**2}[dimension]
-    return 2e-6 * nodes * fields * min(dimension, 2) + operations / 25e9
-
-
-def factor_bytes(nodes: int, fields: float, dimension: int) -> float:
-    """A rough size of the factors, from the fill of nested dissection."""
-    fill = {1: 4, 2: 5.5 * np.log2(nodes + 1), 3: 20 * nodes ** (1 / 3)}[dimension]
-    return 10 * fields**2 * nodes * fill
-
-
-def require_room(nodes: int, fields: int, dimension: int, comm: MPI.Comm, what: str) -> None:
-    needed, limit = factor_bytes(nodes, fields, dimension), 6 * FACTOR_BYTES_PER_RANK
-    if needed > limit * comm.size:
-        raise InputError(
-            f"{what} is solved by factorisation, which for {nodes:,} unknowns takes about "
-            f"{needed / 1e9:.0f} GB: the limit is {limit / 1e9:.0f} GB a rank"
-        )
+class Symmetry(Enum):
+    NONE = auto()
+    INDEFINITE = auto()
+    DEFINITE = auto()
 
 
 class Factorisation:
-    """The LU factors of a sum of terms."""
+    """The factors of a sum of terms, which has this `symmetry` after `mixing` its equations.
 
-    def __init__(self, terms: Sequence[Term], definite: bool) -> None:
-        self._fields = len(terms[0][0])
-        rows, comm = interleaved_rows(terms), terms[0][1].comm
-        self._solve = (
-            _RedundantFactors(rows, comm)
-            if rows.shape[1] <= _REDUNDANT_LIMIT
-            else _DistributedFactors(rows, self._fields, comm, definite, {})
-        )
+    Without `keep`, only the determinant is found, which takes far less memory.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[Term],
+        dimension: int,
+        symmetry: Symmetry,
+        mixing: Array | None = None,
+        keep: bool = True,
+    ) -> None:
+        fields, comm = len(terms[0][0]), terms[0][1].comm
+        self._nodes = nodes = terms[0][1].size
+        is_small = fields * nodes <= _REDUNDANT_LIMIT
+        # On several ranks MUMPS misses the 2 × 2 pivots that a zero diagonal needs, and fails.
+        if symmetry is Symmetry.INDEFINITE and (is_small or comm.size > 1):
+            symmetry, mixing = Symmetry.NONE, None
+        self._mixing = np.eye(fields) if mixing is None else mixing
+        rows = interleaved_rows([(self._mixing @ small, matrix) for small, matrix in terms])
+        self._factors: _SuperLU | _Cholmod | _Mumps
+        if is_small:
+            self._factors = _SuperLU(rows, comm)
+        elif symmetry is Symmetry.DEFINITE and comm.size == 1:
+            self._factors = _Cholmod(rows)
+        else:
+            controls = _ordering(nodes, fields, dimension, comm) | {_DISCARD_FACTORS: int(not keep)}
+            self._factors = _Mumps(rows, comm, symmetry, controls)
 
     def solve(self, loads: Array) -> Array:
         """Solve for loads of shape (fields, columns, nodes)."""
         fields, columns, nodes = loads.shape
-        solution = self._solve(loads.transpose(1, 2, 0).reshape(columns, nodes * fields))
+        mixed = loads.reshape(fields, columns * nodes).T @ self._mixing.T
+        solution = self._factors.solve(mixed.reshape(columns, nodes * fields))
         return np.ascontiguousarray(solution.reshape(columns, nodes, fields).transpose(2, 0, 1))
 
+    def solve_one_field(self, loads: Array) -> Array:
+        """Solve for a block of any shape."""
+        return self.solve(as_rows(loads)[None]).reshape(loads.shape)
 
-def log_determinant(terms: Sequence[Term], definite: bool) -> float:
-    """log |det| of a sum of terms."""
-    rows, comm = interleaved_rows(terms), terms[0][1].comm
-    if rows.shape[1] <= _REDUNDANT_LIMIT:
-        return float(np.log(np.abs(_RedundantFactors(rows, comm).factors.U.diagonal())).sum())
-    controls = {_MUMPS_DETERMINANT: 1, _MUMPS_DISCARD_FACTORS: 1}
-    pc = _DistributedFactors(rows, len(terms[0][0]), comm, definite, controls).pc
-    factors = pc.getFactorMatrix()
-    mantissa, exponent = (
-        factors.getMumpsRinfog(_MUMPS_MANTISSA),
-        factors.getMumpsInfog(_MUMPS_EXPONENT),
-    )
-    return math.log(abs(mantissa)) + exponent * math.log(2)
+    def log_determinant(self) -> float:
+        """log |det|."""
+        of_mixing = self._nodes * np.linalg.slogdet(self._mixing).logabsdet
+        return float(self._factors.log_determinant() - of_mixing)
+
+
+def interleaved_rows(terms: Sequence[Term]) -> sparse.csr_array:
+    """This rank's rows of the sum of the terms, with the fields of a node next to each other."""
+    count, (owned, nodes) = len(terms[0][0]), terms[0][1].petsc.sizes[0]
+    parts = []
+    for small, matrix in terms:
+        starts, columns, values = matrix.petsc.getValuesCSR()
+        rows = np.repeat(np.arange(owned, dtype=columns.dtype), np.diff(starts))
+        parts += [
+            (small[row, column] * values, count * rows + row, count * columns + column)
+            for row, column in np.argwhere(small).tolist()
+        ]
+    values, rows, columns = map(np.concatenate, zip(*parts, strict=True))
+    return sparse.csr_array((values, (rows, columns)), (count * owned, count * nodes))
+
+
+def _ordering(nodes: int, fields: int, dimension: int, comm: MPI.Comm) -> dict[int, int]:
+    """The controls of MUMPS that decide the order of elimination."""
+    # With all fields of a node in one front a pivot is always at hand. Otherwise delayed pivots
+    # make the factorisation some twenty times slower.
+    controls = {_BLOCK_SIZE: -fields} if fields > 1 else {}
+    if comm.size > 1 and nodes > _CENTRAL_ORDERING_LIMIT:
+        return controls | {_ANALYSIS: _PARALLEL, _PARALLEL_ORDERING: _PT_SCOTCH}
+    if dimension < 3 and nodes < _MINIMUM_FILL_LIMIT:
+        return controls | {_ORDERING: _MINIMUM_FILL}
+    return controls
 
 
 def _failure(rows: sparse.csr_array) -> ConvergenceError:
@@ -92,63 +120,78 @@ def _failure(rows: sparse.csr_array) -> ConvergenceError:
     )
 
 
-class _RedundantFactors:
+class _SuperLU:
     def __init__(self, rows: sparse.csr_array, comm: MPI.Intracomm) -> None:
         self._comm = comm
         start = comm.scan(rows.shape[0]) - rows.shape[0]
         self._owned = slice(start, start + rows.shape[0])
+        whole = sparse.vstack(comm.allgather(rows)) if comm.size > 1 else rows
         try:
-            self.factors = splu(sparse.vstack(comm.allgather(rows), "csc"), "MMD_ATA")
+            self._factors = splu(whole.tocsc(), "MMD_ATA")
         except RuntimeError as error:
             raise _failure(rows) from error
 
-    def __call__(self, loads: Array) -> Array:
+    def solve(self, loads: Array) -> Array:
         whole = np.hstack(self._comm.allgather(loads)) if self._comm.size > 1 else loads
-        return self.factors.solve(whole.T).T[:, self._owned]
+        return self._factors.solve(whole.T).T[:, self._owned]
+
+    def log_determinant(self) -> float:
+        return np.log(np.abs(self._factors.U.diagonal())).sum()
 
 
-class _DistributedFactors:
+class _Cholmod:
+    def __init__(self, rows: sparse.csr_array) -> None:
+        try:
+            self._factors = cholmod.cho_factor(rows.T)
+        except cholmod.CholmodError as error:
+            raise _failure(rows) from error
+
+    def solve(self, loads: Array) -> Array:
+        return self._factors.solve(loads.T).T
+
+    def log_determinant(self) -> float:
+        return self._factors.logdet()
+
+
+class _Mumps:
     def __init__(
         self,
         rows: sparse.csr_array,
-        fields: int,
         comm: MPI.Intracomm,
-        definite: bool,
-        controls: Mapping[int, int],
+        symmetry: Symmetry,
+        controls: dict[int, int],
     ) -> None:
         PETSc.garbage_cleanup(comm)
         self._comm = comm
         matrix = Matrix.from_rows(rows, rows.shape[0], comm).petsc
         self._layout = matrix.getSizes()[0]
-        matrix.setOption(PETSc.Mat.Option.SPD, definite)
-        self.pc = PETSc.PC().create(comm)
-        self.pc.setOperators(matrix)
-        self.pc.setType("cholesky" if definite else "lu")
-        if definite and comm.size == 1 and not controls:
-            self.pc.setFactorSolverType("cholmod")
-        else:
-            self.pc.setFactorSolverType("mumps")
-            self.pc.setFactorSetUpSolverType()
-            factors = self.pc.getFactorMatrix()
-            usual = {_MUMPS_EXTRA_WORKSPACE: 100, _MUMPS_COLUMNS_AT_ONCE: 64}
-            for control, value in {**usual, **controls}.items():
-                factors.setMumpsIcntl(control, value)
-            if fields > 1:
-                # With all fields of a node in one front a pivot is always at hand. Otherwise
-                # delayed pivots make the factorisation some twenty times slower.
-                factors.setMumpsIcntl(_MUMPS_BLOCK_SIZE, -fields)
-        self.pc.setUp()
-        if comm.allreduce(self.pc.getFailedReason() != 0, op=MPI.LOR):
+        matrix.setOption(PETSc.Mat.Option.SYMMETRIC, symmetry is not Symmetry.NONE)
+        matrix.setOption(PETSc.Mat.Option.SPD, symmetry is Symmetry.DEFINITE)
+        self._pc = pc = PETSc.PC().create(comm)
+        pc.setOperators(matrix)
+        pc.setType("lu" if symmetry is Symmetry.NONE else "cholesky")
+        pc.setFactorSolverType("mumps")
+        pc.setFactorSetUpSolverType()
+        usual = {_EXTRA_WORKSPACE: 100, _COLUMNS_AT_ONCE: 64, _DETERMINANT: 1}
+        for control, value in (usual | controls).items():
+            pc.getFactorMatrix().setMumpsIcntl(control, value)
+        pc.setUp()
+        if comm.allreduce(pc.getFailedReason() != 0, op=MPI.LOR):
             raise _failure(rows)
 
-    def __call__(self, loads: Array) -> Array:
+    def solve(self, loads: Array) -> Array:
         solution = np.empty(loads.shape)
         sizes = self._layout, (PETSc.DECIDE, len(loads))
         source, image = (
             PETSc.Mat().createDense(sizes, array=values.ravel(), comm=self._comm)
             for values in (loads, solution)
         )
-        self.pc.getFactorMatrix().matSolve(source, image)
+        self._pc.getFactorMatrix().matSolve(source, image)
         source.destroy()
         image.destroy()
         return solution
+
+    def log_determinant(self) -> float:
+        factors = self._pc.getFactorMatrix()
+        mantissa, exponent = factors.getMumpsRinfog(_MANTISSA), factors.getMumpsInfog(_EXPONENT)
+        return math.log(abs(mantissa)) + exponent * math.log(2)

@@ -1,92 +1,152 @@
-"""The tree of dense fronts into which nested dissection breaks a sparse symmetric matrix."""
+"""The tree of dense fronts into which nested dissection breaks a distributed sparse matrix.
 
-from dataclasses import dataclass
+Each rank dissects its own nodes, but for those that have a neighbour on a lower rank. What that
+leaves is joined in pairs of neighbouring ranks, then of groups, and a node is eliminated as soon
+as all ranks that touch it have been joined. So no rank sees more than the borders between others.
+"""
+
+import math
+from dataclasses import dataclass, field
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy import sparse
+from sksparse.cholmod import nesdis
+
+from bayes_fem.linalg.matrix import Array, Matrix
 
 type Indices = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Some of the matrix's entries, and their places in a front."""
+
+    span: slice = field(default_factory=lambda: slice(0))
+    rows: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
+    columns: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
 
 
 @dataclass(frozen=True, eq=False)
 class Front:
     """A separator or a leaf, whose nodes are eliminated together, and the later nodes it touches.
 
-    Within a front its own nodes come first, then its border.
+    Within a front its own nodes, the `pivots`, come first, then its border.
     """
 
-    own: slice
-    """In the order of elimination."""
+    pivots: int
     size: int
-    entries: slice
-    """The matrix entries in its own rows that no earlier front has used."""
-    rows: Indices
-    columns: Indices
-    """The places of those entries in the front."""
-    children: list[tuple["Front", Indices]]
-    """Each with the places that its border has in this front."""
-    descendants: int
-    """The number of nodes that it and the fronts below it eliminate."""
-
-    @property
-    def pivots(self) -> int:
-        return self.own.stop - self.own.start
+    children: list[tuple["Front | int", Indices]]
+    """Each a front, or the rank that holds it, with the places that its border has in this one."""
+    entries: Entries = field(default_factory=Entries)
+    """Those that no earlier front has used."""
+    descendants: float = math.inf
+    """How many nodes it and the fronts below it eliminate; infinite if other ranks need it."""
 
 
 class Dissection:
-    """CHOLMOD's nested dissection of a pattern, down to leaves of about `leaf_size` nodes."""
+    """For a symmetric pattern, of which each rank gives its own rows. Collective.
 
-    def __init__(self, pattern: sparse.csr_array, leaf_size: int) -> None:
-        from sksparse.cholmod import nesdis
+    Attributes:
+        root: This rank's last front.
+        parent: The rank that has it as a child; None for the root of the whole tree.
+    """
 
-        graph = sparse.csc_array((np.ones(pattern.nnz), pattern.indices, pattern.indptr))
-        tree = nesdis(graph, return_separator=True, nd_small=leaf_size, nd_camd=0)[1]
-        self.order = np.argsort(tree.cmember, kind="stable")
-        """The nodes in the order of elimination. A component's number is above its children's."""
-        upper = sparse.triu(graph[self.order][:, self.order], format="csr")
-        upper.sort_indices()
-        self._rows = np.repeat(np.arange(len(self.order)), np.diff(upper.indptr))
-        self._columns = upper.indices
+    def __init__(self, pattern: sparse.csr_array, comm: MPI.Intracomm, leaf_size: int) -> None:
+        self._comm, self._shape, owned = comm, pattern.shape, pattern.shape[0]
+        stops = np.cumsum(comm.allgather(owned))
+        self._first = first = stops[comm.rank] - owned
+        rows, columns = (index.astype(np.intp) for index in pattern.tocoo().coords)
+        # An entry between two ranks is left to the lower one.
+        lower = columns < first
+        pairs = rows[lower] * comm.size + stops.searchsorted(columns[lower], "right")
+        shared, sharers = np.unique(np.unique(pairs) // comm.size, return_counts=True)
+        foreign = np.unique(columns[columns >= first + owned])
+        inner = np.setdiff1d(np.arange(owned), shared)
+        components, parents = _components(pattern[inner][:, first + inner], leaf_size)
 
-        ends = np.bincount(tree.cmember, minlength=len(tree.cp)).cumsum()
-        waiting: dict[int, list[tuple[Front, Indices]]] = {}
-        for index, (start, stop) in enumerate(zip([0, *ends[:-1]], ends, strict=True)):
-            entries = slice(upper.indptr[start], upper.indptr[stop])
-            below = waiting.pop(index, [])
-            touched = [np.arange(start, stop), upper.indices[entries], *(b for _, b in below)]
-            nodes = np.unique(np.concatenate(touched))
-            front = Front(
-                slice(start, stop),
-                len(nodes),
-                entries,
-                self._rows[entries] - start,
-                nodes.searchsorted(upper.indices[entries]),
-                [(child, nodes.searchsorted(border)) for child, border in below],
-                stop - start + sum(child.descendants for child, _ in below),
-            )
-            waiting.setdefault(int(tree.cp[index]), []).append((front, nodes[stop - start :]))
-        self.roots = [front for front, _ in waiting[-1]]
+        border = np.concatenate([first + shared, foreign])
+        order = np.concatenate([first + inner[np.argsort(components, kind="stable")], border])
+        upper = sparse.triu(pattern[order[:owned] - first][:, order], format="coo")
+        self._entries = order[upper.row] - first, order[upper.col]
+        self.root = _local_fronts(upper, np.bincount(components, minlength=len(parents)), parents)
+        self.parent: int | None = None
+        # The counts of a node add up to zero once its owner and all who share it are joined.
+        counts = np.concatenate([-sharers, np.ones(len(foreign))])
+        touched = np.bincount(stops.searchsorted(foreign, "right"), minlength=comm.size)
+        for receiver, sender in _joins(np.array(comm.allgather(touched))):
+            if comm.rank == sender:
+                comm.send((border, counts), receiver)
+                self.parent = receiver
+            elif comm.rank == receiver:
+                border, counts = self._join(border, counts, sender)
 
-    def entries_of(self, matrix: sparse.csr_array) -> NDArray[np.float64]:
+    def entries_of(self, rows: sparse.csr_array) -> Array:
         """The values of a matrix at the entries that the fronts refer to."""
-        return matrix[self.order[self._rows], self.order[self._columns]]
+        return rows[self._entries] if len(self._entries[0]) else np.zeros(0)
 
-    def matrix_of(self, values: NDArray) -> sparse.csr_array:
+    def matrix_of(self, values: Array) -> Matrix:
         """The symmetric matrix with these values at those entries."""
-        rows, columns = self.order[self._rows], self.order[self._columns]
-        half = sparse.csr_array(
-            (values / (1 + (rows == columns)), (rows, columns)), (len(self.order),) * 2
-        )
-        return sparse.csr_array(half + half.T)
+        rows, columns = self._entries
+        halves = values / (1 + (self._first + rows == columns))
+        half = sparse.csr_array((halves, self._entries), self._shape)
+        triangle = Matrix.from_rows(half, self._shape[0], self._comm)
+        whole = triangle.transposed()
+        whole.petsc.axpy(1.0, triangle.petsc)
+        return whole
 
-    def subtrees(self, most_nodes: float) -> list[Front]:
-        """The largest subtrees with at most so many nodes. Leaves count whatever their size."""
-        found, pending = [], list(self.roots)
-        while pending:
-            front = pending.pop()
-            if front.descendants <= most_nodes or not front.children:
-                found.append(front)
-            else:
-                pending += [child for child, _ in front.children]
-        return found
+    def _join(self, border: Indices, counts: Array, sender: int) -> tuple[Indices, Array]:
+        """Make a new root of this rank's and the sender's, and give its border and its counts."""
+        their_border, their_counts = self._comm.recv(source=sender)
+        nodes, places = np.unique(np.concatenate([border, their_border]), return_inverse=True)
+        sums = np.bincount(places, np.concatenate([counts, their_counts]), len(nodes))
+        order, pivots = np.argsort(sums != 0, kind="stable"), int(np.count_nonzero(sums == 0))
+        ours, theirs = np.split(np.argsort(order)[places], [len(border)])
+        self.root = Front(pivots, len(nodes), [(self.root, ours), (sender, theirs)])
+        return nodes[order[pivots:]], sums[order[pivots:]]
+
+
+def _components(pattern: sparse.csr_array, leaf_size: int) -> tuple[Indices, Indices]:
+    """The component of each node, and the parent of each component, which has a higher number."""
+    if pattern.shape[0] == 0:
+        return np.zeros(0, np.intp), np.zeros(0, np.intp)
+    graph = pattern.tocsc()
+    tree = nesdis(graph, return_separator=True, nd_small=leaf_size, nd_camd=0)[1]
+    return tree.cmember, tree.cp
+
+
+def _local_fronts(upper: sparse.coo_array, sizes: Indices, parents: Indices) -> Front:
+    """The fronts of the components, under one without pivots that holds the rank's border."""
+    ends = np.concatenate([[0], sizes.cumsum(), [upper.shape[1]]]).tolist()
+    spans = upper.row.searchsorted(ends).tolist()
+    waiting: dict[int, list[tuple[Front, Indices]]] = {}
+    for index in range(len(sizes) + 1):
+        start, stop, span = ends[index], ends[index + 1], slice(spans[index], spans[index + 1])
+        below = waiting.pop(index if index < len(sizes) else -1, [])
+        touched = [np.arange(start, stop), upper.col[span], *(border for _, border in below)]
+        nodes = np.unique(np.concatenate(touched))
+        entries = Entries(span, upper.row[span] - start, nodes.searchsorted(upper.col[span]))
+        children: list[tuple[Front | int, Indices]]
+        children = [(child, nodes.searchsorted(border)) for child, border in below]
+        if index < len(sizes):
+            descendants = stop - start + sum(child.descendants for child, _ in below)
+            front = Front(stop - start, len(nodes), children, entries, descendants)
+            waiting.setdefault(int(parents[index]), []).append((front, nodes[stop - start :]))
+    return Front(0, len(nodes), children, entries)
+
+
+def _joins(touched: Indices) -> list[tuple[int, int]]:
+    """Pairs of ranks that stand for their groups, those with the longest common border first."""
+    if len(touched) == 1:
+        return []
+    from scipy.cluster.hierarchy import linkage
+
+    # Averaged over the pairs of their ranks, borders favour small groups, and so a balanced tree.
+    lengths = touched[np.triu_indices(len(touched), 1)]
+    leaders, joins = list(range(len(touched))), []
+    for groups in linkage(1.0 + lengths.max() - lengths, "average")[:, :2].astype(int):
+        receiver, sender = sorted(leaders[group] for group in groups)
+        leaders.append(receiver)
+        joins.append((receiver, sender))
+    return joins

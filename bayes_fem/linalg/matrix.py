@@ -98,6 +98,9 @@ class Matrix:
         result.diagonalScale(left, right)
         return Matrix(result, self.comm)
 
+    def transposed(self) -> "Matrix":
+        return Matrix(self.petsc.copy().transpose(), self.comm)
+
     def add(self, weight: float, other: "Matrix") -> None:
         """Add a multiple of a matrix with the same pattern, in place."""
         self.petsc.axpy(weight, other.petsc, PETSc.Mat.Structure.SAME_NONZERO_PATTERN)

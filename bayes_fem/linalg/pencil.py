@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.linalg.coupled import CoupledSystem, Field, prefers_factors
-from bayes_fem.linalg.direct import log_determinant
+from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, gram
 from bayes_fem.linalg.matrix_function import MatrixFunction
@@ -87,33 +87,40 @@ class SparsePencil:
         return max(largest / self._mass.bounds[0], 4 * self.lowest)
 
     def scalar_function(
-        self, symbol: Symbol, order: float, shift: float, options: SolverOptions, solves: float
+        self,
+        symbol: Symbol,
+        order: float,
+        shift: float,
+        options: SolverOptions,
+        solves: float,
+        of_loads: bool = False,
     ) -> Callable[[Array], Array]:
         """Apply a positive function that behaves like (μ + shift)^order, mode by mode to rtol."""
-        if order == 0 and np.ptp(ends := symbol(np.array([1.0, 2.0]))) == 0:
-            # A multiple of the identity needs no spectrum, which a singular A0 would not have.
-            return lambda vectors: ends[0] * vectors
+        # A whole power needs no spectrum, which a singular A0 would not have.
         whole, fractions = split_power(
-            symbol, order, shift, (self.lowest, self.highest), options.rtol
+            symbol, order, shift, lambda: (self.lowest, self.highest), options.rtol
         )
         bank = self._bank(options, solves, len(fractions.shifts) + 1)
         # A rough function is far larger than its long waves, which decide a smoothed result.
         rtol = max(options.rtol * 1e-3, 1e-13)
 
-        def apply(vectors: Array) -> Array:
-            block = as_rows(vectors)
-            for _ in range(whole):
-                loads = self.grid.stiffness @ block + shift * self.load(block)
-                block = self.unload(
-                    loads if self._reaction is None else loads + self._reaction @ block
-                )
-            loads = self.load(block)
+        def apply(given: Array) -> Array:
+            block, steps = as_rows(given), whole
+            # A first solve takes the loads as they are, which saves one with the mass matrix.
+            if of_loads and steps < 0:
+                block, steps = bank.solve(shift, block, rtol=rtol).real, steps + 1
+            elif of_loads:
+                block = self.unload(block)
+            for _ in range(steps):
+                parts = self.parts(shift, self._reaction)
+                block = self.unload(np.sum([weight * (each @ block) for weight, each in parts], 0))
+            loads = self.load(block) if len(fractions.shifts) else block
             block = fractions.constant * block
             for pole, (residue,) in zip(fractions.shifts, fractions.residues, strict=True):
                 block += (residue * bank.solve(pole, loads, rtol=rtol)).real
-            for _ in range(-whole):
+            for _ in range(-steps):
                 block = bank.solve(shift, self.load(block), rtol=rtol).real
-            return block.reshape(vectors.shape)
+            return block.reshape(given.shape)
 
         return apply
 
@@ -135,15 +142,19 @@ class SparsePencil:
         fractions = fit(mu, values[None], np.maximum(rtol * envelope, 1e-14 * values.max())[None])
         inverses = SelectedInverses([self.grid.mass, self.grid.stiffness], 1, self.grid.dimension)
 
-        owned = slice(*self.grid.mass.petsc.getOwnershipRange())
+        def part(residue: complex, *weights: complex) -> Array:
+            """The diagonal of the real part of residue / (weights · (M, K))."""
+            smalls = np.reshape(weights, (2, 1, 1)) * (abs(residue) / residue if residue else 1)
+            return (
+                abs(residue)
+                * inverses(smalls if smalls.imag.any() else smalls.real, [0])[0].diagonal
+            )
 
-        def part(*weights: complex) -> Array:
-            return inverses(np.reshape(weights, (2, 1, 1)), [0])[0].diagonal()[owned]
-
-        total = fractions.constant * part(1.0, 0.0)
-        for shift, (residue,) in zip(fractions.shifts, fractions.residues, strict=True):
-            total += (residue * part(shift if shift.imag else shift.real, 1.0)).real
-        return total
+        poles = zip(fractions.shifts, fractions.residues[:, 0], strict=True)
+        return sum(
+            (part(residue, shift, 1) for shift, residue in poles),
+            start=part(fractions.constant[0], 1, 0),
+        )
 
     def parts(self, shift: float, reaction: Matrix | None) -> list[tuple[float, Matrix]]:
         """The weighted matrices whose sum is K + shift M + reaction."""
@@ -155,7 +166,9 @@ class SparsePencil:
         known = self._determinants.setdefault(reaction or self.grid.mass, {})
         if shift not in known:
             terms = [(weight * np.eye(1), matrix) for weight, matrix in self.parts(shift, reaction)]
-            known[shift] = log_determinant(terms, definite=True)
+            known[shift] = Factorisation(
+                terms, self.grid.dimension, Symmetry.DEFINITE, keep=False
+            ).log_determinant()
         return known[shift]
 
     def _bank(self, options: SolverOptions, solves: float, poles: int) -> ShiftedSolves:

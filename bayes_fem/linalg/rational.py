@@ -73,7 +73,7 @@ def split_power(
     symbol: Symbol,
     order: float,
     shift: float,
-    spectrum: tuple[float, float],
+    spectrum: Callable[[], tuple[float, float]],
     rtol: float,
 ) -> tuple[int, PartialFractions]:
     """A positive function like (μ + shift)^order, as a whole power of that times partial fractions.
@@ -81,11 +81,16 @@ def split_power(
     What the whole power leaves falls no faster than 1/μ, so its fractions do not cancel.
     """
     whole = math.ceil(order - 1e-12)
-    mu = sample_points(*spectrum)
-    rest = symbol(mu) / (mu + shift) ** whole
-    if np.ptp(rest) <= 1e-14 * rest[0]:
-        return whole, PartialFractions(rest[:1], np.zeros(0, complex), np.zeros((0, 1), complex))
-    return whole, fit(mu, rest[None], max(rtol / 2, 1e-13) * rest[None])
+
+    def rest(mu: Array) -> Array:
+        return symbol(mu) / (mu + shift) ** whole
+
+    # Any function of the model that is constant over these decades is so everywhere.
+    some = rest(np.logspace(-15, 15, 7))
+    if np.ptp(some) <= 1e-12 * some[3]:
+        return whole, PartialFractions(some[3:4], np.zeros(0, complex), np.zeros((0, 1), complex))
+    mu = sample_points(*spectrum())
+    return whole, fit(mu, rest(mu)[None], max(rtol / 2, 1e-13) * rest(mu)[None])
 
 
 def _barycentric(

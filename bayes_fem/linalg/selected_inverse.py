@@ -4,18 +4,18 @@ Fronts are eliminated from the leaves to the root, and the inverse on each front
 that on its border. This costs about three factorisations, all in dense BLAS. MUMPS gives the same
 entries by sparse solves, and takes ten times as long; CHOLMOD takes no indefinite systems.
 
-Every rank holds the matrix and the top of the tree; the subtrees are shared out.
+Each rank works on its own fronts, and passes only what lies on their borders to others.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayes_fem.linalg.direct import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.dissection import Dissection, Front
+from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Array, Matrix
 
 _LEAF_UNKNOWNS = 128
@@ -31,23 +31,17 @@ class SelectedInverses:
     """
 
     def __init__(self, matrices: Sequence[Matrix], fields: int, dimension: int) -> None:
-        self._comm, self._fields = matrices[0].comm, fields
-        whole = [sparse.vstack(self._comm.allgather(each.rows()), "csr") for each in matrices]
+        self._comm = comm = matrices[0].comm
+        rows = [each.rows() for each in matrices]
         pattern = sum(
-            sparse.csr_array((np.ones(m.nnz), m.indices, m.indptr), m.shape) for m in whole
+            sparse.csr_array((np.ones(m.nnz), m.indices, m.indptr), m.shape) for m in rows
         )
-        self._tree = Dissection(pattern + pattern.T, min(_LEAF_UNKNOWNS // fields, 64))
-        self._values = np.stack([self._tree.entries_of(each) for each in whole], axis=1)
-
-        nodes, ranks = matrices[0].size, self._comm.size
-        # Factors that would not fit are dropped on the way up, and made again on the way down.
-        self._keep = factor_bytes(nodes, fields, dimension) < FACTOR_BYTES_PER_RANK * ranks
-        parts = ranks if self._keep else max(ranks, _SUBTREES_WHEN_LARGE)
-        shares: list[list[Front]] = [[] for _ in range(ranks)]
-        self._subtrees = self._tree.subtrees(1.1 * nodes / parts)
-        for front in sorted(self._subtrees, key=lambda front: -front.descendants):
-            min(shares, key=lambda share: sum(each.descendants for each in share)).append(front)
-        self._mine = shares[self._comm.rank]
+        self._tree = Dissection(pattern, comm, min(_LEAF_UNKNOWNS // fields, 64))
+        self._values = np.stack([self._tree.entries_of(each) for each in rows], axis=1)
+        all_fit = (
+            factor_bytes(matrices[0].size, fields, dimension) < FACTOR_BYTES_PER_RANK * comm.size
+        )
+        self._largest_dropped = 0 if all_fit else 1.1 * pattern.shape[0] / _SUBTREES_WHEN_LARGE
 
     @staticmethod
     def fits(nodes: int, fields: float, dimension: int) -> bool:
@@ -55,51 +49,42 @@ class SelectedInverses:
         room = 6 if dimension < 3 else 0.5
         return factor_bytes(nodes, fields, dimension) < room * FACTOR_BYTES_PER_RANK
 
-    def __call__(self, smalls: NDArray, fields: Sequence[int]) -> list[sparse.csr_array]:
-        """Some fields' own blocks of the inverse, on the pattern, and whole on every rank."""
-        comm, sweep = self._comm, _Sweep(self._values, smalls, list(fields))
-        mine = {
-            self._subtrees.index(front): sweep.eliminate(front, keep=self._keep)
-            for front in self._mine
-        }
-        for share in comm.allgather(mine):
-            sweep.finished |= {self._subtrees[index]: update for index, update in share.items()}
-        for root in self._tree.roots:
-            sweep.eliminate(root, keep=True)
-        sweep.finished = dict.fromkeys(self._subtrees)
-        for root in self._tree.roots:
-            sweep.invert(root, np.zeros((0, 0)))
-        borders, sweep.finished = sweep.finished, {}
-        if comm.rank > 0:
-            sweep.selected[:] = 0
-        for front in self._mine:
-            if not self._keep:
-                sweep.eliminate(front, keep=True)
-            sweep.invert(front, borders.pop(front))
-
-        return [self._tree.matrix_of(values) for values in comm.allreduce(sweep.selected).T]
+    def __call__(self, smalls: NDArray, fields: Sequence[int]) -> list[Matrix]:
+        """The real parts of some fields' own blocks of the inverse, on the pattern."""
+        comm, root, parent = self._comm, self._tree.root, self._tree.parent
+        sweep = _Sweep(self._values, smalls, list(fields), comm)
+        on_border = sweep.eliminate(root, self._largest_dropped)
+        if parent is not None:
+            comm.send(on_border, parent)
+            on_border = comm.recv(source=parent)
+        sweep.invert(root, on_border)
+        return [self._tree.matrix_of(values) for values in sweep.selected.T]
 
 
 class _Sweep:
-    """One matrix on its way up and down the tree. Both ways stop at the `finished` fronts."""
+    """One matrix on its way up and down the tree."""
 
-    def __init__(self, values: Array, smalls: NDArray, wanted: list[int]) -> None:
+    def __init__(
+        self, values: Array, smalls: NDArray, wanted: list[int], comm: MPI.Intracomm
+    ) -> None:
         self._values, self._wanted, self._fields = values, wanted, smalls.shape[1]
-        self._smalls = smalls.reshape(len(smalls), -1)
+        self._smalls, self._comm = smalls.reshape(len(smalls), -1), comm
         self._factors: dict[Front, tuple[NDArray, NDArray]] = {}
-        self.finished: dict[Front, Any] = {}
-        self.selected = np.zeros((len(values), len(wanted)), smalls.dtype)
+        self.selected = np.zeros((len(values), len(wanted)))
 
-    def eliminate(self, front: Front, keep: bool) -> NDArray:
-        """The Schur complement that the subtree leaves on its border."""
-        if (known := self.finished.get(front)) is not None:
-            return known
-        m, size = self._fields, front.size
-        updates = [(self.eliminate(child, keep), places) for child, places in front.children]
+    def eliminate(self, front: Front | int, largest_dropped: float) -> NDArray:
+        """The Schur complement that the subtree leaves on its border.
+
+        The factors of subtrees up to a size are dropped, and made again on the way down.
+        """
+        if isinstance(front, int):
+            return self._comm.recv(source=front)
+        m, size, entries = self._fields, front.size, front.entries
+        updates = [(self.eliminate(child, largest_dropped), at) for child, at in front.children]
         blocks = np.zeros((size, m, size, m), self._smalls.dtype)
-        entries = (self._values[front.entries] @ self._smalls).reshape(-1, m, m)
-        blocks[front.columns, :, front.rows] = entries.mT
-        blocks[front.rows, :, front.columns] = entries
+        couplings = (self._values[entries.span] @ self._smalls).reshape(-1, m, m)
+        blocks[entries.columns, :, entries.rows] = couplings.mT
+        blocks[entries.rows, :, entries.columns] = couplings
         while updates:
             update, places = updates.pop()
             # Two moves along one axis each are far quicker than one along both.
@@ -109,27 +94,30 @@ class _Sweep:
         dense, p = blocks.reshape(size * m, size * m), front.pivots * m
         inverse = np.linalg.inv(dense[:p, :p])
         multipliers = inverse @ dense[:p, p:]
-        if keep:
+        if front.descendants > largest_dropped or not largest_dropped:
             self._factors[front] = inverse, multipliers
         update = dense[p:, :p] @ multipliers
         return np.subtract(dense[p:, p:], update, out=update)
 
-    def invert(self, front: Front, on_border: NDArray) -> None:
-        if front in self.finished:
-            self.finished[front] = on_border
+    def invert(self, front: Front | int, on_border: NDArray) -> None:
+        if isinstance(front, int):
+            self._comm.send(on_border, front)
             return
-        m, size = self._fields, front.size
+        if front not in self._factors:
+            self.eliminate(front, largest_dropped=0)
+        m, size, entries = self._fields, front.size, front.entries
         (inverse, multipliers), p = self._factors.pop(front), front.pivots * m
         dense = np.empty((size * m, size * m), inverse.dtype)
         across = multipliers @ on_border
         dense[:p, :p] = inverse + across @ multipliers.T
         np.negative(across, out=dense[:p, p:])
-        blocks = dense.reshape(size, m, size, m)
-        rows, columns = front.rows[:, None], front.columns[:, None]
-        self.selected[front.entries] = blocks[rows, self._wanted, columns, self._wanted]
-        if front.children:
+        if front.children or not p:
             dense[p:, :p], dense[p:, p:] = dense[:p, p:].T, on_border
-        for child, places in front.children:
+        blocks = dense.reshape(size, m, size, m)
+        rows, columns = entries.rows[:, None], entries.columns[:, None]
+        self.selected[entries.span] = blocks[rows, self._wanted, columns, self._wanted].real
+        # Another rank's front comes last in the list, and should not wait for this rank's work.
+        for child, places in reversed(front.children):
             part = blocks.take(places, axis=0).take(places, axis=2)
             self.invert(child, part.reshape(len(places) * m, len(places) * m))
 

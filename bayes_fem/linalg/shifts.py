@@ -40,6 +40,7 @@ class ShiftedSolves:
             [Field(abs(shift), self._reaction)] * count,
             self._options,
             factorise=self.factorises,
+            mixing=np.diag([1.0, -1.0][:count]),
             # With a negative real part the equation has waves, which a coarse solve removes.
             finest_shift=abs(shift) if shift.real < 0 else 0,
         )

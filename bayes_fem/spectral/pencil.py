@@ -37,7 +37,13 @@ class DiagonalPencil:
         return float(np.linalg.norm(loads * (knee / (knee + self.eigenvalues))))
 
     def scalar_function(
-        self, symbol: Symbol, order: float, shift: float, options: SolverOptions, solves: float
+        self,
+        symbol: Symbol,
+        order: float,
+        shift: float,
+        options: SolverOptions,
+        solves: float,
+        of_loads: bool = False,
     ) -> Callable[[Array], Array]:
         values = symbol(self.eigenvalues)
         return lambda vectors: values * vectors
@@ -58,10 +64,17 @@ class ReactionPencil(DiagonalPencil):
         self._diagonal, self._deviation = eigenvalues + field.mean - field.minimum, field.deviation
 
     def scalar_function(
-        self, symbol: Symbol, order: float, shift: float, options: SolverOptions, solves: float
+        self,
+        symbol: Symbol,
+        order: float,
+        shift: float,
+        options: SolverOptions,
+        solves: float,
+        of_loads: bool = False,
     ) -> Callable[[Array], Array]:
-        spectrum = self.lowest, self.highest
-        whole, fractions = split_power(symbol, order, shift, spectrum, options.rtol)
+        whole, fractions = split_power(
+            symbol, order, shift, lambda: (self.lowest, self.highest), options.rtol
+        )
         rtol = max(options.rtol * 1e-3, 1e-13)
 
         def apply(vectors: Array) -> Array:

@@ -171,7 +171,9 @@ class SineSpace:
         inverse = 1 / (data + prior)
         return float(inverse.sum()), float((data * inverse) @ inverse)
 
-    def exact_log_determinant(self, equations: NormalEquations) -> float | None:
+    def exact_log_determinant(
+        self, equations: NormalEquations, solver: Solver | None = None
+    ) -> float | None:
         if not equations.is_diagonal:
             return None
         return float(np.log1p(np.divide(*self._weights(equations))).sum())

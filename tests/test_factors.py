@@ -1,0 +1,73 @@
+"""Sparse factorisations and selected inverses against dense linear algebra."""
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from scipy import sparse
+
+from bayes_fem.linalg import direct, selected_inverse
+from bayes_fem.linalg.direct import Factorisation, Symmetry
+from bayes_fem.linalg.matrix import Matrix
+
+pytestmark = pytest.mark.parallel
+WORLD = MPI.COMM_WORLD
+
+
+def random_graph(seed, size=150):
+    """A definite matrix on near neighbours in the plane, often in several pieces."""
+    rng = np.random.default_rng(seed)
+    points = rng.uniform(size=(size, 2))
+    if seed % 2:
+        points = points[np.argsort(points[:, 0])]
+    near = np.linalg.norm(points[:, None] - points, axis=-1) < rng.uniform(0.05, 0.2)
+    links = np.triu(near * rng.uniform(size=near.shape), 1)
+    matrix = np.diag((links + links.T).sum(axis=1) + 0.1) - links - links.T
+    # Shares of any size, and with some seeds none at all for a rank.
+    cuts = np.sort(rng.integers(-size // 3, size, WORLD.size - 1).clip(0))
+    return matrix, np.split(np.arange(size), cuts)[WORLD.rank]
+
+
+def distributed(matrix, owned):
+    return Matrix.from_rows(sparse.csr_array(matrix[owned]), len(owned), WORLD)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_selected_entries_are_those_of_the_dense_inverse(seed, monkeypatch):
+    monkeypatch.setattr(selected_inverse, "_LEAF_UNKNOWNS", 16)
+    if seed >= 4:
+        monkeypatch.setattr(selected_inverse, "FACTOR_BYTES_PER_RANK", 1)
+    matrix, owned = random_graph(seed)
+    parts = matrix, np.eye(len(matrix))
+    smalls = np.array([[[0, 1], [1, 0]], [[2, 0], [0, -1 + 1j * (seed % 3)]]])
+    inverse = np.linalg.inv(sum(map(np.kron, parts, smalls))).real
+    inverses = selected_inverse.SelectedInverses([distributed(p, owned) for p in parts], 2, 2)
+    for field, found in enumerate(inverses(smalls, [0, 1])):
+        expected = (inverse[field::2, field::2] * (matrix != 0))[owned]
+        assert found.rows().toarray() == pytest.approx(expected, abs=1e-11)
+
+
+@pytest.mark.parametrize("redundant_limit", [0, 3000])
+@pytest.mark.parametrize(
+    ("symmetry", "small", "mixing"),
+    [
+        (Symmetry.DEFINITE, [[2.0]], None),
+        (Symmetry.INDEFINITE, [[0, -4.0], [3.0, 0]], np.array([[0, 0.5], [0.5, 0]])),
+        (Symmetry.NONE, [[1.0, 2.0], [-3.0, 0.5]], None),
+    ],
+)
+def test_every_library_solves_and_gives_the_determinant(
+    symmetry, small, mixing, redundant_limit, monkeypatch
+):
+    monkeypatch.setattr(direct, "_REDUNDANT_LIMIT", redundant_limit)
+    monkeypatch.setattr(direct, "_CENTRAL_ORDERING_LIMIT", 0)
+    (matrix, owned), count = random_graph(1), len(small)
+    parts, smalls = (matrix, np.eye(len(matrix))), (np.eye(count), np.array(small))
+    dense = sum(map(np.kron, smalls, parts))
+    terms = [(each, distributed(part, owned)) for each, part in zip(smalls, parts, strict=True)]
+    loads = np.random.default_rng(0).standard_normal((count, 3, len(matrix)))
+    expected = np.linalg.solve(dense, np.hstack(loads).T).reshape(count, -1, 3).mT
+    found = Factorisation(terms, 2, symmetry, mixing).solve(loads[..., owned])
+    assert found == pytest.approx(expected[..., owned], abs=1e-11)
+    for keep in (True, False):
+        determinant = Factorisation(terms, 2, symmetry, mixing, keep).log_determinant()
+        assert determinant == pytest.approx(np.linalg.slogdet(dense).logabsdet, 1e-12)
