@@ -1,15 +1,19 @@
 """Field data on a part of the domain."""
 
+import copy
 from typing import TYPE_CHECKING, Self
 
 import basix
 import numpy as np
+from mpi4py import MPI
+from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
 
 from bayes_fem.fem.coefficients import Entities
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.points import Located
 from bayes_fem.fem.sensors import PointReadings
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.matrix import Array, Matrix
 
 if TYPE_CHECKING:
     from bayes_fem.fem.elements import FiniteElements
@@ -33,9 +37,9 @@ class Region(PointReadings):
         # In the order of the mesh file, so that a seed gives the same noise on any number of ranks.
         original = mesh.topology.original_cell_index[cells]
         cells, original = cells[np.argsort(original)], np.sort(original)
-        everywhere = np.sort(np.concatenate(space.comm.allgather(original)))
-        first = len(weights) * np.searchsorted(everywhere, original)
-        self._count = len(weights) * len(everywhere)
+        first = len(weights) * _places_among_all(original, space.comm)
+        self._count = len(weights) * space.comm.allreduce(len(cells))
+        self._owned_values: Array | None = None
 
         geometry = mesh.ufl_domain().ufl_coordinate_element().basix_element
         corners = mesh.geometry.x[mesh.geometry.dofmaps[0][cells]]
@@ -61,6 +65,34 @@ class Region(PointReadings):
     def weights(self) -> Array:
         return self._weights
 
+    @property
+    def values(self) -> Array | None:  # type: ignore[override]
+        """Collective: there are as many as the mesh is large, so each rank keeps only its own."""
+        return None if self._owned_values is None else self.gathered(self._owned_values)
+
+    @property
+    def owned_values(self) -> Array:
+        return super().owned_values if self._owned_values is None else self._owned_values
+
+    def with_values(self, values: ArrayLike) -> Self:
+        return self.with_owned_values(self._one_each(values, "value")[self.owned])
+
+    def with_owned_values(self, values: Array) -> Self:
+        changed = copy.copy(self)
+        changed._owned_values = values
+        return changed
+
     def observing(self, field: FieldLike) -> Self:
         """The same region with data. What the field is outside it does not matter."""
-        return self.with_values(self.gathered(self.read_field(field)))
+        return self.with_owned_values(self.read_field(field))
+
+
+def _places_among_all(numbers: NDArray[np.int64], comm: MPI.Intracomm) -> NDArray[np.int64]:
+    """The place of each in the sorted list of all ranks' numbers, which no rank needs to hold."""
+    span = comm.allreduce(numbers.max(initial=0), op=MPI.MAX) + 1
+    ones = np.ones(len(numbers))
+    rows = sparse.csr_array((ones, numbers, np.arange(len(numbers) + 1)), (len(numbers), span))
+    choice = Matrix.from_rows(rows, len(range(comm.rank, span, comm.size)), comm)
+    is_taken = choice.transposed_times(ones)
+    before = comm.scan(is_taken.sum()) - is_taken.sum()
+    return (choice @ (before + is_taken.cumsum() - 1)).astype(np.int64)

@@ -29,5 +29,7 @@ class Affine:
 
     def readings(self, sensors: Readings, vectors: Array) -> Array:
         """All the readings, on every rank."""
-        base = 0.0 if self.base is None else sensors.read_field(self.base)
-        return sensors.gathered(sensors.read(vectors) + base)
+        return sensors.gathered(self.owned_readings(sensors, vectors))
+
+    def owned_readings(self, sensors: Readings, vectors: Array) -> Array:
+        return sensors.read(vectors) + (0.0 if self.base is None else sensors.read_field(self.base))

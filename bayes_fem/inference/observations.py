@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 from scipy.linalg import solve_triangular
 
@@ -79,6 +80,16 @@ class Readings(ABC):
         changed.values = self._one_each(values, "value")
         return changed
 
+    @property
+    def owned_values(self) -> Array:
+        """This rank's part of the values."""
+        if self.values is None:
+            raise InputError("the sensors have no values")
+        return self.values[self.owned]
+
+    def with_owned_values(self, values: Array) -> Self:
+        return self.with_values(self.gathered(values))
+
     def with_sd(self, sd: ArrayLike) -> Self:
         """The same sensors with other standard deviations."""
         changed = copy.copy(self)
@@ -90,11 +101,11 @@ class Readings(ABC):
         return self if self.correlation_root is None else _Decorrelated(self)
 
     def errors(self, n: float, seed: int, stream: int) -> Array:
-        """A draw of the errors of all the readings."""
-        normals = self.gathered(self.normals(seed, stream, range(1))[0])
+        """A draw of the errors of this rank's readings."""
+        normals = self.normals(seed, stream, range(1))[0]
         if self.correlation_root is not None:
-            normals = self.correlation_root @ normals
-        return normals / np.sqrt(n * self.gathered(self.weights))
+            normals = self.correlation_root[self.owned] @ self.gathered(normals)
+        return normals / np.sqrt(n * self.weights)
 
     def normals(self, seed: int, stream: int, draws: range) -> Array:
         """Independent standard normals for this rank's readings, the same on any ranks."""
@@ -104,7 +115,8 @@ class Readings(ABC):
         """From this rank's readings to all of them, on all ranks."""
         whole = np.zeros((*values.shape[:-1], len(self)))
         whole[..., self.owned] = values
-        return self.space.comm.allreduce(whole)
+        self.space.comm.Allreduce(MPI.IN_PLACE, whole)
+        return whole
 
     def _describe(
         self,

@@ -95,8 +95,7 @@ class InverseProblem:
         if isinstance(data, Readings):
             equations, n = self.equations(n, tau, self.less_known_state(data))
             assert equations.sensors is not None
-            assert equations.sensors.values is not None
-            forcing = Forcing(data=equations.sensors.values[None, equations.sensors.owned])
+            forcing = Forcing(data=equations.sensors.owned_values[None])
         else:
             equations, n = self.equations(n, tau)
             field = self.states.less(self.space.interpolate(data, "the observed field"))
@@ -156,17 +155,16 @@ class InverseProblem:
             if self._is_coloured:
                 noise = (self.noise.covariance**0.5).action(self.options)(noise)
             return self.states.field(state + noise / math.sqrt(n), "data")
-        exact = self.states.readings(sensors.on(space), state)
-        return sensors.with_values(exact + sensors.errors(n, seed, Stream.DATA_NOISE))
+        exact = self.states.owned_readings(sensors.on(space), state)
+        return sensors.with_owned_values(exact + sensors.errors(n, seed, Stream.DATA_NOISE))
 
     def less_known_state(self, sensors: Readings) -> Readings:
         """The readings without what the prior mean, known sources and boundary values explain."""
-        if sensors.values is None:
-            raise InputError("the sensors have no values")
+        values = sensors.owned_values
         if self.states.base is None:
             return sensors
         known = sensors.on(self.A.space).read_field(self.states.base)
-        return sensors.with_values(sensors.values - sensors.gathered(known))
+        return sensors.with_owned_values(values - known)
 
     def equations(
         self, n: float | None, tau: float, sensors: Readings | None = None
