@@ -2,12 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 from bayes_fem.errors import InputError
-
-if TYPE_CHECKING:
-    from bayes_fem.inference.problem import InverseProblem
 
 ROUNDING = 1e-12
 """Exponents this close are equal, so that rounding does not decide a borderline case."""
@@ -15,6 +12,36 @@ ROUNDING = 1e-12
 
 class OutsideTheory(InputError):
     """A theorem was asked for a number outside its range."""
+
+
+class _Space(Protocol):
+    dimension: int
+
+
+class _Operator(Protocol):
+    @property
+    def order(self) -> float: ...
+
+
+class _Gaussian(Protocol):
+    @property
+    def covariance(self) -> _Operator: ...
+
+
+class Model(Protocol):
+    """What the theory reads from an `InverseProblem`."""
+
+    @property
+    def space(self) -> _Space: ...
+
+    @property
+    def A(self) -> _Operator: ...
+
+    @property
+    def prior(self) -> _Gaussian: ...
+
+    @property
+    def noise(self) -> _Gaussian: ...
 
 
 @dataclass(frozen=True)
@@ -42,7 +69,7 @@ class Exponents:
         return cls(dimension / (2 * alpha), forward_power / alpha, abs(2 * noise_power) / alpha)
 
     @classmethod
-    def of(cls, problem: "InverseProblem") -> Self:
+    def of(cls, problem: Model) -> Self:
         return cls.of_powers(
             problem.space.dimension,
             -problem.prior.covariance.order,
