@@ -148,6 +148,18 @@ def test_projected_noise_has_the_same_loads_on_the_coarse_mesh():
     assert products[0] == pytest.approx(products[1])
 
 
+@pytest.mark.parallel
+def test_a_function_moves_exactly_between_meshes_that_the_ranks_share_differently():
+    def cubic(x):
+        return 1 + x[0] ** 3 - 2 * x[0] * x[1] ** 2
+
+    source = bf.Space(box_mesh([2, 9], cell_type="tensor"), 3).interpolate(cubic)
+    target = bf.Space(box_mesh([11, 3]), 2)
+    assert interpolated(source, target).x.array == pytest.approx(target.interpolate(cubic).x.array)
+    with pytest.raises(bf.InputError, match="same domain"):
+        interpolated(source, bf.Space(box_mesh([4, 4], [[0, 0], [1, 1.01]])))
+
+
 def test_a_pde_with_boundary_values_and_a_prior_with_other_walls_and_a_mean():
     def model(space):
         A = space.advection_diffusion(velocity=[3.0], walls=bf.Dirichlet(0.2))

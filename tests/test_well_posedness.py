@@ -11,7 +11,6 @@ from bayes_fem.spectral import SineSpace, TruncatedPosterior
 from bayes_fem.studies import constants_study, galerkin_study, growth_study
 from bayes_fem.studies.constants import constants_of
 from bayes_fem.studies.levels import Level
-from bayes_fem.studies.transfer import Transfer
 
 
 def level_of(problem, n=1e8):
@@ -129,11 +128,11 @@ def test_galerkin_solution_in_the_sine_basis_is_the_truncated_mean():
 
 
 def test_galerkin_orthogonality_for_coarser_meshes_under_one_form():
-    def space_of(cells):
-        return bf.Space(box("interval", cells, warp=lambda x: x))
+    def hat(cells, node):
+        return fine.vector(lambda x: np.maximum(1 - np.abs(cells * x[0] - node), 0), "a hat")
 
-    fine = space_of(32)
-    hats = [Transfer(space_of(cells), fine).prolong(np.eye(cells - 1)) for cells in (4, 8, 16)]
+    fine = bf.Space(box("interval", 32, warp=lambda x: x))
+    hats = [np.array([hat(cells, node) for node in range(1, cells)]) for cells in (4, 8, 16)]
     level = level_of(example_2(fine, lambda x: 1 + x[0]))
     for step in galerkin_study(level, hats):
         assert step.orthogonality < 1e-7

@@ -16,6 +16,7 @@ from bayes_fem.linalg.matrix import Array
 
 type Indices = NDArray[np.integer]
 type Labels = Callable[[int], str]
+type Search = Callable[[Array], tuple[Indices, Indices]]
 
 # How far outside a cell a point may lie, as a fraction of the cell: room for rounding only.
 _TOLERANCE = 1e-8
@@ -73,22 +74,31 @@ def locate(space: fem.FunctionSpace, points: Array, labels: Labels | None = None
     cells = np.zeros(len(points), dtype=np.int32)
     reference = np.zeros((len(points), mesh.topology.dim))
     owners = np.full(len(points), comm.size)
-    searches = _searches(mesh)
+    remaining = searches(mesh)
     while (missing := np.flatnonzero(owners == comm.size)).size:
-        search = next(searches, None)
+        search = next(remaining, None)
         if search is None:
             raise InputError(_outside(points, missing, labels))
-        which, candidates = search(points[missing])
-        for start in range(0, len(which), _PAIRS_AT_ONCE):
-            tried = missing[which[start : start + _PAIRS_AT_ONCE]]
-            tried_cells = candidates[start : start + _PAIRS_AT_ONCE]
-            position, inside = _pull_back(mesh, points[tried], tried_cells)
-            cells[tried[inside]], reference[tried[inside]] = tried_cells[inside], position[inside]
-            owners[tried[inside]] = comm.rank
+        which, *found = found_by(search, mesh, points[missing])
+        cells[missing[which]], reference[missing[which]] = found
+        owners[missing[which]] = comm.rank
         comm.Allreduce(MPI.IN_PLACE, owners, op=MPI.MIN)
     mine = np.flatnonzero(owners == comm.rank)
     basis = space.element.basix_element.tabulate(0, reference[mine])[0, :, :, 0]
     return Located(mine, cells[mine], basis)
+
+
+def found_by(search: Search, mesh: Mesh, points: Array) -> tuple[Indices, Indices, Array]:
+    """Which points it finds in this rank's cells, those cells, and the reference coordinates."""
+    cells = np.full(len(points), -1, dtype=np.int32)
+    reference = np.zeros((len(points), mesh.topology.dim))
+    which, candidates = search(points)
+    for start in range(0, len(which), _PAIRS_AT_ONCE):
+        tried, tried_cells = (each[start : start + _PAIRS_AT_ONCE] for each in (which, candidates))
+        position, inside = _pull_back(mesh, points[tried], tried_cells)
+        cells[tried[inside]], reference[tried[inside]] = tried_cells[inside], position[inside]
+    found = np.flatnonzero(cells >= 0)
+    return found, cells[found], reference[found]
 
 
 def _outside(points: Array, missing: Indices, labels: Labels | None) -> str:
@@ -99,7 +109,7 @@ def _outside(points: Array, missing: Indices, labels: Labels | None) -> str:
     return f"{name}: ({place}) lies outside the mesh{others}"
 
 
-def _searches(mesh: Mesh) -> Iterator[Callable[[Array], tuple[Indices, Indices]]]:
+def searches(mesh: Mesh) -> Iterator[Search]:
     """Ever wider ways to pair points with the local cells that may hold them.
 
     The nearest cell centres nearly always do, and their tree is far quicker to build than that

@@ -23,7 +23,7 @@ from bayes_fem.studies.scale import Scale
 from bayes_fem.studies.scope import require_plain
 from bayes_fem.studies.spectral_reference import SpectralReference
 from bayes_fem.studies.trace_refinement import TraceStudy, trace_study
-from bayes_fem.studies.transfer import interpolated, projections
+from bayes_fem.studies.transfer import Transfer
 
 logger = logging.getLogger("bayes_fem")
 
@@ -140,22 +140,20 @@ def _mean_convergence(
     scales = [Scale(level.problem, rtol=1e-4, solves=3) for level in levels]
     means, last = [level.posterior.mean for level in levels], len(levels) - 1
 
-    def in_scale(index: int, projection: Array) -> list[float]:
-        own = spaces[index].pencil.unload(spaces[index].load(means[index], "the mean"))
-        return [float(scales[index].norms(own - projection, eta)) for eta in etas]
+    def in_scale(index: int, load: Array) -> list[float]:
+        gap = spaces[index].pencil.unload(spaces[index].load(means[index], "the mean") - load)
+        return [float(scales[index].norms(gap, eta)) for eta in etas]
 
     def from_level(coarse: int, fine: int) -> list[float]:
-        gap = interpolated(means[coarse], spaces[fine]) - means[fine]
+        transfer = Transfer(spaces[coarse].V, spaces[fine].V)
         load = spaces[fine].load(means[fine], "the mean")
-        others = (
-            in_scale(coarse, projections([spaces[coarse], spaces[fine]], load)[0]) if etas else []
-        )
-        return sobolev_norms(spaces[fine], gap) + others
+        others = in_scale(coarse, transfer.restrict(spaces[coarse], spaces[fine], load))
+        return sobolev_norms(spaces[fine], transfer(means[coarse]) - means[fine]) + others
 
     def from_field(index: int, field: PointFunction) -> list[float]:
         space = spaces[index]
         function = finely_interpolated(space, field, "the exact mean")
-        others = in_scale(index, space.pencil.unload(exact_load(space, function))) if etas else []
+        others = in_scale(index, exact_load(space, function)) if etas else []
         return sobolev_norms(space, function - means[index]) + others
 
     if exact is None:

@@ -1,33 +1,39 @@
-"""Moving vectors between the spaces on a mesh and on a refinement of it."""
+"""Moving functions and loads between two meshes of one domain, however the ranks share them."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 from dolfinx import fem
+from scipy import sparse
 
+from bayes_fem.errors import InputError
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.fem.points import evaluate
-from bayes_fem.fem.sensors import Sensors
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.fem.points import found_by, searches
+from bayes_fem.linalg.matrix import Array, Matrix, lasting_communicator
+
+# A curved cell can bulge out of the box of its nodes by a share of its size.
+_BULGE = 0.25
 
 
 class Transfer:
-    """Both meshes must cover the same domain; they need not be spread over the ranks alike."""
+    """Interpolation, which is exact if the spaces are nested, and its transpose."""
 
-    def __init__(self, coarse: FiniteElements, fine: FiniteElements) -> None:
-        self._fine = fine
-        points, self._own = _all_points(fine, fine.nodes.owned)
-        self._reader = Sensors(coarse, points)
+    def __init__(self, source: fem.FunctionSpace, target: fem.FunctionSpace) -> None:
+        self._target, self._owned = target, source.dofmap.index_map.size_local
+        nodes = target.tabulate_dof_coordinates()[: target.dofmap.index_map.size_local]
+        rows = _basis_at(source, nodes[:, : source.mesh.geometry.dim])
+        self._matrix = Matrix.from_rows(rows, self._owned, lasting_communicator(source.mesh.comm))
 
-    def prolong(self, vectors: Array) -> Array:
-        """Interpolation, which is exact if the spaces are nested."""
-        return self._reader.gathered(self._reader.read(vectors))[..., self._own]
+    def __call__(self, function: fem.Function) -> fem.Function:
+        result, values = fem.Function(self._target), self._matrix @ function.x.array[: self._owned]
+        result.x.array[: len(values)] = values
+        result.x.scatter_forward()
+        return result
 
-    def restrict(self, loads: Array) -> Array:
-        """The transpose of `prolong`."""
-        whole = np.concatenate(self._fine.comm.allgather(loads), axis=-1)
-        return self._reader.spread(whole[..., self._reader.owned])
+    def restrict(self, coarse: FiniteElements, fine: FiniteElements, loads: Array) -> Array:
+        """From loads on the free nodes of the target to those of the source."""
+        return self._matrix.transposed_times(fine.padded(loads))[..., coarse.nodes.owned]
 
 
 def projections(spaces: Sequence[FiniteElements], load: Array) -> list[Array]:
@@ -37,20 +43,49 @@ def projections(spaces: Sequence[FiniteElements], load: Array) -> list[Array]:
     """
     loads = [load]
     for coarse, fine in reversed(list(pairwise(spaces))):
-        loads.insert(0, Transfer(coarse, fine).restrict(loads[0]))
+        loads.insert(0, Transfer(coarse.V, fine.V).restrict(coarse, fine, loads[0]))
     return [space.pencil.unload(each) for space, each in zip(spaces, loads, strict=True)]
 
 
 def interpolated(function: fem.Function, space: FiniteElements) -> fem.Function:
     """A Function from another mesh of the same domain, with its values on the boundary."""
-    result = fem.Function(space.V)
-    points, own = _all_points(space, np.arange(len(result.x.array)))
-    result.x.array[:] = evaluate(function, points)[own]
-    return result
+    return Transfer(function.function_space, space.V)(function)
 
 
-def _all_points(space: FiniteElements, nodes: np.ndarray) -> tuple[Array, slice]:
-    """The places of each rank's given nodes, one rank after another, and this rank's part."""
-    parts = space.comm.allgather(space.V.tabulate_dof_coordinates()[nodes])
-    start = sum(map(len, parts[: space.comm.rank]))
-    return np.concatenate(parts), slice(start, start + len(nodes))
+def _basis_at(V: fem.FunctionSpace, points: Array) -> sparse.csr_array:
+    """The values of all basis functions, in a row for each of this rank's points. Collective.
+
+    A point travels only to the ranks whose part of the mesh has a box around it.
+    """
+    mesh, comm, index_map = V.mesh, V.mesh.comm, V.dofmap.index_map
+    numbers = index_map.local_to_global(np.arange(index_map.size_local + index_map.num_ghosts))
+    columns = np.full((len(points), V.dofmap.list.shape[1]), -1)
+    values, near = np.zeros(columns.shape), _near_each_rank(V, points)
+    for search in searches(mesh):
+        asked = [some[columns[some, 0] < 0] for some in near]
+        answers = []
+        for wanted in comm.alltoall([points[some] for some in asked]):
+            which, cells, reference = found_by(search, mesh, wanted)
+            basis = V.element.basix_element.tabulate(0, reference)[0, :, :, 0]
+            answers.append((which, numbers[V.dofmap.list[cells]], basis))
+        for some, (which, *found) in zip(asked, comm.alltoall(answers), strict=True):
+            columns[some[which]], values[some[which]] = found
+        if not comm.allreduce(np.count_nonzero(columns[:, 0] < 0)):
+            starts = columns.shape[1] * np.arange(len(points) + 1)
+            shape = len(points), index_map.size_global
+            return sparse.csr_array((values.ravel(), columns.ravel(), starts), shape)
+    raise InputError("the meshes must cover the same domain, but a node of one is outside another")
+
+
+def _near_each_rank(V: fem.FunctionSpace, points: Array) -> list[np.ndarray]:
+    mesh, dimension = V.mesh, V.mesh.topology.dim
+    cells = np.arange(mesh.topology.index_map(dimension).size_local, dtype=np.int32)
+    x, margin = (
+        mesh.geometry.x[:, : points.shape[1]],
+        _BULGE * mesh.h(dimension, cells).max(initial=0),
+    )
+    box = x.min(axis=0, initial=np.inf) - margin, x.max(axis=0, initial=-np.inf) + margin
+    return [
+        np.flatnonzero(((low <= points) & (points <= high)).all(axis=1))
+        for low, high in mesh.comm.allgather(box)
+    ]
