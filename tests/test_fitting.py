@@ -8,16 +8,22 @@ import pytest
 import ufl
 from dense import Dense, box
 from dolfinx import mesh
-from models import Model, data_field
+from models import Model, data_field, q_field
 from mpi4py import MPI
 from scipy import special, stats
 from scipy.optimize import minimize, minimize_scalar
 from survey import Survey
 
 import bayes_fem as bf
-from bayes_fem.inference.low_rank import LowRankSolver
+from bayes_fem.inference.blocks import orthonormal_basis
+from bayes_fem.inference.low_rank import LowRankSolver, thin_svd
+from bayes_fem.inference.traces import FIRST_PROBES, Probes
 from bayes_fem.learning import cross_validation
-from bayes_fem.learning.noise import with_precision
+from bayes_fem.learning.curves import AveragingMisleads, curve_of
+from bayes_fem.learning.data import with_precision
+from bayes_fem.learning.observed import Observed
+from bayes_fem.learning.sampled_spectrum import SampledSpectrum
+from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.truth import truth_of_regularity
 
@@ -201,6 +207,57 @@ def test_tau_for_a_field_maximises_the_dense_normaliser(noise_power, r):
     assert abs(fit.log_evidence.value + top.fun) < 1e-5 + 3 * fit.log_evidence.error
 
 
+@pytest.mark.parallel
+@pytest.mark.parametrize(("cell", "count"), [("interval", 300), ("interval", 4), ("triangle", 14)])
+def test_the_sampled_spectrum_gives_the_quadratic_forms_of_its_probes(cell, count):
+    dense = Dense(cell, count)
+    space, sampled = dense.space, SampledSpectrum(dense.space, SolverOptions(), seed=0)
+    probes = Probes.of_fields(space, 0).draw(range(FIRST_PROBES))
+    squares = np.mean([dense.of(space.function(probe, "")) ** 2 for probe in probes], axis=0)
+    for knee, power in [(30, 2), (500, 4), (3000, 8)]:
+        found = sampled.trace(np.log1p((knee / sampled.eigenvalues) ** power))
+        values = np.log1p((knee / dense.eigenvalues) ** power)
+        assert abs(found.value - squares @ values) < found.error / 30
+        assert abs(found.value - values.sum()) < 3 * found.error
+
+
+@pytest.mark.parametrize(
+    ("q", "is_averaged"), [(q_field, True), (lambda x: 3e3 * (x[0] > 0.5), False)]
+)
+def test_a_varying_q_is_averaged_in_the_search_only_where_that_is_harmless(q, is_averaged):
+    model = Model(Dense("interval", 140), lam=1e-11, q=q, alpha=1.6)
+    curve = curve_of(Observed(model.problem(), data_field), seed=0, may_average=True)
+    if not is_averaged:
+        with pytest.raises(AveragingMisleads):
+            curve.estimate(np.log(model.lam), 0.0)
+        return
+    left, gains, _ = model.svd
+    explained = (left.T @ model.y) ** 2 @ (gains**2 / (gains**2 + model.lam))
+    found = curve.estimate(np.log(model.lam), 0.0)
+    assert abs(found.value - (explained - model.log_determinant) / 2) < 3 * found.error
+    other = Model(model.dense, q=lambda x: 2 * q(x), alpha=1.6)
+    with pytest.raises(AveragingMisleads):
+        curve.for_other(Observed(other.problem(), data_field))
+
+
+def test_a_mesh_that_shifts_the_fit_beyond_its_intervals_is_reported():
+    points, rng = np.linspace(0, 1, 300), np.random.default_rng(0)
+    signal = matern_covariance(points, 0.2, 0.5)
+    values = np.linalg.cholesky(signal + 0.1**2 * np.eye(300)) @ rng.normal(size=300)
+
+    def log_density(sd, noise):
+        root = np.linalg.cholesky(sd**2 * signal + noise**2 * np.eye(300))
+        return -np.log(root.diagonal()).sum() - (np.linalg.solve(root, values) ** 2).sum() / 2
+
+    exact = maximum(log_density, 1, 0.1)[0][1]
+    for cells, is_coarse in [(100, True), (4000, False)]:
+        space = bf.Space(box("interval", cells, warp=lambda x: x))
+        fit = bf.fit_matern(space, bf.Sensors(space, points, values), range=0.2, smoothness=0.5)
+        low, high = fit.intervals["noise_sd"]
+        assert (low < exact < high) != is_coarse
+        assert any("too short for the mesh" in note for note in fit.notes) == is_coarse
+
+
 def test_alpha_for_a_field_is_that_of_the_sine_series():
     space = bf.Space(box("interval", 60, warp=lambda x: x), 2)
     A0, k = space.laplacian(), np.pi * np.arange(1, 41)
@@ -311,6 +368,22 @@ def test_leaving_one_out_agrees_with_predicting_from_the_others(kind, noise, few
     assert found.sd == pytest.approx(sd, 1e-6)
     assert found.standardised == pytest.approx(residuals / sd, abs=1e-6)
     assert found.rmse == pytest.approx(np.sqrt(np.mean(residuals**2)), 1e-6)
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize("count", [15, 60])
+def test_the_singular_values_of_fields_keep_their_digits_over_twelve_decades(count):
+    dense, rng = Dense("interval", 31), np.random.default_rng(0)
+    space, expected = dense.space, np.geomspace(1, 1e-12, 10)
+    left = np.linalg.qr(rng.normal(size=(count, 10))).Q
+    rows = left * expected @ np.linalg.qr(rng.normal(size=(30, 10))).Q.T
+    rows = rows @ orthonormal_basis(space, range(30))
+    patterns, values, modes = thin_svd(space, rows.copy())
+    assert values == pytest.approx(expected, rel=1e-9, abs=1e-14)
+    assert WORLD.allreduce(space.pencil.load(modes) @ modes.T) == pytest.approx(
+        np.eye(10), abs=1e-13
+    )
+    assert patterns * values @ modes == pytest.approx(rows, abs=1e-13)
 
 
 REFUSED = {

@@ -4,6 +4,8 @@ import h5py
 import numpy as np
 import pytest
 from problem_files import SOLVE, WELLS, solved, summary_in, write, write_csv, write_problem
+from scipy import stats
+from test_fitting import matern_covariance, maximum
 
 from bayes_fem.cli import main
 from bayes_fem.io.results import load_results
@@ -31,6 +33,7 @@ def write_transect(folder, length=0.3, count=40, extra=None):
     covariance = (1 + scaled) * np.exp(-scaled) + 0.01 * np.eye(count)
     values = 5 + np.linalg.cholesky(covariance) @ rng.normal(size=count)
     write_csv(folder / "wells.csv", x=x, value=values, **(extra or {}))
+    return x, values
 
 
 def test_the_fit_is_the_same_on_1_and_2_ranks_and_its_values_can_be_plugged_in(
@@ -79,6 +82,25 @@ def test_tau_and_alpha_are_fitted_to_a_field(folder):
     )["fitted"]
     assert fitted["alpha"] == pytest.approx(2, abs=0.4)
     assert fitted["intervals"]["tau"][0] < 3 < fitted["intervals"]["tau"][1]
+
+
+def test_the_smoothness_and_the_precision_are_those_of_the_covariance_function(folder):
+    x, values = write_transect(folder)
+    prior = 'range = 0.3\nsd = 1\nsmoothness = "fit"\nmean = 5'
+    mesh, output = (
+        "cells = [400]\nextent = [[-0.5], [1.5]]\ndegree = 2",
+        "compute = []\nplots = false",
+    )
+    keys = {"mesh": mesh, "prior": prior, "noise": 'n = "fit"', "output": output}
+    fitted = solved(folder, **KRIGING | keys)["fitted"]
+
+    def log_density(smoothness, noise):
+        covariance = matern_covariance(x, 0.3, smoothness) + noise**2 * np.eye(len(x))
+        return stats.multivariate_normal(cov=covariance).logpdf(values - 5)
+
+    best, height = maximum(log_density, 1.5, 0.1)
+    assert [fitted["smoothness"], fitted["noise_sd"]] == pytest.approx(best, 0.01)
+    assert fitted["log_evidence"] == pytest.approx(height, abs=0.05)
 
 
 def test_a_column_of_errors_is_scaled_by_a_fitted_factor(folder):

@@ -134,8 +134,8 @@ def _design(
     setting: Setting, settled: Settled, places: Targets, count: int, goal: dict[str, Any]
 ) -> learning.Design:
     problem, sd = setting.file.problem, places.sd
-    if sd is None and settled.n is None:
-        sd = np.median(settled.data.sd)
+    if sd is None and isinstance(settled.data, bf.Sensors) and settled.data.sd is not None:
+        sd = np.full(len(places.points), np.median(settled.data.sd))
     if sd is None and not problem.data.sensors and problem.data.is_given:
         raise InputError(
             "the data are a field, so --candidates must give the new sensors a column sd"

@@ -67,6 +67,7 @@ def left_out(case: Case, findings: Findings) -> None:
         return
     _log.info("leaving each sensor out in turn")
     settled = case.settled
+    assert settled.data is not None
     with case.file.blaming('output.compute: "loo"'):
         loo = learning.leave_one_out(settled.problem, settled.data, n=settled.n, tau=settled.tau)
     lower, upper = bf.Normal(0.0, 1.0).interval(case.output.level)

@@ -3,7 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from scipy.special import ndtri
 
@@ -11,7 +11,8 @@ import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.commands.setting import Setting
 from bayes_fem.io.problem_values import FIT, fixed
-from bayes_fem.learning.noise import with_precision
+from bayes_fem.learning.data import Data, with_precision
+from bayes_fem.learning.hyperposterior import Distribution
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +25,8 @@ class Settled:
     """What to condition on: the file's numbers, with values in place of "fit"."""
 
     problem: bf.InverseProblem
-    data: Any
+    data: Data | None
+    """None for a first design."""
     n: float | None
     tau: float
 
@@ -40,7 +42,7 @@ class Settled:
     def at_medians(
         cls, setting: Setting, problem: bf.InverseProblem, posterior: learning.HierarchicalPosterior
     ) -> Self:
-        given, data = setting.file.problem, setting.data.observed
+        given, data = setting.file.problem, _observed(setting)
         medians = {name: marginal.median for name, marginal in posterior.marginals.items()}
         tau, n = medians.pop("tau", given.prior.scale), given.noise.precision
         for noise in medians.values():
@@ -50,12 +52,13 @@ class Settled:
 
 def maximise_evidence(setting: Setting) -> learning.Fit | None:
     """None if nothing is left to it. Collective."""
-    problem, data = setting.file.problem, setting.data.observed
+    problem = setting.file.problem
     prior, noise = problem.prior, problem.noise
     shapes_fitted = set(prior.fitted) - {prior.scale_key}
     if not (shapes_fitted if problem.hyperprior else problem.fitted):
         return None
     _log.info("fitting %s", ", ".join(problem.fitted))
+    data = _observed(setting)
     common: dict[str, Any] = {
         "n": FIT if noise.fitted else noise.precision,
         "level": setting.output.level,
@@ -87,7 +90,7 @@ def integrate(setting: Setting, problem: bf.InverseProblem) -> learning.Hierarch
     with setting.file.blaming("hyperprior"):
         return learning.hierarchical(
             problem,
-            setting.data.observed,
+            _observed(setting),
             tau=_hyperprior(table.tau or table.sd) if prior.scale == FIT else prior.scale,
             noise_sd=_hyperprior(table.noise_sd) if noise.fitted else None,
             n=noise.precision,
@@ -95,7 +98,13 @@ def integrate(setting: Setting, problem: bf.InverseProblem) -> learning.Hierarch
         )
 
 
-def _hyperprior(interval: list[float] | None) -> Any:
+def _observed(setting: Setting) -> Data:
+    """A file with anything to fit has data."""
+    assert setting.data.observed is not None
+    return setting.data.observed
+
+
+def _hyperprior(interval: list[float] | None) -> Distribution | Literal["default"]:
     if interval is None:
         return "default"
     # Importing it takes half a second, which other runs are spared.

@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import ufl
@@ -13,11 +13,13 @@ from scipy.special import hyp2f1
 
 from bayes_fem.errors import InputError, positive
 from bayes_fem.fem.coefficients import positive_definite
+from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.space import Space
 from bayes_fem.fem.walls import Dirichlet, Neumann, Robin, Wall
 from bayes_fem.inference.gaussian import Gaussian
 
 type Boundary = Literal["robin", "neumann", "dirichlet"] | Wall
+type Boundaries = Boundary | dict[int | str, Boundary]
 
 
 def matern(
@@ -26,9 +28,9 @@ def matern(
     range: float,
     sd: float = 1.0,
     smoothness: float = 1.0,
-    boundary: Boundary | dict[int | str, Boundary] = "robin",
+    boundary: Boundaries = "robin",
     anisotropy: ArrayLike | None = None,
-    mean: Any = None,
+    mean: FieldLike | None = None,
 ) -> Gaussian:
     """A Gaussian field with this standard deviation, away from the walls.
 

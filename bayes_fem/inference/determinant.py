@@ -44,7 +44,7 @@ def _from_basis(equations: NormalEquations, options: SolverOptions) -> float:
     )
     for operator in (equations.C1**-0.5, equations.A**-1, equations.C0**0.5):
         vectors = operator.action(options.tighter(1e-4), pencil.size)(vectors)
-    gains = thin_svd(space.comm, pencil.coordinates(pencil.load(vectors)))[1]
+    gains = thin_svd(space, vectors)[1]
     return float(np.log1p(gains**2 / equations.lam).sum())
 
 

@@ -1,6 +1,6 @@
 """The forward map from u to the state, which may have other boundary conditions than u."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -32,6 +32,9 @@ class Differential(Protocol):
 
     def symbol(self, eigenvalues: Array) -> Array: ...
 
+    def factors(self) -> Sequence[object]:
+        """None at all for the identity."""
+
     def inverse(self, options: SolverOptions, solves: float) -> Inverse: ...
 
 
@@ -42,10 +45,15 @@ class ForwardMap:
         self, A: Differential, space: Discretisation, options: SolverOptions, solves: float
     ) -> None:
         self._inverse, self._space, self._state_space = A.inverse(options, solves), space, A.space
+        self._is_identity = A.space is space and not A.factors()
 
     def __call__(self, u: Array) -> Array:
+        if self._is_identity:
+            return u
         return self._inverse.solve(self._state_space.load_from(self._space, u))
 
     def pull_back(self, loads: Array) -> Array:
         """The transpose: from loads on the state to loads on u."""
+        if self._is_identity:
+            return loads
         return self._space.load_from(self._state_space, self._inverse.solve_transposed(loads))

@@ -7,10 +7,10 @@ eigenvalues of the sensors' covariance matrix, which is never formed.
 import math
 
 import numpy as np
-from mpi4py import MPI
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.inference.blocks import blocks, paired, unit_vectors
+from bayes_fem.inference.discretisation import Discretisation
 from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
 from bayes_fem.inference.whitened import Whitened
 from bayes_fem.linalg.matrix import Array
@@ -20,6 +20,9 @@ _BYTES_PER_RANK = 1e9
 _MOST_SENSORS = 3000
 # Below this share of the largest, a singular value is rounding error: a sensor is repeated.
 _RANK_TOLERANCE = 1e-13
+# Each pass over the rows resolves seven decades of singular values, and one more mends the last.
+_MOST_PASSES = 6
+_COLUMNS_AT_ONCE, _ROWS_AT_ONCE = 4096, 256
 
 
 class LowRankSolver:
@@ -35,27 +38,29 @@ class LowRankSolver:
         needed = 8 * count * space.pencil.size
         return 0 < count <= _MOST_SENSORS and needed < _BYTES_PER_RANK * space.comm.size
 
-    def __init__(self, equations: NormalEquations, options: SolverOptions, solves: int) -> None:
+    def __init__(
+        self,
+        equations: NormalEquations,
+        options: SolverOptions,
+        solves: int,
+        map_rtol: float | None = None,
+    ) -> None:
         sensors, space = equations.sensors, equations.space
         assert sensors is not None
-        self._space, self._sensors, self._lam, self._options = (
-            space,
-            sensors,
-            equations.lam,
-            options,
-        )
+        self._space, self._sensors = space, sensors
+        self._lam, self._options = equations.lam, options
+        self._maps = Whitened(equations, options, 2 * solves + len(sensors), map_rtol)
         # The decomposition is kept with the sensors. A common factor in W only scales the gains.
         size = math.sqrt(equations.mean_density)
         shape = sensors.gathered(equations.weights) / size**2
         memory = {} if sensors.memory is None else sensors.memory
-        self._maps = Whitened(equations, options, 2 * solves + len(sensors))
         rtol, known_shape, factors = memory.get((equations.A, equations.C0), (1.0, 0.0, None))
         if rtol > self._maps.rtol or not np.allclose(shape, known_shape, 1e-13, 0):
             memory.clear()
             rows = np.empty((len(sensors), len(space.pencil.root_volumes)))
             for block in blocks(space, 0, len(sensors), "sensors"):
                 rows[block] = self._maps.from_readings(unit_vectors(block, sensors.owned) / size)
-            factors = thin_svd(space.comm, rows)
+            factors = thin_svd(space, rows)
             memory[equations.A, equations.C0] = self._maps.rtol, shape, factors
         self.patterns, self.gains, self._modes = factors[0], size * factors[1], factors[2]
 
@@ -75,8 +80,9 @@ class LowRankSolver:
         seen, unseen = self._split(self._maps.right_hand_side(forcing, lam))
         # Once more, or rounding errors along the modes would be divided by λ.
         unseen = self._split(unseen)[1]
+        loads = self._space.pencil.load(unseen)
         amplitudes = seen / (gains**2 + lam)
-        work = np.vecdot(seen, amplitudes) + paired(self._space, unseen, unseen) / lam
+        work = np.vecdot(seen, amplitudes) + paired(self._space, loads, unseen) / lam
         if forcing.data is not None:
             readings = self._sensors.gathered(self._maps.root_weights * forcing.data)
             amplitudes += readings @ self.patterns * (gains / (gains**2 + lam))
@@ -84,14 +90,42 @@ class LowRankSolver:
         return Solution(u, state, iterations=1, work=work)
 
     def _split(self, rows: Array) -> tuple[Array, Array]:
-        along = self._space.comm.allreduce(rows @ self._modes.T)
+        along = self._space.comm.allreduce(self._space.pencil.load(rows) @ self._modes.T)
         return along, rows - along @ self._modes
 
 
-def thin_svd(comm: MPI.Intracomm, rows: Array) -> tuple[Array, Array, Array]:
-    """rows = left · diag(values) · right, where ranks share the columns of `rows` and `right`."""
-    orthonormal, triangle = np.linalg.qr(rows.T)
-    stacked, values, left = np.linalg.svd(np.vstack(comm.allgather(triangle)), full_matrices=False)
-    start, kept = comm.scan(len(triangle)) - len(triangle), values > _RANK_TOLERANCE * values[0]
-    mine = stacked[start : start + len(triangle), kept]
-    return left[kept].T, values[kept], mine.T @ orthonormal.T
+def thin_svd(space: Discretisation, rows: Array) -> tuple[Array, Array, Array]:
+    """rows = left · diag(values) · right, where `right` is orthonormal in L² and replaces `rows`.
+
+    Diagonalising the Gram matrix of the rows, again and again, is as accurate as a QR
+    factorisation. It needs no root of the mass matrix, and the ranks share only that small matrix.
+    """
+    mixing, largest = np.eye(len(rows)), 0.0
+    for _ in range(_MOST_PASSES):
+        squares, rotation = np.linalg.eigh(_gram(space, rows))
+        sizes = np.sqrt(np.maximum(squares, 1e-15 * squares[-1]))
+        mixing, largest = mixing @ (rotation * sizes), largest or sizes[-1]
+        kept = np.linalg.norm(mixing, axis=0) > _RANK_TOLERANCE * largest / 10
+        mixing, step = mixing[:, kept], (rotation[:, kept] / sizes[kept]).T
+        if (sizes[kept] > sizes[-1] / 10).all():
+            left, values, turn = np.linalg.svd(mixing, full_matrices=False)
+            kept = values > _RANK_TOLERANCE * largest
+            return left[:, kept], values[kept], _mixed_in_place(turn[kept] @ step, rows)
+        rows = _mixed_in_place(step, rows)
+    raise ConvergenceError("the responses to the sensors could not be made orthogonal")
+
+
+def _gram(space: Discretisation, rows: Array) -> Array:
+    """Only its lower triangle, which is all that `eigh` reads."""
+    lower = np.zeros((len(rows), len(rows)))
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        stop = start + _ROWS_AT_ONCE
+        lower[start:stop, :stop] = space.pencil.load(rows[start:stop]) @ rows[:stop].T
+    return space.comm.allreduce(lower)
+
+
+def _mixed_in_place(weights: Array, rows: Array) -> Array:
+    for start in range(0, rows.shape[1], _COLUMNS_AT_ONCE):
+        some = rows[:, start : start + _COLUMNS_AT_ONCE]
+        some[: len(weights)] = weights @ some
+    return rows[: len(weights)]

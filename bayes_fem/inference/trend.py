@@ -15,19 +15,27 @@ from bayes_fem.linalg.options import SolverOptions
 def fit_readings(
     equations: NormalEquations, readings: Array, options: SolverOptions
 ) -> tuple[Solution, Array]:
-    """The mean for each row of this rank's readings, and their products yᵀΓ⁻¹y′ over n.
+    """The mean for each row of this rank's readings, and their `reading_products`."""
+    solver = equations.space.solver(equations, options.tighter(1e-4), len(readings))
+    found = solver.solve(Forcing(data=readings))
+    return found, reading_products(equations, readings, found, options)
+
+
+def reading_products(
+    equations: NormalEquations, readings: Array, means: Solution, options: SolverOptions
+) -> Array:
+    """yᵀΓ⁻¹y′ over n, for all pairs of rows.
 
     A product is a sum of misfit and penalty. That is smallest at the mean, so the solver's error
     enters it only squared.
     """
     space, sensors, tight = equations.space, equations.sensors, options.tighter(1e-4)
     assert sensors is not None
-    found = space.solver(equations, tight, len(readings)).solve(Forcing(data=readings))
-    misfits = readings - sensors.read(found.state)
-    whitened = (equations.C0**-0.5).action(tight, len(readings))(found.u)
+    misfits = readings - sensors.read(means.state)
+    whitened = (equations.C0**-0.5).action(tight, len(readings))(means.u)
     products = misfits * sensors.weights @ misfits.T
     products += equations.lam * space.pencil.load(whitened) @ whitened.T
-    return found, space.comm.allreduce(products)
+    return space.comm.allreduce(products)
 
 
 def orthonormal_covariates(covariates: Array) -> tuple[Array, Array]:

@@ -1,8 +1,10 @@
 """Solvers for sensors that need only to apply the forward map and the root of the prior.
 
 With u = C0^(1/2) v the equations are (X Xᵀ + λ) v = ..., where X = C0^(1/2) A⁻ᵀ Gᵀ W^(1/2) has a
-column for each sensor. v is kept in orthonormal coordinates.
+column for each sensor.
 """
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,12 +16,21 @@ from bayes_fem.linalg.options import SolverOptions
 
 
 class Whitened:
-    def __init__(self, equations: NormalEquations, options: SolverOptions, solves: int) -> None:
+    """Its maps are accurate to `rtol`: by default, enough for a posterior with these options."""
+
+    def __init__(
+        self,
+        equations: NormalEquations,
+        options: SolverOptions,
+        solves: int,
+        rtol: float | None = None,
+    ) -> None:
         assert equations.sensors is not None
         self._sensors, self._pencil = equations.sensors, equations.space.pencil
         # Precise sensors amplify an error in these maps by the span of the singular values of X.
         factor = 1e-6 if equations.sensor_strength > 100 else 1e-4
         tight = SolverOptions(options.needed or options.rtol, options.method).tighter(factor)
+        tight = replace(tight, rtol=max(tight.rtol, rtol or 0))
         self.rtol = tight.rtol
         self._forward = ForwardMap(equations.A, equations.space, tight, solves)
         self._root = (equations.C0**0.5).action(tight, solves)
@@ -27,7 +38,7 @@ class Whitened:
 
     def fields(self, v: Array) -> tuple[Array, Array]:
         """u and the state."""
-        u = self._root(self._pencil.whiten(v))
+        u = self._root(v)
         return u, self._forward(u)
 
     def from_readings(self, values: Array) -> Array:
@@ -48,12 +59,11 @@ class Whitened:
             loads if forcing.on_u is None and forcing.on_state is None else self._from_loads(loads)
         )
         if forcing.prior is not None:
-            rhs += lam * pencil.coordinates(pencil.load(forcing.prior))
+            rhs += lam * forcing.prior
         return rhs
 
     def _from_loads(self, loads: Array) -> Array:
-        pencil = self._pencil
-        return pencil.coordinates(pencil.load(self._root(pencil.unload(loads))))
+        return self._root(self._pencil.unload(loads))
 
 
 class PriorPreconditionedSolver:
@@ -73,15 +83,20 @@ class PriorPreconditionedSolver:
         rhs = maps.right_hand_side(forcing, lam)
         if forcing.data is not None:
             rhs += maps.from_readings(maps.root_weights * forcing.data)
-        v, progress = gmres(
-            lambda v: (
-                v + maps.from_readings(maps.root_weights * sensors.read(maps.fields(v)[1])) / lam
-            ),
-            rhs / lam,
+        # GMRES minimises a Euclidean norm, which these weights make about that of L².
+        weights = equations.space.pencil.root_volumes
+
+        def operator(scaled: Array) -> Array:
+            readings = sensors.read(maps.fields(scaled / weights)[1])
+            return scaled + weights * maps.from_readings(maps.root_weights * readings) / lam
+
+        scaled, progress = gmres(
+            operator,
+            weights * rhs / lam,
             # u is smoother than v, so its relative error may be the larger.
             lambda v: self._options.rtol / 30 * global_norm(comm, v),
             comm,
             self._options,
         )
         progress.require_convergence("the posterior solve")
-        return Solution(*maps.fields(v), progress.iterations)
+        return Solution(*maps.fields(scaled / weights), progress.iterations)

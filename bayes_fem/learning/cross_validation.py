@@ -16,7 +16,7 @@ from bayes_fem.inference.equations import NormalEquations
 from bayes_fem.inference.low_rank import LowRankSolver
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.trend import fit_readings
-from bayes_fem.learning.curves import are_sensors
+from bayes_fem.learning.data import Data, PointSensors, are_sensors
 from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
@@ -53,13 +53,14 @@ class LeaveOneOut:
 
 
 def leave_one_out(
-    problem: InverseProblem, sensors: Any, *, n: float | None = None, tau: float = 1.0
+    problem: InverseProblem, sensors: Data, *, n: float | None = None, tau: float = 1.0
 ) -> LeaveOneOut:
     """How well the other sensors predict each one. The arguments are as for `condition`."""
     if not are_sensors(sensors):
         raise InputError("leaving one out needs sensors, not a field")
     equations, precision = problem.equations(n, tau, problem.less_known_state(sensors))
     assert equations.sensors is not None
+    assert sensors.values is not None
     readings = Detrended(equations.sensors)
     _require_spare_sensors(sensors)
     is_correlated = sensors.correlation_root is not None
@@ -82,7 +83,7 @@ def leave_one_out(
     return LeaveOneOut(sensors.values - residuals, residuals, (precision * diagonal) ** -0.5)
 
 
-def _require_spare_sensors(sensors: Any) -> None:
+def _require_spare_sensors(sensors: PointSensors) -> None:
     if sensors.covariates is not None:
         leverages = (np.linalg.qr(sensors.covariates).Q ** 2).sum(axis=1)
         if leverages.max() > 1 - 1e-10:
@@ -93,7 +94,7 @@ def _require_spare_sensors(sensors: Any) -> None:
 
 
 def _from_spectrum(
-    equations: NormalEquations, readings: Detrended, sensors: Any, options: SolverOptions
+    equations: NormalEquations, readings: Detrended, sensors: PointSensors, options: SolverOptions
 ) -> tuple[Array, Array]:
     """P y and the diagonal of P, both over n."""
     columns, gains = contrasts(equations, readings, options)

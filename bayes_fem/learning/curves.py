@@ -9,109 +9,38 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.polynomial import chebyshev
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.determinant import log_determinant
-from bayes_fem.inference.equations import Forcing, NormalEquations
+from bayes_fem.inference.equations import Solver
 from bayes_fem.inference.estimate import Estimate
 from bayes_fem.inference.low_rank import LowRankSolver
-from bayes_fem.inference.observations import Readings
-from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.trend import fit_readings
+from bayes_fem.inference.traces import USUAL_PROBES
+from bayes_fem.learning.observed import Observed
 from bayes_fem.learning.probed_determinant import ProbedDeterminant
-from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
+from bayes_fem.learning.sampled_spectrum import SampledSpectrum
+from bayes_fem.learning.spectrum import FEW_SENSORS, contrasts
 from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.options import SolverOptions
 
-type Terms = tuple[Any, Any]
+type Numbers = float | Array
+type Terms = tuple[Numbers, Numbers]
 """Q and D."""
 
 # This far in log λ beyond the scales of the problem, the evidence has reached its limit.
 _MARGIN = 12.0
 # This far below the first mode in log λ, solves lose their digits. Only a known noise leads there.
 _SPAN = 36.0
+_EVIDENCE_RTOL = 1e-6
+# By so many standard errors may averaging q and r move the maximum.
+_HARMLESS_SHIFT = 0.1
 
 
-def are_sensors(data: Any) -> bool:
-    return isinstance(data, Readings) and not data.is_field
-
-
-def has_own_sd(data: Any) -> bool:
-    return isinstance(data, Readings) and data.sd is not None
-
-
-class Observed:
-    """A problem with its data, for n = τ = 1.
-
-    Attributes:
-        count: m.
-        total: Q for λ → ∞.
-    """
-
-    def __init__(self, problem: InverseProblem, data: Any) -> None:
-        if not isinstance(problem, InverseProblem):
-            raise InputError(f"the model must give an InverseProblem, not {type(problem).__name__}")
-        self.options, self.is_field = problem.options, not are_sensors(data)
-        space = self.space = problem.space
-        if not isinstance(data, Readings) and problem.A.space is not space:
-            data = space.everywhere().observing(data)
-        known = problem.less_known_state(data) if isinstance(data, Readings) else None
-        self.equations = problem.equations(None if has_own_sd(data) else 1.0, 1.0, known)[0]
-        sensors = self.equations.sensors
-        if sensors is None:
-            field = problem.states.less(space.interpolate(data, "the observed field"))
-            self._load, self.count, self.constant = space.load(field, ""), space.pencil.size, 0.0
-            self._projection = space.pencil.unload(self._load)
-            self.total = whole = self._square(self.equations.C1, self._projection)
-        else:
-            readings = self.readings = Detrended(sensors)
-            self.count = len(sensors) - readings.basis.shape[1]
-            self.total, whole = (float(each @ each) for each in (readings.rest, readings.weighted))
-            self.constant = (
-                float(np.log(readings.roots).sum())
-                + sensors.log_jacobian
-                - readings.log_volume
-                - self.count * math.log(math.tau) / 2
-            )
-        if self.total <= 1e-26 * whole:
-            raise InputError(
-                "the trend and the prior mean explain the data exactly: nothing can be learned"
-            )
-
-    def at(self, log_lam: float) -> NormalEquations:
-        return replace(self.equations, lam=math.exp(log_lam))
-
-    def log_lam_for(self, modes: float) -> float:
-        """Roughly where the data determine so many modes, and at least the first."""
-        # The symbol of a PDE knows nothing of its walls, and vanishes on the longest waves.
-        modes = max(modes, 0.25 * self.equations.is_mixed)
-        return math.log(self.equations.mean_density / self.equations.weight_for_modes(modes))
-
-    def solved_terms(self, log_lam: float, options: SolverOptions) -> tuple[float, float]:
-        """Q, and what the trend adds to D."""
-        equations = self.at(log_lam)
-        if equations.sensors is None:
-            # Unlike the terms of log Z, misfit and penalty stay small when n is huge.
-            forcing = Forcing(data=self._load[None], likely_state=self._projection[None])
-            found = self.space.solver(equations, options.tighter(1e-4), 1).solve(forcing)
-            misfit = self._square(equations.C1, self._projection - found.state[0])
-            return misfit + equations.lam * self._square(equations.C0, found.u[0]), 0.0
-        readings = self.readings
-        columns = np.vstack([readings.basis.T, readings.rest / math.sqrt(self.total)])
-        columns = (columns / readings.roots)[:, equations.sensors.owned]
-        pivots = np.linalg.cholesky(fit_readings(equations, columns, options)[1]).diagonal()
-        return self.total * pivots[-1] ** 2, 2 * float(np.log(pivots[:-1]).sum())
-
-    def _square(self, covariance: Any, vector: Array) -> float:
-        whitened = (covariance**-0.5).action(self.options.tighter(1e-4))(vector)
-        return float(paired(self.space, self.space.pencil.load(whitened), whitened))
+class AveragingMisleads(Exception):
+    """The search must start again, with the determinant of the model as it is."""
 
 
 class Curve(ABC):
@@ -135,7 +64,7 @@ class Curve(ABC):
     def for_other(self, observed: Observed) -> "Curve":
         """By the same method, so that the two can be compared."""
 
-    def log_density(self, terms: Terms, log_n: Any) -> Any:
+    def log_density(self, terms: Terms, log_n: Numbers) -> Numbers:
         square, determinant = terms
         seen = self.observed
         return seen.constant + (seen.count * log_n - np.exp(log_n) * square - determinant) / 2
@@ -169,11 +98,14 @@ class SpectralCurve(Curve):
 
     is_cheap = True
 
-    def __init__(self, observed: Observed) -> None:
+    def __init__(self, observed: Observed, for_posterior: bool = True) -> None:
         super().__init__(observed)
         # The decomposition is made as accurate as its λ needs, and must serve the smallest.
         equations = observed.at(observed.log_lam_for(observed.count) - _MARGIN)
-        columns, gains = contrasts(equations, observed.readings, observed.options)
+        # The evidence alone needs few digits of the least gain, where a posterior needs many.
+        least_gain = math.sqrt(equations.lam / math.exp(observed.log_lam_for(0)))
+        rtol = None if for_posterior else min(least_gain, _EVIDENCE_RTOL)
+        columns, gains = contrasts(equations, observed.readings, observed.options, rtol)
         squares = gains**2, (observed.readings.rest @ columns) ** 2
         self._variances, self._squares = observed.space.comm.bcast(squares)
         seen = self._variances[self._variances > 0]
@@ -181,7 +113,7 @@ class SpectralCurve(Curve):
             raise InputError("the sensors see nothing of u: they all lie where the state is given")
         self.scales = math.log(seen.min()), math.log(seen.max())
 
-    def terms(self, log_lam: Any) -> Terms:
+    def terms(self, log_lam: Numbers) -> Terms:
         ratios = np.multiply.outer(np.exp(-log_lam), self._variances)
         return (self._squares / (1 + ratios)).sum(axis=-1), np.log1p(ratios).sum(axis=-1)
 
@@ -189,35 +121,26 @@ class SpectralCurve(Curve):
         return self.terms
 
     def for_other(self, observed: Observed) -> Curve:
-        return SpectralCurve(observed)
+        return SpectralCurve(observed, for_posterior=False)
 
 
 class SolvedCurve(Curve):
-    """Each λ costs a solve, and a sparse factorisation or, given a seed, random probes."""
+    """Each λ costs a solve. The kinds differ in where D comes from."""
 
     is_cheap = False
 
-    def __init__(self, observed: Observed, seed: int | None) -> None:
+    def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
         most = min(observed.count, observed.space.pencil.size)
         self.scales = observed.log_lam_for(most), observed.log_lam_for(0)
-        self._seed, self._options = seed, observed.options
-        equations, space = observed.equations, observed.space
-        room = FACTOR_BYTES_PER_RANK * space.comm.size / 2
-        if (
-            seed is None
-            and not observed.is_field
-            and self._options.method == "auto"
-            and factor_bytes(space.pencil.size, len(equations.penalty), space.dimension) < room
-        ):
-            # The solves then cost no more than the determinant, while an iteration may.
-            self._options = replace(self._options, method="direct")
+        self._options = observed.options
         self._known: dict[float, Terms] = {}
 
     def terms(self, log_lam: float) -> Terms:
         if log_lam not in self._known:
-            square, of_trend = self.observed.solved_terms(log_lam, self._options)
-            found = square, self._determinant(log_lam).value + of_trend
+            solver = self.observed.solver(log_lam, self._options)
+            square, of_trend = self.observed.solved_terms(log_lam, solver)
+            found = square, self._determinant(log_lam, solver) + of_trend
             self._known[log_lam] = self.observed.space.comm.bcast(found)
         return self._known[log_lam]
 
@@ -236,30 +159,108 @@ class SolvedCurve(Curve):
 
         return terms
 
-    def for_other(self, observed: Observed) -> Curve:
-        return SolvedCurve(observed, self._seed)
+    @abstractmethod
+    def _determinant(self, log_lam: float, solver: Solver) -> float:
+        """Without the trend's share. The solver has just been used for this λ."""
 
-    def _determinant(self, log_lam: float) -> Estimate[float]:
-        if self._seed is None:
-            return log_determinant(self.observed.at(log_lam), self.observed.options, 1e-3, 0)
-        return self._probed(log_lam)
+
+class FactorisedCurve(SolvedCurve):
+    """For whole powers, whose sparse factors give D exactly."""
+
+    def __init__(self, observed: Observed) -> None:
+        super().__init__(observed)
+        space, fields = observed.space, len(observed.equations.penalty)
+        room = FACTOR_BYTES_PER_RANK * space.comm.size / 2
+        fits = factor_bytes(space.pencil.size, fields, space.dimension) < room
+        if fits and self._options.method == "auto":
+            # The factors are needed anyway.
+            self._options = replace(self._options, method="direct")
+
+    def for_other(self, observed: Observed) -> Curve:
+        return FactorisedCurve(observed)
+
+    def _determinant(self, log_lam: float, solver: Solver) -> float:
+        return log_determinant(self.observed.at(log_lam), self.observed.options, 1e-3, 0).value
+
+
+class ProbedCurve(SolvedCurve):
+    """For any model, by posterior solves for random probes."""
+
+    def __init__(self, observed: Observed, seed: int) -> None:
+        super().__init__(observed)
+        self._seed = seed
+        self.probed = ProbedDeterminant(observed.equations, observed.options, self.scales[1], seed)
+
+    def for_other(self, observed: Observed) -> Curve:
+        return ProbedCurve(observed, self._seed)
+
+    def _determinant(self, log_lam: float, solver: Solver) -> float:
+        return self.probed(log_lam).value
 
     def _determinant_error(self, log_lam: float) -> float:
-        return 0.0 if self._seed is None else self._probed(log_lam).error
-
-    @cached_property
-    def _probed(self) -> ProbedDeterminant:
-        assert self._seed is not None
-        seen = self.observed
-        return ProbedDeterminant(seen.equations, seen.options, self.scales[1], self._seed)
+        return self.probed(log_lam).error
 
 
-def curve_of(observed: Observed, seed: int, few: int = FEW_SENSORS) -> Curve:
-    """By the quickest method that is exact, if there is one. `few` sensors get a spectrum."""
+class AveragedCurve(SolvedCurve):
+    """For a field. With q and r replaced by their means, D is a sum over the eigenvalues of A0.
+
+    What q and r add to that sum comes from the long waves. It is then the same for all priors and
+    λ, and does not move the maximum. `estimate` checks this, and includes it.
+    """
+
+    def __init__(self, observed: Observed, spectrum: SampledSpectrum) -> None:
+        super().__init__(observed)
+        self._spectrum = spectrum
+        with np.errstate(over="ignore"):
+            equations, mu = observed.equations, spectrum.eigenvalues
+            self._variances = 1 / (equations.penalty_symbol(mu) * equations.C1.symbol(mu))
+
+    def for_other(self, observed: Observed) -> Curve:
+        old, new = self.observed.equations, observed.equations
+        if not new.is_diagonal and (new.A != old.A or new.C0.variable is not None):
+            raise AveragingMisleads
+        spectrum = self._spectrum
+        if observed.space is not self.observed.space:
+            spectrum = SampledSpectrum(observed.space, observed.options, spectrum.seed)
+        return AveragedCurve(observed, spectrum)
+
+    def estimate(self, log_lam: float, log_n: float) -> Estimate[float]:
+        if self.observed.equations.is_diagonal:
+            return super().estimate(log_lam, log_n)
+        actual = ProbedCurve(self.observed, self._spectrum.seed)
+        # The degrees of freedom are the slope of D, and about its curvature.
+        averaged = self._spectrum.trace(1 - 1 / (1 + self._variances / math.exp(log_lam))).value
+        shift = abs(actual.probed.freedom(log_lam).value - averaged) / math.sqrt(averaged)
+        if self.observed.space.comm.bcast(shift > _HARMLESS_SHIFT):
+            raise AveragingMisleads
+        return actual.estimate(log_lam, log_n)
+
+    def _determinant(self, log_lam: float, solver: Solver) -> float:
+        return self._sampled(log_lam).value
+
+    def _determinant_error(self, log_lam: float) -> float:
+        return self._sampled(log_lam).error
+
+    def _sampled(self, log_lam: float) -> Estimate[float]:
+        return self._spectrum.trace(np.log1p(self._variances / math.exp(log_lam)))
+
+
+def curve_of(
+    observed: Observed, seed: int, few: int = FEW_SENSORS, may_average: bool = False
+) -> Curve:
+    """By the quickest method that is exact, if there is one.
+
+    `few` sensors get a spectrum. Who says `may_average` must expect `AveragingMisleads`.
+    """
     equations = observed.equations
     has_spectrum = LowRankSolver.fits(equations)
     if has_spectrum and len(equations.sensors or ()) <= few:
         return SpectralCurve(observed)
     if observed.space.exact_log_determinant(observed.at(observed.log_lam_for(0))) is not None:
-        return SolvedCurve(observed, None)
-    return SpectralCurve(observed) if has_spectrum else SolvedCurve(observed, seed)
+        return FactorisedCurve(observed)
+    if has_spectrum:
+        return SpectralCurve(observed)
+    # A smaller space is probed with a whole basis, which leaves no random error.
+    if may_average and equations.sensors is None and observed.space.pencil.size > USUAL_PROBES:
+        return AveragedCurve(observed, SampledSpectrum(observed.space, observed.options, seed))
+    return ProbedCurve(observed, seed)

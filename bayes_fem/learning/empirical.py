@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -14,9 +14,10 @@ from bayes_fem.inference.estimate import Estimate, quantile_of
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
-from bayes_fem.learning.curves import Observed, curve_of
-from bayes_fem.learning.noise import known_precision, noise_name, with_precision
-from bayes_fem.learning.search import Point, Search
+from bayes_fem.learning.curves import AveragingMisleads, curve_of
+from bayes_fem.learning.data import Data, known_precision, noise_name, with_precision
+from bayes_fem.learning.observed import Observed
+from bayes_fem.learning.search import Search
 from bayes_fem.learning.verdict import Maximum, Verdict
 
 type Model = InverseProblem | Callable[..., InverseProblem]
@@ -50,7 +51,8 @@ class Fit:
         at_boundary: The names whose best value is at a limit.
         flat: The names that the data do not determine within a factor of ten.
         other_maxima: The lower local maxima that were found.
-        notes: Those three in words. Each was also given as a `ModelWarning`.
+        notes: Those three in words, and whether the mesh may have shifted the values. Each was
+            also given as a `ModelWarning`.
         evaluations: The number of models set up, or of sparse solves if each λ needs one.
         problem, data, n, tau: What `posterior` is conditioned from.
     """
@@ -66,7 +68,7 @@ class Fit:
     notes: tuple[str, ...]
     evaluations: int
     problem: InverseProblem
-    data: Any
+    data: Data
     n: float | None
     tau: float
 
@@ -93,7 +95,7 @@ class Evidence:
     What depends on neither is done once.
     """
 
-    def __init__(self, problem: InverseProblem, data: Any, *, seed: int = 0) -> None:
+    def __init__(self, problem: InverseProblem, data: Data, *, seed: int = 0) -> None:
         self._data, self._curve = data, curve_of(Observed(problem, data), seed)
 
     def __call__(self, *, tau: float = 1.0, n: float | None = None) -> Estimate[float]:
@@ -106,7 +108,7 @@ class Evidence:
 
 def fit(
     model: Model,
-    data: Any,
+    data: Data,
     *,
     tau: Fitted = "fit",
     n: Fitted | None = None,
@@ -157,13 +159,20 @@ def fit(
     start, limits = logs.reshape(-1, 3)[:, 0], logs.reshape(-1, 3)[:, 1:]
     # A whole power has other solvers than its neighbours, and the first model chooses the method.
     start = start + 1e-3 * (limits @ [0.499, 0.501] - start)
+
+    def searched(may_average: bool) -> Verdict:
+        search = Search(observe, start, limits, known_tau, known_n, seed, may_average)
+        return Verdict(search, names, is_fitted, limits, quantile)
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ModelWarning)
-        search = Search(observe, start, limits, known_tau, known_n, seed)
-        verdict = Verdict(search, names, is_fitted, limits, quantile)
+        try:
+            verdict = searched(may_average=bool(parameters))
+        except AveragingMisleads:
+            verdict = searched(may_average=False)
     for note in verdict.notes:
         warnings.warn(note, ModelWarning, stacklevel=2)
-    best: Point = verdict.best
+    best = verdict.best
     data, precision = with_precision(data, known_n or math.exp(best.log_n))
     return Fit(
         verdict.values,
@@ -175,7 +184,7 @@ def fit(
         tuple(verdict.flat),
         verdict.other_maxima,
         tuple(verdict.notes),
-        search.evaluations,
+        verdict.evaluations,
         problem_at(best.shape),
         data,
         precision,

@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,10 +19,16 @@ from bayes_fem.inference.estimate import Estimate, Normal
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.samples import Samples, check_count
-from bayes_fem.learning.curves import Observed, curve_of
+from bayes_fem.learning.curves import curve_of
+from bayes_fem.learning.data import Data, known_precision, noise_name, with_precision
 from bayes_fem.learning.distributions import Mixture, Tabulated, quantiles
-from bayes_fem.learning.hyperposterior import Hyperposterior, Hyperprior, default_scales
-from bayes_fem.learning.noise import known_precision, noise_name, with_precision
+from bayes_fem.learning.hyperposterior import (
+    Distribution,
+    Hyperposterior,
+    Hyperprior,
+    default_scales,
+)
+from bayes_fem.learning.observed import Observed
 from bayes_fem.learning.quadrature import gauss_rule
 from bayes_fem.linalg.matrix import Array
 
@@ -31,10 +37,10 @@ _NODES_IN_N = 6
 
 def hierarchical(
     problem: InverseProblem,
-    data: Any,
+    data: Data,
     *,
-    tau: Any = "default",
-    noise_sd: Any = None,
+    tau: Distribution | float | Literal["default"] = "default",
+    noise_sd: Distribution | Literal["default"] | None = None,
     n: float | None = None,
     seed: int = 0,
 ) -> "HierarchicalPosterior":
@@ -90,7 +96,7 @@ class HierarchicalPosterior:
     def __init__(
         self,
         problem: InverseProblem,
-        data: Any,
+        data: Data,
         grid: Hyperposterior,
         priors: dict[str, Hyperprior],
     ) -> None:
@@ -138,7 +144,7 @@ class HierarchicalPosterior:
         return self._mixture([part.coefficients for part in self.components])
 
     def at(
-        self, points: Any, *, of: Quantity = "u", covariates: ArrayLike | None = None
+        self, points: ArrayLike, *, of: Quantity = "u", covariates: ArrayLike | None = None
     ) -> Mixture:
         return self._mixture([p.at(points, of=of, covariates=covariates) for p in self.components])
 
@@ -204,7 +210,7 @@ class HierarchicalPosterior:
         return samples
 
     def draws(
-        self, count: int = 1000, seed: int = 0, *, points: Any = None, chains: int = 4
+        self, count: int = 1000, seed: int = 0, *, points: ArrayLike | None = None, chains: int = 4
     ) -> dict[str, Array]:
         """Independent draws of the hyperparameters, and of "u" at any points, as ArviZ takes them.
 

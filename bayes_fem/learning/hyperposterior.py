@@ -1,8 +1,7 @@
 """The posterior of τ and the noise level, on a fine grid in log λ and log n."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from scipy.special import logsumexp, softmax
@@ -20,18 +19,31 @@ _REACH_OF_N = 60.0
 _PANEL_LENGTH, _NODES_PER_PANEL, _RULE_TOLERANCE = 5.0, (4, 6, 9, 13, 20), 3e-4
 
 
+@runtime_checkable
+class Distribution(Protocol):
+    """A frozen distribution of `scipy.stats`."""
+
+    def logpdf(self, x: Array) -> Array: ...
+
+    def support(self) -> tuple[float, float]: ...
+
+    def median(self) -> float: ...
+
+    def interval(self, confidence: float) -> tuple[float, float]: ...
+
+
 class Hyperprior:
     """A known number, or a frozen SciPy distribution, as the law of the number's logarithm."""
 
-    def __init__(self, given: Any, name: str) -> None:
-        self.distribution = given if hasattr(given, "logpdf") else None
+    def __init__(self, given: Distribution | float | str, name: str) -> None:
+        self.distribution = given if isinstance(given, Distribution) else None
         if self.distribution is None:
             wanted = f'{name}, if not "default" or a frozen scipy.stats distribution,'
             self.low = self.high = self.middle = math.log(positive(given, wanted))
             return
         try:
-            (low, high), middle = given.support(), given.median()
-        except (AttributeError, TypeError) as error:
+            (low, high), middle = self.distribution.support(), self.distribution.median()
+        except TypeError as error:
             raise InputError(
                 f"the hyperprior of {name} must be frozen, such as scipy.stats.lognorm(1, scale=2)"
             ) from error
@@ -77,7 +89,7 @@ class Hyperposterior:
             raise InputError("the hyperpriors allow only noise too small, next to τ, to solve for")
         places, heights = scan_lam(
             curve,
-            lambda place: float(self._log_marginal(curve.terms, np.float64(place))),
+            lambda place: float(self._log_marginal(curve.terms(place), np.array(place))),
             likely_log_lam(curve),
             limits,
         )
@@ -85,12 +97,12 @@ class Hyperposterior:
         ends = places[max(inside[0] - 1, 0)], places[min(inside[-1] + 1, len(places) - 1)]
         self._terms = curve.tabulated(*ends)
         self.log_lam = fine_rule(
-            lambda places: self._log_marginal(self._terms, places),
+            lambda places: self._log_marginal(self._terms(places), places),
             np.array(ends[0]),
             np.array(ends[1]),
             _LAM_CELLS,
         )[0]
-        self.log_n, logs = self._given(self._terms, self.log_lam)
+        self.log_n, logs = self._given(self._terms(self.log_lam), self.log_lam)
         self.masses = softmax(logs)
         self.is_cut_off = bool(
             low > allowed[0] and places[0] == low and heights[0] > heights.max() - 5
@@ -98,7 +110,7 @@ class Hyperposterior:
 
     def given(self, log_lam: Array) -> tuple[Array, Array]:
         """Cells of log n for each log λ, and their conditional probabilities."""
-        log_n, logs = self._given(self._terms, log_lam)
+        log_n, logs = self._given(self._terms(log_lam), log_lam)
         return log_n, softmax(logs, axis=-1)
 
     def rule(self) -> tuple[Array, Array, float]:
@@ -126,12 +138,12 @@ class Hyperposterior:
                 break
         return nodes, weights, float(error)
 
-    def _log_marginal(self, terms: Callable[[Any], Terms], log_lam: Any) -> Array:
+    def _log_marginal(self, terms: Terms, log_lam: Array) -> Array:
         return logsumexp(self._given(terms, log_lam)[1], axis=-1)
 
-    def _given(self, terms: Callable[[Any], Terms], log_lam: Any) -> tuple[Array, Array]:
+    def _given(self, terms: Terms, log_lam: Array) -> tuple[Array, Array]:
         tau, noise = self._tau, self._noise
-        square, determinant = (np.expand_dims(each, -1) for each in terms(log_lam))
+        square, determinant = (np.expand_dims(each, -1) for each in terms)
         column = np.expand_dims(log_lam, -1)
 
         def log_density(log_n: Array) -> Array:

@@ -20,9 +20,14 @@ from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.samples import check_count
-from bayes_fem.learning.curves import are_sensors, has_own_sd
-from bayes_fem.learning.noise import known_precision, with_precision
-from bayes_fem.learning.targets import Target, target_of
+from bayes_fem.learning.data import (
+    Data,
+    PointSensors,
+    are_sensors,
+    has_own_sd,
+    known_precision,
+)
+from bayes_fem.learning.targets import LinearForm, Target, target_of
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
@@ -62,14 +67,14 @@ class Design:
 
 def design(
     problem: InverseProblem,
-    candidates: Any,
+    candidates: PointSensors,
     count: int,
     *,
-    data: Any = None,
+    data: Data | None = None,
     n: float | None = None,
     tau: float = 1.0,
-    functional: Any = None,
-    over: Any = None,
+    functional: LinearForm | None = None,
+    over: PointSensors | None = None,
     of: Quantity = "u",
 ) -> Design:
     """Choose `count` of the candidates, each time the one that removes most variance. Collective.
@@ -99,7 +104,9 @@ def design(
     return Design(chosen, points, np.array(gains), target.variance, first_gains, greedy.gains)
 
 
-def _noise_variances(candidates: Any, count: int, data: Any, n: float | None) -> Array:
+def _noise_variances(
+    candidates: PointSensors, count: int, data: Data | None, n: float | None
+) -> Array:
     if not are_sensors(candidates):
         raise InputError("the candidates must be Sensors, such as Sensors(space, points, sd=0.1)")
     check_count(count, "the number of sensors to add")
@@ -113,7 +120,7 @@ def _noise_variances(candidates: Any, count: int, data: Any, n: float | None) ->
             "the candidates need the covariates of the sensors there are, and no others: "
             "a trend that no sensor determines yet has infinite variance"
         )
-    if has_own_sd(candidates):
+    if candidates.sd is not None:
         return candidates.sd**2
     precision = known_precision(candidates, n, False) if data is None or are_sensors(data) else None
     if precision is None or has_own_sd(data):
@@ -122,19 +129,22 @@ def _noise_variances(candidates: Any, count: int, data: Any, n: float | None) ->
 
 
 def _posterior_so_far(
-    problem: InverseProblem, candidates: Any, data: Any, n: float | None, tau: float
+    problem: InverseProblem,
+    candidates: PointSensors,
+    data: Data | None,
+    n: float | None,
+    tau: float,
 ) -> Posterior:
     if data is not None:
-        is_unread = isinstance(data, Readings) and data.values is None
-        return problem.condition(
-            data.with_values(np.zeros(len(data))) if is_unread else data, n=n, tau=tau
-        )
+        if isinstance(data, Readings) and data.values is None:
+            data = data.with_values(np.zeros(len(data)))
+        return problem.condition(data, n=n, tau=tau)
     # One sensor so noisy that it changes no digit gives the prior the methods of a posterior.
-    sd = candidates.sd[0] if has_own_sd(candidates) else float(n or 1) ** -0.5
-    blind = type(candidates)(candidates.space, candidates.points[:1], [0.0], sd)
+    sd = float(n or 1) ** -0.5 if candidates.sd is None else candidates.sd[0]
+    blind = candidates.space.probes(candidates.points[:1]).with_values([0.0]).with_sd(1e30 * sd)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ModelWarning)
-        return problem.condition(with_precision(blind, 1e-60)[0], tau=tau)
+        return problem.condition(blind, tau=tau)
 
 
 class _Greedy:
@@ -147,7 +157,7 @@ class _Greedy:
         self,
         posterior: Posterior,
         options: SolverOptions,
-        candidates: Any,
+        candidates: PointSensors,
         noise: Array,
         target: Target,
     ) -> None:

@@ -9,10 +9,13 @@ from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError, positive
 from bayes_fem.fem.coefficients import positive_definite
-from bayes_fem.fem.matern import matern
+from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.matern import Boundaries, matern
 from bayes_fem.fem.space import Space
+from bayes_fem.inference.forward import Differential
 from bayes_fem.inference.operators import LARGEST_ORDER
 from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.learning.data import Data, are_sensors
 from bayes_fem.learning.empirical import Fit, Fitted, Parameter, fit
 
 _SMOOTHNESS = Parameter(1.0, 0.25, 4.0)
@@ -20,16 +23,16 @@ _SMOOTHNESS = Parameter(1.0, 0.25, 4.0)
 
 def fit_matern(
     space: Space,
-    data: Any,
+    data: Data,
     *,
-    A: Any = None,
+    A: Differential | None = None,
     range: Fitted | Parameter = "fit",
     sd: Fitted = "fit",
     smoothness: Fitted | Parameter = 1.0,
     n: Fitted | None = None,
-    boundary: Any = "robin",
+    boundary: Boundaries = "robin",
     anisotropy: ArrayLike | None = None,
-    mean: Any = None,
+    mean: FieldLike | None = None,
     level: float = 0.95,
     seed: int = 0,
     **options: Any,
@@ -57,7 +60,7 @@ def fit_matern(
 
 def fit_alpha(
     problem: InverseProblem,
-    data: Any,
+    data: Data,
     *,
     tau: Fitted = "fit",
     n: Fitted | None = None,
@@ -87,10 +90,10 @@ def fit_alpha(
     return fit(model, data, tau=tau, n=n, parameters={"alpha": alpha}, level=level, seed=seed)
 
 
-def _range_of(space: Space, data: Any, anisotropy: ArrayLike | None) -> Parameter:
+def _range_of(space: Space, data: Data, anisotropy: ArrayLike | None) -> Parameter:
     d = space.dimension
     spacing = getattr(data, "node_spacing", None) or (space.volume / space.dofs) ** (1 / d)
-    extent = np.linalg.norm(np.ptp(data.points, axis=0)) if hasattr(data, "points") else 0.0
+    extent = np.linalg.norm(np.ptp(data.points, axis=0)) if are_sensors(data) else 0.0
     extent = max(extent or space.volume ** (1 / d), 2 * spacing)
     stretch = 1.0
     if anisotropy is not None:

@@ -35,16 +35,16 @@ class ProbedDeterminant:
     def __call__(self, log_lam: float) -> Estimate[float]:
         place = (self._top - log_lam) / _SPACING
         while len(self._freedoms) < max(place + 2, 1):
-            lam = math.exp(self._top - _SPACING * len(self._freedoms))
-            equations = replace(self._equations, lam=lam)
-            self._freedoms.append(
-                degrees_of_freedom(equations, self._options, 1e-3, math.inf, self._seed)
-            )
+            self._freedoms.append(self.freedom(self._top - _SPACING * len(self._freedoms)))
         errors = [each.error for each in self._freedoms]
         # The errors at the nodes come from the same probes, so they add up.
         error = _integral(errors, place) if all(errors) else 0.0
         value = _integral([each.value for each in self._freedoms], place)
         return Estimate(value, math.hypot(error, 1e-3 * value), False)
+
+    def freedom(self, log_lam: float) -> Estimate[float]:
+        equations = replace(self._equations, lam=math.exp(log_lam))
+        return degrees_of_freedom(equations, self._options, 1e-3, math.inf, self._seed)
 
 
 def _integral(values: list[float], place: float) -> float:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
@@ -42,12 +41,12 @@ def gauss_rule(places: Array, masses: Array, count: int) -> tuple[Array, Array]:
     total = masses.sum()
     centre = masses @ places / total
     basis, diagonal = [np.sqrt(masses / total)], []
-    beside: list[Any] = []
+    beside: list[float] = []
     while True:
         following = (places - centre) * basis[-1]
         diagonal.append(following @ basis[-1])
         following -= np.array(basis).T @ (np.array(basis) @ following)
-        size = np.linalg.norm(following)
+        size = float(np.linalg.norm(following))
         if len(basis) == count or size <= 1e-9 * np.ptp(places):
             nodes, vectors = eigh_tridiagonal(diagonal, beside)
             return centre + nodes, total * vectors[0] ** 2

@@ -15,7 +15,8 @@ from numpy.polynomial import Polynomial
 from scipy.optimize import brentq, minimize_scalar
 
 from bayes_fem.learning.climbing import NEGLIGIBLE, climb, peaks, summit, walk
-from bayes_fem.learning.curves import Curve, Observed, curve_of
+from bayes_fem.learning.curves import Curve, curve_of
+from bayes_fem.learning.observed import Observed
 from bayes_fem.learning.spectrum import FEW_SENSORS
 from bayes_fem.linalg.matrix import Array
 
@@ -68,9 +69,10 @@ class Search:
         tau: float | None,
         n: float | None,
         seed: int,
+        may_average: bool,
     ) -> None:
         self._observe, self._limits, self._tau, self._n = observe, limits, tau, n
-        self._start, self._seed = tuple(start), seed
+        self._start, self._seed, self._may_average = tuple(start), seed, may_average
         self._first: Curve | None = None
         self._points: dict[tuple[tuple[float, ...], float], Point] = {}
         self._bests: dict[tuple[float, ...], Point] = {}
@@ -117,10 +119,10 @@ class Search:
 
     def _new_curve(self, shape: tuple[float, ...]) -> Curve:
         observed, few = self._observe(shape), _FEW_FOR_SHAPES if shape else FEW_SENSORS
-        curve = (
-            self._first.for_other(observed) if self._first else curve_of(observed, self._seed, few)
-        )
-        self._first = self._first or curve
+        if self._first:
+            curve = self._first.for_other(observed)
+        else:
+            curve = self._first = curve_of(observed, self._seed, few, self._may_average)
         self.evaluations += curve.is_cheap
         return curve
 

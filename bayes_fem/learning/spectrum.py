@@ -33,13 +33,17 @@ class Detrended:
 
 
 def contrasts(
-    equations: NormalEquations, readings: Detrended, options: SolverOptions
+    equations: NormalEquations,
+    readings: Detrended,
+    options: SolverOptions,
+    map_rtol: float | None = None,
 ) -> tuple[Array, Array]:
     """Orthonormal columns that no trend affects, and a gain for each.
 
     Their products with the weighted readings are independent, with variances (1 + gain² / λ) / n.
     """
-    solver, trends = LowRankSolver(equations, options, solves=0), readings.basis.shape[1]
+    solver = LowRankSolver(equations, options, solves=0, map_rtol=map_rtol)
+    trends = readings.basis.shape[1]
     free = np.linalg.qr(readings.basis, mode="complete").Q[:, trends:]
     rotation, gains, _ = np.linalg.svd(free.T @ solver.patterns * solver.gains)
     return free @ rotation, np.pad(gains, (0, len(rotation) - len(gains)))

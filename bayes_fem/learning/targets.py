@@ -4,17 +4,21 @@ Its variance is the expected square of its distance from its mean, in the target
 """
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
+import ufl
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.fields import FieldLike
 from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.equations import Quantity, Solution
 from bayes_fem.inference.estimate import Estimate
 from bayes_fem.inference.posterior import Posterior
-from bayes_fem.learning.curves import are_sensors
+from bayes_fem.learning.data import PointSensors, are_sensors
 from bayes_fem.linalg.matrix import Array
+
+type LinearForm = ufl.Form | FieldLike
+"""In the sine basis, its weight."""
 
 
 class Target(ABC):
@@ -53,7 +57,7 @@ class WholeField(Target):
 class Functional(Target):
     is_scalar = True
 
-    def __init__(self, posterior: Posterior, form: Any, of: Quantity) -> None:
+    def __init__(self, posterior: Posterior, form: LinearForm, of: Quantity) -> None:
         self.variance = Estimate(float(posterior.functional(form, of=of).sd ** 2), 0.0, True)
         self.of, self._space = of, posterior.equations.space_of(of)
         self._load = self._space.functional(form)
@@ -69,7 +73,7 @@ class Functional(Target):
 
 
 class PointValues(Target):
-    def __init__(self, posterior: Posterior, over: Any, of: Quantity) -> None:
+    def __init__(self, posterior: Posterior, over: PointSensors, of: Quantity) -> None:
         self.of, self.covariates = of, over.covariates if of == "state" else None
         sd = posterior.at(over.points, of=of, covariates=self.covariates).sd
         self.variance = Estimate(float(np.mean(sd**2)), 0.0, True)
@@ -85,7 +89,9 @@ class PointValues(Target):
         return np.vecdot(first, second) / len(self._probes)
 
 
-def target_of(posterior: Posterior, functional: Any, over: Any, of: Quantity) -> Target:
+def target_of(
+    posterior: Posterior, functional: LinearForm | None, over: PointSensors | None, of: Quantity
+) -> Target:
     if over is not None:
         if functional is not None or not are_sensors(over):
             raise InputError(

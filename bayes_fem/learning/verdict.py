@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayes_fem.learning.curves import Curve
 from bayes_fem.learning.search import Point, Search
 from bayes_fem.linalg.matrix import Array
 
@@ -50,6 +51,8 @@ class Verdict:
                 f"the evidence is flat in {' and '.join(self.flat)}: the data leave a factor of "
                 f"more than {_FLAT_FACTOR:g} open, so give a value, or more data"
             )
+        self._judge_mesh(search.curve(best.shape), quantile)
+        self.evaluations = search.evaluations
         offset = self.log_evidence.value - best.height
         rivals = [point for point in others if point.height > best.height - _IRRELEVANT]
         self.other_maxima = tuple(Maximum(self._values_at(p), p.height + offset) for p in rivals)
@@ -81,6 +84,19 @@ class Verdict:
             )
         if self.best.end > 0 or is_at_limit:
             self.intervals[name], self.methods[name] = (lower, upper), "bounds"
+
+    def _judge_mesh(self, curve: Curve, quantile: float) -> None:
+        """The readings fix the variance of their errors of prediction to √(2/m) of itself."""
+        seen, log_lam = curve.observed, self.best.log_lam
+        if seen.is_field or self.best.end > 0:
+            return
+        share = seen.unresolved_variance(log_lam) / math.exp(curve.terms(log_lam)[1] / seen.count)
+        if share > quantile * math.sqrt(2 / seen.count):
+            self.notes.append(
+                f"waves too short for the mesh make up about {share / (1 + share):.0%} of the "
+                "variance of a reading given the others, which can shift the fitted values beyond "
+                "their intervals: refine the mesh, and fit again"
+            )
 
     def _judge_end(self, crossing: Point | None) -> None:
         """The maximum is at the largest or the smallest λ."""
