@@ -5,7 +5,7 @@ import time
 import warnings
 
 import bayes_fem as bf
-from benchmarks import contraction, learning, mean, peers, scaling, uncertainty
+from benchmarks import contraction, kriging, learning, mean, peers, scaling, uncertainty
 
 PARTS = {
     "mean": mean.example_1,
@@ -18,6 +18,7 @@ PARTS = {
     "ranks": scaling.ranks,
     "leaks": uncertainty.leaks,
     "learning": learning.learning,
+    "kriging": kriging.kriging,
     "contraction": lambda _: contraction.main(),
 }
 USUAL = list(PARTS)[:5]
