@@ -18,6 +18,7 @@ from bayes_fem.fem.space import Space
 from bayes_fem.io import model
 from bayes_fem.io.problem import ModelOnly
 from bayes_fem.io.problem_file import ProblemFile, read_problem_file
+from bayes_fem.spectral import SineSpace
 from bayes_fem.studies import ContractionStudy, contraction_study
 from bayes_fem.studies.contraction import Point
 from bayes_fem.studies.journal import Journal
@@ -104,7 +105,7 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
 def _study(
     file: ProblemFile, space: Space, arguments: argparse.Namespace, journal: Journal
 ) -> tuple[ContractionStudy, int]:
-    basis: Any = space
+    basis: Space | SineSpace = space
     if arguments.spectral is not None:
         require_plain(model.build_inverse_problem(file, space), space)
         side = space.volume ** (1 / space.dimension)

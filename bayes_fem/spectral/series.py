@@ -45,10 +45,20 @@ class SineSeries:
 
     def _at(self, x: Array) -> Array:
         shape = self.coefficients.shape
+        if len(shape) == 1:
+            return self._on_line(x[0])
         values = np.tensordot(self.box.sines(0, shape[0], x[0]), self.coefficients, 1)
         for axis in range(1, len(shape)):
             values = np.einsum("pk,pk...->p...", self.box.sines(axis, shape[axis], x[axis]), values)
         return values
+
+    def _on_line(self, x: Array) -> Array:
+        """With k = width · i + j, K sines at a point take only 2√K exponentials."""
+        count, (corner,), (side,) = len(self.coefficients), self.box.corner, self.box.sides
+        width = math.isqrt(count) + 1
+        table = np.pad(self.coefficients, (1, width**2 - count - 1)).reshape(width, width)
+        phases = 1j * math.pi / side * np.outer(x - corner, np.arange(width))
+        return math.sqrt(2 / side) * (np.exp(width * phases) @ table * np.exp(phases)).sum(1).imag
 
 
 def _magnitude(coordinates: Array) -> int:

@@ -13,6 +13,7 @@ from scipy import fft
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields
+from bayes_fem.fem.shell import shell
 from bayes_fem.inference.discretisation import Symbol
 from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
 from bayes_fem.inference.operators import Operator
@@ -184,9 +185,7 @@ class SineSpace:
     def petsc_matrix(
         self, action: Callable[[Array], Array], pinned_diagonal: float = 1.0
     ) -> PETSc.Mat:
-        matrix = PETSc.Mat().createPython((self.dofs, self.dofs), _Shell(action), comm=self.comm)
-        matrix.setOption(PETSc.Mat.Option.SYMMETRIC, True)
-        return matrix.setUp()
+        return shell(self.comm, self.dofs, action)
 
     def _weights(self, equations: NormalEquations) -> tuple[Array, Array]:
         """The eigenvalues of H and of λC0⁻¹, whose sum is B."""
@@ -205,14 +204,6 @@ class SineSpace:
     @functools.cached_property
     def _keys(self) -> random.Keys:
         return random.keys_of(*np.indices(self.modes).reshape(self.dimension, -1))
-
-
-class _Shell:
-    def __init__(self, action: Callable[[Array], Array]) -> None:
-        self._action = action
-
-    def mult(self, _: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
-        y.array_w[:] = self._action(x.array_r.astype(float))
 
 
 def _checked(field: SineField, name: str) -> PointFunction:

@@ -6,16 +6,16 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.fem import fields
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.inference.blocks import blocks
+from bayes_fem.fem.fields import FieldLike
 from bayes_fem.inference.contraction import Contraction, contraction
 from bayes_fem.inference.covariance import Covariance
+from bayes_fem.inference.discretisation import Discretisation
 from bayes_fem.inference.equations import Forcing, NormalEquations
 from bayes_fem.inference.estimate import Estimate, checked_rtol
 from bayes_fem.inference.gaussian import Stream
@@ -27,7 +27,7 @@ from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.distances import finely_interpolated, sobolev_norms
 from bayes_fem.studies.journal import Journal, no_journal
 from bayes_fem.studies.resolution import Resolution
-from bayes_fem.studies.scale import Scale
+from bayes_fem.studies.scale import Scale, check_indices
 from bayes_fem.studies.scope import require_in_theory
 from bayes_fem.studies.slopes import LEAST_POINTS, Slope, decay
 from bayes_fem.studies.truth import truth_of_regularity
@@ -78,14 +78,14 @@ class ContractionStudy:
     mean_errors: dict[float, Exponent]
     """The h in E‖m − u†‖²_η ≈ n^−h, for each η."""
     rate: Rate
-    truth: Any
+    truth: FieldLike
 
 
 def contraction_study(
     problem: InverseProblem,
     gamma: float,
     *,
-    truth: Any = None,
+    truth: FieldLike | None = None,
     n: int | Sequence[float] = 8,
     rate: Rate | None = None,
     etas: Sequence[float] | None = None,
@@ -107,16 +107,14 @@ def contraction_study(
             spans many decades.
         journal: Keeps each noise level's results, for a run that is resumed.
     """
-    if not 0 < gamma < math.inf:
-        raise InputError(f"gamma must be a positive, finite number, not {gamma!r}")
+    positive(gamma, "gamma")
     checked_rtol(rtol)
     require_in_theory(problem, "a study of contraction")
     exponents, resolution = Exponents.of(problem), Resolution(problem)
     rate = rate or GeneralRate.for_truth(exponents, gamma)
     if etas is None:
         etas = [exponents.weakest_index, (max(exponents.weakest_index, 0) + min(gamma, 1)) / 2]
-    if not np.isfinite(etas).all():
-        raise InputError(f"each eta must be a finite number: {list(etas)}")
+    check_indices(etas)
 
     size, truth_error, tau_factor = 1.0, 0.0, 1.0
     # With the built-in truth and τ = n^−p exactly, √SPC falls like this power of the knee.
@@ -142,6 +140,7 @@ def contraction_study(
 
     scale = Scale(problem, _SOLVER_RTOL, solves=len(n) * (_NOISE_DRAWS + 1))
     options = SolverOptions(_SOLVER_RTOL, problem.options.method)
+    white = problem.space.white_noise(seed, Stream.DATA_NOISE, range(_NOISE_DRAWS))
 
     def measure(level: float) -> Point:
         logger.info("n = %.3g", level)
@@ -161,7 +160,7 @@ def contraction_study(
             parts.noise_variance,
             parts.spread,
             parts.total,
-            _mean_errors(covariance, parts, scale, etas, seed),
+            _mean_errors(covariance, parts, scale, etas, white),
         )
 
     points = [journal(f"n = {level:.12g}", Point, partial(measure, level)) for level in sorted(n)]
@@ -192,25 +191,22 @@ def _first_probes(equations: NormalEquations, knee: float, rtol: float) -> int:
 
 
 def _mean_errors(
-    covariance: Covariance, parts: Contraction, scale: Scale, etas: Sequence[float], seed: int
+    covariance: Covariance, parts: Contraction, scale: Scale, etas: Sequence[float], white: Array
 ) -> dict[float, Estimate[float]]:
     """The bias is exact; the noise's share comes from a few draws, the same at every n."""
     space, noise = scale.space, parts.noise_variance
     found = {0.0: Estimate(parts.bias_squared + noise.value, noise.error, noise.exact)}
-    squares: dict[float, list[float]] = {eta: [] for eta in etas if eta != 0}
-    for block in blocks(space, 0, _NOISE_DRAWS if squares else 0, "draws of the noise"):
-        white = space.white_noise(seed, Stream.DATA_NOISE, block) / math.sqrt(covariance.n)
-        draws = covariance.solver.solve(Forcing(noise=white)).u
-        for eta, values in squares.items():
-            values.extend(scale.norms(draws, eta) ** 2)
-    for eta, values in squares.items():
-        bias = scale.norms(space.pencil.unload(space.load(parts.bias, "the bias")), eta)
-        error = np.std(values, ddof=1) / math.sqrt(len(values))
-        found[eta] = Estimate(float(bias**2 + np.mean(values)), float(error), False)
+    if others := [eta for eta in etas if eta != 0]:
+        draws = covariance.solver.solve(Forcing(noise=white / math.sqrt(covariance.n))).u
+        bias = space.pencil.unload(space.load(parts.bias, "the bias"))
+        for eta in others:
+            of_bias, *of_noise = scale.norms(np.vstack([bias, draws]), eta) ** 2
+            error = np.std(of_noise, ddof=1) / math.sqrt(len(of_noise))
+            found[eta] = Estimate(float(of_bias + np.mean(of_noise)), float(error), False)
     return dict(sorted(found.items()))
 
 
-def _error_of_holding(space: object, truth: Any) -> float:
+def _error_of_holding(space: Discretisation, truth: FieldLike) -> float:
     """The L² distance of a user's truth from what stands for it in the space."""
     if isinstance(space, SineSpace):
         # The last octave of modes is taken as a measure of those beyond it.

@@ -9,9 +9,9 @@ from dolfinx import fem
 
 from bayes_fem.fem import fields, forms
 from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.fields import FieldLike
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
-from bayes_fem.spectral.box import PointFunction
 
 _EXTRA_DEGREES = 2
 
@@ -23,7 +23,7 @@ def sobolev_norms(space: FiniteElements, field: ufl.core.expr.Expr) -> list[floa
     return [math.sqrt(max(space.comm.allreduce(part), 0.0)) for part in parts]
 
 
-def finely_interpolated(space: FiniteElements, field: PointFunction, name: str) -> fem.Function:
+def finely_interpolated(space: FiniteElements, field: FieldLike, name: str) -> fem.Function:
     """On the mesh of the space, with so high a degree that this adds no error of note."""
     # Equally spaced nodes of a box form a grid, on which a sine series is quick to evaluate.
     element = basix.ufl.element(

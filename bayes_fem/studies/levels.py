@@ -12,6 +12,7 @@ from typing import Any
 from dolfinx import fem
 
 from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
 from bayes_fem.inference.observations import Readings
@@ -24,8 +25,9 @@ from bayes_fem.studies.transfer import interpolated, projections
 
 logger = logging.getLogger("bayes_fem")
 
+type Data = Readings | FieldLike
 type Model = Callable[[Any], InverseProblem]
-"""Builds the same problem on any space that it is given."""
+"""Builds the same problem on any space that it is given: a `Space`, or a `SineSpace`."""
 
 RTOL = 1e-10
 """The solver's error must stay far below that of the finest mesh."""
@@ -36,11 +38,11 @@ class Level:
     """A posterior, and what it was made from."""
 
     problem: InverseProblem
-    data: Any
+    data: Data
     posterior: Posterior
 
     @classmethod
-    def of(cls, problem: InverseProblem, data: Any, n: float | None, tau: float) -> "Level":
+    def of(cls, problem: InverseProblem, data: Data, n: float | None, tau: float) -> "Level":
         """Without the warning of a coarse mesh: a study measures what that only guesses."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the mesh is too coarse", ModelWarning)
@@ -65,17 +67,19 @@ class Ladder:
         self.states = [problem.A.space for problem in problems]
         """The spaces of the state, whose walls may differ from those of u."""
 
-    def shared(self, data: Any) -> list[Any]:
-        """The same data in the form that each level takes."""
-        if isinstance(data, Readings):
-            if not isinstance(data, Sensors) or data.covariates is not None:
-                raise InputError("a refinement study takes a field, or sensors without a trend")
-            root = data.correlation_root
-            correlation = None if root is None else root @ root.T
-            return [
-                Sensors(space, data.points, data.values, data.sd, correlation=correlation)
-                for space in self.spaces
-            ]
+    def sensors(self, data: Readings) -> list[Sensors]:
+        """The same sensors on each level."""
+        if not isinstance(data, Sensors) or data.covariates is not None:
+            raise InputError("a refinement study takes a field, or sensors without a trend")
+        root = data.correlation_root
+        correlation = None if root is None else root @ root.T
+        return [
+            Sensors(space, data.points, data.values, data.sd, correlation=correlation)
+            for space in self.spaces
+        ]
+
+    def fields(self, data: FieldLike) -> list[FieldLike]:
+        """The same field in the form that each level takes."""
         if not isinstance(data, fem.Function):
             return [data] * len(self.spaces)
         # Interpolation on a coarser mesh would alias the noise in measured data.
@@ -92,17 +96,17 @@ class Ladder:
         terms = [(1.0, finest.simulate(0.0, n=n, seed=seed)), (-1.0, finest.forward(0.0))]
         return space.load(space.combined(terms), "the noise")
 
-    def simulated(self, truth: Any, noise: Array) -> list[Any]:
+    def simulated(self, truth: FieldLike, noise: Array) -> list[fem.Function]:
         """Each level's own A⁻¹u†, plus its projection of the noise with this load on the finest."""
         parts = projections(self.states, noise)
         return [
             space.combined([(1.0, problem.forward(field)), (1.0, space.function(part, ""))], "data")
             for space, problem, field, part in zip(
-                self.states, self.problems, self.shared(truth), parts, strict=True
+                self.states, self.problems, self.fields(truth), parts, strict=True
             )
         ]
 
-    def conditioned(self, data: Sequence[Any], n: float | None, tau: float) -> list[Level]:
+    def conditioned(self, data: Sequence[Data], n: float | None, tau: float) -> list[Level]:
         levels = []
         for space, problem, observed in zip(self.spaces, self.problems, data, strict=True):
             logger.info("the level with %s unknowns", f"{space.dofs:,}")

@@ -5,21 +5,21 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import numpy as np
+from typing import Literal, cast
 
 from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
 from bayes_fem.inference.estimate import checked_rtol
+from bayes_fem.inference.observations import Readings
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.spectral.box import PointFunction
 from bayes_fem.studies.distances import exact_load, finely_interpolated, sobolev_norms
 from bayes_fem.studies.journal import Journal, no_journal
-from bayes_fem.studies.levels import RTOL, Ladder, Level, Model
+from bayes_fem.studies.levels import RTOL, Data, Ladder, Level, Model
 from bayes_fem.studies.orders import Convergence, Verdict
-from bayes_fem.studies.scale import Scale
+from bayes_fem.studies.scale import Scale, check_indices
 from bayes_fem.studies.scope import require_plain
 from bayes_fem.studies.spectral_reference import SpectralReference
 from bayes_fem.studies.trace_refinement import TraceStudy, trace_study
@@ -53,8 +53,8 @@ def refinement_study(
     spaces: Sequence[Space],
     model: Model,
     *,
-    data: Any = None,
-    truth: Any = None,
+    data: Data | None = None,
+    truth: FieldLike | None = None,
     n: float | None = None,
     tau: float = 1.0,
     reference: Reference = "finest",
@@ -81,8 +81,7 @@ def refinement_study(
     """
     if not callable(reference) and reference not in ("finest", "spectral", "manufactured"):
         raise InputError(f"reference must be finest, spectral or manufactured, not {reference!r}")
-    if not np.isfinite(etas).all():
-        raise InputError(f"each eta must be a finite number: {list(etas)}")
+    check_indices(etas)
     if trace_rtol is not None:
         checked_rtol(trace_rtol)
     has_sensors = isinstance(data, Sensors)
@@ -99,11 +98,13 @@ def refinement_study(
 
     if sines and reference == "manufactured":
         (data, exact), truth = sines.manufactured(), None
-    if truth is not None and has_sensors:
-        sensors, field = ladder.shared(data)[-1], ladder.shared(truth)[-1]
+    if truth is not None and isinstance(data, Sensors):
+        sensors, field = ladder.sensors(data)[-1], ladder.fields(truth)[-1]
         data, truth = finest.simulate(field, n=n, seed=seed, sensors=sensors), None
+    observed: Sequence[Data]
     if truth is None:
-        observed = ladder.shared(data)
+        assert data is not None
+        observed = ladder.sensors(data) if isinstance(data, Readings) else ladder.fields(data)
     elif sines:
         data, series = sines.simulated(truth, seed)
         noise = exact_load(spaces[-1], finely_interpolated(spaces[-1], series, "the noise"))
@@ -112,6 +113,7 @@ def refinement_study(
         observed = ladder.simulated(truth, ladder.noise(n, seed))
     levels = ladder.conditioned(observed, n, tau)
     if sines and exact is None:
+        assert data is not None
         logger.info("solving in the sine basis")
         exact = sines.mean(data)
 
@@ -125,7 +127,9 @@ def refinement_study(
         warnings.warn(f"the order in L2 has not settled: {reason}", ModelWarning, 2)
     trace = None
     if trace_rtol is not None:
-        limit = sines.trace(data, trace_rtol) if sines else None
+        limit = (
+            sines.trace(data if isinstance(data, Sensors) else None, trace_rtol) if sines else None
+        )
         trace = trace_study(levels, ladder.sizes, limit, trace_rtol, seed, journal)
     return RefinementStudy(
         levels, ladder.sizes, l2, h1, dict(zip(etas, others, strict=True)), trace
@@ -136,7 +140,7 @@ def _mean_convergence(
     ladder: Ladder, levels: Sequence[Level], exact: PointFunction | None, etas: Sequence[float]
 ) -> list[Convergence]:
     """In L², in H¹ and in each X^η."""
-    spaces: list[Any] = [level.problem.space for level in levels]
+    spaces = [cast(Space, level.problem.space) for level in levels]
     scales = [Scale(level.problem, rtol=1e-4, solves=3) for level in levels]
     means, last = [level.posterior.mean for level in levels], len(levels) - 1
 

@@ -10,6 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.inference.discretisation import Discretisation
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.spectral import SineSpace
@@ -29,7 +30,7 @@ def mesh_size(space: FiniteElements) -> float:
     return space.comm.allreduce(float(diameters.max(initial=0)), op=MPI.MAX)
 
 
-def finest_wave(space: object) -> float:
+def finest_wave(space: Discretisation) -> float:
     """The wave number up to which a discretisation has modes in every part and direction."""
     if isinstance(space, SineSpace):
         return float(min(np.divide(space.modes, space.box.sides)))

@@ -1,6 +1,7 @@
 """The scale of spaces X^t, with the norms ‖u‖_t = ‖C0^(−t/2) u‖, on a discretisation."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +25,11 @@ def inner(space: Discretisation, first: Array, second: Array) -> Array:
 def gram(space: Discretisation, vectors: Array, loads: Array) -> Array:
     """The products of each vector with each load."""
     return space.comm.allreduce(vectors @ loads.T)
+
+
+def check_indices(etas: Sequence[float]) -> None:
+    if not np.isfinite(etas).all():
+        raise InputError(f"each eta must be a finite number: {list(etas)}")
 
 
 def with_rtol(problem: InverseProblem, rtol: float) -> InverseProblem:

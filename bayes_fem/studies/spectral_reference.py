@@ -1,21 +1,20 @@
 """The continuum posterior of a finite-element problem on a box, from the sine basis."""
 
 import math
-from typing import Any
 
 import numpy as np
 from dolfinx import fem
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.points import evaluate
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
 from bayes_fem.inference.estimate import Estimate
-from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.responses import Responses
 from bayes_fem.spectral import SineSensors, SineSeries, SineSpace, TruncatedPosterior
 from bayes_fem.spectral.truncation import unresolved_trace
-from bayes_fem.studies.levels import RTOL, Level, Model
+from bayes_fem.studies.levels import RTOL, Data, Level, Model
 from bayes_fem.studies.resolution import finest_wave
 from bayes_fem.studies.scale import with_rtol
 
@@ -43,11 +42,11 @@ class SpectralReference:
         self._space = sine_space_like(finest)
         self._problem = with_rtol(model(self._space), RTOL / 10)
 
-    def mean(self, data: Any) -> SineSeries:
+    def mean(self, data: Data) -> SineSeries:
         converted = _for_sines(data, self._space)
         return Level.of(self._problem, converted, self._n, self._tau).posterior.mean
 
-    def simulated(self, truth: Any, seed: int) -> tuple[SineSeries, SineSeries]:
+    def simulated(self, truth: FieldLike, seed: int) -> tuple[SineSeries, SineSeries]:
         """The data and the noise in them, which has no waves that the finest mesh would alias."""
         space = self._space
         noise = self._problem.simulate(space.function(np.zeros(space.dofs)), n=self._n, seed=seed)
@@ -68,9 +67,9 @@ class SpectralReference:
         data = (equations.A**-1).action(options)(mean) + equations.lam * penalty
         return space.function(data), space.function(mean)
 
-    def trace(self, data: Any, rtol: float) -> Estimate[float]:
+    def trace(self, given: Sensors | None, rtol: float) -> Estimate[float]:
         """The modes that the data inform, and the prior variance of all others (Lemma 5.4)."""
-        sensors = _for_sines(data, self._space) if isinstance(data, Sensors) else None
+        sensors = None if given is None else _sine_sensors(given, self._space)
         knee = Responses(self._problem.equations(self._n, self._tau, sensors)[0]).knee
         cutoff = _TRACE_MODES_PER_KNEE**2 * max(knee, 4 * self._space.pencil.lowest)
         dimension = self._space.dimension
@@ -78,8 +77,8 @@ class SpectralReference:
         # Cheap modes to spare, and more for sensors, whose effect reaches the shortest waves.
         spare = {1: 8.0, 2: 1.5, 3: 1.0}[dimension] * (1 if sensors is None else 2)
         space = sine_space_like(self._finest, min(math.ceil(spare * modes), _MODES[dimension]))
-        problem: InverseProblem = self._model(space)
-        observed = space.interpolate(0.0) if sensors is None else _for_sines(data, space)
+        problem = self._model(space)
+        observed = space.interpolate(0.0) if given is None else _sine_sensors(given, space)
         posterior = Level.of(problem, observed, self._n, self._tau).posterior
         if space.dofs**2 <= _LARGEST_DENSE_WORK:
             return Estimate(TruncatedPosterior(posterior).trace(), 0.0, True)
@@ -87,11 +86,15 @@ class SpectralReference:
         return Estimate(inside.value + unresolved_trace(posterior), inside.error, inside.exact)
 
 
-def _for_sines(data: Any, space: SineSpace) -> Any:
+def _sine_sensors(sensors: Sensors, space: SineSpace) -> SineSensors:
+    if sensors.correlation_root is not None:
+        raise InputError("the sine basis takes no sensors with correlated errors")
+    return SineSensors(space, sensors.points, sensors.values, sensors.sd)
+
+
+def _for_sines(data: Data, space: SineSpace) -> Data:
     if isinstance(data, Sensors):
-        if data.correlation_root is not None:
-            raise InputError("the sine basis takes no sensors with correlated errors")
-        return SineSensors(space, data.points, data.values, data.sd)
+        return _sine_sensors(data, space)
     if isinstance(data, fem.Function):
         return lambda x: evaluate(data, x.T)
     return data

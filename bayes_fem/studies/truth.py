@@ -1,14 +1,12 @@
 """A truth of known regularity, on any discretisation."""
 
-import math
-from typing import Any
-
 import numpy as np
+from dolfinx import fem
 
-from bayes_fem.errors import InputError
+from bayes_fem.errors import positive
 from bayes_fem.inference.gaussian import Stream
 from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.spectral import SineSpace
+from bayes_fem.spectral import SineSeries, SineSpace
 from bayes_fem.studies.long_waves import long_waves
 from bayes_fem.studies.scale import Scale, gram
 from bayes_fem.theory import Exponents
@@ -17,15 +15,16 @@ from bayes_fem.theory import Exponents
 _EVENED_MODES = {1: 96, 2: 24, 3: 24}
 
 
-def truth_of_regularity(problem: InverseProblem, gamma: float, seed: int = 0) -> Any:
+def truth_of_regularity(
+    problem: InverseProblem, gamma: float, seed: int = 0
+) -> fem.Function | SineSeries:
     """A field on the edge of X^γ: it lies in X^t for every t < γ, and for no other t.
 
     It is C0^((γ + s0)/2) w. In the sine basis all coefficients of w are 1. On a mesh w is white
     noise, but with coefficients of size 1 on the longest waves, whose chance sizes would
     otherwise bend a fitted slope.
     """
-    if not 0 < gamma < math.inf:
-        raise InputError(f"gamma must be a positive, finite number, not {gamma!r}")
+    positive(gamma, "gamma")
     space = problem.space
     if isinstance(space, SineSpace):
         flat = np.ones(space.dofs)
