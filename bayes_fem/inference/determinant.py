@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_fem.inference.blocks import blocks, orthonormal_basis, paired
-from bayes_fem.inference.equations import Forcing, NormalEquations
+from bayes_fem.inference.equations import Forcing, NormalEquations, Solver
 from bayes_fem.inference.estimate import Estimate
 from bayes_fem.inference.low_rank import LowRankSolver, thin_svd
 from bayes_fem.inference.traces import FIRST_PROBES, Probes, estimate_traces
@@ -19,9 +19,14 @@ _PANEL_LENGTH, _NODES_PER_PANEL, _QUADRATURE_ERROR = 5.0, 4, 1e-4
 
 
 def log_determinant(
-    equations: NormalEquations, options: SolverOptions, rtol: float, seed: int
+    equations: NormalEquations,
+    options: SolverOptions,
+    rtol: float,
+    seed: int,
+    solver: Solver | None = None,
 ) -> Estimate[float]:
-    exact = equations.space.exact_log_determinant(equations)
+    """A solver that has solved these equations may lend its factors."""
+    exact = equations.space.exact_log_determinant(equations, solver)
     if exact is None and LowRankSolver.fits(equations):
         exact = LowRankSolver(equations, options, solves=0).log_determinant
     if (

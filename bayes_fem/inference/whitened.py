@@ -33,19 +33,17 @@ class Whitened:
         tight = replace(tight, rtol=max(tight.rtol, rtol or 0))
         self.rtol = tight.rtol
         self._forward = ForwardMap(equations.A, equations.space, tight, solves)
-        self._root = (equations.C0**0.5).action(tight, solves)
+        self._root = (equations.C0**0.5).action(tight, solves, of_loads=True)
         self.root_weights = np.sqrt(equations.sensors.weights)
 
     def fields(self, v: Array) -> tuple[Array, Array]:
         """u and the state."""
-        u = self._root(v)
+        u = self._root(self._pencil.load(v))
         return u, self._forward(u)
 
     def from_readings(self, values: Array) -> Array:
         """X times this rank's values."""
-        return self._from_loads(
-            self._forward.pull_back(self._sensors.spread(self.root_weights * values))
-        )
+        return self._root(self._forward.pull_back(self._sensors.spread(self.root_weights * values)))
 
     def right_hand_side(self, forcing: Forcing, lam: float) -> Array:
         """Without the data."""
@@ -55,15 +53,10 @@ class Whitened:
             loads += forcing.on_u
         if forcing.on_state is not None:
             loads += self._forward.pull_back(forcing.on_state)
-        rhs = (
-            loads if forcing.on_u is None and forcing.on_state is None else self._from_loads(loads)
-        )
+        rhs = loads if forcing.on_u is None and forcing.on_state is None else self._root(loads)
         if forcing.prior is not None:
             rhs += lam * forcing.prior
         return rhs
-
-    def _from_loads(self, loads: Array) -> Array:
-        return self._root(self._pencil.unload(loads))
 
 
 class PriorPreconditionedSolver:

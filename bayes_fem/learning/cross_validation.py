@@ -5,9 +5,9 @@ prediction from the others by (P y)ᵢ / Pᵢᵢ, which has the variance 1 / P�
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg import solve_triangular
 
 from bayes_fem.errors import InputError
@@ -107,7 +107,7 @@ def _from_spectrum(
 
 
 def _from_solves(
-    equations: NormalEquations, readings: Detrended, some: Any, options: SolverOptions
+    equations: NormalEquations, readings: Detrended, some: NDArray[np.intp], options: SolverOptions
 ) -> tuple[Array, Array]:
     """The same for some sensors, as sums of misfit and penalty, in which nothing cancels."""
     assert equations.sensors is not None

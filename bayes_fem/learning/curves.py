@@ -180,7 +180,8 @@ class FactorisedCurve(SolvedCurve):
         return FactorisedCurve(observed)
 
     def _determinant(self, log_lam: float, solver: Solver) -> float:
-        return log_determinant(self.observed.at(log_lam), self.observed.options, 1e-3, 0).value
+        seen = self.observed
+        return log_determinant(seen.at(log_lam), seen.options, 1e-3, 0, solver).value
 
 
 class ProbedCurve(SolvedCurve):

@@ -21,7 +21,7 @@ def cumulative(places: Array, masses: Array) -> tuple[Array, Array]:
     return np.append(places - half, places[-1] + half), np.append(0, np.cumsum(masses))
 
 
-def quantiles(places: Array, masses: Array, probabilities: Any) -> Any:
+def quantiles(places: Array, masses: Array, probabilities: Array) -> Array:
     """Of masses that are spread evenly over their cells."""
     edges, below = cumulative(places, masses)
     return np.interp(probabilities * below[-1], below, edges)
@@ -44,7 +44,7 @@ class Tabulated:
     def __repr__(self) -> str:
         return "{:.4g} (95%: {:.4g} to {:.4g})".format(self.median, *self.interval())
 
-    def quantile(self, probability: ArrayLike) -> Any:
+    def quantile(self, probability: ArrayLike) -> Array:
         return np.exp(np.interp(np.asarray(probability), self._below, self._logs))
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:

@@ -6,7 +6,6 @@ A reading at c lowers the covariance by a term of rank one, and the variance of 
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -218,7 +217,7 @@ class _Greedy:
             found = self._target.product(effects, effects), variances
             self._parts[:, some] = self._as_solved[:, some] = found
 
-    def _covariances(self, some: Any) -> tuple[Array, Array]:
+    def _covariances(self, some: Indices) -> tuple[Array, Array]:
         """Of some candidates' readings with the target, and with all candidates' readings."""
         loads = self._candidates.spread(unit_vectors(some, self._candidates.owned))
         found = self._covariance.respond(loads, "state")
