@@ -12,6 +12,7 @@ from scipy.stats import norm
 
 from bayes_fem.cli import main
 from bayes_fem.commands import quantities
+from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.io.results import load_results
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -148,6 +149,28 @@ def test_many_points_are_read_from_an_exact_field_unless_asked_for(folder):
         assert read["accuracy"][f"points.{name}"] == "interpolated"
         assert exact["accuracy"][f"points.{name}"] == "exact"
         assert read["points"][name] == pytest.approx(exact["points"][name], rel=1e-4)
+
+
+@pytest.mark.parametrize("trend", ["", 'trend = ["x"]'])
+def test_very_many_points_are_read_from_an_estimated_field(folder, monkeypatch, trend):
+    monkeypatch.setattr(FiniteElements, "exact_variances", lambda *_: None)
+    write(folder / "wells.csv", "x,y,value\n0.2,0.3,0.01\n0.5,0.8,0.03\n0.7,0.4,0.02\n")
+    model = {"mesh": "cells = [30, 30]", "forward": "q = 3", "prior": trend}
+    output = 'compute = ["std", "state_std"]\nplots = false\npoints = '
+    read, exact = (
+        solved(
+            folder,
+            **model,
+            noise="sd = 0.01",
+            data=WELLS,
+            output=output + str([[0.3, 0.5]] * count),
+        )
+        for count in (501, 1)
+    )
+    for name in ("std", "state_std"):
+        assert read["accuracy"][f"points.{name}"] == "estimated"
+        assert exact["accuracy"][f"points.{name}"] == "exact"
+        assert read["points"][name] == pytest.approx(exact["points"][name] * 501, rel=0.1)
 
 
 def test_samples_are_the_same_when_drawn_in_parts(folder, monkeypatch):

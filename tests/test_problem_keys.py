@@ -250,7 +250,7 @@ SENSED = {"data": WELLS, "noise": "sd = 1"}
         ),
         (SENSED | {"noise": 'n = 1\ncorrelation_matrix = "p.toml"'}, "expected 3 rows of 3"),
         ({"data": "expression = 1\nnoise_sd = 1"}, "goes with truth"),
-        ({"data": 'truth = 1\nregion = "x > 2"'}, "holds at the centre of no cell"),
+        ({"data": 'truth = 1\nregion = "x > 2"'}, "data.region: the region has no cells"),
         ({"data": 'truth = 1\nregion = "lake"'}, "data.region: the mesh has no groups"),
         ({"data": f"{WELLS}\nregion = 1"}, "does not go with sensors"),
         (

@@ -2,35 +2,18 @@
 
 import json
 import re
-import shlex
-from pathlib import Path
 
-from bayes_fem.cli import main
+from manual import blocks_of, run_page, text_of
 
-CHECKOUT = Path(__file__).parents[1]
 # The readings were simulated from 10 exp(−r² / 0.04) around (0.9, 0.7).
 TOTAL_SOURCE = 1.23
 
 
 def test_the_tutorial_runs_as_it_is_written(folder, start_python):
-    for name in ("demos", "meshes"):
-        (folder / name).symlink_to(CHECKOUT / name)
-    text, names = (CHECKOUT / "docs" / "tutorial.md").read_text(), {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if language == "csv":
-            assert (folder / "demos" / "concentrations.csv").read_text().startswith(block)
-        elif language == "toml":
-            (folder / block.split()[1]).write_text(block)
-        elif language == "python":
-            exec(block, names)
-        elif "mpirun -n 2" in block:
-            job = start_python(2, "-m", "bayes_fem", *shlex.split(block.split("bayes-fem")[1]))
-            errors = job.communicate()[1]
-            assert job.returncode == 0, errors
-        else:
-            assert main(shlex.split(block.removeprefix("./run bayes-fem"))) == 0
-
-    for path in re.findall(r"`(\w+/\w+\.\w+)`", text):
+    names = run_page("tutorial.md", folder, start_python, skipped=["csv"])
+    (header,) = blocks_of("tutorial.md", "csv")
+    assert (folder / "demos" / "concentrations.csv").read_text().startswith(header)
+    for path in re.findall(r"`(\w+/\w+\.\w+)`", text_of("tutorial.md")):
         assert (folder / path).exists()
     noise, spread = json.loads((folder / "map" / "summary.json").read_text())["warnings"]
     assert "cannot tell noise" in noise

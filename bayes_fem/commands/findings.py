@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from dolfinx import fem
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.inference.equations import Quantity
 from bayes_fem.inference.estimate import Estimate
@@ -17,8 +17,18 @@ PREFIXES: dict[Quantity, str] = {"u": "", "state": "state_"}
 type Row = Mapping[str, Any]
 
 
-def described(distribution: Any, level: float) -> Row:
+class Distribution(Protocol):
     """A `Normal` or a mixture of them, of one number or of each of several."""
+
+    @property
+    def mean(self) -> ArrayLike: ...
+    @property
+    def sd(self) -> ArrayLike: ...
+    def interval(self, level: float) -> tuple[ArrayLike, ArrayLike]: ...
+    def exceedance(self, threshold: float) -> NDArray: ...
+
+
+def described(distribution: Distribution, level: float) -> Row:
     lower, upper = distribution.interval(level)
     return {"mean": distribution.mean, "std": distribution.sd, "lower": lower, "upper": upper}
 
@@ -42,7 +52,7 @@ class Findings:
     draws: dict[str, NDArray] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
 
-    def put(self, key: str, value: Any) -> None:
+    def put(self, key: str, value: object) -> None:
         """Set a key of the summary, such as "spc.spread"."""
         *parents, last = key.split(".")
         table = self.summary

@@ -14,6 +14,8 @@ def ending_on_interrupt(world: MPI.Comm) -> Iterator[None]:
     """The kernel ends the process, as no Python handler runs while it is in MPI or a solver."""
     with ExitStack() as undo:
         undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
+        # PETSc's handler would report a crash.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if world.size > 1 or "PMI_RANK" in os.environ:
             _turn_into_sigterm(undo)
         yield
@@ -25,8 +27,6 @@ def _turn_into_sigterm(undo: ExitStack) -> None:
     Python notes each signal in its wake-up pipe without delay, and the kernel can be asked to
     answer a write to a pipe with a signal of our choice.
     """
-    # PETSc's handler would report a crash.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     # The reading end is closed first, or closing the other would send the signal too.
     undo.callback(os.close, writing)

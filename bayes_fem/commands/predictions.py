@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from typing import Any
 
 import numpy as np
 from dolfinx import fem
@@ -10,13 +9,15 @@ from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem.commands.case import Case
-from bayes_fem.commands.findings import PREFIXES, Findings, described
+from bayes_fem.commands.findings import PREFIXES, Distribution, Findings, described
 from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.inference.equations import Quantity
 from bayes_fem.io.results import coordinate_columns
 
 _log = logging.getLogger(__name__)
 
-_MOST_POINTS_TO_SOLVE_FOR = 100
+# Beyond so many points their sd is read from the field, if that is exact, and if it is estimated.
+_MOST_POINTS_TO_SOLVE_FOR = {True: 100, False: 500}
 
 
 def point_means(case: Case, findings: Findings) -> None:
@@ -41,20 +42,15 @@ def point_stds(case: Case, findings: Findings) -> None:
     if not output.has_point_std:
         return
     points = targets.points
-    may_interpolate = (
-        len(points) > _MOST_POINTS_TO_SOLVE_FOR
-        and "point_std" not in output.compute
-        and case.gaussian is not None
-        and case.std_field("u").exact
-    )
-    found: Any = bf.Normal(np.empty(0), np.empty(0))
+    found: Distribution = bf.Normal(np.empty(0), np.empty(0))
     for of, prefix in PREFIXES.items():
         name, covariates = f"{prefix}std", targets.covariates if of == "state" else None
         is_u_again = of == "state" and covariates is None and case.file.problem.forward is None
         accuracy = "exact"
-        if may_interpolate and covariates is None and (field := case.std_field(of)).exact:
+        if field := _field_to_read(case, findings, of, covariates is not None):
             # Elements of higher degree can undershoot next to a wall.
-            std, accuracy = np.maximum(_values(field.value, case.probes), 0), "interpolated"
+            std = np.maximum(_values(field.value, case.probes), 0)
+            accuracy = "interpolated" if field.exact else "estimated"
             found = bf.Normal(np.array(findings.summary["points"][f"{prefix}mean"]), std)
         elif len(points) and not is_u_again:
             _log.info("computing %s at %d point(s)", name, len(points))
@@ -65,6 +61,22 @@ def point_stds(case: Case, findings: Findings) -> None:
         findings.put_accuracy(f"points.{name}", accuracy)
         if output.threshold is not None and (of == "u" or covariates is not None):
             findings.put_at_points(f"{prefix}exceedance", found.exceedance(output.threshold))
+
+
+def _field_to_read(
+    case: Case, findings: Findings, of: Quantity, has_trend: bool
+) -> bf.Estimate[fem.Function] | None:
+    """The sd field, if solving for the sd at each output point would cost more than it is worth."""
+    if "point_std" in case.output.compute or case.gaussian is None:
+        return None
+    if len(case.survey.targets.points) <= _MOST_POINTS_TO_SOLVE_FOR[case.std_field("u").exact]:
+        return None
+    if not has_trend:
+        return case.std_field(of)
+    # An exact field brings the values at points with it.
+    if (error := findings.fields.get("prediction_std_error")) is not None:
+        return bf.Estimate(findings.fields["prediction_std"], error, False)
+    return None
 
 
 def at_sensors(case: Case, findings: Findings) -> None:

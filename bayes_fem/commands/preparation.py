@@ -11,8 +11,8 @@ import bayes_fem as bf
 from bayes_fem.commands.reporting import Reporter
 from bayes_fem.commands.setting import Setting, set_up
 from bayes_fem.errors import ModelWarning
-from bayes_fem.io import model
 from bayes_fem.io.auto_mesh import MeshPlan
+from bayes_fem.io.given_mesh import build_mesh
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.survey import Survey
 
@@ -32,7 +32,7 @@ def prepare(
     table = file.problem.mesh
     if not table.follows_range:
         with reporter.stage("mesh"):
-            tagged = model.build_mesh(file, comm)
+            tagged = build_mesh(file, comm)
         survey = Survey(file, comm, tagged.mesh.geometry.dim)
         setting = set_up(file, survey, tagged, None, reporter)
         return setting, _fit(setting, reporter)

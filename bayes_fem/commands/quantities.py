@@ -165,12 +165,14 @@ def _evidence(case: Case, findings: Findings) -> None:
 def _samples(case: Case, stage: Stages) -> Iterator[fem.Function]:
     count, space, posterior = case.output.samples, case.space, case.gaussian
     at_once = max(1, int(_SAMPLE_BYTES_PER_RANK * space.comm.size / (8 * space.dofs)))
-    for first in range(0, count, at_once if posterior else max(count, 1)):
+    if count and posterior is None:
         with stage("samples"):
-            if posterior is None:
-                drawn = case.posterior.sample(count, case.seed)
-            else:
-                part = min(at_once, count - first)
-                _log.info("drawing samples %d to %d of %d", first + 1, first + part, count)
-                drawn = posterior.sample(part, case.seed, first=first)
+            drawn = case.posterior.sample(count, case.seed)
         yield from drawn
+    elif posterior is not None:
+        for first in range(0, count, at_once):
+            part = min(at_once, count - first)
+            _log.info("drawing samples %d to %d of %d", first + 1, first + part, count)
+            with stage("samples"):
+                drawn = posterior.sample(part, case.seed, first=first)
+            yield from drawn

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from bayes_fem.commands.findings import Row
 from bayes_fem.io.results import write_columns
 from bayes_fem.studies.slopes import Slope
-
-type Row = Mapping[str, Any]
 
 
 def text(rows: Sequence[Row]) -> str:
@@ -47,11 +46,11 @@ def save(folder: Path, tables: Mapping[str, Sequence[Row]]) -> None:
         write_columns(folder / f"{name}.csv", columns)
 
 
-def _is_known(value: Any) -> bool:
+def _is_known(value: object) -> bool:
     return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if not _is_known(value):
         return "-"
     if isinstance(value, bool):

@@ -12,7 +12,7 @@ from scipy.spatial.distance import pdist
 
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.coefficients import positive_definite
-from bayes_fem.io import model
+from bayes_fem.io import given_mesh
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.meshing import MAX_NODES, mesh_around
 from bayes_fem.io.problem_file import ProblemFile
@@ -60,7 +60,7 @@ class MeshPlan:
         sensors = survey.sensors if problem.data.sensors else None
         held = [survey.targets.points, *others]
         if problem.mesh.outline:
-            points = model.polygon(file, problem.mesh.outline, survey.comm)
+            points = given_mesh.polygon(file, problem.mesh.outline, survey.comm)
         else:
             points = np.concatenate([survey.sensors.points, *held])
         given = None if problem.prior.range == FIT else problem.prior.range
@@ -86,9 +86,8 @@ class MeshPlan:
         count = len(sensors.points) if sensors else np.inf
         nodes = np.clip(_NODES_PER_SENSOR * count, *_USUAL_NODES[dim])
         coarsest, finest = (float(volume / each) ** (1 / dim) for each in (nodes, _MOST_NODES[dim]))
-        if (size := problem.mesh.size) and size < (
-            smallest := (2 * volume / MAX_NODES) ** (1 / dim)
-        ):
+        smallest = (2 * volume / MAX_NODES) ** (1 / dim)
+        if (size := problem.mesh.size) and size < smallest:
             with file.blaming("mesh.size"):
                 raise InputError(f"{size:g} makes too many nodes; the least is {smallest:.2g}")
         least = 0 if given else 1.5 * diameter
@@ -111,7 +110,7 @@ class MeshPlan:
 
     def mesh(self, comm: MPI.Comm) -> TaggedMesh:
         if self.file.problem.mesh.outline:
-            return model.filled_outline(self.file, comm, self.size, self.padding)
+            return given_mesh.filled_outline(self.file, comm, self.size, self.padding)
         with self.file.blaming("mesh"):
             return mesh_around(
                 self.points,

@@ -3,21 +3,18 @@
 import warnings
 from dataclasses import dataclass
 
-import dolfinx
 import numpy as np
 from dolfinx import fem
 from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.fem.fields import sampled
 from bayes_fem.fem.region import Region
 from bayes_fem.io.coefficients import coefficient, expression_in
 from bayes_fem.io.fields import read_field
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.survey import Survey
-from bayes_fem.parallel import failing_together
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ def build_data(
         )
     if table.region:
         with file.blaming("data.region"):
-            cells = _cells_of(table.region, tagged or TaggedMesh(space.mesh, None, None, {}))
+            cells = _cells_of(table.region, space, tagged or TaggedMesh(space.mesh, None, None, {}))
             region = Region(space, cells)
     if table.truth is not None:
         n = noise.precision if table.noise_sd is None else table.noise_sd**-2
@@ -83,22 +80,15 @@ def _sensors(file: ProblemFile, space: bf.Space, survey: Survey) -> bf.Sensors:
             table.points,
             values=table.values,
             sd=table.sd,
-            labels=lambda i: f"{name}, line {table.rows[i]}",
+            labels=table.label,
             correlation=correlation,
             covariates=table.covariates,
         )
 
 
-def _cells_of(region: list[int | str], tagged: TaggedMesh) -> NDArray[np.int32]:
+def _cells_of(region: list[int | str], space: bf.Space, tagged: TaggedMesh) -> NDArray[np.int32]:
     """Those of some groups, or those at whose centres a condition holds."""
-    mesh, first = tagged.mesh, region[0]
+    first = region[0]
     if len(region) > 1 or isinstance(first, int) or first in tagged.names or first.isalnum():
         return tagged.cells_in(*region)
-    condition = expression_in(first, mesh.geometry.dim)
-    cells = np.arange(mesh.topology.index_map(mesh.topology.dim).size_local, dtype=np.int32)
-    centres = dolfinx.mesh.compute_midpoints(mesh, mesh.topology.dim, cells)
-    with failing_together(mesh.comm):
-        cells = cells[sampled(condition, centres.T, "the condition") != 0]
-    if not mesh.comm.allreduce(len(cells)):
-        raise InputError(f"{first!r} holds at the centre of no cell")
-    return cells
+    return space.coefficients.cells(expression_in(first, space.mesh.geometry.dim))

@@ -97,11 +97,9 @@ def load_table(path: Path) -> Table:
     lines = _lines_of(path)
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     sample = dict(itertools.islice(numbered, _SAMPLE_ROWS))
-    try:
-        delimiter = max(_DELIMITERS, key=lambda d: _count_numbers(sample, d))
+    with reading(path, "a table", csv.Error):
+        delimiter = _delimiter_of(sample)
         header_line, names = _find_header(path, sample, delimiter)
-    except csv.Error as error:
-        raise InputError(f"{path}: cannot be read as a table: {error}") from None
 
     numbers, rows = _read_rows(path, lines, header_line, names, delimiter)
     if not rows:
@@ -126,11 +124,9 @@ def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
     numbered = enumerate(_lines_of(path), 1)
     lines = {n: line for n, line in numbered if line.strip(" \t;,|") and not _is_comment(line)}
     sample = dict(list(lines.items())[-2:])
-    try:
-        delimiter = max(_DELIMITERS, key=lambda d: _count_numbers(sample, d))
+    with reading(path, "a table", csv.Error):
+        delimiter = _delimiter_of(sample)
         rows = {n: _split(line.rstrip(delimiter), delimiter) for n, line in lines.items()}
-    except csv.Error as error:
-        raise InputError(f"{path}: cannot be read as a table: {error}") from None
     rows = {n: row for n, row in rows.items() if any(map(numerals.is_number, row))}
     body = dict(list(rows.items())[-size:])
     widths = {len(row) for row in body.values()}
@@ -177,9 +173,14 @@ def _is_comment(line: str) -> bool:
     return line.startswith("#") and not re.match(r"#[^\s#].*[,;\t]", line)
 
 
-def _count_numbers(sample: dict[int, str], delimiter: str) -> int:
-    lines = (line for line in sample.values() if not _is_comment(line))
-    return sum(numerals.is_number(cell) for line in lines for cell in _split(line, delimiter))
+def _delimiter_of(sample: dict[int, str]) -> str:
+    """That which brings out the most numbers."""
+    lines = [line for line in sample.values() if not _is_comment(line)]
+
+    def count_numbers(delimiter: str) -> int:
+        return sum(numerals.is_number(cell) for line in lines for cell in _split(line, delimiter))
+
+    return max(_DELIMITERS, key=count_numbers)
 
 
 def _find_header(path: Path, sample: dict[int, str], delimiter: str) -> tuple[int, list[str]]:

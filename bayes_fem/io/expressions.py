@@ -7,7 +7,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,28 +19,31 @@ MAX_DEPTH = 200
 # Temporaries of this many points stay in the processor's cache.
 _BLOCK = 16_384
 
+type _Value = float | NDArray[np.float64]
+type _Function = Callable[..., _Value]
 
-def _truth_valued(test: Callable[..., Any]) -> Callable[..., Any]:
+
+def _truth_valued(test: _Function) -> _Function:
     """Give 0 or 1, but keep NaN, so that a comparison cannot hide an undefined operand."""
     return lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, test(a, b))
 
 
-def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
+def _where(condition: _Value, if_true: _Value, if_false: _Value) -> _Value:
     return np.where(np.isnan(condition), np.nan, np.where(condition != 0, if_true, if_false))
 
 
-def _erf(x: Any) -> Any:
+def _erf(x: _Value) -> _Value:
     from scipy.special import erf
 
     return erf(x)
 
 
-def _folded(pairwise: Callable[..., Any]) -> Callable[..., Any]:
+def _folded(pairwise: _Function) -> _Function:
     return lambda *operands: functools.reduce(pairwise, operands)
 
 
 _CONSTANTS = {"pi": math.pi, "e": math.e}
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_OPERATORS: dict[type, _Function] = {
     ast.UAdd: np.positive,
     ast.USub: np.negative,
     ast.Add: np.add,
@@ -63,7 +65,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _ELEMENTARY = ("exp", "log", "log2", "log10", "sqrt", "abs", "sign", "floor", "ceil")
 # The number of arguments is None where two or more will do.
-_FUNCTIONS: dict[str, tuple[Callable[..., Any], int | None]] = {
+_FUNCTIONS: dict[str, tuple[_Function, int | None]] = {
     **{name: (getattr(np, name), 1) for name in _TRIGONOMETRIC + _ELEMENTARY},
     **{
         prefix + name: (getattr(np, "arc" + name), 1)
@@ -84,14 +86,14 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], int | None]] = {
 
 @dataclass(frozen=True)
 class _Operation:
-    function: Callable[..., Any]
+    function: _Function
     operands: tuple["_Term", ...]
 
 
 type _Term = float | str | _Operation
 
 
-def _value(term: _Term, variables: Mapping[str, Any]) -> Any:
+def _value(term: _Term, variables: Mapping[str, _Value]) -> _Value:
     if isinstance(term, _Operation):
         return term.function(*[_value(operand, variables) for operand in term.operands])
     return variables[term] if isinstance(term, str) else term
@@ -173,7 +175,7 @@ class Expression:
         if depth > MAX_DEPTH:
             raise self._error(f"more than {MAX_DEPTH} operations deep")
 
-        def apply(function: Callable[..., Any], *operands: ast.expr) -> _Term:
+        def apply(function: _Function, *operands: ast.expr) -> _Term:
             return self._fold(function, [self._translate(o, depth + 1) for o in operands])
 
         match node:
@@ -202,7 +204,7 @@ class Expression:
             "are allowed"
         )
 
-    def _fold(self, function: Callable[..., Any], operands: list[_Term]) -> _Term:
+    def _fold(self, function: _Function, operands: list[_Term]) -> _Term:
         if not all(isinstance(operand, float) for operand in operands):
             return _Operation(function, tuple(operands))
         value = float(function(*operands))
@@ -223,7 +225,7 @@ class Expression:
         known = ", ".join([*self._variables, *_CONSTANTS])
         raise self._error(f"unknown name {_shortened(name)}; the names are {known}")
 
-    def _function(self, name: str, count: int) -> Callable[..., Any]:
+    def _function(self, name: str, count: int) -> _Function:
         if name not in _FUNCTIONS:
             nearest = difflib.get_close_matches(name.lower(), _FUNCTIONS, n=1)
             hint = f"; did you mean {nearest[0]}?" if nearest else ""
@@ -234,7 +236,7 @@ class Expression:
         return function
 
 
-def _chain(comparisons: list[Callable[..., Any]]) -> Callable[..., Any]:
+def _chain(comparisons: list[_Function]) -> _Function:
     """`a < b < c` holds where each link does."""
     return lambda *sides: math.prod(
         compare(a, b) for compare, a, b in zip(comparisons, sides, sides[1:], strict=False)

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import dolfinx
 import numpy as np
@@ -14,6 +15,9 @@ from numpy.typing import NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.io.files import reading
 from bayes_fem.io.mesh_arrays import Block, MeshFile
+
+if TYPE_CHECKING:
+    import gmsh
 
 _SHAPES = {"line": "interval"}
 
@@ -28,7 +32,7 @@ def load_gmsh(path: Path) -> MeshFile:
             return contents_of(gmsh.model, path)
 
 
-def contents_of(model: Any, path: Path) -> MeshFile:
+def contents_of(model: "type[gmsh.model]", path: Path) -> MeshFile:
     """The mesh of a gmsh model, which messages will call `path`."""
     numbers, coordinates, _ = model.mesh.getNodes()
     order = np.argsort(numbers)
@@ -56,7 +60,7 @@ def _check_frame(path: Path) -> None:
 
 
 @contextmanager
-def scratch_model(options: Mapping[str, float]) -> Iterator[Any]:
+def scratch_model(options: Mapping[str, float]) -> Iterator[ModuleType]:
     """A silent, empty model. A caller's own use of gmsh, and Ctrl-C, are left as they were."""
     import gmsh
 
@@ -74,7 +78,7 @@ def scratch_model(options: Mapping[str, float]) -> Iterator[Any]:
         yield gmsh
 
 
-def _merge(gmsh: Any, path: Path) -> None:
+def _merge(gmsh: ModuleType, path: Path) -> None:
     """gmsh runs any script NAME.msh.opt beside the mesh, so it gets a link in an empty folder."""
     with TemporaryDirectory() as folder:
         link = Path(folder, "mesh.msh")
@@ -85,7 +89,7 @@ def _merge(gmsh: Any, path: Path) -> None:
             raise ValueError(str(error).replace(str(link), path.name)) from None
 
 
-def _blocks(model: Any, node_numbers: NDArray[np.uint64]) -> Iterator[Block]:
+def _blocks(model: "type[gmsh.model]", node_numbers: NDArray[np.uint64]) -> Iterator[Block]:
     """For each type of element a block in the file's order, then any for further groups."""
     parts = defaultdict(list)
     for dim, entity in model.getEntities():

@@ -1,7 +1,6 @@
 """The groups of cells and facets that a problem file names, as the tags that a Space takes."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import dolfinx
 import numpy as np
@@ -22,11 +21,13 @@ _SIDES = {
 }
 
 
-def by_tag(value: Any, tagged: TaggedMesh, kind: Kind, convert: Callable[[Any], Any]) -> Any:
+def by_tag[T, U](
+    value: T | Mapping[str, T], tagged: TaggedMesh, kind: Kind, convert: Callable[[T], U]
+) -> U | dict[int | str, U]:
     """`convert(value)`, or that of each entry of a table, under the number of its group."""
     if not isinstance(value, Mapping):
         return convert(value)
-    tags = [OTHERS if key == OTHERS else tagged.tag_of(key, kind) for key in value]
+    tags: list[int | str] = [OTHERS if key == OTHERS else tagged.tag_of(key, kind) for key in value]
     if len(set(tags)) < len(tags):
         raise InputError("a group is given both by its name and by its number")
     return dict(zip(tags, map(convert, value.values()), strict=True))

@@ -15,7 +15,8 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.distribution import Indices, RowFetcher, partitioned_mesh, share_of
+from bayes_fem.io.boxes import FILLINGS, mesh_of_grid
+from bayes_fem.io.distribution import Indices, RowFetcher, partitioned_mesh
 from bayes_fem.io.files import reading
 from bayes_fem.io.gmsh_files import load_gmsh
 from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays, MeshFile, Tags, check_mesh
@@ -23,23 +24,6 @@ from bayes_fem.io.xdmf_files import load_xdmf
 from bayes_fem.parallel import failing_together
 
 _READERS = {".msh": load_gmsh, ".xdmf": load_xdmf, ".xmf": load_xdmf}
-# The shape of the cells in 1D, 2D and 3D, and the corners of each of those that fill one box.
-# They are in the order of DOLFINx's built-in meshes, so that a seed gives the same noise on both.
-_BOX_CELLS = {
-    "simplex": (
-        ("interval", [[0, 1]]),
-        ("triangle", [[0, 1, 3], [0, 2, 3]]),
-        (
-            "tetrahedron",
-            [[0, 1, 3, 7], [0, 1, 7, 5], [0, 5, 7, 4], [0, 3, 2, 7], [0, 6, 4, 7], [0, 2, 6, 7]],
-        ),
-    ),
-    "tensor": (
-        ("interval", [[0, 1]]),
-        ("quadrilateral", [[0, 1, 2, 3]]),
-        ("hexahedron", [[0, 1, 2, 3, 4, 5, 6, 7]]),
-    ),
-}
 _GROUPS_LISTED = 20
 _NO_TAGS: Tags = np.empty(0, np.int64), np.empty(0, np.int32)
 
@@ -99,36 +83,16 @@ def box_mesh(
     dim = len(counts)
     if not 1 <= dim <= 3 or not all(np.issubdtype(type(n), np.integer) and n > 0 for n in counts):
         raise InputError(f"cells must be one to three positive whole numbers, not {cells!r}")
-    if cell_type not in _BOX_CELLS:
+    if cell_type not in FILLINGS:
         raise InputError(f'cell_type must be "simplex" or "tensor", not {cell_type!r}')
     counts = [int(n) for n in counts]
-    shape, filling = _BOX_CELLS[cell_type][dim - 1]
+    _, filling = FILLINGS[cell_type][dim - 1]
     total = math.prod(counts) * len(filling)
     if total > MAX_CELLS:
         raise InputError(f"cells = {counts} makes {total:,} cells; the limit is {MAX_CELLS:,}")
     low, high = _corners(extent, counts)
     lines = [np.linspace(low[axis], high[axis], n + 1) for axis, n in enumerate(counts)]
-
-    # The axes from that which the numbering steps through first.
-    axes = [1, 0] if shape == "quadrilateral" else list(range(dim))
-
-    def own_indices(sizes: NDArray) -> NDArray:
-        numbers = share_of(int(sizes.prod()), comm)
-        indices = np.unravel_index(np.arange(numbers.start, numbers.stop), sizes[axes], order="F")
-        return np.column_stack(indices)[:, axes]
-
-    sizes = np.array(counts)
-    nodes = np.column_stack(
-        [line[i] for line, i in zip(lines, own_indices(sizes + 1).T, strict=True)]
-    )
-    steps = np.cumprod([1, *sizes[axes][:-1] + 1])
-    corners = np.array(list(np.ndindex(*[2] * dim)))[:, ::-1] @ steps
-    boxes = own_indices(sizes)
-    vertices = ((boxes @ steps[axes])[:, None, None] + corners[filling]).reshape(
-        -1, len(filling[0])
-    )
-    element = basix.ufl.element("Lagrange", shape, 1, shape=(dim,))
-    return partitioned_mesh(comm, element, vertices, nodes, np.repeat(boxes, len(filling), axis=0))
+    return mesh_of_grid(lines, cell_type, comm)
 
 
 def read_mesh(path: str | Path, comm: MPI.Comm = MPI.COMM_WORLD) -> TaggedMesh:

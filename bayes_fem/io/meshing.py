@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from mpi4py import MPI
@@ -21,6 +21,9 @@ from bayes_fem.io import polygons
 from bayes_fem.io.gmsh_files import contents_of, scratch_model
 from bayes_fem.io.mesh_arrays import MeshFile
 from bayes_fem.io.meshes import TaggedMesh, mesh_from_root
+
+if TYPE_CHECKING:
+    import gmsh
 
 MAX_NODES = 2_000_000
 # Above what the coarsest mesh of two boxes takes, so that coarsening always gets within it.
@@ -192,10 +195,17 @@ def _room_to_coarsen(nodes: float, corners: int, narrowest: float) -> float:
     return min((nodes / least) ** 0.5, narrowest / 2)
 
 
-def _generate(dim: int, draw: Callable[[Any], None], algorithm: int, room: float) -> MeshFile:
+def _generate(
+    dim: int, draw: "Callable[[type[gmsh.model]], None]", algorithm: int, room: float
+) -> MeshFile:
     halvings = int(np.clip(np.log2(room), 0, _MOST_HALVINGS[algorithm]))
-    options = {"Mesh.Algorithm": algorithm, "Mesh.MeshSizeFactor": 2**halvings}
-    with scratch_model(_OPTIONS | options | {"Mesh.SecondOrderLinear": 1}) as gmsh:
+    options = {
+        "Mesh.Algorithm": algorithm,
+        "Mesh.MeshSizeFactor": 2**halvings,
+        # All edges are straight, so new nodes need no projecting onto the geometry.
+        "Mesh.SecondOrderLinear": 1,
+    }
+    with scratch_model(_OPTIONS | options) as gmsh:
         # gmsh raises nothing more specific than Exception.
         try:
             draw(gmsh.model)
@@ -207,7 +217,7 @@ def _generate(dim: int, draw: Callable[[Any], None], algorithm: int, room: float
         return contents_of(gmsh.model, Path("the generated mesh"))
 
 
-def _draw_boxes(spans: NDArray, padding: float, model: Any) -> None:
+def _draw_boxes(spans: NDArray, padding: float, model: "type[gmsh.model]") -> None:
     dim, occ = len(spans), model.occ
 
     def box(sides: NDArray) -> tuple[int, int]:
@@ -230,7 +240,7 @@ def _draw_boxes(spans: NDArray, padding: float, model: Any) -> None:
     model.addPhysicalGroup(dim - 1, walls, _OUTER, "outer")
 
 
-def _draw_rings(rings: list[polygons.Ring], padding: float, model: Any) -> None:
+def _draw_rings(rings: list[polygons.Ring], padding: float, model: "type[gmsh.model]") -> None:
     geo = model.geo
 
     def sides(ring: ArrayLike, size: float) -> list[int]:
@@ -256,7 +266,9 @@ def _draw_rings(rings: list[polygons.Ring], padding: float, model: Any) -> None:
     _grow_cells_from(edges, surfaces, 4 * (rings[0].max() + padding), model)
 
 
-def _grow_cells_from(edges: list[int], surfaces: list[int], reach: float, model: Any) -> None:
+def _grow_cells_from(
+    edges: list[int], surfaces: list[int], reach: float, model: "type[gmsh.model]"
+) -> None:
     """Up to size 1 in the first surface. Left alone, gmsh fills it with the edges' own size."""
     field = model.mesh.field
     growing, capped, least = (field.add(kind) for kind in ("Extend", "Constant", "Min"))

@@ -1,61 +1,23 @@
-"""The mesh, operators and prior that a problem file describes. Everything here is collective."""
+"""The space, operators and prior that a problem file describes. Everything here is collective."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 import bayes_fem as bf
-from bayes_fem.errors import InputError
 from bayes_fem.fem.pde import PDE
 from bayes_fem.io import groups
 from bayes_fem.io.coefficients import coefficient
-from bayes_fem.io.meshes import Kind, TaggedMesh, box_mesh, read_mesh
-from bayes_fem.io.meshing import mesh_outline
+from bayes_fem.io.given_mesh import build_mesh
+from bayes_fem.io.meshes import Kind, TaggedMesh
 from bayes_fem.io.problem import ForwardTable
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.problem_values import fixed
-from bayes_fem.io.tables import read_points
 
 if TYPE_CHECKING:
     from bayes_fem.spectral import SineSpace
-
-
-def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
-    """One that the file gives in full; see `auto_mesh` for those that follow the range."""
-    table = file.problem.mesh
-    if table.outline and table.size:
-        return filled_outline(file, comm, table.size, table.padding or 0)
-    with file.blaming("mesh"):
-        if table.file:
-            return read_mesh(file.locate(table.file), comm)
-        mesh = box_mesh(table.cells or [], table.extent, table.cell_type or "simplex", comm)
-    if groups.names_walls(file.problem):
-        return groups.with_sides(mesh)
-    return TaggedMesh(mesh, None, None, {})
-
-
-def filled_outline(file: ProblemFile, comm: MPI.Comm, size: float, padding: float) -> TaggedMesh:
-    table = file.problem.mesh
-    names = [table.outline or "", *(table.holes or [])]
-    outline, *holes = (polygon(file, name, comm) for name in names)
-    with file.blaming(f"mesh: {', '.join(names)}"):
-        return mesh_outline(outline, size, comm, holes, padding)
-
-
-def polygon(file: ProblemFile, name: str, comm: MPI.Comm) -> NDArray[np.float64]:
-    with file.blaming("mesh"):
-        table = read_points(file.locate(name), comm, 2, values=False)
-        # R separates polygons by such rows, and skipping one would join them.
-        if table.skipped:
-            raise InputError(
-                f"{name}, line {table.skipped[0]}: a vertex is missing; "
-                "give each polygon its own file"
-            )
-    return table.points
 
 
 def space_on(file: ProblemFile, tagged: TaggedMesh) -> bf.Space:
@@ -122,7 +84,7 @@ class Model:
         return {"boundary": boundary, "anisotropy": table.anisotropy, "mean": self._mean}
 
     @cached_property
-    def _mean(self) -> Any:
+    def _mean(self) -> object:
         mean = self._file.problem.prior.mean
         with self._file.blaming("prior.mean"):
             return None if mean is None else self._space.interpolate(self._field(mean), "the mean")

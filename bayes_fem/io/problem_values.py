@@ -1,7 +1,7 @@
 """The kinds of value that the keys of a problem file hold."""
 
 import math
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Final, Literal, TypeGuard
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
@@ -15,7 +15,7 @@ UNION_LABELS = ("", "(file)", "(list)", "(table)")
 _WALL_KEYS = ({"dirichlet"}, {"neumann"}, {"robin"}, {"robin", "value"})
 
 
-def listed(value: Any) -> Any:
+def listed(value: object) -> object:
     """A single entry needs no brackets."""
     return value if isinstance(value, list) else [value]
 
@@ -26,47 +26,48 @@ def fixed(value: float | Literal["fit"]) -> float:
     return value
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _number_or_text(value: Any) -> Any:
-    if not (_is_number(value) or isinstance(value, str)):
-        raise ValueError(f"should be a number or an expression in quotes, not {value!r:.60}")
-    return value
+def _number_or_text(value: object) -> float | str:
+    if isinstance(value, str) or _is_number(value):
+        return value
+    raise ValueError(f"should be a number or an expression in quotes, not {value!r:.60}")
 
 
-def _formula(value: Any) -> Any:
+def _formula(value: object) -> object:
     Expression(_number_or_text(value))
     return value
 
 
-def _positive_or_fit(value: Any) -> Any:
+def _positive_or_fit(value: object) -> object:
     if value != FIT and not (_is_number(value) and 0 < value < math.inf):
         raise ValueError(f'should be greater than 0 and finite, or "fit", not {value!r:.60}')
     return value
 
 
-def _interval(value: Any) -> Any:
-    is_pair = isinstance(value, list) and len(value) == 2 and all(map(_is_number, value))
-    if not (is_pair and 0 <= value[0] < value[1] / 1.01 and 1e-150 < value[1] < 1e150):
-        raise ValueError(f"should be [low, high] with 0 ≤ low < high, not {value!r:.60}")
-    return value
+def _interval(value: object) -> object:
+    if isinstance(value, list) and len(value) == 2 and all(map(_is_number, value)):
+        low, high = value
+        if 0 <= low < high / 1.01 and 1e-150 < high < 1e150:
+            return value
+    raise ValueError(f"should be [low, high] with 0 ≤ low < high, not {value!r:.60}")
 
 
-def _petsc_option(value: Any) -> Any:
+def _petsc_option(value: object) -> object:
     if not isinstance(value, str | int | float):
         raise ValueError(f"should be text, a number, true or false, not {value!r}")
     return value
 
 
-def _cell_tag(value: Any) -> Any:
+def _cell_tag(value: object) -> object:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError(f"should be the number or the name of a group of cells, not {value!r}")
     return value
 
 
-def _wall(value: Any) -> Any:
+def _wall(value: object) -> object:
     if value in ("dirichlet", "neumann"):
         return {value: 0}
     if not isinstance(value, dict) or set(value) not in _WALL_KEYS:
@@ -77,13 +78,13 @@ def _wall(value: Any) -> Any:
     return value
 
 
-def _walls(value: Any) -> Any:
+def _walls(value: object) -> object:
     """One wall stands for the whole boundary."""
     return value if isinstance(value, dict) and set(value) not in _WALL_KEYS else {"others": value}
 
 
 def _label_if(kind: type, label: str) -> Discriminator:
-    def label_of(value: Any) -> str:
+    def label_of(value: object) -> str:
         return label if isinstance(value, kind) else ""
 
     return Discriminator(label_of)

@@ -77,7 +77,7 @@ def _fingerprint(file: ProblemFile, options: Mapping[str, Any]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _files_named_in(value: Any, file: ProblemFile) -> Iterator[Path]:
+def _files_named_in(value: object, file: ProblemFile) -> Iterator[Path]:
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _files_named_in(each, file)

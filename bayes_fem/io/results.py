@@ -88,6 +88,7 @@ def _write_samples(folder: Path, V: fem.FunctionSpace, samples: Iterable[fem.Fun
         if sample.function_space != V:
             raise InputError("the samples must be in the function space of the fields")
         name = f"sample_{len(names)}"
+        sample.x.scatter_forward()
         with failing_together(comm):
             if names:
                 paraview.append_field(piece, name, sample)

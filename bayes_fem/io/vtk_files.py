@@ -6,7 +6,7 @@ VTK's own reader is used because meshio's refuses the version that DOLFINx write
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
 import dolfinx
@@ -16,6 +16,10 @@ from numpy.typing import NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.io.files import choose_field, reading
 from bayes_fem.io.mesh_arrays import Block, MeshFile
+
+if TYPE_CHECKING:
+    from vtkmodules.vtkCommonCore import vtkStringOutputWindow
+    from vtkmodules.vtkCommonDataModel import vtkFieldData, vtkUnstructuredGrid
 
 # VTK's numbers for the linear, quadratic and Lagrange cells of each shape.
 _CELL_TYPES = {
@@ -60,7 +64,7 @@ def _only_step(path: Path) -> Path:
     return path.parent / files[0]
 
 
-def _read_grid(path: Path) -> Any:
+def _read_grid(path: Path) -> "vtkUnstructuredGrid":
     from vtkmodules.vtkIOXML import vtkXMLPUnstructuredGridReader, vtkXMLUnstructuredGridReader
 
     in_pieces = path.suffix.lower() == ".pvtu"
@@ -78,7 +82,7 @@ def _read_grid(path: Path) -> Any:
 
 
 @contextmanager
-def _captured_messages() -> Iterator[Any]:
+def _captured_messages() -> "Iterator[vtkStringOutputWindow]":
     """VTK reports a failure by printing it, and carries on."""
     from vtkmodules.vtkCommonCore import vtkLogger, vtkOutputWindow, vtkStringOutputWindow
 
@@ -93,7 +97,7 @@ def _captured_messages() -> Iterator[Any]:
         vtkLogger.SetStderrVerbosity(verbosity)
 
 
-def _array_names(data: Any) -> list[str]:
+def _array_names(data: "vtkFieldData") -> list[str]:
     """Names that start with `vtk` are bookkeeping, such as the marks of ghost points."""
     arrays = (data.GetArray(index) for index in range(data.GetNumberOfArrays()))
     names = (array.GetName() for array in arrays if array is not None)

@@ -1,7 +1,6 @@
 """One picture of named fields: curves in 1D, maps in 2D, three slices in 3D."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from os import PathLike
 
 import numpy as np
@@ -11,19 +10,9 @@ from numpy.typing import NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.parallel import on_root
 from bayes_fem.plot.raster import Raster
+from bayes_fem.plot.view import BAND_ENDS, View
 
 _PIXELS_PER_AXIS = {1: 2000, 2: 400, 3: 300}
-# The ends of the credible bands, and the field that each lies around.
-BAND_ENDS = {"lower": "mean", "upper": "mean", "state_lower": "state", "state_upper": "state"}
-
-
-@dataclass(frozen=True)
-class View:
-    """Fields on a line or a plane of pixels."""
-
-    axes: dict[int, NDArray]  # Pixel centres, for each coordinate that varies.
-    fixed: dict[int, float]  # Where a slice cuts.
-    images: dict[str, NDArray]
 
 
 def plot_fields(

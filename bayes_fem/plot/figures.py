@@ -13,7 +13,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from bayes_fem.plot.fields import BAND_ENDS, View
+from bayes_fem.plot.view import BAND_ENDS, View
 
 _TITLES = {
     "mean": "posterior mean",
@@ -220,6 +220,8 @@ def _draw_map(panel: Axes, view: View, name: str, title: str, colours: dict[str,
     panel.set_title(", ".join([title, *cuts]), y=1)
     panel.set(xlabel="xyz"[across], ylabel="xyz"[up], box_aspect=_aspect(view))
     panel.locator_params(nbins=5)
+    # Maps share their axes, so sensors beyond the picture must not move them.
+    panel.autoscale(False)
     return image
 
 

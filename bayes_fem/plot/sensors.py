@@ -11,8 +11,8 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from bayes_fem.plot.fields import View
 from bayes_fem.plot.figures import dot_area, literal, map_shape, panels
+from bayes_fem.plot.view import View
 
 if TYPE_CHECKING:
     from bayes_fem.learning import Design
@@ -113,15 +113,7 @@ def _draw_sensors(panel: Axes, chosen: NDArray, existing: NDArray | None) -> Non
     (x, y), area = chosen.T[:2], 150 if is_numbered else dot_area(len(chosen))
     panel.scatter(x, y, area, "C3", edgecolors="white", label="new", clip_on=False)
     for number, place in enumerate(chosen[:, :2] if is_numbered else (), 1):
-        panel.text(
-            place[0],
-            place[1],
-            str(number),
-            color="white",
-            size=7,
-            ha="center",
-            va="center_baseline",
-        )
+        panel.annotate(str(number), place, color="white", size=7, ha="center", va="center_baseline")
 
 
 def _label_map(panel: Axes, points: NDArray) -> None:
