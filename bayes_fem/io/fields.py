@@ -15,6 +15,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.fields import node_coordinates
 from bayes_fem.io.delimited import load_table
 from bayes_fem.io.files import place
 from bayes_fem.io.interpolants import GridField, MeshField
@@ -104,7 +105,7 @@ class _Nodes:
         # With the ghosts, since a match is judged by the distance to a node's neighbours.
         self._dofs = np.flatnonzero(uses.array)
         self._is_owned = self._dofs < V.dofmap.index_map.size_local
-        self._places = V.tabulate_dof_coordinates()[self._dofs, : V.mesh.geometry.dim]
+        self._places = node_coordinates(V)[self._dofs, : V.mesh.geometry.dim]
         self.count = self._comm.allreduce(int(self._is_owned.sum()))
 
     def part_of[T](self, parts: Callable[[Array], Iterable[T]]) -> T:

@@ -33,6 +33,8 @@ _DOMAIN, _PADDING = 1, 2
 _OUTER, _HOLES = 1, 2
 # The frontal algorithm makes better triangles, but leaves slivers beside very short edges.
 _DELAUNAY, _FRONTAL = 5, 6
+# Its tetrahedra are as good as those of gmsh's default, which takes six times as long.
+_HXT = 10
 # By how much cells grow over a unit of distance into the padding.
 _GROWTH = 0.25
 # Nodes that gmsh puts in a volume of size^dimension.
@@ -44,7 +46,6 @@ _MOST_HALVINGS = {_DELAUNAY: 2, _FRONTAL: 1}
 # gmsh's defaults, which a caller's own use of it may have changed.
 _OPTIONS = {
     "General.NumThreads": 1,
-    "Mesh.Algorithm3D": 1,
     "Mesh.ElementOrder": 1,
     "Mesh.MeshSizeExtendFromBoundary": 1,
     "Mesh.MeshSizeFromPoints": 1,
@@ -201,6 +202,7 @@ def _generate(
     halvings = int(np.clip(np.log2(room), 0, _MOST_HALVINGS[algorithm]))
     options = {
         "Mesh.Algorithm": algorithm,
+        "Mesh.Algorithm3D": _HXT,
         "Mesh.MeshSizeFactor": 2**halvings,
         # All edges are straight, so new nodes need no projecting onto the geometry.
         "Mesh.SecondOrderLinear": 1,
