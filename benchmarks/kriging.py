@@ -27,6 +27,7 @@ PATIENCE = 12
 def kriging(large: bool) -> None:
     against_peer(10_000 if large else 2000)
     spdetoy()
+    against_exact_fit()
     at_scale(*((100_000, 250_000) if large else (20_000, 30_000)))
 
 
@@ -98,6 +99,25 @@ def spdetoy() -> None:
     report(seconds, fit.evaluations, fit)
 
 
+def against_exact_fit(count: int = 4000) -> None:
+    """What the draw does to the fitted values, and what the mesh does."""
+    survey = Survey.simulated(count)
+    heading(f"{count:,} sensors: the effect of the mesh", "Model", "Range", "sd", "Noise", "Warns")
+    report("The truth", RANGE, 1.0, NOISE, "")
+    report("Dense covariance, no mesh", *survey.exact_fit(), "")
+    for cells, mass in [
+        (40, "consistent"),
+        (80, "consistent"),
+        (160, "consistent"),
+        (80, "lumped"),
+    ]:
+        space = bf.Space(
+            mesh_around(survey.points, RANGE, cells_per_range=RANGE * cells).mesh, 1, mass
+        )
+        fit = bf.fit_matern(space, survey.sensors(space))
+        report(f"h = 1/{cells}, {mass} mass", *fit.values.values(), "yes" if fit.notes else "no")
+
+
 def at_scale(count: int, unknowns: int) -> None:
     survey, grid = Survey.simulated(count), Grid(2, unknowns)
     space = grid.space()
@@ -112,7 +132,6 @@ def at_scale(count: int, unknowns: int) -> None:
     seconds, predicted = timed(lambda: survey.predicted_by(fit.posterior))
     row("Mean and sd", seconds, f"test RMSE {survey.error(predicted):.4f}")
     row("Leave one out", *timed(fit.leave_one_out))
-    row("The same fit without a mesh", *timed(survey.fit_without_mesh))
 
 
 if __name__ == "__main__":

@@ -5,16 +5,15 @@ from functools import reduce
 from typing import Self
 
 import numpy as np
-from scipy import fft, special
+from scipy import fft, linalg, special
 from scipy.optimize import minimize
-from scipy.spatial import KDTree
+from scipy.spatial.distance import pdist, squareform
 
 import bayes_fem as bf
 from bayes_fem.linalg.matrix import Array
 
 RANGE, NOISE, TEST_POINTS = 0.2, 0.3, 2000
 _GRID_STEPS = {2: 1024, 3: 64}
-_NEIGHBOURS = 25
 
 
 def correlation(distances: Array, length: float, smoothness: float = 1.0) -> Array:
@@ -61,45 +60,26 @@ class Survey:
         """The mean; the sd comes with it."""
         return posterior.at(self.new_points, of="state", covariates=np.ones(TEST_POINTS)).mean
 
-    def fit_without_mesh(self) -> str:
-        """In 2D, by Vecchia's likelihood: each reading given the nearest of the earlier ones."""
-        groups, steps = _with_earlier_neighbours(self.points), _GRID_STEPS[2]
-        x, y = np.rint(steps * self.points.T).astype(np.int32)[:, groups]
-        lags, places = np.unique(
-            (x[:, None] - x[..., None]) ** 2 + (y[:, None] - y[..., None]) ** 2, return_inverse=True
-        )
-        columns = np.stack([np.ones(groups.shape), self.values[groups]], axis=-1)
-        identity, count = np.eye(_NEIGHBOURS + 1), len(groups) - 1
+    def exact_fit(self) -> tuple[float, float, float]:
+        """The range, sd and noise with the largest restricted likelihood, by dense matrices; 2D."""
+        distances, places = np.unique(pdist(self.points).round(12), return_inverse=True)
+        count = len(self.values)
 
         def sd_and_deviance(length: float, noise_over_sd: float) -> tuple[float, float]:
-            covariances = (
-                correlation(lags**0.5 / steps, length)[places] + noise_over_sd**2 * identity
-            )
-            weights = np.linalg.solve(covariances, identity[-1])
-            innovations = np.einsum("ij,ijk->ik", weights, columns) / weights[:, -1:] ** 0.5
-            of_mean, of_rest = np.abs(np.linalg.qr(innovations, mode="r").diagonal())
-            logs = count * np.log(of_rest) + np.log(of_mean) - np.log(weights[:, -1]).sum() / 2
-            return of_rest / count**0.5, 2 * logs
+            covariance = squareform(correlation(distances, length)[places])
+            np.fill_diagonal(covariance, 1 + noise_over_sd**2)
+            root = linalg.cholesky(covariance, lower=True)
+            whitened = linalg.solve_triangular(root, np.c_[np.ones(count), self.values], lower=True)
+            of_mean, of_rest = np.abs(np.linalg.qr(whitened, mode="r").diagonal())
+            logs = (count - 1) * np.log(of_rest) + np.log(of_mean) + np.log(root.diagonal()).sum()
+            return of_rest / (count - 1) ** 0.5, 2 * logs
 
         found = minimize(
             lambda logs: sd_and_deviance(*np.exp(logs))[1],
             np.log([RANGE, NOISE]),
             method="COBYQA",
-            options={"initial_tr_radius": 0.2, "final_tr_radius": 3e-3},
+            options={"initial_tr_radius": 0.2, "final_tr_radius": 2e-3},
         )
         length, ratio = np.exp(found.x)
         sd = sd_and_deviance(length, ratio)[0]
-        return f"range = {length:.4g}, sd = {sd:.4g}, noise_sd = {sd * ratio:.4g}"
-
-
-def _with_earlier_neighbours(points: Array) -> np.ndarray:
-    """For each point but the first few: the nearest points before it, and itself."""
-    rows, start = [], _NEIGHBOURS
-    while start < len(points):
-        later = np.arange(start, min(2 * start, len(points)))
-        tree = KDTree(points[: later[-1] + 1])
-        near = tree.query(points[later], min(tree.n, 6 * _NEIGHBOURS))[1]
-        earlier = np.argsort(near >= later[:, None], axis=1, kind="stable")[:, :_NEIGHBOURS]
-        rows.append(np.column_stack([np.take_along_axis(near, earlier, axis=1), later]))
-        start *= 2
-    return np.vstack(rows)
+        return length, sd, sd * ratio

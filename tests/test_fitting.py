@@ -187,6 +187,18 @@ def test_the_matern_fit_does_not_depend_on_the_units():
     assert found[1] == pytest.approx(found[0], 1e-3)
 
 
+@pytest.mark.parallel
+def test_a_region_that_is_the_whole_domain_gives_the_tau_of_the_field(route):
+    model = Model(Dense("interval", 40))
+    space = model.dense.space
+    field = space.function(space.vector(data_field, ""), "")
+    whole, part = (
+        bf.fit(model.problem(), data, n=1e7) for data in (field, space.region().observing(field))
+    )
+    assert part.values == pytest.approx(whole.values, 1e-2)
+    assert part.log_evidence.value == pytest.approx(whole.log_evidence.value, abs=2e-3)
+
+
 @pytest.mark.parametrize(("noise_power", "r"), [(None, 0.0), (0.25, 1.0)])
 def test_tau_for_a_field_maximises_the_dense_normaliser(noise_power, r):
     model = Model(Dense("interval", 120), lam=1.0, noise_power=noise_power, r=r)

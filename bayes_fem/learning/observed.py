@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -38,16 +39,23 @@ class Observed:
             data = space.everywhere().observing(data)
         known = problem.less_known_state(data) if isinstance(data, Readings) else None
         self.equations = problem.equations(None if has_own_sd(data) else 1.0, 1.0, known)[0]
-        sensors = self.equations.sensors
+        sensors, self.constant = self.equations.sensors, 0.0
         if sensors is None:
             field = problem.states.less(space.interpolate(data, "the observed field"))
-            self._load, self.count, self.constant = space.load(field, ""), space.pencil.size, 0.0
-            self._projection = space.pencil.unload(self._load)
+            self._data, self.count = space.load(field, "")[None], space.pencil.size
+            self._projection = space.pencil.unload(self._data[0])
             self.total = whole = self._square(self.equations.C1, self._projection)
+        elif sensors.is_field:
+            # A region has as many readings as the mesh is large, so no rank may hold them all.
+            values, self.count = sensors.owned_values, len(sensors)
+            self.total = whole = float(paired(space, sensors.weights * values, values))
+            self._data = values[None] / (math.sqrt(self.total) or 1)
         else:
-            readings = self.readings = Detrended(sensors)
+            readings = self.readings
             self.count = len(sensors) - readings.basis.shape[1]
             self.total, whole = (float(each @ each) for each in (readings.rest, readings.weighted))
+            columns = np.vstack([readings.basis.T, readings.rest / (math.sqrt(self.total) or 1)])
+            self._data = (columns / readings.roots)[:, sensors.owned]
             self.constant = (
                 float(np.log(readings.roots).sum())
                 + sensors.log_jacobian
@@ -58,6 +66,11 @@ class Observed:
             raise InputError(
                 "the trend and the prior mean explain the data exactly: nothing can be learned"
             )
+
+    @cached_property
+    def readings(self) -> Detrended:
+        assert self.equations.sensors is not None
+        return Detrended(self.equations.sensors)
 
     def at(self, log_lam: float) -> NormalEquations:
         return replace(self.equations, lam=math.exp(log_lam))
@@ -80,23 +93,19 @@ class Observed:
         return float(equations.mean_density / len(equations.sensors) * (modes / needed).sum())
 
     def solver(self, log_lam: float, options: SolverOptions) -> Solver:
-        columns = 1 if self.equations.sensors is None else 1 + self.readings.basis.shape[1]
-        return self.space.solver(self.at(log_lam), options.tighter(1e-4), columns)
+        return self.space.solver(self.at(log_lam), options.tighter(1e-4), len(self._data))
 
     def solved_terms(self, log_lam: float, solver: Solver) -> tuple[float, float]:
         """Q, and what the trend adds to D."""
         equations = self.at(log_lam)
         if equations.sensors is None:
             # Unlike the terms of log Z, misfit and penalty stay small when n is huge.
-            forcing = Forcing(data=self._load[None], likely_state=self._projection[None])
+            forcing = Forcing(data=self._data, likely_state=self._projection[None])
             found = solver.solve(forcing)
             misfit = self._square(equations.C1, self._projection - found.state[0])
             return misfit + equations.lam * self._square(equations.C0, found.u[0]), 0.0
-        readings = self.readings
-        columns = np.vstack([readings.basis.T, readings.rest / math.sqrt(self.total)])
-        columns = (columns / readings.roots)[:, equations.sensors.owned]
-        found = solver.solve(Forcing(data=columns))
-        products = reading_products(equations, columns, found, self.options)
+        found = solver.solve(Forcing(data=self._data))
+        products = reading_products(equations, self._data, found, self.options)
         pivots = np.linalg.cholesky(products).diagonal()
         return self.total * pivots[-1] ** 2, 2 * float(np.log(pivots[:-1]).sum())
 

@@ -135,8 +135,9 @@ def _posterior_so_far(
     tau: float,
 ) -> Posterior:
     if data is not None:
-        if isinstance(data, Readings) and data.values is None:
-            data = data.with_values(np.zeros(len(data)))
+        if isinstance(data, Readings):
+            # Variances do not depend on the values, and there may be none yet.
+            data = data.with_owned_values(np.zeros(len(data.owned)))
         return problem.condition(data, n=n, tau=tau)
     # One sensor so noisy that it changes no digit gives the prior the methods of a posterior.
     sd = float(n or 1) ** -0.5 if candidates.sd is None else candidates.sd[0]

@@ -46,8 +46,7 @@ class WeakForm:
         if sensors is None:
             load = space.load(self._level.data, "the observed field")
         else:
-            assert sensors.values is not None
-            load = sensors.spread(equations.weights * sensors.values[sensors.owned])
+            load = sensors.spread(equations.weights * sensors.owned_values)
         weighted = self.scale.action(equations.C1**-1)(space.pencil.unload(load))
         return self.scale.action(equations.A**-1)(weighted)
 
