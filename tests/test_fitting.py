@@ -19,7 +19,7 @@ from bayes_fem.inference.blocks import orthonormal_basis
 from bayes_fem.inference.low_rank import LowRankSolver, thin_svd
 from bayes_fem.inference.traces import FIRST_PROBES, Probes
 from bayes_fem.learning import cross_validation
-from bayes_fem.learning.curves import AveragingMisleads, curve_of
+from bayes_fem.learning.curves import AveragingMisleads, SpectralCurve, curve_of
 from bayes_fem.learning.data import with_precision
 from bayes_fem.learning.observed import Observed
 from bayes_fem.learning.sampled_spectrum import SampledSpectrum
@@ -108,6 +108,16 @@ def test_other_values_of_tau_and_noise_need_no_solves(monkeypatch):
     for tau, noise in [(300, 0.01), (1, 1), (1e4, 1e-3)]:
         expected = survey.log_evidence(tau, noise)
         assert evidence(tau=tau, n=noise**-2).value == pytest.approx(expected, 1e-7)
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize("count", [12, 100], ids=["few", "more than nodes"])
+def test_the_later_models_of_a_search_have_the_dense_evidence_too(count):
+    survey = Survey(count, own_sd=True, correlated=True, alpha=1.7)
+    curve = SpectralCurve(Observed(survey.problem, survey.sensors), for_posterior=False)
+    for tau, noise in [(300, 0.01), (1e4, 1e-3)]:
+        found = curve.estimate(2 * np.log(noise / tau), -2 * np.log(noise))
+        assert found.value == pytest.approx(survey.log_evidence(tau, noise), abs=1e-4)
 
 
 def test_a_parameter_of_the_pde_is_fitted_with_the_scales(route):

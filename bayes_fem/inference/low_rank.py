@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.inference.blocks import blocks, paired, unit_vectors
+from bayes_fem.inference.blocks import paired, unit_vectors
 from bayes_fem.inference.discretisation import Discretisation
 from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
 from bayes_fem.inference.whitened import Whitened
@@ -38,18 +38,12 @@ class LowRankSolver:
         needed = 8 * count * space.pencil.size
         return 0 < count <= _MOST_SENSORS and needed < _BYTES_PER_RANK * space.comm.size
 
-    def __init__(
-        self,
-        equations: NormalEquations,
-        options: SolverOptions,
-        solves: int,
-        map_rtol: float | None = None,
-    ) -> None:
+    def __init__(self, equations: NormalEquations, options: SolverOptions, solves: int) -> None:
         sensors, space = equations.sensors, equations.space
         assert sensors is not None
         self._space, self._sensors = space, sensors
         self._lam, self._options = equations.lam, options
-        self._maps = Whitened(equations, options, 2 * solves + len(sensors), map_rtol)
+        self._maps = Whitened(equations, options, 2 * solves + len(sensors))
         # The decomposition is kept with the sensors. A common factor in W only scales the gains.
         size = math.sqrt(equations.mean_density)
         shape = sensors.gathered(equations.weights) / size**2
@@ -57,10 +51,8 @@ class LowRankSolver:
         rtol, known_shape, factors = memory.get((equations.A, equations.C0), (1.0, 0.0, None))
         if rtol > self._maps.rtol or not np.allclose(shape, known_shape, 1e-13, 0):
             memory.clear()
-            rows = np.empty((len(sensors), len(space.pencil.root_volumes)))
-            for block in blocks(space, 0, len(sensors), "sensors"):
-                rows[block] = self._maps.from_readings(unit_vectors(block, sensors.owned) / size)
-            factors = thin_svd(space, rows)
+            units = unit_vectors(range(len(sensors)), sensors.owned)
+            factors = thin_svd(space, self._maps.from_many_readings(units / size))
             memory[equations.A, equations.C0] = self._maps.rtol, shape, factors
         self.patterns, self.gains, self._modes = factors[0], size * factors[1], factors[2]
 
@@ -113,6 +105,14 @@ def thin_svd(space: Discretisation, rows: Array) -> tuple[Array, Array, Array]:
             return left[:, kept], values[kept], _mixed_in_place(turn[kept] @ step, rows)
         rows = _mixed_in_place(step, rows)
     raise ConvergenceError("the responses to the sensors could not be made orthogonal")
+
+
+def left_svd(space: Discretisation, rows: Array) -> tuple[Array, Array]:
+    """`thin_svd` without its last factor, and with five digits or more of each value."""
+    squares, left = np.linalg.eigh(_gram(space, rows))
+    if squares[0] > 1e-10 * squares[-1]:
+        return left, np.sqrt(squares)
+    return thin_svd(space, rows)[:2]
 
 
 def _gram(space: Discretisation, rows: Array) -> Array:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayes_fem.inference.blocks import blocks
 from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
 from bayes_fem.inference.forward import ForwardMap
 from bayes_fem.linalg.krylov import gmres
@@ -26,7 +27,8 @@ class Whitened:
         rtol: float | None = None,
     ) -> None:
         assert equations.sensors is not None
-        self._sensors, self._pencil = equations.sensors, equations.space.pencil
+        self._space, self._pencil = equations.space, equations.space.pencil
+        self._sensors = equations.sensors
         # Precise sensors amplify an error in these maps by the span of the singular values of X.
         factor = 1e-6 if equations.sensor_strength > 100 else 1e-4
         tight = SolverOptions(options.needed or options.rtol, options.method).tighter(factor)
@@ -44,6 +46,13 @@ class Whitened:
     def from_readings(self, values: Array) -> Array:
         """X times this rank's values."""
         return self._root(self._forward.pull_back(self._sensors.spread(self.root_weights * values)))
+
+    def from_many_readings(self, values: Array) -> Array:
+        """The same, a block at a time."""
+        rows = np.empty((len(values), len(self._pencil.root_volumes)))
+        for block in blocks(self._space, 0, len(values), "sensors"):
+            rows[block] = self.from_readings(values[block])
+        return rows
 
     def right_hand_side(self, forcing: Forcing, lam: float) -> Array:
         """Without the data."""

@@ -22,7 +22,7 @@ from bayes_fem.inference.traces import USUAL_PROBES
 from bayes_fem.learning.observed import Observed
 from bayes_fem.learning.probed_determinant import ProbedDeterminant
 from bayes_fem.learning.sampled_spectrum import SampledSpectrum
-from bayes_fem.learning.spectrum import FEW_SENSORS, contrasts
+from bayes_fem.learning.spectrum import FEW_SENSORS, contrasts, rough_contrasts
 from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Array
 
@@ -102,10 +102,13 @@ class SpectralCurve(Curve):
         super().__init__(observed)
         # The decomposition is made as accurate as its λ needs, and must serve the smallest.
         equations = observed.at(observed.log_lam_for(observed.count) - _MARGIN)
-        # The evidence alone needs few digits of the least gain, where a posterior needs many.
-        least_gain = math.sqrt(equations.lam / math.exp(observed.log_lam_for(0)))
-        rtol = None if for_posterior else min(least_gain, _EVIDENCE_RTOL)
-        columns, gains = contrasts(equations, observed.readings, observed.options, rtol)
+        if for_posterior:
+            columns, gains = contrasts(equations, observed.readings, observed.options)
+        else:
+            # The evidence needs few digits of the least gain. This is its share of the largest.
+            least_gain = math.sqrt(equations.lam / math.exp(observed.log_lam_for(0)))
+            rtol = min(least_gain, _EVIDENCE_RTOL)
+            columns, gains = rough_contrasts(equations, observed.readings, observed.options, rtol)
         squares = gains**2, (observed.readings.rest @ columns) ** 2
         self._variances, self._squares = observed.space.comm.bcast(squares)
         seen = self._variances[self._variances > 0]

@@ -26,8 +26,9 @@ logger = logging.getLogger("bayes_fem")
 _DEEPEST_VALLEY = 30.0
 # A parameter whose logarithm has a range wider than this is scanned before any climb.
 _SCANNED_WIDTH, _SCAN_STEP, _SCAN_DEPTH = 3.5, 1.1, 6.0
-# A climb needs only two or three λ for each shape, so sparse factors pay for fewer sensors.
-_FEW_FOR_SHAPES = 100
+# A climb needs only one or two λ for each shape. Their sparse factors cost as much as solves for
+# so many sensors, by dimension.
+_FEW_FOR_SHAPES = {1: 100, 2: 200, 3: 500}
 
 
 @dataclass(frozen=True)
@@ -118,10 +119,11 @@ class Search:
         return self._point(top.shape, crossing)
 
     def _new_curve(self, shape: tuple[float, ...]) -> Curve:
-        observed, few = self._observe(shape), _FEW_FOR_SHAPES if shape else FEW_SENSORS
+        observed = self._observe(shape)
         if self._first:
             curve = self._first.for_other(observed)
         else:
+            few = _FEW_FOR_SHAPES[observed.space.dimension] if shape else FEW_SENSORS
             curve = self._first = curve_of(observed, self._seed, few, self._may_average)
         self.evaluations += curve.is_cheap
         return curve

@@ -3,9 +3,10 @@
 import numpy as np
 
 from bayes_fem.inference.equations import NormalEquations
-from bayes_fem.inference.low_rank import LowRankSolver
+from bayes_fem.inference.low_rank import LowRankSolver, left_svd
 from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.trend import orthonormal_covariates
+from bayes_fem.inference.whitened import Whitened
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
@@ -31,19 +32,33 @@ class Detrended:
         self.weighted = self.roots * sensors.values
         self.rest = self.weighted - self.basis @ (self.basis.T @ self.weighted)
 
+    @property
+    def free(self) -> Array:
+        """Orthonormal columns that complete the `basis`: no trend affects them."""
+        return np.linalg.qr(self.basis, mode="complete").Q[:, self.basis.shape[1] :]
+
 
 def contrasts(
-    equations: NormalEquations,
-    readings: Detrended,
-    options: SolverOptions,
-    map_rtol: float | None = None,
+    equations: NormalEquations, readings: Detrended, options: SolverOptions
 ) -> tuple[Array, Array]:
     """Orthonormal columns that no trend affects, and a gain for each.
 
     Their products with the weighted readings are independent, with variances (1 + gain² / λ) / n.
+    The solves behind them are kept with the sensors, for their posterior.
     """
-    solver = LowRankSolver(equations, options, solves=0, map_rtol=map_rtol)
-    trends = readings.basis.shape[1]
-    free = np.linalg.qr(readings.basis, mode="complete").Q[:, trends:]
+    solver, free = LowRankSolver(equations, options, solves=0), readings.free
     rotation, gains, _ = np.linalg.svd(free.T @ solver.patterns * solver.gains)
     return free @ rotation, np.pad(gains, (0, len(rotation) - len(gains)))
+
+
+def rough_contrasts(
+    equations: NormalEquations, readings: Detrended, options: SolverOptions, rtol: float
+) -> tuple[Array, Array]:
+    """The same for far less, when no posterior will follow and `rtol` will do for the operators."""
+    assert equations.sensors is not None
+    maps, free = Whitened(equations, options, len(equations.sensors), rtol), readings.free
+    rows = maps.from_many_readings(free[equations.sensors.owned].T)
+    rotation, gains = left_svd(equations.space, rows)
+    if unseen := len(rotation) - len(gains):
+        rotation = np.linalg.qr(rotation, mode="complete").Q
+    return free @ rotation, np.pad(gains, (0, unseen))
