@@ -70,7 +70,7 @@ def _pieces(problem: InverseProblem) -> tuple[Any, Map, Map, Map]:
 
     def on_all_nodes(solve: Map) -> Map:
         def apply(loads: Array) -> Array:
-            return space.padded(solve(loads[space.nodes.owned]))
+            return space.nodes.padded(solve(loads[space.nodes.owned]))
 
         return apply
 

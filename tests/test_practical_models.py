@@ -191,7 +191,7 @@ ROUTES = {"factors": (2, False), "low rank": (1.6, True), "iteration": (2, True)
 def test_a_model_with_everything_agrees_with_dense_formulas(route, monkeypatch):
     if route == "iteration":
         monkeypatch.setattr(LowRankSolver, "fits", lambda _: False)
-    monkeypatch.setattr(shortcuts, "_low_rank_is_better", lambda _: False)
+    monkeypatch.setattr(shortcuts, "_low_rank_is_better", lambda *_: False)
     plume = Plume(*ROUTES[route])
     posterior, (mean, covariance, evidence) = plume.posterior(), plume.expected()
     C, F = covariance[:-2, :-2], plume.F

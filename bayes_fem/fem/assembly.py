@@ -37,14 +37,25 @@ class FreeNodes:
         numbers.scatter_forward()
         return numbers.array.copy()
 
-    def padded(self, matrix: Matrix) -> Matrix:
+    def padded(self, values: Array) -> Array:
+        """Values at the unknowns, with zeros at all other owned nodes."""
+        whole = np.zeros((*values.shape[:-1], self._all.size_local))
+        whole[..., self.owned] = values
+        return whole
+
+    def padded_matrix(self, matrix: Matrix) -> Matrix:
         """A matrix among the unknowns, with zero rows and columns for all other nodes."""
         choice = self._choice.petsc
         return Matrix(matrix.petsc.ptap(choice).copy(), self.comm)
 
-    def unpadded(self, matrix: Matrix) -> Matrix:
+    def unpadded_matrix(self, matrix: Matrix) -> Matrix:
         """The part of a matrix on all nodes that lies among the unknowns."""
-        return Matrix(matrix.petsc.ptap(self._choice.transposed().petsc).copy(), self.comm)
+        return Matrix(matrix.petsc.ptap(self.embedding.petsc).copy(), self.comm)
+
+    @cached_property
+    def embedding(self) -> Matrix:
+        """From the unknowns to all nodes."""
+        return self._choice.transposed()
 
     @cached_property
     def _choice(self) -> Matrix:

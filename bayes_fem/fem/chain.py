@@ -13,12 +13,10 @@ import numpy as np
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.fem.balance import Balance
-from bayes_fem.fem.chain_systems import PaddedSystem, coupled_system
+from bayes_fem.fem.chain_systems import chain_system
 from bayes_fem.inference.equations import Diagonals, Forcing, NormalEquations, Quantity, Solution
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.sources import Sources
-from bayes_fem.linalg.coupled import CoupledSystem
-from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.pencil import SparsePencil
@@ -33,12 +31,8 @@ class ChainSolver:
     ) -> None:
         self._pencil, self._equations, self._options = pencil, equations, options
         self._sources, self._u = Sources(equations, options, solves), len(equations.forward)
-        self._balance = balance = Balance(equations)
-        self._system = (
-            PaddedSystem(equations, balance)
-            if equations.is_mixed
-            else coupled_system(pencil, equations, balance, options, solves)
-        )
+        self._balance = Balance(equations)
+        self._system = chain_system(pencil, equations, self._balance, options, solves)
         # The places of each field's own nodes among those of the system.
         self._places = [
             each.space.nodes.owned if equations.is_mixed else slice(None)
@@ -47,8 +41,7 @@ class ChainSolver:
 
     @property
     def has_factors(self) -> bool:
-        """Whether a solve has left the factors of the whole system."""
-        return self._system.is_factorised and "factors" in vars(self._system)
+        return self._system.has_factors
 
     def solve(self, forcing: Forcing) -> Solution:
         balance, system, places = self._balance, self._system, self._places
@@ -81,7 +74,7 @@ class ChainSolver:
         kernels = dict(zip(fields, inverses(smalls, [*fields.values()]), strict=True))
         for name, field in fields.items():
             if equations.is_mixed:
-                kernels[name] = equations.penalty[field].space.nodes.unpadded(kernels[name])
+                kernels[name] = equations.penalty[field].space.nodes.unpadded_matrix(kernels[name])
             kernels[name].petsc.scale(scales[field])
 
         def at(probes: Any, of: Quantity) -> Array:
@@ -95,14 +88,8 @@ class ChainSolver:
 
     def log_determinant(self) -> float:
         """log det(I + C0 H / λ). Without the data the system would be block triangular."""
-        if self.has_factors:
-            factors = self._system.factors
-        else:
-            terms, dimension = self._system.terms(), self._equations.space.dimension
-            mixing = self._balance.mixing
-            factors = Factorisation(terms, dimension, Symmetry.INDEFINITE, mixing, keep=False)
         counts = Counter(self._equations.penalty).items()
-        return factors.log_determinant() - sum(
+        return self._system.log_determinant() - sum(
             count * _log_determinant_of(factor) for factor, count in counts
         )
 
@@ -141,9 +128,7 @@ class ChainSolver:
         """Solve for a correction to the unknowns found so far."""
         system = self._system
         # A user's PETSc options are for a Krylov solver, so they get one even around factors.
-        if not isinstance(system, CoupledSystem) or (
-            system.is_factorised and not self._options.petsc
-        ):
+        if system.is_factorised and not self._options.petsc:
             return system.factors.solve(loads), 1
         steps, iterations = np.empty(loads.shape), 0
         for column in range(loads.shape[1]):

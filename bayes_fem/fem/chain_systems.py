@@ -1,41 +1,50 @@
-"""The matrix of a chain: on one set of nodes for multigrid, or padded to all nodes for factors."""
-
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+"""The matrix of a chain: for factors that share one A0, or for any that are of second order."""
 
 import numpy as np
 
 from bayes_fem.fem.balance import Balance, crossover
 from bayes_fem.inference.equations import NormalEquations
 from bayes_fem.inference.operators import Operator
-from bayes_fem.linalg.coupled import CoupledSystem, Field, prefers_factors
-from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
-from bayes_fem.linalg.matrix import Array, Matrix, global_norm
+from bayes_fem.linalg.coupled import CoupledSystem, Field
+from bayes_fem.linalg.direct import Term
+from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.pencil import SparsePencil
+from bayes_fem.linalg.triangular import Link, TriangularSystem
+from bayes_fem.linalg.two_level import TwoLevelSystem, prefers_factors
 
 
-def coupled_system(
+def chain_system(
     pencil: SparsePencil,
     equations: NormalEquations,
     balance: Balance,
     options: SolverOptions,
     solves: int,
-) -> CoupledSystem:
-    """For factors that are all built from one A0."""
-    factors, sensors = equations.penalty, equations.sensors
-    coupling = np.diag([each.minimum for each in factors]) - np.diag(balance.gains[:-1], 1)
-    corner, finest_shift = None, balance.shift
-    if sensors is None:
-        coupling[-1, 0] += balance.closing
-    else:
+) -> TwoLevelSystem:
+    sensors, corner, finest_shift = equations.sensors, None, balance.shift
+    if sensors is not None:
         corner = sensors.gram(balance.closing * equations.weights)
-        # Sensors cluster, and each makes a kink: resolve more than their mean density needs.
-        finest_shift = 4 * crossover(equations, equations.mean_density)[0]
+        finest_shift = crossover(equations, equations.mean_density)[0]
         # No coarse level resolves precise sensors this dense, so iterating takes far longer.
         if equations.sensor_strength > 1 and 20 * len(sensors) > pencil.size:
             solves *= 10
+    build = _padded if equations.is_mixed else _coupled
+    return build(pencil, equations, balance, corner, finest_shift, options, solves)
+
+
+def _coupled(
+    pencil: SparsePencil,
+    equations: NormalEquations,
+    balance: Balance,
+    corner: Matrix | None,
+    finest_shift: float,
+    options: SolverOptions,
+    solves: int,
+) -> CoupledSystem:
+    factors = equations.penalty
+    coupling = np.diag([each.minimum for each in factors]) - np.diag(balance.gains[:-1], 1)
+    if corner is None:
+        coupling[-1, 0] += balance.closing
     return CoupledSystem(
         pencil.grid,
         coupling,
@@ -44,7 +53,8 @@ def coupled_system(
         factorise=prefers_factors(pencil.grid, len(factors), solves, options),
         mixing=balance.mixing,
         corner=corner,
-        finest_shift=finest_shift,
+        # Sensors cluster, and each makes a kink: resolve more than their mean density needs.
+        finest_shift=finest_shift if corner is None else 4 * finest_shift,
     )
 
 
@@ -56,59 +66,62 @@ def _field(factor: Operator, shift: float, lowest: float) -> Field:
     return Field(shift + factor.minimum, factor.excess)
 
 
-class PaddedSystem:
+def _padded(
+    pencil: SparsePencil,
+    equations: NormalEquations,
+    balance: Balance,
+    corner: Matrix | None,
+    finest_shift: float,
+    options: SolverOptions,
+    solves: int,
+) -> TriangularSystem:
     """For an A that is a PDE of its own, or has other walls than the prior.
 
     The fields then live on different nodes. Each is padded with zeros to all the nodes, which
-    makes the system a sum of Kronecker products again. It is solved by factorisation.
+    makes the system a sum of Kronecker products again.
     """
+    assert corner is not None
+    factors, count = equations.penalty, len(equations.penalty)
+    spaces = [factor.space for factor in factors]
+    whole = max(spaces, key=lambda space: space.nodes.count).unpinned.pencil
+    is_free = [space.nodes.padded(np.ones(len(space.nodes.owned))) for space in spaces]
 
-    is_factorised = True
+    def unit(row: int, column: int, value: float) -> Array:
+        small = np.zeros((count, count))
+        small[row, column] = value
+        return small
 
-    def __init__(self, equations: NormalEquations, balance: Balance) -> None:
-        assert equations.sensors is not None
-        factors, count = equations.penalty, len(equations.penalty)
-        spaces = [factor.space for factor in factors]
-
-        def unit(row: int, column: int, value: float) -> Array:
-            small = np.zeros((count, count))
-            small[row, column] = value
-            return small
-
-        self._terms: list[Term] = []
-        for index, (factor, space) in enumerate(zip(factors, spaces, strict=True)):
-            for weight, matrix in _parts(factor, transposed=index == count - 1):
-                self._terms.append((unit(index, index, weight), space.nodes.padded(matrix)))
-            self._terms.append((unit(index, index, 1.0), space.identity_on_pinned))
-            if index + 1 < count:
-                coupling = space.mass_from(spaces[index + 1])
-                self._terms.append((unit(index, index + 1, -balance.gains[index]), coupling))
-        gram = equations.sensors.gram(balance.closing * equations.weights)
-        self._corner = unit(count - 1, 0, 1.0), spaces[0].nodes.padded(gram)
-        self._space, self._mixing = equations.space, balance.mixing
-        self.root_volumes = spaces[0].unpinned.pencil.root_volumes
-
-    def terms(self) -> list[Term]:
-        return [*self._terms, self._corner]
-
-    def without_corner(self, unknowns: Array) -> Array:
-        loads = np.zeros(unknowns.shape)
-        for small, matrix in self._terms:
-            for row, column in np.argwhere(small):
-                loads[row] += small[row, column] * (matrix @ unknowns[column])
-        return loads
-
-    def norm(self, unknowns: Array) -> float:
-        return global_norm(self._space.comm, unknowns * self.root_volumes)
-
-    @cached_property
-    def factors(self) -> Factorisation:
-        return Factorisation(self.terms(), self._space.dimension, Symmetry.INDEFINITE, self._mixing)
-
-
-def _parts(factor: Any, transposed: bool) -> Sequence[tuple[float, Matrix]]:
-    """The weighted matrices whose sum is a factor divided by its scale."""
-    if not isinstance(factor, Operator):
-        return [(1 / factor.scale, factor.transposed if transposed else factor.matrix)]
-    pencil: Any = factor.space.pencil
-    return pencil.parts(factor.minimum, factor.excess)
+    terms: list[Term] = []
+    links = []
+    for index, (factor, space) in enumerate(zip(factors, spaces, strict=True)):
+        gain, nodes = balance.gains[index], space.nodes
+        if isinstance(factor, Operator):
+            grid, excess = space.pencil.grid, factor.excess
+            parts = space.pencil.parts(factor.minimum, excess)
+        else:
+            grid, excess = factor.grid, None
+            parts = [(1 / factor.scale, factor.transposed if index else factor.matrix)]
+        terms += [
+            (unit(index, index, weight), nodes.padded_matrix(part))
+            for weight, part in parts
+            if weight
+        ]
+        terms.append(
+            (unit(index, index, 1.0), Matrix.from_diagonal(1 - is_free[index], space.comm))
+        )
+        if index + 1 < count:
+            terms.append(
+                (unit(index, index + 1, -gain), whole.grid.mass.scaled(*is_free[index : index + 2]))
+            )
+        links.append(Link(grid, (gain + factor.minimum) / 2, excess, nodes.owned, nodes.embedding))
+    return TriangularSystem(
+        pencil.grid,
+        finest_shift,
+        terms,
+        links,
+        whole.root_volumes,
+        options,
+        solves,
+        balance.mixing,
+        spaces[0].nodes.padded_matrix(corner),
+    )

@@ -73,7 +73,8 @@ class FiniteElements:
         if self.comm.allreduce((grid.stiffness.diagonal <= 0).any(), op=MPI.LOR):
             raise InputError("the diffusivity and the Robin coefficients must be positive")
         try:
-            is_singular = not self.pencil.lowest > 1e-13 * grid.resolutions[0][0]
+            typical = self.comm.allreduce(grid.stiffness.diagonal.sum()) / self.volume
+            is_singular = not self.pencil.lowest > 1e-13 * typical
         except (ConvergenceError, np.linalg.LinAlgError):
             is_singular = True
         if is_singular:
@@ -110,7 +111,9 @@ class FiniteElements:
             usable = np.isfinite(stiffness.diagonal).all() and (mass.diagonal > 0).all()
             if self.comm.allreduce(not usable, op=MPI.LOR):
                 raise InputError("the mesh has degenerate cells")
+            floor = 0.0
             if (added := self._reaction) is not None:
+                floor = added.minimum
                 stiffness.add(added.minimum, mass)
                 if added.variable is not None:
                     stiffness.add(1.0, added.variable.excess)
@@ -118,7 +121,7 @@ class FiniteElements:
             grid = Multigrid(stiffness, mass, self.dimension, self.setup_time)
             # Most models have no more forms to assemble, and it is as large as two matrices.
             del self._assembler
-            return SparsePencil(grid, MassPowers(mass, self.is_lumped))
+            return SparsePencil(grid, MassPowers(mass, self.is_lumped), floor=floor)
 
     @cached_property
     def volume(self) -> float:
@@ -144,7 +147,8 @@ class FiniteElements:
     def load_from(self, other: Any, vectors: Array) -> Array:
         if other is self:
             return self.pencil.load(vectors)
-        return self.unpinned.pencil.load(other.padded(vectors))[..., self.nodes.owned]
+        whole = other if other.nodes.count == self.dofs else self.unpinned
+        return whole.pencil.load(other.nodes.padded(vectors))[..., self.nodes.owned]
 
     def function(self, vector: Array, name: str) -> fem.Function:
         return self.nodal_function(vector, name, 0.0)
@@ -229,24 +233,14 @@ class FiniteElements:
     def shell(self, apply: Map, transposed: Map | None = None) -> PETSc.Mat:
         return shell(self.comm, self.V.dofmap.index_map.size_local, apply, transposed)
 
-    # The next few put vectors and matrices on all the nodes, to join them with other variants'.
+    @property
+    def unpinned(self) -> "FiniteElements":
+        """Elements on all the nodes, whose inner product joins those of different variants."""
+        return self if self.nodes.count == self.dofs else self._unpinned
 
     @cached_property
-    def unpinned(self) -> "FiniteElements":
+    def _unpinned(self) -> "FiniteElements":
         return self.variant(np.zeros(0, np.int32), forms.stiffness_form(self.V))
-
-    def padded(self, values: Array) -> Array:
-        whole = np.zeros((*values.shape[:-1], self.V.dofmap.index_map.size_local))
-        whole[..., self.nodes.owned] = values
-        return whole
-
-    def mass_from(self, other: "FiniteElements") -> Matrix:
-        masks = (each.padded(np.ones(len(each.nodes.owned))) for each in (self, other))
-        return self.unpinned.pencil.grid.mass.scaled(*masks)
-
-    @property
-    def identity_on_pinned(self) -> Matrix:
-        return Matrix.from_diagonal(1 - self.padded(np.ones(len(self.nodes.owned))), self.comm)
 
     def _on_all_nodes(self, form: ufl.Form) -> Array:
         forms.require_arguments(form, self.V, 1, "a functional or source")

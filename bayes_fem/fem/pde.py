@@ -1,9 +1,8 @@
-"""Any linear scalar PDE as the operator A, solved by sparse factorisation."""
+"""Any linear scalar PDE as the operator A."""
 
-import math
 import warnings
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import ufl
 from dolfinx import fem, la
 from mpi4py import MPI
 from numpy.typing import NDArray
+from petsc4py import PETSc
 
 from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
 from bayes_fem.fem import forms
@@ -18,13 +18,16 @@ from bayes_fem.fem.assembly import Assembler
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.walls import Walls, WallTerms
 from bayes_fem.inference.forward import Inverse
-from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.factor_costs import require_room
-from bayes_fem.linalg.matrix import Array, Matrix, global_norm
+from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
+from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.triangular import Link, TriangularSystem
+from bayes_fem.linalg.two_level import prefers_factors
 
 # Past this condition number, rounding errors alone change the solution in its third digit.
 _SINGULAR = 1e13
+_ROUGH, _EXACT, _DIRECT = SolverOptions(1e-3), SolverOptions(1e-12), SolverOptions(method="direct")
 
 
 class PDE:
@@ -48,8 +51,8 @@ class PDE:
         V = space.V
         forms.require_arguments(a, V, 2, "the form of A")
         self.space = space.variant(pinned_nodes(V, bcs), forms.stiffness_form(V))
-        require_room(self.space.nodes.count, 1, space.dimension, space.comm, "your own operator")
         compiled = forms.compiled(a, space.comm)
+        self._systems: dict[bool, TriangularSystem] = {}
         with space.setup_time.running():
             self.matrix, wall = Assembler(self.space.nodes, compiled).assemble(compiled)
             self._require_inverse()
@@ -60,7 +63,7 @@ class PDE:
         loads = -(wall @ self.particular)[self.space.nodes.owned]
         if source is not None:
             loads += self.space.functional(source)
-        self.particular.x.array[self.space.nodes.owned] = self._factors.solve_one_field(loads)
+        self.particular.x.array[self.space.nodes.owned] = self._solve(loads, _EXACT, 1, False)
         self.particular.x.scatter_forward()
 
     def __repr__(self) -> str:
@@ -86,33 +89,67 @@ class PDE:
         return (self,)
 
     def inverse(self, options: SolverOptions, solves: float) -> Inverse:
-        # The transposed factors are made only if they are used.
-        return Inverse(
-            self._factors.solve_one_field,
-            lambda loads: self._transposed_factors.solve_one_field(loads),
-        )
+        solve = partial(self._solve, options=options.tighter(1e-2), solves=solves)
+        return Inverse(partial(solve, transposed=False), partial(solve, transposed=True))
 
     def log_determinant(self) -> float:
         """Of the matrix divided by the scale."""
-        return self._factors.log_determinant() - self.matrix.size * math.log(self.scale)
+        return self._system(_DIRECT, 1, transposed=False).log_determinant()
 
     @cached_property
-    def _factors(self) -> Factorisation:
-        return Factorisation([(np.eye(1), self.matrix)], self.space.dimension, Symmetry.NONE)
+    def grid(self) -> Multigrid | None:
+        """For the symmetric part of the matrix over the scale; None if that is unlike diffusion."""
+        space, mass = self.space, self.space.pencil.grid.mass
+        part = Matrix(mass.petsc.duplicate(), space.comm)
+        for each in (self.matrix, self.transposed):
+            part.petsc.axpy(0.5 / self.scale, each.petsc)
+        # An inflow wall or a negative reaction could make it indefinite.
+        deficit, ones = part.petsc.createVecLeft(), np.ones(len(mass.diagonal))
+        deficit.array_w[:] = np.maximum(-(part @ ones), 0)
+        is_negative = (part.diagonal <= 0).any()
+        is_wider = part.petsc.getInfo()["nz_used"] != mass.petsc.getInfo()["nz_used"]
+        if space.comm.allreduce(is_negative or is_wider, op=MPI.LOR):
+            return None
+        part.petsc.setDiagonal(deficit, PETSc.InsertMode.ADD)
+        return Multigrid(Matrix(part.petsc, space.comm), mass, space.dimension, space.setup_time)
 
-    @cached_property
-    def _transposed_factors(self) -> Factorisation:
-        return Factorisation([(np.eye(1), self.transposed)], self.space.dimension, Symmetry.NONE)
+    def _solve(
+        self, loads: Array, options: SolverOptions, solves: float, transposed: bool
+    ) -> Array:
+        system = self._system(options, solves, transposed)
+        return system.solve(as_rows(loads)[None] / self.scale, rtol=options.rtol).reshape(
+            loads.shape
+        )
+
+    def _system(self, options: SolverOptions, solves: float, transposed: bool) -> TriangularSystem:
+        """The one that is kept, unless it iterates and factors would now be quicker."""
+        space, known = self.space, self._systems.get(transposed)
+        laplacian = space.pencil.grid
+        factorise = prefers_factors(laplacian, 1, solves, options)
+        if known is None or (factorise and not known.is_factorised):
+            grid = None if factorise else self.grid
+            if grid is None:
+                require_room(self.matrix.size, 1, space.dimension, space.comm, "this operator")
+            # The coarse level should resolve a few dozen of the longest waves.
+            shift = 100 * space.volume ** (-2 / space.dimension)
+            terms = [(np.eye(1) / self.scale, self.transposed if transposed else self.matrix)]
+            links, volumes = [Link(grid, shift / 2)], laplacian.root_volumes
+            self._systems[transposed] = TriangularSystem(
+                grid or laplacian, shift, terms, links, volumes, options, solves
+            )
+        return self._systems[transposed]
 
     def _require_inverse(self) -> None:
-        """Factorisations report success on a singular matrix, so look at what they return."""
+        """Solvers report success on a singular matrix, so look at what they return."""
         comm, sizes = self.space.comm, abs(self.matrix.rows()).sum(axis=1)
         if comm.allreduce(not np.isfinite(sizes).all(), op=MPI.LOR):
             raise InputError("the form of A is NaN or infinite somewhere")
+        if not global_norm(comm, self.matrix.diagonal):
+            raise InputError("the form of A has a zero diagonal, so it is not elliptic")
         vector = np.random.default_rng(comm.rank).uniform(size=len(sizes))
         try:
             for _ in range(2):
-                vector = self._factors.solve_one_field(sizes * vector / global_norm(comm, vector))
+                vector = self._solve(sizes * vector / global_norm(comm, vector), _ROUGH, 1, False)
             growth = global_norm(comm, vector)
         except ConvergenceError:
             growth = np.inf

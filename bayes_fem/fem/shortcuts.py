@@ -1,5 +1,7 @@
 """Which solver a finite-element problem gets, and which results its factors give exactly."""
 
+import math
+
 from bayes_fem.fem.chain import ChainSolver
 from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
 from bayes_fem.inference.low_rank import LowRankSolver
@@ -8,6 +10,7 @@ from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes, f
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.pencil import SparsePencil
 from bayes_fem.linalg.selected_inverse import SelectedInverses
+from bayes_fem.linalg.two_level import iteration_seconds
 
 _DIRECT = SolverOptions(method="direct")
 # Factors lose about 1e-17 times the sensors' strength.
@@ -17,11 +20,13 @@ _LARGEST_SENSOR_STRENGTH = 1e11
 def solver(
     pencil: SparsePencil, equations: NormalEquations, options: SolverOptions, solves: int
 ) -> Solver:
-    # With precise sensors, an iteration on the chain would end in factorising it.
-    factorises = equations.is_mixed or equations.has_precise_sensors
-    too_large = equations.is_mixed and not _factors_fit(equations, room=3)
-    if not _is_chain(equations) or too_large or (factorises and _low_rank_is_better(equations)):
+    # Some forms have no multigrid, and then the chain could only be factorised.
+    too_large = not _factors_fit(equations, room=3) and getattr(equations.A, "grid", True) is None
+    if not _is_chain(equations) or too_large:
         return general_solver(equations, options, solves)
+    may_factorise = equations.is_mixed or equations.has_precise_sensors
+    if may_factorise and _low_rank_is_better(equations, solves):
+        return LowRankSolver(equations, options, solves)
     return ChainSolver(pencil, equations, options, solves)
 
 
@@ -38,7 +43,11 @@ def exact_log_determinant(
         return used.log_determinant()
     # The factors are dropped as they are made.
     affordable = _factors_fit(equations, room=6)
-    if _has_accurate_factors(equations) and affordable and not _low_rank_is_better(equations):
+    if (
+        _has_accurate_factors(equations)
+        and affordable
+        and not _low_rank_is_better(equations, math.inf)
+    ):
         return ChainSolver(pencil, equations, _DIRECT, 0).log_determinant()
     return None
 
@@ -58,12 +67,20 @@ def _factors_fit(equations: NormalEquations, room: float) -> bool:
     )
 
 
-def _low_rank_is_better(equations: NormalEquations) -> bool:
-    """Whether elliptic solves for each sensor are quicker, or safer, than the chain's factors."""
+def _low_rank_is_better(equations: NormalEquations, solves: float) -> bool:
+    """Whether elliptic solves for each sensor are quicker, or safer, than the chain."""
     if not LowRankSolver.fits(equations):
         return False
-    seconds = len(equations.sensors or ()) * (2e-6 * equations.space.pencil.size + 1e-2)
-    return seconds < factor_seconds(*_size(equations)) or not _has_accurate_factors(equations)
+    nodes, fields, dimension = _size(equations)
+    chain = factor_seconds(nodes, fields, dimension)
+    # With precise sensors, an iteration on the chain would end in factorising it.
+    if not equations.has_precise_sensors:
+        chain = min(chain, solves * iteration_seconds(nodes, fields))
+    count = len(equations.sensors or ())
+    # The solves, and then making their results orthogonal.
+    low_rank = count * (1e-3 + nodes * (3e-7 if dimension < 3 else 2e-6) + 5e-10 * count * nodes)
+    low_rank += 2 * factor_seconds(nodes, 1, 2) + 2e-9 * count**3
+    return low_rank < chain or not _has_accurate_factors(equations)
 
 
 def _size(equations: NormalEquations) -> tuple[int, int, int]:

@@ -71,9 +71,6 @@ class Pencil(Protocol):
     def whiten(self, coordinates: Array) -> Array:
         """The vectors that have these coordinates in a fixed orthonormal basis."""
 
-    def coordinates(self, loads: Array) -> Array:
-        """The coordinates in that basis of the functions with these loads."""
-
     def smoothed_norm(self, loads: Array, knee: float) -> float:
         """About the L² norm of the part of a block with eigenvalues below `knee`."""
 

@@ -61,10 +61,10 @@ class Factorisation:
         self._mixing = np.eye(fields) if mixing is None else mixing
         rows = interleaved_rows([(self._mixing @ small, matrix) for small, matrix in terms])
         self._factors: _SuperLU | _Cholmod | _Mumps
-        if is_small:
-            self._factors = _SuperLU(rows, comm)
-        elif symmetry is Symmetry.DEFINITE and comm.size == 1:
+        if symmetry is Symmetry.DEFINITE and comm.size == 1:
             self._factors = _Cholmod(rows)
+        elif is_small:
+            self._factors = _SuperLU(rows, comm)
         else:
             controls = _ordering(nodes, fields, dimension, comm) | {_DISCARD_FACTORS: int(not keep)}
             self._factors = _Mumps(rows, comm, symmetry, controls)

@@ -30,10 +30,6 @@ class MassPowers:
         """Turn independent standard normals into vectors with the covariance M⁻¹."""
         return self._scaling * self._power(-0.5, normals, rtol)
 
-    def coordinates(self, loads: Array) -> Array:
-        """The transpose of `whiten`: the coordinates of functions in an orthonormal basis."""
-        return self._power(-0.5, self._scaling * loads, 1e-13)
-
     @cached_property
     def bounds(self) -> tuple[float, float]:
         """An interval around the eigenvalues of M scaled by its diagonal."""

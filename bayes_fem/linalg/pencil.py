@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from mpi4py import MPI
 
-from bayes_fem.linalg.coupled import CoupledSystem, Field, prefers_factors
+from bayes_fem.linalg.coupled import CoupledSystem, Field
 from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, gram
@@ -18,6 +18,7 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.rational import Symbol, fit, sample_points, split_power
 from bayes_fem.linalg.selected_inverse import SelectedInverses
 from bayes_fem.linalg.shifts import ShiftedSolves
+from bayes_fem.linalg.two_level import prefers_factors
 
 _COLUMNS_SMOOTHED = 4
 
@@ -28,7 +29,11 @@ class SparsePencil:
     A *load* is M times a vector: the integrals of a function against the basis.
     """
 
-    def __init__(self, grid: Multigrid, mass: MassPowers, reaction: Matrix | None = None) -> None:
+    def __init__(
+        self, grid: Multigrid, mass: MassPowers, reaction: Matrix | None = None, floor: float = 0.0
+    ) -> None:
+        """`floor` is a lower bound of the eigenvalues that is known beforehand."""
+        self._floor = floor
         self.grid, self.comm, self.size = grid, grid.comm, grid.mass.size
         self.root_volumes = grid.root_volumes
         self._mass, self._reaction = mass, reaction
@@ -45,9 +50,6 @@ class SparsePencil:
 
     def whiten(self, normals: Array, rtol: float = 1e-13) -> Array:
         return self._mass.whiten(normals, rtol)
-
-    def coordinates(self, loads: Array) -> Array:
-        return self._mass.coordinates(loads)
 
     def smoothed_norm(self, loads: Array, knee: float) -> float:
         """About the L² norm of the part of the functions with eigenvalues below `knee`."""
@@ -66,6 +68,15 @@ class SparsePencil:
     @cached_property
     def lowest(self) -> float:
         """A lower bound of the eigenvalues, within a factor of about three."""
+        if self._floor:
+            # The least eigenvalue lies between the floor and the energy of a constant.
+            ones = np.ones(len(self.root_volumes))
+            energy, volume = (
+                self.comm.allreduce((each @ ones).sum())
+                for each in (self.grid.stiffness, self.grid.mass)
+            )
+            if energy <= 3 * self._floor * volume:
+                return 0.99 * self._floor
         # With A0 w = 1, no eigenvalue is below 1 / max w. Half of it leaves room for a loose
         # solve and for elements without a discrete maximum principle.
         system = CoupledSystem(

@@ -31,7 +31,7 @@ class DiagonalPencil:
     def load(self, vectors: Array) -> Array:
         return vectors.copy()
 
-    unload = whiten = coordinates = load
+    unload = whiten = load
 
     def smoothed_norm(self, loads: Array, knee: float) -> float:
         return float(np.linalg.norm(loads * (knee / (knee + self.eigenvalues))))

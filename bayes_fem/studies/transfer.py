@@ -33,7 +33,7 @@ class Transfer:
 
     def restrict(self, coarse: FiniteElements, fine: FiniteElements, loads: Array) -> Array:
         """From loads on the free nodes of the target to those of the source."""
-        return self._matrix.transposed_times(fine.padded(loads))[..., coarse.nodes.owned]
+        return self._matrix.transposed_times(fine.nodes.padded(loads))[..., coarse.nodes.owned]
 
 
 def projections(spaces: Sequence[FiniteElements], load: Array) -> list[Array]:

@@ -1,0 +1,159 @@
+"""A chain of any elliptic operators, each with nodes and a multigrid hierarchy of its own.
+
+On waves much shorter than those that the data determine, the corner hardly matters, so the system
+is block triangular there and one cycle a field solves it. The coarse level must resolve all the
+longer waves. Where none does, the system is factorised.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+from petsc4py import PETSc
+
+from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
+from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.multigrid import Multigrid
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.two_level import TwoLevelSystem, prefers_factors
+
+# A level's resolution over the shift: enough for a quick solve, and the least that is of use.
+_GOOD_RESOLUTION, _FAIR_RESOLUTION, _LEAST_RESOLUTION = 10.0, 2.0, 0.3
+
+
+@dataclass(frozen=True)
+class Link:
+    """One field. A cycle for K + reaction + shift M on its grid stands for its own equation."""
+
+    grid: Multigrid | None
+    """None if multigrid does not suit the equation."""
+    shift: float
+    reaction: Matrix | None = None
+    places: NDArray[np.intp] | slice = field(default_factory=lambda: slice(None))
+    """Of the grid's nodes among the system's. The field is zero on the others."""
+    embedding: Matrix | None = None
+    """The same as a matrix, from the grid's nodes to the system's."""
+
+
+class TriangularSystem(TwoLevelSystem):
+    """A sum of terms that is upper triangular but for the corner.
+
+    `shift` is the eigenvalue on `grid` of the shortest waves that the corner matters for.
+    """
+
+    def __init__(
+        self,
+        grid: Multigrid,
+        shift: float,
+        terms: Sequence[Term],
+        links: Sequence[Link],
+        root_volumes: Array,
+        options: SolverOptions,
+        solves: float,
+        mixing: Array | None = None,
+        corner: Matrix | None = None,
+    ) -> None:
+        symmetry = Symmetry.NONE if mixing is None else Symmetry.INDEFINITE
+        super().__init__(grid, len(links), options, symmetry, mixing, corner)
+        self._terms, self._links, self.root_volumes = terms, links, root_volumes
+        factorise = prefers_factors(grid, len(links), solves, options) or not self._has_cycles()
+        self._level = 0 if factorise else self._first_coarse_level(shift)
+
+    def without_corner(self, unknowns: Array) -> Array:
+        loads = np.zeros(unknowns.shape)
+        for row, column, weight, matrix in _blocks(self._terms):
+            loads[row] += weight * (matrix @ unknowns[column])
+        return loads
+
+    def _terms_without_corner(self, coarse: bool) -> list[Term]:
+        return list(self._terms)
+
+    def _sweep(self, loads: Array) -> Array:
+        solution, blocks = np.zeros(loads.shape), _blocks(self._terms)
+        for index, link in reversed(list(enumerate(self._links))):
+            assert link.grid is not None
+            for row, column, weight, matrix in blocks:
+                if index == row < column:
+                    loads[row] -= weight * (matrix @ solution[column])
+            cycle = link.grid.cycle(link.shift, link.reaction)
+            solution[index, link.places] = cycle(loads[index, link.places])
+        return solution
+
+    def _coarse_factors(self, level: int) -> Factorisation:
+        comm, size = self._grid.comm, self._grid.sizes[level]
+        by_grid = {link.grid: link for link in self._links}
+        made = {grid: _prolongation(link, size) for grid, link in by_grid.items()}
+        self._prolongations = [made[link.grid] for link in self._links]
+        nested: list[list[PETSc.Mat | None]] = [[None] * self._count for _ in self._links]
+        for row, column, weight, matrix in _blocks(self.terms()):
+            left, right = (self._prolongations[index].petsc for index in (row, column))
+            block = left.transposeMatMult(matrix.petsc.matMult(right))
+            block.scale(weight)
+            if (earlier := nested[row][column]) is not None:
+                block.axpy(1.0, earlier)
+            nested[row][column] = block
+        whole = Matrix(PETSc.Mat().createNest(nested, comm=comm).convert("aij"), comm)
+        return Factorisation([(np.eye(1), whole)], self._grid.dimension, Symmetry.NONE)
+
+    def _coarse_solution(self, loads: Array, level: int) -> Array:
+        factors, steps = self.factors, self._prolongations
+        parts = [step.transposed_times(load) for step, load in zip(steps, loads, strict=True)]
+        ends = np.cumsum([len(part) for part in parts])
+        parts = np.split(factors.solve_one_field(np.concatenate(parts)), ends[:-1])
+        return np.array([step @ part for step, part in zip(steps, parts, strict=True)])
+
+    def _may_move_to(self, level: int) -> bool:
+        """A coarse system is not symmetric, so it may cost more to factorise than the whole."""
+        if level == 0 or self._options.method == "iterative" or not self._fits(0):
+            return True
+        return 2 * self._factor_cost(level) + 1 < self._factor_cost(0)
+
+    def _has_cycles(self) -> bool:
+        try:
+            return all(
+                link.grid
+                and link.grid.interpolations
+                and link.grid.cycle(link.shift, link.reaction)
+                for link in self._links
+            )
+        except np.linalg.LinAlgError:
+            return False
+
+    def _first_coarse_level(self, shift: float) -> int:
+        """The coarsest that resolves the shift well, or fairly if the next is costly."""
+        grid = self._grid
+        for level in reversed(range(1, len(grid.sizes))):
+            resolution = grid.resolutions[level][0] / shift
+            if level == 1:
+                is_enough = resolution >= _LEAST_RESOLUTION
+            elif self._is_cheap(level - 1):
+                is_enough = resolution >= _GOOD_RESOLUTION
+            else:
+                is_enough = resolution >= _FAIR_RESOLUTION
+            if is_enough or not self._fits(level - 1):
+                return level if self._may_move_to(level) else 0
+        return 0
+
+
+def _blocks(terms: Sequence[Term]) -> list[tuple[int, int, float, Matrix]]:
+    """The row, the column and the weight of each place at which a matrix stands."""
+    return [
+        (row, column, small[row, column], matrix)
+        for small, matrix in terms
+        for row, column in np.argwhere(small).tolist()
+    ]
+
+
+def _prolongation(link: Link, size: int) -> Matrix:
+    """To the system's nodes, from the coarse level of the link whose size is closest to this."""
+    assert link.grid is not None
+    level = 1 + int(np.argmin([abs(math.log(each / size)) for each in link.grid.sizes[1:]]))
+    steps = [link.embedding, *link.grid.interpolations[:level]]
+    product = reduce(
+        lambda coarser, finer: finer.matMult(coarser),
+        [step.petsc for step in reversed(steps) if step is not None],
+    )
+    return Matrix(product, link.grid.comm)

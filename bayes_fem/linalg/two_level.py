@@ -1,0 +1,237 @@
+"""Krylov solves with an exact solve on a coarse level, and a multigrid sweep for the rest.
+
+Slow convergence moves the exact solve to a finer level, at the last to the finest.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
+from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes, factor_seconds
+from bayes_fem.linalg.krylov import MOST_ITERATIONS, Progress, gmres
+from bayes_fem.linalg.matrix import Array, Matrix, global_norm
+from bayes_fem.linalg.multigrid import Multigrid
+from bayes_fem.linalg.options import SolverOptions
+
+type Tolerance = float | Callable[[Array], float]
+"""An error in the L² norm, which may depend on the iterate."""
+
+_LEAST_ITERATIONS_PER_LEVEL = 45
+# The preconditioner alone errs by at most so many times its result.
+_SWEEP_ERROR = 5
+
+
+def prefers_factors(
+    grid: Multigrid, fields: int, solves: float, options: SolverOptions, copies: int = 1
+) -> bool:
+    """Whether to factorise, when `copies` such systems are each solved `solves` times."""
+    if options.method != "auto":
+        return options.method == "direct"
+    size = grid.mass.size, fields, grid.dimension
+    fits = copies * factor_bytes(*size) < FACTOR_BYTES_PER_RANK * grid.comm.size
+    return fits and factor_seconds(*size) < solves * iteration_seconds(grid.mass.size, fields)
+
+
+def iteration_seconds(nodes: int, fields: int) -> float:
+    """A rough cost of one iterative solve, in the units of `factor_seconds`."""
+    iterations = 6 * fields
+    return iterations * fields * (4e-4 + 6e-8 * nodes)
+
+
+class TwoLevelSystem(ABC):
+    """Equations for `count` fields, whose unknowns have the shape (fields, ..., nodes).
+
+    Times `mixing` they have the given `symmetry`. `corner` is added to the last equation, and acts
+    on the first field.
+    """
+
+    root_volumes: Array
+    _level: int | None
+    """That of `grid` which is solved exactly."""
+
+    def __init__(
+        self,
+        grid: Multigrid,
+        count: int,
+        options: SolverOptions,
+        symmetry: Symmetry,
+        mixing: Array | None,
+        corner: Matrix | None,
+    ) -> None:
+        self._grid, self._count, self._options = grid, count, options
+        self._symmetry, self._mixing, self._corner = symmetry, mixing, corner
+
+    @abstractmethod
+    def without_corner(self, unknowns: Array) -> Array: ...
+
+    @abstractmethod
+    def _terms_without_corner(self, coarse: bool) -> list[Term]: ...
+
+    @abstractmethod
+    def _sweep(self, loads: Array) -> Array:
+        """An approximate solution that is good on short waves. It may overwrite `loads`."""
+
+    @abstractmethod
+    def _coarse_factors(self, level: int) -> Factorisation: ...
+
+    @abstractmethod
+    def _coarse_solution(self, loads: Array, level: int) -> Array: ...
+
+    @abstractmethod
+    def _may_move_to(self, level: int) -> bool: ...
+
+    @property
+    def is_factorised(self) -> bool:
+        return self._level == 0
+
+    @cached_property
+    def factors(self) -> Factorisation:
+        """Of the level that is solved exactly."""
+        return self._coarse_factors(self._level) if self._level else self._factorised(self.terms())
+
+    @property
+    def has_factors(self) -> bool:
+        """Whether a solve has left the factors of the whole system."""
+        return self.is_factorised and "factors" in vars(self)
+
+    def log_determinant(self) -> float:
+        factors = self.factors if self.has_factors else self._factorised(self.terms(), keep=False)
+        return factors.log_determinant()
+
+    def terms(self, coarse: bool = False) -> list[Term]:
+        place = np.eye(self._count, k=1 - self._count)
+        corner = [] if self._corner is None else [(place, self._corner)]
+        return self._terms_without_corner(coarse) + corner
+
+    def __matmul__(self, unknowns: Array) -> Array:
+        loads = self.without_corner(unknowns)
+        if self._corner is not None:
+            loads[-1] += self._corner @ unknowns[0]
+        return loads
+
+    def solve(self, loads: Array, atol: float = 0.0, rtol: float = 0.0) -> Array:
+        """Solve for loads of shape (fields, columns, nodes), to a tolerance in the L² norm."""
+        if self.is_factorised:
+            return self.factors.solve(loads)
+        columns = loads.shape[1]
+
+        def allowed(iterate: Array) -> float:
+            return atol / math.sqrt(columns) + rtol * self.norm(iterate)
+
+        solution = np.empty(loads.shape)
+        for column in range(columns):
+            tolerance = allowed if rtol else atol / math.sqrt(columns)
+            solution[:, column] = self.iterate(loads[:, column], tolerance)[0]
+        return solution
+
+    def norm(self, unknowns: Array) -> float:
+        """The L² norm, to within the conditioning of the mass matrix."""
+        return global_norm(self._grid.comm, unknowns * self.root_volumes)
+
+    def iterate(self, loads: Array, allowed_error: Tolerance) -> tuple[Array, int]:
+        """Solve for loads of shape (fields, nodes), and count the iterations."""
+        solution, iterations = np.zeros(loads.shape), 0
+
+        def allowed(step: Array) -> float:
+            assert callable(allowed_error)
+            return allowed_error(solution + step if iterations else step)
+
+        while True:
+            finer = self._finer_level()
+            # Iterate for as long as the next factorisation would take, and no longer.
+            patience = np.inf if finer is None else 4 * self._count * self._factor_cost(finer)
+            budget = int(np.clip(patience, _LEAST_ITERATIONS_PER_LEVEL, MOST_ITERATIONS))
+            step, progress = self._krylov(
+                loads - self @ solution if iterations else loads,
+                allowed if callable(allowed_error) else allowed_error,
+                budget,
+                last_resort=finer is None,
+            )
+            solution += step
+            iterations += progress.iterations
+            stopped_by_user = self._options.petsc and progress.iterations != budget
+            if finer is None or progress.converged or stopped_by_user:
+                progress.require_convergence("the coupled elliptic solve")
+                return solution, iterations
+            self._level = finer
+            self.__dict__.pop("factors", None)
+
+    def _krylov(
+        self,
+        loads: Array,
+        allowed: Tolerance,
+        budget: int,
+        last_resort: bool,
+    ) -> tuple[Array, Progress]:
+        weights, comm = self.root_volumes, self._grid.comm
+
+        def preconditioned(scaled: Array) -> Array:
+            image = self._precondition(self @ (scaled / weights))
+            image *= weights
+            return image
+
+        rhs = weights * self._precondition(loads.copy())
+        if not callable(allowed) and _SWEEP_ERROR * global_norm(comm, rhs) <= allowed:
+            return rhs / weights, Progress(converged=True)
+        step, progress = gmres(
+            preconditioned,
+            rhs,
+            (lambda scaled: allowed(scaled / weights)) if callable(allowed) else allowed,
+            comm,
+            self._options,
+            restart=self._restart(last_resort),
+            most_iterations=budget,
+        )
+        return np.divide(step, weights, out=step), progress
+
+    def _restart(self, last_resort: bool) -> int:
+        """As many Krylov vectors as fit in the memory set aside for them."""
+        bytes_per_rank = 1.5e9 if last_resort and self._corner is not None else 1.8e8
+        vector_bytes = 8 * self._count * self._grid.mass.size / self._grid.comm.size
+        return int(np.clip(bytes_per_rank / vector_bytes, 5, 200))
+
+    def _precondition(self, loads: Array) -> Array:
+        """It uses up `loads`: at this size every spare copy shows in the peak of memory."""
+        if self._level is None:
+            return self._sweep(loads)
+        if self.is_factorised:
+            return self.factors.solve(loads[:, None])[:, 0]
+        coarse = self._coarse_solution(loads, self._level)
+        loads -= self @ coarse
+        coarse += self._sweep(loads)
+        return coarse
+
+    def _factorised(self, terms: list[Term], keep: bool = True) -> Factorisation:
+        return Factorisation(terms, self._grid.dimension, self._symmetry, self._mixing, keep)
+
+    def _factor_cost(self, level: int) -> float:
+        """As a share of the cost of an iterative solve."""
+        grid, count = self._grid, self._count
+        # Coarse stencils are about twice as wide as those of the finest level.
+        seconds = (3 if level else 1) * factor_seconds(grid.sizes[level], count, grid.dimension)
+        return seconds / iteration_seconds(grid.mass.size, count)
+
+    def _is_cheap(self, level: int) -> bool:
+        """Whether the factors of a coarse level take little time and memory next to the rest."""
+        grid = self._grid
+        size = 3 * factor_bytes(grid.sizes[level], self._count, grid.dimension)
+        return self._factor_cost(level) <= 0.2 and size <= max(300 * grid.sizes[0], 2e8)
+
+    def _finer_level(self) -> int | None:
+        """The next level to solve exactly, if there is one whose factors fit in memory."""
+        if self.is_factorised:
+            return None
+        grid, size = self._grid, self._grid.sizes[-1 if self._level is None else self._level]
+        for level in reversed(range(len(grid.sizes))):
+            if (level == 0 or grid.sizes[level] > 6 * size) and self._may_move_to(level):
+                return level if self._fits(level) else None
+        return None
+
+    def _fits(self, level: int) -> bool:
+        grid = self._grid
+        needed = factor_bytes(grid.sizes[level], self._count, grid.dimension)
+        return needed < 3 * FACTOR_BYTES_PER_RANK * grid.comm.size
