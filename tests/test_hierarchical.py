@@ -101,6 +101,16 @@ def test_it_matches_dense_quadrature(case, monkeypatch):
         assert np.trapezoid(places * density, places) == pytest.approx(mean, 0.03)
 
 
+def test_sampled_components_give_the_dense_sd_within_the_error_that_was_asked_for():
+    survey, (tau, noise, limits) = Survey(alpha=1.7), CASES["known noise"]
+    found = bf.hierarchical(survey.problem, survey.sensors, tau=tau, n=1e4).std(rtol=0.08)
+    nodes = survey.dense.nodes
+    expected = DenseQuadrature(survey, tau, noise, limits).moments(survey.u_at(nodes))[1]
+    sd, error = (bf.evaluate(each, nodes) for each in (found.value, found.error))
+    assert 0 < (error / sd).max() < 0.08
+    assert 0.5 < np.sqrt(np.mean(((sd - expected) / error) ** 2)) < 1.5
+
+
 def test_default_hyperpriors_weigh_a_signal_against_none():
     survey = Survey(count=20, noise=0.1, trend=False)
     found = bf.hierarchical(survey.problem, survey.sensors)

@@ -6,7 +6,7 @@ to 1/n. So a few Gaussian posteriors, at the nodes of a Gauss rule in log λ, gi
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.inference.equations import Quantity
-from bayes_fem.inference.estimate import Estimate, Normal
+from bayes_fem.inference.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.samples import Samples, check_count
@@ -33,6 +33,8 @@ from bayes_fem.learning.quadrature import gauss_rule
 from bayes_fem.linalg.matrix import Array
 
 _NODES_IN_N = 6
+# Fewer draws than this takes would not tell their own error.
+_LOOSEST_RTOL = 0.2
 
 
 def hierarchical(
@@ -160,7 +162,10 @@ class HierarchicalPosterior:
         covariates: Sequence[Any] | None = None,
     ) -> Estimate[Any]:
         parts, fields, means = self.components, covariates or (), []
-        spreads = [part.std(of=of, rtol=rtol, seed=seed, covariates=covariates) for part in parts]
+        spreads = [
+            part.std(of=of, rtol=own_rtol, seed=own_seed, covariates=covariates)
+            for part, own_rtol, own_seed in self._sharing_out(rtol, seed)
+        ]
         space = parts[0].equations.space_of(of)
         for part in parts:
             trend = zip(part.coefficients.mean, fields, strict=False)
@@ -172,8 +177,8 @@ class HierarchicalPosterior:
                 for each in (means, [s.value for s in spreads], [s.error for s in spreads])
             )
             sd = Mixture(self.weights, Normal(centres, sds)).sd
-            # The components' errors come from the same random numbers, so they add up.
-            return sd, (sds * errors) @ self.weights / np.where(sd > 0, sd, 1)
+            error = np.linalg.norm(sds * errors * self.weights, axis=-1)
+            return sd, error / np.where(sd > 0, sd, 1)
 
         sd, error = mixed(lambda field: space.nodal_values(space.vector(field, "")))
         on_wall = mixed(space.wall_values)[0] if fields else 0.0
@@ -185,12 +190,16 @@ class HierarchicalPosterior:
         )
 
     def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:
-        space, traces = self.space, [part.trace(rtol=rtol, seed=seed) for part in self.components]
+        space = self.space
+        traces = [
+            part.trace(rtol=own_rtol, seed=own_seed)
+            for part, own_rtol, own_seed in self._sharing_out(rtol, seed)
+        ]
         apart = [
             space.norm(space.combined([(1, p.mean), (-1, self.mean)])) for p in self.components
         ]
         value = self.weights @ np.add([trace.value for trace in traces], np.square(apart))
-        error = self.weights @ [trace.error for trace in traces]
+        error = np.linalg.norm(self.weights * [trace.error for trace in traces])
         return Estimate(float(value), float(error), all(trace.exact for trace in traces))
 
     def sample(self, count: int, seed: int = 0, *, of: Quantity = "u") -> Samples:
@@ -227,6 +236,19 @@ class HierarchicalPosterior:
         if points is not None:
             found["u"] = self.sample(count, seed).at(points)
         return {name: x.reshape(chains, -1, *x.shape[1:]) for name, x in found.items()}
+
+    def _sharing_out(self, rtol: float, seed: int) -> Iterator[tuple[Posterior, float, int]]:
+        """A tolerance and a seed for each component's estimate of a variance.
+
+        Independent errors average out, so all components together need little more than the random
+        draws of one. Their variances lie between multiples of 1/n and of τ².
+        """
+        check_count(seed, "seed")
+        variances = self.weights / self._n * np.exp([0 * self._log_lam, -self._log_lam])
+        shares = (variances / variances.sum(axis=1, keepdims=True)).max(axis=0)
+        loosest = max(checked_rtol(rtol), _LOOSEST_RTOL)
+        for index, (part, share) in enumerate(zip(self.components, shares, strict=True)):
+            yield part, min(rtol / math.sqrt(share), loosest), seed * len(shares) + index
 
     def _logs(self, log_lam: Array, log_n: Array) -> dict[str, Array]:
         both = zip(self._names, (-(log_lam + log_n) / 2, -log_n / 2), strict=True)
