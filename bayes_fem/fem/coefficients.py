@@ -1,22 +1,32 @@
 """From the forms in which users give a coefficient to a UFL expression."""
 
-from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any, cast
 
 import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields, forms
+from bayes_fem.fem.fields import FieldLike
+from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
 
 type Expression = ufl.core.expr.Expr
 type Entities = NDArray[np.int32]
+type Tag = int | str
+type Scalar = FieldLike | Mapping[Tag, FieldLike]
+"""A field, or one for each cell tag."""
+type Entries = Sequence[FieldLike] | Sequence[Sequence[float]] | Array
+type Tensor = FieldLike | Entries | Mapping[Tag, FieldLike | Entries]
+"""A scalar, a vector or a matrix, as its entries or a UFL expression; perhaps by tag."""
+type Cells = Tag | Sequence[Tag] | Callable[[Array], ArrayLike] | None
+"""Cell tags, or a function of x that is true at the centres of the cells; None for all."""
 
 
 class Coefficients:
@@ -31,7 +41,7 @@ class Coefficients:
         self.V, self.mesh, self._tags = V, V.mesh, {"cell": cell_tags, "facet": facet_tags}
         self._cell_count = V.mesh.topology.index_map(V.mesh.topology.dim).size_local
 
-    def scalar(self, field: Any, name: str, above: float = -np.inf) -> Expression:
+    def scalar(self, field: Scalar, name: str, above: float = -np.inf) -> Expression:
         """A number, UFL expression or function of x, or a mapping from cell tags to these."""
         if isinstance(field, Mapping):
             return self._by_tag(
@@ -51,26 +61,26 @@ class Coefficients:
                 raise InputError(f"{name} falls to {values.x.array.min():.6g}")
         return values
 
-    def diffusivity(self, field: Any) -> Expression:
+    def diffusivity(self, field: Tensor) -> Expression:
         """A matrix, from a positive scalar or a positive definite matrix, perhaps by tag."""
         name, dimension = "the diffusivity", self.mesh.geometry.dim
         if isinstance(field, Mapping):
             return self._by_tag({tag: self.diffusivity(each) for tag, each in field.items()}, name)
-        if getattr(field, "ufl_shape", None) == (dimension, dimension):
+        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape == (dimension, dimension):
             return field
         if isinstance(field, Sequence | np.ndarray):
             return fem.Constant(self.mesh, positive_definite(field, dimension, name))
         return self.scalar(field, name, above=0) * ufl.Identity(dimension)
 
-    def vector(self, field: Any, name: str) -> Expression:
+    def vector(self, field: Tensor, name: str) -> Expression:
         dimension = self.mesh.geometry.dim
         if isinstance(field, Mapping):
             return self._by_tag({tag: self.vector(each, name) for tag, each in field.items()}, name)
-        if getattr(field, "ufl_shape", None) == (dimension,):
+        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape == (dimension,):
             return field
         if not isinstance(field, Sequence | np.ndarray) or len(field) != dimension:
             raise InputError(f"{name} must have {dimension} component(s), one for each axis")
-        return ufl.as_vector([self.scalar(each, name) for each in field])
+        return ufl.as_vector([self.scalar(cast(FieldLike, each), name) for each in field])
 
     def tagged(self, kind: str, tag: object) -> Entities:
         """The local cells or facets with a tag that some rank has."""
@@ -82,7 +92,7 @@ class Coefficients:
             raise InputError(f"the mesh has no {kind} tag {tag!r}, only {known}")
         return tags.find(tag)
 
-    def cells(self, where: Any) -> Entities:
+    def cells(self, where: Cells) -> Entities:
         """The owned cells that have these tags, or at whose centres a function is true."""
         cells = np.arange(self._cell_count, dtype=np.int32)
         if callable(where):
@@ -90,7 +100,7 @@ class Coefficients:
             with failing_together(self.mesh.comm):
                 cells = cells[fields.sampled(where, centres.T, "the region") != 0]
         elif where is not None:
-            tags = [where] if isinstance(where, Integral | str) else where
+            tags = [where] if isinstance(where, int | np.integer | str) else where
             cells = np.intersect1d(cells, np.concatenate([self.tagged("cell", t) for t in tags]))
         if self.mesh.comm.allreduce(len(cells)) == 0:
             raise InputError("the region has no cells")

@@ -62,7 +62,7 @@ class FiniteElements:
     def variant(self, pinned: NDArray[np.int32], stiffness: ufl.Form) -> "FiniteElements":
         return FiniteElements(self.coefficients, pinned, stiffness, self.is_lumped, self.setup_time)
 
-    def make_elliptic(self, diffusivity: Expression, reaction: Any) -> None:
+    def make_elliptic(self, diffusivity: Expression, reaction: FieldLike) -> None:
         """Add a reaction to A0, note its size on short waves, and refuse it if it is singular."""
         self._reaction = Operator(self, power=1.0) + reaction
         self._reaction.check("A0")

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import ufl
@@ -15,6 +14,7 @@ from petsc4py import PETSc
 from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
 from bayes_fem.fem import forms
 from bayes_fem.fem.assembly import Assembler
+from bayes_fem.fem.coefficients import Expression, Scalar, Tensor
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.walls import Walls, WallTerms
 from bayes_fem.inference.forward import Inverse
@@ -175,7 +175,12 @@ def pinned_nodes(V: fem.FunctionSpace, bcs: Sequence[fem.DirichletBC]) -> NDArra
 
 
 def advection_diffusion(
-    space: FiniteElements, diffusivity: Any, velocity: Any, q: Any, walls: Walls, source: Any
+    space: FiniteElements,
+    diffusivity: Tensor,
+    velocity: Tensor | None,
+    q: Scalar,
+    walls: Walls,
+    source: Scalar | None,
 ) -> PDE:
     V, given = space.V, space.coefficients
     u, v, dx = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.dx(**forms.quadrature(V))
@@ -189,7 +194,7 @@ def advection_diffusion(
     return PDE(space, a + terms.bilinear, terms.bcs, known if isinstance(known, ufl.Form) else None)
 
 
-def _warn_of_oscillations(space: FiniteElements, flow: Any, tensor: Any) -> None:
+def _warn_of_oscillations(space: FiniteElements, flow: Expression, tensor: Expression) -> None:
     cellwise = fem.functionspace(space.mesh, ("DG", 0))
     v, dx = ufl.TestFunction(cellwise), ufl.dx(**forms.quadrature(space.V))
     speed_over_diffusion = ufl.sqrt(ufl.dot(flow, flow)) * space.dimension / ufl.tr(tensor)

@@ -1,7 +1,7 @@
 """A Lagrange space, and the operators and observations that are built on it."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import basix
 import numpy as np
@@ -12,8 +12,9 @@ from dolfinx.mesh import Mesh, MeshTags
 from bayes_fem.errors import InputError
 from bayes_fem.fem import forms
 from bayes_fem.fem.assembly import wall_nodes
-from bayes_fem.fem.coefficients import Coefficients
+from bayes_fem.fem.coefficients import Cells, Coefficients, Scalar, Tensor
 from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.pde import PDE, advection_diffusion, pinned_nodes
 from bayes_fem.fem.region import Region
 from bayes_fem.fem.walls import Dirichlet, Walls, WallTerms
@@ -51,7 +52,11 @@ class Space(FiniteElements):
         super().__init__(coefficients, wall_nodes(V), forms.stiffness_form(V), mass == "lumped")
 
     def laplacian(
-        self, *, walls: Walls | None = None, diffusivity: Any = None, reaction: Any = None
+        self,
+        *,
+        walls: Walls | None = None,
+        diffusivity: Tensor | None = None,
+        reaction: FieldLike | None = None,
     ) -> Operator:
         """A0 = −∇·(diffusivity ∇) + reaction; by default minus the Laplacian, with zero walls.
 
@@ -87,11 +92,11 @@ class Space(FiniteElements):
     def advection_diffusion(
         self,
         *,
-        diffusivity: Any = 1.0,
-        velocity: Any = None,
-        q: Any = 0.0,
+        diffusivity: Tensor = 1.0,
+        velocity: Tensor | None = None,
+        q: Scalar = 0.0,
         walls: Walls | None = None,
-        source: Any = None,
+        source: Scalar | None = None,
     ) -> PDE:
         """The A of −∇·(diffusivity ∇z) + velocity·∇z + q z = u + source.
 
@@ -101,7 +106,7 @@ class Space(FiniteElements):
         walls = Dirichlet() if walls is None else walls
         return advection_diffusion(self, diffusivity, velocity, q, walls, source)
 
-    def region(self, where: Any = None) -> Region:
+    def region(self, where: Cells = None) -> Region:
         """A part of the domain on which the state is observed, with white noise.
 
         Args:

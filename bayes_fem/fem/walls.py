@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import ufl
@@ -13,28 +12,29 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem import fields
 from bayes_fem.fem.assembly import wall_facets
 from bayes_fem.fem.coefficients import Coefficients, Expression
+from bayes_fem.fem.fields import FieldLike
 
 
 @dataclass(frozen=True)
 class Dirichlet:
     """z = value."""
 
-    value: Any = 0.0
+    value: FieldLike = 0.0
 
 
 @dataclass(frozen=True)
 class Neumann:
     """n · diffusivity ∇z = value: the diffusive flux into the domain."""
 
-    value: Any = 0.0
+    value: FieldLike = 0.0
 
 
 @dataclass(frozen=True)
 class Robin:
     """n · diffusivity ∇z + coefficient z = value."""
 
-    coefficient: Any
-    value: Any = 0.0
+    coefficient: FieldLike
+    value: FieldLike = 0.0
 
 
 type Wall = Dirichlet | Neumann | Robin
@@ -82,7 +82,7 @@ class WallTerms:
             if not _is_zero(wall.value):
                 self.linear += self._on_wall(wall.value, "a wall's value") * v * ds(number)
 
-    def _on_wall(self, field: Any, name: str) -> Expression:
+    def _on_wall(self, field: FieldLike, name: str) -> Expression:
         if fields.is_python_function(field):
             return fields.interpolated(self._coefficients.V, field, name)
         return self._coefficients.scalar(field, name)

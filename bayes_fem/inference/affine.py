@@ -1,27 +1,27 @@
 """Fields that are a known part plus a vector: the solvers see only the vector."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from bayes_fem.inference.discretisation import Discretisation
 from bayes_fem.inference.observations import Readings
+from bayes_fem.inference.types import Field, GivenField
 from bayes_fem.linalg.matrix import Array
 
 
 @dataclass(frozen=True)
 class Affine:
     space: Discretisation
-    base: Any = None
+    base: Field | None = None
     """A field, such as the prior mean or the state that it causes; None stands for zero."""
 
-    def field(self, vector: Array, name: str) -> Any:
+    def field(self, vector: Array, name: str) -> Field:
         if self.base is None:
             return self.space.function(vector, name)
         return self.space.combined(
             [(1.0, self.space.function(vector, name)), (1.0, self.base)], name
         )
 
-    def less(self, field: Any) -> Any:
+    def less(self, field: GivenField) -> GivenField:
         """A user's field minus the base."""
         return (
             field if self.base is None else self.space.combined([(1.0, field), (-1.0, self.base)])

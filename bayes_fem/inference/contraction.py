@@ -1,7 +1,6 @@
 """How far the posterior is from a truth, on average over the noise."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from bayes_fem.inference.covariance import Covariance
 from bayes_fem.inference.equations import Forcing
 from bayes_fem.inference.estimate import Estimate
 from bayes_fem.inference.traces import FIRST_PROBES, Probes, estimate_traces
+from bayes_fem.inference.types import Field, GivenField
 from bayes_fem.linalg.matrix import Array
 
 
@@ -19,7 +19,7 @@ from bayes_fem.linalg.matrix import Array
 class Contraction:
     """The three parts of the squared posterior contraction E‖m − u†‖² + tr C."""
 
-    bias: Any
+    bias: Field
     """The field E m − u†."""
     bias_squared: float
     """Exact."""
@@ -44,10 +44,10 @@ def trace(covariance: Covariance, rtol: float, seed: int) -> Estimate[float]:
 
 def contraction(
     covariance: Covariance,
-    truth: Any,
+    truth: GivenField,
     rtol: float,
     seed: int,
-    prior_mean: Any = None,
+    prior_mean: GivenField = None,
     first_probes: int = FIRST_PROBES,
 ) -> Contraction:
     equations, n, options = covariance.equations, covariance.n, covariance.options

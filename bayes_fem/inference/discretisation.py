@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from mpi4py import MPI
+from numpy.typing import ArrayLike
+from petsc4py import PETSc
 
+from bayes_fem.inference.types import Field, Functional, GivenField, Reaction
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.rational import Symbol
 from bayes_fem.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
     from bayes_fem.inference.observations import Readings
-
-type Symbol = Callable[[Array], Array]
-"""A function of the eigenvalues of A0."""
 
 
 class Multiplier(Protocol):
@@ -34,7 +35,7 @@ class Multiplier(Protocol):
     def maximum(self) -> float: ...
 
     @property
-    def excess(self) -> Any:
+    def excess(self) -> Reaction:
         """The field minus its minimum, in the form that `Pencil.with_reaction` takes."""
 
     def deviation(self, vectors: Array) -> Array:
@@ -56,7 +57,7 @@ class Pencil(Protocol):
     def highest(self) -> float:
         """An upper bound of the eigenvalues."""
 
-    def with_reaction(self, reaction: Any) -> "Pencil":
+    def with_reaction(self, reaction: Reaction) -> "Pencil":
         """The pencil of A0 plus a multiplier's excess."""
 
     def load(self, vectors: Array) -> Array: ...
@@ -108,52 +109,52 @@ class Discretisation(Protocol):
 
     def eigenvalue_at(self, squared_wavenumber: Any) -> Any: ...
 
-    def has_nodes_of(self, other: Any) -> bool:
+    def has_nodes_of(self, other: object) -> bool:
         """Whether the other is this space, perhaps with other walls or another A0."""
 
-    def interpolate(self, field: Any, name: str) -> Any:
+    def interpolate(self, field: GivenField, name: str) -> Field:
         """A user's field, in the form of a result."""
 
-    def vector(self, field: Any, name: str) -> Array:
+    def vector(self, field: GivenField, name: str) -> Array:
         """The coefficients of a user's field. `name` is for messages."""
 
-    def load(self, field: Any, name: str) -> Array:
+    def load(self, field: GivenField, name: str) -> Array:
         """The load of a user's field, which need not vanish on the boundary."""
 
     def load_from(self, other: Any, vectors: Array) -> Array:
         """The loads of vectors of this space, or of one that differs only in its walls."""
 
-    def function(self, vector: Array, name: str) -> Any:
+    def function(self, vector: Array, name: str) -> Field:
         """A vector as a field for the user."""
 
-    def norm(self, field: Any) -> float:
+    def norm(self, field: GivenField) -> float:
         """The L² norm of a user's field."""
 
-    def combined(self, terms: Sequence[tuple[float, Any]], name: str = "") -> Any:
+    def combined(self, terms: Sequence[tuple[float, GivenField]], name: str = "") -> Field:
         """A weighted sum of a user's fields, as a new field."""
 
-    def wall_values(self, field: Any) -> Any:
+    def wall_values(self, field: Field) -> Any:
         """What `nodal_function` needs to give a new field the same values on the walls."""
 
     def nodal_values(self, vectors: Array) -> Array:
         """The values at this rank's interior nodes."""
 
-    def nodal_function(self, values: Array, name: str, on_wall: Any) -> Any:
+    def nodal_function(self, values: Array, name: str, on_wall: Any) -> Field:
         """The field with these values at the interior nodes."""
 
-    def probes(self, points: Any) -> "Readings":
+    def probes(self, points: ArrayLike) -> "Readings":
         """The map to the values at points."""
 
     def everywhere(self) -> Any:
         """Readings that amount to observing the whole field. Needed only with a second A0."""
 
-    def functional(self, form: Any) -> Array:
+    def functional(self, form: Functional) -> Array:
         """The load of a user's linear functional."""
 
-    def functional_of(self, form: Any, field: Any) -> float:
+    def functional_of(self, form: Functional, field: GivenField) -> float:
         """Its value for a field."""
 
-    def multiplier(self, field: Any) -> Multiplier: ...
+    def multiplier(self, field: GivenField) -> Multiplier: ...
 
     def white_noise(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
         """Vectors of white noise that depend on the arguments only, not on the ranks."""
@@ -176,5 +177,7 @@ class Discretisation(Protocol):
     def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
         """The kernel of a positive function of A0 at (x, x), for each interior node x."""
 
-    def petsc_matrix(self, action: Callable[[Array], Array], pinned_diagonal: float = 1.0) -> Any:
+    def petsc_matrix(
+        self, action: Callable[[Array], Array], pinned_diagonal: float = 1.0
+    ) -> PETSc.Mat:
         """A symmetric map from vectors to loads, as a PETSc matrix."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from bayes_fem.inference.discretisation import Discretisation
+from bayes_fem.inference.types import Field
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
@@ -27,7 +28,7 @@ class Differential(Protocol):
     def order(self) -> float: ...
 
     @property
-    def particular(self) -> Any:
+    def particular(self) -> Field | None:
         """The state for u = 0, as a field, or None if that is zero."""
 
     def symbol(self, eigenvalues: Array) -> Array: ...

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.affine import Affine
 from bayes_fem.inference.blocks import blocks
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.samples import Samples, check_count
+from bayes_fem.inference.types import GivenField
 from bayes_fem.linalg.options import SolverOptions
 
 
@@ -29,7 +29,7 @@ class Gaussian:
     """N(mean, covariance), such as `Gaussian(covariance=A0**-2)`."""
 
     covariance: Operator
-    mean: Any = None
+    mean: GivenField | None = None
     """A field, for a prior; None stands for zero."""
     range: float | None = None
     """The shortest distance over which it varies, if that is known: the mesh should resolve it."""

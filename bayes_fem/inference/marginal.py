@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +15,7 @@ from bayes_fem.inference.gaussian import Stream
 from bayes_fem.inference.samples import Samples, check_count
 from bayes_fem.inference.spread import Spread
 from bayes_fem.inference.trend import Trend
+from bayes_fem.inference.types import Field, Functional, GivenField
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 
@@ -28,7 +28,7 @@ class Marginal:
         self._mean, self._effects = trend.means.of(of)[0], trend.effects.of(of)
         self._trend, self._spread = trend, spread
 
-    def mean_field(self, name: str = "") -> Any:
+    def mean_field(self, name: str = "") -> Field:
         return self.affine.field(self._mean, name)
 
     def sample(self, count: int, seed: int, first: int) -> Samples:
@@ -44,7 +44,7 @@ class Marginal:
 
         return Samples(self.affine, count, drawn())
 
-    def at(self, points: Any, covariates: ArrayLike | None) -> Normal:
+    def at(self, points: ArrayLike, covariates: ArrayLike | None) -> Normal:
         probes = self._space.probes(points)
         means = self.affine.readings(probes, self._mean)
         effects = probes.gathered(probes.read(self._effects))
@@ -58,14 +58,16 @@ class Marginal:
         variances = self._spread.at_points(probes, self._of) + (effects**2).sum(axis=0)
         return Normal(means, np.sqrt(variances))
 
-    def functional(self, form: Any) -> Normal:
+    def functional(self, form: Functional) -> Normal:
         load, covariance = self._space.functional(form), self._spread.covariance(1, pointwise=True)
         variance = covariance.variances(lambda _: load[None], 1, self._of)[0]
         effects = paired(self._space, load, self._effects)
         mean = self._space.functional_of(form, self.mean_field())
         return Normal(mean, math.sqrt(variance + effects @ effects))
 
-    def std(self, rtol: float, seed: int, covariates: Sequence[Any] | None) -> Estimate[Any]:
+    def std(
+        self, rtol: float, seed: int, covariates: Sequence[GivenField] | None
+    ) -> Estimate[Field]:
         space, name = self._space, "std" if self._of == "u" else "state_std"
         if covariates is None:
             return self._field(self._sd(rtol, seed, self._effects), name, 0.0)
@@ -77,7 +79,7 @@ class Marginal:
         on_wall = np.sqrt(sum(space.wall_values(each) ** 2 for each in trends))
         return self._field(self._sd(rtol, seed, effects), name, on_wall)
 
-    def band(self, level: float, rtol: float, seed: int) -> tuple[Estimate[Any], Estimate[Any]]:
+    def band(self, level: float, rtol: float, seed: int) -> tuple[Estimate[Field], Estimate[Field]]:
         quantile, sd = quantile_of(level), self._sd(rtol, seed, self._effects)
         nodes, wall = self._at_nodes(sd)
         lower, upper = (
@@ -85,7 +87,7 @@ class Marginal:
         )
         return self._field(lower, "lower", wall.mean), self._field(upper, "upper", wall.mean)
 
-    def exceedance(self, threshold: float, rtol: float, seed: int) -> Estimate[Any]:
+    def exceedance(self, threshold: float, rtol: float, seed: int) -> Estimate[Field]:
         sd = self._sd(rtol, seed, self._effects)
         nodes, wall = self._at_nodes(sd)
         score = np.clip(nodes.score(threshold), -40, 40)
@@ -112,7 +114,7 @@ class Marginal:
         inside = space.nodal_values(space.vector(mean, "the mean"))
         return Normal(inside, sd.value), Normal(space.wall_values(mean), 0.0)
 
-    def _field(self, nodal: Estimate[Array], name: str, on_wall: Any) -> Estimate[Any]:
+    def _field(self, nodal: Estimate[Array], name: str, on_wall: Array | float) -> Estimate[Field]:
         field = self._space.nodal_function
         value, error = field(nodal.value, name, on_wall), field(nodal.error, f"{name}_error", 0.0)
         return Estimate(value, error, nodal.exact)

@@ -12,6 +12,7 @@ from scipy.linalg import solve_triangular
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.discretisation import Discretisation
+from bayes_fem.inference.types import GivenField
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 
@@ -54,7 +55,7 @@ class Readings(ABC):
         """Gᵀ diag(weights) G, for a solver that needs it as a matrix."""
         raise NotImplementedError
 
-    def read_field(self, field: Any) -> Array:
+    def read_field(self, field: GivenField) -> Array:
         """This rank's readings of a user's field."""
         return self.read(self.space.vector(field, "the field"))
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.discretisation import Discretisation, Multiplier
 from bayes_fem.inference.forward import Inverse
+from bayes_fem.inference.types import GivenField, Reaction
 from bayes_fem.linalg.krylov import relaxed_gmres
 from bayes_fem.linalg.matrix import Array, as_rows, global_norm
 from bayes_fem.linalg.options import SolverOptions
@@ -53,7 +53,7 @@ class Operator:
             raise InputError(f"an operator can only be multiplied by a positive number: {factor}")
         return replace(self, scale=self.scale * factor)
 
-    def __add__(self, field: Any) -> "Operator":
+    def __add__(self, field: GivenField) -> "Operator":
         if self.outer != 1 or self.power < 0 or isinstance(field, Operator):
             raise InputError(f"operators must have the form (A0**power + q)**outer: {self} + ...")
         if isinstance(field, Real):
@@ -91,7 +91,7 @@ class Operator:
         return self.constant + (0 if self.variable is None else self.variable.maximum)
 
     @property
-    def excess(self) -> Any:
+    def excess(self) -> Reaction | None:
         """The field less its minimum, as the pencil takes it; None if it is constant."""
         return None if self.variable is None else self.variable.excess
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from petsc4py import PETSc
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.affine import Affine
@@ -24,6 +24,7 @@ from bayes_fem.inference.samples import Samples
 from bayes_fem.inference.spread import Spread
 from bayes_fem.inference.traces import USUAL_PROBES
 from bayes_fem.inference.trend import Trend
+from bayes_fem.inference.types import Field, Functional, GivenField
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
@@ -83,19 +84,21 @@ class Posterior:
         """Exact, independent samples: those of the seed's series from number `first` on."""
         return self._of(of).sample(count, seed, first)
 
-    def covariance(self, field: Any) -> Any:
+    def covariance(self, field: GivenField) -> Field:
         """The field C f."""
         image = self.covariance_action(solves=1)(self.space.load(field, "the field"))
         return self.space.function(image, "covariance")
 
-    def at(self, points: Any, *, of: Quantity = "u", covariates: ArrayLike | None = None) -> Normal:
+    def at(
+        self, points: ArrayLike, *, of: Quantity = "u", covariates: ArrayLike | None = None
+    ) -> Normal:
         """The exact distribution of the value at each of the points, of shape (count, dimension).
 
         With the `covariates` at the points, the trend is added to the state.
         """
         return self._of(of).at(points, covariates)
 
-    def functional(self, form: Any, *, of: Quantity = "u") -> Normal:
+    def functional(self, form: Functional, *, of: Quantity = "u") -> Normal:
         """The exact distribution of a linear functional, such as `ufl.TestFunction(V) * dx(2)`."""
         return self._of(of).functional(form)
 
@@ -105,8 +108,8 @@ class Posterior:
         of: Quantity = "u",
         rtol: float = 0.03,
         seed: int = 0,
-        covariates: Sequence[Any] | None = None,
-    ) -> Estimate[Any]:
+        covariates: Sequence[GivenField] | None = None,
+    ) -> Estimate[Field]:
         """The standard deviation, as a field.
 
         With the `covariates`, one field for each, it is that of the state plus the trend.
@@ -115,13 +118,13 @@ class Posterior:
 
     def band(
         self, level: float = 0.95, *, of: Quantity = "u", rtol: float = 0.03, seed: int = 0
-    ) -> tuple[Estimate[Any], Estimate[Any]]:
+    ) -> tuple[Estimate[Field], Estimate[Field]]:
         """The lower and upper ends of the pointwise credible intervals, as fields."""
         return self._of(of).band(level, rtol, seed)
 
     def exceedance(
         self, threshold: float, *, of: Quantity = "u", rtol: float = 0.03, seed: int = 0
-    ) -> Estimate[Any]:
+    ) -> Estimate[Field]:
         """The probability of a value above the threshold, as a field."""
         return self._of(of).exceedance(threshold, rtol, seed)
 
@@ -131,12 +134,12 @@ class Posterior:
         added = paired(self.space, self.space.pencil.load(effects), effects).sum()
         return replace(found, value=found.value + float(added))
 
-    def spc(self, truth: Any, *, rtol: float = 0.005, seed: int = 0) -> Contraction:
+    def spc(self, truth: GivenField, *, rtol: float = 0.005, seed: int = 0) -> Contraction:
         """The squared posterior contraction if the data came from this truth, and its parts."""
         covariance, mean = self._spread.covariance(USUAL_PROBES), self._of("u").affine.base
         return contraction(covariance, truth, rtol, seed, mean)
 
-    def potential(self, u: Any) -> float:
+    def potential(self, u: GivenField) -> float:
         """Φ(u, y): relative to the prior, the posterior has the density exp(−Φ) / Z."""
         load = self.space.load(self._of("u").affine.less(u), "u")
         return self._without_trend("Φ").potential(self.space.pencil.unload(load))
@@ -167,7 +170,7 @@ class Posterior:
         return self._without_trend("the Hellinger distance").hellinger(other._likelihood.data)
 
     @cached_property
-    def B(self) -> Any:
+    def B(self) -> PETSc.Mat:
         """B = A⁻¹C1⁻¹A⁻¹ + λC0⁻¹ as a symmetric PETSc matrix: the matrix of the form ⟨Bu, v⟩."""
         return self.space.petsc_matrix(precision_action(self.equations, self._options, solves=100))
 

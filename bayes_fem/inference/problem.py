@@ -20,6 +20,7 @@ from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.resolution import warn_if_too_coarse
 from bayes_fem.inference.samples import Samples
 from bayes_fem.inference.traces import USUAL_PROBES
+from bayes_fem.inference.types import Field, GivenField
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import Method, SolverOptions
 from bayes_fem.theory.exponents import Exponents, OutsideTheory
@@ -80,7 +81,9 @@ class InverseProblem:
             f"C1={self.noise.covariance}, on {self.space})"
         )
 
-    def condition(self, data: Any, *, n: float | None = None, tau: float = 1.0) -> Posterior:
+    def condition(
+        self, data: GivenField | Readings, *, n: float | None = None, tau: float = 1.0
+    ) -> Posterior:
         """The posterior, with its mean solved for. Collective.
 
         Args:
@@ -108,7 +111,7 @@ class InverseProblem:
 
     def spc(
         self,
-        truth: Any,
+        truth: GivenField,
         *,
         n: float | None = None,
         tau: float = 1.0,
@@ -127,7 +130,7 @@ class InverseProblem:
         covariance = positive(tau, "tau") ** 2 * self.prior.covariance
         return Gaussian(covariance, self.prior.mean).sample(count, seed)
 
-    def forward(self, u: Any) -> Any:
+    def forward(self, u: GivenField) -> Field:
         """The state A⁻¹u, with any known source and boundary values."""
         return self.states.field(self._response(self.prior.affine.less(u)), "state")
 
@@ -142,7 +145,12 @@ class InverseProblem:
         return Affine(self.A.space, known.field(self._response(mean), "state"))
 
     def simulate(
-        self, truth: Any, *, n: float | None = None, seed: int = 0, sensors: Readings | None = None
+        self,
+        truth: GivenField,
+        *,
+        n: float | None = None,
+        seed: int = 0,
+        sensors: Readings | None = None,
     ) -> Any:
         """Noisy data from a true u: a field, or the given sensors with values.
 
@@ -196,7 +204,7 @@ class InverseProblem:
         is_multiple = operator.order == 0 and operator.variable is None
         return replace(operator, space=self.space) if is_multiple else operator
 
-    def _response(self, u: Any) -> Array:
+    def _response(self, u: GivenField) -> Array:
         # Inversion amplifies errors in simulated data, so they get more digits than the mean.
         inverse = self.A.inverse(self.options.tighter(1e-4), 1)
         return inverse.solve(self.A.space.load(u, "the truth"))

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.affine import Affine
+from bayes_fem.inference.types import Field
 from bayes_fem.linalg.matrix import Array
 
 _MOST_BYTES_PER_RANK = 8e9
 
 
-class Samples(Sequence[Any]):
+class Samples(Sequence[Field]):
     """A sequence of fields. They are kept in one array, and each becomes a Function when asked for.
 
     Indexing is collective.
@@ -36,7 +37,7 @@ class Samples(Sequence[Any]):
     def __len__(self) -> int:
         return len(self.vectors)
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> Field:
         if isinstance(index, slice):
             return Samples(self._affine, len(self.vectors[index]), [self.vectors[index]])
         return self._affine.field(self.vectors[index], f"sample_{index % max(len(self), 1)}")
@@ -44,7 +45,7 @@ class Samples(Sequence[Any]):
     def __repr__(self) -> str:
         return f"Samples({len(self)} on {self._affine.space})"
 
-    def at(self, points: Any) -> Array:
+    def at(self, points: ArrayLike) -> Array:
         """The values of all samples at points, of shape (samples, points), on every rank."""
         return self._affine.readings(self._affine.space.probes(points), self.vectors)
 
