@@ -9,6 +9,7 @@ from models import q_field
 from mpi4py import MPI
 
 import bayes_fem as bf
+from bayes_fem.linalg import rational
 from bayes_fem.linalg.options import SolverOptions
 
 
@@ -147,3 +148,11 @@ def test_a_model_outside_the_theory_is_solved_and_told_so(square):
     with pytest.warns(bf.ModelWarning, match="no rate"):
         posterior = model(square.space, A=None).condition(1.0, n=1e6)
     assert bf.evaluate(posterior.mean, [[0.5, 0.5]]) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_partial_fractions_match_a_polynomial_whose_poles_are_at_infinity(degree):
+    x = rational.sample_points(10.0, 700.0)
+    fractions = rational.fit(x, (x[None] + 3) ** degree, np.full((1, len(x)), 1e-9 * 700**degree))
+    between = np.linspace(10, 700, 1000)
+    assert fractions(between)[0] == pytest.approx((between + 3) ** degree, abs=2e-9 * 700**degree)

@@ -21,7 +21,7 @@ _BUNDLE = 4
 # Past this many rows a rank, copying the vectors into a bundle costs as much as it saves.
 _LARGEST_BUNDLED = 300_000
 
-_lasting_communicators: list[MPI.Intracomm] = []
+_lasting_communicators: list[tuple[MPI.Intracomm, PETSc.Vec]] = []
 
 
 def lasting_communicator(comm: MPI.Intracomm) -> MPI.Intracomm:
@@ -30,11 +30,14 @@ def lasting_communicator(comm: MPI.Intracomm) -> MPI.Intracomm:
     In parallel, PETSc frees dropped objects only when asked through their communicator. That of
     a mesh is gone with the mesh, and whatever was built on it would stay for ever.
     """
-    for known in _lasting_communicators:
+    for known, _ in _lasting_communicators:
         if MPI.Comm.Compare(comm, known) in (MPI.IDENT, MPI.CONGRUENT):
             return known
-    _lasting_communicators.append(comm.Dup())
-    return _lasting_communicators[-1]
+    lasting = comm.Dup()
+    # PETSc frees its own copy of a communicator with the last object on it. Ranks collect their
+    # garbage at different times, so without this vector one could wait alone for a new copy.
+    _lasting_communicators.append((lasting, PETSc.Vec().create(lasting)))
+    return lasting
 
 
 def global_norm(comm: MPI.Comm, values: Array) -> float:

@@ -51,7 +51,7 @@ class Multigrid:
 
     @cached_property
     def resolutions(self) -> list[tuple[float, float]]:
-        """For each level, the typical and the largest ratio K_ii / M_ii: about 1 / h²."""
+        """For each level, the harmonic mean and the largest of K_ii / M_ii: about 1 / h²."""
         resolutions = []
         for level in range(len(self.sizes)):
             volumes = self.projected(self.mass, level).diagonal
@@ -100,7 +100,7 @@ class Multigrid:
     def _form(self, cycle: "_Cycle", shift: float, reaction: Matrix | None) -> None:
         added = [(shift, self.mass)] + ([] if reaction is None else [(1.0, reaction)])
         cycle.formed_for, cycle.coarsest_factor = (shift, reaction), None
-        cycle.is_massive = shift > self.resolutions[0][0]
+        cycle.is_massive = shift > self.resolutions[0][0] / 10
         for level, total in enumerate(cycle.matrices):
             cycle.depth = level
             self.projected(self.stiffness, level).petsc.copy(total.petsc, _SAME_PATTERN)
@@ -131,7 +131,7 @@ class _Cycle:
         self.formed_for: tuple[float, Matrix | None] | None = None
         self.depth = 0
         self.is_massive = False
-        """Whether the mass term dominates most of the mesh. Smoothing then does all the work."""
+        """Whether the mass term dominates parts of the mesh, where smoothing does all the work."""
         self.coarsest_factor: tuple[Array, bool] | None = None
         self._interpolations = interpolations
         self._work = [

@@ -23,6 +23,7 @@ type Symbol = Callable[[Array], Array]
 
 _POINTS_PER_DECADE = 24
 _MOST_POLES = 100
+_MOST_DISTANT_POLES = 10
 
 
 @dataclass(frozen=True)
@@ -50,18 +51,21 @@ def fit(x: Array, values: Array, allowed: Array) -> PartialFractions:
     """Match `values`, of shape (functions, points), to within `allowed` at each of the points x."""
     centre = np.sqrt(x[0] * x[-1])
     support: list[int] = []
-    excess, best = np.abs(values) / allowed, np.inf
+    excess = np.abs(values) / allowed
     for _ in range(min(_MOST_POLES, len(x) // 2)):
         worst = excess.max(axis=0)
         worst[support] = -1
         support.append(int(worst.argmax()))
         weights, excess = _barycentric(x / centre, values, allowed, support)
         # The residues are fitted anew by least squares, which does better than interpolation.
-        if excess.max() < 30:
-            shifts = _usable(-centre * _poles(x[support] / centre, weights))
-            fractions = _with_best_residues(x, values, allowed, shifts)
-            best = min(best, (np.abs(fractions(x) - values) / allowed).max())
-            if best <= 1:
+        if excess.max() >= 30:
+            continue
+        shifts = _usable(-centre * _poles(x[support] / centre, weights))
+        # A function that grows like a polynomial has poles at infinity. Distant ones stand in.
+        for distant in range(_MOST_DISTANT_POLES + 1 if excess.max() < 0.01 else 1):
+            added = np.append(shifts, x[-1] * np.geomspace(100, 3, distant))
+            fractions = _with_best_residues(x, values, allowed, added)
+            if (np.abs(fractions(x) - values) <= allowed).all():
                 return fractions
     raise ConvergenceError(
         f"no rational function reaches the tolerance on the spectrum [{x[0]:.3g}, {x[-1]:.3g}]: "
