@@ -5,7 +5,17 @@ import time
 import warnings
 
 import bayes_fem as bf
-from benchmarks import contraction, kriging, learning, mean, peers, scaling, uncertainty
+from benchmarks import (
+    contraction,
+    features,
+    kriging,
+    learning,
+    mean,
+    peers,
+    scaling,
+    stages,
+    uncertainty,
+)
 
 PARTS = {
     "mean": mean.example_1,
@@ -14,6 +24,8 @@ PARTS = {
     "uncertainty": uncertainty.uncertainty,
     "scaling": scaling.scaling,
     "elements": mean.elements,
+    "features": features.features,
+    "stages": stages.stages,
     "variance-designs": uncertainty.variance_designs,
     "ranks": scaling.ranks,
     "leaks": uncertainty.leaks,

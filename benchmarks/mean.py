@@ -50,16 +50,16 @@ def example_1(large: bool) -> None:
 
 def elements(large: bool) -> None:
     size = 600_000 if large else 60_000
-    grids = [
-        Grid(dimension, size, degree=degree, tensor_cells=tensor)
-        for dimension in (2, 3)
-        for degree, tensor in ((2, False), (3, False), (1, True), (2, True))
-    ]
+    grids = [Grid(2, size, degree=degree, graded=True) for degree in (1, 2, 3)]
+    grids += [Grid(3, size, degree=degree, graded=True) for degree in (1, 2)]
+    for dimension in (2, 3):
+        grids += [Grid(dimension, size, degree=degree, tensor_cells=True) for degree in (1, 2)]
+        grids.append(Grid(dimension, size, tensor_cells=True, stretched=True))
     table(
         "Example 1 on other elements",
         [("", Case(grid, 0)) for grid in grids],
         not large,
-        (1e-6, 1e-14, 1e-22),
+        (1e-6, 1e-10, 1e-14, 1e-22),
     )
 
 

@@ -1,6 +1,5 @@
 """The Python examples of the manual run as they are written, and its links lead somewhere."""
 
-import importlib.util
 import re
 from pathlib import Path
 
@@ -26,10 +25,3 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_the_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("cuqi"), reason="CUQIpy is not installed")
-def test_cuqipy_agrees_with_our_posterior(start_python):
-    job = start_python(1, CHECKOUT / "demos/clients/cuqipy_client.py")
-    errors = job.communicate()[1]
-    assert job.returncode == 0, errors

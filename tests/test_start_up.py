@@ -31,7 +31,7 @@ PDE = {
         source = <1|2>
         walls.left = {dirichlet = <1|2>}
         walls.right = {robin = <0.1|0.2>, value = "<1|3>*y"}
-        walls.others = {neumann = <1|-2>}""",
+        walls.others = {neumann = <0|-2>}""",
     "prior": "range = <0.5|0.7>\nsd = <2|1>\nsmoothness = <1|2>\n"
     'anisotropy = [[<2|1>, 0], [0, 1]]\ntrend = ["<1|2>"]',
     "noise": "sd = <0.1|0.2>",

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from scipy.optimize import brentq
 
 from bayes_fem.inference.equations import NormalEquations
 from bayes_fem.linalg.matrix import Array
@@ -32,21 +31,18 @@ class Balance:
 
 def crossover(equations: NormalEquations, density: float) -> tuple[float, Array]:
     """The eigenvalue of A0 at which the penalty equals the data's weight, and the gains there."""
-    space = equations.space
-
-    def gains(log_square: float) -> Array:
-        square = math.exp(log_square)
-        return np.array(
-            [each.space.eigenvalue_at(square) + each.minimum for each in equations.penalty]
-        )
-
-    def excess(log_square: float) -> float:
-        sizes = gains(log_square) * [each.scale for each in equations.penalty]
-        return np.log(sizes).sum() + math.log(equations.lam / density)
-
+    space, factors = equations.space, equations.penalty
     # Below the spectrum nothing changes, and the fields would only differ more in size.
     offset, slope = space.dispersion
     longest = max((space.pencil.lowest - offset) / slope, space.volume ** (-2 / space.dimension))
-    floor = math.log(longest)
-    root = floor if excess(floor) >= 0 else brentq(excess, floor, 600, xtol=1e-6)
-    return space.eigenvalue_at(math.exp(root)), gains(root)
+
+    def gains(squares: Array) -> Array:
+        return np.array([each.space.eigenvalue_at(squares) + each.minimum for each in factors])
+
+    # In logarithms the penalty is all but a straight line, so a coarse table of it will do.
+    logs = np.arange(math.log(longest), 600, 0.25)
+    penalties = (
+        np.log(gains(np.exp(logs))).sum(axis=0) + np.log([each.scale for each in factors]).sum()
+    )
+    square = np.exp(np.interp(math.log(density / equations.lam), penalties, logs))
+    return space.eigenvalue_at(square), gains(square)

@@ -8,7 +8,6 @@ import numpy as np
 import ufl
 from dolfinx import fem
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 from scipy.special import hyp2f1
 
 from bayes_fem.errors import InputError, positive
@@ -74,6 +73,8 @@ def _variance_keeping_coefficient(nu: float) -> float:
     There a wave with the normal wavenumber κk counts 2k² / (k² + β²/κ²) times, and these waves
     have the spectrum (1 + k²)^(−ν − 1/2). The ratio of the two integrals is hypergeometric.
     """
+    # Every command would pay for this import at the top.
+    from scipy.optimize import brentq
 
     def excess(beta: float) -> float:
         return hyp2f1(1, nu, nu + 1.5, 1 - beta**2) / (nu + 0.5) - 1

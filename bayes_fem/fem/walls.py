@@ -79,8 +79,7 @@ class WallTerms:
                 self.bilinear += (
                     self._on_wall(wall.coefficient, "a Robin coefficient") * u * v * ds(number)
                 )
-            if not _is_zero(wall.value):
-                self.linear += self._on_wall(wall.value, "a wall's value") * v * ds(number)
+            self.linear += self._on_wall(wall.value, "a wall's value") * v * ds(number)
 
     def _on_wall(self, field: FieldLike, name: str) -> Expression:
         if fields.is_python_function(field):
