@@ -18,7 +18,7 @@ import bayes_fem as bf
 from bayes_fem.inference.blocks import orthonormal_basis
 from bayes_fem.inference.low_rank import LowRankSolver, thin_svd
 from bayes_fem.inference.traces import FIRST_PROBES, Probes
-from bayes_fem.learning import cross_validation
+from bayes_fem.learning import cross_validation, curves
 from bayes_fem.learning.curves import AveragingMisleads, SpectralCurve, curve_of
 from bayes_fem.learning.data import with_precision
 from bayes_fem.learning.observed import Observed
@@ -260,6 +260,17 @@ def test_a_varying_q_is_averaged_in_the_search_only_where_that_is_harmless(q, is
     other = Model(model.dense, q=lambda x: 2 * q(x), alpha=1.6)
     with pytest.raises(AveragingMisleads):
         curve.for_other(Observed(other.problem(), data_field))
+
+
+def test_a_search_that_starts_again_without_averaging_finds_the_same_alpha(monkeypatch):
+    A0 = SineSpace(140).laplacian()
+    problem = bf.InverseProblem(A=A0 + q_field, prior=bf.Gaussian(A0**-1.6))
+    data = problem.simulate(problem.sample_prior(1)[0], n=1e13)
+    averaged = bf.fit_alpha(problem, data, n=1e13).values
+    monkeypatch.setattr(curves, "_HARMLESS_SHIFT", 0.0)
+    again = bf.fit_alpha(problem, data, n=1e13).values
+    assert again != averaged
+    assert again == pytest.approx(averaged, 0.02)
 
 
 def test_a_mesh_that_shifts_the_fit_beyond_its_intervals_is_reported():

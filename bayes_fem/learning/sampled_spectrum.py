@@ -16,6 +16,8 @@ from bayes_fem.linalg.options import SolverOptions
 # The shifts are this far apart in the logarithm. With so many steps for each, the rules err far
 # less than the probes do, for functions as steep as log(1 + μ⁻⁸).
 _SHIFT_SPACING, _STEPS_PER_SHIFT = 2.0, 6
+# Each probe has some fifty basis vectors, so a whole block of them would take too much memory.
+_PARTS_OF_A_BLOCK = 4
 
 
 class SampledSpectrum:
@@ -34,22 +36,30 @@ class SampledSpectrum:
         resolvents = [
             (Operator(space, 1.0, float(shift)) ** -1).action(tight, solves) for shift in shifts
         ]
-        nodes, weights = [], []
+        rules = []
         for block in blocks(space, 0, FIRST_PROBES, "probes"):
-            start = probes.draw(block)
-            basis, loads = _krylov_bases(space, start, resolvents, steps)
-            projected = space.comm.allreduce(loads @ resolvents[count // 2](basis).mT)
-            values, vectors = np.linalg.eigh((projected + projected.mT) / 2)
-            # A basis that ran out of directions has zero rows, whose nodes get no weight.
-            nodes.append(1 / np.maximum(values, 1e-300) - shifts[count // 2])
-            weights.append(paired(space, pencil.load(start), start)[:, None] * vectors[:, 0] ** 2)
-        self.eigenvalues = np.clip(np.vstack(nodes), pencil.lowest, pencil.highest)
-        self._weights = np.vstack(weights)
+            parts = np.array_split(probes.draw(block), min(len(block), _PARTS_OF_A_BLOCK))
+            rules += [_gauss_rules(space, part, resolvents, steps) for part in parts]
+        inverses, self._weights = map(np.vstack, zip(*rules, strict=True))
+        # A basis that ran out of directions has zero rows, whose nodes get no weight.
+        nodes = 1 / np.maximum(inverses, 1e-300) - shifts[count // 2]
+        self.eigenvalues = np.clip(nodes, pencil.lowest, pencil.highest)
 
     def trace(self, values: Array) -> Estimate[float]:
         """Of the function that has these values at the `eigenvalues`."""
         forms = np.vecdot(self._weights, values)
         return Estimate(float(forms.mean()), float(forms.std(ddof=1) / len(forms) ** 0.5), False)
+
+
+def _gauss_rules(
+    space: Discretisation, probes: Array, resolvents: list[Action], steps: int
+) -> tuple[Array, Array]:
+    """The nodes, as eigenvalues of the middle resolvent, and the weights, for each probe."""
+    basis, loads = _krylov_bases(space, probes, resolvents, steps)
+    middle = resolvents[len(resolvents) // 2]
+    columns = [np.vecdot(loads, middle(basis[:, step])[:, None]) for step in range(steps)]
+    values, vectors = np.linalg.eigh(space.comm.allreduce(np.stack(columns, axis=-1)))
+    return values, paired(space, space.pencil.load(probes), probes)[:, None] * vectors[:, 0] ** 2
 
 
 def _krylov_bases(
