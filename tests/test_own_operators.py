@@ -82,6 +82,21 @@ def test_the_mean_and_the_forward_map(name, lam, iterates, monkeypatch):
         assert np.linalg.norm(bf.evaluate(found, nodes) - exact) < 2e-6 * np.linalg.norm(exact)
 
 
+def test_a_solve_that_moves_to_a_finer_level_keeps_its_accuracy():
+    """Stretched cells and a nearly singular A hide a large error behind a small residual."""
+    box = mesh.create_unit_cube(MPI.COMM_WORLD, 13, 13, 13, mesh.CellType.hexahedron)
+    box.geometry.x[:] = (100**box.geometry.x - 1) / 99
+    space = bf.Space(box)
+    A = space.advection_diffusion(velocity=[-2.7, 3.2, -3.5], q=0.1, walls=bf.Neumann(1.0))
+    prior = bf.matern(space, range=0.24, sd=0.01, smoothness=0.5)
+    iterated, factorised = (
+        bf.InverseProblem(A=A, prior=prior, method=method) for method in ("iterative", "direct")
+    )
+    y = factorised.simulate(lambda x: np.prod(np.sin(np.pi * x), axis=0), n=1e6)
+    found, exact = (each.condition(y, n=1e6).mean for each in (iterated, factorised))
+    assert space.norm(found - exact) < 1e-6 * space.norm(exact)
+
+
 def test_a_singular_operator_is_refused_on_a_mesh_too_large_to_factorise_first():
     space = bf.Space(mesh.create_unit_square(MPI.COMM_WORLD, 160, 160))
     with pytest.raises(bf.InputError, match="singular"):

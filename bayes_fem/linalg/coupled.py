@@ -94,8 +94,9 @@ class CoupledSystem(TwoLevelSystem):
         if not is_plain or self._options.petsc:
             return super()._krylov(loads, allowed, budget, last_resort)
         cycle, comm = self._grid.cycle(*self._fields[0].inverted), self._grid.comm
+        progress = Progress(amplification=self._amplification)
         return conjugate_gradients(
-            self.without_corner, cycle, loads, allowed, self.root_volumes, comm, budget
+            self.without_corner, cycle, loads, allowed, self.root_volumes, comm, budget, progress
         )
 
     def _sweep(self, loads: Array) -> Array:

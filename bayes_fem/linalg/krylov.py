@@ -109,13 +109,14 @@ def conjugate_gradients(
     weights: Array,
     comm: MPI.Intracomm,
     most_iterations: int,
+    progress: Progress,
 ) -> tuple[Array, Progress]:
     """For a preconditioner that is nearly exact; errors are Euclidean after scaling by `weights`.
 
     PETSc's methods spend their last preconditioning on confirming convergence. This one predicts
     the error from the size of the last step, which saves one of the two to five that a solve takes.
     """
-    progress, solution, residual = Progress(), np.zeros(load.shape), load.copy()
+    solution, residual = np.zeros(load.shape), load.copy()
     direction, last_energy, last_size = solution, math.inf, math.inf
     rate = _FIRST_RATE
     while not progress.converged and progress.iterations < most_iterations:
@@ -228,8 +229,8 @@ class _ErrorTest:
                 state.amplification = max(state.amplification, 1 / least)
             self._update_allowed_error(ksp)
         self._report()
-        # Before the first step nothing is known of the amplification.
-        margin = state.amplification if iterations else 30
+        # Before the first step, the amplification may not be known at all.
+        margin = max(state.amplification, 0 if iterations else 30)
         state.converged = residual * margin <= state.allowed or residual <= self._floor
         return reasons.CONVERGED_RTOL if state.converged else reasons.ITERATING
 

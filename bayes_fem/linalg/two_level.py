@@ -64,6 +64,8 @@ class TwoLevelSystem(ABC):
     ) -> None:
         self._grid, self._count, self._options = grid, count, options
         self._symmetry, self._mixing, self._corner = symmetry, mixing, corner
+        # A short solve cannot find this out, least of all one that goes on from another's residual.
+        self._amplification = 1.0
 
     @abstractmethod
     def without_corner(self, unknowns: Array) -> Array: ...
@@ -153,11 +155,14 @@ class TwoLevelSystem(ABC):
             )
             solution += step
             iterations += progress.iterations
+            self._amplification = progress.amplification
             stopped_by_user = self._options.petsc and progress.iterations != budget
             if finer is None or progress.converged or stopped_by_user:
                 progress.require_convergence("the coupled elliptic solve")
                 return solution, iterations
             self._level = finer
+            if self.is_factorised:
+                self._amplification = 1.0
             self.__dict__.pop("factors", None)
 
     def _krylov(
@@ -175,8 +180,13 @@ class TwoLevelSystem(ABC):
             return image
 
         rhs = weights * self._precondition(loads.copy())
-        if not callable(allowed) and _SWEEP_ERROR * global_norm(comm, rhs) <= allowed:
-            return rhs / weights, Progress(converged=True)
+        progress, margin = (
+            Progress(amplification=self._amplification),
+            max(_SWEEP_ERROR, self._amplification),
+        )
+        if not callable(allowed) and margin * global_norm(comm, rhs) <= allowed:
+            progress.converged = True
+            return rhs / weights, progress
         step, progress = gmres(
             preconditioned,
             rhs,
@@ -185,6 +195,7 @@ class TwoLevelSystem(ABC):
             self._options,
             restart=self._restart(last_resort),
             most_iterations=budget,
+            progress=progress,
         )
         return np.divide(step, weights, out=step), progress
 
