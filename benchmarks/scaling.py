@@ -16,8 +16,10 @@ from bayes_fem.linalg import matrix
 from benchmarks.cases import WORLD, Case, Grid, heading, report, truth
 
 
-def _job(ranks: int, dimension: int, unknowns: int, example: int, lam: float) -> dict[str, float]:
-    arguments = json.dumps([dimension, unknowns, example, lam])
+def _job(
+    ranks: int, dimension: int, unknowns: int, example: int, lam: float, sd: bool = False
+) -> dict[str, float]:
+    arguments = json.dumps([dimension, unknowns, example, lam, sd])
     command = ["mpirun", "-n", str(ranks), sys.executable, "-m", __name__, arguments]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
@@ -49,11 +51,12 @@ def scaling(large: bool) -> None:
 def ranks(large: bool) -> None:
     """More ranks than cores say nothing of time, but these counts hold on any machine."""
     size = 1_000_000 if large else 250_000
-    columns = "Ranks", "Iterations", "Collective calls", "Largest rank, MB"
+    columns = "Ranks", "Iterations", "Collective calls", "Largest rank, MB", "With the exact sd"
     heading(f"One mean of Example 1 on {Grid(2, size)} at λ = 1e-14", *columns)
     for count in (1, 2, 4, 8):
-        job = _job(count, 2, size, 1, 1e-14)
-        report(count, job["iterations"], job["collectives"], round(job["bytes"] / 1e6))
+        job = _job(count, 2, size, 1, 1e-14, sd=not large)
+        memory = (round(job[key] / 1e6) for key in ("bytes", "bytes_with_sd") if key in job)
+        report(count, job["iterations"], job["collectives"], *memory)
 
 
 class _Counting(MPI.Intracomm):
@@ -77,9 +80,14 @@ def _collectives_so_far() -> int:
     return _Counting.calls + (round(float(found[1])) if found else 0)
 
 
-def _measure(dimension: int, unknowns: int, example: int, lam: float) -> dict[str, float]:
+def _peak_bytes() -> int:
+    return max(WORLD.allgather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+
+
+def _measure(dimension: int, unknowns: int, example: int, lam: float, sd: bool) -> dict[str, float]:
     PETSc.Log.begin()
-    matrix._lasting_communicators.append(_Counting(WORLD.Dup()))
+    counting = _Counting(WORLD.Dup())
+    matrix._lasting_communicators.append((counting, PETSc.Vec().create(counting)))
     case = Case(Grid(dimension, unknowns), lam, example)
     # Simulating would take more memory than the mean. This is about the state, with its noise.
     noise = np.random.default_rng(WORLD.rank).normal
@@ -89,9 +97,10 @@ def _measure(dimension: int, unknowns: int, example: int, lam: float) -> dict[st
     before = _collectives_so_far()
     posterior = case.posterior(data)
     result = {"iterations": posterior.iterations, "collectives": _collectives_so_far() - before}
-    result["bytes"] = max(
-        WORLD.allgather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    )
+    result["bytes"] = _peak_bytes()
+    if sd:
+        assert posterior.std().exact
+        return result | {"bytes_with_sd": _peak_bytes()}
     seconds = posterior.seconds if unknowns > 500_000 else case.best_posterior(data).seconds
     return result | {"seconds": seconds}
 
