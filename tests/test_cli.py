@@ -171,6 +171,9 @@ def test_very_many_points_are_read_from_an_estimated_field(folder, monkeypatch, 
         assert read["accuracy"][f"points.{name}"] == "estimated"
         assert exact["accuracy"][f"points.{name}"] == "exact"
         assert read["points"][name] == pytest.approx(exact["points"][name] * 501, rel=0.1)
+        gap = abs(read["points"][name][0] - exact["points"][name][0])
+        assert gap / 4 < read["points"][f"{name}_error"][0] < 0.04 * read["points"][name][0]
+        assert f"{name}_error" not in exact["points"]
 
 
 def test_samples_are_the_same_when_drawn_in_parts(folder, monkeypatch):

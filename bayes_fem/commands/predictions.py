@@ -59,6 +59,8 @@ def point_stds(case: Case, findings: Findings) -> None:
         for column in ("std", "lower", "upper"):
             findings.put_at_points(prefix + column, row[column])
         findings.put_accuracy(f"points.{name}", accuracy)
+        if field and not field.exact:
+            findings.put_at_points(f"{name}_error", np.abs(_values(field.error, case.probes)))
         if output.threshold is not None and (of == "u" or covariates is not None):
             findings.put_at_points(f"{prefix}exceedance", found.exceedance(output.threshold))
 
