@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     file = read_problem_file(arguments.problem, comm, ModelOnly)
     forward, noise, gamma = file.problem.forward, file.problem.noise, arguments.gamma
-    dimension = len(file.problem.mesh.cells or ()) or model.build_space(file, comm).dimension
+    dimension = len(file.problem.mesh.cells or ()) or model.build_mesh(file, comm).mesh.topology.dim
     alpha = fixed(file.problem.prior.alpha)
     power = forward.power * forward.outer_power if forward else 0
     exponents = Exponents.of_powers(dimension, alpha, power, noise.power)

@@ -19,7 +19,7 @@ from bayes_fem.studies.orders import Convergence
 logger = logging.getLogger("bayes_fem")
 
 # The unknowns up to which an exact trace is worth its cost: from factors, and from a whole basis.
-_LARGEST_BY_FACTORS = {1: 1_000_000, 2: 80_000, 3: 6_000}
+_LARGEST_BY_FACTORS = {1: 1_000_000, 2: 250_000, 3: 6_000}
 _LARGEST_BY_BASIS = 300
 # A gap gives an order only if it is above this many standard errors, and the solver's error.
 _STANDARD_ERRORS, _SOLVER_ERROR = 4.0, 1e-5
