@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,7 @@ from bayes_fem.inference.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.samples import Samples, check_count
+from bayes_fem.inference.types import Field, Functional, GivenField
 from bayes_fem.learning.curves import curve_of
 from bayes_fem.learning.data import Data, known_precision, noise_name, with_precision
 from bayes_fem.learning.distributions import Mixture, Tabulated, quantiles
@@ -132,12 +133,12 @@ class HierarchicalPosterior:
         return found
 
     @cached_property
-    def mean(self) -> Any:
+    def mean(self) -> Field:
         terms = zip(self.weights, (part.mean for part in self.components), strict=True)
         return self.space.combined(list(terms), "mean")
 
     @cached_property
-    def state(self) -> Any:
+    def state(self) -> Field:
         terms = zip(self.weights, (part.state for part in self.components), strict=True)
         return self.space.combined(list(terms), "state")
 
@@ -150,7 +151,7 @@ class HierarchicalPosterior:
     ) -> Mixture:
         return self._mixture([p.at(points, of=of, covariates=covariates) for p in self.components])
 
-    def functional(self, form: Any, *, of: Quantity = "u") -> Mixture:
+    def functional(self, form: Functional, *, of: Quantity = "u") -> Mixture:
         return self._mixture([part.functional(form, of=of) for part in self.components])
 
     def std(
@@ -159,8 +160,8 @@ class HierarchicalPosterior:
         of: Quantity = "u",
         rtol: float = 0.03,
         seed: int = 0,
-        covariates: Sequence[Any] | None = None,
-    ) -> Estimate[Any]:
+        covariates: Sequence[GivenField] | None = None,
+    ) -> Estimate[Field]:
         parts, fields, means = self.components, covariates or (), []
         spreads = [
             part.std(of=of, rtol=own_rtol, seed=own_seed, covariates=covariates)
@@ -171,7 +172,7 @@ class HierarchicalPosterior:
             trend = zip(part.coefficients.mean, fields, strict=False)
             means.append(space.combined([(1.0, part.mean if of == "u" else part.state), *trend]))
 
-        def mixed(values: Callable[[Any], Array]) -> tuple[Array, Array]:
+        def mixed(values: Callable[[Field], Array]) -> tuple[Array, Array]:
             centres, sds, errors = (
                 np.stack([values(field) for field in each], axis=-1)
                 for each in (means, [s.value for s in spreads], [s.error for s in spreads])

@@ -19,6 +19,7 @@ from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.samples import check_count
+from bayes_fem.inference.types import Functional
 from bayes_fem.learning.data import (
     Data,
     PointSensors,
@@ -26,7 +27,7 @@ from bayes_fem.learning.data import (
     has_own_sd,
     known_precision,
 )
-from bayes_fem.learning.targets import LinearForm, Target, target_of
+from bayes_fem.learning.targets import Target, target_of
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
@@ -72,7 +73,7 @@ def design(
     data: Data | None = None,
     n: float | None = None,
     tau: float = 1.0,
-    functional: LinearForm | None = None,
+    functional: Functional | None = None,
     over: PointSensors | None = None,
     of: Quantity = "u",
 ) -> Design:

@@ -6,19 +6,15 @@ Its variance is the expected square of its distance from its mean, in the target
 from abc import ABC, abstractmethod
 
 import numpy as np
-import ufl
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem.fields import FieldLike
 from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.equations import Quantity, Solution
 from bayes_fem.inference.estimate import Estimate
 from bayes_fem.inference.posterior import Posterior
+from bayes_fem.inference.types import Functional
 from bayes_fem.learning.data import PointSensors, are_sensors
 from bayes_fem.linalg.matrix import Array
-
-type LinearForm = ufl.Form | FieldLike
-"""In the sine basis, its weight."""
 
 
 class Target(ABC):
@@ -54,10 +50,10 @@ class WholeField(Target):
         return paired(self._space, self.loads(first), second)
 
 
-class Functional(Target):
+class LinearFunctional(Target):
     is_scalar = True
 
-    def __init__(self, posterior: Posterior, form: LinearForm, of: Quantity) -> None:
+    def __init__(self, posterior: Posterior, form: Functional, of: Quantity) -> None:
         self.variance = Estimate(float(posterior.functional(form, of=of).sd ** 2), 0.0, True)
         self.of, self._space = of, posterior.equations.space_of(of)
         self._load = self._space.functional(form)
@@ -90,7 +86,7 @@ class PointValues(Target):
 
 
 def target_of(
-    posterior: Posterior, functional: LinearForm | None, over: PointSensors | None, of: Quantity
+    posterior: Posterior, functional: Functional | None, over: PointSensors | None, of: Quantity
 ) -> Target:
     if over is not None:
         if functional is not None or not are_sensors(over):
@@ -99,7 +95,7 @@ def target_of(
             )
         return PointValues(posterior, over, of)
     if functional is not None:
-        return Functional(posterior, functional, of)
+        return LinearFunctional(posterior, functional, of)
     if of != "u":
         raise InputError(
             "the total variance is that of u: for the state, give a functional or `over`"
