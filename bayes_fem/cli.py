@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import gc
 import io
+import signal
 import sys
 import time
 import traceback
@@ -30,6 +31,8 @@ def program() -> int:
     _parser(sys.argv[1:])
     gc.freeze()
     gc.enable()
+    # PETSc's handler would report a crash when the output goes to `head`.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     status = main()
     gc.freeze()
     return status

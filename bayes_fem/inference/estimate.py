@@ -22,9 +22,12 @@ class Estimate[T]:
     exact: bool
 
     def __repr__(self) -> str:
-        if not isinstance(self.value, float):
+        if not isinstance(self.value, float) or not isinstance(self.error, float | int):
             return f"Estimate(a field, {'exact' if self.exact else 'with a standard error'})"
-        return f"{self.value:.8g} (exact)" if self.exact else f"{self.value:.6g} ± {self.error:.2g}"
+        if self.exact:
+            return f"{self.value:.8g} (exact)"
+        known = np.log10(abs(self.value) / self.error) if self.value and self.error else 0
+        return f"{self.value:.{int(np.clip(known + 3, 6, 16))}g} ± {self.error:.2g}"
 
 
 @dataclass(frozen=True)

@@ -122,12 +122,13 @@ class CoupledSystem(TwoLevelSystem):
         """The coarsest level that resolves the shift well, or a cheap one that still sees it."""
         if not shift:
             return None
-        grid, chosen = self._grid, None
+        grid, chosen, margin = self._grid, None, 1.0
+        if self._corner is None and all(each.inverted[1] is None for each in self._fields):
+            # Without sensors or a large q, a level that barely helps costs more than it saves.
+            margin = 1.4 if grid.dimension < 3 else 3.0
         for level in reversed(range(1, len(grid.sizes))):
             if not self._is_cheap(level):
                 break
-            # Without sensors, a level that barely helps costs more than the steps it saves.
-            margin = 1 if self._corner is not None else 1.4 if grid.dimension < 3 else 3
             chosen = level if self._helps(level, margin) else None
             if grid.resolutions[level][0] >= 10 * shift:
                 break

@@ -30,7 +30,7 @@ class MatrixFunction:
         pencil: "SparsePencil",
         symbol: Symbol,
         knee: float,
-        make_bank: Callable[[int], ShiftedSolves],
+        make_bank: Callable[[], ShiftedSolves],
     ) -> None:
         self._pencil, self._knee, self._make_bank = pencil, knee, make_bank
         self._mu = sample_points(pencil.lowest, pencil.highest)
@@ -90,11 +90,11 @@ class MatrixFunction:
         digits = math.ceil(-math.log10(tolerance))
         for known, (fractions, bank) in self._fits.items():
             # Fewer poles pay for a new fit, but not for new factorisations.
-            if known >= digits and (bank.factorises or known <= digits + 1):
+            if known >= digits and (bank.keeps_factors or known <= digits + 1):
                 return fractions, bank
         values = self._values.reshape(-1, len(self._mu))
         rounding = 3e-13 * np.abs(values).max(axis=1, keepdims=True)
         allowed = np.maximum(10.0**-digits * self._envelope.reshape(values.shape), rounding)
         fractions = fit(self._mu, values, allowed)
-        self._fits[digits] = fractions, self._make_bank(len(fractions.shifts))
+        self._fits[digits] = fractions, self._make_bank()
         return self._fits[digits]

@@ -18,7 +18,6 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.rational import Symbol, fit, sample_points, split_power
 from bayes_fem.linalg.selected_inverse import SelectedInverses
 from bayes_fem.linalg.shifts import ShiftedSolves
-from bayes_fem.linalg.two_level import prefers_factors
 
 _COLUMNS_SMOOTHED = 4
 
@@ -111,7 +110,7 @@ class SparsePencil:
         whole, fractions = split_power(
             symbol, order, shift, lambda: (self.lowest, self.highest), options.rtol
         )
-        bank = self._bank(options, solves, len(fractions.shifts) + 1)
+        bank = self._bank(options, solves)
         # A rough function is far larger than its long waves, which decide a smoothed result.
         rtol = max(options.rtol * 1e-3, 1e-13)
 
@@ -139,7 +138,7 @@ class SparsePencil:
         self, symbol: Symbol, knee: float, options: SolverOptions, solves: float
     ) -> MatrixFunction:
         """See `MatrixFunction`. It is expected to be applied to `solves` columns in all."""
-        return MatrixFunction(self, symbol, knee, lambda poles: self._bank(options, solves, poles))
+        return MatrixFunction(self, symbol, knee, lambda: self._bank(options, solves))
 
     def diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
         """The diagonal of the kernel of a positive function of A0; None if memory is too small."""
@@ -182,6 +181,5 @@ class SparsePencil:
             ).log_determinant()
         return known[shift]
 
-    def _bank(self, options: SolverOptions, solves: float, poles: int) -> ShiftedSolves:
-        factorise = prefers_factors(self.grid, 1, solves, options, copies=2 * poles)
-        return ShiftedSolves(self.grid, self._reaction, options.inner(), factorise)
+    def _bank(self, options: SolverOptions, solves: float) -> ShiftedSolves:
+        return ShiftedSolves(self.grid, self._reaction, options.inner(), solves)

@@ -32,6 +32,7 @@ class PartialFractions:
 
     constant: Array
     shifts: ComplexArray
+    """The smallest first: they gain most from factors, and so get the room for them."""
     residues: ComplexArray
     """Of shape (shifts, functions)."""
 
@@ -64,6 +65,7 @@ def fit(x: Array, values: Array, allowed: Array) -> PartialFractions:
         # A function that grows like a polynomial has poles at infinity. Distant ones stand in.
         for distant in range(_MOST_DISTANT_POLES + 1 if excess.max() < 0.01 else 1):
             added = np.append(shifts, x[-1] * np.geomspace(100, 3, distant))
+            added = added[np.argsort(np.abs(added))]
             fractions = _with_best_residues(x, values, allowed, added)
             if (np.abs(fractions(x) - values) <= allowed).all():
                 return fractions

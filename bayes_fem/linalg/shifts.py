@@ -1,37 +1,56 @@
 """Solves with K + shift M for real and complex shifts, in real arithmetic."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.linalg.coupled import CoupledSystem, Field
+from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.two_level import prefers_factors
 
 
 class ShiftedSolves:
-    """Keeps whatever a shift has set up, for the next time it is used."""
+    """For about `solves` columns at each shift. What a shift sets up is kept, if it fits."""
 
     def __init__(
-        self, grid: Multigrid, reaction: Matrix | None, options: SolverOptions, factorises: bool
+        self, grid: Multigrid, reaction: Matrix | None, options: SolverOptions, solves: float
     ) -> None:
-        self._grid, self._reaction, self._options = grid, reaction, options
-        self.factorises = factorises
+        self._grid, self._reaction, self._options, self._solves = grid, reaction, options, solves
         self._systems: dict[complex, CoupledSystem] = {}
+        self._room = FACTOR_BYTES_PER_RANK * grid.comm.size
+
+    @property
+    def keeps_factors(self) -> bool:
+        return any(system.is_factorised for system in self._systems.values())
 
     def solve(
         self, shift: complex, loads: NDArray, atol: float = 0.0, rtol: float = 0.0
     ) -> NDArray:
         """Solve for loads of shape (columns, nodes). They may be complex if the shift is."""
+        grid, options, fields = self._grid, self._options, 2 if shift.imag else 1
+        # The cost of iterating grows with the digits asked for.
+        effort = max(-math.log10(rtol) / 5, 1) if rtol else 1
         if shift not in self._systems:
-            self._systems[shift] = self._system(shift)
+            # The factors of a real shift are one triangle.
+            needed = factor_bytes(grid.mass.size, fields, grid.dimension) / (1 if shift.imag else 2)
+            fits = needed < self._room or options.method == "direct"
+            factorise = fits and prefers_factors(grid, fields, effort * self._solves, options)
+            self._room -= factorise * needed
+            self._systems[shift] = self._system(shift, factorise)
         system = self._systems[shift]
+        if not system.is_factorised and prefers_factors(grid, fields, effort * len(loads), options):
+            # There is no room to keep them, but this block alone pays for them.
+            system = self._system(shift, factorise=True)
         if not shift.imag:
             return system.solve(loads[None], atol, rtol)[0]
         real, imaginary = system.solve(np.array([loads.real, loads.imag]), atol, rtol)
         return real + 1j * imaginary
 
-    def _system(self, shift: complex) -> CoupledSystem:
+    def _system(self, shift: complex, factorise: bool) -> CoupledSystem:
         coupling = np.array([[shift.real, -shift.imag], [shift.imag, shift.real]])
         count = 2 if shift.imag else 1
         return CoupledSystem(
@@ -39,7 +58,7 @@ class ShiftedSolves:
             coupling[:count, :count],
             [Field(abs(shift), self._reaction)] * count,
             self._options,
-            factorise=self.factorises,
+            factorise=factorise,
             mixing=np.diag([1.0, -1.0][:count]),
             # With a negative real part the equation has waves, which a coarse solve removes.
             finest_shift=abs(shift) if shift.real < 0 else 0,

@@ -25,14 +25,12 @@ _LEAST_ITERATIONS_PER_LEVEL = 45
 _SWEEP_ERROR = 5
 
 
-def prefers_factors(
-    grid: Multigrid, fields: int, solves: float, options: SolverOptions, copies: int = 1
-) -> bool:
-    """Whether to factorise, when `copies` such systems are each solved `solves` times."""
+def prefers_factors(grid: Multigrid, fields: int, solves: float, options: SolverOptions) -> bool:
+    """Whether to factorise a system that is solved so many times."""
     if options.method != "auto":
         return options.method == "direct"
     size = grid.mass.size, fields, grid.dimension
-    fits = copies * factor_bytes(*size) < FACTOR_BYTES_PER_RANK * grid.comm.size
+    fits = factor_bytes(*size) < FACTOR_BYTES_PER_RANK * grid.comm.size
     return fits and factor_seconds(*size) < solves * iteration_seconds(grid.mass.size, fields)
 
 
