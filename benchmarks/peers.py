@@ -65,7 +65,7 @@ def _prior_preconditioned_cg(race: Race, space: Any, B: Any, prior: Any, rhs: Ar
         rtol=0,
         maxiter=10**6,
         M=preconditioner,
-        callback=lambda u: race.check(space.padded(u)),
+        callback=lambda u: race.check(space.nodes.padded(u)),
     )
 
 

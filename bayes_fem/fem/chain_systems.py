@@ -1,5 +1,7 @@
 """The matrix of a chain: for factors that share one A0, or for any that are of second order."""
 
+import math
+
 import numpy as np
 
 from bayes_fem.fem.balance import Balance, crossover
@@ -25,11 +27,19 @@ def chain_system(
     if sensors is not None:
         corner = sensors.gram(balance.closing * equations.weights)
         finest_shift = crossover(equations, equations.mean_density)[0]
-        # No coarse level resolves precise sensors this dense, so iterating takes far longer.
-        if equations.sensor_strength > 1 and 20 * len(sensors) > pencil.size:
-            solves *= 10
     build = _padded if equations.is_mixed else _coupled
-    return build(pencil, equations, balance, corner, finest_shift, options, solves)
+    system = build(pencil, equations, balance, corner, finest_shift, options, solves)
+    if sensors is not None and equations.has_precise_sensors:
+        # Each pins the state. Without a few coarse nodes for each, iterating takes far longer.
+        space, strength = equations.space, equations.sensor_strength
+        nodes_per_volume = min(1.3 + math.log10(strength), 5) * len(sensors) / space.volume
+        # On a coarse level with nodes h apart, K_ii / M_ii is about 1.5 (d / h)².
+        square = 1.5 * (space.dimension * nodes_per_volume ** (1 / space.dimension)) ** 2
+        resolution = space.eigenvalue_at(square)
+        system.resolve(resolution, effort=4.5 * strength**0.3 * max(solves, 1))
+    elif sensors is not None:
+        system.resolve(finest_shift, effort=1.0)
+    return system
 
 
 def _coupled(

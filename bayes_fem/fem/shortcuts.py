@@ -6,11 +6,15 @@ from bayes_fem.fem.chain import ChainSolver
 from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
 from bayes_fem.inference.low_rank import LowRankSolver
 from bayes_fem.inference.solvers import general_solver
-from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes, factor_seconds
+from bayes_fem.linalg.factor_costs import (
+    FACTOR_BYTES_PER_RANK,
+    factor_bytes,
+    factor_seconds,
+    iteration_seconds,
+)
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.pencil import SparsePencil
 from bayes_fem.linalg.selected_inverse import SelectedInverses
-from bayes_fem.linalg.two_level import iteration_seconds
 
 _DIRECT = SolverOptions(method="direct")
 # Factors lose about 1e-17 times the sensors' strength.
@@ -75,10 +79,10 @@ def _low_rank_is_better(equations: NormalEquations, solves: float) -> bool:
     chain = factor_seconds(nodes, fields, dimension)
     # With precise sensors, an iteration on the chain would end in factorising it.
     if not equations.has_precise_sensors:
-        chain = min(chain, solves * iteration_seconds(nodes, fields))
+        chain = min(chain, solves * iteration_seconds(nodes, fields, dimension))
     count = len(equations.sensors or ())
     # The solves, and then making their results orthogonal.
-    low_rank = count * (1e-3 + nodes * (3e-7 if dimension < 3 else 2e-6) + 5e-10 * count * nodes)
+    low_rank = count * (1e-3 + nodes * (3e-7 if dimension < 3 else 1e-6) + 5e-10 * count * nodes)
     low_rank += 2 * factor_seconds(nodes, 1, 2) + 2e-9 * count**3
     return low_rank < chain or not _has_accurate_factors(equations)
 

@@ -134,12 +134,12 @@ class CoupledSystem(TwoLevelSystem):
                 break
         return chosen
 
-    def _helps(self, level: int, margin: float = 1.0) -> bool:
+    def _helps(self, level: int, margin: float) -> bool:
         """A level too coarse for the preconditioner's own shift would do harm."""
         return self._grid.resolutions[level][0] >= margin * min(each.shift for each in self._fields)
 
     def _may_move_to(self, level: int) -> bool:
-        return self._helps(level) if level else self._options.method != "iterative"
+        return self._helps(level, margin=1.4) if level else self._options.method != "iterative"
 
 
 def _bidiagonalise(coupling: Array, shifts: Sequence[float]) -> tuple[Array, list[float]]:

@@ -1,4 +1,4 @@
-"""The time and the memory that a sparse factorisation would take."""
+"""The time and memory that a sparse factorisation would take, and the time of iterating instead."""
 
 import numpy as np
 from mpi4py import MPI
@@ -10,8 +10,14 @@ FACTOR_BYTES_PER_RANK = 2.5e9
 
 def factor_seconds(nodes: int, fields: int, dimension: int) -> float:
     """A rough cost of factorising. Only its ratios to other such estimates are used."""
-    operations = fields**3 * {1: 0, 2: 36 * nodes**1.5, 3: 30 * nodes**2}[dimension]
-    return 2e-6 * nodes * fields * min(dimension, 2) + operations / 25e9
+    operations = fields**3 * {1: 0, 2: 36 * nodes**1.5, 3: 8 * nodes**2}[dimension]
+    return {1: 2e-6, 2: 4e-6, 3: 2e-5}[dimension] * nodes * fields + operations / 25e9
+
+
+def iteration_seconds(nodes: int, fields: int, dimension: int) -> float:
+    """A rough cost of one iterative solve, in the units of `factor_seconds`."""
+    iterations = 6 * fields
+    return iterations * fields * (4e-4 + (6e-8 if dimension < 3 else 1.5e-7) * nodes)
 
 
 def factor_bytes(nodes: int, fields: float, dimension: int) -> float:

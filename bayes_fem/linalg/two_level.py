@@ -11,7 +11,12 @@ from functools import cached_property
 import numpy as np
 
 from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
-from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes, factor_seconds
+from bayes_fem.linalg.factor_costs import (
+    FACTOR_BYTES_PER_RANK,
+    factor_bytes,
+    factor_seconds,
+    iteration_seconds,
+)
 from bayes_fem.linalg.krylov import MOST_ITERATIONS, Progress, gmres
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.linalg.multigrid import Multigrid
@@ -31,13 +36,7 @@ def prefers_factors(grid: Multigrid, fields: int, solves: float, options: Solver
         return options.method == "direct"
     size = grid.mass.size, fields, grid.dimension
     fits = factor_bytes(*size) < FACTOR_BYTES_PER_RANK * grid.comm.size
-    return fits and factor_seconds(*size) < solves * iteration_seconds(grid.mass.size, fields)
-
-
-def iteration_seconds(nodes: int, fields: int) -> float:
-    """A rough cost of one iterative solve, in the units of `factor_seconds`."""
-    iterations = 6 * fields
-    return iterations * fields * (4e-4 + 6e-8 * nodes)
+    return fits and factor_seconds(*size) < solves * iteration_seconds(*size)
 
 
 class TwoLevelSystem(ABC):
@@ -97,6 +96,29 @@ class TwoLevelSystem(ABC):
     def has_factors(self) -> bool:
         """Whether a solve has left the factors of the whole system."""
         return self.is_factorised and "factors" in vars(self)
+
+    def resolve(self, resolution: float, effort: float) -> None:
+        """Before solving, move the exact solve toward a level with this resolution.
+
+        Its factors may cost as much as `effort` iterative solves.
+        """
+        if self.is_factorised:
+            return
+        grid, spent = self._grid, 0.0
+        for level in reversed(range(1, self._level or len(grid.sizes))):
+            if self._level and grid.resolutions[self._level][0] >= resolution:
+                break
+            if (
+                self._factor_cost(level) <= effort
+                and self._fits(level)
+                and self._may_move_to(level)
+            ):
+                self._level, spent = level, self._factor_cost(level)
+        if not self._level or grid.resolutions[self._level][0] < resolution / 1.5:
+            spent = effort
+        # Factors of the whole spare the iterations too.
+        if self._factor_cost(0) < spent + 2.5 and self._fits(0) and self._may_move_to(0):
+            self._level = 0
 
     def log_determinant(self) -> float:
         factors = self.factors if self.has_factors else self._factorised(self.terms(), keep=False)
@@ -222,7 +244,7 @@ class TwoLevelSystem(ABC):
         grid, count = self._grid, self._count
         # Coarse stencils are about twice as wide as those of the finest level.
         seconds = (3 if level else 1) * factor_seconds(grid.sizes[level], count, grid.dimension)
-        return seconds / iteration_seconds(grid.mass.size, count)
+        return seconds / iteration_seconds(grid.mass.size, count, grid.dimension)
 
     def _is_cheap(self, level: int) -> bool:
         """Whether the factors of a coarse level take little time and memory next to the rest."""
