@@ -117,7 +117,7 @@ class TwoLevelSystem(ABC):
         if not self._level or grid.resolutions[self._level][0] < resolution / 1.5:
             spent = effort
         # Factors of the whole spare the iterations too.
-        if self._factor_cost(0) < spent + 2.5 and self._fits(0) and self._may_move_to(0):
+        if self._factor_cost(0) < spent + 2.5 and self._fits(0) and self._options.method == "auto":
             self._level = 0
 
     def log_determinant(self) -> float:
