@@ -117,9 +117,8 @@ class PDE:
         self, loads: Array, options: SolverOptions, solves: float, transposed: bool
     ) -> Array:
         system = self._system(options, solves, transposed)
-        return system.solve(as_rows(loads)[None] / self.scale, rtol=options.rtol).reshape(
-            loads.shape
-        )
+        solution = system.solve(as_rows(loads)[None] / self.scale, rtol=options.rtol)
+        return solution.reshape(loads.shape)
 
     def _system(self, options: SolverOptions, solves: float, transposed: bool) -> TriangularSystem:
         """The one that is kept, unless it iterates and factors would now be quicker."""

@@ -60,8 +60,8 @@ class Space(FiniteElements):
     ) -> Operator:
         """A0 = −∇·(diffusivity ∇) + reaction; by default minus the Laplacian, with zero walls.
 
-        A call with arguments makes a new A0. The fast solvers need A, the prior and the noise to
-        be built from the same one.
+        A call with arguments makes a new A0. Solves are quickest if A and the prior are built from
+        the same one.
 
         Args:
             walls: `Dirichlet()`, `Neumann()` or `Robin(coefficient)`, or a mapping from facet

@@ -186,11 +186,7 @@ class TwoLevelSystem(ABC):
             self.__dict__.pop("factors", None)
 
     def _krylov(
-        self,
-        loads: Array,
-        allowed: Tolerance,
-        budget: int,
-        last_resort: bool,
+        self, loads: Array, allowed: Tolerance, budget: int, last_resort: bool
     ) -> tuple[Array, Progress]:
         weights, comm = self.root_volumes, self._grid.comm
 
@@ -200,10 +196,8 @@ class TwoLevelSystem(ABC):
             return image
 
         rhs = weights * self._precondition(loads.copy())
-        progress, margin = (
-            Progress(amplification=self._amplification),
-            max(_SWEEP_ERROR, self._amplification),
-        )
+        progress = Progress(amplification=self._amplification)
+        margin = max(_SWEEP_ERROR, self._amplification)
         if not callable(allowed) and margin * global_norm(comm, rhs) <= allowed:
             progress.converged = True
             return rhs / weights, progress
