@@ -32,8 +32,8 @@ class ShiftedSolves:
     ) -> NDArray:
         """Solve for loads of shape (columns, nodes). They may be complex if the shift is."""
         grid, options, fields = self._grid, self._options, 2 if shift.imag else 1
-        # The cost of iterating grows with the digits asked for.
-        effort = max(-math.log10(rtol) / 5, 1) if rtol else 1
+        # Iterations grow with the digits asked for. A pair of fields takes half as many as a chain.
+        effort = (max(-math.log10(rtol) / 5, 1) if rtol else 1) / fields
         if shift not in self._systems:
             # The factors of a real shift are one triangle.
             needed = factor_bytes(grid.mass.size, fields, grid.dimension) / (1 if shift.imag else 2)

@@ -102,20 +102,21 @@ class TwoLevelSystem(ABC):
 
         Its factors may cost as much as `effort` iterative solves.
         """
-        if self.is_factorised:
+
+        def reaches(wanted: float) -> bool:
+            return self._level is not None and self._grid.resolutions[self._level][0] >= wanted
+
+        if self.is_factorised or reaches(resolution):
             return
-        grid, spent = self._grid, 0.0
-        for level in reversed(range(1, self._level or len(grid.sizes))):
-            if self._level and grid.resolutions[self._level][0] >= resolution:
-                break
-            if (
-                self._factor_cost(level) <= effort
-                and self._fits(level)
-                and self._may_move_to(level)
-            ):
-                self._level, spent = level, self._factor_cost(level)
-        if not self._level or grid.resolutions[self._level][0] < resolution / 1.5:
-            spent = effort
+        for level in reversed(range(1, self._level or len(self._grid.sizes))):
+            cost = self._factor_cost(level)
+            if cost <= effort and self._fits(level) and self._may_move_to(level):
+                self._level = level
+                if reaches(resolution):
+                    break
+        spent = (
+            self._factor_cost(self._level) if self._level and reaches(resolution / 1.5) else effort
+        )
         # Factors of the whole spare the iterations too.
         if self._factor_cost(0) < spent + 2.5 and self._fits(0) and self._options.method == "auto":
             self._level = 0
