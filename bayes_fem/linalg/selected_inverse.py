@@ -57,7 +57,11 @@ class SelectedInverses:
         if parent is not None:
             comm.send(on_border, parent)
             on_border = comm.recv(source=parent)
-        sweep.invert(root, on_border)
+        # A stack, as recursion would keep the dense inverse of every front above the current one.
+        # Another rank's front comes last among the children, and so does not wait for this rank.
+        pending: list[tuple[Front | int, NDArray]] = [(root, on_border)]
+        while pending:
+            pending += sweep.invert(*pending.pop())
         return [self._tree.matrix_of(values) for values in sweep.selected.T]
 
 
@@ -99,10 +103,11 @@ class _Sweep:
         update = dense[p:, :p] @ multipliers
         return np.subtract(dense[p:, p:], update, out=update)
 
-    def invert(self, front: Front | int, on_border: NDArray) -> None:
+    def invert(self, front: Front | int, on_border: NDArray) -> list[tuple[Front | int, NDArray]]:
+        """From the inverse on a front's border to that on the border of each child."""
         if isinstance(front, int):
             self._comm.send(on_border, front)
-            return
+            return []
         if front not in self._factors:
             self.eliminate(front, largest_dropped=0)
         m, size, entries = self._fields, front.size, front.entries
@@ -116,10 +121,10 @@ class _Sweep:
         blocks = dense.reshape(size, m, size, m)
         rows, columns = entries.rows[:, None], entries.columns[:, None]
         self.selected[entries.span] = blocks[rows, self._wanted, columns, self._wanted].real
-        # Another rank's front comes last in the list, and should not wait for this rank's work.
-        for child, places in reversed(front.children):
-            part = blocks.take(places, axis=0).take(places, axis=2)
-            self.invert(child, part.reshape(len(places) * m, len(places) * m))
+        return [
+            (child, blocks.take(at, axis=0).take(at, axis=2).reshape(len(at) * m, len(at) * m))
+            for child, at in front.children
+        ]
 
 
 def _by_node(array: NDArray) -> NDArray:
