@@ -20,6 +20,8 @@ type Search = Callable[[Array], tuple[Indices, Indices]]
 
 # How far outside a cell a point may lie, as a fraction of the cell: room for rounding only.
 _TOLERANCE = 1e-8
+# How far a curved cell may reach out of the box of its nodes, as a share of its size.
+BULGE = 0.25
 _NEWTON_STEPS = 12
 _PAIRS_AT_ONCE = 200_000
 
@@ -134,8 +136,7 @@ def searches(mesh: Mesh) -> Iterator[Search]:
 
     def in_boxes(points: Array) -> tuple[Indices, Indices]:
         sizes = mesh.h(tdim, np.arange(count, dtype=np.int32))
-        # A curved cell can bulge out of the box of its nodes.
-        margin = 0.25 if mesh.geometry.cmaps[0].degree > 1 else 1e-6
+        margin = BULGE if mesh.geometry.cmaps[0].degree > 1 else 1e-6
         boxes = geometry.bb_tree(mesh, tdim, padding=margin * sizes.max(initial=0))
         hits = geometry.compute_collisions_points(
             boxes, np.pad(points, [(0, 0), (0, 3 - dimension)])

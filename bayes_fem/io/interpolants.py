@@ -17,7 +17,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem.points import evaluate
+from bayes_fem.fem.points import BULGE, evaluate
 from bayes_fem.io.distribution import in_each_box
 from bayes_fem.io.files import place
 from bayes_fem.io.mesh_arrays import MeshArrays, MeshFile, check_mesh
@@ -27,8 +27,6 @@ from bayes_fem.linalg.matrix import Array
 
 # A grid may lack points, as a raster does outside its region, down to this share of them.
 _LEAST_FILL = 0.1
-# How far a curved cell may reach out of the box of its nodes, as a share of that.
-_BULGE = 0.25
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,7 @@ class MeshField:
         whole = self.mesh
         nodes = whole.points[whole.cells.T]
         lows, highs = nodes.min(axis=0), nodes.max(axis=0)
-        bulge = _BULGE * (highs - lows)
+        bulge = BULGE * (highs - lows)
         for rows in in_each_box(lows - bulge, highs + bulge, boxes):
             kept, cells = np.unique(whole.cells[rows], return_inverse=True)
             cells = cells.reshape(-1, whole.cells.shape[1])

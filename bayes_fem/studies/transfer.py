@@ -9,11 +9,8 @@ from scipy import sparse
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.fem.points import found_by, searches
+from bayes_fem.fem.points import BULGE, found_by, searches
 from bayes_fem.linalg.matrix import Array, Matrix, lasting_communicator
-
-# A curved cell can bulge out of the box of its nodes by a share of its size.
-_BULGE = 0.25
 
 
 class Transfer:
@@ -82,7 +79,7 @@ def _near_each_rank(V: fem.FunctionSpace, points: Array) -> list[np.ndarray]:
     cells = np.arange(mesh.topology.index_map(dimension).size_local, dtype=np.int32)
     x, margin = (
         mesh.geometry.x[:, : points.shape[1]],
-        _BULGE * mesh.h(dimension, cells).max(initial=0),
+        BULGE * mesh.h(dimension, cells).max(initial=0),
     )
     box = x.min(axis=0, initial=np.inf) - margin, x.max(axis=0, initial=-np.inf) + margin
     return [
