@@ -58,10 +58,13 @@ def test_the_error_message(folder, capsys):
     assert capsys.readouterr().err == message.replace("problem.toml", "p.toml")
 
 
-def test_the_input_files(folder):
-    names = run_page("input-files.md", folder, skipped=["csv"])
+def test_the_meshes(folder):
+    names = run_page("meshes.md", folder)
     assert np.ptp(names["filled"].geometry.x[:, 0]) == pytest.approx(1200 + 2 * 500)
     assert np.ptp(names["around"].geometry.x[:, 0]) > 800 + 4 * 300
+
+
+def test_the_input_files(folder):
     (table,) = blocks_of("input-files.md", "csv")
     (folder / "wells.csv").write_text(table)
     wells = read_points("wells.csv", WORLD, 2, values=True)

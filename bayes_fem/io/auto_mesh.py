@@ -12,7 +12,7 @@ from scipy.spatial.distance import pdist
 
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.coefficients import positive_definite
-from bayes_fem.io import given_mesh
+from bayes_fem.io import outlines
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.meshing import MAX_NODES, mesh_around
 from bayes_fem.io.problem_file import ProblemFile
@@ -60,7 +60,7 @@ class MeshPlan:
         sensors = survey.sensors if problem.data.sensors else None
         held = [survey.targets.points, *others]
         if problem.mesh.outline:
-            points = given_mesh.polygon(file, problem.mesh.outline, survey.comm)
+            points = outlines.polygon(file, problem.mesh.outline, survey.comm)
         else:
             points = np.concatenate([survey.sensors.points, *held])
         given = None if problem.prior.range == FIT else problem.prior.range
@@ -110,7 +110,7 @@ class MeshPlan:
 
     def mesh(self, comm: MPI.Comm) -> TaggedMesh:
         if self.file.problem.mesh.outline:
-            return given_mesh.filled_outline(self.file, comm, self.size, self.padding)
+            return outlines.filled_outline(self.file, comm, self.size, self.padding)
         with self.file.blaming("mesh"):
             return mesh_around(
                 self.points,

@@ -67,6 +67,9 @@ class MeshTable(Table):
     extent: list[Point] | None = None
     cell_type: Literal["simplex", "tensor"] | None = None
     file: FileName | None = None
+    cracks: bool | None = None
+    cell_tags: str | None = None
+    facet_tags: str | None = None
     outline: FileName | None = None
     size: Length | None = None
     holes: Annotated[list[FileName], BeforeValidator(listed)] | None = None
@@ -80,6 +83,7 @@ class MeshTable(Table):
         if len(sources) > 1:
             raise ValueError("give one of cells, file and outline")
         homes = dict.fromkeys(["extent", "cell_type"], "cells") | {"holes": "outline"}
+        homes |= dict.fromkeys(["cracks", "cell_tags", "facet_tags"], "file")
         if self.cells is not None or self.file:
             homes |= dict.fromkeys(["size", "padding"], "outline")
         for key in self.given(*homes):
