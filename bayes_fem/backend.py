@@ -1,7 +1,8 @@
 """The operators of a model as PETSc matrices and SciPy operators, for other programs to use.
 
 All act on the nodal values of a Function, in the layout of `function.x.petsc_vec`. Each holds its
-own solvers, set up for many products. Creating and applying them is collective.
+own solvers, set up for many products. Creating and applying them is collective. Like an
+assembled matrix, each keeps the coefficients that it was made with.
 """
 
 from typing import Any
@@ -38,16 +39,17 @@ def covariance_matrix(measure: Gaussian | Posterior) -> PETSc.Mat:
     """The covariance of the nodal values. It is zero where they are pinned."""
     if isinstance(measure, Posterior):
         return measure.space.petsc_matrix(measure.covariance_action(_PRODUCTS), pinned_diagonal=0)
-    space = measure.covariance.space
-    inverse = (measure.covariance**-1).inverse(_OPTIONS, _PRODUCTS)
-    return space.petsc_matrix(inverse.solve, pinned_diagonal=0)
+    covariance = measure.covariance.current().frozen()
+    inverse = (covariance**-1).inverse(_OPTIONS, _PRODUCTS)
+    return covariance.space.petsc_matrix(inverse.solve, pinned_diagonal=0)
 
 
 def precision_matrix(measure: Gaussian | Posterior) -> PETSc.Mat:
     """The inverse of that covariance. As in DOLFINx, pinned nodes get rows of the identity."""
     if isinstance(measure, Posterior):
         return measure.space.petsc_matrix(measure.precision_action(_PRODUCTS))
-    space, action = measure.covariance.space, (measure.covariance**-1).action(_OPTIONS, _PRODUCTS)
+    covariance = measure.covariance.current().frozen()
+    space, action = covariance.space, (covariance**-1).action(_OPTIONS, _PRODUCTS)
     return space.petsc_matrix(lambda values: space.pencil.load(action(values)))
 
 
@@ -65,6 +67,7 @@ def as_linear_operator(matrix: PETSc.Mat) -> LinearOperator:
 
 
 def _pieces(problem: InverseProblem) -> tuple[Any, Map, Map, Map]:
+    problem = problem.frozen()
     space: Any = problem.A.space
     inverse = problem.A.inverse(_OPTIONS, _PRODUCTS)
 

@@ -208,9 +208,11 @@ class Case:
         space = self.grid.space()
         problem = self.problem(space)
         if not self.sensors:
-            return problem.simulate(truth, n=self.n)
+            return problem.simulate(truth, n=self.n, seed=0)
         points = np.random.default_rng(1).uniform(size=(self.sensors, self.grid.dimension))
-        return points, problem.simulate(truth, n=self.n, sensors=bf.Sensors(space, points)).values
+        return points, problem.simulate(
+            truth, n=self.n, seed=0, sensors=bf.Sensors(space, points)
+        ).values
 
     def posterior(self, data: Any, **options: Any) -> bf.Posterior:
         """On a new Space, so that `seconds` holds all assembly and set-up."""

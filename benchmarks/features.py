@@ -26,7 +26,7 @@ def _features(grid: Grid) -> Iterator[tuple[str, Callable[[], object]]]:
     points = np.random.default_rng(1).uniform(size=(count, d))
     space = grid.space()
     problem, sensors = case.problem(space), bf.Sensors(space, points)
-    values = problem.simulate(truth, n=case.n / count, sensors=sensors).values
+    values = problem.simulate(truth, n=case.n / count, seed=0, sensors=sensors).values
     posterior = problem.condition(y, n=case.n)
 
     def with_sensors(model: Callable[[bf.Space], bf.InverseProblem], n: float) -> bf.Posterior:

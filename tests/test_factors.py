@@ -41,7 +41,11 @@ def test_selected_entries_are_those_of_the_dense_inverse(seed, monkeypatch):
     smalls = np.array([[[0, 1], [1, 0]], [[2, 0], [0, -1 + 1j * (seed % 3)]]])
     inverse = np.linalg.inv(sum(map(np.kron, parts, smalls))).real
     inverses = selected_inverse.SelectedInverses([distributed(p, owned) for p in parts], 2, 2)
-    for field, found in enumerate(inverses(smalls, [0, 1])):
+    blocks, error = inverses(smalls, [0, 1])
+    assert error < 1e-9
+    whole = np.linalg.slogdet(sum(map(np.kron, parts, smalls))).logabsdet
+    assert inverses.log_determinant(smalls)[0] == pytest.approx(whole, 1e-12)
+    for field, found in enumerate(blocks):
         expected = (inverse[field::2, field::2] * (matrix != 0))[owned]
         assert found.rows().toarray() == pytest.approx(expected, abs=1e-11)
 
@@ -68,6 +72,5 @@ def test_every_library_solves_and_gives_the_determinant(
     expected = np.linalg.solve(dense, np.hstack(loads).T).reshape(count, -1, 3).mT
     found = Factorisation(terms, 2, symmetry, mixing).solve(loads[..., owned])
     assert found == pytest.approx(expected[..., owned], abs=1e-11)
-    for keep in (True, False):
-        determinant = Factorisation(terms, 2, symmetry, mixing, keep).log_determinant()
-        assert determinant == pytest.approx(np.linalg.slogdet(dense).logabsdet, 1e-12)
+    determinant = Factorisation(terms, 2, symmetry, mixing).log_determinant()
+    assert determinant == pytest.approx(np.linalg.slogdet(dense).logabsdet, 1e-12)

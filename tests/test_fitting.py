@@ -92,7 +92,7 @@ def test_tau_is_found_from_very_precise_sensors_behind_a_pde():
     A = space.advection_diffusion(diffusivity=0.1, velocity=[1, 0], walls=bf.Dirichlet(1.0))
     problem = bf.InverseProblem(A=A, prior=bf.matern(space, range=0.5, mean=2.0))
     sensors = bf.Sensors(space, np.random.default_rng(0).uniform(0.1, 0.9, (40, 2)), sd=1e-9)
-    data = problem.simulate(problem.sample_prior(1, tau=3.0)[0], sensors=sensors)
+    data = problem.simulate(problem.sample_prior(1, 0, tau=3.0)[0], seed=0, sensors=sensors)
     fit = bf.fit(problem, data)
     low, high = fit.intervals["tau"]
     assert low < 3 < high
@@ -265,7 +265,7 @@ def test_a_varying_q_is_averaged_in_the_search_only_where_that_is_harmless(q, is
 def test_a_search_that_starts_again_without_averaging_finds_the_same_alpha(monkeypatch):
     A0 = SineSpace(140).laplacian()
     problem = bf.InverseProblem(A=A0 + q_field, prior=bf.Gaussian(A0**-1.6))
-    data = problem.simulate(problem.sample_prior(1)[0], n=1e13)
+    data = problem.simulate(problem.sample_prior(1, 0)[0], seed=0, n=1e13)
     averaged = bf.fit_alpha(problem, data, n=1e13).values
     monkeypatch.setattr(curves, "_HARMLESS_SHIFT", 0.0)
     again = bf.fit_alpha(problem, data, n=1e13).values
@@ -324,7 +324,7 @@ def test_the_fitted_prior_contracts_at_close_to_the_best_rate(learn, gamma, reac
     # The best τ resolves 8 and 40 modes at these noise levels.
     levels, errors = (np.pi * np.array([8, 40])) ** (4 * (gamma + 1.25)), []
     for n in levels:
-        fit = learn(problem, problem.simulate(truth, n=n), n=n)
+        fit = learn(problem, problem.simulate(truth, n=n, seed=0), n=n)
         errors.append(fit.posterior.spc(truth).total.value)
     slope = -np.polyfit(np.log(levels), np.log(errors), 1)[0] / 2
     assert slope == pytest.approx(exponent, abs=0.02)

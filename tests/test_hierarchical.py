@@ -122,7 +122,7 @@ def test_a_field_gives_the_mixture_of_its_series():
     space, n = SineSpace(50), 1e8
     A0 = space.laplacian()
     problem = bf.InverseProblem(A=A0, prior=bf.Gaussian(A0**-2))
-    data = problem.simulate(problem.sample_prior(1, tau=3.0)[0], n=n)
+    data = problem.simulate(problem.sample_prior(1, 0, tau=3.0)[0], seed=0, n=n)
     found = bf.hierarchical(problem, data, tau=stats.lognorm(2), n=n)
     mu, y, taus = space.eigenvalues, space.vector(data, "y"), np.geomspace(0.1, 300, 999)
     signal = taus[:, None] ** 2 * mu**-4.0
@@ -138,7 +138,7 @@ def heavy_tailed():
 
 
 def test_draws_follow_the_marginals_and_go_together(heavy_tailed):
-    draws = heavy_tailed.draws(4000, points=POINTS)
+    draws = heavy_tailed.draws(4000, seed=0, points=POINTS)
     u, exact = draws["u"].reshape(-1, 2), heavy_tailed.at(POINTS)
     for column in range(2):
         below = 1 - exact.exceedance(u[:, None, column])[:, column]
@@ -151,7 +151,7 @@ def test_draws_follow_the_marginals_and_go_together(heavy_tailed):
 
 def test_arviz_opens_the_draws(heavy_tailed, shared_tmp_path):
     arviz = pytest.importorskip("arviz")
-    draws = heavy_tailed.draws(800, points=POINTS)
+    draws = heavy_tailed.draws(800, seed=0, points=POINTS)
     bf.write_draws(shared_tmp_path / "draws.nc", draws)
     opened = arviz.from_netcdf(shared_tmp_path / "draws.nc")
     assert opened.posterior["u"].dims == ("chain", "draw", "point")

@@ -114,7 +114,9 @@ def test_units_do_not_matter(width, changes):
         sensors = None
         if "sensors" in changes:
             sensors, n = bf.Sensors(space, size * points), 1e6 / size ** (4 * power)
-        data = problem.simulate(lambda x, size=size: np.sin(3 * x[0] / size), n=n, sensors=sensors)
+        data = problem.simulate(
+            lambda x, size=size: np.sin(3 * x[0] / size), n=n, seed=0, sensors=sensors
+        )
         means.append(bf.evaluate(problem.condition(data, n=n, tau=tau).mean, size * points))
     assert relative_error(*means) < 1e-5
 

@@ -40,7 +40,7 @@ def rough(x):
 @pytest.mark.parametrize("method", ["direct", "iterative"])
 def test_powers_on_a_spectrum_of_ten_decades(graded, power, rtol, method):
     A0 = graded.space.laplacian()
-    white = bf.Gaussian(graded.space.identity()).sample(1)[0]
+    white = bf.Gaussian(graded.space.identity()).sample(1, seed=0)[0]
     given, image = applied(graded, A0**power, white, SolverOptions(rtol, method))
     given, image = (graded.modes.T @ graded.mass @ nodal for nodal in (given, image))
     expected = graded.eigenvalues**power * given

@@ -92,7 +92,7 @@ def test_a_solve_that_moves_to_a_finer_level_keeps_its_accuracy():
     iterated, factorised = (
         bf.InverseProblem(A=A, prior=prior, method=method) for method in ("iterative", "direct")
     )
-    y = factorised.simulate(lambda x: np.prod(np.sin(np.pi * x), axis=0), n=1e6)
+    y = factorised.simulate(lambda x: np.prod(np.sin(np.pi * x), axis=0), n=1e6, seed=0)
     found, exact = (each.condition(y, n=1e6).mean for each in (iterated, factorised))
     assert space.norm(found - exact) < 1e-6 * space.norm(exact)
 

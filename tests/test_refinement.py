@@ -188,7 +188,7 @@ def test_orders_that_have_not_settled_are_flagged():
 
 def test_a_measured_field_keeps_its_values_on_finer_meshes():
     spaces = boxes(1, (16, 32, 64, 128))
-    measured = example(1)(spaces[1]).simulate(bump, n=1e7)
+    measured = example(1)(spaces[1]).simulate(bump, n=1e7, seed=0)
     study = refinement_study(spaces, example(1), data=measured, n=1e7, **MEAN_ONLY)
     assert study.l2.order == pytest.approx(2, abs=0.1)
     assert bf.evaluate(study.levels[3].data, [0.37]) == pytest.approx(bf.evaluate(measured, [0.37]))

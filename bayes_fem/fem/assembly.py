@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayes_fem.errors import InputError
+from bayes_fem.linalg.flux_form import FluxMatrix
 from bayes_fem.linalg.matrix import Array, Matrix, lasting_communicator
 
 
@@ -46,7 +47,10 @@ class FreeNodes:
     def padded_matrix(self, matrix: Matrix) -> Matrix:
         """A matrix among the unknowns, with zero rows and columns for all other nodes."""
         choice = self._choice.petsc
-        return Matrix(matrix.petsc.ptap(choice).copy(), self.comm)
+        padded = Matrix(matrix.petsc.ptap(choice).copy(), self.comm)
+        if not matrix.rounding:
+            return padded
+        return FluxMatrix(padded, self.padded(matrix.row_sums()), matrix.rounding)
 
     def unpadded_matrix(self, matrix: Matrix) -> Matrix:
         """The part of a matrix on all nodes that lies among the unknowns."""
@@ -100,6 +104,15 @@ class WallEntries:
         values.array[:owned] = function.x.array[:owned]
         values.scatter_forward()
         return self.entries.tocsr() @ values.array
+
+    def sums(self, of_columns: bool) -> Array:
+        """The sums of the rows, or of the columns, that belong to the owned nodes."""
+        if not of_columns:
+            return self.entries.sum(axis=1)
+        sums = la.vector(self.columns)
+        sums.array[:] = self.entries.sum(axis=0)
+        sums.scatter_reverse(la.InsertMode.add)
+        return sums.array[: self.columns.size_local].copy()
 
 
 class Assembler:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields, forms
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.inference.arrays import real_array
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
 
@@ -124,7 +125,7 @@ class Coefficients:
 
 def positive_definite(values: Any, size: int, name: str) -> NDArray[np.float64]:
     try:
-        matrix = np.array(values, dtype=np.float64)
+        matrix = real_array(values, "")
         np.linalg.cholesky(matrix)
         is_valid = matrix.shape == (size, size) and np.allclose(matrix, matrix.T, 1e-12, 0)
     except (TypeError, ValueError):

@@ -17,13 +17,16 @@ from bayes_fem.fem import fields, forms, shortcuts
 from bayes_fem.fem.assembly import Assembler, FreeNodes, WallEntries
 from bayes_fem.fem.coefficients import Coefficients, Expression
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.fingerprints import FixedGeometry, fingerprint
 from bayes_fem.fem.multiplier import MatrixMultiplier
+from bayes_fem.fem.random_keys import node_keys
 from bayes_fem.fem.region import Region
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.shell import Map, on_all_nodes, shell
 from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
 from bayes_fem.inference.operators import Operator
 from bayes_fem.linalg import random
+from bayes_fem.linalg.flux_form import in_flux_form
 from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.multigrid import Multigrid
@@ -47,34 +50,41 @@ class FiniteElements:
         stiffness: ufl.Form,
         is_lumped: bool,
         setup_time: Stopwatch | None = None,
+        geometry: FixedGeometry | None = None,
     ) -> None:
         self.coefficients, self.V, self.mesh = coefficients, coefficients.V, coefficients.mesh
         self.degree, self.dimension = self.V.ufl_element().degree, self.mesh.topology.dim
         self.is_lumped, self.nodes = is_lumped, FreeNodes(self.V, pinned)
         self.comm, self.setup_time = self.nodes.comm, setup_time or Stopwatch()
+        self.geometry = geometry or FixedGeometry(self.mesh)
         self.dispersion = 0.0, 1.0
         self._forms = [
             forms.compiled(each, self.comm) for each in (stiffness, forms.mass_form(self.V))
         ]
+        self._stiffness = stiffness
         self._reaction: Operator | None = None
         PETSc.garbage_cleanup(self.comm)
 
     def variant(self, pinned: NDArray[np.int32], stiffness: ufl.Form) -> "FiniteElements":
-        return FiniteElements(self.coefficients, pinned, stiffness, self.is_lumped, self.setup_time)
+        shared = self.is_lumped, self.setup_time, self.geometry
+        return FiniteElements(self.coefficients, pinned, stiffness, *shared)
 
     def make_elliptic(self, diffusivity: Expression, reaction: FieldLike) -> None:
         """Add a reaction to A0, note its size on short waves, and refuse it if it is singular."""
         self._reaction = Operator(self, power=1.0) + reaction
         self._reaction.check("A0")
         offset, dx = self._reaction.averaged().constant, ufl.dx(**forms.quadrature(self.V))
-        size = fem.assemble_scalar(forms.compiled(ufl.tr(diffusivity) * dx, self.comm))
-        self.dispersion = offset, self.comm.allreduce(size) / self.dimension / self.volume
+        # By Weyl's law the modes crowd where the diffusivity is small, so its plain mean misleads.
+        crowding = forms.compiled(ufl.det(diffusivity) ** -0.5 * dx, self.comm)
+        total = self.comm.allreduce(fem.assemble_scalar(crowding))
+        if not 0 < total < math.inf:
+            raise InputError("the diffusivity must be positive and finite everywhere")
+        self.dispersion = offset, (total / self.volume) ** (-2 / self.dimension)
         grid = self.pencil.grid
         if self.comm.allreduce((grid.stiffness.diagonal <= 0).any(), op=MPI.LOR):
             raise InputError("the diffusivity and the Robin coefficients must be positive")
         try:
-            typical = self.comm.allreduce(grid.stiffness.diagonal.sum()) / self.volume
-            is_singular = not self.pencil.lowest > 1e-13 * typical
+            is_singular = not self.pencil.lowest > 1e-13 * grid.resolutions[0][0]
         except (ConvergenceError, np.linalg.LinAlgError):
             is_singular = True
         if is_singular:
@@ -106,22 +116,36 @@ class FiniteElements:
 
     @cached_property
     def pencil(self) -> SparsePencil:
+        self.geometry.require_unmoved()
         with self.setup_time.running():
-            stiffness, mass = self._assembler.assemble(self._forms[0])[0], self._mass[0]
+            (stiffness, wall), mass = self._assembler.assemble(self._forms[0]), self._mass[0]
             usable = np.isfinite(stiffness.diagonal).all() and (mass.diagonal > 0).all()
             if self.comm.allreduce(not usable, op=MPI.LOR):
                 raise InputError("the mesh has degenerate cells")
-            floor = 0.0
-            if (added := self._reaction) is not None:
-                floor = added.minimum
-                stiffness.add(added.minimum, mass)
-                if added.variable is not None:
-                    stiffness.add(1.0, added.variable.excess)
-                self._reaction = None
+            floor, added = 0.0, []
+            if (reaction := self._reaction) is not None:
+                floor, self._reaction = reaction.minimum, None
+                added.append((floor, mass))
+                if reaction.variable is not None:
+                    added.append((1.0, reaction.variable.excess))
+            for weight, matrix in added:
+                stiffness.add(weight, matrix)
+
+            def row_sums() -> Array:
+                of_form = self.row_sums(self._stiffness, wall)
+                return sum((weight * matrix.row_sums() for weight, matrix in added), of_form)
+
+            stiffness = in_flux_form(stiffness, mass, self.dimension, row_sums)
             grid = Multigrid(stiffness, mass, self.dimension, self.setup_time)
             # Most models have no more forms to assemble, and it is as large as two matrices.
             del self._assembler
             return SparsePencil(grid, MassPowers(mass, self.is_lumped), floor=floor)
+
+    def row_sums(self, form: ufl.Form, wall: WallEntries, transposed: bool = False) -> Array:
+        """Of a bilinear form's matrix among the unknowns, without the rounding of its diagonal."""
+        linear = forms.against_one(form, 0 if transposed else 1)
+        whole = self._on_all_nodes(linear) if linear.arguments() else 0.0
+        return (whole - wall.sums(of_columns=transposed))[self.nodes.owned]
 
     @cached_property
     def volume(self) -> float:
@@ -129,6 +153,9 @@ class FiniteElements:
 
     def eigenvalue_at(self, squared_wavenumber: Any) -> Any:
         return self.dispersion[0] + self.dispersion[1] * squared_wavenumber
+
+    def fingerprint(self, *inputs: object) -> int | None:
+        return fingerprint(self.comm, *inputs)
 
     def has_nodes_of(self, other: object) -> bool:
         return (
@@ -186,6 +213,7 @@ class FiniteElements:
         return self.comm.allreduce(load @ field.x.array[: len(load)])
 
     def multiplier(self, field: FieldLike) -> MatrixMultiplier:
+        self.geometry.require_unmoved()
         name, least = "the field added to an operator", [np.inf]
 
         def q(x: Array) -> Array:
@@ -207,13 +235,16 @@ class FiniteElements:
             return MatrixMultiplier.of(weighted, self._mass[0], min(least))
 
     def white_noise(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
+        self.geometry.require_unmoved()
         return self.pencil.whiten(random.normals(self._node_keys, seed, stream, draws), rtol=1e-9)
 
     def solver(self, equations: NormalEquations, options: SolverOptions, solves: int) -> Solver:
+        self.geometry.require_unmoved()
         PETSc.garbage_cleanup(self.comm)
         return shortcuts.solver(self.pencil, equations, options, solves)
 
     def exact_variances(self, equations: NormalEquations) -> Diagonals | None:
+        self.geometry.require_unmoved()
         return shortcuts.exact_variances(self.pencil, equations)
 
     def exact_traces(self, equations: NormalEquations) -> None:
@@ -224,13 +255,17 @@ class FiniteElements:
     ) -> float | None:
         return shortcuts.exact_log_determinant(self.pencil, equations, solver)
 
-    def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
-        return self.pencil.diagonal(symbol, knee, rtol)
+    def exact_diagonal(
+        self, symbol: Symbol, rtol: float, probes: Any = None
+    ) -> tuple[Array, Array] | None:
+        kernel = self.pencil.kernel(symbol, rtol)
+        return None if kernel is None else kernel.variances(probes and probes.matrix)
 
     def petsc_matrix(self, action: Map, pinned_diagonal: float = 1.0) -> PETSc.Mat:
         return self.shell(on_all_nodes(self.nodes, action, pinned_diagonal))
 
     def shell(self, apply: Map, transposed: Map | None = None) -> PETSc.Mat:
+        self.geometry.require_unmoved()
         return shell(self.comm, self.V.dofmap.index_map.size_local, apply, transposed)
 
     @property
@@ -243,6 +278,7 @@ class FiniteElements:
         return self.variant(np.zeros(0, np.int32), forms.stiffness_form(self.V))
 
     def _on_all_nodes(self, form: ufl.Form) -> Array:
+        self.geometry.require_unmoved()
         forms.require_arguments(form, self.V, 1, "a functional or source")
         load = fem.assemble_vector(forms.compiled(form, self.comm))
         load.scatter_reverse(la.InsertMode.add)
@@ -261,20 +297,14 @@ class FiniteElements:
 
     def _load_parts(self, function: fem.Function) -> tuple[Array, Array]:
         """M times a function: from the entries among the unknowns, and from all the others."""
+        self.geometry.require_unmoved()
         inside, wall = self._mass
         values = function.x.array[self.nodes.owned]
         return inside @ values, wall @ function
 
     @cached_property
     def _node_keys(self) -> random.Keys:
-        """Keys from the nodes' places, since no numbering is the same on every number of ranks."""
-        places, grid = fields.node_coordinates(self.V)[self.nodes.owned], self.pencil.grid
-        corner = self.comm.allreduce(places.min(axis=0, initial=np.inf), op=np.minimum)
+        grid = self.pencil.grid
         steepest = (grid.stiffness.diagonal / grid.mass.diagonal).max(initial=0)
-        finest = math.sqrt(self.dispersion[1] / self.comm.allreduce(steepest, op=MPI.MAX))
-        # Boxes far smaller than any cell, of an odd size and offset, so that no node of a regular
-        # mesh lies on the edge of one, where rounding would decide.
-        width = self.volume ** (1 / self.dimension)
-        box = width * 2.0 ** math.floor(math.log2(finest / width) - 4.321)
-        boxes = np.floor((places - corner) / box + 0.41421356)
-        return random.keys_of(*boxes.astype(np.int64).T)
+        spacing = math.sqrt(self.dispersion[1] / self.comm.allreduce(steepest, op=MPI.MAX))
+        return node_keys(self.V, self.nodes.owned, self.volume ** (1 / self.dimension), spacing)

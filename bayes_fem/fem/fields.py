@@ -10,6 +10,7 @@ from dolfinx import fem
 from dolfinx.mesh import Mesh
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.fingerprints import changeable_arrays
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
@@ -20,7 +21,8 @@ type FieldLike = float | ufl.core.expr.Expr | Callable[[Array], Array]
 
 def sampled(field: Any, x: Array, name: str) -> Array:
     """The finite values of a Python function at points x of shape (3, count)."""
-    values = np.asarray(field(x))
+    values = field(x)
+    values = values.astype(float).filled(np.nan) if np.ma.is_masked(values) else np.asarray(values)
     if values.dtype.kind not in "fiub" or values.shape not in ((), (x.shape[1],), (1, x.shape[1])):
         raise InputError(
             f"{name} must return one real number for each of the {x.shape[1]} points it is "
@@ -49,7 +51,16 @@ def checked_expression(field: object, mesh: Mesh, name: str) -> ufl.core.expr.Ex
         raise InputError(f"{name} must be a scalar field, with no test or trial function in it")
     if any(domain is not mesh.ufl_domain() for domain in ufl.domain.extract_domains(field)):
         raise InputError(f"{name} lives on another mesh than the space")
+    require_real(field, name)
     return field
+
+
+def require_real(item: ufl.Form | ufl.core.expr.Expr, name: str) -> None:
+    """Refuse numbers that the compiled forms cannot take, or would take only a part of."""
+    kinds = {array.dtype for array in changeable_arrays(item)} - {np.dtype(np.float64)}
+    if kinds or ufl.algorithms.extract_type(item, ufl.constantvalue.ComplexValue):
+        found = kinds.pop() if kinds else "complex"
+        raise InputError(f"{name} must hold real numbers in double precision, not {found} ones")
 
 
 def is_python_function(field: object) -> bool:
@@ -63,6 +74,7 @@ def interpolated(V: fem.FunctionSpace, field: FieldLike, name: str) -> fem.Funct
     if isinstance(field, Real):
         result.x.array[:] = field
     elif isinstance(field, fem.Function) and field.function_space == V:
+        require_real(field, name)
         result.x.array[:] = field.x.array
     elif is_python_function(field):
         with failing_together(comm):

@@ -10,6 +10,7 @@ from dolfinx import fem, la
 from mpi4py import MPI
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.fields import require_real
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.linalg.matrix import Array
 
@@ -17,6 +18,7 @@ _POINTS_AT_ONCE = 100_000
 
 
 def compiled(form: ufl.Form, comm: MPI.Comm) -> fem.Form:
+    require_real(form, "a form or coefficient")
     with exclusive_form_cache(comm):
         return fem.form(form)
 
@@ -45,6 +47,17 @@ def mass_form(V: fem.FunctionSpace) -> ufl.Form:
 
 def reaction_form(V: fem.FunctionSpace, q: ufl.core.expr.Expr) -> ufl.Form:
     return q * ufl.TrialFunction(V) * ufl.TestFunction(V) * ufl.dx(**quadrature(V))
+
+
+def against_one(form: ufl.Form, argument: int) -> ufl.Form:
+    """A bilinear form with 1 for its test (0) or trial (1) function, as a linear form.
+
+    UFL drops the terms with a gradient of that 1, so they leave no rounding error.
+    """
+    replaced, kept = form.arguments()[argument], form.arguments()[1 - argument]
+    V = kept.ufl_function_space()
+    ones = {replaced: fem.Constant(V.mesh, 1.0), kept: ufl.TestFunction(V)}
+    return ufl.algorithms.expand_derivatives(ufl.replace(form, ones))
 
 
 def quadrature(V: fem.FunctionSpace) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Any linear scalar PDE as the operator A."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -18,7 +19,11 @@ from bayes_fem.fem.coefficients import Expression, Scalar, Tensor
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.walls import Walls, WallTerms
 from bayes_fem.inference.forward import Inverse
+from bayes_fem.inference.live import Live
+from bayes_fem.linalg.determinants import log_determinant
+from bayes_fem.linalg.direct import Symmetry
 from bayes_fem.linalg.factor_costs import require_room
+from bayes_fem.linalg.flux_form import FluxMatrix, in_flux_form
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
@@ -27,7 +32,7 @@ from bayes_fem.linalg.two_level import prefers_factors
 
 # Past this condition number, rounding errors alone change the solution in its third digit.
 _SINGULAR = 1e13
-_ROUGH, _EXACT, _DIRECT = SolverOptions(1e-3), SolverOptions(1e-12), SolverOptions(method="direct")
+_ROUGH, _EXACT = SolverOptions(1e-3), SolverOptions(1e-12, needed=1e-8)
 
 
 class PDE:
@@ -52,9 +57,16 @@ class PDE:
         forms.require_arguments(a, V, 2, "the form of A")
         self.space = space.variant(pinned_nodes(V, bcs), forms.stiffness_form(V))
         compiled = forms.compiled(a, space.comm)
+        self.live: Live[PDE] | None = None
+        self._original: PDE | None = None
         self._systems: dict[bool, TriangularSystem] = {}
         with space.setup_time.running():
-            self.matrix, wall = Assembler(self.space.nodes, compiled).assemble(compiled)
+            matrix, wall = Assembler(self.space.nodes, compiled).assemble(compiled)
+            row_sums = partial(self.space.row_sums, a, wall)
+            mass = self.space.pencil.grid.mass
+            self.matrix = in_flux_form(matrix, mass, space.dimension, row_sums)
+            # The form may have changed by the time that the transpose is needed.
+            self._column_sums = row_sums(transposed=True) if self.matrix.rounding else None
             self._require_inverse()
         self.particular = fem.Function(V, name="state")
         for condition in bcs:
@@ -69,13 +81,28 @@ class PDE:
     def __repr__(self) -> str:
         return "a PDE"
 
+    def following(self, live: "Live[PDE]") -> "PDE":
+        """The same operator, which `current` renews from `live`."""
+        follower = copy.copy(self)
+        follower.live, follower._original = live, self
+        return follower
+
+    def current(self) -> "PDE":
+        return self if self.live is None else self.live.current().following(self.live)
+
+    def frozen(self) -> "PDE":
+        return self._original or self
+
     @cached_property
     def scale(self) -> float:
         """About the ratio of A to minus the Laplacian, on the shortest waves."""
-        laplacian = self.space.pencil.grid.stiffness.diagonal
-        return global_norm(self.space.comm, self.matrix.diagonal) / global_norm(
-            self.space.comm, laplacian
-        )
+        grid, dimension = self.space.pencil.grid, self.space.dimension
+        ratios = np.abs(self.matrix.diagonal) / grid.stiffness.diagonal
+        # As in Weyl's law, the places where the diffusivity is least hold most of the long waves.
+        volumes = grid.mass.diagonal[ratios > 0]
+        sums = np.array([volumes @ ratios[ratios > 0] ** (-dimension / 2), volumes.sum()])
+        crowding, volume = self.space.comm.allreduce(sums)
+        return float(crowding / volume) ** (-2 / dimension)
 
     def symbol(self, eigenvalues: Array) -> Array:
         """A rough picture of A, good only for choosing scales and solvers."""
@@ -83,7 +110,8 @@ class PDE:
 
     @cached_property
     def transposed(self) -> Matrix:
-        return self.matrix.transposed()
+        matrix, sums = self.matrix.transposed(), self._column_sums
+        return matrix if sums is None else FluxMatrix(matrix, sums, self.matrix.rounding)
 
     def factors(self) -> tuple["PDE"]:
         return (self,)
@@ -92,9 +120,14 @@ class PDE:
         solve = partial(self._solve, options=options.tighter(1e-2), solves=solves)
         return Inverse(partial(solve, transposed=False), partial(solve, transposed=True))
 
-    def log_determinant(self) -> float:
-        """Of the matrix divided by the scale."""
-        return self._system(_DIRECT, 1, transposed=False).log_determinant()
+    @cached_property
+    def log_determinant(self) -> float | None:
+        """Of the matrix divided by the scale; None if rounding errors spoil it."""
+        # Together with its transpose the matrix makes a symmetric system.
+        first, second = np.diag([1 / self.scale, 0]), np.diag([0, 1 / self.scale])
+        terms = [(first, self.matrix), (second, self.transposed)]
+        both = log_determinant(terms, self.space.dimension, Symmetry.INDEFINITE, np.eye(2)[::-1])
+        return None if both is None else both / 2
 
     @cached_property
     def grid(self) -> Multigrid | None:
@@ -136,6 +169,7 @@ class PDE:
             self._systems[transposed] = TriangularSystem(
                 grid or laplacian, shift, terms, links, volumes, options, solves
             )
+        self._systems[transposed].options = options
         return self._systems[transposed]
 
     def _require_inverse(self) -> None:
@@ -213,5 +247,5 @@ def _warn_of_oscillations(space: FiniteElements, flow: Expression, tensor: Expre
             f"the mesh is too coarse for the flow (cell Péclet number {worst:.2g}), so the state "
             f"may oscillate: cells of size {1 / fastest:.2g} would do",
             ModelWarning,
-            stacklevel=4,
+            stacklevel=6,
         )

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
 from bayes_fem.errors import InputError
+from bayes_fem.inference.arrays import real_array
 from bayes_fem.linalg.matrix import Array
 
 type Indices = NDArray[np.integer]
@@ -38,27 +39,38 @@ class Located:
 
 
 def evaluate(function: fem.Function, points: ArrayLike) -> Array:
-    """The values of a scalar function at points of shape (count, dimension).
+    """The values of a Function at points of shape (count, dimension).
 
-    Collective: all ranks pass the same points and get all the values.
+    The result has the shape (count,), or (count, ...) for a vector or tensor whose components are
+    Lagrange functions. Collective: all ranks pass the same points and get all the values.
     """
-    space = function.function_space
+    if not isinstance(function, fem.Function):
+        raise InputError(f"evaluate needs a DOLFINx Function, not {type(function).__name__}")
+    space, element = function.function_space, function.ufl_element()
+    if (
+        element.is_mixed
+        or element.is_symmetric
+        or element.element_family not in (basix.ElementFamily.P, basix.ElementFamily.DPC)
+        or space.element.needs_dof_transformations
+        or space.mesh.geometry.x.dtype != np.float64
+    ):
+        raise InputError(
+            "evaluate needs a Function of Lagrange elements, on a mesh in double precision: "
+            "interpolate into such a space, or take a part of a mixed one with .sub(i)"
+        )
     points = checked_points(space.mesh, points)
     found = locate(space, points)
-    values = np.zeros(len(points))
-    values[found.indices] = (found.basis * function.x.array[space.dofmap.list[found.cells]]).sum(
-        axis=1
-    )
-    return space.mesh.comm.allreduce(values)
+    nodal = function.x.array.reshape(-1, space.dofmap.bs)[space.dofmap.list[found.cells]]
+    nodal = nodal.reshape(*found.basis.shape, element.reference_value_size)
+    values = np.zeros((len(points), nodal.shape[-1]), np.result_type(nodal, np.float64))
+    values[found.indices] = np.einsum("pn,pnc->pc", found.basis, nodal)
+    return space.mesh.comm.allreduce(values).reshape(len(points), *function.ufl_shape)
 
 
 def checked_points(mesh: Mesh, points: ArrayLike) -> Array:
     """Points as an array of shape (count, dimension). DOLFINx's padding to 3D is accepted."""
     dimension = mesh.geometry.dim
-    try:
-        array = np.array(points, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"points must be numbers of shape (count, {dimension})") from error
+    array = real_array(points, f"points must be real numbers of shape (count, {dimension})")
     if array.ndim == 1 and (dimension == 1 or array.size == 0):
         array = array.reshape(-1, dimension)
     if array.ndim == 2 and array.shape[1] == 3 and not array[:, dimension:].any():

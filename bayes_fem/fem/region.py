@@ -1,6 +1,7 @@
 """Field data on a part of the domain."""
 
 import copy
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import basix
@@ -12,7 +13,9 @@ from scipy import sparse
 from bayes_fem.fem.coefficients import Entities
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.points import Located
+from bayes_fem.fem.random_keys import point_keys
 from bayes_fem.fem.sensors import PointReadings
+from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array, Matrix
 
 if TYPE_CHECKING:
@@ -54,6 +57,7 @@ class Region(PointReadings):
             np.tile(basis, (len(cells), 1)),
         )
         super().__init__(space, located)
+        self._cells, self._reference = cells, reference
 
     def __len__(self) -> int:
         return self._count
@@ -73,6 +77,20 @@ class Region(PointReadings):
     @property
     def owned_values(self) -> Array:
         return super().owned_values if self._owned_values is None else self._owned_values
+
+    def normals(self, seed: int, stream: int, draws: range) -> Array:
+        return random.normals(self._keys, seed, stream, draws)
+
+    @cached_property
+    def _keys(self) -> random.Keys:
+        """From the points' places, since refining a mesh numbers its cells by the ranks."""
+        space, mesh = self.space, self.space.mesh
+        geometry = mesh.ufl_domain().ufl_coordinate_element().basix_element
+        corners = mesh.geometry.x[mesh.geometry.dofmaps[0][self._cells]]
+        places = (geometry.tabulate(0, self._reference)[0, :, :, 0] @ corners).reshape(-1, 3)
+        width = space.volume ** (1 / space.dimension)
+        spacing = width / len(self) ** (1 / space.dimension)
+        return point_keys(places, width, spacing, lambda: (places, self.owned[:, None]), space.comm)
 
     def with_values(self, values: ArrayLike) -> Self:
         return self.with_owned_values(self._one_each(values, "value")[self.owned])

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from bayes_fem.errors import InputError
@@ -17,6 +17,9 @@ from bayes_fem.linalg.matrix import Array, Matrix
 if TYPE_CHECKING:
     from bayes_fem.fem.elements import FiniteElements
 
+# A sensor is on a wall if the free nodes have less than this share in its reading.
+_ON_WALL = 1e-7
+
 
 class PointReadings(Readings):
     """The values of the state at points that have been located."""
@@ -24,6 +27,7 @@ class PointReadings(Readings):
     space: "FiniteElements"
 
     def __init__(self, space: "FiniteElements", located: Located) -> None:
+        space.geometry.require_unmoved()
         self.space, self._located, self.owned = space, located, located.indices
         self._dofs = space.V.dofmap.list[located.cells]
         self.matrix, self.memory = self._matrix_on(space), {}
@@ -31,6 +35,7 @@ class PointReadings(Readings):
     def on(self, space: Any) -> Self:
         if not self.space.has_nodes_of(space):
             raise InputError("the sensors belong to another space than the problem")
+        self.space.geometry.require_unmoved()
         if space is self.space:
             return self
         moved = copy.copy(self)
@@ -56,6 +61,9 @@ class PointReadings(Readings):
         diameters = space.mesh.h(space.dimension, self._located.cells)
         typical = np.exp(space.comm.allreduce(np.log(diameters).sum()) / len(self))
         return float(typical) / space.degree / space.dimension**0.25
+
+    def _description(self) -> list[Any]:
+        return [*super()._description(), self._located.cells, self._located.basis]
 
     def _matrix_on(self, space: "FiniteElements") -> Matrix:
         columns = space.nodes.numbers(space.V.dofmap.index_map)[self._dofs]
@@ -94,6 +102,8 @@ class Sensors(PointReadings):
         covariates: ArrayLike | None = None,
     ) -> None:
         self.points = checked_points(space.mesh, points)
+        # They are located once, so a change in place would go unnoticed.
+        self.points.flags.writeable = False
         if labels is not None:
             self._label = labels
         self._describe(values, sd, correlation, covariates)
@@ -106,6 +116,9 @@ class Sensors(PointReadings):
 
     def __len__(self) -> int:
         return len(self.points)
+
+    def on_walls(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self.gathered(abs(self.matrix.rows()).sum(axis=1)) < _ON_WALL)
 
     def __repr__(self) -> str:
         return f"Sensors({len(self)} points{'' if self.values is None else ', with values'})"

@@ -1,6 +1,7 @@
 """A Lagrange space, and the operators and observations that are built on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import basix
@@ -18,7 +19,11 @@ from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.pde import PDE, advection_diffusion, pinned_nodes
 from bayes_fem.fem.region import Region
 from bayes_fem.fem.walls import Dirichlet, Walls, WallTerms
+from bayes_fem.inference.live import Live
 from bayes_fem.inference.operators import Operator
+from bayes_fem.linalg.matrix import require_real_double_petsc
+
+_CELLS = "interval", "triangle", "quadrilateral", "tetrahedron", "hexahedron"
 
 
 class Space(FiniteElements):
@@ -71,14 +76,20 @@ class Space(FiniteElements):
         """
         if walls is None and diffusivity is None and reaction is None:
             return Operator(self, power=1.0)
-        terms = WallTerms(self.coefficients, Dirichlet() if walls is None else walls)
-        if terms.has_values:
-            raise InputError("A0 is linear, so its walls take no values: use advection_diffusion")
-        tensor = self.coefficients.diffusivity(1.0 if diffusivity is None else diffusivity)
-        stiffness = forms.stiffness_form(self.V, tensor) + terms.bilinear
-        variant = self.variant(pinned_nodes(self.V, terms.bcs), stiffness)
-        variant.make_elliptic(tensor, 0.0 if reaction is None else reaction)
-        return Operator(variant, power=1.0)
+
+        def build() -> Operator:
+            terms = WallTerms(self.coefficients, Dirichlet() if walls is None else walls)
+            if terms.has_values:
+                raise InputError(
+                    "A0 is linear, so its walls take no values: use advection_diffusion"
+                )
+            tensor = self.coefficients.diffusivity(1.0 if diffusivity is None else diffusivity)
+            stiffness = forms.stiffness_form(self.V, tensor) + terms.bilinear
+            variant = self.variant(pinned_nodes(self.V, terms.bcs), stiffness)
+            variant.make_elliptic(tensor, 0.0 if reaction is None else reaction)
+            return Operator(variant, power=1.0)
+
+        return self._following(build, walls, diffusivity, reaction)
 
     def identity(self) -> Operator:
         return Operator(self, power=0.0)
@@ -87,7 +98,7 @@ class Space(FiniteElements):
         self, a: ufl.Form, bcs: Sequence[fem.DirichletBC] = (), source: ufl.Form | None = None
     ) -> PDE:
         """Your own A: the state z solves a(z, v) = ⟨u, v⟩ + source(v), with these conditions."""
-        return PDE(self, a, bcs, source)
+        return self._following(partial(PDE, self, a, bcs, source), a, bcs, source)
 
     def advection_diffusion(
         self,
@@ -103,8 +114,8 @@ class Space(FiniteElements):
         Coefficients take the forms that `laplacian` lists. `velocity` is a UFL vector, or has one
         entry for each axis. Walls may have values, and are `Dirichlet(0)` by default.
         """
-        walls = Dirichlet() if walls is None else walls
-        return advection_diffusion(self, diffusivity, velocity, q, walls, source)
+        terms = diffusivity, velocity, q, Dirichlet() if walls is None else walls, source
+        return self._following(partial(advection_diffusion, self, *terms), terms)
 
     def region(self, where: Cells = None) -> Region:
         """A part of the domain on which the state is observed, with white noise.
@@ -114,16 +125,23 @@ class Space(FiniteElements):
         """
         return Region(self, self.coefficients.cells(where))
 
+    def _following[T: (Operator, PDE)](self, build: Callable[[], T], *inputs: object) -> T:
+        """An operator that is built again whenever a Constant or Function in the inputs changes."""
+        operator, look = build(), partial(self.fingerprint, *inputs)
+        if (seen := look()) is None:
+            return operator
+        return operator.following(Live(operator, seen, build, look))
+
 
 def _lagrange_space(domain: Mesh | fem.FunctionSpace, degree: int | None) -> fem.FunctionSpace:
+    require_real_double_petsc()
+    if not isinstance(domain, Mesh | fem.FunctionSpace):
+        raise InputError(f"a Space needs a DOLFINx mesh or space, not {type(domain).__name__}")
+    _require_usable(domain if isinstance(domain, Mesh) else domain.mesh)
     if isinstance(domain, Mesh):
         if degree not in (None, 1, 2, 3):
             raise InputError(f"degree must be 1, 2 or 3, not {degree!r}")
-        if domain.geometry.x.dtype != np.float64:
-            raise InputError("the mesh must have double-precision coordinates")
         return fem.functionspace(domain, ("Lagrange", int(degree or 1)))
-    if not isinstance(domain, fem.FunctionSpace):
-        raise InputError(f"a Space needs a DOLFINx mesh or space, not {type(domain).__name__}")
     element = domain.ufl_element()
     if (
         element.element_family != basix.ElementFamily.P
@@ -133,4 +151,24 @@ def _lagrange_space(domain: Mesh | fem.FunctionSpace, degree: int | None) -> fem
     ):
         wanted = "1 to 3" if degree is None else degree
         raise InputError(f"the space must be scalar, continuous Lagrange of degree {wanted}")
+    if not element.basix_element.interpolation_is_identity:
+        raise InputError(
+            f"the unknowns of the space must be values at nodes, unlike those of the "
+            f"{element.lagrange_variant.name} variant"
+        )
+    if len(domain.component()):
+        raise InputError("the space is a view into another: give V.sub(i).collapse()[0]")
     return domain
+
+
+def _require_usable(domain: Mesh) -> None:
+    own, around = domain.topology.dim, domain.geometry.dim
+    if domain.geometry.x.dtype != np.float64:
+        raise InputError("the mesh must have double-precision coordinates")
+    if own != around:
+        raise InputError(
+            f"the mesh is {own}D but has {around} coordinates, and surfaces and curves in space "
+            f"are not supported: if it is flat, make or read it with gdim={own}"
+        )
+    if (cell := domain.topology.cell_name()) not in _CELLS:
+        raise InputError(f"the cells must be one of {', '.join(_CELLS)}, not {cell}")

@@ -27,6 +27,10 @@ class Affine:
             field if self.base is None else self.space.combined([(1.0, field), (-1.0, self.base)])
         )
 
+    def has_base_of(self, other: "Affine") -> bool:
+        """Whether both have the same known part. Collective."""
+        return not self.space.norm(self.less(0.0 if other.base is None else other.base))
+
     def readings(self, sensors: Readings, vectors: Array) -> Array:
         """All the readings, on every rank."""
         return sensors.gathered(self.owned_readings(sensors, vectors))

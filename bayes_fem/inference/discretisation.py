@@ -109,6 +109,9 @@ class Discretisation(Protocol):
 
     def eigenvalue_at(self, squared_wavenumber: Any) -> Any: ...
 
+    def fingerprint(self, *inputs: object) -> int | None:
+        """A number that changes if a user changes these fields; None if they cannot be changed."""
+
     def has_nodes_of(self, other: object) -> bool:
         """Whether the other is this space, perhaps with other walls or another A0."""
 
@@ -174,8 +177,13 @@ class Discretisation(Protocol):
     ) -> float | None:
         """log det(I + C0 H / λ). A solver that has solved these equations may lend its factors."""
 
-    def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
-        """The kernel of a positive function of A0 at (x, x), for each interior node x."""
+    def exact_diagonal(
+        self, symbol: Symbol, rtol: float, probes: "Readings | None" = None
+    ) -> tuple[Array, Array] | None:
+        """The kernel of a positive function of A0 at (x, x), and a bound on its error.
+
+        x runs over this rank's interior nodes, or its points of the `probes`.
+        """
 
     def petsc_matrix(
         self, action: Callable[[Array], Array], pinned_diagonal: float = 1.0

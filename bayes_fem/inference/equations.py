@@ -47,6 +47,11 @@ class Forcing:
     """Vectors that the state will be close to if λ is small."""
 
     @property
+    def is_data_alone(self) -> bool:
+        """Whether the solution is a posterior mean."""
+        return all(part is None for part in (self.noise, self.prior, self.on_u, self.on_state))
+
+    @property
     def columns(self) -> int:
         return next(len(part) for part in vars(self).values() if part is not None)
 
@@ -60,6 +65,8 @@ class Solution:
     iterations: int
     work: Any = None
     """The inner product of u with `on_u + A⁻¹ on_state`, from a solver that knows it better."""
+    penalty: Array | None = None
+    """⟨u, C0⁻¹u′⟩ for all pairs of posterior means, from a solver that finds it on its way."""
 
     def of(self, quantity: Quantity) -> Array:
         return self.u if quantity == "u" else self.state
@@ -76,8 +83,10 @@ class Diagonals:
     u: Array
     state: Array
     trace: float
-    at: Callable[[Any, Quantity], Array] | None = None
-    """The same at this rank's points of some probes."""
+    at: Callable[[Any, Quantity], tuple[Array, Array]] | None = None
+    """The same at this rank's points of some probes, and a bound on its error there."""
+    error: float = 0.0
+    """The largest relative error at the nodes, from rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,9 +156,11 @@ class NormalEquations:
 
     def has_operator_of(self, other: "NormalEquations") -> bool:
         """Whether both stand for the same B."""
-        places = [None if each is None else each.owned for each in (self.sensors, other.sensors)]
-        same = (self.A, self.C0, self.C1, self.lam) == (other.A, other.C0, other.C1, other.lam)
-        return same and places[0] is places[1]
+        if (self.A, self.C0, self.C1, self.lam) != (other.A, other.C0, other.C1, other.lam):
+            return False
+        if self.sensors is None or other.sensors is None:
+            return self.sensors is other.sensors
+        return self.sensors.differs_only_in_values(other.sensors)
 
     def averaged(self) -> "NormalEquations":
         """With each field replaced by its mean."""

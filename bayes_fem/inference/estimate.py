@@ -48,8 +48,8 @@ class Normal:
 
     def score(self, threshold: ArrayLike) -> Any:
         """By how many standard deviations the mean is above the threshold."""
-        if not np.isfinite(threshold).all():
-            raise InputError(f"the threshold must be finite, not {threshold!r}")
+        if np.iscomplexobj(threshold) or not np.isfinite(threshold).all():
+            raise InputError(f"the threshold must be real and finite, not {threshold!r}")
         excess = np.subtract(self.mean, threshold)
         certain = np.where(excess > 0, np.inf, -np.inf)
         with np.errstate(over="ignore"):

@@ -31,6 +31,12 @@ class Differential(Protocol):
     def particular(self) -> Field | None:
         """The state for u = 0, as a field, or None if that is zero."""
 
+    def current(self) -> "Differential":
+        """The operator for the values that its Constants and Functions have now. Collective."""
+
+    def frozen(self) -> "Differential":
+        """The same operator, but one that no longer follows its Constants and Functions."""
+
     def symbol(self, eigenvalues: Array) -> Array: ...
 
     def factors(self) -> Sequence[object]:

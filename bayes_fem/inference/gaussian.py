@@ -1,8 +1,7 @@
 """Gaussian measures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.affine import Affine
@@ -10,6 +9,7 @@ from bayes_fem.inference.blocks import blocks
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.samples import Samples, check_count
 from bayes_fem.inference.types import GivenField
+from bayes_fem.linalg import random
 from bayes_fem.linalg.options import SolverOptions
 
 
@@ -45,18 +45,28 @@ class Gaussian:
         self.covariance.check("the covariance of the prior or the noise")
         (self.covariance**0.5).check("the square root of the covariance")
 
-    @cached_property
     def affine(self) -> Affine:
+        """Its space, with a copy of the mean as that is now. Collective."""
         space = self.covariance.space
         return Affine(space, None if self.mean is None else space.combined([(1.0, self.mean)]))
 
-    def sample(self, count: int, seed: int = 0, *, first: int = 0) -> Samples:
-        """Exact, independent samples: those of the seed's series from number `first` on."""
+    def current(self) -> "Gaussian":
+        """For the values that the Constants and Functions in its covariance have now."""
+        covariance = self.covariance.current()
+        return self if covariance == self.covariance else replace(self, covariance=covariance)
+
+    def sample(self, count: int, seed: int | None = None, *, first: int = 0) -> Samples:
+        """Exact, independent samples: those of the seed's series from number `first` on.
+
+        Without a seed, each call gives fresh ones.
+        """
         check_count(count, "the number of samples")
         check_count(first, "first")
-        space = self.covariance.space
-        root = (self.covariance**0.5).action(SolverOptions(rtol=1e-8), count)
+        now = self.current()
+        space = now.covariance.space
+        seed = random.chosen_seed(seed, space.comm)
+        root = (now.covariance**0.5).action(SolverOptions(rtol=1e-8), count)
         draws = blocks(space, first, first + count, "samples")
         return Samples(
-            self.affine, count, (root(space.white_noise(seed, Stream.DRAW, d)) for d in draws)
+            now.affine(), count, (root(space.white_noise(seed, Stream.DRAW, d)) for d in draws)
         )

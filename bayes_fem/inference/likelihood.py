@@ -10,6 +10,7 @@ from bayes_fem.inference.determinant import log_determinant
 from bayes_fem.inference.equations import Forcing, NormalEquations
 from bayes_fem.inference.estimate import Estimate
 from bayes_fem.inference.forward import ForwardMap
+from bayes_fem.inference.penalty import penalties
 from bayes_fem.inference.trend import fit_readings
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
@@ -33,8 +34,7 @@ class Likelihood:
         """log Z = log ∫ exp(−Φ) d(prior)."""
         equations, space = self.equations, self.equations.space
         found = space.solver(equations, self._tight, solves=1).solve(Forcing(data=self.data[None]))
-        whitened = (equations.C0**-0.5).action(self._tight)(found.u[0])
-        penalty = self.n * equations.lam * paired(space, space.pencil.load(whitened), whitened) / 2
+        penalty = self.n * penalties(equations, self.data[None], found, self._tight)[0, 0] / 2
         return self._integrated(
             self._potential_of_state(found.state[0]) + float(penalty), rtol, seed
         )

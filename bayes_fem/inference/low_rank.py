@@ -9,9 +9,10 @@ import math
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.inference.blocks import paired, unit_vectors
+from bayes_fem.inference.blocks import blocks, paired, unit_vectors
 from bayes_fem.inference.discretisation import Discretisation
-from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
+from bayes_fem.inference.equations import Forcing, NormalEquations, Quantity, Solution
+from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.whitened import Whitened
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
@@ -64,7 +65,7 @@ class LowRankSolver:
     def solve(self, forcing: Forcing) -> Solution:
         lam, gains = self._lam, self.gains
         span = gains.max(initial=0) / np.hypot(gains, lam**0.5).min(initial=np.inf)
-        if span * 1e-15 > max(self._options.rtol, self._options.needed):
+        if span * 1e-15 > self._options.acceptable:
             raise ConvergenceError(
                 "the sensors are too precise and too close, next to the prior, for double "
                 "precision: use a larger noise level or a larger rtol"
@@ -79,7 +80,17 @@ class LowRankSolver:
             readings = self._sensors.gathered(self._maps.root_weights * forcing.data)
             amplitudes += readings @ self.patterns * (gains / (gains**2 + lam))
         u, state = self._maps.fields(amplitudes @ self._modes + unseen / lam)
-        return Solution(u, state, iterations=1, work=work)
+        penalty = amplitudes @ amplitudes.T if forcing.is_data_alone else None
+        return Solution(u, state, iterations=1, work=work, penalty=penalty)
+
+    def explained_variances(self, probes: Readings, of: Quantity) -> Array:
+        """n times what the sensors take from the prior variance at each point, on all ranks."""
+        shares = self.gains**2 / (self.gains**2 + self._lam) / self._lam
+        total = np.zeros(len(probes.owned))
+        for block in blocks(self._space, 0, len(shares), "modes"):
+            u, state = self._maps.fields(self._modes[block])
+            total += shares[block] @ probes.read(u if of == "u" else state) ** 2
+        return probes.gathered(total)
 
     def _split(self, rows: Array) -> tuple[Array, Array]:
         along = self._space.comm.allreduce(self._space.pencil.load(rows) @ self._modes.T)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.linalg import solve_triangular
 
 from bayes_fem.errors import InputError
+from bayes_fem.inference.arrays import real_array
 from bayes_fem.inference.discretisation import Discretisation
 from bayes_fem.inference.types import GivenField
 from bayes_fem.linalg import random
@@ -69,6 +70,24 @@ class Readings(ABC):
     def weights(self) -> Array:
         """W: the precision of each of this rank's readings, as a multiple of n."""
         return np.ones(len(self.owned)) if self.sd is None else self.sd[self.owned] ** -2
+
+    def label(self, index: int) -> str:
+        """The name of a reading in messages."""
+        return self._label(index)
+
+    def on_walls(self) -> NDArray[np.intp]:
+        """The indices of all measurements that see only prescribed values. Collective."""
+        return np.zeros(0, np.intp)
+
+    def differs_only_in_values(self, other: "Readings") -> bool:
+        """Whether both read the same, with the same errors and covariates. Collective."""
+        pairs = zip(self._description(), other._description(), strict=False)
+        is_same = type(self) is type(other) and all(np.array_equal(*pair) for pair in pairs)
+        return self.space.comm.allreduce(is_same, op=MPI.LAND)
+
+    def _description(self) -> list[Any]:
+        """Arrays that fix all but the values."""
+        return [self.owned, self.weights, self.covariates, self.correlation_root]
 
     @property
     def node_spacing(self) -> float | None:
@@ -132,6 +151,8 @@ class Readings(ABC):
             self.values = self._one_each(values, "value")
         if sd is not None:
             self.sd = self._one_each(np.full(len(self), sd) if np.ndim(sd) == 0 else sd, "sd")
+            # Posteriors keep the sensors, and would not notice a change in place.
+            self.sd.flags.writeable = False
             if (self.sd <= 0).any():
                 first = int(np.argmax(self.sd <= 0))
                 raise InputError(
@@ -144,14 +165,14 @@ class Readings(ABC):
 
     def checked_covariates(self, covariates: ArrayLike) -> Array:
         """As an array with a row for each reading."""
-        columns = np.atleast_2d(np.transpose(covariates))
+        numbers = real_array(
+            covariates, "the covariates must be real numbers, a row for each point"
+        )
+        columns = np.atleast_2d(numbers.T)
         return np.transpose([self._one_each(column, "covariate") for column in columns])
 
     def _one_each(self, numbers: ArrayLike, name: str) -> Array:
-        try:
-            array = np.array(numbers, dtype=np.float64)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"each sensor's {name} must be a number") from error
+        array = real_array(numbers, f"each sensor's {name} must be a real number")
         if array.shape != (len(self),):
             raise InputError(
                 f"expected one {name} for each of the {len(self)} sensors, not shape {array.shape}"
@@ -165,8 +186,8 @@ class Readings(ABC):
 def _correlation_root(correlation: ArrayLike, count: int) -> Array:
     if count > MOST_CORRELATED:
         raise InputError(f"at most {MOST_CORRELATED:,} sensors can have correlated errors")
-    matrix = np.asarray(correlation, dtype=np.float64)
     problem = f"the correlation must be a symmetric, positive definite {count} × {count} matrix"
+    matrix = real_array(correlation, problem)
     if matrix.shape != (count, count) or not np.allclose(matrix, matrix.T):
         raise InputError(problem)
     if not np.allclose(matrix.diagonal(), 1):
@@ -196,6 +217,9 @@ class _Decorrelated(Readings):
 
     def __len__(self) -> int:
         return len(self._original)
+
+    def _description(self) -> list[Any]:
+        return self._original._description()
 
     def read(self, vectors: Array) -> Array:
         return self.gathered(self._original.read(vectors)) @ self._mixing[self.owned].T

@@ -1,5 +1,6 @@
 """The operators of the model: scale · (A0^power + q)^outer."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,9 +8,10 @@ from numbers import Real
 
 import numpy as np
 
-from bayes_fem.errors import InputError
+from bayes_fem.errors import InputError, positive
 from bayes_fem.inference.discretisation import Discretisation, Multiplier
 from bayes_fem.inference.forward import Inverse
+from bayes_fem.inference.live import Live
 from bayes_fem.inference.types import GivenField, Reaction
 from bayes_fem.linalg.krylov import relaxed_gmres
 from bayes_fem.linalg.matrix import Array, as_rows, global_norm
@@ -25,7 +27,8 @@ class Operator:
     """A positive operator built from `space.laplacian()` with `**`, `+` and a constant factor.
 
     Powers are spectral, and a number or field that is added acts by multiplication:
-    `A0 + q`, `A0**-2`, `(A0**0.25 + r) ** -2`, `3 * (A0 + q) ** 0.6`.
+    `A0 + q`, `A0**-2`, `(A0**0.25 + r) ** -2`, `3 * (A0 + q) ** 0.6`. If a Constant or Function
+    in it is changed, the next solve uses the new values.
     """
 
     space: Discretisation
@@ -34,12 +37,61 @@ class Operator:
     variable: Multiplier | None = None
     outer: float = 1.0
     scale: float = 1.0
+    live: "Live[Operator] | None" = dataclasses.field(default=None, compare=False)
 
     particular = None
     # NumPy's numbers must leave `2.0 * A0` to this class.
     __array_ufunc__ = None
 
     def __pow__(self, exponent: float) -> "Operator":
+        return self._derived(lambda operator: operator._raised_to(exponent))
+
+    def __mul__(self, factor: float) -> "Operator":
+        if _finite(factor, "a factor") <= 0:
+            raise InputError(f"an operator can only be multiplied by a positive number: {factor}")
+        return self._derived(lambda operator: replace(operator, scale=operator.scale * factor))
+
+    def __truediv__(self, divisor: float) -> "Operator":
+        return self * (1 / positive(divisor, "the divisor of an operator"))
+
+    def __add__(self, field: GivenField) -> "Operator":
+        return self._derived(lambda operator: operator._plus(field), field)
+
+    def __sub__(self, field: GivenField) -> "Operator":
+        raise InputError("an operator must stay positive: add a field that is not negative")
+
+    __rmul__ = __mul__
+    __radd__ = __add__
+    __rsub__ = __sub__
+
+    def following(self, live: "Live[Operator]") -> "Operator":
+        """The same operator, which `current` renews from `live`."""
+        return replace(self, live=live)
+
+    def current(self) -> "Operator":
+        """The operator for the values that its Constants and Functions have now. Collective."""
+        return self if self.live is None else self.live.current().following(self.live)
+
+    def frozen(self) -> "Operator":
+        """The same operator, but one that no longer follows its Constants and Functions."""
+        return replace(self, live=None)
+
+    def _derived(
+        self, operation: Callable[["Operator"], "Operator"], *fields: object
+    ) -> "Operator":
+        """The result of an operation, which follows whatever this operator and the fields do."""
+        result, seen = operation(self.frozen()), self.space.fingerprint(*fields)
+        if self.live is None and seen is None:
+            return result
+
+        def look() -> object:
+            return self.current(), self.space.fingerprint(*fields)
+
+        return result.following(
+            Live(result, (self, seen), lambda: operation(self.current().frozen()), look)
+        )
+
+    def _raised_to(self, exponent: float) -> "Operator":
         exponent = _finite(exponent, "an exponent")
         scale = self.scale**exponent
         if exponent == 0:
@@ -48,12 +100,7 @@ class Operator:
             return replace(self, power=self.power * exponent, scale=scale)
         return replace(self, outer=self.outer * exponent, scale=scale)
 
-    def __mul__(self, factor: float) -> "Operator":
-        if _finite(factor, "a factor") <= 0:
-            raise InputError(f"an operator can only be multiplied by a positive number: {factor}")
-        return replace(self, scale=self.scale * factor)
-
-    def __add__(self, field: GivenField) -> "Operator":
+    def _plus(self, field: GivenField) -> "Operator":
         if self.outer != 1 or self.power < 0 or isinstance(field, Operator):
             raise InputError(f"operators must have the form (A0**power + q)**outer: {self} + ...")
         if isinstance(field, Real):
@@ -64,9 +111,6 @@ class Operator:
         if added.maximum - added.minimum <= 1e-14 * abs(added.mean):
             return self + added.mean
         return replace(self, variable=added if self.variable is None else self.variable + added)
-
-    __rmul__ = __mul__
-    __radd__ = __add__
 
     def __repr__(self) -> str:
         terms = [{0: "I", 1: "A0"}.get(self.power, f"A0**{self.power:g}")]  # type: ignore[call-overload]

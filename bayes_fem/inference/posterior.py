@@ -25,6 +25,7 @@ from bayes_fem.inference.spread import Spread
 from bayes_fem.inference.traces import USUAL_PROBES
 from bayes_fem.inference.trend import Trend
 from bayes_fem.inference.types import Field, Functional, GivenField
+from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
@@ -36,6 +37,7 @@ class Posterior:
 
     `of` chooses between u and the state A⁻¹u. `rtol` is the standard error allowed in an estimate,
     as a share of its value; where an exact result is affordable, that is returned instead.
+    It stays the posterior of the data and coefficients as they were when it was made.
 
     Attributes:
         mean: The posterior mean m of u.
@@ -80,9 +82,14 @@ class Posterior:
     def __repr__(self) -> str:
         return f"Posterior(n={self.n:g}, tau={self.tau:g}, on {self.space})"
 
-    def sample(self, count: int, seed: int = 0, *, of: Quantity = "u", first: int = 0) -> Samples:
-        """Exact, independent samples: those of the seed's series from number `first` on."""
-        return self._of(of).sample(count, seed, first)
+    def sample(
+        self, count: int, seed: int | None = None, *, of: Quantity = "u", first: int = 0
+    ) -> Samples:
+        """Exact, independent samples: those of the seed's series from number `first` on.
+
+        Without a seed, each call gives fresh ones.
+        """
+        return self._of(of).sample(count, random.chosen_seed(seed, self.space.comm), first)
 
     def covariance(self, field: GivenField) -> Field:
         """The field C f."""
@@ -162,10 +169,15 @@ class Posterior:
 
     def hellinger(self, other: "Posterior") -> float:
         """The exact Hellinger distance to the posterior of the same model for other data."""
-        if not self.equations.has_operator_of(other.equations) or self.n != other.n:
+        if not (
+            isinstance(other, Posterior)
+            and self.n == other.n
+            and self.equations.has_operator_of(other.equations)
+            and self._of("u").affine.has_base_of(other._of("u").affine)
+        ):
             raise InputError(
-                "the Hellinger distance needs two posteriors of one problem, with the same n, tau "
-                "and sensors (see Sensors.with_values)"
+                "the Hellinger distance needs two posteriors of one problem, with the same prior "
+                "mean, n, tau, sensors and errors: only the data may differ"
             )
         return self._without_trend("the Hellinger distance").hellinger(other._likelihood.data)
 

@@ -1,5 +1,6 @@
 """The model y = A⁻¹u + ξ/√n, and conditioning it on data."""
 
+import copy
 import math
 import warnings
 from collections.abc import Mapping
@@ -17,10 +18,11 @@ from bayes_fem.inference.gaussian import Gaussian, Stream
 from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.resolution import warn_if_too_coarse
+from bayes_fem.inference.resolution import warn_if_too_coarse, warn_of_readings_on_walls
 from bayes_fem.inference.samples import Samples
 from bayes_fem.inference.traces import USUAL_PROBES
 from bayes_fem.inference.types import Field, GivenField
+from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import Method, SolverOptions
 from bayes_fem.theory.exponents import Exponents, OutsideTheory
@@ -55,8 +57,44 @@ class InverseProblem:
             raise InputError(
                 "prior and noise must be Gaussians, such as Gaussian(covariance=A0**-2)"
             )
-        self.space, self.prior = prior.covariance.space, prior
         self.options = SolverOptions(rtol, method, dict(petsc_options or {}), petsc_options_prefix)
+        if not hasattr(A, "current") and A is not None:
+            raise InputError("A must be built from space.laplacian(), or be a PDE of the space")
+        self._given: tuple[Differential | None, Gaussian, Gaussian | None] | None = A, prior, noise
+        self._seen: object = None
+        self.refresh()
+
+    def refresh(self) -> object:
+        """Take over the values that the model's Constants and Functions have now. Collective.
+
+        Every method does this first. So must a function that works with the attributes. What is
+        returned compares equal for as long as the model stays the same.
+        """
+        if self._given is None:
+            return self._seen
+        A, prior, noise = self._given
+        A, prior, noise = A and A.current(), prior.current(), noise and noise.current()
+        mean = prior.covariance.space.fingerprint(prior.mean)
+        seen = A and A.frozen(), prior.covariance, mean, noise and noise.covariance
+        if seen != self._seen:
+            self._adopt(A, prior, noise)
+            self._seen = seen
+        return seen
+
+    def frozen(self) -> "InverseProblem":
+        """The problem as it is now, unaffected by later changes to its inputs. Collective."""
+        self.refresh()
+        fixed = copy.copy(self)
+        fixed._given, fixed.A = None, self.A.frozen()
+        fixed.prior = Gaussian(self.prior.covariance.frozen(), self.fields.base, self.prior.range)
+        fixed.noise = Gaussian(self.noise.covariance.frozen())
+        return fixed
+
+    def _adopt(self, A: Differential | None, prior: Gaussian, noise: Gaussian | None) -> None:
+        self.space, self.prior = prior.covariance.space, prior
+        self.fields = prior.affine()
+        """The possible fields u: the prior mean, plus a vector."""
+        self.__dict__.pop("states", None)
         identity = Operator(self.space, power=0.0)
         self.A: Any = self._checked(identity if A is None else A)
         self.noise = Gaussian(self._checked(identity if noise is None else noise.covariance))
@@ -91,6 +129,7 @@ class InverseProblem:
             n: The precision of the noise. Leave it out for sensors that have their own sd.
             tau: The scale of the prior.
         """
+        self.refresh()
         if not isinstance(data, Readings):
             self._warn_without_rate()
             if self.A.space is not self.space:
@@ -98,6 +137,7 @@ class InverseProblem:
         if isinstance(data, Readings):
             equations, n = self.equations(n, tau, self.less_known_state(data))
             assert equations.sensors is not None
+            warn_of_readings_on_walls(data.on(self.A.space))
             forcing = Forcing(data=equations.sensors.owned_values[None])
         else:
             equations, n = self.equations(n, tau)
@@ -106,7 +146,7 @@ class InverseProblem:
             forcing = Forcing(data=load[None], likely_state=vector[None])
         warn_if_too_coarse(equations, self.prior.range)
         return Posterior(
-            equations, forcing, n, self.options, {"u": self.prior.affine, "state": self.states}
+            equations, forcing, n, self.options, {"u": self.fields, "state": self.states}
         )
 
     def spc(
@@ -120,24 +160,27 @@ class InverseProblem:
         seed: int = 0,
     ) -> Contraction:
         """As `Posterior.spc`, which needs no data."""
+        self.refresh()
         equations, n = self.equations(n, tau, sensors)
         return contraction(
             Covariance(equations, n, self.options, USUAL_PROBES), truth, rtol, seed, self.prior.mean
         )
 
-    def sample_prior(self, count: int, seed: int = 0, *, tau: float = 1.0) -> Samples:
-        """Exact, independent samples of N(0, τ²C0)."""
+    def sample_prior(self, count: int, seed: int | None = None, *, tau: float = 1.0) -> Samples:
+        """Exact, independent samples of N(mean, τ²C0); fresh ones without a seed."""
+        self.refresh()
         covariance = positive(tau, "tau") ** 2 * self.prior.covariance
         return Gaussian(covariance, self.prior.mean).sample(count, seed)
 
     def forward(self, u: GivenField) -> Field:
         """The state A⁻¹u, with any known source and boundary values."""
-        return self.states.field(self._response(self.prior.affine.less(u)), "state")
+        self.refresh()
+        return self.states.field(self._response(self.fields.less(u)), "state")
 
     @cached_property
     def states(self) -> Affine:
         """The possible states: that of the prior mean, plus a vector."""
-        known, mean = Affine(self.A.space, self.A.particular), self.prior.affine.base
+        known, mean = Affine(self.A.space, self.A.particular), self.fields.base
         if mean is None:
             return known
         if not self.A.factors():
@@ -149,15 +192,17 @@ class InverseProblem:
         truth: GivenField,
         *,
         n: float | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         sensors: Readings | None = None,
     ) -> Any:
         """Noisy data from a true u: a field, or the given sensors with values.
 
-        One seed gives the same noise on any number of ranks.
+        One seed gives the same noise on any number of ranks. Without one the noise is fresh.
         """
+        self.refresh()
         n, space = self._precision(n, sensors), self.A.space
-        state = self._response(self.prior.affine.less(truth))
+        seed = random.chosen_seed(seed, space.comm)
+        state = self._response(self.fields.less(truth))
         if sensors is None:
             noise = space.white_noise(seed, Stream.DATA_NOISE, [0])[0]
             if self._is_coloured:
@@ -185,16 +230,14 @@ class InverseProblem:
             sensors = sensors.on(self.A.space).decorrelated()
         elif self.A.space is not self.space:
             sensors = self.space.everywhere().on(self.A.space)
-        covariances = self.prior.covariance, self.noise.covariance
-        return NormalEquations(self.A, *covariances, 1 / (n * tau**2), sensors), n
+        operators = self.A.frozen(), self.prior.covariance.frozen(), self.noise.covariance.frozen()
+        return NormalEquations(*operators, 1 / (n * tau**2), sensors), n
 
     @property
     def _is_coloured(self) -> bool:
         return bool((self.noise.covariance**-1).factors())
 
     def _checked(self, operator: Any) -> Any:
-        if not hasattr(operator, "inverse"):
-            raise InputError("A must be built from space.laplacian(), or be a PDE of the space")
         if not self.space.has_nodes_of(operator.space):
             raise InputError("A, the prior and the noise must be built on the same space")
         if not isinstance(operator, Operator):
@@ -202,11 +245,11 @@ class InverseProblem:
         operator.check("A")
         # A multiple of the identity has no walls of its own.
         is_multiple = operator.order == 0 and operator.variable is None
-        return replace(operator, space=self.space) if is_multiple else operator
+        return replace(operator.frozen(), space=self.space) if is_multiple else operator
 
     def _response(self, u: GivenField) -> Array:
         # Inversion amplifies errors in simulated data, so they get more digits than the mean.
-        inverse = self.A.inverse(self.options.tighter(1e-4), 1)
+        inverse = self.A.frozen().inverse(self.options.tighter(1e-4), 1)
         return inverse.solve(self.A.space.load(u, "the truth"))
 
     def _precision(self, n: float | None, sensors: Readings | None) -> float:

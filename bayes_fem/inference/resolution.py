@@ -1,4 +1,4 @@
-"""Telling the user when the mesh, and not the data or the prior, limits the result."""
+"""Telling the user when the mesh or a wall, and not the data or the prior, limits the result."""
 
 import warnings
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from bayes_fem.errors import ModelWarning
 from bayes_fem.inference.equations import NormalEquations
+from bayes_fem.inference.observations import Readings
 
 _NODES_PER_RANGE = 5
+_MOST_NAMED = 5
 
 
 def warn_if_too_coarse(equations: NormalEquations, prior_range: float | None) -> None:
@@ -29,4 +31,18 @@ def warn_if_too_coarse(equations: NormalEquations, prior_range: float | None) ->
             f"apart, and {min(needs.values()):.2g} would do",
             ModelWarning,
             stacklevel=4,
+        )
+
+
+def warn_of_readings_on_walls(sensors: Readings) -> None:
+    """Name the sensors that lie where the state is prescribed. Collective."""
+    if len(blind := sensors.on_walls()):
+        names = "; ".join(sensors.label(int(index)) for index in blind[:_MOST_NAMED])
+        more = f" and {len(blind) - _MOST_NAMED} more" if len(blind) > _MOST_NAMED else ""
+        warnings.warn(
+            f"{names}{more}: on a Dirichlet wall the state is given, so the model cannot follow a "
+            "reading there, and learns nothing of u from it. If the wall's value is not known, use "
+            "other walls or a Matérn prior",
+            ModelWarning,
+            stacklevel=3,
         )

@@ -8,6 +8,7 @@ from scipy.linalg import solve_triangular
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
+from bayes_fem.inference.penalty import penalties
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
@@ -29,13 +30,11 @@ def reading_products(
     A product is a sum of misfit and penalty. That is smallest at the mean, so the solver's error
     enters it only squared.
     """
-    space, sensors, tight = equations.space, equations.sensors, options.tighter(1e-4)
+    sensors = equations.sensors
     assert sensors is not None
     misfits = readings - sensors.read(means.state)
-    whitened = (equations.C0**-0.5).action(tight, len(readings))(means.u)
-    products = misfits * sensors.weights @ misfits.T
-    products += equations.lam * space.pencil.load(whitened) @ whitened.T
-    return space.comm.allreduce(products)
+    products = equations.space.comm.allreduce(misfits * sensors.weights @ misfits.T)
+    return products + penalties(equations, readings, means, options.tighter(1e-4))
 
 
 def orthonormal_covariates(covariates: Array) -> tuple[Array, Array]:

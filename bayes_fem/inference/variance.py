@@ -15,10 +15,15 @@ from bayes_fem.inference.blocks import blocks, orthonormal_basis
 from bayes_fem.inference.covariance import Covariance
 from bayes_fem.inference.equations import STATE, NormalEquations, Quantity
 from bayes_fem.inference.estimate import Estimate
+from bayes_fem.inference.low_rank import LowRankSolver
+from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.responses import Responses
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
+# A variance from factors counts as exact if it errs by less than this share.
+EXACT_RTOL = 1e-5
+_PRIOR_RTOL = 1e-10
 _FIRST_DRAWS = 32
 
 
@@ -38,12 +43,14 @@ def estimate_variance(
     # The solver's error need only be small next to that of sampling.
     loose = SolverOptions(max(options.rtol, rtol / 30), options.method)
     control = _averaged_variance(
-        equations, of, options.rtol if equations.is_diagonal else loose.rtol / 10
+        equations, of, min(options.rtol, 1e-6) if equations.is_diagonal else loose.rtol / 10
     )
     if control is not None and equations.is_diagonal:
-        return Estimate(control / n, np.zeros(len(control)), True)
-    if control is not None:
-        estimate = _from_ratio(equations, n, of, loose, rtol, seed, control / n)
+        estimate = from_factors(control[0] / n, control[1] / n, rtol, space.comm)
+        if estimate is not None:
+            return estimate
+    elif control is not None and from_factors(*control, rtol, space.comm):
+        estimate = _from_ratio(equations, n, of, loose, rtol, seed, control[0] / n)
         if estimate is not None:
             return estimate
     covariance = Covariance(equations, n, loose, plain_draws)
@@ -53,6 +60,43 @@ def estimate_variance(
     )
     variance = np.asarray(squares) / plain_draws
     return Estimate(variance, variance * math.sqrt(2 / plain_draws), False)
+
+
+def from_factors(
+    variance: Array, error: Array, rtol: float, comm: MPI.Comm
+) -> Estimate[Array] | None:
+    """A variance with a bound on its error: exact, an estimate, or None if it misses rtol."""
+    if comm.allreduce((error <= EXACT_RTOL * variance).all(), op=MPI.LAND):
+        return Estimate(variance, np.zeros(len(variance)), True)
+    is_useful = comm.allreduce((error <= rtol * variance).all(), op=MPI.LAND)
+    return Estimate(variance, error, False) if is_useful else None
+
+
+def from_prior_kernel(
+    equations: NormalEquations, probes: Readings, of: Quantity, options: SolverOptions
+) -> tuple[Array, Array] | None:
+    """n times the variance at each point, and a bound on its error, without a solve for each.
+
+    It applies if the covariance is a function of A0, less what few sensors explain.
+    """
+    A, C0, space = equations.A, equations.C0, equations.space
+    if equations.is_diagonal:
+        found = _averaged_variance(equations, of, options.rtol / 2, probes)
+        return found and (probes.gathered(found[0]), probes.gathered(found[1]))
+    is_function = C0.variable is None and (of == "u" or not (equations.is_mixed or A.variable))
+    # Each sensor costs half as much here as a point costs in a solve of its own.
+    is_quicker = LowRankSolver.fits(equations) and 2 * len(probes) > len(equations.sensors or ())
+    if not (is_function and is_quicker):
+        return None
+
+    def symbol(mu: Array) -> Array:
+        return C0.symbol(mu) / equations.lam / (1.0 if of == "u" else A.symbol(mu) ** 2)
+
+    if (found := space.exact_diagonal(symbol, _PRIOR_RTOL, probes)) is None:
+        return None
+    prior, error = map(probes.gathered, found)
+    explained = LowRankSolver(equations, options, solves=0).explained_variances(probes, of)
+    return prior - explained, error + _PRIOR_RTOL * prior
 
 
 def _from_basis(
@@ -67,7 +111,9 @@ def _from_basis(
     return Estimate(np.maximum(total, 0), np.zeros(len(total)), True)
 
 
-def _averaged_variance(equations: NormalEquations, of: Quantity, rtol: float) -> Array | None:
+def _averaged_variance(
+    equations: NormalEquations, of: Quantity, rtol: float, probes: Readings | None = None
+) -> tuple[Array, Array] | None:
     if equations.sensors is not None:
         return None
     responses = Responses(equations)
@@ -77,7 +123,7 @@ def _averaged_variance(equations: NormalEquations, of: Quantity, rtol: float) ->
             return responses(STATE, equations.state_source, mu)
         return responses(equations.u_node, equations.u_source, mu) / -equations.lam
 
-    return equations.space.exact_diagonal(symbol, responses.knee, rtol)
+    return equations.space.exact_diagonal(symbol, rtol, probes)
 
 
 def _from_ratio(

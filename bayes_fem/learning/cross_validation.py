@@ -58,6 +58,7 @@ def leave_one_out(
     """How well the other sensors predict each one. The arguments are as for `condition`."""
     if not are_sensors(sensors):
         raise InputError("leaving one out needs sensors, not a field")
+    problem.refresh()
     equations, precision = problem.equations(n, tau, problem.less_known_state(sensors))
     assert equations.sensors is not None
     assert sensors.values is not None

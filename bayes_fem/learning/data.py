@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, TypeGuard
 
 from bayes_fem.errors import InputError, positive
+from bayes_fem.inference.discretisation import Discretisation
 from bayes_fem.inference.observations import Readings
 
 if TYPE_CHECKING:
@@ -21,6 +22,13 @@ def are_sensors(data: object) -> TypeGuard[PointSensors]:
 
 def has_own_sd(data: object) -> bool:
     return isinstance(data, Readings) and data.sd is not None
+
+
+def frozen_data(data: Data, space: Discretisation) -> Data:
+    """The data as they are now, unaffected by later changes to the user's arrays. Collective."""
+    if isinstance(data, Readings):
+        return data.with_owned_values(data.owned_values)
+    return space.interpolate(data, "the observed field")
 
 
 def noise_name(data: Data) -> str:

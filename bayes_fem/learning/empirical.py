@@ -8,17 +8,20 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from mpi4py import MPI
 
 from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.inference.estimate import Estimate, quantile_of
+from bayes_fem.inference.live import Live
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
-from bayes_fem.learning.curves import AveragingMisleads, curve_of
-from bayes_fem.learning.data import Data, known_precision, noise_name, with_precision
+from bayes_fem.learning.curves import AveragingMisleads, Curve, curve_of
+from bayes_fem.learning.data import Data, frozen_data, known_precision, noise_name, with_precision
 from bayes_fem.learning.observed import Observed
 from bayes_fem.learning.search import Search
 from bayes_fem.learning.verdict import Maximum, Verdict
+from bayes_fem.linalg.matrix import Array, global_norm
 
 type Model = InverseProblem | Callable[..., InverseProblem]
 type Fitted = float | Literal["fit"]
@@ -92,18 +95,25 @@ class Fit:
 class Evidence:
     """The log evidence of sensors, or log Z of a field, for any τ and noise level. Collective.
 
-    What depends on neither is done once.
+    What depends on neither is done once, and again if a Constant or Function has changed.
     """
 
     def __init__(self, problem: InverseProblem, data: Data, *, seed: int = 0) -> None:
-        self._data, self._curve = data, curve_of(Observed(problem, data), seed)
+        def build() -> Curve:
+            return curve_of(Observed(problem, data), seed)
+
+        def look() -> object:
+            return problem.refresh(), problem.space.fingerprint(data)
+
+        self._data, self._curve = data, Live(build(), look(), build, look)
 
     def __call__(self, *, tau: float = 1.0, n: float | None = None) -> Estimate[float]:
         """Sensors' own sd are divided by √n, if n is given."""
         n = known_precision(self._data, None, False) if n is None else positive(n, "n")
         if n is None:
             raise InputError("n, the precision of the noise, is missing")
-        return self._curve.estimate(-math.log(n * positive(tau, "tau") ** 2), math.log(n))
+        log_lam = -math.log(n * positive(tau, "tau") ** 2)
+        return self._curve.current().estimate(log_lam, math.log(n))
 
 
 def fit(
@@ -137,7 +147,7 @@ def fit(
     is_fitted = np.array([*[True] * len(parameters), known_tau is None, known_n is None])
     if not is_fitted.any():
         raise InputError('there is nothing to fit: set tau or n to "fit", or give parameters')
-    noises = set()
+    first_noise: list[Array] = []
 
     def problem_at(shape: tuple[float, ...]) -> InverseProblem:
         values = {name: math.exp(log) for name, log in zip(parameters, shape, strict=True)}
@@ -145,9 +155,10 @@ def fit(
 
     def observe(shape: tuple[float, ...]) -> Observed:
         observed = Observed(problem_at(shape), data)
-        noises.add(repr(observed.equations.C1))
-        if len(noises) > 1:
-            raise InputError("the covariance of the noise must not depend on the parameters")
+        if parameters:
+            noise = observed.noise_response()
+            first_noise[:] = first_noise or [noise]
+            _require_same_noise(first_noise[0], noise, observed)
         if observed.count < is_fitted.sum():
             raise InputError(
                 f"{is_fitted.sum()} values cannot be fitted to {observed.count} reading(s), "
@@ -173,6 +184,8 @@ def fit(
     for note in verdict.notes:
         warnings.warn(note, ModelWarning, stacklevel=2)
     best = verdict.best
+    problem = problem_at(best.shape).frozen()
+    data = frozen_data(data, problem.space)
     data, precision = with_precision(data, known_n or math.exp(best.log_n))
     return Fit(
         verdict.values,
@@ -185,11 +198,21 @@ def fit(
         verdict.other_maxima,
         tuple(verdict.notes),
         verdict.evaluations,
-        problem_at(best.shape),
+        problem,
         data,
         precision,
         known_tau or math.exp(best.logs[-2]),
     )
+
+
+def _require_same_noise(first: Array, other: Array, observed: Observed) -> None:
+    """Fields with different noises have no common reference, so their evidences do not compare."""
+    comm = observed.space.comm
+    if comm.allreduce(first.shape == other.shape, op=MPI.LAND):
+        allowed = observed.options.rtol / 10 + 1e-10
+        if global_norm(comm, first - other) <= allowed * global_norm(comm, first):
+            return
+    raise InputError("the covariance of the noise must not depend on the parameters")
 
 
 def _check(model: Model, parameters: Mapping[str, Parameter], names: list[str]) -> None:

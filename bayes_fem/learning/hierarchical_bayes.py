@@ -21,7 +21,7 @@ from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.samples import Samples, check_count
 from bayes_fem.inference.types import Field, Functional, GivenField
 from bayes_fem.learning.curves import curve_of
-from bayes_fem.learning.data import Data, known_precision, noise_name, with_precision
+from bayes_fem.learning.data import Data, frozen_data, known_precision, noise_name, with_precision
 from bayes_fem.learning.distributions import Mixture, Tabulated, quantiles
 from bayes_fem.learning.hyperposterior import (
     Distribution,
@@ -31,6 +31,7 @@ from bayes_fem.learning.hyperposterior import (
 )
 from bayes_fem.learning.observed import Observed
 from bayes_fem.learning.quadrature import gauss_rule
+from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 
 _NODES_IN_N = 6
@@ -82,7 +83,7 @@ def hierarchical(
             ModelWarning,
             stacklevel=2,
         )
-    return HierarchicalPosterior(problem, data, grid, priors)
+    return HierarchicalPosterior(problem.frozen(), frozen_data(data, problem.space), grid, priors)
 
 
 class HierarchicalPosterior:
@@ -203,11 +204,12 @@ class HierarchicalPosterior:
         error = np.linalg.norm(self.weights * [trace.error for trace in traces])
         return Estimate(float(value), float(error), all(trace.exact for trace in traces))
 
-    def sample(self, count: int, seed: int = 0, *, of: Quantity = "u") -> Samples:
+    def sample(self, count: int, seed: int | None = None, *, of: Quantity = "u") -> Samples:
         """Independent samples. They go with the `draws` of the same count and seed."""
+        seed = random.chosen_seed(seed, self.space.comm)
         along_lam, along_n = _uniforms(count, seed)
         chosen = np.searchsorted(np.cumsum(self.weights)[:-1], along_lam)
-        affine = self._problem.prior.affine if of == "u" else self._problem.states
+        affine = self._problem.fields if of == "u" else self._problem.states
         samples, first = Samples(affine, count, []), 0
         for index in np.unique(chosen):
             part, rows = self.components[index], np.flatnonzero(chosen == index)
@@ -220,12 +222,18 @@ class HierarchicalPosterior:
         return samples
 
     def draws(
-        self, count: int = 1000, seed: int = 0, *, points: ArrayLike | None = None, chains: int = 4
+        self,
+        count: int = 1000,
+        seed: int | None = None,
+        *,
+        points: ArrayLike | None = None,
+        chains: int = 4,
     ) -> dict[str, Array]:
         """Independent draws of the hyperparameters, and of "u" at any points, as ArviZ takes them.
 
         Each array has the shape (chains, count / chains, ...).
         """
+        seed = random.chosen_seed(seed, self.space.comm)
         along_lam, along_n = _uniforms(count, seed)
         check_count(chains, "chains")
         if chains == 0 or count == 0 or count % chains:

@@ -9,8 +9,10 @@ import numpy as np
 from bayes_fem.errors import InputError
 from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.equations import Forcing, NormalEquations, Solver
+from bayes_fem.inference.gaussian import Stream
 from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.operators import Operator
+from bayes_fem.inference.penalty import penalties
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.trend import reading_products
 from bayes_fem.learning.data import Data, are_sensors, has_own_sd
@@ -33,6 +35,7 @@ class Observed:
     def __init__(self, problem: InverseProblem, data: Data) -> None:
         if not isinstance(problem, InverseProblem):
             raise InputError(f"the model must give an InverseProblem, not {type(problem).__name__}")
+        problem = problem.frozen()
         self.options, self.is_field = problem.options, not are_sensors(data)
         space = self.space = problem.space
         if not isinstance(data, Readings) and problem.A.space is not space:
@@ -72,6 +75,13 @@ class Observed:
         assert self.equations.sensors is not None
         return Detrended(self.equations.sensors)
 
+    def noise_response(self) -> Array:
+        """The root of the noise's covariance times a fixed vector, by which to compare noises."""
+        if not self.equations.noise:
+            return np.zeros(0)
+        root = (self.equations.C1**0.5).action(self.options.tighter(1e-3))
+        return root(self.space.white_noise(0, Stream.PROBE, [0])[0])
+
     def at(self, log_lam: float) -> NormalEquations:
         return replace(self.equations, lam=math.exp(log_lam))
 
@@ -103,7 +113,8 @@ class Observed:
             forcing = Forcing(data=self._data, likely_state=self._projection[None])
             found = solver.solve(forcing)
             misfit = self._square(equations.C1, self._projection - found.state[0])
-            return misfit + equations.lam * self._square(equations.C0, found.u[0]), 0.0
+            penalty = penalties(equations, self._data, found, self.options.tighter(1e-4))
+            return misfit + float(penalty[0, 0]), 0.0
         found = solver.solve(Forcing(data=self._data))
         products = reading_products(equations, self._data, found, self.options)
         pivots = np.linalg.cholesky(products).diagonal()

@@ -68,6 +68,7 @@ def fit_alpha(
     seed: int = 0,
 ) -> Fit:
     """`fit` for the exponent of a prior N(mean, τ²A0^−α), starting from that of the problem."""
+    problem = problem.frozen()
     prior, options = problem.prior, problem.options
     start, least = -prior.covariance.order, problem.space.dimension / 2
     if prior.range is not None:

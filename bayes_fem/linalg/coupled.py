@@ -74,14 +74,16 @@ class CoupledSystem(TwoLevelSystem):
         return terms
 
     def without_corner(self, unknowns: Array) -> Array:
-        first = self._fields[0]
+        first, stiffness, rounding = self._fields[0], self._grid.stiffness, self.options.rounding
         if (
             self._coupling.shape == (1, 1)
+            and not self.is_factorised
+            and stiffness.rounding <= rounding
             and (self._coupling[0, 0], first.reaction) == first.inverted
         ):
             return self._grid.cycle(*first.inverted).matrices[0] @ unknowns
         loads = self._grid.mass @ np.tensordot(self._coupling, unknowns, 1)
-        loads += self._grid.stiffness @ unknowns
+        loads += stiffness.times(unknowns, rounding)
         for field, unknown, load in zip(self._fields, unknowns, loads, strict=True):
             if field.reaction is not None:
                 load += field.reaction @ unknown
@@ -91,7 +93,7 @@ class CoupledSystem(TwoLevelSystem):
         self, loads: Array, allowed: Tolerance, budget: int, last_resort: bool
     ) -> tuple[Array, Progress]:
         is_plain = self._count == 1 and self._level is None and self._corner is None
-        if not is_plain or self._options.petsc:
+        if not is_plain or self.options.petsc:
             return super()._krylov(loads, allowed, budget, last_resort)
         cycle, comm = self._grid.cycle(*self._fields[0].inverted), self._grid.comm
         progress = Progress(amplification=self._amplification)
@@ -139,7 +141,7 @@ class CoupledSystem(TwoLevelSystem):
         return self._grid.resolutions[level][0] >= margin * min(each.shift for each in self._fields)
 
     def _may_move_to(self, level: int) -> bool:
-        return self._helps(level, margin=1.4) if level else self._options.method != "iterative"
+        return self._helps(level, margin=1.4) if level else self.options.method != "iterative"
 
 
 def _bidiagonalise(coupling: Array, shifts: Sequence[float]) -> tuple[Array, list[float]]:

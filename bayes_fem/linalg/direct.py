@@ -27,7 +27,7 @@ _CENTRAL_ORDERING_LIMIT = 20_000
 
 # MUMPS's numbers for its controls, their values and its results.
 _ORDERING, _EXTRA_WORKSPACE, _BLOCK_SIZE, _COLUMNS_AT_ONCE = 7, 14, 15, 27
-_ANALYSIS, _PARALLEL_ORDERING, _DISCARD_FACTORS, _DETERMINANT = 28, 29, 31, 33
+_ANALYSIS, _PARALLEL_ORDERING, _DETERMINANT = 28, 29, 33
 _MINIMUM_FILL, _PARALLEL, _PT_SCOTCH = 2, 2, 1
 _MANTISSA, _EXPONENT = 12, 34
 
@@ -41,7 +41,7 @@ class Symmetry(Enum):
 class Factorisation:
     """The factors of a sum of terms, which has this `symmetry` after `mixing` its equations.
 
-    Without `keep`, only the determinant is found, which takes far less memory.
+    Its solves are not checked: `TwoLevelSystem.solve_by_factors` does that.
     """
 
     def __init__(
@@ -50,7 +50,6 @@ class Factorisation:
         dimension: int,
         symmetry: Symmetry,
         mixing: Array | None = None,
-        keep: bool = True,
     ) -> None:
         fields, comm = len(terms[0][0]), terms[0][1].comm
         self._nodes = nodes = terms[0][1].size
@@ -66,8 +65,7 @@ class Factorisation:
         elif is_small:
             self._factors = _SuperLU(rows, comm)
         else:
-            controls = _ordering(nodes, fields, dimension, comm) | {_DISCARD_FACTORS: int(not keep)}
-            self._factors = _Mumps(rows, comm, symmetry, controls)
+            self._factors = _Mumps(rows, comm, symmetry, _ordering(nodes, fields, dimension, comm))
 
     def solve(self, loads: Array) -> Array:
         """Solve for loads of shape (fields, columns, nodes)."""

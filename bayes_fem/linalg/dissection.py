@@ -86,6 +86,11 @@ class Dissection:
         """The values of a matrix at the entries that the fronts refer to."""
         return rows[self._entries] if len(self._entries[0]) else np.zeros(0)
 
+    def entries_of_diagonal(self, diagonal: Array) -> Array:
+        """The same for a diagonal matrix, given by this rank's part of its diagonal."""
+        rows, columns = self._entries
+        return np.where(self._first + rows == columns, diagonal[rows], 0.0)
+
     def matrix_of(self, values: Array) -> Matrix:
         """The symmetric matrix with these values at those entries."""
         rows, columns = self._entries

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from petsc4py import PETSc
 from scipy import sparse
 
+from bayes_fem.errors import InputError
+
 type Array = NDArray[np.float64]
 
 # PETSc multiplies this many vectors in one pass over a matrix, at half the cost for each.
@@ -22,6 +24,14 @@ _BUNDLE = 4
 _LARGEST_BUNDLED = 300_000
 
 _lasting_communicators: list[tuple[MPI.Intracomm, PETSc.Vec]] = []
+
+
+def require_real_double_petsc() -> None:
+    if np.dtype(PETSc.ScalarType) != np.float64:
+        raise InputError(
+            f"bayes_fem needs PETSc with real numbers in double precision, but this build has "
+            f"{np.dtype(PETSc.ScalarType)}: use ./run, or install petsc=*=real* from conda-forge"
+        )
 
 
 def lasting_communicator(comm: MPI.Intracomm) -> MPI.Intracomm:
@@ -69,6 +79,9 @@ def borrowing_vector(sizes: tuple[int, int], comm: MPI.Intracomm) -> PETSc.Vec:
 class Matrix:
     """A PETSc matrix, with `matrix @ block` for the product with every vector of a block."""
 
+    rounding = 0.0
+    """About the relative error that the rounding of its entries causes in a solution."""
+
     def __init__(self, petsc: PETSc.Mat, comm: MPI.Intracomm) -> None:
         self.petsc = petsc
         self.comm = comm
@@ -101,6 +114,9 @@ class Matrix:
         result.diagonalScale(left, right)
         return Matrix(result, self.comm)
 
+    def __abs__(self) -> "Matrix":
+        return Matrix.from_rows(abs(self.rows()), self._source.local_size, self.comm)
+
     def transposed(self) -> "Matrix":
         return Matrix(self.petsc.copy().transpose(), self.comm)
 
@@ -122,6 +138,13 @@ class Matrix:
         """This rank's rows, with columns numbered globally."""
         starts, columns, values = self.petsc.getValuesCSR()
         return sparse.csr_array((values, columns, starts), (len(starts) - 1, self.petsc.size[1]))
+
+    def row_sums(self) -> Array:
+        return self @ np.ones(self._source.local_size)
+
+    def times(self, block: Array, rtol: float) -> Array:
+        """The product, formed so that rounding changes a solution by a share of at most rtol."""
+        return self @ block
 
     def __matmul__(self, block: Array) -> Array:
         rows = as_rows(block)

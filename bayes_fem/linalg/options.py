@@ -29,14 +29,23 @@ class SolverOptions:
         if self.method not in ("auto", "iterative", "direct"):
             raise InputError(f"method must be 'auto', 'iterative' or 'direct', not {self.method!r}")
 
+    @property
+    def acceptable(self) -> float:
+        """The largest relative error with which a result may be returned."""
+        return max(self.needed, self.rtol)
+
+    @property
+    def rounding(self) -> float:
+        """The relative error that may be left to rounding, without any effort to mend it."""
+        return self.acceptable / 100
+
     def inner(self) -> "SolverOptions":
         """The options of the solves inside an outer iteration."""
         return SolverOptions(self.rtol, self.method, needed=self.needed)
 
     def tighter(self, factor: float) -> "SolverOptions":
         """For inner solves whose errors will be amplified."""
-        needed = max(self.needed, self.rtol)
-        return SolverOptions(max(self.rtol * factor, 1e-12), self.method, needed=needed)
+        return SolverOptions(max(self.rtol * factor, 1e-12), self.method, needed=self.acceptable)
 
 
 @contextmanager

@@ -9,7 +9,9 @@ import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.linalg.coupled import CoupledSystem, Field
-from bayes_fem.linalg.direct import Factorisation, Symmetry
+from bayes_fem.linalg.determinants import log_determinant
+from bayes_fem.linalg.direct import Symmetry
+from bayes_fem.linalg.kernel import Kernel
 from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, gram
 from bayes_fem.linalg.matrix_function import MatrixFunction
@@ -36,7 +38,8 @@ class SparsePencil:
         self.grid, self.comm, self.size = grid, grid.comm, grid.mass.size
         self.root_volumes = grid.root_volumes
         self._mass, self._reaction = mass, reaction
-        self._determinants: WeakKeyDictionary[Matrix, dict[float, float]] = WeakKeyDictionary()
+        self._determinants: WeakKeyDictionary[Matrix, dict[float, float | None]]
+        self._determinants = WeakKeyDictionary()
 
     def with_reaction(self, reaction: Matrix) -> "SparsePencil":
         return SparsePencil(self.grid, self._mass, reaction)
@@ -123,7 +126,8 @@ class SparsePencil:
                 block = self.unload(block)
             for _ in range(steps):
                 parts = self.parts(shift, self._reaction)
-                block = self.unload(np.sum([weight * (each @ block) for weight, each in parts], 0))
+                terms = [weight * each.times(block, options.rounding) for weight, each in parts]
+                block = self.unload(np.sum(terms, axis=0))
             loads = self.load(block) if len(fractions.shifts) else block
             block = fractions.constant * block
             for pole, (residue,) in zip(fractions.shifts, fractions.residues, strict=True):
@@ -140,45 +144,46 @@ class SparsePencil:
         """See `MatrixFunction`. It is expected to be applied to `solves` columns in all."""
         return MatrixFunction(self, symbol, knee, lambda: self._bank(options, solves))
 
-    def diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array | None:
-        """The diagonal of the kernel of a positive function of A0; None if memory is too small."""
+    def kernel(self, symbol: Symbol, rtol: float) -> Kernel | None:
+        """The kernel of a positive function of A0, on the pattern; None if memory is too small."""
         # A complex number takes the room of √2 fields.
         if not SelectedInverses.fits(self.size, math.sqrt(2), self.grid.dimension):
             return None
         mu = sample_points(self.lowest, self.highest)
         values = symbol(mu)
-        # Next to a wall the short waves count most, so the error must fall fast beyond the knee.
-        envelope = np.maximum(values, values.max() * (knee / (knee + mu)) ** 2)
-        fractions = fit(mu, values[None], np.maximum(rtol * envelope, 1e-14 * values.max())[None])
+        floor = 1e-14 * values.max()
+        fractions = fit(mu, values[None], np.maximum(rtol * values, floor)[None])
+        # What the fit misses is at most a share of the function, plus a multiple of the identity.
+        rest = (np.abs(fractions(mu)[0] - values) - rtol * values).max(initial=0)
         inverses = SelectedInverses([self.grid.mass, self.grid.stiffness], 1, self.grid.dimension)
 
-        def part(residue: complex, *weights: complex) -> Array:
-            """The diagonal of the real part of residue / (weights · (M, K))."""
-            smalls = np.reshape(weights, (2, 1, 1)) * (abs(residue) / residue if residue else 1)
-            return (
-                abs(residue)
-                * inverses(smalls if smalls.imag.any() else smalls.real, [0])[0].diagonal
-            )
+        def part(residue: complex, *weights: complex) -> Kernel:
+            """The real part of residue / (weights · (M, K))."""
+            smalls = np.reshape(weights, (2, 1, 1)) * (abs(residue) / residue)
+            (inverse,), error = inverses(smalls if smalls.imag.any() else smalls.real, [0])
+            return Kernel.with_relative_error(inverse, error).scaled(abs(residue), abs(residue))
 
-        poles = zip(fractions.shifts, fractions.residues[:, 0], strict=True)
-        return sum(
-            (part(residue, shift, 1) for shift, residue in poles),
-            start=part(fractions.constant[0], 1, 0),
-        )
+        total = part(1.0, 1, 0)
+        total = Kernel.with_relative_error(total.values, rest).scaled(fractions.constant[0], 1.0)
+        for shift, residue in zip(fractions.shifts, fractions.residues[:, 0], strict=True):
+            total.add(part(residue, shift, 1))
+        total.errors.petsc.axpy(rtol, abs(total.values).petsc)
+        return total
 
     def parts(self, shift: float, reaction: Matrix | None) -> list[tuple[float, Matrix]]:
         """The weighted matrices whose sum is K + shift M + reaction."""
         parts = [(1.0, self.grid.stiffness), (shift, self.grid.mass)]
         return parts + ([] if reaction is None else [(1.0, reaction)])
 
-    def log_determinant(self, shift: float, reaction: Matrix | None) -> float:
-        """Of that sum. It is kept, as a search over τ and the noise level needs it every time."""
+    def log_determinant(self, shift: float, reaction: Matrix | None) -> float | None:
+        """Of that sum; None if rounding errors spoil it.
+
+        It is kept, as a search over τ and the noise level needs it every time.
+        """
         known = self._determinants.setdefault(reaction or self.grid.mass, {})
         if shift not in known:
             terms = [(weight * np.eye(1), matrix) for weight, matrix in self.parts(shift, reaction)]
-            known[shift] = Factorisation(
-                terms, self.grid.dimension, Symmetry.DEFINITE, keep=False
-            ).log_determinant()
+            known[shift] = log_determinant(terms, self.grid.dimension, Symmetry.DEFINITE)
         return known[shift]
 
     def _bank(self, options: SolverOptions, solves: float) -> ShiftedSolves:

@@ -4,9 +4,11 @@ NumPy's generators give streams. A rank that owns a scattered set of nodes canno
 places in a stream, so each number is a hash (SplitMix64) of its node's key and its draw's key.
 """
 
+import secrets
 from collections.abc import Iterable
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
@@ -22,6 +24,11 @@ def keys_of(*columns: NDArray[np.integer]) -> Keys:
     for column in columns:
         keys = _mix(keys ^ column.astype(np.uint64))
     return keys
+
+
+def chosen_seed(seed: int | None, comm: MPI.Comm) -> int:
+    """The given seed, or without one a fresh seed that all ranks share. Collective."""
+    return comm.bcast(secrets.randbits(63)) if seed is None else seed
 
 
 def normals(keys: Keys, seed: int, stream: int, draws: Iterable[int]) -> Array:

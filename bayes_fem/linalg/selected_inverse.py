@@ -5,8 +5,13 @@ that on its border. This costs about three factorisations, all in dense BLAS. MU
 entries by sparse solves, and takes ten times as long; CHOLMOD takes no indefinite systems.
 
 Each rank works on its own fronts, and passes only what lies on their borders to others.
+
+Each node carries the size of the terms that were summed into its diagonal block, from which the
+rounding error follows. Where a stiffness matrix is in flux form it also carries its row sum, and
+the diagonal block is formed from that, as in the algorithm of Grassmann, Taksar and Heyman.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,13 +19,20 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayes_fem.linalg.dissection import Dissection, Front
+from bayes_fem.linalg.dissection import Dissection, Front, Indices
 from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Array, Matrix
 
 _LEAF_UNKNOWNS = 128
 # With so many subtrees, the factors of the fronts above them are a small share of the whole.
 _SUBTREES_WHEN_LARGE = 16
+_ROUNDING = np.finfo(float).eps
+
+type Update = tuple[NDArray, NDArray]
+"""What eliminating a subtree adds on its border: to the matrix, and to what each node carries.
+
+The latter has the shape (nodes, 2, fields, fields), for the row sum and the size.
+"""
 
 
 class SelectedInverses:
@@ -38,6 +50,10 @@ class SelectedInverses:
         )
         self._tree = Dissection(pattern, comm, min(_LEAF_UNKNOWNS // fields, 64))
         self._values = np.stack([self._tree.entries_of(each) for each in rows], axis=1)
+        self._row_sums = None
+        if any(each.rounding for each in matrices):
+            sums = [self._tree.entries_of_diagonal(each.row_sums()) for each in matrices]
+            self._row_sums = np.stack(sums, axis=1)
         all_fit = (
             factor_bytes(matrices[0].size, fields, dimension) < FACTOR_BYTES_PER_RANK * comm.size
         )
@@ -49,59 +65,115 @@ class SelectedInverses:
         room = 6 if dimension < 3 else 0.5
         return factor_bytes(nodes, fields, dimension) < room * FACTOR_BYTES_PER_RANK
 
-    def __call__(self, smalls: NDArray, fields: Sequence[int]) -> list[Matrix]:
-        """The real parts of some fields' own blocks of the inverse, on the pattern."""
+    def __call__(self, smalls: NDArray, fields: Sequence[int]) -> tuple[list[Matrix], float]:
+        """The real parts of some fields' own blocks of the inverse, on the pattern. Collective.
+
+        With them comes an estimate of the largest relative error on their diagonals.
+        """
         comm, root, parent = self._comm, self._tree.root, self._tree.parent
-        sweep = _Sweep(self._values, smalls, list(fields), comm)
-        on_border = sweep.eliminate(root, self._largest_dropped)
-        if parent is not None:
-            comm.send(on_border, parent)
-            on_border = comm.recv(source=parent)
+        sweep = self._sweep_up(smalls, list(fields), self._largest_dropped)
+        on_border = np.zeros((0, 0)) if parent is None else comm.recv(source=parent)
         # A stack, as recursion would keep the dense inverse of every front above the current one.
         # Another rank's front comes last among the children, and so does not wait for this rank.
         pending: list[tuple[Front | int, NDArray]] = [(root, on_border)]
         while pending:
             pending += sweep.invert(*pending.pop())
-        return [self._tree.matrix_of(values) for values in sweep.selected.T]
+        error = comm.allreduce(max(*sweep.errors.values(), sweep.cancellation), op=MPI.MAX)
+        return [self._tree.matrix_of(values) for values in sweep.selected.T], error
+
+    def log_determinant(self, smalls: NDArray) -> tuple[float, float]:
+        """log |det| and an estimate of its error, without keeping any factors. Collective."""
+        sweep = self._sweep_up(smalls, [], largest_dropped=math.inf)
+        squares = sum(error**2 for error in sweep.errors.values())
+        value, squares = self._comm.allreduce(np.array([sweep.log_determinant, squares]))
+        return float(value), math.sqrt(squares)
+
+    def _sweep_up(self, smalls: NDArray, wanted: list[int], largest_dropped: float) -> "_Sweep":
+        sweep = _Sweep(self._values, self._row_sums, smalls, wanted, self._comm)
+        update = sweep.eliminate(self._tree.root, largest_dropped)
+        if self._tree.parent is not None:
+            self._comm.send(update, self._tree.parent)
+        return sweep
 
 
 class _Sweep:
-    """One matrix on its way up and down the tree."""
+    """One matrix on its way up and down the tree. With no field wanted, it gives the determinant.
+
+    Attributes:
+        errors: For each front, the relative change of its pivots' inverse by rounding errors.
+        cancellation: The largest relative error of a wanted diagonal entry from the way down.
+    """
 
     def __init__(
-        self, values: Array, smalls: NDArray, wanted: list[int], comm: MPI.Intracomm
+        self,
+        values: Array,
+        row_sums: Array | None,
+        smalls: NDArray,
+        wanted: list[int],
+        comm: MPI.Intracomm,
     ) -> None:
-        self._values, self._wanted, self._fields = values, wanted, smalls.shape[1]
-        self._smalls, self._comm = smalls.reshape(len(smalls), -1), comm
+        self._values, self._row_sums, self._wanted = values, row_sums, wanted
+        self._fields, self._comm = smalls.shape[1], comm
+        self._smalls = smalls.reshape(len(smalls), -1)
         self._factors: dict[Front, tuple[NDArray, NDArray]] = {}
         self.selected = np.zeros((len(values), len(wanted)))
+        self.errors: dict[Front, float] = {}
+        self.cancellation = self.log_determinant = 0.0
 
-    def eliminate(self, front: Front | int, largest_dropped: float) -> NDArray:
+    def eliminate(self, front: Front | int, largest_dropped: float) -> Update:
         """The Schur complement that the subtree leaves on its border.
 
         The factors of subtrees up to a size are dropped, and made again on the way down.
         """
         if isinstance(front, int):
             return self._comm.recv(source=front)
-        m, size, entries = self._fields, front.size, front.entries
         updates = [(self.eliminate(child, largest_dropped), at) for child, at in front.children]
+        blocks, carried = self._assemble(front, updates)
+        m, pivots, nodes = self._fields, front.pivots, np.arange(front.pivots)
+        if self._row_sums is not None:
+            blocks[nodes, :, nodes] = 0
+            blocks[nodes, :, nodes] = carried[:pivots, 0] - blocks[:pivots].sum(axis=2)
+        dense, p, border = blocks.reshape(2 * [front.size * m]), pivots * m, front.size - pivots
+        try:
+            inverse = np.linalg.inv(dense[:p, :p])
+        except np.linalg.LinAlgError:
+            # Raising here would leave the other ranks waiting, so the error estimate tells of it.
+            inverse = np.full((p, p), np.nan)
+        multipliers = inverse @ dense[:p, p:]
+        own_blocks = inverse.reshape(pivots, m, pivots, m)[nodes, :, nodes]
+        error = _ROUNDING * np.linalg.norm(carried[:pivots, 1] * own_blocks)
+        self.errors[front] = error if np.isfinite(error) else math.inf
+        if not self._wanted:
+            self.log_determinant += np.linalg.slogdet(dense[:p, :p]).logabsdet
+        elif front.descendants > largest_dropped or not largest_dropped:
+            self._factors[front] = inverse, multipliers
+        update, passed = dense[p:, :p] @ multipliers, carried[pivots:]
+        if self._row_sums is not None:
+            passed[:, 0] -= (multipliers.T @ carried[:pivots, 0].reshape(p, m)).reshape(-1, m, m)
+        passed[:, 1] += np.abs(np.einsum("iaib->iab", update.reshape(border, m, border, m)))
+        return np.subtract(dense[p:, p:], update, out=update), passed
+
+    def _assemble(self, front: Front, updates: list[tuple[Update, Indices]]) -> Update:
+        """The front's matrix, of shape (nodes, fields, nodes, fields), and what its nodes carry."""
+        m, size, entries = self._fields, front.size, front.entries
         blocks = np.zeros((size, m, size, m), self._smalls.dtype)
         couplings = (self._values[entries.span] @ self._smalls).reshape(-1, m, m)
         blocks[entries.columns, :, entries.rows] = couplings.mT
         blocks[entries.rows, :, entries.columns] = couplings
+        carried = np.zeros((size, 2, m, m), blocks.dtype)
+        carried[:, 1] = np.abs(np.einsum("iaib->iab", blocks))
+        if self._row_sums is not None:
+            is_diagonal = entries.rows == entries.columns
+            sums = self._row_sums[entries.span][is_diagonal] @ self._smalls
+            carried[entries.rows[is_diagonal], 0] = sums.reshape(-1, m, m)
         while updates:
-            update, places = updates.pop()
+            (update, passed), places = updates.pop()
             # Two moves along one axis each are far quicker than one along both.
             widened = np.zeros((len(update), size, m), update.dtype)
             _by_node(widened)[:, places] = _by_node(update.reshape(len(update), len(places), m))
             blocks[places] += widened.reshape(len(places), m, size, m)
-        dense, p = blocks.reshape(size * m, size * m), front.pivots * m
-        inverse = np.linalg.inv(dense[:p, :p])
-        multipliers = inverse @ dense[:p, p:]
-        if front.descendants > largest_dropped or not largest_dropped:
-            self._factors[front] = inverse, multipliers
-        update = dense[p:, :p] @ multipliers
-        return np.subtract(dense[p:, p:], update, out=update)
+            carried[places] += passed
+        return blocks, carried
 
     def invert(self, front: Front | int, on_border: NDArray) -> list[tuple[Front | int, NDArray]]:
         """From the inverse on a front's border to that on the border of each child."""
@@ -115,6 +187,12 @@ class _Sweep:
         dense = np.empty((size * m, size * m), inverse.dtype)
         across = multipliers @ on_border
         dense[:p, :p] = inverse + across @ multipliers.T
+        wanted = (m * np.arange(front.pivots)[:, None] + self._wanted).ravel()
+        terms = np.abs(inverse[wanted, wanted]) + np.abs(across[wanted] * multipliers[wanted]).sum(
+            1
+        )
+        shares = _ROUNDING * terms / (np.abs(dense[wanted, wanted]) + 1e-300)
+        self.cancellation = max(self.cancellation, shares.max(initial=0))
         np.negative(across, out=dense[:p, p:])
         if front.children or not p:
             dense[p:, :p], dense[p:, p:] = dense[:p, p:].T, on_border

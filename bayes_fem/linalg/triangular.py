@@ -65,7 +65,7 @@ class TriangularSystem(TwoLevelSystem):
     def without_corner(self, unknowns: Array) -> Array:
         loads = np.zeros(unknowns.shape)
         for row, column, weight, matrix in _blocks(self._terms):
-            loads[row] += weight * (matrix @ unknowns[column])
+            loads[row] += weight * matrix.times(unknowns[column], self.options.rounding)
         return loads
 
     def _terms_without_corner(self, coarse: bool) -> list[Term]:
@@ -107,7 +107,7 @@ class TriangularSystem(TwoLevelSystem):
 
     def _may_move_to(self, level: int) -> bool:
         """A coarse system is not symmetric, so it may cost more to factorise than the whole."""
-        if level == 0 or self._options.method == "iterative" or not self._fits(0):
+        if level == 0 or self.options.method == "iterative" or not self._fits(0):
             return True
         return 2 * self._factor_cost(level) + 1 < self._factor_cost(0)
 

@@ -5,11 +5,13 @@ Slow convergence moves the exact solve to a finer level, at the last to the fine
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.determinants import log_determinant
 from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
 from bayes_fem.linalg.factor_costs import (
     FACTOR_BYTES_PER_RANK,
@@ -21,6 +23,7 @@ from bayes_fem.linalg.krylov import MOST_ITERATIONS, Progress, gmres
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.refinement import refine
 
 type Tolerance = float | Callable[[Array], float]
 """An error in the L² norm, which may depend on the iterate."""
@@ -47,6 +50,7 @@ class TwoLevelSystem(ABC):
     """
 
     root_volumes: Array
+    options: SolverOptions
     _level: int | None
     """That of `grid` which is solved exactly."""
 
@@ -59,10 +63,11 @@ class TwoLevelSystem(ABC):
         mixing: Array | None,
         corner: Matrix | None,
     ) -> None:
-        self._grid, self._count, self._options = grid, count, options
+        self._grid, self._count, self.options = grid, count, options
         self._symmetry, self._mixing, self._corner = symmetry, mixing, corner
         # A short solve cannot find this out, least of all one that goes on from another's residual.
         self._amplification = 1.0
+        self._factor_error: float | None = None
 
     @abstractmethod
     def without_corner(self, unknowns: Array) -> Array: ...
@@ -118,12 +123,14 @@ class TwoLevelSystem(ABC):
             self._factor_cost(self._level) if self._level and reaches(resolution / 1.5) else effort
         )
         # Factors of the whole spare the iterations too.
-        if self._factor_cost(0) < spent + 2.5 and self._fits(0) and self._options.method == "auto":
+        if self._factor_cost(0) < spent + 2.5 and self._fits(0) and self.options.method == "auto":
             self._level = 0
 
-    def log_determinant(self) -> float:
-        factors = self.factors if self.has_factors else self._factorised(self.terms(), keep=False)
-        return factors.log_determinant()
+    def log_determinant(self) -> float | None:
+        """None if rounding errors spoil it."""
+        factors = self.factors if self.has_factors else None
+        dimension = self._grid.dimension
+        return log_determinant(self.terms(), dimension, self._symmetry, self._mixing, factors)
 
     def terms(self, coarse: bool = False) -> list[Term]:
         place = np.eye(self._count, k=1 - self._count)
@@ -139,7 +146,7 @@ class TwoLevelSystem(ABC):
     def solve(self, loads: Array, atol: float = 0.0, rtol: float = 0.0) -> Array:
         """Solve for loads of shape (fields, columns, nodes), to a tolerance in the L² norm."""
         if self.is_factorised:
-            return self.factors.solve(loads)
+            return self.solve_by_factors(loads)
         columns = loads.shape[1]
 
         def allowed(iterate: Array) -> float:
@@ -149,6 +156,39 @@ class TwoLevelSystem(ABC):
         for column in range(columns):
             tolerance = allowed if rtol else atol / math.sqrt(columns)
             solution[:, column] = self.iterate(loads[:, column], tolerance)[0]
+        return solution
+
+    def solve_by_factors(self, loads: Array, watched: Sequence[int] | None = None) -> Array:
+        """Solve with the factors of the whole system, and refine if they have lost accuracy.
+
+        That is measured in the first solve, on each `watched` field or else on all together.
+        """
+        groups = [slice(None)] if watched is None else watched
+
+        def relative_size(step: Array, solution: Array) -> float:
+            return max(self.norm(step[g]) / (self.norm(solution[g]) or 1e-300) for g in groups)
+
+        solution, options = self.factors.solve(loads), self.options
+        if self._factor_error is None and self.norm(solution):
+            # One random mixture of the columns shows the error of them all.
+            mixture = np.random.default_rng(0).uniform(1, 2, (1, loads.shape[1]))
+            mixed = mixture @ solution
+            step = self.factors.solve(mixture @ loads - self @ mixed)
+            self._factor_error = relative_size(step, mixed)
+        if self._factor_error is None or self._factor_error <= options.rounding:
+            return solution
+        error = refine(
+            solution,
+            lambda x: self.factors.solve(loads - self @ x),
+            relative_size,
+            options.rounding,
+        )
+        if not error <= options.acceptable:
+            raise ConvergenceError(
+                f"the equations are too ill-conditioned for double precision: a direct solve errs "
+                f"by {error:.1g} of its result, and refinement does not mend that. Lessen the "
+                "contrast of the coefficients or the number of cells, or use a larger rtol"
+            )
         return solution
 
     def norm(self, unknowns: Array) -> float:
@@ -177,7 +217,7 @@ class TwoLevelSystem(ABC):
             solution += step
             iterations += progress.iterations
             self._amplification = progress.amplification
-            stopped_by_user = self._options.petsc and progress.iterations != budget
+            stopped_by_user = self.options.petsc and progress.iterations != budget
             if finer is None or progress.converged or stopped_by_user:
                 progress.require_convergence("the coupled elliptic solve")
                 return solution, iterations
@@ -207,7 +247,7 @@ class TwoLevelSystem(ABC):
             rhs,
             (lambda scaled: allowed(scaled / weights)) if callable(allowed) else allowed,
             comm,
-            self._options,
+            self.options,
             restart=self._restart(last_resort),
             most_iterations=budget,
             progress=progress,
@@ -231,8 +271,8 @@ class TwoLevelSystem(ABC):
         coarse += self._sweep(loads)
         return coarse
 
-    def _factorised(self, terms: list[Term], keep: bool = True) -> Factorisation:
-        return Factorisation(terms, self._grid.dimension, self._symmetry, self._mixing, keep)
+    def _factorised(self, terms: list[Term]) -> Factorisation:
+        return Factorisation(terms, self._grid.dimension, self._symmetry, self._mixing)
 
     def _factor_cost(self, level: int) -> float:
         """As a share of the cost of an iterative solve."""

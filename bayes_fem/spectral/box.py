@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import fft
 
 from bayes_fem.errors import InputError
+from bayes_fem.inference.arrays import real_array
 from bayes_fem.linalg.matrix import Array
 
 type PointFunction = Callable[[Array], Array]
@@ -48,7 +49,7 @@ class Box:
         """As an array of shape (count, dimension)."""
         dimension = len(self.sides)
         try:
-            array = np.array(points, dtype=float)
+            array = real_array(points, "")
         except (TypeError, ValueError):
             array = np.empty(())
         array = array[:, None] if array.ndim == dimension == 1 else array

@@ -1,6 +1,6 @@
 """Point observations in the sine basis."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,6 +37,9 @@ class SineSensors(Readings):
 
     def __len__(self) -> int:
         return len(self.points)
+
+    def _description(self) -> list[Any]:
+        return [*super()._description(), self.points]
 
     def read(self, vectors: Array) -> Array:
         return vectors @ self._sines.T

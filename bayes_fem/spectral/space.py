@@ -16,10 +16,11 @@ from bayes_fem.fem import fields
 from bayes_fem.fem.shell import shell
 from bayes_fem.inference.discretisation import Symbol
 from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
+from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.solvers import general_solver
 from bayes_fem.linalg import random
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.matrix import Array, require_real_double_petsc
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.spectral.box import Box, PointFunction
 from bayes_fem.spectral.multiplier import SineMultiplier
@@ -45,6 +46,7 @@ class SineSpace:
     """
 
     def __init__(self, modes: int | Sequence[int], extent: ArrayLike | None = None) -> None:
+        require_real_double_petsc()
         counts = np.atleast_1d(modes)
         if counts.shape not in ((1,), (2,), (3,)) or counts.dtype.kind != "i" or counts.min() < 1:
             raise InputError(f"modes must be one to three positive whole numbers, not {modes!r}")
@@ -114,6 +116,9 @@ class SineSpace:
     def everywhere(self) -> None:
         raise InputError("in the sine basis, A and the prior must be built on one SineSpace")
 
+    def fingerprint(self, *inputs: object) -> None:
+        return None
+
     def has_nodes_of(self, other: object) -> bool:
         return other is self
 
@@ -179,8 +184,13 @@ class SineSpace:
             return None
         return float(np.log1p(np.divide(*self._weights(equations))).sum())
 
-    def exact_diagonal(self, symbol: Symbol, knee: float, rtol: float) -> Array:
-        return self._kernel_at_nodes(symbol(self.eigenvalues))
+    def exact_diagonal(
+        self, symbol: Symbol, rtol: float, probes: Readings | None = None
+    ) -> tuple[Array, Array] | None:
+        if probes is not None:
+            return None
+        values = self._kernel_at_nodes(symbol(self.eigenvalues))
+        return values, np.zeros(len(values))
 
     def petsc_matrix(
         self, action: Callable[[Array], Array], pinned_diagonal: float = 1.0

@@ -109,6 +109,7 @@ def contraction_study(
     """
     positive(gamma, "gamma")
     checked_rtol(rtol)
+    problem = problem.frozen()
     require_in_theory(problem, "a study of contraction")
     exponents, resolution = Exponents.of(problem), Resolution(problem)
     rate = rate or GeneralRate.for_truth(exponents, gamma)

@@ -44,6 +44,7 @@ class GrowthStudy:
 
 def growth_study(problem: InverseProblem, count: int = 4) -> GrowthStudy:
     """For field data, at `count` values of λ that the space resolves. Collective."""
+    problem = problem.frozen()
     require_in_theory(problem, "a study of the growth of B⁻¹")
     exponents, resolution = Exponents.of(problem), Resolution(problem)
     exponents.require_rate()

@@ -62,7 +62,7 @@ class Ladder:
             raise InputError("a study needs two or more meshes, each finer than the last")
         if not all(math.isclose(space.volume, spaces[0].volume, rel_tol=1e-6) for space in spaces):
             raise InputError("the meshes of a refinement study must cover the same domain")
-        problems = [model(space) for space in spaces]
+        problems = [model(space).frozen() for space in spaces]
         self.problems = [with_rtol(each, min(each.options.rtol, RTOL)) for each in problems]
         self.states = [problem.A.space for problem in problems]
         """The spaces of the state, whose walls may differ from those of u."""

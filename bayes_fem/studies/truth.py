@@ -25,6 +25,7 @@ def truth_of_regularity(
     otherwise bend a fitted slope.
     """
     positive(gamma, "gamma")
+    problem = problem.frozen()
     space = problem.space
     if isinstance(space, SineSpace):
         flat = np.ones(space.dofs)

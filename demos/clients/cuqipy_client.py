@@ -24,7 +24,7 @@ problem = bf.InverseProblem(
 places = space.V.tabulate_dof_coordinates()[:, 0]
 observed = np.argsort(places)[3:-1:4]
 sensors = problem.simulate(
-    lambda x: np.sin(7 * x[0]), sensors=bf.Sensors(space, places[observed], sd=NOISE_SD)
+    lambda x: np.sin(7 * x[0]), sensors=bf.Sensors(space, places[observed], sd=NOISE_SD), seed=0
 )
 posterior = problem.condition(sensors)
 

@@ -1,0 +1,51 @@
+"""Log determinants of sparse systems, checked for the accuracy that rounding has left."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
+from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
+from bayes_fem.linalg.matrix import global_norm
+from bayes_fem.linalg.selected_inverse import SelectedInverses
+
+# A log determinant errs by some ten times as much as a solve with the same factors.
+_SOLVE_TOLERANCE = 1e-6
+# An error of this much in a log evidence changes no comparison of models.
+_TOLERANCE = 1e-3
+
+
+def log_determinant(
+    terms: Sequence[Term],
+    dimension: int,
+    symmetry: Symmetry,
+    mixing: np.ndarray | None = None,
+    factors: Factorisation | None = None,
+) -> float | None:
+    """log |det| of a sum of terms that is symmetric after `mixing`. Collective.
+
+    The `factors` are used if they are at hand. Where factors are inexact or too large to keep, the
+    system is eliminated front by front. None means that rounding spoils that result too.
+    """
+    matrices, fields = [matrix for _, matrix in terms], len(terms[0][0])
+    nodes, comm = matrices[0].size, matrices[0].comm
+    try:
+        if factors or factor_bytes(nodes, fields, dimension) < FACTOR_BYTES_PER_RANK * comm.size:
+            factors = factors or Factorisation(terms, dimension, symmetry, mixing)
+            if _error_of(factors, terms) <= _SOLVE_TOLERANCE:
+                return factors.log_determinant()
+    except ConvergenceError:
+        pass
+    mixing = np.eye(fields) if mixing is None else mixing
+    smalls = np.array([mixing @ small for small, _ in terms])
+    value, error = SelectedInverses(matrices, fields, dimension).log_determinant(smalls)
+    return value - nodes * np.linalg.slogdet(mixing).logabsdet if error <= _TOLERANCE else None
+
+
+def _error_of(factors: Factorisation, terms: Sequence[Term]) -> float:
+    """In solving for a constant, which holds the long waves that rounding changes most."""
+    loads = np.sum([np.outer(small.sum(axis=1), each.row_sums()) for small, each in terms], axis=0)
+    matrix = terms[0][1]
+    error = global_norm(matrix.comm, factors.solve(loads[:, None]) - 1)
+    return error / (len(loads) * matrix.size) ** 0.5
