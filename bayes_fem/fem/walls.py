@@ -1,5 +1,6 @@
 """Boundary conditions, and what they add to a weak form. n is the outward normal."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -7,12 +8,14 @@ from numbers import Real
 import numpy as np
 import ufl
 from dolfinx import fem, mesh
+from numpy.typing import NDArray
 
-from bayes_fem.errors import InputError
+from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem import fields
 from bayes_fem.fem.assembly import wall_facets
 from bayes_fem.fem.coefficients import Coefficients, Expression
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.tags import entry_of_each
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,10 @@ type Walls = Wall | Mapping[int | str, Wall]
 
 
 class WallTerms:
-    """Boundary facets that are not named are Neumann walls without flux."""
+    """Boundary facets that are not named are Neumann walls without flux.
+
+    Groups that share a facet must give it the same condition, which then counts once.
+    """
 
     def __init__(self, coefficients: Coefficients, walls: Walls) -> None:
         self._coefficients, V = coefficients, coefficients.V
@@ -56,14 +62,27 @@ class WallTerms:
         self.linear: ufl.Form | int = 0
 
         facets, facet_dim = wall_facets(V.mesh), V.mesh.topology.dim - 1
-        numbers = np.full(len(facets), list(by_tag).index("others") if "others" in by_tag else -1)
-        for number, tag in enumerate(by_tag):
-            if tag != "others":
-                named = np.isin(facets, coefficients.tagged("facet", tag))
-                if not V.mesh.comm.allreduce(named.sum()):
-                    raise InputError(f"the facets with the tag {tag} are not on the boundary")
-                numbers[named] = number
-        tags = mesh.meshtags(V.mesh, facet_dim, facets, numbers.astype(np.int32))
+
+        def on_boundary(tag: int | str) -> NDArray[np.intp]:
+            group = coefficients.tagged("facet", tag)
+            named = np.flatnonzero(np.isin(facets, group))
+            owned = np.count_nonzero(group < V.mesh.topology.index_map(facet_dim).size_local)
+            outside, total = V.mesh.comm.allreduce(np.array([len(named), owned]))
+            if not outside:
+                raise InputError(f"the facets with the tag {tag} are not on the boundary")
+            if outside < total:
+                warnings.warn(
+                    f"{total - outside:,} of the {total:,} facets with the tag {tag} lie inside "
+                    "the domain, where the boundary condition does not apply",
+                    ModelWarning,
+                    stacklevel=5,
+                )
+            return named
+
+        numbers = entry_of_each(
+            by_tag, on_boundary, len(facets), V.mesh.comm, "their boundary conditions"
+        )
+        tags = mesh.meshtags(V.mesh, facet_dim, facets, numbers)
         ds = ufl.Measure("ds", domain=V.mesh, subdomain_data=tags)
         u, v = ufl.TrialFunction(V), ufl.TestFunction(V)
         for number, wall in enumerate(by_tag.values()):

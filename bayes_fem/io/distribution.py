@@ -9,6 +9,8 @@ import ufl
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from bayes_fem.fem.seams import accept_seams
+
 type Points = NDArray[np.float64]
 type Indices = NDArray[np.int64]
 
@@ -25,6 +27,7 @@ def partitioned_mesh(
 ) -> dolfinx.mesh.Mesh:
     """A mesh without ghost cells, from arrays that are joined in rank order. Collective.
 
+    A Space takes it without looking for seams: that is the task of whoever supplies the arrays.
     `places` has a point of each of this rank's `cells`. Each rank gets the cells in one box.
     DOLFINx's graph partitioners take longer than a solve, and ParMETIS hangs on very few cells.
     """
@@ -44,7 +47,7 @@ def partitioned_mesh(
     cell_map = dolfinx.fem.coordinate_element(element.basix_element)._cpp_object
     flat, nodes = cells.astype(np.int64).ravel(), np.ascontiguousarray(nodes, dtype=float)
     made = dolfinx.cpp.mesh.create_mesh(comm, [flat], [cell_map], nodes, partitioner, 2)
-    return dolfinx.mesh.Mesh(made, ufl.Mesh(element))
+    return accept_seams(dolfinx.mesh.Mesh(made, ufl.Mesh(element)))
 
 
 def _bisected(places: Points, sample: Points, parts: int) -> NDArray[np.int32]:

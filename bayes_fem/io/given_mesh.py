@@ -14,7 +14,13 @@ def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
         return filled_outline(file, comm, table.size, table.padding or 0)
     with file.blaming("mesh"):
         if table.file:
-            return read_mesh(file.locate(table.file), comm)
+            return read_mesh(
+                file.locate(table.file),
+                comm,
+                cell_tags=table.cell_tags,
+                facet_tags=table.facet_tags,
+                cracks=bool(table.cracks),
+            )
         mesh = box_mesh(table.cells or [], table.extent, table.cell_type or "simplex", comm)
     if groups.names_walls(file.problem):
         return groups.with_sides(mesh)

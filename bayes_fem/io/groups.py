@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.assembly import wall_facets
+from bayes_fem.fem.tags import GroupTags, entry_of_each
 from bayes_fem.io.meshes import Kind, TaggedMesh
 from bayes_fem.io.problem import Problem
 
@@ -30,7 +31,18 @@ def by_tag[T, U](
     tags: list[int | str] = [OTHERS if key == OTHERS else tagged.tag_of(key, kind) for key in value]
     if len(set(tags)) < len(tags):
         raise InputError("a group is given both by its name and by its number")
-    return dict(zip(tags, map(convert, value.values()), strict=True))
+    values = list(value.values())
+    if tags != [OTHERS]:
+        # The Space would refuse a clash as well, but knows the groups only by their numbers.
+        found, numbers = tagged.tags(kind), dict(zip(value, tags, strict=True))
+        entities = tagged.mesh.topology.index_map(found.dim)
+        count, what = entities.size_local + entities.num_ghosts, f"what they give their {kind}"
+        entry_of_each(
+            value, lambda key: found.find(int(numbers[key])), count, tagged.mesh.comm, what
+        )
+    # Equal entries become one object, by which the Space sees that overlapping groups agree.
+    converted = list(map(convert, values))
+    return {tag: converted[values.index(each)] for tag, each in zip(tags, values, strict=True)}
 
 
 def names_walls(problem: Problem) -> bool:
@@ -47,8 +59,8 @@ def with_sides(box: Mesh) -> TaggedMesh:
     high = box.comm.allreduce(x.max(axis=0, initial=-np.inf), op=np.maximum)
     gaps = np.stack([centres - low, high - centres], axis=2) / (high - low)[:, None]
     sides = 1 + gaps.reshape(-1, 2 * dim).argmin(axis=1).astype(np.int32)
-    names = {name: (dim - 1, tag) for tag, name in enumerate(_SIDES[dim], 1)}
-    return TaggedMesh(box, None, dolfinx.mesh.meshtags(box, dim - 1, facets, sides), names)
+    tags = GroupTags(box, dim - 1, facets, sides, dict(enumerate(_SIDES[dim], 1)))
+    return TaggedMesh(box, None, tags, {name: (dim - 1, tag) for tag, name in tags.names.items()})
 
 
 def cell_tags_for(problem: Problem, tagged: TaggedMesh) -> MeshTags | None:

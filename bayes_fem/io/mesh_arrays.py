@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.boundary import facet_loops
 from bayes_fem.io.distribution import Indices
 from bayes_fem.io.files import place
 
@@ -60,14 +61,16 @@ class MeshFile:
 
     Attributes:
         node_order: For a cell type and node count, where the file keeps each node of DOLFINx's.
-        names: The dimension and tag of each named group.
+        names: The name of each group that has one, by its dimension and tag.
+        doubts: By dimension, a message if the file has several sets of tags that could be meant.
     """
 
     path: Path
     points: NDArray[np.float64]
     blocks: Sequence[Block]
     node_order: Callable[..., Sequence[int]]
-    names: dict[str, tuple[int, int]] = field(default_factory=dict)
+    names: dict[tuple[int, int], str] = field(default_factory=dict)
+    doubts: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,8 @@ class MeshArrays:
 
     Attributes:
         kept_nodes: The index in the file of each point.
-        cell_tags: Indices of cells, and their tags.
-        facet_tags: Facets as rows of vertices, and their tags.
-        further_cell_tags: As `cell_tags`, for the other tags of cells in several groups.
+        cell_tags: Indices of cells, and their tags. A cell is listed once for each of its groups.
+        facet_tags: Facets as rows of vertices, and their tags, once for each group too.
     """
 
     shape: str
@@ -88,7 +90,6 @@ class MeshArrays:
     kept_nodes: Indices
     cell_tags: Tags | None
     facet_tags: Tags | None
-    further_cell_tags: Tags | None = None
 
 
 def check_mesh(file: MeshFile) -> MeshArrays:
@@ -114,33 +115,56 @@ def check_mesh(file: MeshFile) -> MeshArrays:
             f"{path}: DOLFINx cannot read {shape} cells of order {degree}; save a lower order"
         ) from None
     # The sum of its vertices' random keys identifies an entity, whatever their order.
-    keys = np.random.default_rng(0).integers(2**64, size=len(file.points), dtype=np.uint64)
-    cells, cell_tags, further_tags = _without_repeats(cells, _joined_tags(cell_blocks), keys)
+    keys = 2 * np.random.default_rng(0).integers(2**63, size=len(file.points), dtype=np.uint64)
+    cells, cell_tags = _without_repeats(cells, _joined_tags(cell_blocks), keys)
 
     used = np.zeros(len(file.points), dtype=bool)
     used[cells] = True
     renumbered = np.cumsum(used) - 1
     points = _flat_points(path, file.points[used], dim)
     compact_cells = renumbered[cells]
-    _check_jacobians(path, cell_type, degree, points, compact_cells)
+    is_mirrored = _check_jacobians(path, cell_type, degree, points, compact_cells)
 
     facets = basix.topology(cell_type)[dim - 1]
     facet_keys = np.stack([keys[cells[:, vertices]].sum(axis=1) for vertices in facets], axis=1)
-    sorted_keys = np.sort(facet_keys, axis=None)
-    if (crowded := sorted_keys[2:][sorted_keys[2:] == sorted_keys[:-2]]).size:
-        cell = np.argwhere(facet_keys == crowded[0])[0, 0]
+    # The last bit tells the two sides of a facet apart, and each side has room for one cell.
+    side_keys = facet_keys + (_sides(cell_type, cells) ^ is_mirrored[:, None])
+    sorted_keys = np.sort(side_keys, axis=None)
+    if (crowded := sorted_keys[1:][sorted_keys[1:] == sorted_keys[:-1]]).size:
+        cell = np.argwhere(side_keys == crowded[0])[0, 0]
         raise InputError(
-            f"{path}: {_cell_place(points, compact_cells, cell)} shares a facet with two other "
-            "cells; the mesh branches or overlaps itself"
+            f"{path}: {_cell_place(points, compact_cells, cell)} lies on the same side of a facet "
+            "as another cell; the mesh branches or overlaps itself, so make it again"
         )
+    sorted_keys &= ~np.uint64(1)
     facet_blocks = [b for b in file.blocks if DIMENSIONS[b.shape] == dim - 1]
     facet_tags = _tagged_facets(facet_blocks, len(facets[0]), keys, sorted_keys)
     if facet_tags is not None:
         facet_tags = renumbered[facet_tags[0]], facet_tags[1]
     kept_nodes = np.flatnonzero(used)
-    return MeshArrays(
-        shape, degree, points, compact_cells, kept_nodes, cell_tags, facet_tags, further_tags
-    )
+    return MeshArrays(shape, degree, points, compact_cells, kept_nodes, cell_tags, facet_tags)
+
+
+def _sides(cell_type: basix.CellType, cells: Indices) -> NDArray[np.bool_]:
+    """For each facet of each cell, whether its vertex numbers ascend around the outward normal.
+
+    Two cells of one orientation that lie on either side of a facet get different answers.
+    """
+    sides = []
+    for loop, is_outward in facet_loops(cell_type):
+        vertices = cells[:, loop].T
+        if len(loop) == 1:
+            ascends = np.ones(len(cells), dtype=bool)
+        elif len(loop) == 2:
+            ascends = vertices[0] < vertices[1]
+        elif len(loop) == 3:
+            a, b, c = vertices
+            ascends = (a < b) ^ (b < c) ^ (a < c)
+        else:
+            a, b, c, d = vertices
+            ascends = (a < c) ^ (b < d) ^ (np.minimum(a, c) < np.minimum(b, d))
+        sides.append(ascends == is_outward)
+    return np.stack(sides, axis=1)
 
 
 def _cell_type(path: Path, blocks: list[Block]) -> tuple[str, int]:
@@ -174,8 +198,8 @@ def _joined_tags(blocks: list[Block]) -> np.ma.MaskedArray:
 
 def _without_repeats(
     cells: Indices, tags: np.ma.MaskedArray, keys: NDArray[np.uint64]
-) -> tuple[Indices, Tags | None, Tags]:
-    """The first copy of each cell, its first tag, and its further tags.
+) -> tuple[Indices, Tags | None]:
+    """The first copy of each cell, and the tags of all its copies.
 
     gmsh 2.2 lists a cell once for each of its groups, and XDMF lists it again to tag it.
     """
@@ -186,9 +210,7 @@ def _without_repeats(
         kept = np.sort(first)
         cells, position = cells[kept], np.searchsorted(kept, first[copy_of])
     position, values = position[~np.ma.getmaskarray(tags)], tags.compressed().astype(np.int32)
-    tagged, first = np.unique(position, return_index=True)
-    further = np.delete(position, first), np.delete(values, first)
-    return cells, (tagged, values[first]) if len(tagged) else None, further
+    return cells, (position, values) if len(position) else None
 
 
 def _flat_points(path: Path, points: NDArray[np.float64], dim: int) -> NDArray[np.float64]:
@@ -209,8 +231,9 @@ def _flat_points(path: Path, points: NDArray[np.float64], dim: int) -> NDArray[n
 
 def _check_jacobians(
     path: Path, cell_type: basix.CellType, degree: int, points: NDArray[np.float64], cells: Indices
-) -> None:
-    """Each cell's Jacobian must keep one sign, clear of the rounding of its coordinates."""
+) -> NDArray[np.bool_]:
+    """Whether each cell's Jacobian is negative. It must keep one sign, clear of rounding."""
+    is_mirrored = np.empty(len(cells), dtype=bool)
     dim = points.shape[1]
     affine = cells.shape[1] == dim + 1
     samples, _ = basix.make_quadrature(cell_type, 1 if affine else 2 * degree)
@@ -231,6 +254,8 @@ def _check_jacobians(
                 f"{path}: {_cell_place(points, cells, start + bad[0])} is degenerate: "
                 "it has no volume or is folded"
             )
+        is_mirrored[start : start + _CELLS_AT_ONCE] = volumes[0] < 0
+    return is_mirrored
 
 
 def _cell_place(points: NDArray[np.float64], cells: Indices, cell: int) -> str:
@@ -247,6 +272,10 @@ def _tagged_facets(
     tags = _joined_tags(blocks)
     vertices = np.concatenate([block.nodes[:, :corners] for block in blocks])
     vertices = vertices[~np.ma.getmaskarray(tags)]
-    wanted, first = np.unique(keys[vertices].sum(axis=1), return_index=True)
+    wanted, values = keys[vertices].sum(axis=1), tags.compressed().astype(np.int32)
+    # A facet may be listed twice in one group, for example once in each direction.
+    _, first = np.unique(np.stack([wanted, values.astype(np.uint64)]), axis=1, return_index=True)
+    first.sort()
+    wanted = wanted[first]
     found = first[facet_keys.take(np.searchsorted(facet_keys, wanted), mode="clip") == wanted]
-    return (vertices[found], tags.compressed()[found].astype(np.int32)) if len(found) else None
+    return (vertices[found], values[found]) if len(found) else None

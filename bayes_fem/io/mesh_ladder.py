@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.seams import accept_seams
 from bayes_fem.fem.space import Space
 from bayes_fem.io.distribution import partitioned_mesh
 from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays
@@ -63,7 +64,7 @@ def mesh_ladder(
             counts = np.ceil(cells * 2.0**level).astype(int).tolist()
             mesh = box_mesh(counts, table.extent, table.cell_type or "simplex", space.mesh.comm)
         else:
-            mesh = refined(spaces[-1].mesh)
+            mesh = accept_seams(refined(spaces[-1].mesh))
         spaces.append(Space(mesh, table.degree, table.mass))
     return spaces, coarser
 

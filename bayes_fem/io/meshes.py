@@ -1,8 +1,8 @@
 """Distributed DOLFINx meshes, built in or from a file."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -10,11 +10,13 @@ import basix.ufl
 import dolfinx
 import numpy as np
 from basix import LagrangeVariant
-from dolfinx.mesh import Mesh, MeshTags
+from dolfinx.mesh import Mesh
 from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.seams import find_seam
+from bayes_fem.fem.tags import GroupTags, UnchosenTags, known_tags
 from bayes_fem.io.boxes import FILLINGS, mesh_of_grid
 from bayes_fem.io.distribution import Indices, RowFetcher, partitioned_mesh
 from bayes_fem.io.files import reading
@@ -23,47 +25,53 @@ from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays, MeshFile, Tags, chec
 from bayes_fem.io.xdmf_files import load_xdmf
 from bayes_fem.parallel import failing_together
 
-_READERS = {".msh": load_gmsh, ".xdmf": load_xdmf, ".xmf": load_xdmf}
 _GROUPS_LISTED = 20
 _NO_TAGS: Tags = np.empty(0, np.int64), np.empty(0, np.int32)
 
 type Kind = Literal["cells", "facets"]
+type _LocalTags = tuple[NDArray[np.int32], NDArray[np.int32]]
 
 
 @dataclass(frozen=True)
 class TaggedMesh:
     """A mesh, the tags of its cells and facets, and the (dimension, tag) of each named group.
 
-    A cell in several groups has one tag; `overlaps` holds the local cells that each other tag lost.
+    A cell or facet may be in several groups. `names` has the higher dimension for a name that is
+    used in two; `tag_of` finds both.
     """
 
     mesh: Mesh
-    cell_tags: MeshTags | None
-    facet_tags: MeshTags | None
+    cell_tags: GroupTags | None
+    facet_tags: GroupTags | None
     names: dict[str, tuple[int, int]]
-    overlaps: dict[int, NDArray[np.int32]] = field(default_factory=dict)
+
+    def tags(self, kind: Kind) -> GroupTags:
+        """`cell_tags` or `facet_tags`, which the mesh must have."""
+        tags = self.cell_tags if kind == "cells" else self.facet_tags
+        if tags is None:
+            is_emptied = self.names and self.cell_tags is None and self.facet_tags is None
+            cause = "; gmsh empties them if it saves version 2.2 with Mesh.SaveAll, so save 4.1"
+            raise InputError(f"the mesh has no groups of {kind}{cause if is_emptied else ''}")
+        return tags
 
     def tag_of(self, group: int | str, kind: Kind) -> int:
         """The number of a group, from its name or its number. Collective."""
-        tags = self.cell_tags if kind == "cells" else self.facet_tags
-        if tags is None:
-            raise InputError(f"the mesh has no groups of {kind}")
-        by_rank = self.mesh.comm.allgather(np.unique(tags.values).tolist())
-        known = sorted(set(self.overlaps if kind == "cells" else ()).union(*by_rank))
-        named = {name: tag for name, (dim, tag) in self.names.items() if dim == tags.dim}
-        tag = ({str(tag): tag for tag in known} | named).get(str(group))
-        if tag not in known or tag is None:
-            listed = ", ".join(map(repr, [*named, *known][:_GROUPS_LISTED]))
+        tags = self.tags(kind)
+        known = known_tags(tags, self.mesh.comm)
+        names = {tag: name for tag, name in tags.names.items() if tag in known}
+        found = [tag for tag, name in names.items() if name == group]
+        found = found or [tag for tag in known if str(tag) == str(group)]
+        if not found:
+            listed = ", ".join(map(repr, [*names.values(), *known][:_GROUPS_LISTED]))
             raise InputError(f"no group of {kind} is {group!r}; the mesh has {listed}")
-        return tag
+        if len(found) > 1:
+            raise InputError(f"the groups of {kind} {found} are all called {group!r}; use numbers")
+        return found[0]
 
     def cells_in(self, *groups: int | str) -> NDArray[np.int32]:
         """This rank's cells in any of the groups, given by tag or name. Collective."""
-        parts = []
-        for tag in [self.tag_of(group, "cells") for group in groups]:
-            assert self.cell_tags is not None
-            parts += [self.cell_tags.find(tag), self.overlaps.get(tag, [])]
-        return np.unique(np.concatenate(parts)).astype(np.int32)
+        parts = [self.tags("cells").find(self.tag_of(group, "cells")) for group in groups]
+        return np.unique(np.concatenate(parts))
 
 
 def box_mesh(
@@ -95,32 +103,70 @@ def box_mesh(
     return mesh_of_grid(lines, cell_type, comm)
 
 
-def read_mesh(path: str | Path, comm: MPI.Comm = MPI.COMM_WORLD) -> TaggedMesh:
+def read_mesh(
+    path: str | Path,
+    comm: MPI.Comm = MPI.COMM_WORLD,
+    *,
+    cell_tags: str | None = None,
+    facet_tags: str | None = None,
+    cracks: bool = False,
+) -> TaggedMesh:
     """Read a gmsh or XDMF mesh on rank 0 and distribute it without ghost cells. Collective.
 
     `topology.original_cell_index` is a cell's position in the file, on any number of ranks.
+
+    Args:
+        cell_tags: The XDMF attribute that holds the groups of cells, if the file has several.
+        facet_tags: The XDMF attribute that holds the groups of facets, if the file has several.
+        cracks: Accept parts that touch without sharing nodes, or overlap. Each side of such a
+            seam is then a boundary.
     """
     path = Path(path)
 
     def load() -> MeshFile:
         with reading(path, "a mesh"):
-            if path.suffix.lower() not in _READERS:
+            if path.suffix.lower() not in (".msh", ".xdmf", ".xmf"):
                 raise InputError(f"{path}: not a mesh format that is read; use .msh or .xdmf")
-        return _READERS[path.suffix.lower()](path)
+        if path.suffix.lower() != ".msh":
+            return load_xdmf(path, cell_tags, facet_tags)
+        if cell_tags is not None or facet_tags is not None:
+            raise InputError(
+                f"{path}: cell_tags and facet_tags choose among the attributes of an XDMF file; "
+                "the groups of a .msh file are all read, so leave them out"
+            )
+        return load_gmsh(path)
 
-    return mesh_from_root(load, comm)
+    tagged = mesh_from_root(load, comm)
+    if not cracks and (seam := find_seam(tagged.mesh)):
+        raise InputError(
+            f"{path}: {seam}. If the crack is meant, set cracks = true under [mesh], "
+            "or pass cracks=True to read_mesh"
+        )
+    return tagged
 
 
 def mesh_from_root(make: Callable[[], MeshFile], comm: MPI.Comm) -> TaggedMesh:
     """Check and distribute what `make` gives on rank 0. Collective."""
-    arrays, names = None, None
+    arrays, names, doubts = None, {}, {}
     with failing_together(comm):
         if comm.rank == 0:
             file = make()
-            arrays, names = check_mesh(file), file.names
+            arrays, names, doubts = check_mesh(file), file.names, file.doubts
     mesh = distribute(arrays, comm)
-    cell_tags, overlaps = _cell_tags(mesh, arrays)
-    return TaggedMesh(mesh, cell_tags, _facet_tags(mesh, arrays), comm.bcast(names), overlaps)
+    names, doubts = comm.bcast((names, doubts))
+
+    def group_tags(dim: int, local: _LocalTags | None) -> GroupTags | None:
+        if local is None:
+            return UnchosenTags(mesh, dim, doubts[dim]) if dim in doubts else None
+        named = {tag: name for (of_dim, tag), name in names.items() if of_dim == dim}
+        return GroupTags(mesh, dim, *local, named, doubts.get(dim))
+
+    return TaggedMesh(
+        mesh,
+        group_tags(mesh.topology.dim, _local_cell_tags(mesh, arrays)),
+        group_tags(mesh.topology.dim - 1, _local_facet_tags(mesh, arrays)),
+        {name: group for group, name in sorted(names.items())},
+    )
 
 
 def distribute(
@@ -153,36 +199,52 @@ def _corners(extent: ArrayLike | None, counts: list[int]) -> NDArray[np.float64]
     return corners
 
 
-def _cell_tags(
-    mesh: Mesh, arrays: MeshArrays | None
-) -> tuple[MeshTags | None, dict[int, NDArray[np.int32]]]:
-    """The first tag of each cell, and the cells that have each further tag."""
-    if not mesh.comm.bcast(bool(arrays and arrays.cell_tags)):
-        return None, {}
+def _local_cell_tags(mesh: Mesh, arrays: MeshArrays | None) -> _LocalTags | None:
+    """This rank's tagged cells, once for each of their groups, and their tags. Collective."""
+    cells, tags = (arrays and arrays.cell_tags) or _NO_TAGS
     count = len(arrays.cells) if arrays else 0
     fetch = RowFetcher(mesh.comm, count, mesh.topology.original_cell_index)
-
-    def local(cells: Indices, values: ArrayLike) -> NDArray[np.int32]:
-        by_cell = np.zeros(count, dtype=np.int32)
-        by_cell[cells] = values
-        return fetch(by_cell)
-
-    cells, tags = (arrays and arrays.cell_tags) or _NO_TAGS
-    tagged = np.flatnonzero(local(cells, 1)).astype(np.int32)
-    first = dolfinx.mesh.meshtags(mesh, mesh.topology.dim, tagged, local(cells, tags)[tagged])
-    cells, tags = (arrays and arrays.further_cell_tags) or _NO_TAGS
-    return first, {
-        tag: np.flatnonzero(local(cells[tags == tag], 1)).astype(np.int32)
-        for tag in mesh.comm.bcast(np.unique(tags).tolist())
-    }
+    parts = []
+    for layer in _layers(cells, mesh.comm):
+        has_tag, tag = np.zeros(count, dtype=bool), np.zeros(count, dtype=np.int32)
+        has_tag[cells[layer]], tag[cells[layer]] = True, tags[layer]
+        local = np.flatnonzero(fetch(has_tag)).astype(np.int32)
+        parts.append((local, fetch(tag)[local]))
+    return _joined(parts)
 
 
-def _facet_tags(mesh: Mesh, arrays: MeshArrays | None) -> MeshTags | None:
-    tags, dim = arrays and arrays.facet_tags, mesh.topology.dim - 1
-    if (none := mesh.comm.bcast(tags and (tags[0][:0], tags[1][:0]))) is None:
+def _local_facet_tags(mesh: Mesh, arrays: MeshArrays | None) -> _LocalTags | None:
+    """This rank's tagged facets, once for each of their groups, and their tags. Collective."""
+    given, dim = arrays and arrays.facet_tags, mesh.topology.dim - 1
+    if (none := mesh.comm.bcast(given and (given[0][:0], given[1][:0]))) is None:
         return None
-    local, values = dolfinx.io.distribute_entity_data(mesh, dim, *(tags or none))
+    vertices, tags = given or none
+    _, facets = np.unique(np.sort(vertices, axis=1), axis=0, return_inverse=True)
     mesh.topology.create_connectivity(dim, dim + 1)
-    return dolfinx.mesh.meshtags_from_entities(
-        mesh, dim, dolfinx.graph.adjacencylist(local.astype(np.int32)), values
-    )
+    parts = []
+    for layer in _layers(facets, mesh.comm):
+        local, values = dolfinx.io.distribute_entity_data(mesh, dim, vertices[layer], tags[layer])
+        found = dolfinx.mesh.meshtags_from_entities(
+            mesh, dim, dolfinx.graph.adjacencylist(local.astype(np.int32)), values
+        )
+        parts.append((found.indices.copy(), found.values.copy()))
+    return _joined(parts)
+
+
+def _layers(entities: Indices, comm: MPI.Comm) -> Iterator[Indices]:
+    """The positions of each entity's first mention on rank 0, then of the second, and so on.
+
+    DOLFINx distributes one tag for each entity at a time. Collective.
+    """
+    left = np.arange(len(entities))
+    while comm.bcast(len(left)):
+        _, first = np.unique(entities[left], return_index=True)
+        yield left[first]
+        left = np.delete(left, first)
+
+
+def _joined(parts: list[_LocalTags]) -> _LocalTags | None:
+    if not parts:
+        return None
+    entities, tags = zip(*parts, strict=True)
+    return np.concatenate(entities), np.concatenate(tags)

@@ -6,6 +6,7 @@ files with several grids that DOLFINx writes.
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -16,7 +17,8 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.io.files import choose_field, reading
-from bayes_fem.io.mesh_arrays import Block, MeshFile
+from bayes_fem.io.mesh_arrays import DIMENSIONS, Block, MeshFile
+from bayes_fem.io.tag_sets import TagSet, choose_tag_set
 
 # XDMF's name and number for each element, its shape, and its nodes if the name fixes them.
 _ELEMENTS = (
@@ -40,17 +42,36 @@ _BY_NAME = {name: (shape, count) for name, _, shape, count in _ELEMENTS}
 _BY_NUMBER = {number: (shape, count) for _, number, shape, count in _ELEMENTS}
 
 
-def load_xdmf(path: Path) -> MeshFile:
-    """Read the mesh and its tags on this process alone."""
+def load_xdmf(path: Path, cell_tags: str | None = None, facet_tags: str | None = None) -> MeshFile:
+    """Read the mesh, with the attributes of these names as its tags, on this process alone."""
     with _reading(path):
-        return _mesh(path, ElementTree.parse(path).getroot())
+        root = ElementTree.parse(path).getroot()
+        mesh, grids = _mesh(path, root)
+        top = max((DIMENSIONS[block.shape] for block in mesh.blocks), default=0)
+        sets = [
+            each for number, grid in enumerate(grids) for each in _tag_sets(path, number, *grid)
+        ]
+    blocks, doubts = [], {}
+    for dim, keyword, wanted in (
+        (top, "cell_tags", cell_tags),
+        (top - 1, "facet_tags", facet_tags),
+    ):
+        has_dim = [any(DIMENSIONS[block.shape] == dim for block in runs) for _, runs in grids]
+        among = [each for each in sets if has_dim[each.grid]]
+        chosen, doubt = choose_tag_set(path, among, keyword, wanted)
+        if doubt:
+            doubts[dim] = doubt
+        for number, (_, runs) in enumerate(grids):
+            tagged = _with_tags(runs, chosen.values) if chosen and chosen.grid == number else runs
+            blocks += [block for block in tagged if DIMENSIONS[block.shape] == dim]
+    return replace(mesh, blocks=blocks, doubts=doubts)
 
 
 def load_xdmf_field(path: Path, name: str | None) -> tuple[MeshFile, NDArray[np.float64]]:
     """Read the mesh and one scalar value for each of its points, on this process alone."""
     with _reading(path):
         root = ElementTree.parse(path).getroot()
-        mesh = _mesh(path, root)
+        mesh, _ = _mesh(path, root)
         attributes = list(root.iter("Attribute"))
         nodal = [a for a in attributes if a.get("Center", "Node") == "Node"]
         name = choose_field(
@@ -69,7 +90,8 @@ def _reading(path: Path) -> AbstractContextManager[None]:
     return reading(path, "XDMF", ElementTree.ParseError, ValueError, LookupError, TypeError)
 
 
-def _mesh(path: Path, root: Element) -> MeshFile:
+def _mesh(path: Path, root: Element) -> tuple[MeshFile, list[tuple[Element, list[Block]]]]:
+    """The mesh without tags, and each grid with its blocks."""
     geometries = list(root.iter("Geometry"))
     grids = [grid for grid in root.iter("Grid") if grid.find("Topology") is not None]
     if not geometries or not grids:
@@ -81,8 +103,9 @@ def _mesh(path: Path, root: Element) -> MeshFile:
     if any(not np.array_equal(_data(path, other), coordinates) for other in geometries[1:]):
         raise InputError(f"{path}: the file holds {len(geometries)} meshes; save just one")
     points = coordinates if coordinates.ndim == 2 else coordinates.reshape(-1, len(layout))
-    blocks = [block for grid in grids for block in _blocks(path, grid)]
-    return MeshFile(path, points, blocks, dolfinx.io.utils.cell_perm_vtk)
+    by_grid = [(grid, list(_blocks(path, grid))) for grid in grids]
+    blocks = [block for _, runs in by_grid for block in runs]
+    return MeshFile(path, points, blocks, dolfinx.io.utils.cell_perm_vtk), by_grid
 
 
 def _blocks(path: Path, grid: Element) -> Iterator[Block]:
@@ -99,12 +122,23 @@ def _blocks(path: Path, grid: Element) -> Iterator[Block]:
         runs = [(shape, nodes if nodes.ndim == 2 else nodes.reshape(-1, count))]
     else:
         raise InputError(f"{path}: cells of type {kind!r} are not supported")
+    return (Block(shape, run) for shape, run in runs)
 
-    ends = np.cumsum([len(run) for _, run in runs])
-    on_cells = (_data(path, a) for a in grid.findall("Attribute") if a.get("Center") == "Cell")
-    tags = next((t.ravel() for t in on_cells if t.size in ends[-1:] and _whole(t)), None)
-    for (shape, run), end in zip(runs, ends, strict=True):
-        yield Block(shape, run, None if tags is None else np.ma.array(tags[end - len(run) : end]))
+
+def _tag_sets(path: Path, number: int, grid: Element, blocks: list[Block]) -> Iterator[TagSet]:
+    """The attributes that give a whole number for each element of a grid."""
+    count = sum(len(block.nodes) for block in blocks)
+    for attribute in grid.findall("Attribute"):
+        if attribute.get("Center") == "Cell":
+            values = _data(path, attribute).ravel()
+            if len(values) == count and _whole(values):
+                yield TagSet(attribute.get("Name", grid.get("Name", "")), number, values)
+
+
+def _with_tags(blocks: list[Block], tags: NDArray) -> list[Block]:
+    parts = np.split(tags.astype(np.int32), np.cumsum([len(block.nodes) for block in blocks]))
+    pairs = zip(blocks, parts[:-1], strict=True)
+    return [replace(block, tags=np.ma.array(part)) for block, part in pairs]
 
 
 def _mixed_runs(path: Path, stream: NDArray[np.int64]) -> Iterator[tuple[str, NDArray[np.int64]]]:
@@ -122,7 +156,8 @@ def _mixed_runs(path: Path, stream: NDArray[np.int64]) -> Iterator[tuple[str, ND
 
 
 def _whole(array: NDArray) -> bool:
-    return array.dtype.kind in "iu" or bool(((array == array.round()) & (abs(array) < 2**31)).all())
+    in_range = float(array.min(initial=0)) >= -(2**31) and float(array.max(initial=0)) < 2**31
+    return bool(in_range and (array.dtype.kind in "iu" or (array == array.round()).all()))
 
 
 def _data(path: Path, parent: Element) -> NDArray:
@@ -141,6 +176,8 @@ def _data(path: Path, parent: Element) -> NDArray:
             array = np.asarray(file[dataset])
     elif storage == "XML":
         array = np.array(text.split(), dtype=float)
+        if item.get("NumberType", item.get("DataType", "Float")) != "Float" and _whole(array):
+            array = array.astype(np.int64)
     else:
         raise InputError(f"{path}: data in format {storage} is not supported; use HDF or XML")
     shape = [int(extent) for extent in item.get("Dimensions", "").split()] or list(array.shape)

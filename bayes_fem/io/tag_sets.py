@@ -1,0 +1,57 @@
+"""Choosing which of a file's whole-valued attributes holds the groups of cells, or of facets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bayes_fem.errors import InputError
+
+# meshio saves gmsh's numbers of geometric entities under this name, beside the physical groups.
+_NOT_GROUPS = "gmsh:geometrical"
+
+
+@dataclass(frozen=True)
+class TagSet:
+    """A whole number for each element of one grid, which `grid` numbers."""
+
+    name: str
+    grid: int
+    values: np.ndarray
+
+
+def choose_tag_set(
+    path: Path, sets: Sequence[TagSet], keyword: str, wanted: str | None
+) -> tuple[TagSet | None, str | None]:
+    """The set to take, if any, and a message for users of the groups if another could be meant.
+
+    Unless one is `wanted`, the only set is taken, or else the only one that is stored as integers.
+
+    Args:
+        sets: Those of one dimension. A name that repeats is told apart as "name (2)".
+        keyword: The argument through which the user gives `wanted`.
+    """
+    by_name: dict[str, TagSet] = {}
+    for position, each in enumerate(sets):
+        copy = 1 + sum(other.name == each.name for other in sets[:position])
+        by_name[each.name if copy == 1 else f"{each.name} ({copy})"] = each
+    listed = ", ".join(map(repr, by_name)) or "none"
+    if wanted is not None:
+        if wanted not in by_name:
+            raise InputError(
+                f"{path}: {keyword} = {wanted!r} names no set of whole numbers on the "
+                f"{keyword.removesuffix('_tags')}s; the file has {listed}"
+            )
+        return by_name[wanted], None
+    likely = [each for each in sets if each.name != _NOT_GROUPS]
+    if len(likely) == 1:
+        return likely[0], None
+    if not sets:
+        return None, None
+    doubt = f"{path}: say with {keyword} which set of tags holds the groups; it has {listed}"
+    integers = [name for name, each in by_name.items() if each.values.dtype.kind in "iu"]
+    integers = [name for name in integers if by_name[name].name != _NOT_GROUPS]
+    if len(integers) == 1:
+        return by_name[integers[0]], f"{doubt}, and {integers[0]!r} is taken, being of integers"
+    return None, doubt
