@@ -14,8 +14,6 @@ from bayes_fem.io.mesh_arrays import MeshArrays
 from bayes_fem.io.meshes import box_mesh, distribute
 from bayes_fem.io.results import load_results, writing_results
 
-pytestmark = pytest.mark.parallel
-
 WORLD = MPI.COMM_WORLD
 KINDS = [(1, "simplex"), (2, "simplex"), (2, "tensor"), (3, "simplex"), (3, "tensor")]
 
@@ -60,7 +58,8 @@ def shown_between_nodes(path, name, dim):
 
 @pytest.mark.parametrize(
     ("dim", "cell_type", "order", "degree"),
-    [(*kind, 1, 3) for kind in KINDS]
+    [pytest.param(*kind, 1, 3, marks=pytest.mark.parallel) for kind in KINDS]
+    + [pytest.param(2, "simplex", 3, 1, marks=pytest.mark.parallel)]
     + [(*kind, *pair) for kind in KINDS[1:] for pair in [(2, 3), (3, 3), (2, 1), (3, 2)]],
 )
 def test_paraview_shows_the_field_between_nodes(shared_tmp_path, dim, cell_type, order, degree):

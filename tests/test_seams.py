@@ -20,8 +20,6 @@ from bayes_fem.io.mesh_ladder import refined
 from bayes_fem.io.meshes import read_mesh
 from bayes_fem.io.results import load_results
 
-pytestmark = pytest.mark.parallel
-
 KINDS = [(1, "simplex"), (2, "simplex"), (2, "tensor"), (3, "simplex"), (3, "tensor")]
 
 
@@ -141,6 +139,7 @@ def test_sound_meshes_raise_no_alarm(shared_tmp_path, make, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parallel
 def test_the_place_is_on_the_seam_and_the_same_on_any_ranks(shared_tmp_path, kind):
     points, cells = side_by_side(kind, 3)
     path, messages = write_cells(shared_tmp_path / "mesh.xdmf", points + 5e6, cells), set()
@@ -161,7 +160,10 @@ def test_a_cell_folded_over_its_neighbour_is_refused(shared_tmp_path, kind):
         read_mesh(write_cells(shared_tmp_path / "mesh.xdmf", points, cells))
 
 
-@pytest.mark.parametrize(("dim", "order"), [(2, 1), (2, 2), (2, 3), (3, 1), (3, 2)])
+@pytest.mark.parametrize(
+    ("dim", "order"),
+    [(2, 1), pytest.param(2, 2, marks=pytest.mark.parallel), (2, 3), (3, 1), (3, 2)],
+)
 def test_a_round_inclusion_must_be_joined_or_stand_clear(shared_tmp_path, dim, order):
     def inclusion(radius, size, join=False):
         def make(model):
@@ -186,6 +188,7 @@ def test_a_round_inclusion_must_be_joined_or_stand_clear(shared_tmp_path, dim, o
     read_mesh(inclusion(0.8 if order == 1 else 0.995, 0.5))
 
 
+@pytest.mark.parallel
 def test_a_mesh_built_in_python_gets_a_warning():
     def built(points, cells):
         element = ufl.Mesh(basix.ufl.element("Lagrange", "triangle", 1, shape=(2,)))
@@ -205,6 +208,7 @@ def test_a_mesh_built_in_python_gets_a_warning():
         warn_of_seams(dolfinx.mesh.create_submesh(cube, 3, slab)[0])
 
 
+@pytest.mark.parallel
 def test_a_crack_that_is_meant_is_solved_refined_and_saved(folder, capfd):
     halves = block([8, 8], [0, 0], [1, 1]), block([8, 8], [1, 0], [2, 1])
     write_cells(folder / "mesh.xdmf", *together(*halves))
