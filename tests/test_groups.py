@@ -200,3 +200,25 @@ def test_several_sets_of_xdmf_tags_are_chosen_by_name(folder, capfd):
     write_problem(folder, mesh='file = "mesh.xdmf"', forward=walls)
     assert main(SOLVE) != 0
     assert WORLD.bcast("'narrow_rim', 'wide_rim'" in capfd.readouterr().err)
+
+
+def test_coefficients_on_groups_that_overlap(folder):
+    tagged = read_mesh(square(folder / "mesh.msh"))
+    space = bf.Space(tagged.mesh, 2, cell_tags=tagged.cell_tags)
+
+    def state(source):
+        return space.advection_diffusion(source=source).particular.x.array
+
+    in_west = ufl.conditional(ufl.SpatialCoordinate(tagged.mesh)[0] < 0.5, 1.0, 0.0)
+    assert state({2: 1.0, "others": 0.0}) == pytest.approx(state(in_west))
+    assert state({1: 1.0, 2: 1.0}) == pytest.approx(state(1.0))
+    for source in ({1: 1.0, 2: 3.0}, {2: 3.0, 1: 1.0}):
+        with pytest.raises(InputError, match="overlap, and differ in the source"):
+            state(source)
+
+    def mean(forward):
+        solved(folder, mesh='file = "mesh.msh"', forward=f"diffusivity = 1\n{forward}")
+        return np.genfromtxt(folder / "out" / "points.csv", delimiter=",", names=True)["state_mean"]
+
+    by_group = mean("q = {plate = 2}\nsource = {west = 1, others = 0}")
+    assert by_group == pytest.approx(mean("q = 2\nsource = {west = 1, others = 0}"))

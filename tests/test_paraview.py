@@ -81,3 +81,12 @@ def test_paraview_shows_the_field_between_nodes(shared_tmp_path, dim, cell_type,
     loaded = load_results(shared_tmp_path).fields["mean"]
     nodes = loaded.function_space.tabulate_dof_coordinates()
     assert loaded.x.array == pytest.approx(exact(nodes), abs=1e-12)
+
+
+def test_thirds_with_few_digits_do_not_pass_for_rounded_nodes(shared_tmp_path):
+    V = fem.functionspace(box_mesh([3], [0, 9]), ("P", 3))
+    field = fem.Function(V)
+    field.interpolate(lambda x: x[0] ** 3)
+    with writing_results(shared_tmp_path, {"mean": field}, {}):
+        pass
+    assert read_field(shared_tmp_path / "fields.pvtu", V).x.array == pytest.approx(field.x.array)

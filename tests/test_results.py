@@ -14,6 +14,7 @@ from vtkmodules.util.numpy_support import vtk_to_numpy
 from vtkmodules.vtkIOXML import vtkXMLPUnstructuredGridReader
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.points import evaluate
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.io.results import load_results, writing_results
 from bayes_fem.parallel import failing_together
@@ -122,19 +123,20 @@ def test_curved_cells_stay_curved(tmp_path):
 @pytest.mark.parametrize("degree", [1, 2, 3])
 @pytest.mark.parametrize(("cells", "cell_type"), BOXES)
 def test_paraview_opens_every_degree_and_cell_type(tmp_path, cells, cell_type, degree):
-    save(tmp_path, field_on(box_mesh(cells, cell_type=cell_type, comm=SELF), degree))
+    saved = field_on(box_mesh(cells, cell_type=cell_type, comm=SELF), degree)
+    save(tmp_path, saved)
     grid = read_as_paraview(tmp_path / "fields.pvtu")
+    points = vtk_to_numpy(grid.GetPoints().GetData())[:, : len(cells)]
     values = vtk_to_numpy(grid.GetPointData().GetArray("mean"))
-    assert values == pytest.approx(wavy(vtk_to_numpy(grid.GetPoints().GetData()).T))
+    assert values == pytest.approx(evaluate(saved, points))
 
-    # In VTK's node order a straight cell is an affine image of its reference, up to the uneven
-    # spacing of cubic nodes; two swapped nodes would be off by a third of a cell or more.
+    # In VTK's node order a straight cell is an affine image of its reference.
     cell = grid.GetCell(0)
     nodes = vtk_to_numpy(cell.GetPoints().GetData())
     reference = np.reshape(cell.GetParametricCoords(), (-1, 3))
     affine = np.column_stack([reference, np.ones(len(nodes))])
     misfit = nodes - affine @ np.linalg.lstsq(affine, nodes)[0]
-    assert (np.abs(misfit).max(axis=0) <= 0.1 * np.ptp(nodes, axis=0) + 1e-12).all()
+    assert np.abs(misfit).max() < 1e-12
 
 
 @pytest.mark.parallel

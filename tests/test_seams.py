@@ -12,6 +12,7 @@ from mesh_files import WORLD, block, fused, together, write_cells, write_with_gm
 from mpi4py import MPI
 from problem_files import SOLVE, solved, write_problem
 
+import bayes_fem as bf
 from bayes_fem.cli import main
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.assembly import wall_facets
@@ -200,9 +201,10 @@ def test_a_mesh_built_in_python_gets_a_warning():
 
     points, cells = side_by_side((2, "simplex"))
     with pytest.warns(ModelWarning, match=r"near \(1, .*cracks=True"):
-        warn_of_seams(built(points, cells))
+        bf.Space(built(points, cells))
     with warnings.catch_warnings(action="error"):
-        warn_of_seams(built(*fused(points, cells)))
+        bf.Space(built(points, cells), cracks=True)
+        bf.Space(built(*fused(points, cells)))
         cube = dolfinx.mesh.create_unit_cube(WORLD, 3, 3, 3)
         slab = dolfinx.mesh.locate_entities(cube, 3, lambda x: x[0] < 0.7)
         warn_of_seams(dolfinx.mesh.create_submesh(cube, 3, slab)[0])

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields, forms
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.tags import entry_of_each, known_tags
 from bayes_fem.inference.arrays import real_array
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
@@ -45,9 +46,7 @@ class Coefficients:
     def scalar(self, field: Scalar, name: str, above: float = -np.inf) -> Expression:
         """A number, UFL expression or function of x, or a mapping from cell tags to these."""
         if isinstance(field, Mapping):
-            return self._by_tag(
-                {tag: self.scalar(each, name, above) for tag, each in field.items()}, name
-            )
+            return self._by_tag(field, lambda each: self.scalar(each, name, above), name)
         if isinstance(field, Real):
             if not above < float(field) < np.inf:
                 raise InputError(f"{name} cannot be {field}")
@@ -64,31 +63,36 @@ class Coefficients:
 
     def diffusivity(self, field: Tensor) -> Expression:
         """A matrix, from a positive scalar or a positive definite matrix, perhaps by tag."""
-        name, dimension = "the diffusivity", self.mesh.geometry.dim
+        name, dimension = "the diffusivity", self.mesh.topology.dim
+        shapes = (dimension,) * 2, (self.mesh.geometry.dim,) * 2
         if isinstance(field, Mapping):
-            return self._by_tag({tag: self.diffusivity(each) for tag, each in field.items()}, name)
-        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape == (dimension, dimension):
-            return field
+            return self._by_tag(field, self.diffusivity, name)
+        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape in shapes:
+            return forms.along_mesh(field, self.mesh)
         if isinstance(field, Sequence | np.ndarray):
-            return fem.Constant(self.mesh, positive_definite(field, dimension, name))
+            size = len(field) if (len(field),) * 2 in shapes else dimension
+            matrix = fem.Constant(self.mesh, positive_definite(field, size, name))
+            return forms.along_mesh(matrix, self.mesh)
         return self.scalar(field, name, above=0) * ufl.Identity(dimension)
 
     def vector(self, field: Tensor, name: str) -> Expression:
-        dimension = self.mesh.geometry.dim
+        dimension, axes = self.mesh.topology.dim, self.mesh.geometry.dim
         if isinstance(field, Mapping):
-            return self._by_tag({tag: self.vector(each, name) for tag, each in field.items()}, name)
-        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape == (dimension,):
-            return field
-        if not isinstance(field, Sequence | np.ndarray) or len(field) != dimension:
+            return self._by_tag(field, lambda each: self.vector(each, name), name)
+        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape in ((dimension,), (axes,)):
+            return forms.along_mesh(field, self.mesh)
+        if not isinstance(field, Sequence | np.ndarray) or len(field) not in (dimension, axes):
             raise InputError(f"{name} must have {dimension} component(s), one for each axis")
-        return ufl.as_vector([self.scalar(cast(FieldLike, each), name) for each in field])
+        return ufl.as_vector(
+            [self.scalar(cast(FieldLike, each), name) for each in field[:dimension]]
+        )
 
     def tagged(self, kind: str, tag: object) -> Entities:
         """The local cells or facets with a tag that some rank has."""
         tags = self._tags[kind]
         if tags is None:
             raise InputError(f"{kind} tag {tag!r} is unknown: the space has no {kind} tags")
-        known = sorted(set().union(*self.mesh.comm.allgather(np.unique(tags.values).tolist())))
+        known = known_tags(tags, self.mesh.comm)
         if tag not in known:
             raise InputError(f"the mesh has no {kind} tag {tag!r}, only {known}")
         return tags.find(tag)
@@ -107,17 +111,19 @@ class Coefficients:
             raise InputError("the region has no cells")
         return cells
 
-    def _by_tag(self, parts: Mapping[Any, Expression], name: str) -> Expression:
+    def _by_tag(
+        self, table: Mapping[Any, Any], convert: Callable[[Any], Expression], name: str
+    ) -> Expression:
+        first, *rest = map(convert, table.values())
         cellwise = fem.functionspace(self.mesh, ("DG", 0))
         choice = fem.Function(cellwise)
-        choice.x.array[:] = list(parts).index("others") if "others" in parts else -1
-        for index, tag in enumerate(parts):
-            if tag != "others":
-                choice.x.array[cellwise.dofmap.list[self.tagged("cell", tag), 0]] = index
+        dofs = cellwise.dofmap.list[:, 0]
+        choice.x.array[dofs] = entry_of_each(
+            table, lambda tag: self.tagged("cell", tag), len(dofs), self.mesh.comm, name
+        )
         choice.x.scatter_forward()
         if self.mesh.comm.allreduce((choice.x.array < 0).any(), op=MPI.LOR):
             raise InputError(f'{name} is not given on all cells: add their tags, or "others"')
-        first, *rest = parts.values()
         for index, part in enumerate(rest, 1):
             first = ufl.conditional(ufl.eq(choice, index), part, first)
         return first

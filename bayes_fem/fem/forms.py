@@ -7,6 +7,7 @@ import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem, la
+from dolfinx.mesh import Mesh
 from mpi4py import MPI
 
 from bayes_fem.errors import InputError
@@ -38,7 +39,18 @@ def stiffness_form(V: fem.FunctionSpace, diffusivity: ufl.core.expr.Expr | None 
     u, v = ufl.grad(ufl.TrialFunction(V)), ufl.grad(ufl.TestFunction(V))
     if diffusivity is None:
         return ufl.inner(u, v) * ufl.dx
-    return ufl.inner(diffusivity * u, v) * ufl.dx(**quadrature(V))
+    flux = diffusivity * along_mesh(u, V.mesh)
+    return ufl.inner(flux, along_mesh(v, V.mesh)) * ufl.dx(**quadrature(V))
+
+
+def along_mesh(tensor: ufl.core.expr.Expr, mesh: Mesh) -> ufl.core.expr.Expr:
+    """A vector or matrix without the components that point out of a flat mesh."""
+    axes = range(mesh.topology.dim)
+    if tensor.ufl_shape[0] == len(axes):
+        return tensor
+    if len(tensor.ufl_shape) == 1:
+        return ufl.as_vector([tensor[i] for i in axes])
+    return ufl.as_matrix([[tensor[i, j] for j in axes] for i in axes])
 
 
 def mass_form(V: fem.FunctionSpace) -> ufl.Form:

@@ -13,6 +13,7 @@ from scipy.special import hyp2f1
 from bayes_fem.errors import InputError, positive
 from bayes_fem.fem.coefficients import positive_definite
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.forms import along_mesh
 from bayes_fem.fem.space import Space
 from bayes_fem.fem.walls import Dirichlet, Neumann, Robin, Wall
 from bayes_fem.inference.gaussian import Gaussian
@@ -47,7 +48,7 @@ def matern(
     H = np.eye(d) if anisotropy is None else positive_definite(anisotropy, d, "the anisotropy")
     # Dividing the operator by κ² keeps every power of it near 1, in any units.
     diffusivity = H / kappa**2
-    normal = ufl.FacetNormal(space.mesh)
+    normal = along_mesh(ufl.FacetNormal(space.mesh), space.mesh)
     across = ufl.sqrt(ufl.dot(normal, fem.Constant(space.mesh, diffusivity) * normal))
     named: dict[object, Wall] = {
         "robin": Robin(fem.Constant(space.mesh, _variance_keeping_coefficient(nu)) * across),

@@ -221,7 +221,7 @@ def advection_diffusion(
     a = forms.stiffness_form(V, tensor) + given.scalar(q, "q", above=-1e-300) * u * v * dx
     if velocity is not None:
         flow = given.vector(velocity, "the velocity")
-        a += ufl.dot(flow, ufl.grad(u)) * v * dx
+        a += ufl.dot(flow, forms.along_mesh(ufl.grad(u), V.mesh)) * v * dx
         _warn_of_oscillations(space, flow, tensor)
     known = terms.linear + (0 if source is None else given.scalar(source, "the source") * v * dx)
     return PDE(space, a + terms.bilinear, terms.bcs, known if isinstance(known, ufl.Form) else None)

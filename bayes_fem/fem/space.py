@@ -18,6 +18,7 @@ from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.pde import PDE, advection_diffusion, pinned_nodes
 from bayes_fem.fem.region import Region
+from bayes_fem.fem.seams import warn_of_seams
 from bayes_fem.fem.walls import Dirichlet, Walls, WallTerms
 from bayes_fem.inference.live import Live
 from bayes_fem.inference.operators import Operator
@@ -35,6 +36,7 @@ class Space(FiniteElements):
         mass: "lumped" makes the inner product diagonal; for degree 1 only.
         cell_tags: Needed to give a coefficient or a region by tag.
         facet_tags: Needed to give walls by tag.
+        cracks: Parts of the mesh are meant to touch without sharing nodes, so give no warning.
 
     Creating it and calling its methods is collective.
     """
@@ -47,12 +49,15 @@ class Space(FiniteElements):
         *,
         cell_tags: MeshTags | None = None,
         facet_tags: MeshTags | None = None,
+        cracks: bool = False,
     ) -> None:
         V = _lagrange_space(domain, degree)
         if mass not in ("consistent", "lumped"):
             raise InputError(f"mass must be 'consistent' or 'lumped', not {mass!r}")
         if mass == "lumped" and V.ufl_element().degree != 1:
             raise InputError(f"lumped mass needs degree 1, not degree {V.ufl_element().degree}")
+        if not cracks:
+            warn_of_seams(V.mesh)
         coefficients = Coefficients(V, cell_tags, facet_tags)
         super().__init__(coefficients, wall_nodes(V), forms.stiffness_form(V), mass == "lumped")
 
@@ -165,10 +170,14 @@ def _require_usable(domain: Mesh) -> None:
     own, around = domain.topology.dim, domain.geometry.dim
     if domain.geometry.x.dtype != np.float64:
         raise InputError("the mesh must have double-precision coordinates")
-    if own != around:
+    # DOLFINx gives a flat mesh three coordinates when it reads a gmsh file or refines uniformly.
+    x, comm = domain.geometry.x, domain.comm
+    low = comm.allreduce(x.min(axis=0, initial=np.inf), op=np.minimum)
+    extent = comm.allreduce(x.max(axis=0, initial=-np.inf), op=np.maximum) - low
+    if (extent[own:around] > 1e-10 * extent.max()).any():
         raise InputError(
-            f"the mesh is {own}D but has {around} coordinates, and surfaces and curves in space "
-            f"are not supported: if it is flat, make or read it with gdim={own}"
+            f"the mesh is a {'curve' if own == 1 else 'surface'} in {around}D, which is not "
+            f"supported: it must be parallel to the {'x axis' if own == 1 else 'x-y plane'}"
         )
     if (cell := domain.topology.cell_name()) not in _CELLS:
         raise InputError(f"the cells must be one of {', '.join(_CELLS)}, not {cell}")

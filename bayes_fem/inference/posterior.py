@@ -176,8 +176,8 @@ class Posterior:
             and self._of("u").affine.has_base_of(other._of("u").affine)
         ):
             raise InputError(
-                "the Hellinger distance needs two posteriors of one problem, with the same prior "
-                "mean, n, tau, sensors and errors: only the data may differ"
+                "the Hellinger distance needs two posteriors of one problem, with the same n, "
+                "tau, prior mean, sensors and errors: only the data may differ"
             )
         return self._without_trend("the Hellinger distance").hellinger(other._likelihood.data)
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 
 import dolfinx
 import numpy as np
-from dolfinx.mesh import Mesh, MeshTags
-from mpi4py import MPI
+from dolfinx.mesh import Mesh
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.assembly import wall_facets
@@ -61,23 +60,3 @@ def with_sides(box: Mesh) -> TaggedMesh:
     sides = 1 + gaps.reshape(-1, 2 * dim).argmin(axis=1).astype(np.int32)
     tags = GroupTags(box, dim - 1, facets, sides, dict(enumerate(_SIDES[dim], 1)))
     return TaggedMesh(box, None, tags, {name: (dim - 1, tag) for tag, name in tags.names.items()})
-
-
-def cell_tags_for(problem: Problem, tagged: TaggedMesh) -> MeshTags | None:
-    """A cell has one tag, so of a cell's groups it gets the one that the coefficients name."""
-    tables = [value for key, value in problem.forward or () if key != "walls"]
-    groups = [key for table in tables if isinstance(table, dict) for key in table if key != OTHERS]
-    if not groups:
-        return tagged.cell_tags
-    mesh, dim = tagged.mesh, tagged.mesh.topology.dim
-    values = np.full(mesh.topology.index_map(dim).size_local, -1, dtype=np.int32)
-    for tag, group in {tagged.tag_of(group, "cells"): group for group in groups}.items():
-        cells = tagged.cells_in(tag)
-        if mesh.comm.allreduce((values[cells] >= 0).any(), op=MPI.LOR):
-            raise InputError(
-                f"the group {group!r} overlaps another that is named; name the smaller one, "
-                f'and call the rest "{OTHERS}"'
-            )
-        values[cells] = tag
-    cells = np.flatnonzero(values >= 0).astype(np.int32)
-    return dolfinx.mesh.meshtags(mesh, dim, cells, values[cells])

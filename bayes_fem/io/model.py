@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 def space_on(file: ProblemFile, tagged: TaggedMesh) -> bf.Space:
     table = file.problem.mesh
-    with file.blaming("forward"):
-        cell_tags = groups.cell_tags_for(file.problem, tagged)
     with file.blaming("mesh"):
         return bf.Space(
-            tagged.mesh, table.degree, table.mass, cell_tags=cell_tags, facet_tags=tagged.facet_tags
+            tagged.mesh,
+            table.degree,
+            table.mass,
+            cell_tags=tagged.cell_tags,
+            facet_tags=tagged.facet_tags,
         )
 
 

@@ -15,7 +15,8 @@ from bayes_fem.linalg.matrix import Array
 # Coordinates that differ by this fraction of their size are the same but for arithmetic.
 _ROUNDOFF = 1e-13
 # However coarsely it was rounded, a point must be this much nearer its node than the next node is.
-_NODE_SHARE = 0.25
+# It must stay below 0.206, at which the thirds of an edge would pass for the nodes of a cubic.
+_NODE_SHARE = 0.2
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,9 @@ def conjugate_gradients(
             rate = max(size / last_size, rate / 2)
         direction, last_energy, last_size = guess, energy, size
         image = matrix(direction)
-        length = energy / comm.allreduce(np.vdot(direction, image))
+        if not (curvature := comm.allreduce(np.vdot(direction, image))) > 0:
+            break
+        length = energy / curvature
         solution += length * direction
         progress.iterations += 1
         progress.residual = rate * size
