@@ -51,6 +51,7 @@ def test_ordinary_forms_give_the_same_points(read, form):
 
 
 @pytest.mark.parallel
+@pytest.mark.filterwarnings("ignore:.*skipped 2 row")
 def test_missing_entries_are_skipped_by_line(read):
     text = "Wells\nE,N,h,err,dist\n1,2,3,.1,7\n\n1,2,NA,.1,8\n,2,3,.1,9\n1,2,4,.2,10\n"
     table = read(text, {"x": "e", "y": "N", "value": "h", "sd": "err"})
@@ -90,7 +91,7 @@ def test_the_rest_of_the_file_settles_three_digits_after_a_mark(read, text, valu
         ("east,y,value\n1,2,3\n", "no column is named 'x'; the header has 'east'"),
         ("x,y,x,value\n1,2,3,4\n", "2 columns are named 'x'"),
         ("x,y,a,b\n1,2,3,4\n", "any of 'a', 'b'"),
-        ("id,x,y,head\n1,1,2,3 m\n", "any of 'id', 'head'"),
+        ("id,x,y,head\n1,1,2,3 m\n", "column 'head': '3 m' is not a number"),
         ("x,y\n1,2\n", "no column of values"),
         ("x,y,value\n1,2,NA\n", "no row has all"),
         ("x,y,value\n1,2,abc\n1,2,3\n1,2,3\n", "line 2, column 'value': 'abc' is not a number"),

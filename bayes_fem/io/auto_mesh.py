@@ -17,6 +17,7 @@ from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.meshing import MAX_NODES, mesh_around
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.problem_values import FIT
+from bayes_fem.io.strays import describe_strays, find_strays
 from bayes_fem.io.survey import Survey
 from bayes_fem.io.tables import PointTable
 
@@ -60,16 +61,20 @@ class MeshPlan:
         sensors = survey.sensors if problem.data.sensors else None
         held = [survey.targets.points, *others]
         if problem.mesh.outline:
-            points = outlines.polygon(file, problem.mesh.outline, survey.comm)
+            points = outlines.read_outline(file, survey.comm).points
+            is_stray = np.zeros(len(points), dtype=bool)
         else:
             points = np.concatenate([survey.sensors.points, *held])
+            is_stray = find_strays(survey.sensors.points, np.concatenate(held))
         given = None if problem.prior.range == FIT else problem.prior.range
-        if not (diameter := float(np.linalg.norm(np.ptp(points, axis=0))) or given):
+        if not (diameter := _diameter(points) or given):
             with file.blaming("mesh"):
                 raise InputError("the sensors are all at one place, so a mesh must be given")
         sees_prior = problem.prior.is_matern and not problem.forward
         guess = _guessed_range(sensors) if sensors and sees_prior and not given else None
-        length = given or float(np.clip(guess or diameter / 3, diameter / 20, diameter))
+        # Stray points say nothing of the scale on which the field varies.
+        core = _diameter(points[~is_stray]) or diameter
+        length = given or float(np.clip(guess or core / 3, core / 20, core))
 
         padding = problem.mesh.padding
         if padding is None and problem.mesh.outline and problem.forward:
@@ -82,16 +87,49 @@ class MeshPlan:
                 ModelWarning,
                 stacklevel=2,
             )
-        volume = np.prod(np.maximum(np.ptp(points, axis=0), diameter / 10))
+        volume = _volume(points, diameter)
         count = len(sensors.points) if sensors else np.inf
         nodes = np.clip(_NODES_PER_SENSOR * count, *_USUAL_NODES[dim])
         coarsest, finest = (float(volume / each) ** (1 / dim) for each in (nodes, _MOST_NODES[dim]))
+        least = 0 if given else 1.5 * diameter
+        plan = cls(file, points, length, _stretches(file, dim), coarsest, finest, least, padding)
         smallest = (2 * volume / MAX_NODES) ** (1 / dim)
+        if is_stray.any():
+            plan._check_strays(survey, is_stray, smallest)
         if (size := problem.mesh.size) and size < smallest:
             with file.blaming("mesh.size"):
                 raise InputError(f"{size:g} makes too many nodes; the least is {smallest:.2g}")
-        least = 0 if given else 1.5 * diameter
-        return cls(file, points, length, _stretches(file, dim), coarsest, finest, least, padding)
+        return plan
+
+    def _check_strays(self, survey: Survey, is_stray: NDArray[np.bool_], smallest: float) -> None:
+        """Refuse if holding the stray points would make the cells too large for the others.
+
+        `smallest` is the least size of the cells that the user may ask for.
+        """
+        count, core = len(survey.sensors.points), self.points[~is_stray]
+
+        def label(index: int) -> str:
+            if index < count:
+                return survey.sensors.label(index)
+            if index < count + len(survey.targets.points):
+                return f"output.points, {survey.targets.label(index - count)}"
+            return "a candidate"
+
+        dim, size = survey.dimension, self.file.problem.mesh.size
+        finest = (_volume(core, _diameter(core)) / _MOST_NODES[dim]) ** (1 / dim)
+        wanted = max(self.range * self.stretches[0] / _CELLS_PER_RANGE, finest)
+        allowed = wanted * _CELLS_PER_RANGE / _FEWEST_CELLS_PER_RANGE
+        strays = describe_strays(self.points, is_stray, label)
+        is_too_coarse = size < smallest if size else self.finest > allowed
+        if is_too_coarse:
+            with self.file.blaming("mesh"):
+                raise InputError(
+                    f"{strays}. One mesh around them all would be too coarse; correct or delete "
+                    "these points, or give a mesh file if they are right"
+                )
+        # The survey has named the stray sensors already.
+        if is_stray[count:].any():
+            warnings.warn(strays, ModelWarning, stacklevel=2)
 
     @property
     def size(self) -> float:
@@ -129,6 +167,15 @@ class MeshPlan:
             better.padding, _LEAST_RANGES_OF_PADDING * better._longest_range
         )
         return better if too_coarse or too_tight else None
+
+
+def _diameter(points: NDArray[np.float64]) -> float:
+    return float(np.linalg.norm(np.ptp(points, axis=0)))
+
+
+def _volume(points: NDArray[np.float64], diameter: float) -> float:
+    """Of the box around the points, with no side shorter than a tenth of the `diameter`."""
+    return float(np.prod(np.maximum(np.ptp(points, axis=0), diameter / 10)))
 
 
 def _stretches(file: ProblemFile, dim: int) -> tuple[float, float]:

@@ -1,6 +1,8 @@
 """The observations that a problem file describes. Everything here is collective."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +12,15 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.region import Region
+from bayes_fem.io import outlines
 from bayes_fem.io.coefficients import coefficient, expression_in
-from bayes_fem.io.fields import read_field
+from bayes_fem.io.fields import field_and_source
 from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.io.problem import Problem
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.survey import Survey
+
+_READINGS_PER_PARAMETER = 3
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,10 @@ def build_data(
     else:
         with file.blaming("data.field"):
             path, columns = file.locate(table.field or ""), table.columns.named
-            field = read_field(path, space.V, table.field_name, columns, cells)
+            field, source = field_and_source(
+                path, space.V, table.field_name, columns, cells, table.missing, table.plane
+            )
+        file.sources["data.field"] = source
     return Data(field if region is None else region.observing(field))
 
 
@@ -71,6 +80,8 @@ def _sensors(file: ProblemFile, space: bf.Space, survey: Survey) -> bf.Sensors:
     name, noise = file.problem.data.sensors, file.problem.noise
     table, correlation = survey.sensors, survey.correlation
     with file.blaming("data.sensors"):
+        _check_count(file.problem, len(table.points))
+    with _compared_with_outline(file, survey), file.blaming("data.sensors"):
         if table.sd is None and not noise.has_level:
             raise InputError('the error of the readings is missing; give noise.sd, or "fit" it')
         if table.sd is not None and noise.precision is not None:
@@ -84,6 +95,38 @@ def _sensors(file: ProblemFile, space: bf.Space, survey: Survey) -> bf.Sensors:
             correlation=correlation,
             covariates=table.covariates,
         )
+
+
+def _check_count(problem: Problem, count: int) -> None:
+    """Refuse, or warn, if there are too few readings for the values that are to be fitted."""
+    fitted, terms = problem.fitted, len(problem.prior.trend)
+    if problem.hyperprior:
+        fitted = [f"prior.{key}" for key in problem.prior.fitted if key != problem.prior.scale_key]
+    if not fitted or count - terms >= _READINGS_PER_PARAMETER * len(fitted):
+        return
+    trend = f" besides {terms} coefficient(s) of the trend" if terms else ""
+    task = f"to fit {', '.join(fitted)}{trend}; give values, or more readings"
+    if count - terms < len(fitted):
+        raise InputError(f"{count} reading(s) are too few {task}")
+    warnings.warn(f"{count} readings are very few {task}", ModelWarning, stacklevel=2)
+
+
+@contextmanager
+def _compared_with_outline(file: ProblemFile, survey: Survey) -> Iterator[None]:
+    """Warn of an outline that misses the sensors, or explain why the block finds one outside."""
+    if not file.problem.mesh.outline:
+        yield
+        return
+    mismatch = outlines.mismatch(outlines.read_outline(file, survey.comm), survey.sensors.points)
+    try:
+        yield
+    except InputError as error:
+        if "outside the mesh" not in str(error):
+            raise
+        remedy = "if it is rightly outside the outline, set a mesh.padding that reaches it"
+        raise InputError(f"{error}; {mismatch or remedy}") from error
+    if mismatch:
+        warnings.warn(mismatch, ModelWarning, stacklevel=3)
 
 
 def _cells_of(region: list[int | str], space: bf.Space, tagged: TaggedMesh) -> NDArray[np.int32]:

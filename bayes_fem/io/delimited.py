@@ -5,7 +5,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.io import numerals
 from bayes_fem.io.files import reading
+from bayes_fem.io.missing import find_codes
 
 # In order of preference: where two split a line equally well, the comma marks decimals.
 _DELIMITERS = ("\t", ";", "|", ",", " ")
@@ -21,6 +22,7 @@ _SAMPLE_ROWS = 200
 # Fills the cells that a short row lacks. No text file holds it.
 _ABSENT = "\0"
 _TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
+_YEAR = re.compile(r"(1[89]|2[01])\d\d")
 _UNIT = re.compile(r"\s*(\(.*\)|\[.*\])$")
 
 
@@ -38,6 +40,8 @@ class Table:
     rows: NDArray[np.int64]
     _cells: tuple[Sequence[str], ...]
     _decimal_marks: frozenset[str]
+    _units: dict[str, str]
+    _parsed: dict[str, NDArray[np.float64]] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,10 +59,23 @@ class Table:
             raise InputError(f"{self.path}: {len(matches)} columns are named {name!r}")
         return matches[0]
 
+    def unit(self, heading: str) -> str:
+        """What a row of units below the header says of that column, if anything."""
+        return self._units.get(heading, "")
+
+    def text(self, heading: str) -> Sequence[str]:
+        """A column's cells as the file has them."""
+        return self._cells[self.names.index(heading)]
+
     def column(self, name: str) -> NDArray[np.float64]:
         """A column's numbers, with NaN where an entry is missing."""
         heading = self.heading(name)
-        cells = self._cells[self.names.index(heading)]
+        if heading not in self._parsed:
+            self._parsed[heading] = self._parse(heading)
+        return self._parsed[heading].copy()
+
+    def _parse(self, heading: str) -> NDArray[np.float64]:
+        cells = self.text(heading)
         if _ABSENT in cells:
             line = self.rows[cells.index(_ABSENT)]
             raise InputError(f"{self.path}, line {line}: the row ends before column {heading!r}")
@@ -80,7 +97,8 @@ class Table:
         """The table of the rows where `keep` holds."""
         if keep.all():
             return self
-        cells = tuple(list(itertools.compress(column, keep)) for column in self._cells)
+        is_kept = keep.tolist()
+        cells = tuple(list(itertools.compress(column, is_kept)) for column in self._cells)
         return replace(self, rows=self.rows[keep], _cells=cells)
 
     def _matches(self, name: str) -> list[str]:
@@ -101,7 +119,7 @@ def load_table(path: Path) -> Table:
         delimiter = _delimiter_of(sample)
         header_line, names = _find_header(path, sample, delimiter)
 
-    numbers, rows = _read_rows(path, lines, header_line, names, delimiter)
+    numbers, rows, units = _read_rows(path, lines, header_line, names, delimiter)
     if not rows:
         raise InputError(f"{path}: no rows of numbers follow the header on line {header_line}")
     # R's write.table puts a quoted name before each row, and no heading above those.
@@ -116,7 +134,8 @@ def load_table(path: Path) -> Table:
     if not marks and delimiter == ";":
         marks = frozenset(".,")
     cells = tuple([row[i] for row in rows] for i in range(len(names)))
-    return Table(path, tuple(names), np.array(numbers), cells, marks)
+    unit_of = dict(zip(names, units, strict=False))
+    return Table(path, tuple(names), np.array(numbers), cells, marks, unit_of)
 
 
 def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
@@ -145,6 +164,9 @@ def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
         raise InputError(f"{path}, line {line}: {cells[error.index][:40]!r} {error}") from None
     if (gaps := np.flatnonzero(np.isnan(numbers))).size:
         raise InputError(f"{path}, line {list(body)[gaps[0] // size]}: an entry is missing")
+    if codes := find_codes(numbers, None, is_coordinate=False).missing:
+        line = list(body)[int(np.argmax(numbers == codes[0])) // size]
+        raise InputError(f"{path}, line {line}: {codes[0]:.7g} marks an entry that is missing")
     return numbers.reshape(size, size)
 
 
@@ -202,7 +224,8 @@ def _find_header(path: Path, sample: dict[int, str], delimiter: str) -> tuple[in
         cells = [cell.strip() for cell in rows[number]]
         words = [c for c in cells if not (numerals.is_missing(c) or numerals.is_number(c))]
         fits = len(cells) == len(rows[first_data]) or not _is_comment(sample[number])
-        return fits and bool(words), "x" in map(str.lower, words), len(words)
+        years = list(filter(_YEAR.fullmatch, cells))
+        return fits and bool(words), "x" in map(str.lower, words), len(words) + len(years)
 
     header = max((n for n in rows if n < first_data), key=likeness, default=None)
     if header is None or not likeness(header)[0]:
@@ -230,8 +253,11 @@ def _records(
 
 def _read_rows(
     path: Path, lines: list[str], header_line: int, names: list[str], delimiter: str
-) -> tuple[list[int], list[tuple[str, ...]]]:
-    """The rows of data: not empty ones, repeated headers, a line of units or a footer."""
+) -> tuple[list[int], list[tuple[str, ...]], tuple[str, ...]]:
+    """The line numbers and cells of the data, and the row of units if there is one.
+
+    Empty rows, repeated headers and a footer are left out.
+    """
     numbers, rows = [], []
     for number, row in _records(path, lines, header_line, delimiter):
         if row != names and "".join(row).strip():
@@ -239,11 +265,13 @@ def _read_rows(
             # The garbage collector stops visiting tuples of strings, but not lists.
             rows.append(tuple(row))
 
+    units: tuple[str, ...] = ()
     if rows and _is_units(rows[0]):
+        units = rows[0]
         del numbers[0], rows[0]
     while rows and _is_footer(rows[-1]):
         del numbers[-1], rows[-1]
-    return numbers, rows
+    return numbers, rows, units
 
 
 def _is_units(row: Sequence[str]) -> bool:

@@ -3,7 +3,7 @@
 Rank 0 reads the file, and sends each rank the part that lies in the box of that rank's nodes.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -20,7 +20,9 @@ from bayes_fem.io.delimited import load_table
 from bayes_fem.io.files import place
 from bayes_fem.io.interpolants import GridField, MeshField
 from bayes_fem.io.mesh_arrays import MeshFile
+from bayes_fem.io.missing import KEEPING_CODES, find_codes
 from bayes_fem.io.point_values import PointValues
+from bayes_fem.io.sources import Source
 from bayes_fem.io.tables import select_points
 from bayes_fem.io.vtk_files import load_vtk_field
 from bayes_fem.io.xdmf_files import load_xdmf_field
@@ -36,11 +38,12 @@ _SPARE_VERTICES = 1.1
 
 
 @dataclass(frozen=True)
-class _Source:
+class _Contents:
     """`between` makes the field between the given points, if the file defines one."""
 
     given: PointValues
     between: Callable[[], GridField | MeshField] | None
+    source: Source
 
     def interpolants(self, boxes: Array) -> Iterable[Callable[[Array], Array]]:
         assert self.between is not None
@@ -53,6 +56,9 @@ def read_field(
     name: str | None = None,
     columns: Mapping[str, str] | None = None,
     cells: NDArray[np.int32] | None = None,
+    *,
+    missing: Sequence[float] | None = None,
+    plane: bool = False,
 ) -> Function:
     """Read a table, XDMF or VTU file into the scalar Lagrange space `V`. Collective.
 
@@ -60,17 +66,47 @@ def read_field(
         name: The field, or the column of values, where the file has several.
         columns: For a table, the headings of x, y, z and value.
         cells: This rank's cells on which the field is wanted; other nodes get zero. By default all.
+        missing: Codes for a missing value, besides the usual ones. With `[]` every number is real.
+        plane: Take a table's longitude and latitude as lengths; otherwise they are refused.
 
     Raises:
         InputError: Also if the file leaves a node without a value; nothing is extrapolated.
     """
-    path, mesh, element = Path(path), V.mesh, V.ufl_element()
+    return field_and_source(Path(path), V, name, columns or {}, cells, missing, plane)[0]
+
+
+def field_and_source(
+    path: Path,
+    V: FunctionSpace,
+    name: str | None,
+    columns: Mapping[str, str],
+    cells: NDArray[np.int32] | None,
+    missing: Sequence[float] | None,
+    plane: bool,
+) -> tuple[Function, Source]:
+    """The result of `read_field`, and the record of how the file was used. Collective."""
+    mesh, element = V.mesh, V.ufl_element()
     if element.reference_value_shape or element.family_name != "P" or element.discontinuous:
         raise InputError(f"{path}: a field is read into a scalar, continuous Lagrange space")
-    comm, nodes = mesh.comm, _Nodes(V, cells)
-    source = cache(partial(_load, path, mesh.geometry.dim, name, columns or {}))
-    count, has_interpolant = on_root(comm, lambda: (len(source().given), bool(source().between)))
-    near = nodes.part_of(lambda boxes: source().given.parts(boxes))
+    contents = cache(partial(_load, path, mesh.geometry.dim, name, columns, missing, plane))
+    source = on_root(mesh.comm, lambda: contents().source)
+    field = _onto_nodes(V, cells, contents, source)
+    source.warn()
+    return field, source
+
+
+def _onto_nodes(
+    V: FunctionSpace,
+    cells: NDArray[np.int32] | None,
+    contents: Callable[[], _Contents],
+    source: Source,
+) -> Function:
+    """Match the file's points to the nodes, or else interpolate. Only rank 0 calls `contents`."""
+    mesh, element, nodes = V.mesh, V.ufl_element(), _Nodes(V, cells)
+    count, has_interpolant = on_root(
+        mesh.comm, lambda: (len(contents().given), bool(contents().between))
+    )
+    near = nodes.part_of(lambda boxes: contents().given.parts(boxes))
 
     def match(nodes: _Nodes) -> bool:
         # Points near the nodes pass for rounded nodes only if they cannot be another mesh or grid.
@@ -87,10 +123,10 @@ def read_field(
                 nodes.field.x.scatter_forward()
                 return nodes.field
             if not has_interpolant:
-                raise vertices.lack(path)
-    if has_interpolant and nodes.fill(nodes.part_of(lambda boxes: source().interpolants(boxes))):
+                raise vertices.lack(source)
+    if has_interpolant and nodes.fill(nodes.part_of(lambda boxes: contents().interpolants(boxes))):
         return nodes.field
-    raise nodes.lack(path)
+    raise nodes.lack(source)
 
 
 class _Nodes:
@@ -124,34 +160,62 @@ class _Nodes:
         self.field.x.scatter_forward()
         return self._comm.allreduce(np.isfinite(self.field.x.array).all(), op=MPI.LAND)
 
-    def lack(self, path: Path) -> InputError:
+    def lack(self, source: Source) -> InputError:
         lacking = self._places[self._is_owned & ~np.isfinite(self.field.x.array[self._dofs])]
         first = min(self._comm.allreduce(lacking[:1].tolist()))
         return InputError(
-            f"{path}: no value for the node at {place(first)} "
+            f"{source.path}: no value for the node at {place(first)} "
             f"({self._comm.allreduce(len(lacking)):,} of {self.count:,} nodes lack one); "
             "a field must be given at the nodes, or on a grid or mesh that covers them"
+            + "".join(f". {sentence}" for sentence in source.warnings())
         )
 
 
-def _load(path: Path, dim: int, name: str | None, columns: Mapping[str, str]) -> _Source:
+def _load(
+    path: Path,
+    dim: int,
+    name: str | None,
+    columns: Mapping[str, str],
+    missing: Sequence[float] | None,
+    plane: bool,
+) -> _Contents:
     if reader := _MESH_READERS.get(path.suffix.lower()):
-        file, values = reader(path, name or columns.get("value"))
+        name = name or columns.get("value")
+        file, values = reader(path, name)
         if values.size != len(file.points) or not values.size:
             raise InputError(
                 f"{path}: the field has {values.size} values for {len(file.points)} nodes; "
                 "it must be a scalar"
             )
-        given = PointValues.distinct(_points_in(file, dim), values.ravel(), lambda _: str(path))
-        return _Source(given, partial(MeshField.of, file, values.ravel(), dim))
+        points = _points_in(file, dim)
+        values, caveats = _without_codes(path, points, values.ravel(), missing)
+        source = Source(path, len(points), {"value": name} if name else {}, caveats=caveats)
+        given = PointValues.distinct(points, values, lambda _: str(path))
+        return _Contents(given, partial(MeshField.of, file, values, dim), source)
 
     roles = {**columns, "value": name} if name else columns
-    table = select_points(load_table(path), dim, roles, values=True)
-    table.warn_of_skipped_rows()
+    table = select_points(load_table(path), dim, roles, values=True, missing=missing, plane=plane)
     assert table.values is not None
     given = PointValues.distinct(table.points, table.values, table.label)
     grid = GridField.of(given)
-    return _Source(given, None if grid is None else lambda: grid)
+    return _Contents(given, None if grid is None else lambda: grid, table.source)
+
+
+def _without_codes(
+    path: Path, points: Array, values: Array, missing: Sequence[float] | None
+) -> tuple[Array, tuple[str, ...]]:
+    """A mesh file's values with NaN for missing-value codes, and a sentence on each code."""
+    codes = find_codes(values, missing, is_coordinate=False)
+    meanings = dict.fromkeys(codes.missing, f"a missing value; {KEEPING_CODES}")
+    meanings |= dict.fromkeys(
+        codes.doubtful, "a real number; if it is not, list it in data.missing"
+    )
+    caveats = tuple(
+        f"{path}: {code:.7g} at {np.sum(values == code):,} point(s), the first at "
+        f"{place(points[np.argmax(values == code)])}, is taken as {meaning}"
+        for code, meaning in meanings.items()
+    )
+    return np.where(np.isin(values, codes.missing), np.nan, values), caveats
 
 
 def _points_in(file: MeshFile, dim: int) -> Array:

@@ -1,10 +1,14 @@
 """What every reader says about a file that it cannot use."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from numpy.typing import NDArray
+
 from bayes_fem.errors import InputError
+
+_LINES_SHOWN = 10
 
 
 @contextmanager
@@ -31,6 +35,17 @@ def place(point: Iterable[float]) -> str:
     return "(" + ", ".join(f"{coordinate:.10g}" for coordinate in point) + ")"
 
 
+def listed_lines(lines: Sequence[int] | NDArray) -> str:
+    """Line numbers for a message, such as "line 9, 25, 43"; only the first few of many."""
+    more = ", ..." if len(lines) > _LINES_SHOWN else ""
+    return f"line {', '.join(map(str, lines[:_LINES_SHOWN]))}{more}"
+
+
+def listed_names(names: Iterable[str]) -> str:
+    """Headings for a message, each in quotes."""
+    return ", ".join(map(repr, names))
+
+
 def choose_field(path: Path, name: str | None, nodal: Iterable[str], others: Iterable[str]) -> str:
     """The nodal field called `name`, or the only one. `others` lie elsewhere, as on cells."""
     names, others = list(dict.fromkeys(nodal)), list(others)
@@ -43,4 +58,4 @@ def choose_field(path: Path, name: str | None, nodal: Iterable[str], others: Ite
     if not names:
         raise InputError(f"{path}: the file holds no field")
     problem = "a name must say which field to read" if name is None else f"no field is {name!r}"
-    raise InputError(f"{path}: {problem}; it has {', '.join(map(repr, names))}")
+    raise InputError(f"{path}: {problem}; it has {listed_names(names)}")

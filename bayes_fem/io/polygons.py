@@ -15,6 +15,7 @@ type Ring = NDArray[np.float64]
 MAX_VERTICES = 100_000
 # As a fraction of the outline's extent. gmsh cannot tell closer points apart.
 _TOUCHING = 1e-7
+_ON_THE_EDGE = 1e-3
 _EDGES_AT_ONCE = 200
 
 
@@ -42,6 +43,19 @@ def area(ring: Ring) -> float:
 def edges(ring: Ring) -> NDArray[np.float64]:
     """The step from each vertex to the next."""
     return np.roll(ring, -1, axis=0) - ring
+
+
+def holds_any(ring: Ring, points: NDArray[np.float64]) -> bool:
+    """Whether a point lies inside the ring, or on it to a thousandth of its extent."""
+    reach, steps = _ON_THE_EDGE * np.ptp(ring, axis=0).max(), edges(ring)
+    squares = np.maximum(np.vecdot(steps, steps), np.finfo(float).tiny)
+
+    def is_on_edge(point: NDArray) -> bool:
+        share = np.clip(np.vecdot(point - ring, steps), 0, squares) / squares
+        return bool(np.hypot(*(point - ring - share[:, None] * steps).T).min() <= reach)
+
+    is_in_box = (points >= ring.min(axis=0) - reach) & (points <= ring.max(axis=0) + reach)
+    return any(_encloses(ring, each) or is_on_edge(each) for each in points[is_in_box.all(axis=1)])
 
 
 def _cross(a: NDArray, b: NDArray) -> NDArray:

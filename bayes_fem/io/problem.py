@@ -62,6 +62,15 @@ class Table(BaseModel):
         return [key for key, value in self if value == FIT]
 
 
+class AxesTable(Table):
+    x: ColumnFormula | None = None
+    y: ColumnFormula | None = None
+
+    @property
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+
 class MeshTable(Table):
     cells: Annotated[list[int], BeforeValidator(listed)] | None = None
     extent: list[Point] | None = None
@@ -73,6 +82,7 @@ class MeshTable(Table):
     outline: FileName | None = None
     size: Length | None = None
     holes: Annotated[list[FileName], BeforeValidator(listed)] | None = None
+    columns: AxesTable | None = None
     padding: Annotated[float, Field(ge=0)] | None = None
     degree: int = Field(default=1, ge=1, le=3)
     mass: Literal["consistent", "lumped"] = "consistent"
@@ -82,7 +92,8 @@ class MeshTable(Table):
         sources = self.given("cells", "file", "outline")
         if len(sources) > 1:
             raise ValueError("give one of cells, file and outline")
-        homes = dict.fromkeys(["extent", "cell_type"], "cells") | {"holes": "outline"}
+        homes = dict.fromkeys(["extent", "cell_type"], "cells")
+        homes |= dict.fromkeys(["holes", "columns"], "outline")
         homes |= dict.fromkeys(["cracks", "cell_tags", "facet_tags"], "file")
         if self.cells is not None or self.file:
             homes |= dict.fromkeys(["size", "padding"], "outline")
@@ -200,16 +211,10 @@ class HyperpriorTable(Table):
     draws: int = Field(default=1000, ge=4, le=100_000, multiple_of=4)
 
 
-class ColumnsTable(Table):
-    x: str | None = None
-    y: str | None = None
-    z: str | None = None
-    value: str | None = None
-    sd: str | None = None
-
-    @property
-    def named(self) -> dict[str, str]:
-        return self.model_dump(exclude_none=True)
+class ColumnsTable(AxesTable):
+    z: ColumnFormula | None = None
+    value: ColumnFormula | None = None
+    sd: ColumnFormula | None = None
 
 
 class DataTable(Table):
@@ -218,6 +223,9 @@ class DataTable(Table):
     field_name: str | None = None
     sensors: FileName | None = None
     columns: ColumnsTable = ColumnsTable()
+    missing: Annotated[list[float], BeforeValidator(listed)] | None = None
+    plane: bool = False
+    replicates: bool = False
     truth: Formula | None = None
     noise_sd: Annotated[Length, AfterValidator(_squarable)] | None = None
     region: CellTags | None = None

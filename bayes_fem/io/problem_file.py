@@ -4,7 +4,7 @@ import difflib
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 from bayes_fem.errors import InputError
 from bayes_fem.io.problem import Problem, Table
 from bayes_fem.io.problem_values import UNION_LABELS
+from bayes_fem.io.sources import Source
 from bayes_fem.parallel import on_root
 
 _LARGEST_BYTES = 10_000_000
@@ -22,8 +23,16 @@ _LARGEST_BYTES = 10_000_000
 
 @dataclass(frozen=True)
 class ProblemFile:
+    """A problem and the file that states it.
+
+    Attributes:
+        sources: How each table or field file that has been read so far was used, by the key or
+            the option that names it. The same on every rank.
+    """
+
     path: Path
     problem: Problem
+    sources: dict[str, Source] = field(default_factory=dict, compare=False)
 
     def locate(self, name: str) -> Path:
         """The file that the problem file calls `name`."""
@@ -105,7 +114,7 @@ def _tables(
     table: type[Table], place: tuple[str, ...]
 ) -> Iterator[tuple[tuple[str, ...], type[Table]]]:
     yield place, table
-    for key, field in table.model_fields.items():
-        for kind in (field.annotation, *get_args(field.annotation)):
+    for key, entry in table.model_fields.items():
+        for kind in (entry.annotation, *get_args(entry.annotation)):
             if isinstance(kind, type) and issubclass(kind, Table):
                 yield from _tables(kind, (*place, key))

@@ -1,7 +1,7 @@
 """The sensors and the output points of a problem file, which are known before any mesh is."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,10 +12,15 @@ from scipy.spatial.distance import cdist
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.observations import MOST_CORRELATED
-from bayes_fem.io.columns import column_of, headings_in
+from bayes_fem.io.columns import Columns, headings_in, spelling
 from bayes_fem.io.delimited import Table, load_matrix, load_table
 from bayes_fem.io.expressions import Expression
+from bayes_fem.io.files import listed_lines
 from bayes_fem.io.problem_file import ProblemFile
+from bayes_fem.io.repeats import screen_repeats
+from bayes_fem.io.roles import dimension_of
+from bayes_fem.io.sources import Source
+from bayes_fem.io.strays import screen_strays
 from bayes_fem.io.tables import PointTable, select_points
 from bayes_fem.parallel import on_root
 
@@ -57,21 +62,22 @@ class Survey:
 
     @cached_property
     def sensors(self) -> PointTable:
-        measured, trend = self._problem.needs_readings, self._problem.prior.trend
-        with self._file.blaming("data.sensors"):
-            table = on_root(
-                self.comm,
-                lambda: select_points(
-                    self._sensor_file,
-                    self.dimension,
-                    self._columns,
-                    values=measured,
-                    errors=self._problem.data.truth is None,
-                    covariates=trend,
-                ).without_text(),
+        """The rows of the sensor file that are complete, with each copied row once."""
+        problem = self._problem
+
+        def read() -> PointTable:
+            table = self._select(
+                self._sensor_file,
+                self._columns,
+                problem.prior.trend,
+                values=problem.needs_readings,
+                errors=problem.data.truth is None,
             )
-        table.warn_of_skipped_rows()
-        return table
+            table = screen_repeats(table, are_replicates=problem.data.replicates)
+            return screen_strays(table, origin_is_code=problem.data.missing != []).without_text()
+
+        with self._file.blaming("data.sensors"):
+            return self._recorded("data.sensors", on_root(self.comm, read))
 
     @cached_property
     def correlation(self) -> NDArray[np.float64] | None:
@@ -90,14 +96,17 @@ class Survey:
             lines = np.union1d(sensors.rows, sensors.skipped)
             path = self._file.locate(noise.correlation_matrix or "")
             kept = np.isin(lines, sensors.rows)
-            return on_root(self.comm, lambda: load_matrix(path, len(lines)))[np.ix_(kept, kept)]
+            matrix = on_root(self.comm, lambda: load_matrix(path, len(lines)))
+        self._file.sources["noise.correlation_matrix"] = Source(path, len(sensors.rows))
+        return matrix[np.ix_(kept, kept)]
 
     @cached_property
     def targets(self) -> Targets:
         output = self._problem.output
         with self._file.blaming("output.points"):
             if isinstance(output.points, str):
-                return self._targets_in(self._file.locate(output.points), output.columns.named)
+                path = self._file.locate(output.points)
+                return self._targets_in("output.points", path, output.columns.named)
             for entry, point in enumerate(output.points, 1):
                 if len(point) != self.dimension:
                     raise InputError(
@@ -107,7 +116,7 @@ class Survey:
             return self.targets_at(points, lambda i: f"entry {i + 1}")
 
     def candidates(self, path: Path) -> Targets:
-        return self._targets_in(path, {}, errors=True)
+        return self._targets_in("candidates", path, {}, errors=True)
 
     def targets_at(self, points: NDArray[np.float64], label: Callable[[int], str]) -> Targets:
         if not (self._problem.prior.trend and len(points)):
@@ -121,26 +130,53 @@ class Survey:
             raise InputError(f"{label(int(bad[0]))}: the trend has no finite value there")
         return Targets(points, label, covariates)
 
-    def _targets_in(self, path: Path, columns: dict[str, str], errors: bool = False) -> Targets:
+    def _targets_in(
+        self, key: str, path: Path, columns: dict[str, str], errors: bool = False
+    ) -> Targets:
         """Where `columns` is silent, the file is read as the sensor file is."""
-        inherited = self.sensors.roles if self._problem.data.sensors else {}
-        trend = self._problem.prior.trend
+        sensors = self.sensors.source if self._problem.data.sensors else None
+        inherited = sensors.roles if sensors else {}
+        trend = sensors.trend if sensors else self._problem.prior.trend
 
         def read() -> tuple[PointTable, NDArray[np.float64] | None]:
             table = load_table(path)
             roles = {role: text for role, text in inherited.items() if headings_in(table, text)}
             roles |= columns
-            found = select_points(
-                table, self.dimension, roles, values=False, errors=errors, covariates=trend
-            )
+            found = self._select(table, roles, trend, values=False, errors=errors)
             if errors or "value" not in roles:
                 return found.without_text(), None
-            measured = column_of(found.table, roles["value"])
+            found, measured = _with_measured(found, roles["value"], self._problem.data.missing)
             return found.without_text(), None if np.isnan(measured).all() else measured
 
         table, measured = on_root(self.comm, read)
-        table.warn_of_skipped_rows()
+        self._recorded(key, table)
         return Targets(table.points, table.label, table.covariates, measured, table.sd)
+
+    def _select(
+        self,
+        table: Table,
+        columns: Mapping[str, str],
+        trend: Sequence[str],
+        *,
+        values: bool,
+        errors: bool,
+    ) -> PointTable:
+        data = self._problem.data
+        return select_points(
+            table,
+            self.dimension,
+            columns,
+            values=values,
+            errors=errors,
+            covariates=trend,
+            missing=data.missing,
+            plane=data.plane,
+        )
+
+    def _recorded(self, key: str, table: PointTable) -> PointTable:
+        table.source.warn()
+        self._file.sources[key] = table.source
+        return table
 
     @cached_property
     def trend_fields(self) -> list[Expression] | None:
@@ -168,19 +204,23 @@ class Survey:
             return 3 if "z" in self._columns else 2
         if points and not isinstance(points, str):
             return min(max(len(points[0]), 1), 3)
-        if "y" not in table:
-            return 1
-        most = 3 if "z" in table else 2
-        last = table.heading("xyz"[most - 1])
-        if (value := self._columns.get("value")) is not None:
-            is_value = last in headings_in(table, value)
-        else:
-            # In a table of x, y and z alone, z is the value.
-            numeric = [name for name in table.numeric_names if name.lower() != "sd"]
-            is_value = self._problem.needs_readings and len(numeric) <= most
-            if len(numeric) == most == 3 and not (is_value or self._problem.data.truth):
-                raise InputError('say what z is: columns = {z = "z"}, or columns = {value = "z"}')
-        # Programs that think in 3D pad the coordinates with a constant.
-        heights = table.column(last)
-        is_padding = most == 3 and len(np.unique(heights[~np.isnan(heights)])) <= 1
-        return most - (is_value or is_padding)
+        problem = self._problem
+        values = problem.needs_readings or (None if problem.data.truth is None else False)
+        numbers = Columns(table, problem.data.missing)
+        return dimension_of(numbers, self._columns, problem.prior.trend, values=values)
+
+
+def _with_measured(
+    points: PointTable, value: str, missing: Sequence[float] | None
+) -> tuple[PointTable, NDArray[np.float64]]:
+    """Read the measured values of output points. A point that lacks one stays, with NaN."""
+    table, source = points.table, points.source
+    reader, text = Columns(table, missing), spelling(table, value)
+    measured = reader.evaluate(text)
+    unused = tuple(name for name in source.unused if name not in reader.used)
+    source = replace(source, roles={**source.roles, "value": text}, unused=unused)
+    left_out = (
+        f"{table.path}, {listed_lines(table.rows[rows])}: {code.what} is left out of the RMSE"
+        for code, rows in reader.coded.items()
+    )
+    return replace(points, source=source).with_caveats(*left_out, *reader.caveats), measured
