@@ -185,7 +185,6 @@ def test_a_header_of_years_is_not_lost_between_a_title_and_units(survey):
     [
         *((name, SHUFFLED) for name in ("id", "ID", "No.", "index", "FID", "OBJECTID", "station")),
         *((name, SHUFFLED) for name in ("Well no", "StationID", "Unnamed: 0", "#", "")),
-        ("well", SHUFFLED / 10),
         ("k", np.arange(COUNT)),
     ],
 )
@@ -198,6 +197,7 @@ def test_labels_are_not_values(survey, heading, labels):
     ("heading", "numbers", "doubt"),
     [
         ("Messstelle", SHUFFLED, "labels"),
+        ("well", SHUFFLED / 10, "labels"),
         ("t", HEADS, "times"),
         ("Year", X % 3 + 2000, "times"),
         ("std_err (m)", HEADS / 50, "errors"),
@@ -208,6 +208,11 @@ def test_a_lone_column_that_looks_like_no_values_is_a_question(survey, heading, 
     with pytest.raises(InputError, match=f'looks like {doubt}.*value = "z"'):
         survey(columns)
     assert survey(columns, f'columns.value = "{heading}"').dimension == 3
+
+
+def test_numbered_places_without_values_are_not_a_profile(survey):
+    with pytest.raises(InputError, match=r'looks like labels.*value = "y"'):
+        survey({"id": SHUFFLED, "x": X, "y": Y})
 
 
 @pytest.mark.parametrize("heading", ["T", "NO2", "count", "rain per day", "drought index"])
@@ -411,6 +416,15 @@ def test_degrees_are_not_lengths_unless_the_user_says_so(survey, header, keys):
     with pytest.raises(InputError, match=r"are not lengths.*data\.plane = true"):
         survey(text, keys)
     assert survey(text, f"{keys}\nplane = true").sensors.points.shape == (3, 2)
+
+
+def test_columns_in_different_units_are_named(survey):
+    columns = {"x (km)": X, "y (km)": Y, "z [m]": X * Y, "h": HEADS, "sd (%)": HEADS}
+    said = survey(columns).said
+    assert "y is in km, z is in m" in said
+    assert "sd is in %" in said
+    keys = 'columns = {z = "z/1000", value = "h", sd = "h*sd/100"}'
+    assert survey(columns, keys).said == ""
 
 
 def test_degrees_that_are_converted_or_unused_do_no_harm(survey):

@@ -60,8 +60,9 @@ class Table:
         return matches[0]
 
     def unit(self, heading: str) -> str:
-        """What a row of units below the header says of that column, if anything."""
-        return self._units.get(heading, "")
+        """A column's unit, from brackets in its heading or a row of units; "" if it has none."""
+        in_heading = _UNIT.search(heading)
+        return (in_heading[1] if in_heading else self._units.get(heading, "")).strip("()[] ")
 
     def text(self, heading: str) -> Sequence[str]:
         """A column's cells as the file has them."""

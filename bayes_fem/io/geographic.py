@@ -86,5 +86,5 @@ def _projection(table: Table) -> str:
     x, y = (name if name.isidentifier() else f"`{name}`" for name in (longitude, latitude))
     return (
         f', for a small area as in columns = {{x = "{_KILOMETRES_PER_DEGREE * shrinkage:.4g}*{x}", '
-        f'y = "{_KILOMETRES_PER_DEGREE}*{y}"}}, which gives kilometres'
+        f'y = "{_KILOMETRES_PER_DEGREE}*{y}"}}, and give the range and inline points in km too'
     )

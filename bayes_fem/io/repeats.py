@@ -84,11 +84,13 @@ def _agree_by_chance(conditions: Groups, values: Numbers) -> bool:
 
 def _changes_at_one_place(sensors: PointTable) -> list[str]:
     """A caveat if a time or a depth, which the model lacks, differs between rows at one place."""
-    table, places = sensors.table, _groups(sensors.points, sensors.covariates)
+    table, places = sensors.table, _groups(sensors.points)
+    in_trend = {name for term in sensors.source.trend for name in headings_in(table, term)}
+    has_time = any(is_time(table, heading) for heading in in_trend)
     first = np.unique(places, return_index=True)[1][places]
     for heading in sensors.source.unused:
         is_vertical = bool(_VERTICAL.intersection(words_of(heading)[:1]))
-        if not (is_vertical or is_time(table, heading)):
+        if not (is_vertical or (is_time(table, heading) and not has_time)):
             continue
         cells = np.char.strip(np.array(table.text(heading)))
         if (later := np.flatnonzero(cells != cells[first])).size:

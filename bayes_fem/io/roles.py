@@ -77,8 +77,9 @@ def dimension_of(
         is_alone = all(is_label(table, heading) for heading in spare)
         if is_alone and most == 3 and values is None:
             raise InputError('say what z is: columns = {z = "z"}, or columns = {value = "z"}')
-        # Longitude and latitude are both coordinates, even if the values are lacking.
-        is_value = is_alone and bool(values) and (most == 3 or axes["y"] == "y")
+        # A table of id, x and y, or of longitude and latitude, more likely lacks its values.
+        is_profile = not spare and axes["y"] == "y"
+        is_value = bool(values) and (is_alone if most == 3 else is_profile)
     if is_value or most == 2:
         return most - is_value
     # Programs that think in 3D pad the coordinates with a constant.
@@ -113,7 +114,8 @@ def _only_other_column(
         )
     (heading,) = candidates
     if doubt := doubt_about_values(table, heading):
-        other = f', or columns = {{value = "{roles["z"]}"}} for a 2D map' if dim == 3 else ""
+        last = roles[ROLES[dim - 1]]
+        other = f', or columns = {{value = "{last}"}} for a problem in {dim - 1}D' * (dim > 1)
         raise InputError(
             f"{table.path}: {heading!r} is the only column left for the values, but it looks like "
             f'{doubt}; if it holds the values, say columns = {{value = "{heading}"}}{other}'

@@ -14,6 +14,7 @@ from bayes_fem.io.columns import Columns, term_spelling
 from bayes_fem.io.delimited import Table, load_table
 from bayes_fem.io.files import listed_names
 from bayes_fem.io.geographic import refuse_degrees
+from bayes_fem.io.headings import unit_clashes
 from bayes_fem.io.missing import KEEPING_CODES
 from bayes_fem.io.roles import ROLES, assign_roles
 from bayes_fem.io.sources import Reason, Source
@@ -161,13 +162,14 @@ def select_points(
             f"a standard deviation must be positive, not {numbers['sd'][bad[0]]:g}"
         )
     unused = tuple(name for name in table.names if name and name not in reader.used)
+    caveats = (*reader.caveats, *unit_clashes(table, roles))
     everything = PointTable(
         points=np.column_stack(list(coordinates.values())),
         values=numbers.get("value"),
         sd=numbers.get("sd"),
         covariates=np.transpose(extra) if extra else None,
         table=table,
-        source=Source(table.path, len(table), roles, terms, unused, {}, tuple(reader.caveats)),
+        source=Source(table.path, len(table), roles, terms, unused, {}, caveats),
     )
     is_empty = is_incomplete & ~np.any(list(reader.coded.values()), axis=0)
     return everything.without_rows({Reason("a missing value"): is_empty, **reader.coded})
