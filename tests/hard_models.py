@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pytest
 import ufl
 from dense import box
 from dolfinx import fem
@@ -81,7 +82,12 @@ class Medium:
         return sparse.csr_array(matrix)[self._free][:, self._free]
 
     def values(self, function):
-        return bf.evaluate(function, self.nodes)
+        """At the free nodes. Evaluating there would mix in 1e-16 of a far larger neighbour."""
+        owned = self.space.V.dofmap.index_map.size_local
+        places = self.space.V.tabulate_dof_coordinates()[:owned, : self.dimension]
+        parts = self.space.comm.allgather(np.column_stack([places, function.x.array[:owned]]))
+        table = np.vstack(parts)
+        return table[KDTree(table[:, :-1]).query(self.nodes)[1], -1]
 
     def norm(self, values):
         return np.sqrt(values @ self.mass @ values)
@@ -220,3 +226,18 @@ class HardModel:
         if not self.sensors:
             return np.sum(squares * ratios / (1 + ratios) - np.log1p(ratios)) / 2
         return -np.sum(squares / (1 + ratios) + np.log((1 + ratios) * 2 * np.pi / self.n)) / 2
+
+    def check(self, **options):
+        """Each result is within its tolerance, or within five of its standard errors."""
+        medium, posterior = self.medium, self.posterior(**options)
+        assert medium.error(posterior.mean, self.mean) < 1e-6
+        some = slice(0, None, len(medium.nodes) // 4)
+        assert posterior.at(medium.nodes[some]).sd == pytest.approx(self.sd()[some], 1e-5, 0)
+        sd = posterior.std()
+        allowed = 1e-5 * self.sd() + 5 * medium.values(sd.error)
+        assert (abs(medium.values(sd.value) - self.sd()) <= allowed).all()
+        trace = posterior.trace()
+        assert abs(trace.value - self.trace) <= 1e-5 * self.trace + 5 * trace.error
+        evidence = posterior.log_evidence() if self.sensors else posterior.log_normaliser()
+        allowed = 1e-3 + 1e-8 * abs(self.log_evidence) + 5 * evidence.error
+        assert abs(evidence.value - self.log_evidence) <= allowed

@@ -182,11 +182,16 @@ class PDE:
         vector = np.random.default_rng(comm.rank).uniform(size=len(sizes))
         try:
             for _ in range(2):
-                vector = self._solve(sizes * vector / global_norm(comm, vector), _ROUGH, 1, False)
-            growth = global_norm(comm, vector)
+                loads = sizes * vector / global_norm(comm, vector)
+                vector = self._solve(loads, _ROUGH, 1, False)
+            is_regular = global_norm(comm, vector) < _SINGULAR
+            if not is_regular and self.matrix.rounding:
+                # A high contrast gives such growth too, but there the flux form confirms the solve.
+                work = comm.allreduce(np.array([self.matrix.times(vector, 0), loads]) @ vector)
+                is_regular = abs(work[0] - work[1]) < 0.1 * abs(work[1])
         except ConvergenceError:
-            growth = np.inf
-        if not growth < _SINGULAR:
+            is_regular = False
+        if not is_regular:
             raise InputError(
                 "the operator A is singular, so u does not determine the state: every piece of "
                 "the domain needs a Dirichlet or Robin wall, or a positive q"

@@ -71,8 +71,10 @@ def checked_points(mesh: Mesh, points: ArrayLike) -> Array:
     """Points as an array of shape (count, dimension). DOLFINx's padding to 3D is accepted."""
     dimension = mesh.geometry.dim
     array = real_array(points, f"points must be real numbers of shape (count, {dimension})")
-    if array.ndim == 1 and (dimension == 1 or array.size == 0):
-        array = array.reshape(-1, dimension)
+    if array.ndim == 1 and (mesh.topology.dim == 1 or array.size == 0):
+        array = array.reshape(-1, mesh.topology.dim)
+    if array.ndim == 2 and array.shape[1] == mesh.topology.dim:
+        array = np.pad(array, [(0, 0), (0, dimension - mesh.topology.dim)])
     if array.ndim == 2 and array.shape[1] == 3 and not array[:, dimension:].any():
         array = array[:, :dimension]
     if array.ndim != 2 or array.shape[1] != dimension:

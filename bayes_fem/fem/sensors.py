@@ -117,6 +117,22 @@ class Sensors(PointReadings):
     def __len__(self) -> int:
         return len(self.points)
 
+    def subset(self, indices: NDArray[np.intp]) -> "Sensors":
+        """Some of the sensors, with their names in messages unchanged. Collective."""
+        values, sd, covariates, root = (
+            None if each is None else each[indices]
+            for each in (self.values, self.sd, self.covariates, self.correlation_root)
+        )
+        return Sensors(
+            self.space,
+            self.points[indices],
+            values,
+            sd,
+            lambda index: self._label(int(indices[index])),
+            correlation=None if root is None else root @ root.T,
+            covariates=covariates,
+        )
+
     def on_walls(self) -> NDArray[np.intp]:
         return np.flatnonzero(self.gathered(abs(self.matrix.rows()).sum(axis=1)) < _ON_WALL)
 

@@ -18,6 +18,7 @@ from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 
 MOST_CORRELATED = 3000
+_MOST_NAMED = 5
 
 
 class Readings(ABC):
@@ -71,9 +72,11 @@ class Readings(ABC):
         """W: the precision of each of this rank's readings, as a multiple of n."""
         return np.ones(len(self.owned)) if self.sd is None else self.sd[self.owned] ** -2
 
-    def label(self, index: int) -> str:
-        """The name of a reading in messages."""
-        return self._label(index)
+    def listed(self, indices: NDArray[np.intp]) -> str:
+        """The names of some readings, for a message."""
+        names = "; ".join(self._label(int(index)) for index in indices[:_MOST_NAMED])
+        more = len(indices) - _MOST_NAMED
+        return f"{names} and {more} more" if more > 0 else names
 
     def on_walls(self) -> NDArray[np.intp]:
         """The indices of all measurements that see only prescribed values. Collective."""

@@ -9,7 +9,6 @@ from bayes_fem.inference.equations import NormalEquations
 from bayes_fem.inference.observations import Readings
 
 _NODES_PER_RANGE = 5
-_MOST_NAMED = 5
 
 
 def warn_if_too_coarse(equations: NormalEquations, prior_range: float | None) -> None:
@@ -37,12 +36,10 @@ def warn_if_too_coarse(equations: NormalEquations, prior_range: float | None) ->
 def warn_of_readings_on_walls(sensors: Readings) -> None:
     """Name the sensors that lie where the state is prescribed. Collective."""
     if len(blind := sensors.on_walls()):
-        names = "; ".join(sensors.label(int(index)) for index in blind[:_MOST_NAMED])
-        more = f" and {len(blind) - _MOST_NAMED} more" if len(blind) > _MOST_NAMED else ""
         warnings.warn(
-            f"{names}{more}: on a Dirichlet wall the state is given, so the model cannot follow a "
-            "reading there, and learns nothing of u from it. If the wall's value is not known, use "
-            "other walls or a Matérn prior",
+            f"{sensors.listed(blind)}: on a Dirichlet wall the state is given, so the model cannot "
+            "follow a reading there, and learns nothing of u from it. If the wall's value is not "
+            "known, use other walls or a Matérn prior",
             ModelWarning,
             stacklevel=3,
         )

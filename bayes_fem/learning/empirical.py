@@ -18,8 +18,9 @@ from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
 from bayes_fem.learning.curves import AveragingMisleads, Curve, curve_of
 from bayes_fem.learning.data import Data, frozen_data, known_precision, noise_name, with_precision
-from bayes_fem.learning.observed import Observed
+from bayes_fem.learning.observed import Observed, checked_problem
 from bayes_fem.learning.search import Search
+from bayes_fem.learning.ties import without_ties
 from bayes_fem.learning.verdict import Maximum, Verdict
 from bayes_fem.linalg.matrix import Array, global_norm
 
@@ -103,7 +104,7 @@ class Evidence:
             return curve_of(Observed(problem, data), seed)
 
         def look() -> object:
-            return problem.refresh(), problem.space.fingerprint(data)
+            return checked_problem(problem).refresh(), problem.space.fingerprint(data)
 
         self._data, self._curve = data, Live(build(), look(), build, look)
 
@@ -151,7 +152,8 @@ def fit(
 
     def problem_at(shape: tuple[float, ...]) -> InverseProblem:
         values = {name: math.exp(log) for name, log in zip(parameters, shape, strict=True)}
-        return model(**values) if callable(model) else model
+        problem = model(**values) if callable(model) else model
+        return checked_problem(problem)
 
     def observe(shape: tuple[float, ...]) -> Observed:
         observed = Observed(problem_at(shape), data)
@@ -170,6 +172,9 @@ def fit(
     start, limits = logs.reshape(-1, 3)[:, 0], logs.reshape(-1, 3)[:, 1:]
     # A whole power has other solvers than its neighbours, and the first model chooses the method.
     start = start + 1e-3 * (limits @ [0.499, 0.501] - start)
+
+    if known_n is None:
+        data = without_ties(problem_at(tuple(start)), data)
 
     def searched(may_average: bool) -> Verdict:
         search = Search(observe, start, limits, known_tau, known_n, seed, may_average)

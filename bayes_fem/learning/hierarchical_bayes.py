@@ -29,8 +29,9 @@ from bayes_fem.learning.hyperposterior import (
     Hyperprior,
     default_scales,
 )
-from bayes_fem.learning.observed import Observed
+from bayes_fem.learning.observed import Observed, checked_problem
 from bayes_fem.learning.quadrature import gauss_rule
+from bayes_fem.learning.ties import without_ties
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 
@@ -62,6 +63,8 @@ def hierarchical(
         seed: For the probes of a determinant that no factorisation gives.
     """
     known_n = known_precision(data, n, learn=noise_sd is not None)
+    if known_n is None:
+        data = without_ties(checked_problem(problem), data)
     given = [tau, known_n**-0.5 if known_n else "default" if noise_sd is None else noise_sd]
     curve, names = curve_of(Observed(problem, data), seed), ["tau", noise_name(data)]
     if "default" in given:

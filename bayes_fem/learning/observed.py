@@ -24,6 +24,12 @@ from bayes_fem.linalg.options import SolverOptions
 _FINEST_WAVE = 2.2
 
 
+def checked_problem(problem: object) -> InverseProblem:
+    if not isinstance(problem, InverseProblem):
+        raise InputError(f"the model must give an InverseProblem, not {type(problem).__name__}")
+    return problem
+
+
 class Observed:
     """For n = τ = 1, in the notation of `curves`.
 
@@ -33,9 +39,7 @@ class Observed:
     """
 
     def __init__(self, problem: InverseProblem, data: Data) -> None:
-        if not isinstance(problem, InverseProblem):
-            raise InputError(f"the model must give an InverseProblem, not {type(problem).__name__}")
-        problem = problem.frozen()
+        problem = checked_problem(problem).frozen()
         self.options, self.is_field = problem.options, not are_sensors(data)
         space = self.space = problem.space
         if not isinstance(data, Readings) and problem.A.space is not space:

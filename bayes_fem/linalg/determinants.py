@@ -1,5 +1,6 @@
 """Log determinants of sparse systems, checked for the accuracy that rounding has left."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,16 +31,20 @@ def log_determinant(
     """
     matrices, fields = [matrix for _, matrix in terms], len(terms[0][0])
     nodes, comm = matrices[0].size, matrices[0].comm
-    try:
-        if factors or factor_bytes(nodes, fields, dimension) < FACTOR_BYTES_PER_RANK * comm.size:
+    fit = factors or factor_bytes(nodes, fields, dimension) < FACTOR_BYTES_PER_RANK * comm.size
+    if fit:
+        with contextlib.suppress(ConvergenceError):
             factors = factors or Factorisation(terms, dimension, symmetry, mixing)
             if _error_of(factors, terms) <= _SOLVE_TOLERANCE:
                 return factors.log_determinant()
-    except ConvergenceError:
-        pass
     mixing = np.eye(fields) if mixing is None else mixing
     smalls = np.array([mixing @ small for small, _ in terms])
-    value, error = SelectedInverses(matrices, fields, dimension).log_determinant(smalls)
+    fronts = SelectedInverses(matrices, fields, dimension)
+    value, error = fronts.log_determinant(smalls)
+    if fit:
+        # Factors have failed, so take a second opinion: rescaled fields get other pivots.
+        scales = 7.0 ** (np.arange(fields) - (fields - 1) / 2)
+        error += 10 * abs(value - fronts.log_determinant(smalls * np.outer(scales, scales))[0])
     return value - nodes * np.linalg.slogdet(mixing).logabsdet if error <= _TOLERANCE else None
 
 

@@ -27,6 +27,8 @@ _LEAF_UNKNOWNS = 128
 # With so many subtrees, the factors of the fronts above them are a small share of the whole.
 _SUBTREES_WHEN_LARGE = 16
 _ROUNDING = np.finfo(float).eps
+# True errors were up to so many times the estimate, on systems that were badly scaled on purpose.
+_MARGIN = 10
 
 type Update = tuple[NDArray, NDArray]
 """What eliminating a subtree adds on its border: to the matrix, and to what each node carries.
@@ -79,7 +81,7 @@ class SelectedInverses:
         while pending:
             pending += sweep.invert(*pending.pop())
         error = comm.allreduce(max(*sweep.errors.values(), sweep.cancellation), op=MPI.MAX)
-        return [self._tree.matrix_of(values) for values in sweep.selected.T], error
+        return [self._tree.matrix_of(values) for values in sweep.selected.T], _MARGIN * error
 
     def log_determinant(self, smalls: NDArray) -> tuple[float, float]:
         """log |det| and an estimate of its error, without keeping any factors. Collective."""
@@ -142,6 +144,11 @@ class _Sweep:
         multipliers = inverse @ dense[:p, p:]
         own_blocks = inverse.reshape(pivots, m, pivots, m)[nodes, :, nodes]
         error = _ROUNDING * np.linalg.norm(carried[:pivots, 1] * own_blocks)
+        # Inversion is stable only next to the largest entry, which this test does not depend on.
+        products = dense[:p, :p] * inverse
+        error += np.abs([products.sum(axis=0) - 1, products.sum(axis=1) - 1]).max(initial=0)
+        # What has gone wrong in the fronts below shows as a lack of symmetry.
+        error += np.linalg.norm((dense[:p, :p] - dense[:p, :p].T) * inverse)
         self.errors[front] = error if np.isfinite(error) else math.inf
         if not self._wanted:
             self.log_determinant += np.linalg.slogdet(dense[:p, :p]).logabsdet
@@ -193,6 +200,11 @@ class _Sweep:
         )
         shares = _ROUNDING * terms / (np.abs(dense[wanted, wanted]) + 1e-300)
         self.cancellation = max(self.cancellation, shares.max(initial=0))
+        for field in self._wanted:
+            own = dense[field:p:m, field:p:m]
+            roots = np.sqrt(np.abs(own.diagonal())) + 1e-150
+            skew = np.abs(own - own.T) / np.outer(roots, roots)
+            self.cancellation = max(self.cancellation, skew.max(initial=0))
         np.negative(across, out=dense[:p, p:])
         if front.children or not p:
             dense[p:, :p], dense[p:, p:] = dense[:p, p:].T, on_border
