@@ -116,9 +116,9 @@ def _padded(
             for weight, part in parts
             if weight
         ]
-        terms.append(
-            (unit(index, index, 1.0), Matrix.from_diagonal(1 - is_free[index], space.comm))
-        )
+        # Once the equations are reversed this is on the diagonal, so no variance is zero by design.
+        padding = Matrix.from_diagonal(1 - is_free[index], space.comm)
+        terms.append((unit(count - 1 - index, index, 1.0), padding))
         if index + 1 < count:
             terms.append(
                 (unit(index, index + 1, -gain), whole.grid.mass.scaled(*is_free[index : index + 2]))

@@ -106,7 +106,9 @@ class Marginal:
         variance = self._spread.at_nodes(self._of, rtol, seed)
         added = sum(self._space.nodal_values(effect) ** 2 for effect in effects)
         sd = np.sqrt(np.maximum(variance.value, 0) + added)
-        return Estimate(sd, variance.error / np.where(sd > 0, 2 * sd, 1), variance.exact)
+        # A variance below its own error leaves the sd open up to the root of that error.
+        error = variance.error / np.maximum(2 * sd, np.sqrt(variance.error) + 1e-300)
+        return Estimate(sd, error, variance.exact)
 
     def _at_nodes(self, sd: Estimate[Array]) -> tuple[Normal, Normal]:
         """The distributions at the free nodes, and on the walls where the values are given."""

@@ -23,7 +23,7 @@ from bayes_fem.linalg.options import SolverOptions
 
 # A variance from factors counts as exact if it errs by less than this share.
 EXACT_RTOL = 1e-5
-_PRIOR_RTOL = 1e-10
+_PRIOR_RTOL, _UNRESOLVED = 1e-10, 1e-8
 _FIRST_DRAWS = 32
 
 
@@ -49,7 +49,9 @@ def estimate_variance(
         estimate = from_factors(control[0] / n, control[1] / n, rtol, space.comm)
         if estimate is not None:
             return estimate
-    elif control is not None and from_factors(*control, rtol, space.comm):
+    elif control is not None and space.comm.allreduce(
+        (control[1] <= rtol / 10 * control[0]).all(), op=MPI.LAND
+    ):
         estimate = _from_ratio(equations, n, of, loose, rtol, seed, control[0] / n)
         if estimate is not None:
             return estimate
@@ -68,7 +70,9 @@ def from_factors(
     """A variance with a bound on its error: exact, an estimate, or None if it misses rtol."""
     if comm.allreduce((error <= EXACT_RTOL * variance).all(), op=MPI.LAND):
         return Estimate(variance, np.zeros(len(variance)), True)
-    is_useful = comm.allreduce((error <= rtol * variance).all(), op=MPI.LAND)
+    # Sampling would do no better where the variance is so far below its largest value.
+    floor = _UNRESOLVED * comm.allreduce(variance.max(initial=0), op=MPI.MAX)
+    is_useful = comm.allreduce((error <= rtol * variance + floor).all(), op=MPI.LAND)
     return Estimate(variance, error, False) if is_useful else None
 
 

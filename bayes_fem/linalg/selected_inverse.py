@@ -136,17 +136,10 @@ class _Sweep:
             blocks[nodes, :, nodes] = 0
             blocks[nodes, :, nodes] = carried[:pivots, 0] - blocks[:pivots].sum(axis=2)
         dense, p, border = blocks.reshape(2 * [front.size * m]), pivots * m, front.size - pivots
-        try:
-            inverse = np.linalg.inv(dense[:p, :p])
-        except np.linalg.LinAlgError:
-            # Raising here would leave the other ranks waiting, so the error estimate tells of it.
-            inverse = np.full((p, p), np.nan)
+        inverse = _inverse(dense[:p, :p])
         multipliers = inverse @ dense[:p, p:]
         own_blocks = inverse.reshape(pivots, m, pivots, m)[nodes, :, nodes]
         error = _ROUNDING * np.linalg.norm(carried[:pivots, 1] * own_blocks)
-        # Inversion is stable only next to the largest entry, which this test does not depend on.
-        products = dense[:p, :p] * inverse
-        error += np.abs([products.sum(axis=0) - 1, products.sum(axis=1) - 1]).max(initial=0)
         # What has gone wrong in the fronts below shows as a lack of symmetry.
         error += np.linalg.norm((dense[:p, :p] - dense[:p, :p].T) * inverse)
         self.errors[front] = error if np.isfinite(error) else math.inf
@@ -204,7 +197,8 @@ class _Sweep:
             own = dense[field:p:m, field:p:m]
             roots = np.sqrt(np.abs(own.diagonal())) + 1e-150
             skew = np.abs(own - own.T) / np.outer(roots, roots)
-            self.cancellation = max(self.cancellation, skew.max(initial=0))
+            # This is an error that has really occurred, so it needs no margin.
+            self.cancellation = max(self.cancellation, skew.max(initial=0) / _MARGIN)
         np.negative(across, out=dense[:p, p:])
         if front.children or not p:
             dense[p:, :p], dense[p:, p:] = dense[:p, p:].T, on_border
@@ -215,6 +209,17 @@ class _Sweep:
             (child, blocks.take(at, axis=0).take(at, axis=2).reshape(len(at) * m, len(at) * m))
             for child, at in front.children
         ]
+
+
+def _inverse(matrix: NDArray) -> NDArray:
+    """Equilibrated first, or the rows of a conductive node would be everyone's pivots."""
+    roots = np.sqrt(np.abs(matrix).max(axis=1, initial=1e-300))
+    scales = 1 / np.outer(roots, roots)
+    try:
+        return scales * np.linalg.inv(scales * matrix)
+    except np.linalg.LinAlgError:
+        # Raising here would leave the other ranks waiting, so the error estimate tells of it.
+        return np.full(matrix.shape, np.nan)
 
 
 def _by_node(array: NDArray) -> NDArray:
