@@ -8,7 +8,7 @@ from dolfinx import fem
 from mpi4py import MPI
 
 import bayes_fem as bf
-from bayes_fem.commands import predictions
+from bayes_fem.commands import checks, predictions
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import PREFIXES, Findings, described
 from bayes_fem.stopwatch import Stages
@@ -29,6 +29,7 @@ def find_all(case: Case, stage: Stages) -> Findings:
         ("posterior", _truth),
         ("posterior", _data),
         ("points", predictions.at_sensors),
+        ("misfit", checks.check_data),
         ("uncertainty", _functionals),
         # An exact sd field brings the trace and the sd at points with it, so it comes before them.
         ("uncertainty", _std),

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.affine import Affine
+from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.types import Field
 from bayes_fem.linalg.matrix import Array
 
@@ -47,7 +48,11 @@ class Samples(Sequence[Field]):
 
     def at(self, points: ArrayLike) -> Array:
         """The values of all samples at points, of shape (samples, points), on every rank."""
-        return self._affine.readings(self._affine.space.probes(points), self.vectors)
+        return self.read_by(self._affine.space.probes(points))
+
+    def read_by(self, sensors: Readings) -> Array:
+        """The sensors' noiseless readings, of shape (samples, sensors), on every rank."""
+        return self._affine.readings(sensors.on(self._affine.space), self.vectors)
 
 
 def check_count(count: object, name: str) -> None:

@@ -4,13 +4,21 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.linalg import solve_triangular
 
 from bayes_fem.errors import InputError
 from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
+from bayes_fem.inference.gaussian import Stream
+from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.penalty import penalties
+from bayes_fem.inference.samples import Samples
+from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+
+# Every rank holds all the readings of so many samples.
+_SAMPLES_AT_ONCE = 50
 
 
 def fit_readings(
@@ -64,6 +72,8 @@ class Trend:
     """This rank's readings less the mean trend."""
     log_volume: float
     """What integrating over β adds to the log density of the residuals."""
+    chi_squared: float | None = None
+    """The least sum of misfit and penalty, which fitting a trend yields on the way."""
 
     @classmethod
     def absent(cls, means: Solution, data: Array) -> "Trend":
@@ -99,4 +109,37 @@ class Trend:
             effects=combined(np.pad(-root, [(0, 0), (0, 1)])),
             residuals=weights @ columns,
             log_volume=-float(logs.sum()),
+            chi_squared=max(float(n * weights @ products @ weights), 0.0),
         )
+
+
+def draw_coefficients(
+    sensors: Readings, noise: ArrayLike, states: Samples, seed: int, first: int = 0
+) -> Array:
+    """A row of the trend's coefficients for each sample, so that the pair is a posterior sample.
+
+    Given the state, the coefficients are those of a linear regression on the rest of the readings.
+
+    Args:
+        sensors: With values and covariates.
+        noise: The sd of their errors, or a factor on their own sd: one, or one for each sample.
+        states: Samples of the state, from number `first` of the seed's series on.
+    """
+    assert sensors.covariates is not None
+    assert sensors.values is not None
+    roots = np.sqrt(sensors.gathered(sensors.weights))
+
+    def whitened(columns: Array) -> Array:
+        if sensors.correlation_root is None:
+            return roots[:, None] * columns
+        return solve_triangular(sensors.correlation_root, roots[:, None] * columns, lower=True)
+
+    basis, triangle = orthonormal_covariates(whitened(sensors.covariates))
+    # The keys below these gave the samples their share of the trend's uncertainty.
+    keys = random.keys_of(len(triangle) + np.arange(len(triangle)))
+    normals = random.normals(keys, seed, Stream.SAMPLE_TREND, range(first, first + len(states)))
+    amplitudes = np.reshape(noise, (-1, 1)) * normals
+    for start in range(0, len(states), _SAMPLES_AT_ONCE):
+        some = slice(start, start + _SAMPLES_AT_ONCE)
+        amplitudes[some] += whitened((sensors.values - states[some].read_by(sensors)).T).T @ basis
+    return solve_triangular(triangle, amplitudes.T).T

@@ -1,0 +1,227 @@
+"""Gross outliers among the readings of sensors, by exact deletion diagnostics.
+
+Suspects are left out one after another, the worst first, so that none can mask the next. Each is
+then compared with its prediction from the readings that are left, and the innocent are taken back.
+The scale of the comparison also comes from those readings. So an outlier shows even if it has
+inflated a fitted noise level, and a rough part of the field is not taken for a set of outliers.
+
+As in `inference.screening`, P is the precision matrix of the readings y with the trend integrated
+out, and each reading is in units of the sd of its own error.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from bayes_fem.errors import InputError
+from bayes_fem.inference.low_rank import LowRankSolver
+from bayes_fem.inference.posterior import Posterior
+from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.inference.screening import Indices, Screen
+from bayes_fem.inference.trend import fit_readings
+from bayes_fem.learning.data import Data, PointSensors, are_sensors
+from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
+
+# Real errors have heavier tails than the normal distribution, so less than this is not gross.
+_LEAST_SCORE = 6.0
+# For few readings the limit is higher: Student's t, for this chance of a false alarm in a data set.
+_FALSE_ALARMS = 1e-4
+# A reading within 3 sd of what a given model expects is no outlier, however quiet the others are.
+_LEAST_GIVEN_SCALE = 3 / _LEAST_SCORE
+# Readings times unknowns: the limits on solving for all readings, and for suspects in one round.
+_ENTRIES_FOR_ALL, _ENTRIES_FOR_SUSPECTS = 1e7, 4e6
+_FEWEST_SUSPECTS, _MOST_ROUNDS = 8, 3
+# Once the screen has found something, solves are spent on milder scores too.
+_MILDLY_SUSPICIOUS = 3.5
+
+
+@dataclass(frozen=True, eq=False)
+class Outliers:
+    """The readings that the others contradict, the worst first, on all ranks.
+
+    Attributes:
+        indices: Their places among the sensors.
+        predictions: Of each, from the readings that are not outliers.
+        scores: Each reading less its prediction, in standard deviations of that difference.
+        is_complete: False if there were more suspects than could be examined.
+    """
+
+    indices: Indices
+    predictions: Array
+    scores: Array
+    is_complete: bool = True
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
+@dataclass(frozen=True)
+class _Precision:
+    """What deleting any of some candidate readings depends on.
+
+    Attributes:
+        products: P among the candidates, bordered by their entries of P y and by yᵀP y.
+        rows: The candidates' rows of P, and then P y, which need be less accurate.
+        sizes: √Pᵢᵢ for all readings, or an estimate of it up to a factor.
+    """
+
+    candidates: Indices
+    products: Array
+    rows: Array
+    sizes: Array
+
+
+def outliers(
+    problem: InverseProblem,
+    sensors: Data,
+    *,
+    n: float | None = None,
+    tau: float = 1.0,
+    fitted: bool = False,
+) -> Outliers:
+    """The readings that are at least 6 sd from their prediction by the others. Collective.
+
+    Args:
+        problem, sensors, n, tau: As for `problem.condition`.
+        fitted: Whether n or tau were fitted to these readings, outliers included. The sd is then
+            taken from the other readings alone.
+    """
+    if not are_sensors(sensors):
+        raise InputError("outliers are sought among sensors, not in a field")
+    posterior = problem.condition(sensors, n=n, tau=tau)
+    return outliers_of(posterior, sensors, Screen(posterior, sensors), problem.options, fitted)
+
+
+def outliers_of(
+    posterior: Posterior,
+    sensors: PointSensors,
+    screen: Screen,
+    options: SolverOptions,
+    fitted: bool,
+) -> Outliers:
+    """`outliers` for a posterior at hand, with its sensors and their screen. Collective."""
+    equations, comm = posterior.equations, posterior.space.comm
+    freedom, unknowns = len(sensors) - len(posterior.trend.mean), posterior.space.pencil.size
+    is_few = len(sensors) <= FEW_SENSORS and len(sensors) * unknowns <= _ENTRIES_FOR_ALL
+    least_scale, is_complete = 0.0 if fitted else _LEAST_GIVEN_SCALE, True
+
+    def examined(precision: _Precision) -> tuple[Indices, Array, Array, Array]:
+        # Rounding could send ranks different ways, and the next solve is collective.
+        return comm.bcast(_examine(precision, screen, freedom, least_scale))
+
+    if is_few and LowRankSolver.fits(equations):
+        found, excess, scores, _ = examined(_of_all(posterior, screen, options))
+        is_complete = len(found) < max(_most_outliers(freedom), 2)
+    else:
+        most = int(np.clip(_ENTRIES_FOR_SUSPECTS / unknowns, _FEWEST_SUSPECTS, FEW_SENSORS))
+        found, excess, scores = np.zeros(0, np.intp), np.zeros(0), np.zeros(0)
+        weighted, tried = screen.weighted, found
+        for _ in range(_MOST_ROUNDS):
+            if not comm.bcast(len(np.setdiff1d(screen.suspects(weighted), tried))):
+                break
+            suspects = screen.suspects(weighted, _MILDLY_SUSPICIOUS)
+            suspects = comm.bcast(suspects[~np.isin(suspects, found)][:most])
+            tried, earlier = np.union1d(tried, suspects), len(found)
+            precision = _of_some(posterior, screen, np.append(found, suspects), weighted, options)
+            found, excess, scores, weighted = examined(precision)
+            if len(found) <= earlier:
+                break
+        else:
+            is_complete = not len(np.setdiff1d(screen.suspects(weighted), tried))
+    assert sensors.values is not None
+    order = np.argsort(-np.abs(scores), kind="stable")
+    predictions = sensors.values[found] - excess / screen.root_precisions[found]
+    return Outliers(found[order], predictions[order], scores[order], is_complete)
+
+
+def _of_all(posterior: Posterior, screen: Screen, options: SolverOptions) -> _Precision:
+    """From the decomposition of the readings' covariance, which a fit has often made already."""
+    equations = posterior.equations
+    assert equations.sensors is not None
+    readings = Detrended(equations.sensors)
+    columns, gains = contrasts(equations, readings, options)
+    root = columns / np.sqrt(1 + gains**2 / equations.lam)
+    amplitudes = math.sqrt(posterior.n) * readings.rest @ root
+    bordered = np.vstack([screen.whitened(root, transposed=True), amplitudes])
+    products = bordered @ bordered.T
+    sizes = np.sqrt(np.maximum(products.diagonal()[:-1], 1e-300))
+    return _Precision(np.arange(len(root)), products, products[:, :-1], sizes)
+
+
+def _of_some(
+    posterior: Posterior, screen: Screen, some: Indices, weighted: Array, options: SolverOptions
+) -> _Precision:
+    """From a solve for each of some readings. `weighted` is P y without the known outliers."""
+    equations, sensors = posterior.equations, posterior.equations.sensors
+    assert sensors is not None
+    readings = Detrended(sensors)
+    units = np.zeros((len(sensors), len(some)))
+    units[some, range(len(some))] = 1
+    size, trends = np.linalg.norm(readings.rest) or 1.0, readings.basis.shape[1]
+    given = np.vstack([readings.basis.T, screen.whitened(units).T, readings.rest / size])
+    found, products = fit_readings(equations, (given / readings.roots)[:, sensors.owned], options)
+    residuals = given - readings.roots * sensors.gathered(sensors.read(found.state))
+    # These combinations take the best trend out of each row, and restore the size of the data.
+    slopes = np.linalg.solve(products[:trends, :trends], products[:trends, trends:])
+    mixing = np.hstack([-slopes.T, np.eye(len(some) + 1)])
+    mixing[-1] *= size * math.sqrt(posterior.n)
+    rows = screen.whitened((mixing @ residuals).T, transposed=True).T
+    return _Precision(some, mixing @ products @ mixing.T, rows, screen.typical_sizes(weighted))
+
+
+def _most_outliers(freedom: int) -> int:
+    """Beyond a quarter of the readings, it is the model that is wrong."""
+    return (freedom + 1) // 4
+
+
+def _worst_in_turn(products: Array, count: int) -> list[int]:
+    """Up to `count` candidates, each with the largest residual once those before it are gone."""
+    left = products.copy()
+    chosen: list[int] = []
+    for _ in range(count):
+        diagonal = left.diagonal()[:-1]
+        # A reading that alone determines a coefficient of the trend cannot be predicted.
+        can_go = diagonal > np.maximum(1e-9 * products.diagonal()[:-1], 1e-24)
+        if not can_go.any():
+            break
+        squares = left[-1, :-1] ** 2 / np.where(can_go, diagonal, 1)
+        chosen.append(worst := int(np.argmax(np.where(can_go, squares, -1))))
+        left -= np.outer(left[worst], left[worst] / left[worst, worst])
+    return chosen
+
+
+def _examine(
+    precision: _Precision, screen: Screen, freedom: int, least_scale: float
+) -> tuple[Indices, Array, Array, Array]:
+    """The outliers, their excess over their predictions, their scores, and P y without them."""
+    products, rows = precision.products, precision.rows
+    out = np.array(_worst_in_turn(products, _most_outliers(freedom)), np.intp)
+    neighbours = screen.neighbours(precision.candidates)
+    while len(out):
+        indices, kept = precision.candidates[out], freedom - len(out)
+        covariance = np.linalg.inv(products[np.ix_(out, out)])
+        excess = covariance @ products[-1, out]
+        weighted = rows[-1] - excess @ rows[out]
+        weighted[indices] = 0
+        # The floor is the rounding error of this difference.
+        rest = max(products[-1, -1] - excess @ products[-1, out], 1e-12 * products[-1, -1], 1e-300)
+        roughness = _roughness(weighted / precision.sizes, indices, neighbours[out])
+        scales = np.maximum(math.sqrt(rest / kept) * roughness, least_scale)
+        scores = excess / np.sqrt(covariance.diagonal()) / scales
+        limit = max(_LEAST_SCORE, -stdtrit(kept, _FALSE_ALARMS / 2 / len(weighted)))
+        if np.abs(scores).min() > limit:
+            return indices, excess, scores, weighted
+        out = np.delete(out, np.abs(scores).argmin())
+    return out, np.zeros(0), np.zeros(0), rows[-1]
+
+
+def _roughness(scores: Array, left_out: Indices, neighbours: Indices) -> Array:
+    """For each row of neighbours, how much larger their scores are than all, and at least 1."""
+    is_kept = np.ones(len(scores), bool)
+    is_kept[left_out] = False
+    local = (scores[neighbours] ** 2).sum(axis=1) / np.maximum(is_kept[neighbours].sum(axis=1), 1)
+    return np.sqrt(np.maximum(local / (np.mean(scores[is_kept] ** 2) or 1.0), 1))
