@@ -1,17 +1,18 @@
 """A problem file carried as far as its posterior."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from dolfinx import fem
 from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.commands.preparation import prepare
 from bayes_fem.commands.reporting import Reporter
 from bayes_fem.commands.setting import Setting
-from bayes_fem.inference.equations import Quantity
+from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.inference.prediction import Prediction
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.problem_values import fixed
 
@@ -39,8 +40,36 @@ class Case(Setting):
         """The posterior, unless it is hierarchical."""
         return self.posterior if isinstance(self.posterior, bf.Posterior) else None
 
-    def std_field(self, of: Quantity) -> bf.Estimate[fem.Function]:
-        return self.posterior.std(of=of, rtol=self.output.rtol.std, seed=self.seed)
+    @cached_property
+    def prediction(self) -> Prediction | None:
+        """The state plus the trend, if there is one and its covariates are known everywhere."""
+        if (expressions := self.survey.trend_fields) is None:
+            return None
+        try:
+            covariates = [self.space.interpolate(each, repr(each.text)) for each in expressions]
+        except InputError as cause:
+            warnings.warn(f"the prediction is not mapped, since {cause}", ModelWarning, 1)
+            return None
+        return Prediction(self.posterior, covariates)
+
+    @property
+    def maps_residual_only(self) -> bool:
+        """Whether the unknown is a prediction that is known only where its covariates are given."""
+        return self.predicts and self.prediction is None
+
+    @property
+    def mapped(self) -> Any:
+        """What the maps and the integrals are of: the `prediction`, or else the `posterior`."""
+        return (self.prediction if self.predicts else None) or self.posterior
+
+    def key(self, name: str) -> str:
+        """What a result of `mapped` is called, so that the residual never passes for more."""
+        return f"residual_{name}" if self.maps_residual_only else name
+
+    @property
+    def std_options(self) -> dict[str, Any]:
+        """The same for every field that depends on the sd, so that they share one estimate."""
+        return {"rtol": self.output.rtol.std, "seed": self.seed}
 
 
 def solve_case(file: ProblemFile, comm: MPI.Comm, reporter: Reporter) -> Case:

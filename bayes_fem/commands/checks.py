@@ -152,8 +152,10 @@ def _remedy(case: Case, findings: Findings) -> str:
             causes.append('the readings may have a level of their own (prior.trend = ["1"])')
     else:
         causes[0] += f' ({scale} can be "fit")'
-    if problem.forward or not problem.prior.is_matern:
-        causes.append("the equation or its boundary conditions may not hold")
+    if problem.forward:
+        causes.insert(0, "the equation or its boundary conditions may not hold")
+    elif not problem.prior.is_matern:
+        causes.append("the prior may be wrong to fix u on the boundary")
     return f"{', '.join(causes)}, or the mesh may be too coarse for the data"
 
 

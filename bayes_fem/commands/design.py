@@ -114,9 +114,7 @@ def _goal(setting: Setting, places: Targets, name: str | None) -> tuple[str, dic
             with setting.file.blaming(functional.key):
                 form = functional.form(setting.space.V)
             return f"variance of {name}", {"functional": form, "of": functional.of}
-    problem = setting.file.problem
-    # Without a forward operator, u and a trend are known far better together than apart.
-    predicts = bool(problem.prior.trend) and not problem.forward
+    predicts = setting.predicts
     if not predicts and not setting.has_padding:
         return "total variance of u", {}
     if predicts and setting.survey.trend_fields is None:

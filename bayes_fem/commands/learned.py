@@ -10,6 +10,7 @@ import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import Findings
+from bayes_fem.commands.predictions import coefficients_with
 from bayes_fem.errors import ModelWarning
 from bayes_fem.io.results import check_sample_count
 
@@ -54,11 +55,19 @@ def hyperparameters(case: Case, findings: Findings) -> None:
         assert hyperprior is not None
         ends = hyperprior.interval(case.output.level)
         findings.put(f"hyperprior.{names.get(name, name)}", list(map(float, ends)))
-    points = case.survey.targets.points
+    points, covariates = case.survey.targets.points, case.survey.targets.covariates
     with case.file.blaming("hyperprior.draws"):
         check_sample_count(table.draws if len(points) else 0, case.space.dofs)
     _log.info("drawing from the hierarchical posterior")
-    draws = posterior.draws(table.draws, case.seed, points=points if len(points) else None)
+    draws = posterior.draws(table.draws, case.seed)
+    if case.probes is not None:
+        samples = posterior.sample(table.draws, case.seed)
+        at_points = {"u": samples.read_by(case.probes)}
+        if case.predicts and covariates is not None:
+            trend = coefficients_with(case, samples) @ covariates.T
+            at_points = {"u": at_points["u"] + trend, "residual": at_points["u"]}
+        by_chain = (*next(iter(draws.values())).shape, len(points))
+        draws |= {name: values.reshape(by_chain) for name, values in at_points.items()}
     findings.draws = {names.get(name, name): each for name, each in draws.items()}
 
 

@@ -1,7 +1,6 @@
-"""What `solve` reports at the sensors and the output points, and of the trend between them."""
+"""What `solve` reports at the sensors and the output points, and of the trend."""
 
 import logging
-import warnings
 
 import numpy as np
 from dolfinx import fem
@@ -10,23 +9,22 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import PREFIXES, Distribution, Findings, described
-from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.inference.equations import Quantity
+from bayes_fem.inference.trend import draw_coefficients
 from bayes_fem.io.results import coordinate_columns
 
 _log = logging.getLogger(__name__)
-
-# Beyond so many points their sd is read from the field, if that is exact, and if it is estimated.
-_MOST_POINTS_TO_SOLVE_FOR = {True: 100, False: 500}
 
 
 def point_means(case: Case, findings: Findings) -> None:
     targets = case.survey.targets
     if len(targets.points):
         findings.tables["points.csv"] = coordinate_columns(targets.points)
-    findings.put_at_points("mean", _values(case.posterior.mean, case.probes))
+    u = _values(case.posterior.mean, case.probes)
     predicted = _readings(case, case.probes, targets.covariates)
+    findings.put_at_points("mean", predicted if case.predicts else u)
     findings.put_at_points("state_mean", predicted)
+    if case.predicts:
+        findings.put_at_points("residual_mean", u)
     if targets.measured is None:
         return
     is_measured = ~np.isnan(targets.measured)
@@ -41,44 +39,21 @@ def point_stds(case: Case, findings: Findings) -> None:
     output, targets = case.output, case.survey.targets
     if not output.has_point_std:
         return
-    points = targets.points
-    found: Distribution = bf.Normal(np.empty(0), np.empty(0))
+    nothing = bf.Normal(np.empty(0), np.empty(0))
+    found: dict[str, Distribution] = dict.fromkeys(PREFIXES, nothing)
+    if len(points := targets.points):
+        _log.info("computing the sd at %d point(s)", len(points))
+        state = case.posterior.at(points, of="state", covariates=targets.covariates)
+        # Without a forward operator, what the sensors see is also the unknown.
+        found = {"u": case.posterior.at(points) if case.file.problem.forward else state}
+        found["state"] = state
     for of, prefix in PREFIXES.items():
-        name, covariates = f"{prefix}std", targets.covariates if of == "state" else None
-        is_u_again = of == "state" and covariates is None and case.file.problem.forward is None
-        accuracy = "exact"
-        if field := _field_to_read(case, findings, of, covariates is not None):
-            # Elements of higher degree can undershoot next to a wall.
-            std = np.maximum(_values(field.value, case.probes), 0)
-            accuracy = "interpolated" if field.exact else "estimated"
-            found = bf.Normal(np.array(findings.summary["points"][f"{prefix}mean"]), std)
-        elif len(points) and not is_u_again:
-            _log.info("computing %s at %d point(s)", name, len(points))
-            found = case.posterior.at(points, of=of, covariates=covariates)
-        row = described(found, output.level)
+        row = described(found[of], output.level)
         for column in ("std", "lower", "upper"):
             findings.put_at_points(prefix + column, row[column])
-        findings.put_accuracy(f"points.{name}", accuracy)
-        if field and not field.exact:
-            findings.put_at_points(f"{name}_error", np.abs(_values(field.error, case.probes)))
-        if output.threshold is not None and (of == "u" or covariates is not None):
-            findings.put_at_points(f"{prefix}exceedance", found.exceedance(output.threshold))
-
-
-def _field_to_read(
-    case: Case, findings: Findings, of: Quantity, has_trend: bool
-) -> bf.Estimate[fem.Function] | None:
-    """The sd field, if solving for the sd at each output point would cost more than it is worth."""
-    if "point_std" in case.output.compute or case.gaussian is None:
-        return None
-    if len(case.survey.targets.points) <= _MOST_POINTS_TO_SOLVE_FOR[case.std_field("u").exact]:
-        return None
-    if not has_trend:
-        return case.std_field(of)
-    # An exact field brings the values at points with it.
-    if (error := findings.fields.get("prediction_std_error")) is not None:
-        return bf.Estimate(findings.fields["prediction_std"], error, False)
-    return None
+        findings.put_accuracy(f"points.{prefix}std", "exact")
+        if output.threshold is not None and (of == "u" or targets.covariates is not None):
+            findings.put_at_points(f"{prefix}exceedance", found[of].exceedance(output.threshold))
 
 
 def at_sensors(case: Case, findings: Findings) -> None:
@@ -100,25 +75,26 @@ def trend(case: Case, findings: Findings) -> None:
         for index, term in enumerate(problem.prior.trend)
     }
     findings.put_named("trend", rows, case.output.level, "Coefficient of ")
-    if (expressions := case.survey.trend_fields) is None:
-        return
-    try:
-        covariates = [case.space.interpolate(each, repr(each.text)) for each in expressions]
-    except InputError as cause:
-        warnings.warn(f"the prediction is not mapped, since {cause}", ModelWarning, stacklevel=1)
-        return
-    terms = [(1.0, case.posterior.state), *zip(coefficients.mean, covariates, strict=True)]
-    findings.fields["prediction"] = case.space.combined(terms, "prediction")
-    compute = case.output.compute
-    if "state_std" in compute or ("std" in compute and not problem.forward):
-        std = case.posterior.std(
-            of="state", covariates=covariates, rtol=case.output.rtol.std, seed=case.seed
-        )
-        findings.put_field("prediction_std", std)
-        if case.gaussian and case.output.threshold is not None:
-            chance = findings.fields["prediction_exceedance"] = std.value.copy()
-            nodal = bf.Normal(findings.fields["prediction"].x.array, std.value.x.array)
-            chance.x.array[:] = nodal.exceedance(case.output.threshold)
+
+
+def coefficients_with(case: Case, samples: bf.Samples, first: int = 0) -> NDArray:
+    """The trend's coefficients that go with samples of u, in a model without a forward operator.
+
+    The samples are those of the case's seed, from number `first` on.
+    """
+    posterior, sensors = case.posterior, case.sensors
+    assert sensors is not None
+    noise: float | NDArray
+    if isinstance(posterior, bf.Posterior):
+        # A fit scales the sensors' own sd.
+        fitted = case.fit.data if case.fit else sensors
+        assert isinstance(fitted, bf.Sensors)
+        sensors, noise = fitted, posterior.n**-0.5
+    else:
+        drawn = posterior.draws(len(samples), case.seed, chains=1)
+        known = (case.file.problem.noise.precision or 1.0) ** -0.5
+        noise = drawn.get("noise_sd", drawn.get("noise_factor", known))
+    return draw_coefficients(sensors, noise, samples, case.seed, first)
 
 
 def _values(field: fem.Function, sensors: bf.Sensors | None) -> NDArray:

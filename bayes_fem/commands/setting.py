@@ -1,7 +1,7 @@
 """A problem file on one mesh, with everything read and checked but nothing inferred."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,9 +50,16 @@ class Setting:
         return self.data.observed if isinstance(self.data.observed, bf.Sensors) else None
 
     @property
+    def predicts(self) -> bool:
+        """Whether the unknown is the prediction: u plus a trend, seen without a forward operator.
+
+        The data then determine that sum far better than either part, and u is only its residual.
+        """
+        return bool(self.file.problem.prior.trend) and not self.file.problem.forward
+
+    @property
     def has_padding(self) -> bool:
-        table = self.file.problem.mesh
-        return bool(table.outline or table.is_around_points) and "padding" in self.tagged.names
+        return _has_padding(self.file, self.tagged)
 
     @property
     def cells_of_interest(self) -> NDArray[np.int32] | None:
@@ -74,7 +81,7 @@ def set_up(
     _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
     with file.blaming("output.samples"):
         check_sample_count(file.problem.output.samples, space.dofs)
-    functionals = build_functionals(file, tagged)
+    functionals = _functionals(file, tagged)
     start = {"smoothness": 1.0, "alpha": 2.0}
     if "range" in (fitted := file.problem.prior.fitted):
         start["range"] = likely_range or space.volume ** (1 / space.dimension) / 3
@@ -88,6 +95,20 @@ def set_up(
     with reporter.stage("points"), file.blaming("output.points"):
         probes = _probes(space, survey.targets)
     return Setting(file, survey, tagged, space, model, problem, data, functionals, probes)
+
+
+def _has_padding(file: ProblemFile, tagged: TaggedMesh) -> bool:
+    table = file.problem.mesh
+    return bool(table.outline or table.is_around_points) and "padding" in tagged.names
+
+
+def _functionals(file: ProblemFile, tagged: TaggedMesh) -> list[Functional]:
+    """Those without a tag leave out any padding, unless an equation is solved there too."""
+    functionals, tables = build_functionals(file, tagged), file.problem.output.functionals
+    if not functionals or file.problem.forward or not _has_padding(file, tagged):
+        return functionals
+    inside = tagged.cells_in("domain")
+    return [replace(f, cells=inside) if tables[f.name].tag is None else f for f in functionals]
 
 
 def _probes(space: bf.Space, targets: Targets) -> bf.Sensors | None:

@@ -26,6 +26,10 @@ from bayes_fem.plot import plot_fields
 _log = logging.getLogger(__name__)
 
 _SAMPLES_SHOWN = 5
+_PREDICTION_TITLES = {"mean": "prediction, with the trend", "std": "sd of the prediction"}
+# Where the trend cannot be mapped, it is taken off the readings instead.
+_DETRENDED_TITLES = {"state": "state, without the trend", "readings": "readings less the trend"}
+_RESIDUAL_TITLES = _DETRENDED_TITLES | {"sample_0": "sample of the residual"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,19 +88,21 @@ def _plot_checks(folder: Path, case: Case, findings: Findings) -> None:
 def _plot(
     path: Path, case: Case, fields: dict[str, fem.Function], samples: list[fem.Function]
 ) -> None:
-    # Without a forward operator the state is u over again.
-    hidden: tuple[str, ...] = () if case.file.problem.forward else ("state",)
-    sensors, readings = case.sensors, None
-    if sensors is not None:
-        readings = sensors.values
-        if "prediction" in fields:
-            hidden = ("state",)
-            is_kriging = not (case.file.problem.forward or "truth" in fields or samples)
-            if is_kriging and case.space.dimension > 1:
-                # The level of u is confounded with the trend's, so its own maps would mislead.
-                hidden += ("mean", "std", "exceedance")
-        elif sensors.covariates is not None:
-            readings = readings - sensors.covariates @ case.posterior.coefficients.mean
+    problem, sensors = case.file.problem, case.sensors
+    readings, titles = None if sensors is None else sensors.values, {}
+    # Without a forward operator the state is u over again, and so is any prediction.
+    hidden: tuple[str, ...] = () if problem.forward else ("state", "prediction")
+    if case.prediction:
+        hidden += ("state", "residual")
+        titles = _PREDICTION_TITLES if case.predicts else {}
+    elif sensors is not None and sensors.covariates is not None:
+        readings = readings - sensors.covariates @ case.posterior.coefficients.mean
+        hidden += ("truth",) * case.predicts
+        titles = _RESIDUAL_TITLES if case.predicts else _DETRENDED_TITLES
+    if case.predicts and case.output.threshold is not None:
+        titles = titles | {"exceedance": f"probability of a value > {case.output.threshold:g}"}
+    if case.predicts and "std" not in fields and "state_std" in fields:
+        fields = {name.removeprefix("state_"): field for name, field in fields.items()}
     names = sorted(fields, key=lambda name: not name.startswith("prediction"))
     shown = {n: fields[n] for n in names if not n.startswith(hidden) and not n.endswith("_error")}
     plot_fields(
@@ -108,4 +114,5 @@ def _plot(
         level=case.output.level,
         threshold=case.output.threshold,
         cells=case.cells_of_interest,
+        titles=titles,
     )

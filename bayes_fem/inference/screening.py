@@ -8,6 +8,8 @@ how near the next sensor is, and the size of P y among sensors with a like spaci
 Throughout, each reading is in units of the sd of its own error.
 """
 
+import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,16 +24,33 @@ type Indices = NDArray[np.intp]
 
 _NEIGHBOURS = 12
 _READINGS_PER_GROUP, _MOST_GROUPS = 25, 20
-_MEDIAN_OF_NORMAL_SIZE = 0.6745
-# Scores are rough, so a reading is suspected well before it would be called an outlier.
-_SUSPICIOUS = 4.5
+_READINGS_FOR_SCATTER = 1000
+# Only readings with a higher rough score are compared with their neighbours.
+_NOTICEABLE = 2.0
+# Scores are rough, so a reading is suspected at this share of the score of an outlier.
+_SUSPICIOUS = 0.75
+# An outlier raises its neighbours' scores too, so from this multiple on they do not excuse it.
+_GLARING = 3.0
+
+
+def least_outlier_score(count: int) -> float:
+    """How many sd from its prediction make one of `count` readings a gross outlier.
+
+    Real errors have heavier tails than the normal distribution, so it is 6 for up to 100 readings,
+    and one more for each factor of ten.
+    """
+    return 4 + math.log10(max(count, 100))
+
+
+def robust_sd(deviations: Array) -> Array:
+    """Along the last axis, from the median size of normal deviations from zero."""
+    return np.median(np.abs(deviations), axis=-1) / 0.6745
 
 
 class Screen:
     """Rough outlier scores for the point sensors that a posterior was conditioned on. Collective.
 
     Attributes:
-        residuals: The readings less their posterior means, whitened if the errors are correlated.
         weighted: P y.
         root_precisions: One over the sd of each reading's error.
     """
@@ -43,8 +62,11 @@ class Screen:
         self._tree = KDTree(self._points, balanced_tree=False)
         self.root_precisions = np.sqrt(posterior.n * whitened.gathered(whitened.weights))
         owned = trend.residuals - whitened.read(trend.means.state[0])
-        self.residuals = self.root_precisions * whitened.gathered(owned)
-        self.weighted = self.whitened(self.residuals, transposed=True)
+        residuals = self.root_precisions * whitened.gathered(owned)
+        self.weighted = self.whitened(residuals, transposed=True)
+        self._detrended = sensors.values
+        if sensors.covariates is not None:
+            self._detrended = sensors.values - sensors.covariates @ trend.mean
         spacings = self._tree.query(self._points, [2])[0][:, 0]
         groups = int(np.clip(len(spacings) // _READINGS_PER_GROUP, 1, _MOST_GROUPS))
         # Ties, as on a grid, are broken by the precision, on which Pᵢᵢ also depends.
@@ -60,7 +82,7 @@ class Screen:
         """For each reading, a robust sd of P y among the sensors with a like spacing."""
         sizes = np.empty(len(weighted))
         for group in self._groups:
-            sizes[group] = np.median(np.abs(weighted[group])) / _MEDIAN_OF_NORMAL_SIZE
+            sizes[group] = robust_sd(weighted[group])
         return np.maximum(sizes, 1e-12 * np.abs(weighted).max() or 1.0)
 
     def neighbours(self, indices: Indices) -> Indices:
@@ -68,11 +90,29 @@ class Screen:
         ranks = np.arange(1, min(_NEIGHBOURS + 1, len(self._points)) + 1)
         return self._tree.query(self._points[indices], ranks)[1]
 
-    def suspects(self, weighted: Array, least: float = _SUSPICIOUS) -> Indices:
-        """The readings whose entry of P y stands out, overall and locally, the worst first."""
+    def suspects(self, weighted: Array, share: float = _SUSPICIOUS) -> Indices:
+        """The readings that stand out, given P y, the worst first.
+
+        Their rough scores are at least this `share` of the `least_outlier_score`.
+        """
         scores = np.abs(weighted) / self.typical_sizes(weighted)
-        high = np.flatnonzero(scores > least)
-        # An outlier also raises its neighbours' scores, hence their lower quartile.
-        around = np.quantile(scores[self.neighbours(high)], 0.25, axis=1) if len(high) else 0
-        high = high[scores[high] > 2 * least * around]
+        gross, high = least_outlier_score(len(scores)), np.flatnonzero(scores > _NOTICEABLE)
+        neighbours = self.neighbours(high)
+        local = np.clip(share * robust_sd(scores[neighbours]), share, _GLARING)
+        # Outliers that are many, or side by side, hide each other in P y but not from a median.
+        distances, scatters = self._from_median(neighbours, high)
+        is_apart = distances > share * gross * np.maximum(scatters, self._usual_scatter)
+        high = high[(scores[high] > gross * local) | is_apart]
         return high[np.argsort(-scores[high], kind="stable")]
+
+    def _from_median(self, neighbours: Indices, indices: Indices) -> tuple[Array, Array]:
+        """How far these readings are from their neighbours' median, and how far those are."""
+        around = self._detrended[neighbours]
+        medians = np.median(around, axis=1)
+        return np.abs(self._detrended[indices] - medians), robust_sd(around - medians[:, None])
+
+    @cached_property
+    def _usual_scatter(self) -> float:
+        """A robust sd of the readings about their neighbours' median, from some of them."""
+        some = np.arange(0, len(self._points), 1 + len(self._points) // _READINGS_FOR_SCATTER)
+        return float(robust_sd(self._from_median(self.neighbours(some), some)[0]))

@@ -16,13 +16,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.errors import InputError
 from bayes_fem.parallel import on_root
 
 SUMMARY = "summary.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _COMPLETE = ".bayes-fem-complete"
 
 
@@ -67,8 +68,10 @@ def _parse_summary(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} was not written by bayes-fem; use another folder") from error
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}; this bayes-fem knows {FORMAT_VERSION}")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(
+            f"{path} has format {version}; this bayes-fem knows those up to {FORMAT_VERSION}"
+        )
     return summary
 
 
@@ -76,7 +79,10 @@ def _our_files(summary_path: Path) -> set[str]:
     """The files that the summary lists, if there is one."""
     if not summary_path.exists():
         return set()
-    names = set(_parse_summary(summary_path).get("files", ()))
+    listed = _parse_summary(summary_path).get("files", [])
+    if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
+        raise InputError(f"{summary_path} is damaged: its files are not a list of names")
+    names = set(listed)
     if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
         raise InputError(f"{summary_path} lists files outside its folder")
     return names
@@ -104,7 +110,10 @@ def _new_staging(folder: Path) -> Path:
 def _commit(staging: Path, folder: Path, summary: Mapping[str, Any]) -> None:
     files = _files_below(staging)
     complete_summary = {"format_version": FORMAT_VERSION, **summary, "files": files}
-    text = json.dumps(complete_summary, indent=2, allow_nan=False)
+    try:
+        text = json.dumps(complete_summary, indent=2, allow_nan=False, default=_plain)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the summary cannot be saved as JSON: {error}") from error
     (staging / SUMMARY).write_text(text + "\n", encoding="utf-8")
     if not folder.exists():
         staging.rename(folder)
@@ -116,6 +125,13 @@ def _commit(staging: Path, folder: Path, summary: Mapping[str, Any]) -> None:
                 raise InputError(f"{path} was not written by bayes-fem; use another folder")
     staging.rename(folder / _COMPLETE)
     _finish_moving_in(folder)
+
+
+def _plain(value: object) -> object:
+    """NumPy's arrays and numbers as Python's, which JSON takes."""
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"it holds an object of type {type(value).__name__}")
+    return value.tolist()
 
 
 def _finish_moving_in(folder: Path) -> None:

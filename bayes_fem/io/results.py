@@ -2,6 +2,7 @@
 
 import csv
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from dolfinx.mesh import Mesh
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from bayes_fem.errors import InputError
-from bayes_fem.io import checkpoint, paraview
+from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.io import checkpoint, format_1, paraview
 from bayes_fem.io.folder import publishing, read_summary
 from bayes_fem.io.versions import versions
 from bayes_fem.parallel import failing_together, on_root
+from bayes_fem.plot.functions import Fields, named_functions
 
 MAX_SAMPLE_VALUES = 1_000_000_000
 # Where a spreadsheet would see a formula start; some split cells at semicolons.
@@ -45,7 +47,7 @@ def check_sample_count(count: int, dofs: int) -> None:
 @contextmanager
 def writing_results(
     folder: str | PathLike[str],
-    fields: Mapping[str, fem.Function],
+    fields: Fields,
     summary: dict[str, Any],
     samples: Iterable[fem.Function] = (),
 ) -> Iterator[Path]:
@@ -54,9 +56,12 @@ def writing_results(
     `summary` is completed with the size of the run, and the block may add to it. `samples` are
     held one at a time. Nothing appears in `folder` unless the block ends normally. Collective.
     """
-    V = next(iter(fields.values())).function_space
-    if any(field.function_space != V for field in fields.values()):
-        raise InputError("the fields of one results folder must share one function space")
+    functions = named_functions(fields)
+    V = next(iter(functions.values())).function_space
+    if V.ufl_element().discontinuous:
+        raise InputError("a results folder holds continuous fields: interpolate these first")
+    if not isinstance(summary, dict):
+        raise InputError(f"the summary must be a dict, not {type(summary).__name__}")
     comm = V.mesh.comm
     summary.update(
         dofs=V.dofmap.index_map.size_global,
@@ -65,29 +70,36 @@ def writing_results(
         space=checkpoint.describe_space(V),
         fields=list(fields),
     )
-    for field in fields.values():
+    for field in functions.values():
         field.x.scatter_forward()
     with publishing(Path(folder), summary, comm) as staging:
         with failing_together(comm):
             piece = staging / _piece(comm.rank, "vtu")
             piece.parent.mkdir(exist_ok=True)
-            paraview.write_piece(piece, V, fields)
-            checkpoint.write_piece(staging / _piece(comm.rank, "npz"), V, fields)
+            paraview.write_piece(piece, V, functions)
+            checkpoint.write_piece(staging / _piece(comm.rank, "npz"), V, functions)
             if comm.rank == 0:
                 pieces = (_piece(rank, "vtu") for rank in range(comm.size))
                 paraview.write_index(staging / "fields.pvtu", pieces, list(fields))
-        summary["samples"] = _write_samples(staging, V, samples)
+        summary["samples"] = _write_samples(staging, V, samples, _sample_prefix(summary))
         yield staging
 
 
-def _write_samples(folder: Path, V: fem.FunctionSpace, samples: Iterable[fem.Function]) -> int:
+def _sample_prefix(summary: Mapping[str, Any]) -> str:
+    """What the names of the samples start with, if they are not samples around `mean`."""
+    return f"{summary['samples_of']}_" if "samples_of" in summary else ""
+
+
+def _write_samples(
+    folder: Path, V: fem.FunctionSpace, samples: Iterable[fem.Function], prefix: str
+) -> int:
     comm = V.mesh.comm
     names: list[str] = []
     piece = folder / _piece(comm.rank, "samples.vtu")
     for sample in samples:
-        if sample.function_space != V:
-            raise InputError("the samples must be in the function space of the fields")
-        name = f"sample_{len(names)}"
+        if not isinstance(sample, fem.Function) or sample.function_space != V:
+            raise InputError("the samples must be Functions in the function space of the fields")
+        name = f"{prefix}sample_{len(names)}"
         sample.x.scatter_forward()
         with failing_together(comm):
             if names:
@@ -123,21 +135,45 @@ def _inert(cell: object) -> object:
 
 
 def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -> Results:
-    """The summary, mesh, fields and samples as saved, on any number of ranks. Collective."""
+    """The summary, mesh, fields and samples, on any number of ranks. Collective.
+
+    The values are those saved. In a folder of format 1, those whose names now mean something else
+    get their present names, with a `ModelWarning`.
+    """
     summary = on_root(comm, lambda: read_summary(Path(folder)))
     if "fields" not in summary:
         raise InputError(f"{folder}: these results have no fields")
-    paths = [
-        (Path(folder, _piece(rank, "npz")), Path(folder, _piece(rank, "samples.bin")))
-        for rank in range(summary["ranks"])
-    ]
     try:
-        found = checkpoint.read_pieces(
+        paths = [
+            (Path(folder, _piece(rank, "npz")), Path(folder, _piece(rank, "samples.bin")))
+            for rank in range(summary["ranks"])
+        ]
+        mesh, fields, samples = checkpoint.read_pieces(
             paths, summary["space"], summary["fields"], summary.get("samples", 0), comm
         )
-    except (OSError, EOFError, KeyError, ValueError, BadZipFile) as error:
+        if format_1.holds_residual(summary):
+            summary, fields = format_1.converted(summary, fields)
+            warnings.warn(f"{folder}: {format_1.NOTICE}", ModelWarning, stacklevel=2)
+    except (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile) as error:
         raise InputError(f"{folder}: the saved fields are missing or damaged: {error}") from error
-    return Results(summary, *found)
+    return Results(summary, mesh, fields, _Prefixed(samples, _sample_prefix(summary)))
+
+
+@dataclass(frozen=True)
+class _Prefixed(Sequence[fem.Function]):
+    """Saved samples, with a prefix to each one's name."""
+
+    samples: checkpoint.SavedSamples
+    prefix: str
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.samples[index]
+        for sample in found if isinstance(index, slice) else [found]:
+            sample.name = self.prefix + sample.name
+        return found
 
 
 def _piece(rank: int, extension: str) -> str:

@@ -10,6 +10,7 @@ out, and each reading is in units of the sd of its own error.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,24 +20,24 @@ from bayes_fem.errors import InputError
 from bayes_fem.inference.low_rank import LowRankSolver
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.screening import Indices, Screen
+from bayes_fem.inference.screening import Indices, Screen, least_outlier_score, robust_sd
 from bayes_fem.inference.trend import fit_readings
 from bayes_fem.learning.data import Data, PointSensors, are_sensors
 from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 
-# Real errors have heavier tails than the normal distribution, so less than this is not gross.
-_LEAST_SCORE = 6.0
-# For few readings the limit is higher: Student's t, for this chance of a false alarm in a data set.
+# Few readings give a rough scale, so Student's t sets the limit, for this chance of a false alarm.
 _FALSE_ALARMS = 1e-4
-# A reading within 3 sd of what a given model expects is no outlier, however quiet the others are.
-_LEAST_GIVEN_SCALE = 3 / _LEAST_SCORE
+# However quiet the other readings are, the sd is at least this share of what a given model says.
+_LEAST_GIVEN_SCALE = 0.5
 # Readings times unknowns: the limits on solving for all readings, and for suspects in one round.
-_ENTRIES_FOR_ALL, _ENTRIES_FOR_SUSPECTS = 1e7, 4e6
-_FEWEST_SUSPECTS, _MOST_ROUNDS = 8, 3
+_ENTRIES_FOR_ALL, _ENTRIES_FOR_SUSPECTS = 3e6, 4e6
+# The root mean square of clean residuals is at most this many times their robust sd.
+_HEAVIEST_TAILS = 3.0
+_FIRST_SUSPECTS, _MOST_ROUNDS = 12, 4
 # Once the screen has found something, solves are spent on milder scores too.
-_MILDLY_SUSPICIOUS = 3.5
+_MILDLY_SUSPICIOUS = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,20 @@ class _Precision:
     sizes: Array
 
 
+@dataclass(frozen=True)
+class _Deletion:
+    """Outliers, their excess over their predictions, their scores, and P y without them."""
+
+    indices: Indices
+    excess: Array
+    scores: Array
+    weighted: Array
+
+    @classmethod
+    def of_nothing(cls, weighted: Array) -> "_Deletion":
+        return cls(np.zeros(0, np.intp), np.zeros(0), np.zeros(0), weighted)
+
+
 def outliers(
     problem: InverseProblem,
     sensors: Data,
@@ -104,38 +119,49 @@ def outliers_of(
     fitted: bool,
 ) -> Outliers:
     """`outliers` for a posterior at hand, with its sensors and their screen. Collective."""
-    equations, comm = posterior.equations, posterior.space.comm
-    freedom, unknowns = len(sensors) - len(posterior.trend.mean), posterior.space.pencil.size
-    is_few = len(sensors) <= FEW_SENSORS and len(sensors) * unknowns <= _ENTRIES_FOR_ALL
-    least_scale, is_complete = 0.0 if fitted else _LEAST_GIVEN_SCALE, True
+    comm, unknowns = posterior.space.comm, posterior.space.pencil.size
+    freedom = len(sensors) - len(posterior.trend.mean)
 
-    def examined(precision: _Precision) -> tuple[Indices, Array, Array, Array]:
+    def examine(precision: _Precision) -> _Deletion:
+        least_scale = 0.0 if fitted else _LEAST_GIVEN_SCALE
         # Rounding could send ranks different ways, and the next solve is collective.
         return comm.bcast(_examine(precision, screen, freedom, least_scale))
 
-    if is_few and LowRankSolver.fits(equations):
-        found, excess, scores, _ = examined(_of_all(posterior, screen, options))
-        is_complete = len(found) < max(_most_outliers(freedom), 2)
+    is_few = len(sensors) <= FEW_SENSORS and len(sensors) * unknowns <= _ENTRIES_FOR_ALL
+    if is_few and LowRankSolver.fits(posterior.equations):
+        found = examine(_of_all(posterior, screen, options))
+        is_complete = len(found.indices) < max(_most_outliers(freedom), 2)
     else:
-        most = int(np.clip(_ENTRIES_FOR_SUSPECTS / unknowns, _FEWEST_SUSPECTS, FEW_SENSORS))
-        found, excess, scores = np.zeros(0, np.intp), np.zeros(0), np.zeros(0)
-        weighted, tried = screen.weighted, found
-        for _ in range(_MOST_ROUNDS):
-            if not comm.bcast(len(np.setdiff1d(screen.suspects(weighted), tried))):
-                break
-            suspects = screen.suspects(weighted, _MILDLY_SUSPICIOUS)
-            suspects = comm.bcast(suspects[~np.isin(suspects, found)][:most])
-            tried, earlier = np.union1d(tried, suspects), len(found)
-            precision = _of_some(posterior, screen, np.append(found, suspects), weighted, options)
-            found, excess, scores, weighted = examined(precision)
-            if len(found) <= earlier:
-                break
-        else:
-            is_complete = not len(np.setdiff1d(screen.suspects(weighted), tried))
+        found, is_complete = _in_rounds(posterior, screen, options, examine)
     assert sensors.values is not None
-    order = np.argsort(-np.abs(scores), kind="stable")
-    predictions = sensors.values[found] - excess / screen.root_precisions[found]
-    return Outliers(found[order], predictions[order], scores[order], is_complete)
+    order = np.argsort(-np.abs(found.scores), kind="stable")
+    indices = found.indices[order]
+    predictions = sensors.values[indices] - found.excess[order] / screen.root_precisions[indices]
+    return Outliers(indices, predictions, found.scores[order], is_complete)
+
+
+def _in_rounds(
+    posterior: Posterior,
+    screen: Screen,
+    options: SolverOptions,
+    examine: Callable[[_Precision], _Deletion],
+) -> tuple[_Deletion, bool]:
+    """Solve for a few suspects, and for more only while outliers turn up. Say if that ended."""
+    comm, unknowns = posterior.space.comm, posterior.space.pencil.size
+    most = int(np.clip(_ENTRIES_FOR_SUSPECTS / unknowns, _FIRST_SUSPECTS, FEW_SENSORS))
+    found = _Deletion.of_nothing(screen.weighted)
+    tried, allowed = found.indices, _FIRST_SUSPECTS
+    for _ in range(_MOST_ROUNDS):
+        if not (new := comm.bcast(len(np.setdiff1d(screen.suspects(found.weighted), tried)))):
+            return found, True
+        suspects = screen.suspects(found.weighted, _MILDLY_SUSPICIOUS)
+        suspects = suspects[~np.isin(suspects, found.indices)][: min(2 * new + 2, allowed)]
+        some, earlier = comm.bcast(np.append(found.indices, suspects)), found
+        found = examine(_of_some(posterior, screen, some, found.weighted, options))
+        if len(found.indices) <= len(earlier.indices):
+            return found, True
+        tried, allowed = np.union1d(tried, some), most
+    return found, False
 
 
 def _of_all(posterior: Posterior, screen: Screen, options: SolverOptions) -> _Precision:
@@ -194,13 +220,11 @@ def _worst_in_turn(products: Array, count: int) -> list[int]:
     return chosen
 
 
-def _examine(
-    precision: _Precision, screen: Screen, freedom: int, least_scale: float
-) -> tuple[Indices, Array, Array, Array]:
-    """The outliers, their excess over their predictions, their scores, and P y without them."""
+def _examine(precision: _Precision, screen: Screen, freedom: int, least_scale: float) -> _Deletion:
+    """Leave out the worst candidates, then take back the mildest until all others are outliers."""
     products, rows = precision.products, precision.rows
     out = np.array(_worst_in_turn(products, _most_outliers(freedom)), np.intp)
-    neighbours = screen.neighbours(precision.candidates)
+    neighbours, count = screen.neighbours(precision.candidates), len(precision.sizes)
     while len(out):
         indices, kept = precision.candidates[out], freedom - len(out)
         covariance = np.linalg.inv(products[np.ix_(out, out)])
@@ -212,16 +236,20 @@ def _examine(
         roughness = _roughness(weighted / precision.sizes, indices, neighbours[out])
         scales = np.maximum(math.sqrt(rest / kept) * roughness, least_scale)
         scores = excess / np.sqrt(covariance.diagonal()) / scales
-        limit = max(_LEAST_SCORE, -stdtrit(kept, _FALSE_ALARMS / 2 / len(weighted)))
+        limit = max(least_outlier_score(count), -stdtrit(kept, _FALSE_ALARMS / 2 / count))
         if np.abs(scores).min() > limit:
-            return indices, excess, scores, weighted
+            return _Deletion(indices, excess, scores, weighted)
         out = np.delete(out, np.abs(scores).argmin())
-    return out, np.zeros(0), np.zeros(0), rows[-1]
+    return _Deletion.of_nothing(rows[-1])
 
 
 def _roughness(scores: Array, left_out: Indices, neighbours: Indices) -> Array:
-    """For each row of neighbours, how much larger their scores are than all, and at least 1."""
+    """For each row of neighbours, the size of the scores to expect there, over that of all."""
     is_kept = np.ones(len(scores), bool)
     is_kept[left_out] = False
     local = (scores[neighbours] ** 2).sum(axis=1) / np.maximum(is_kept[neighbours].sum(axis=1), 1)
-    return np.sqrt(np.maximum(local / (np.mean(scores[is_kept] ** 2) or 1.0), 1))
+    if not (overall := np.mean(scores[is_kept] ** 2)):
+        return np.ones(len(neighbours))
+    # Outliers that were not among the candidates would inflate the mean square.
+    usual = min(overall, (_HEAVIEST_TAILS * robust_sd(scores[is_kept])) ** 2 or overall)
+    return np.sqrt(np.maximum(local, usual) / overall)

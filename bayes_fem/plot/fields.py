@@ -1,14 +1,16 @@
 """One picture of named fields: curves in 1D, maps in 2D, three slices in 3D."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping
 from os import PathLike
 
 import numpy as np
 from dolfinx import fem
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.parallel import on_root
+from bayes_fem.plot.functions import Fields, named_functions
 from bayes_fem.plot.raster import Raster
 from bayes_fem.plot.view import BAND_ENDS, View
 
@@ -17,41 +19,67 @@ _PIXELS_PER_AXIS = {1: 2000, 2: 400, 3: 300}
 
 def plot_fields(
     path: str | PathLike[str],
-    fields: Mapping[str, fem.Function],
-    sensors: NDArray | None = None,
-    readings: NDArray | None = None,
+    fields: Fields,
+    sensors: ArrayLike | None = None,
+    readings: ArrayLike | None = None,
     *,
-    samples: Sequence[fem.Function] = (),
+    samples: Iterable[fem.Function] = (),
     level: float | None = None,
     threshold: float | None = None,
     cells: NDArray | None = None,
+    titles: Mapping[str, str] | None = None,
 ) -> None:
-    """Draw `fields`, which share one space, into the PNG file `path`. Collective.
+    """Draw `fields`, Functions or Estimates of one space, into the file `path`. Collective.
+
+    The suffix of `path` chooses the format: .png, .pdf, .svg, .jpg, .tif or .webp.
 
     The names of a results folder get titles, and share scales where they are comparable; any other
     name gets a panel of its own. `sensors` are points of shape (J, dim), and `readings` their
     values. Bands and all `samples` are drawn in 1D; a 2D picture shows the first sample. `level`
-    and `threshold` label the band and the exceedance. `cells` limits what a rank shows.
+    and `threshold` label the band and the exceedance. `cells` limits what a rank shows, and
+    `titles` replaces the titles of fields, by name.
     """
-    mesh = next(iter(fields.values())).function_space.mesh
+    functions = named_functions(fields)
+    mesh = next(iter(functions.values())).function_space.mesh
     dim = mesh.topology.dim
     if dim != mesh.geometry.dim:
         raise InputError("a curve or surface in space is not plotted; open it in ParaView")
+    points, values = _checked_sensors(sensors, readings, dim)
     if dim > 1:
-        fields = {name: f for name, f in fields.items() if name not in BAND_ENDS}
-    shown = samples[: {1: len(samples), 2: 1, 3: 0}[dim]]
-    fields = {**fields, **{f"sample_{number}": sample for number, sample in enumerate(shown)}}
-    raster = Raster(list(fields.values()), cells)
+        # The ends of a band are left off the maps, unless nothing else was asked for.
+        functions = {name: f for name, f in functions.items() if name not in BAND_ENDS} or functions
+    shown = itertools.islice(samples, {1: None, 2: 1, 3: 0}[dim])
+    functions = named_functions(functions | {f"sample_{i}": each for i, each in enumerate(shown)})
+    raster = Raster(list(functions.values()), cells)
+    if not np.isfinite(raster.lower).all():
+        raise InputError("there are no cells to show")
     cuts = [{}] if dim < 3 else _cuts(raster)
-    views = [_view(raster, list(fields), fixed) for fixed in cuts]
+    views = [_view(raster, list(functions), fixed) for fixed in cuts]
 
     def draw() -> None:
         from bayes_fem.plot import figures
 
         layout = figures.curves if dim == 1 else figures.maps
-        figures.save_png(layout(views, sensors, readings, figures.titles(level, threshold)), path)
+        own = {name: figures.literal(title) for name, title in (titles or {}).items()}
+        figures.save(layout(views, points, values, figures.titles(level, threshold) | own), path)
 
     on_root(mesh.comm, draw)
+
+
+def _checked_sensors(
+    sensors: ArrayLike | None, readings: ArrayLike | None, dim: int
+) -> tuple[NDArray | None, NDArray | None]:
+    try:
+        points, values = (None if x is None else np.asarray(x, float) for x in (sensors, readings))
+    except (TypeError, ValueError) as error:
+        raise InputError("give sensors and readings as arrays, such as sensors.points") from error
+    if points is not None and dim == points.ndim == 1:
+        points = points[:, np.newaxis]
+    if points is not None and (points.ndim != 2 or points.shape[1] not in (dim, 3)):
+        raise InputError(f"the sensors must have the shape (count, {dim}), not {points.shape}")
+    if values is not None and (points is None or values.shape != points.shape[:1]):
+        raise InputError("there must be one sensor for each reading")
+    return points, values
 
 
 def silhouette(V: fem.FunctionSpace, cells: NDArray | None) -> View | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from bayes_fem.errors import InputError
 from bayes_fem.plot.view import BAND_ENDS, View
 
 _TITLES = {
@@ -22,6 +24,9 @@ _TITLES = {
     "state_std": "sd of the state",
     "prediction": "prediction, with the trend",
     "prediction_std": "sd of the prediction",
+    "residual": "residual, without the trend",
+    "residual_std": "sd of the residual",
+    "readings": "readings",
     "error": "mean − truth",
     "sample_0": "posterior sample",
 }
@@ -30,6 +35,7 @@ _LINES: dict[str, dict[str, Any]] = {
     "truth": {"color": "black", "linestyle": "--", "linewidth": 1.2},
     "data": {"color": "0.7", "linewidth": 0.7, "zorder": 1},
 }
+_SUFFIXES = ".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
 _PANEL_INCHES = 4.0
 # Around each map, in inches: room for its labels, its title and its colour bar.
 _LEFT, _RIGHT, _BELOW, _ABOVE = 1.0, 1.3, 0.6, 0.5
@@ -49,7 +55,7 @@ def titles(level: float | None, threshold: float | None) -> dict[str, str]:
         "exceedance": f"probability of u > {above}",
         "prediction_exceedance": f"probability of a value > {above}",
     }
-    return _TITLES | dict.fromkeys(BAND_ENDS, band) | chances
+    return _TITLES | {"band": band} | chances
 
 
 def curves(
@@ -58,14 +64,14 @@ def curves(
     """A panel for each group of comparable fields."""
     (view,) = views
     groups = _comparable(view.images)
-    heights = [3.2 if leader == "mean" else 1.9 for leader in groups]
+    heights = [3.2 if leader == _unknown(view.images) else 1.9 for leader in groups]
     figure = Figure((8, sum(heights) + 0.5), dpi=_DOTS_PER_INCH, layout="constrained")
     axes = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for panel, (leader, names) in zip(axes, groups.items(), strict=True):
         for name in names:
-            _draw_curve(panel, view, name, _title(name, titles))
+            _draw_curve(panel, view, name, titles)
         if sensors is not None and readings is not None and leader == _observed(view.images):
-            panel.plot(sensors[:, 0], readings, ".", color="C1", label="readings", zorder=1)
+            panel.plot(sensors[:, 0], readings, ".", color="C1", label=titles["readings"], zorder=1)
         panel.margins(x=0)
         panel.grid(alpha=0.3)
         panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6, frameon=False)
@@ -108,6 +114,19 @@ def panels(
     for each in axes:
         each.grid(alpha=0.3)
     return figure, axes
+
+
+def save(figure: Figure, path: str | PathLike[str]) -> None:
+    """Write the figure in the format that the suffix of `path` names."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise InputError(f"{path}: the name of a picture must end in one of {', '.join(_SUFFIXES)}")
+    if not Path(path).parent.is_dir() or Path(path).is_dir():
+        raise InputError(f"{path}: a picture needs the name of a file, in a folder that exists")
+    if suffix == ".png":
+        save_png(figure, path)
+    else:
+        figure.savefig(path, format=suffix[1:])
 
 
 def save_png(figure: Figure, path: str | PathLike[str]) -> None:
@@ -153,7 +172,12 @@ def _title(name: str, titles: dict[str, str]) -> str:
 
 def _observed(names: Iterable[str]) -> str:
     """The field that the data are noisy values of."""
-    return next((name for name in ("prediction", "state") if name in names), "mean")
+    return next((name for name in ("prediction", "state") if name in names), _unknown(names))
+
+
+def _unknown(names: Iterable[str]) -> str:
+    """The field that the samples vary around."""
+    return "residual" if "residual" in names and "mean" not in names else "mean"
 
 
 def _is_sample(name: str) -> bool:
@@ -162,7 +186,7 @@ def _is_sample(name: str) -> bool:
 
 def _comparable(names: Iterable[str]) -> dict[str, list[str]]:
     leaders = {"truth": "mean", "data": _observed(names)} | BAND_ENDS
-    leaders |= dict.fromkeys(filter(_is_sample, names), "mean")
+    leaders |= dict.fromkeys(filter(_is_sample, names), _unknown(names))
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(leaders.get(name, name), []).append(name)
@@ -176,7 +200,7 @@ def _colours(name: str, images: Sequence[NDArray]) -> dict[str, Any]:
     values = np.concatenate([image[np.isfinite(image)] for image in images])
     low, high = (values.min(), values.max()) if values.size else (0.0, 1.0)
     largest = max(-low, high)
-    if name in ("std", "state_std", "prediction_std"):
+    if name in ("std", "state_std", "prediction_std", "residual_std"):
         return {"cmap": "magma", "norm": Normalize(0, high)}
     if name == "error" or min(-low, high) > 0.25 * largest:
         return {"cmap": "coolwarm", "norm": Normalize(-largest, largest)}
@@ -192,15 +216,22 @@ def _edges(centres: NDArray) -> tuple[float, float]:
     return centres[0] - half_pixel, centres[-1] + half_pixel
 
 
-def _draw_curve(panel: Axes, view: View, name: str, title: str) -> None:
+def _other_end(name: str) -> str:
+    """Of the band that the field `name` is one end of."""
+    return name[:-5] + ("upper" if name.endswith("lower") else "lower")
+
+
+def _draw_curve(panel: Axes, view: View, name: str, titles: dict[str, str]) -> None:
     x, values = view.axes[0], view.images[name]
     if _is_sample(name):
         panel.plot(x, values, label="samples" if name == "sample_0" else None, **_SAMPLE_LINE)
-    elif name not in BAND_ENDS:
-        panel.plot(x, values, label=title, **_LINES.get(name, {}))
+    elif name not in BAND_ENDS or _other_end(name) not in view.images:
+        panel.plot(x, values, label=_title(name, titles), **_LINES.get(name, {}))
     elif name.endswith("lower"):
-        upper = view.images.get(name.replace("lower", "upper"), values)
-        panel.fill_between(x, values, upper, color="C0", alpha=0.25, linewidth=0, label=title)
+        upper = view.images[_other_end(name)]
+        panel.fill_between(
+            x, values, upper, color="C0", alpha=0.25, linewidth=0, label=titles["band"]
+        )
 
 
 def _draw_map(panel: Axes, view: View, name: str, title: str, colours: dict[str, Any]) -> AxesImage:

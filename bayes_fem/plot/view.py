@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from numpy.typing import NDArray
 
 # The ends of the credible bands, and the field that each lies around.
-BAND_ENDS = {"lower": "mean", "upper": "mean", "state_lower": "state", "state_upper": "state"}
+BAND_ENDS = {
+    prefix + end: centre
+    for prefix, centre in {"": "mean", "state_": "state", "residual_": "residual"}.items()
+    for end in ("lower", "upper")
+}
 
 
 @dataclass(frozen=True)
