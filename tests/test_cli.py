@@ -139,41 +139,24 @@ def test_an_estimated_field_comes_with_its_error(folder):
     assert (fields["std_error"].x.array <= 0.2 * fields["std"].x.array).all()
 
 
-def test_many_points_are_read_from_an_exact_field_unless_asked_for(folder):
-    nodes = [[i / 12, j / 12] for i in range(1, 12) for j in range(1, 12)]
-    read, exact = (
-        solved(folder, output=f'points = {nodes}\ncompute = "{what}"\nplots = false')
-        for what in ("std", "point_std")
-    )
-    for name in ("std", "state_std"):
-        assert read["accuracy"][f"points.{name}"] == "interpolated"
-        assert exact["accuracy"][f"points.{name}"] == "exact"
-        assert read["points"][name] == pytest.approx(exact["points"][name], rel=1e-4)
-
-
-@pytest.mark.parametrize("trend", ["", 'trend = ["x"]'])
-def test_very_many_points_are_read_from_an_estimated_field(folder, monkeypatch, trend):
-    monkeypatch.setattr(FiniteElements, "exact_variances", lambda *_: None)
-    write(folder / "wells.csv", "x,y,value\n0.2,0.3,0.01\n0.5,0.8,0.03\n0.7,0.4,0.02\n")
-    model = {"mesh": "cells = [30, 30]", "forward": "q = 3", "prior": trend}
-    output = 'compute = ["std", "state_std"]\nplots = false\npoints = '
-    read, exact = (
+@pytest.mark.parametrize("has_exact_field", [True, False])
+def test_the_sd_at_a_point_does_not_depend_on_what_else_is_asked(
+    folder, monkeypatch, has_exact_field
+):
+    if not has_exact_field:
+        monkeypatch.setattr(FiniteElements, "exact_variances", lambda *_: None)
+    write(folder / "wells.csv", "x,y,value\n0.21,0.3,0.01\n0.5,0.8,0.03\n0.7,0.4,0.02\n")
+    model = {"forward": "q = 3", "noise": "sd = 1e-4", "data": WELLS}
+    output = "rtol = {std = 0.2}\nplots = false\n"
+    many, one = (
         solved(
-            folder,
-            **model,
-            noise="sd = 0.01",
-            data=WELLS,
-            output=output + str([[0.3, 0.5]] * count),
+            folder, **model, output=f"{output}compute = {what}\npoints = {[[0.21, 0.3]] * count}"
         )
-        for count in (501, 1)
+        for what, count in ((["std", "state_std"], 501), (["point_std"], 1))
     )
     for name in ("std", "state_std"):
-        assert read["accuracy"][f"points.{name}"] == "estimated"
-        assert exact["accuracy"][f"points.{name}"] == "exact"
-        assert read["points"][name] == pytest.approx(exact["points"][name] * 501, rel=0.1)
-        gap = abs(read["points"][name][0] - exact["points"][name][0])
-        assert gap / 4 < read["points"][f"{name}_error"][0] < 0.04 * read["points"][name][0]
-        assert f"{name}_error" not in exact["points"]
+        assert many["accuracy"][f"points.{name}"] == "exact"
+        assert many["points"][name] == pytest.approx(one["points"][name] * 501, rel=1e-5)
 
 
 def test_samples_are_the_same_when_drawn_in_parts(folder, monkeypatch):

@@ -15,9 +15,11 @@ from vtkmodules.vtkIOXML import vtkXMLPUnstructuredGridReader
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.points import evaluate
+from bayes_fem.inference.estimate import Estimate
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.io.results import load_results, writing_results
 from bayes_fem.parallel import failing_together
+from bayes_fem.plot import plot_fields
 from bayes_fem.plot.raster import Raster
 
 WORLD, SELF = MPI.COMM_WORLD, MPI.COMM_SELF
@@ -239,6 +241,51 @@ def test_unusable_results_are_refused_by_cause(tmp_path, field):
     piece.write_bytes(piece.read_bytes()[:100])
     with pytest.raises(InputError, match="damaged"):
         load_results(tmp_path, SELF)
-    summary.write_text(summary.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(InputError, match="has format 2"):
+    summary.write_text(summary.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(InputError, match="has format 3"):
         load_results(tmp_path, SELF)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("a.png", b"\x89PNG"), ("a.PDF", b"%PDF"), ("a.svg", b"<?xml"), ("a.jpg", b"\xff\xd8")],
+)
+def test_a_picture_has_the_format_of_its_suffix(tmp_path, field, name, start):
+    plot_fields(tmp_path / name, {"lower": Estimate(field, field, True)}, [0.5], [1.0])
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+@pytest.mark.parallel
+def test_what_cannot_be_drawn_or_saved_is_refused_by_cause(shared_tmp_path):
+    domain, path = box_mesh([3, 3], comm=WORLD), shared_tmp_path / "a.png"
+    good = {"mean": field_on(domain)}
+    vector, constant = (
+        fem.Function(fem.functionspace(domain, element))
+        for element in (("Lagrange", 1, (2,)), ("DG", 0))
+    )
+    for fields, words in [
+        ({}, "by name"),
+        (good["mean"], "by name"),
+        ({"trace": Estimate(1.0, 0.0, True)}, "must be a DOLFINx Function, not float"),
+        (good | {"other": field_on(domain, 2)}, "'other' is not in the function space"),
+        ({"flow": vector}, "scalar field"),
+        ({"cells": constant}, "degree 1 or more"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            plot_fields(path, fields)
+        with pytest.raises(InputError, match=words), writing_results(path, fields, {}):
+            pass
+    for arguments, words in [
+        ((path.with_suffix(".txt"), good), "must end in one of"),
+        ((path.with_suffix(""), good), "must end in one of"),
+        ((path / "b.png", good), "folder that exists"),
+        ((path, good, [0.5, 0.5]), "shape"),
+        ((path, good, [[0.5, 0.5]], [1, 2]), "one sensor for each reading"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            plot_fields(*arguments)
+    for summary in ({"a": np.nan}, {"a": domain}):
+        with pytest.raises(InputError, match="as JSON"), writing_results(path, good, summary):
+            pass
+    WORLD.barrier()
+    assert not list(shared_tmp_path.iterdir())

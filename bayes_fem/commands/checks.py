@@ -16,7 +16,7 @@ from bayes_fem.inference.screening import Screen
 
 # Most runs find nothing suspicious, and are spared the import.
 if TYPE_CHECKING:
-    from bayes_fem.learning.outliers import Outliers
+    from bayes_fem.learning.gross_errors import Outliers
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def check_data(case: Case, findings: Findings) -> None:
         screen, is_skewed = Screen(posterior, sensors), _warn_if_skewed(case, sensors)
         findings.put("misfit.outliers", [])
         if _is_suspicious(case, screen, misfit):
-            from bayes_fem.learning.outliers import outliers_of
+            from bayes_fem.learning.gross_errors import outliers_of
 
             _log.info("looking for outliers")
             found = outliers_of(posterior, sensors, screen, case.problem.options, _is_fitted(case))

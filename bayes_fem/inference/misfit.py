@@ -17,7 +17,7 @@ from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
 from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.trend import fit_readings
+from bayes_fem.inference.trend import reading_products
 from bayes_fem.inference.types import GivenField
 from bayes_fem.linalg.krylov import gmres
 from bayes_fem.linalg.matrix import Array, global_norm
@@ -76,7 +76,7 @@ def misfit(
 def misfit_of(posterior: Posterior, options: SolverOptions) -> Misfit:
     """The `misfit` behind a posterior whose mean was solved for with these options. Collective.
 
-    It costs no solve, unless the data are so precise that the error of the mean would show.
+    It costs no solve, unless the error of the mean would show in the statistic.
     """
     equations, trend, n = posterior.equations, posterior.trend, posterior.n
     sensors, data = equations.sensors, trend.residuals
@@ -93,9 +93,21 @@ def misfit_of(posterior: Posterior, options: SolverOptions) -> Misfit:
     weighted, state = _weighted(equations, data, options), trend.means.state[0]
     residuals = data - (state if sensors is None else sensors.read(state))
     square, value = (n * float(paired(equations.space, weighted, x)) for x in (data, residuals))
-    if options.rtol * square > _ACCURACY * math.sqrt(max(value, count)):
-        value = n * _accurate_minimum(equations, data, options)
-    return Misfit(max(value, 0.0), count)
+    allowed = _ACCURACY * math.sqrt(max(count, 1))
+    if options.rtol * square <= allowed:
+        return Misfit(max(value, 0.0), count)
+    # The sum itself feels the error of the mean only squared, but most on the shortest waves.
+    means, space = trend.means, equations.space
+    steepest = n * equations.lam / equations.C0.symbol(np.array([space.pencil.highest]))[0]
+    square += steepest * float(paired(space, space.pencil.load(means.u[0]), means.u[0]))
+    if options.rtol**2 * square > allowed:
+        forcing = Forcing(data=data[None])
+        if sensors is None:
+            forcing = Forcing(data=space.pencil.load(data)[None], likely_state=data[None])
+        means = space.solver(equations, options.tighter(1e-4), 1).solve(forcing)
+    if sensors is None:
+        return Misfit(n * field_objective(equations, data, means, options.tighter(1e-4)), count)
+    return Misfit(n * float(reading_products(equations, data[None], means, options)[0, 0]), count)
 
 
 def _weighted(equations: NormalEquations, data: Array, options: SolverOptions) -> Array:
@@ -103,15 +115,6 @@ def _weighted(equations: NormalEquations, data: Array, options: SolverOptions) -
     if equations.sensors is not None:
         return equations.weights * data
     return equations.space.pencil.load((equations.C1**-1).action(options.tighter(1e-2))(data))
-
-
-def _accurate_minimum(equations: NormalEquations, data: Array, options: SolverOptions) -> float:
-    """The statistic over n, from a tighter solve and as a sum in which nothing cancels."""
-    if equations.sensors is not None:
-        return float(fit_readings(equations, data[None], options)[1][0, 0])
-    space, tight = equations.space, options.tighter(1e-4)
-    forcing = Forcing(data=space.pencil.load(data)[None], likely_state=data[None])
-    return field_objective(equations, data, space.solver(equations, tight, 1).solve(forcing), tight)
 
 
 def field_objective(

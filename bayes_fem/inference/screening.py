@@ -67,7 +67,7 @@ class Screen:
         self._detrended = sensors.values
         if sensors.covariates is not None:
             self._detrended = sensors.values - sensors.covariates @ trend.mean
-        spacings = self._tree.query(self._points, [2])[0][:, 0]
+        spacings = self._spacings = self._tree.query(self._points, [2])[0][:, 0]
         groups = int(np.clip(len(spacings) // _READINGS_PER_GROUP, 1, _MOST_GROUPS))
         # Ties, as on a grid, are broken by the precision, on which Pᵢᵢ also depends.
         self._groups = np.array_split(np.lexsort([self.root_precisions, spacings]), groups)
@@ -83,6 +83,13 @@ class Screen:
         sizes = np.empty(len(weighted))
         for group in self._groups:
             sizes[group] = robust_sd(weighted[group])
+        if len(self._groups) > 1 and sizes[self._groups[0][0]] > sizes[self._groups[-1][0]] > 0:
+            # Between precise sensors it goes on growing, by the same power, as they come closer.
+            close, far = self._groups[0], self._groups[-1]
+            near, wide = (np.median(self._spacings[each]) for each in (close, far))
+            if wide > 2 * near > 0:
+                power = math.log(sizes[close[0]] / sizes[far[0]]) / math.log(wide / near)
+                sizes[close] /= np.clip(self._spacings[close] / near, 0.1, 1) ** min(power, 2)
         return np.maximum(sizes, 1e-12 * np.abs(weighted).max() or 1.0)
 
     def neighbours(self, indices: Indices) -> Indices:

@@ -36,8 +36,8 @@ _ENTRIES_FOR_ALL, _ENTRIES_FOR_SUSPECTS = 3e6, 4e6
 # The root mean square of clean residuals is at most this many times their robust sd.
 _HEAVIEST_TAILS = 3.0
 _FIRST_SUSPECTS, _MOST_ROUNDS = 12, 4
-# Once the screen has found something, solves are spent on milder scores too.
-_MILDLY_SUSPICIOUS = 0.5
+# Rough scores, as multiples of an outlier's. Once one is high, solves go to mild ones too.
+_MILDLY_SUSPICIOUS, _CERTAINLY_SUSPICIOUS = 0.5, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +150,9 @@ def _in_rounds(
     comm, unknowns = posterior.space.comm, posterior.space.pencil.size
     most = int(np.clip(_ENTRIES_FOR_SUSPECTS / unknowns, _FIRST_SUSPECTS, FEW_SENSORS))
     found = _Deletion.of_nothing(screen.weighted)
-    tried, allowed = found.indices, _FIRST_SUSPECTS
+    # Many outliers would hide each other if only a few of them were left out.
+    glaring = len(screen.suspects(screen.weighted, _CERTAINLY_SUSPICIOUS))
+    tried, allowed = found.indices, min(_FIRST_SUSPECTS + 4 * glaring, most)
     for _ in range(_MOST_ROUNDS):
         if not (new := comm.bcast(len(np.setdiff1d(screen.suspects(found.weighted), tried)))):
             return found, True
