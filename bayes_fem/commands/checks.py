@@ -102,7 +102,7 @@ def _put_outliers(case: Case, found: "Outliers", is_skewed: bool, findings: Find
         {
             "line": int(table.rows[index]),
             "value": float(table.values[index]),
-            "prediction": float(prediction),
+            "prediction": None if np.isnan(prediction) else float(prediction),
             "score": float(score),
         }
         for index, prediction, score in zip(
@@ -111,9 +111,12 @@ def _put_outliers(case: Case, found: "Outliers", is_skewed: bool, findings: Find
     ]
     findings.put("misfit.outliers", rows)
     named = [
-        f"{table.label(index)} reads {row['value']:.6g} where the others predict "
-        f"{row['prediction']:.4g} ({abs(row['score']):.0f} sd away)"
-        for index, row in zip(found.indices[:_OUTLIERS_SHOWN], rows, strict=False)
+        f"{table.label(index)} reads {row['value']:.7g}, {abs(found.scores[place]):,.0f} sd from "
+        + "what the others predict"
+        + ("" if row["prediction"] is None else f" ({row['prediction']:.4g})")
+        for place, (index, row) in enumerate(
+            zip(found.indices, rows[:_OUTLIERS_SHOWN], strict=False)
+        )
     ]
     if len(rows) > len(named):
         named.append("misfit.outliers in summary.json has the rest")

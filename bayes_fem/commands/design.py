@@ -113,7 +113,8 @@ def _goal(setting: Setting, places: Targets, name: str | None) -> tuple[str, dic
         if functional.name == name:
             with setting.file.blaming(functional.key):
                 form = functional.form(setting.space.V)
-            return f"variance of {name}", {"functional": form, "of": functional.of}
+            title = f"variance of {name}" + " without the trend" * setting.predicts
+            return title, {"functional": form, "of": functional.of}
     predicts = setting.predicts
     if not predicts and not setting.has_padding:
         return "total variance of u", {}

@@ -28,7 +28,11 @@ _log = logging.getLogger(__name__)
 _SAMPLES_SHOWN = 5
 _PREDICTION_TITLES = {"mean": "prediction, with the trend", "std": "sd of the prediction"}
 # Where the trend cannot be mapped, it is taken off the readings instead.
-_DETRENDED_TITLES = {"state": "state, without the trend", "readings": "readings less the trend"}
+_DETRENDED_TITLES = {
+    "state": "state, without the trend",
+    "state_std": "sd of the state, without the trend",
+    "readings": "readings less the trend",
+}
 _RESIDUAL_TITLES = _DETRENDED_TITLES | {"sample_0": "sample of the residual"}
 
 

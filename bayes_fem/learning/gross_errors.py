@@ -35,6 +35,7 @@ _LEAST_GIVEN_SCALE = 0.5
 _ENTRIES_FOR_ALL, _ENTRIES_FOR_SUSPECTS = 3e6, 4e6
 # The root mean square of clean residuals is at most this many times their robust sd.
 _HEAVIEST_TAILS = 3.0
+_ROUNDING = 1e-12
 _FIRST_SUSPECTS, _MOST_ROUNDS = 12, 4
 # Rough scores, as multiples of an outlier's. Once one is high, solves go to mild ones too.
 _MILDLY_SUSPICIOUS, _CERTAINLY_SUSPICIOUS = 0.5, 2.0
@@ -46,9 +47,9 @@ class Outliers:
 
     Attributes:
         indices: Their places among the sensors.
-        predictions: Of each, from the readings that are not outliers.
+        predictions: Of each, from the readings that are not outliers; NaN if lost to rounding.
         scores: Each reading less its prediction, in standard deviations of that difference.
-        is_complete: False if there were more suspects than could be examined.
+        is_complete: False if there may be more, which will show once these are gone.
     """
 
     indices: Indices
@@ -137,6 +138,10 @@ def outliers_of(
     order = np.argsort(-np.abs(found.scores), kind="stable")
     indices = found.indices[order]
     predictions = sensors.values[indices] - found.excess[order] / screen.root_precisions[indices]
+    # Next to so large a reading, rounding hides smaller outliers, and then its own prediction.
+    is_complete &= bool(np.abs(found.scores).max(initial=0) < _ROUNDING**-0.5)
+    is_lost = np.abs(predictions) < _ROUNDING * np.abs(sensors.values[indices])
+    predictions[is_lost & (np.abs(found.scores[order]) >= _ROUNDING**-0.5)] = np.nan
     return Outliers(indices, predictions, found.scores[order], is_complete)
 
 
@@ -234,7 +239,9 @@ def _examine(precision: _Precision, screen: Screen, freedom: int, least_scale: f
         weighted = rows[-1] - excess @ rows[out]
         weighted[indices] = 0
         # The floor is the rounding error of this difference.
-        rest = max(products[-1, -1] - excess @ products[-1, out], 1e-12 * products[-1, -1], 1e-300)
+        rest = max(
+            products[-1, -1] - excess @ products[-1, out], _ROUNDING * products[-1, -1], 1e-300
+        )
         roughness = _roughness(weighted / precision.sizes, indices, neighbours[out])
         scales = np.maximum(math.sqrt(rest / kept) * roughness, least_scale)
         scores = excess / np.sqrt(covariance.diagonal()) / scales
