@@ -107,6 +107,18 @@ def test_outliers_are_predicted_by_kriging_from_the_other_readings(monkeypatch, 
     assert found.predictions == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize(("alpha", "n"), [(2, 1e4), (2, 1e18), (3.5, 1e8), (4, 1e12), (4, 1e18)])
+def test_the_misfit_of_a_field_is_the_sum_over_its_eigenvectors(alpha, n):
+    space = bf.Space(box_mesh([200]), mass="lumped")
+    A0, k = space.laplacian(), np.arange(1, 200)
+    eigenvalues = (400 * np.sin(k * np.pi / 400)) ** 2
+    scores = np.random.default_rng(0).normal(size=199)
+    amplitudes = scores * np.sqrt(eigenvalues ** -(alpha + 2.0) + 1 / n)
+    problem = bf.InverseProblem(A=A0, prior=bf.Gaussian(A0**-alpha))
+    found = misfit(problem, lambda x: 2**0.5 * np.sin(np.pi * np.outer(x[0], k)) @ amplitudes, n=n)
+    assert found.chi_squared == pytest.approx(scores @ scores, rel=1e-3)
+
+
 def test_many_outliers_among_many_sensors_do_not_hide_each_other():
     space, rng = bf.Space(box_mesh([16, 16])), np.random.default_rng(0)
     problem, points = bf.InverseProblem(prior=bf.matern(space, range=0.5)), rng.random((600, 2))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import Findings
-from bayes_fem.errors import ModelWarning
+from bayes_fem.errors import ConvergenceError, ModelWarning
 from bayes_fem.inference.misfit import Misfit, misfit_of
 from bayes_fem.inference.screening import Screen
 
@@ -33,6 +33,14 @@ _LEAST_LOPSIDEDNESS = 2.5
 def check_data(case: Case, findings: Findings) -> None:
     """Report the misfit, and warn of outliers, of skewed readings and of a misfit too large."""
     _log.info("comparing the data with the model")
+    try:
+        _check(case, findings)
+    except ConvergenceError as cause:
+        # The check needs more digits than the posterior, which is right without them.
+        _warn(f"the data could not be fully checked against the model: {cause}")
+
+
+def _check(case: Case, findings: Findings) -> None:
     posterior, sensors = _at_settled_values(case), case.sensors
     misfit = misfit_of(posterior, case.problem.options)
     _put_misfit(case, misfit, findings)
@@ -113,7 +121,7 @@ def _put_outliers(case: Case, found: "Outliers", is_skewed: bool, findings: Find
     named = [
         f"{table.label(index)} reads {row['value']:.7g}, {abs(found.scores[place]):,.0f} sd from "
         + "what the others predict"
-        + ("" if row["prediction"] is None else f" ({row['prediction']:.4g})")
+        + ("" if row["prediction"] is None else f" ({row['prediction']:.6g})")
         for place, (index, row) in enumerate(
             zip(found.indices, rows[:_OUTLIERS_SHOWN], strict=False)
         )

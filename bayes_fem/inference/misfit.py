@@ -15,9 +15,9 @@ from scipy.special import chdtrc
 from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.equations import Forcing, NormalEquations, Solution
 from bayes_fem.inference.observations import Readings
+from bayes_fem.inference.penalty import penalties
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.trend import reading_products
 from bayes_fem.inference.types import GivenField
 from bayes_fem.linalg.krylov import gmres
 from bayes_fem.linalg.matrix import Array, global_norm
@@ -90,8 +90,8 @@ def misfit_of(posterior: Posterior, options: SolverOptions) -> Misfit:
         return Misfit(trend.chi_squared, count)
 
     # At the minimum the statistic is the product of the weighted data with the residuals.
-    weighted, state = _weighted(equations, data, options), trend.means.state[0]
-    residuals = data - (state if sensors is None else sensors.read(state))
+    weighted = _weighted(equations, data, options)
+    residuals = _residuals(equations, data, trend.means)
     square, value = (n * float(paired(equations.space, weighted, x)) for x in (data, residuals))
     allowed = _ACCURACY * math.sqrt(max(count, 1))
     if options.rtol * square <= allowed:
@@ -100,14 +100,22 @@ def misfit_of(posterior: Posterior, options: SolverOptions) -> Misfit:
     means, space = trend.means, equations.space
     steepest = n * equations.lam / equations.C0.symbol(np.array([space.pencil.highest]))[0]
     square += steepest * float(paired(space, space.pencil.load(means.u[0]), means.u[0]))
-    if options.rtol**2 * square > allowed:
-        forcing = Forcing(data=data[None])
-        if sensors is None:
-            forcing = Forcing(data=space.pencil.load(data)[None], likely_state=data[None])
-        means = space.solver(equations, options.tighter(1e-4), 1).solve(forcing)
+    forcing = Forcing(data=data[None])
     if sensors is None:
-        return Misfit(n * field_objective(equations, data, means, options.tighter(1e-4)), count)
-    return Misfit(n * float(reading_products(equations, data[None], means, options)[0, 0]), count)
+        forcing = Forcing(data=space.pencil.load(data)[None], likely_state=data[None])
+    if options.rtol**2 * square > allowed:
+        options = options.tighter(1e-4)
+        means = space.solver(equations, options, 1).solve(forcing)
+        residuals = _residuals(equations, data, means)
+    assert forcing.data is not None
+    penalty = penalties(equations, forcing.data, means, options)[0, 0]
+    total = paired(space, _weighted(equations, residuals, options), residuals) + penalty
+    return Misfit(n * float(total), count)
+
+
+def _residuals(equations: NormalEquations, data: Array, means: Solution) -> Array:
+    state, sensors = means.state[0], equations.sensors
+    return data - (state if sensors is None else sensors.read(state))
 
 
 def _weighted(equations: NormalEquations, data: Array, options: SolverOptions) -> Array:
@@ -115,16 +123,6 @@ def _weighted(equations: NormalEquations, data: Array, options: SolverOptions) -
     if equations.sensors is not None:
         return equations.weights * data
     return equations.space.pencil.load((equations.C1**-1).action(options.tighter(1e-2))(data))
-
-
-def field_objective(
-    equations: NormalEquations, field: Array, found: Solution, options: SolverOptions
-) -> float:
-    """‖C1^(−1/2) (y − z)‖² + λ ‖C0^(−1/2) u‖², for the observed field y and a solution u, z."""
-    space = equations.space
-    residual = (equations.C1**-0.5).action(options)(field - found.state[0])
-    whitened = np.array([residual, (equations.C0**-0.5).action(options)(found.u[0])])
-    return float(paired(space, space.pencil.load(whitened), whitened) @ [1, equations.lam])
 
 
 def _projected(region: Readings, values: Array) -> tuple[Array, int]:
