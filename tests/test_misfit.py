@@ -183,10 +183,10 @@ def test_skewed_readings_get_the_advice_to_take_logarithms(folder):
     assert not any("skewed" in each or "outlier" in each for each in summary["warnings"])
 
 
-@pytest.mark.parametrize("values", [[1], [1, 900], [0, 0, 0, 0, 0], [5, 5, 5, 5, 5, 5, 1e9]])
+@pytest.mark.parametrize("values", [[1], [1, 900], [0, 0, 0, 0, 0], [5, 5, 5, 5, 5, 5, 5432]])
 def test_very_few_or_equal_readings_are_checked_too(folder, values):
     write_csv(folder / "wells.csv", x=np.linspace(0.2, 0.8, len(values)), value=values)
     keys = {"mesh": "cells = [40]", "prior": "range = 0.5\nsd = 5\nsmoothness = 1.5"}
     found = solved(folder, **KRIGING | keys)["misfit"]
     assert found["too_large"] == (max(values) > 100)
-    assert [each["line"] for each in found["outliers"]] == [8] * (max(values) == 1e9)
+    assert [each["line"] for each in found["outliers"]] == [8] * (max(values) == 5432)
