@@ -13,6 +13,7 @@ from bayes_fem.commands.findings import Findings
 from bayes_fem.errors import ConvergenceError, ModelWarning
 from bayes_fem.inference.misfit import Misfit, misfit_of
 from bayes_fem.inference.screening import Screen
+from bayes_fem.io.numerals import is_number
 
 # Most runs find nothing suspicious, and are spared the import.
 if TYPE_CHECKING:
@@ -189,11 +190,14 @@ def _warn_if_skewed(case: Case, sensors: bf.Sensors) -> bool:
     if skewness < _LEAST_SKEWNESS or high - middle <= _LEAST_LOPSIDEDNESS * (middle - low):
         return False
     function, sign = ("log", "all positive") if values.min() > 0 else ("sqrt", "never negative")
+    column = case.survey.sensors.roles["value"]
+    # In an expression, a heading such as 2019 would be read as a number.
+    column = f"`{column}`" if is_number(column) else column
     _warn(
         f"the readings are {sign} and strongly skewed (skewness {_skewness(values):.2g}), which a "
         "Gaussian model does not describe: its intervals are too wide among low readings and too "
         f"narrow among high ones. Transform them in [data], as in columns = "
-        f'{{value = "{function}({case.survey.sensors.roles["value"]})"}}'
+        f'{{value = "{function}({column})"}}'
     )
     return True
 

@@ -16,6 +16,7 @@ from bayes_fem import learning
 from bayes_fem.commands import arguments as shared
 from bayes_fem.commands import tables
 from bayes_fem.commands.findings import Findings
+from bayes_fem.commands.inputs import put_inputs
 from bayes_fem.commands.learned import put_fit
 from bayes_fem.commands.learning import Settled
 from bayes_fem.commands.preparation import prepare
@@ -160,6 +161,7 @@ def _findings(
     findings, space, before = Findings(), setting.space, float(design.variance.value)
     findings.summary |= setting.file.description()
     findings.summary.update(dofs=space.dofs, ranks=space.comm.size, versions=versions())
+    put_inputs(setting.file, findings)
     put_fit(fit, findings)
     findings.summary["design"] = {
         "goal": goal,

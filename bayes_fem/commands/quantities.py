@@ -9,6 +9,7 @@ import bayes_fem as bf
 from bayes_fem.commands import checks, maps, predictions
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import Findings, described
+from bayes_fem.commands.inputs import put_inputs
 from bayes_fem.stopwatch import Stages
 
 _log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ def find_all(case: Case, stage: Stages) -> Findings:
     ):
         with stage(name):
             step(case, findings)
+    put_inputs(case.file, findings)
     if case.maps_residual_only:
         findings.put("samples_of", "residual")
     findings.samples = _samples(case, stage)
