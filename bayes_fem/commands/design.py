@@ -16,6 +16,7 @@ from bayes_fem import learning
 from bayes_fem.commands import arguments as shared
 from bayes_fem.commands import tables
 from bayes_fem.commands.findings import Findings
+from bayes_fem.commands.inputs import put_inputs
 from bayes_fem.commands.learned import put_fit
 from bayes_fem.commands.learning import Settled
 from bayes_fem.commands.preparation import prepare
@@ -113,10 +114,9 @@ def _goal(setting: Setting, places: Targets, name: str | None) -> tuple[str, dic
         if functional.name == name:
             with setting.file.blaming(functional.key):
                 form = functional.form(setting.space.V)
-            return f"variance of {name}", {"functional": form, "of": functional.of}
-    problem = setting.file.problem
-    # Without a forward operator, u and a trend are known far better together than apart.
-    predicts = bool(problem.prior.trend) and not problem.forward
+            title = f"variance of {name}" + " without the trend" * setting.predicts
+            return title, {"functional": form, "of": functional.of}
+    predicts = setting.predicts
     if not predicts and not setting.has_padding:
         return "total variance of u", {}
     if predicts and setting.survey.trend_fields is None:
@@ -161,6 +161,7 @@ def _findings(
     findings, space, before = Findings(), setting.space, float(design.variance.value)
     findings.summary |= setting.file.description()
     findings.summary.update(dofs=space.dofs, ranks=space.comm.size, versions=versions())
+    put_inputs(setting.file, findings)
     put_fit(fit, findings)
     findings.summary["design"] = {
         "goal": goal,
