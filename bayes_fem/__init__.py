@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from bayes_fem.inference.estimate import Estimate as Estimate
     from bayes_fem.inference.estimate import Normal as Normal
     from bayes_fem.inference.gaussian import Gaussian as Gaussian
+    from bayes_fem.inference.misfit import misfit as misfit
     from bayes_fem.inference.operators import Operator as Operator
     from bayes_fem.inference.posterior import Posterior as Posterior
     from bayes_fem.inference.problem import InverseProblem as InverseProblem
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from bayes_fem.learning import fit_matern as fit_matern
     from bayes_fem.learning import hierarchical as hierarchical
     from bayes_fem.learning import leave_one_out as leave_one_out
+    from bayes_fem.learning import outliers as outliers
     from bayes_fem.learning import write_draws as write_draws
 
 # These are loaded on first use, so that `bayes_fem.theory` works without DOLFINx and MPI.
@@ -58,6 +60,8 @@ _HOMES = {
     "hierarchical": "learning",
     "leave_one_out": "learning",
     "matern": "fem.matern",
+    "misfit": "inference.misfit",
+    "outliers": "learning",
     "write_draws": "learning",
 }
 

@@ -5,10 +5,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from problem_files import WELLS, WORLD, solved, write_csv
+from problem_files import WELLS, WORLD, solved, summary_in, write_csv, write_problem
 from scipy.stats import norm
 
 import bayes_fem as bf
+from bayes_fem.cli import main
 from bayes_fem.commands import quantities, solve
 from bayes_fem.io.results import load_results
 
@@ -172,19 +173,27 @@ def test_a_truth_and_a_total_are_taken_with_the_trend_and_without_the_padding(fo
 
 
 @pytest.mark.parallel
-def test_a_trend_folder_of_format_1_opens_whole_under_the_present_names(folder):
-    with pytest.warns(bf.ModelWarning, match="left out the trend"):
+def test_a_trend_folder_of_format_1_opens_unchanged_and_says_what_its_names_meant(folder):
+    with pytest.warns(bf.ModelWarning, match="leave out the trend"):
         old = load_results(Path(__file__).parent / "format_1_trend")
     write_csv(folder / "wells.csv", x=[0.1, 0.4, 0.5, 0.9], value=[11, 14, 16, 19])
     keys = KRIGING | {"mesh": "cells = [10]", "noise": "sd = 0.1"}
     summary = solved(folder, **keys, output="points = [0.7]\nthreshold = 17\nplots = false")
     new, places = load_results("out"), np.linspace(0, 1, 7)
-    assert {"mean", "std", "exceedance", "residual", "residual_std"} <= set(old.fields)
-    for name in sorted(set(old.fields) & set(new.fields)):
-        assert at(old.fields[name], places) == pytest.approx(at(new.fields[name], places), abs=1e-5)
-    for name, values in summary["points"].items():
-        assert old.summary["points"][name] == pytest.approx(values, rel=1e-5)
-    assert not {"functionals", "trace", "std_max", "state_std_max"} & set(old.summary)
-    assert old.summary["residual_functionals"]["total"]["mean"] == pytest.approx(0.0566982683)
-    assert sum(name.startswith(("residual", "prediction")) for name in old.fields) == 12
-    assert [sample.name for sample in old.samples] == ["residual_sample_0"]
+    saved = summary_in(Path(__file__).parent, "format_1_trend")
+    assert (old.summary, list(old.fields)) == (saved, saved["fields"])
+    for then, now in {"mean": "residual", "std": "residual_std", "prediction": "mean"}.items():
+        assert at(old.fields[then], places) == pytest.approx(at(new.fields[now], places), abs=1e-5)
+    assert old.summary["points"]["state_mean"] == pytest.approx(summary["points"]["mean"], 1e-5)
+    assert [sample.name for sample in old.samples] == ["sample_0"]
+
+
+def test_a_design_lowers_the_variance_of_the_integral_of_the_prediction(folder):
+    keys = KRIGING | {"output": "compute = []\nplots = false\nfunctionals.total = {}"}
+    write_problem(folder, **keys)
+    assert main(["design", "p.toml", "--out", "out", "--add", "1", "--goal", "total"]) == 0
+    design = summary_in(folder)["design"]
+    before = solved(folder, **keys)["functionals"]["total"]["std"] ** 2
+    write_csv(folder / "wells.csv", x=[*X, *design["points"][0]], value=[*VALUES, 0])
+    after = solved(folder, **keys)["functionals"]["total"]["std"] ** 2
+    assert [design["variance"], *design["remaining"]] == pytest.approx([before, after], rel=1e-5)

@@ -1,6 +1,5 @@
 """A problem file carried as far as its posterior."""
 
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,6 @@ import bayes_fem as bf
 from bayes_fem.commands.preparation import prepare
 from bayes_fem.commands.reporting import Reporter
 from bayes_fem.commands.setting import Setting
-from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.inference.prediction import Prediction
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.problem_values import fixed
@@ -43,14 +41,8 @@ class Case(Setting):
     @cached_property
     def prediction(self) -> Prediction | None:
         """The state plus the trend, if there is one and its covariates are known everywhere."""
-        if (expressions := self.survey.trend_fields) is None:
-            return None
-        try:
-            covariates = [self.space.interpolate(each, repr(each.text)) for each in expressions]
-        except InputError as cause:
-            warnings.warn(f"the prediction is not mapped, since {cause}", ModelWarning, 1)
-            return None
-        return Prediction(self.posterior, covariates)
+        covariates = self.covariate_fields
+        return Prediction(self.posterior, covariates) if covariates else None
 
     @property
     def maps_residual_only(self) -> bool:

@@ -114,8 +114,12 @@ def _goal(setting: Setting, places: Targets, name: str | None) -> tuple[str, dic
         if functional.name == name:
             with setting.file.blaming(functional.key):
                 form = functional.form(setting.space.V)
-            title = f"variance of {name}" + " without the trend" * setting.predicts
-            return title, {"functional": form, "of": functional.of}
+            goal = {"functional": form, "of": functional.of}
+            if not setting.predicts:
+                return f"variance of {name}", goal
+            if (fields := setting.covariate_fields) is None:
+                return f"variance of {name} without the trend", goal
+            return f"variance of {name}", goal | {"of": "state", "covariates": fields}
     predicts = setting.predicts
     if not predicts and not setting.has_padding:
         return "total variance of u", {}

@@ -1,13 +1,16 @@
 """A problem file on one mesh, with everything read and checked but nothing inferred."""
 
 import logging
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
+from dolfinx import fem
 from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem.commands.reporting import Reporter
+from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.data import Data, build_data
 from bayes_fem.io.functionals import Functional, build_functionals
 from bayes_fem.io.meshes import TaggedMesh
@@ -56,6 +59,17 @@ class Setting:
         The data then determine that sum far better than either part, and u is only its residual.
         """
         return bool(self.file.problem.prior.trend) and not self.file.problem.forward
+
+    @property
+    def covariate_fields(self) -> list[fem.Function] | None:
+        """Those of the trend, if it has any and they are known everywhere. Collective."""
+        if (expressions := self.survey.trend_fields) is None:
+            return None
+        try:
+            return [self.space.interpolate(each, repr(each.text)) for each in expressions]
+        except InputError as cause:
+            warnings.warn(f"the prediction is not mapped, since {cause}", ModelWarning, 1)
+            return None
 
     @property
     def has_padding(self) -> bool:

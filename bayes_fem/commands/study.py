@@ -11,6 +11,8 @@ from dolfinx import fem
 from mpi4py import MPI
 
 from bayes_fem.commands import tables
+from bayes_fem.commands.findings import Findings
+from bayes_fem.commands.inputs import put_inputs
 from bayes_fem.commands.reporting import Reporter, reporting
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.folder import check_destination
@@ -38,7 +40,12 @@ class StudyRun:
         plot: Callable[[Path], None],
     ) -> None:
         """Write the summary, a CSV file for each table, the fields and the plots."""
-        summary = self.file.description() | {k: tables.for_json(v) for k, v in rows.items()}
+        read = Findings()
+        put_inputs(self.file, read)
+        for line in read.lines:
+            print(line)
+        summary = self.file.description() | read.summary
+        summary |= {name: tables.for_json(table) for name, table in rows.items()}
         with writing_results(self.out, fields, summary) as staging:
             on_root(self.comm, lambda: tables.save(staging, rows))
             if self.file.problem.output.plots:

@@ -71,7 +71,7 @@ class Prediction:
             together = effects + trend.root @ integrals
             mean = alone.mean + integrals @ trend.mean
             normals.append(Normal(mean, math.sqrt(known + together @ together)))
-        return normals[0] if self._is_gaussian else self._posterior._mixture(normals)
+        return normals[0] if self._is_gaussian else self._posterior.mixture(normals)
 
     def trace(self, *, rtol: float, seed: int) -> Estimate[float]:
         space, posterior, changes = self._space, self._posterior, []

@@ -17,7 +17,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.io import checkpoint, format_1, paraview
+from bayes_fem.io import checkpoint, paraview
 from bayes_fem.io.folder import publishing, read_summary
 from bayes_fem.io.versions import versions
 from bayes_fem.parallel import failing_together, on_root
@@ -137,8 +137,8 @@ def _inert(cell: object) -> object:
 def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -> Results:
     """The summary, mesh, fields and samples, on any number of ranks. Collective.
 
-    The values are those saved. In a folder of format 1, those whose names now mean something else
-    get their present names, with a `ModelWarning`.
+    The names and values are those saved. A `ModelWarning` says if names in a folder of format 1
+    meant something else than they do now.
     """
     summary = on_root(comm, lambda: read_summary(Path(folder)))
     if "fields" not in summary:
@@ -151,11 +151,20 @@ def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -
         mesh, fields, samples = checkpoint.read_pieces(
             paths, summary["space"], summary["fields"], summary.get("samples", 0), comm
         )
-        if format_1.holds_residual(summary):
-            summary, fields = format_1.converted(summary, fields)
-            warnings.warn(f"{folder}: {format_1.NOTICE}", ModelWarning, stacklevel=2)
     except (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile) as error:
         raise InputError(f"{folder}: the saved fields are missing or damaged: {error}") from error
+    problem = summary.get("problem") if summary["format_version"] == 1 else None
+    if (
+        isinstance(problem, dict)
+        and problem.get("prior", {}).get("trend")
+        and "forward" not in problem
+    ):
+        warnings.warn(
+            f"{folder}: in format 1, mean, std, exceedance, the functionals and the samples leave "
+            "out the trend. Read prediction and points.state_mean, or solve again",
+            ModelWarning,
+            stacklevel=2,
+        )
     return Results(summary, mesh, fields, _Prefixed(samples, _sample_prefix(summary)))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 from petsc4py import PETSc
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def versions() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
 from bayes_fem.learning.empirical import Evidence, Fit, Parameter, fit
+from bayes_fem.learning.gross_errors import Outliers, outliers
 from bayes_fem.learning.hierarchical_bayes import HierarchicalPosterior, hierarchical
 from bayes_fem.learning.netcdf import write_draws
 from bayes_fem.learning.placement import Design, design
@@ -13,6 +14,7 @@ __all__ = [
     "Fit",
     "HierarchicalPosterior",
     "LeaveOneOut",
+    "Outliers",
     "Parameter",
     "design",
     "fit",
@@ -20,5 +22,6 @@ __all__ = [
     "fit_matern",
     "hierarchical",
     "leave_one_out",
+    "outliers",
     "write_draws",
 ]

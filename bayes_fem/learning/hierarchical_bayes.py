@@ -148,15 +148,15 @@ class HierarchicalPosterior:
 
     @cached_property
     def coefficients(self) -> Mixture:
-        return self._mixture([part.coefficients for part in self.components])
+        return self.mixture([part.coefficients for part in self.components])
 
     def at(
         self, points: ArrayLike, *, of: Quantity = "u", covariates: ArrayLike | None = None
     ) -> Mixture:
-        return self._mixture([p.at(points, of=of, covariates=covariates) for p in self.components])
+        return self.mixture([p.at(points, of=of, covariates=covariates) for p in self.components])
 
     def functional(self, form: Functional, *, of: Quantity = "u") -> Mixture:
-        return self._mixture([part.functional(form, of=of) for part in self.components])
+        return self.mixture([part.functional(form, of=of) for part in self.components])
 
     def std(
         self,
@@ -266,7 +266,7 @@ class HierarchicalPosterior:
         both = zip(self._names, (-(log_lam + log_n) / 2, -log_n / 2), strict=True)
         return {name: logs for name, logs in both if name in self.hyperpriors}
 
-    def _mixture(self, normals: Sequence[Normal]) -> Mixture:
+    def mixture(self, normals: Sequence[Normal]) -> Mixture:
         """Each component is split by the noise level, which makes its tails heavier."""
         weights, means, sds = [], [], []
         for index, normal in enumerate(normals):

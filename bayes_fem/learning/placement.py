@@ -5,6 +5,7 @@ A reading at c lowers the covariance by a term of rank one, and the variance of 
 """
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +20,7 @@ from bayes_fem.inference.observations import Readings
 from bayes_fem.inference.posterior import Posterior
 from bayes_fem.inference.problem import InverseProblem
 from bayes_fem.inference.samples import check_count
-from bayes_fem.inference.types import Functional
+from bayes_fem.inference.types import Field, Functional
 from bayes_fem.learning.data import (
     Data,
     PointSensors,
@@ -76,6 +77,7 @@ def design(
     functional: Functional | None = None,
     over: PointSensors | None = None,
     of: Quantity = "u",
+    covariates: Sequence[Field] = (),
 ) -> Design:
     """Choose `count` of the candidates, each time the one that removes most variance. Collective.
 
@@ -88,10 +90,11 @@ def design(
         over: `Sensors` at whose points the mean variance is the target instead. For the state,
             their covariates add the trend.
         of: Whether the target concerns "u" or the "state".
+        covariates: A Function for each, to add the trend to a functional of the state.
     """
     noise = _noise_variances(candidates, count, data, n)
     posterior = _posterior_so_far(problem, candidates, data, n, tau)
-    target = target_of(posterior, functional, over, of)
+    target = target_of(posterior, functional, over, of, covariates)
     greedy = _Greedy(posterior, problem.options.tighter(1e-3), candidates, noise, target)
     first_gains, gains = greedy.gains, []
     indices: list[int] = []

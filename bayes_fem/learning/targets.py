@@ -4,6 +4,7 @@ Its variance is the expected square of its distance from its mean, in the target
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from bayes_fem.inference.blocks import paired
 from bayes_fem.inference.equations import Quantity, Solution
 from bayes_fem.inference.estimate import Estimate
 from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.types import Functional
+from bayes_fem.inference.prediction import Prediction
+from bayes_fem.inference.types import Field, Functional
 from bayes_fem.learning.data import PointSensors, are_sensors
 from bayes_fem.linalg.matrix import Array
 
@@ -53,9 +55,16 @@ class WholeField(Target):
 class LinearFunctional(Target):
     is_scalar = True
 
-    def __init__(self, posterior: Posterior, form: Functional, of: Quantity) -> None:
-        self.variance = Estimate(float(posterior.functional(form, of=of).sd ** 2), 0.0, True)
+    def __init__(
+        self, posterior: Posterior, form: Functional, of: Quantity, trend: Sequence[Field]
+    ) -> None:
         self.of, self._space = of, posterior.equations.space_of(of)
+        if len(trend):
+            if of != "state" or len(trend) != len(posterior.trend.mean):
+                raise InputError("`covariates` add to the state, and need a field for each")
+            self.covariates = np.array([[self._space.functional_of(form, each) for each in trend]])
+        found = (Prediction(posterior, trend) if len(trend) else posterior).functional(form, of=of)
+        self.variance = Estimate(float(found.sd**2), 0.0, True)
         self._load = self._space.functional(form)
 
     def values(self, found: Solution) -> Array:
@@ -86,7 +95,11 @@ class PointValues(Target):
 
 
 def target_of(
-    posterior: Posterior, functional: Functional | None, over: PointSensors | None, of: Quantity
+    posterior: Posterior,
+    functional: Functional | None,
+    over: PointSensors | None,
+    of: Quantity,
+    covariates: Sequence[Field],
 ) -> Target:
     if over is not None:
         if functional is not None or not are_sensors(over):
@@ -95,7 +108,7 @@ def target_of(
             )
         return PointValues(posterior, over, of)
     if functional is not None:
-        return LinearFunctional(posterior, functional, of)
+        return LinearFunctional(posterior, functional, of, covariates)
     if of != "u":
         raise InputError(
             "the total variance is that of u: for the state, give a functional or `over`"
