@@ -1,5 +1,6 @@
 """With a trend and no forward operator, `solve` reports the prediction: against dense kriging."""
 
+import json
 from pathlib import Path
 
 import h5py
@@ -180,7 +181,7 @@ def test_a_trend_folder_of_format_1_opens_unchanged_and_says_what_its_names_mean
     keys = KRIGING | {"mesh": "cells = [10]", "noise": "sd = 0.1"}
     summary = solved(folder, **keys, output="points = [0.7]\nthreshold = 17\nplots = false")
     new, places = load_results("out"), np.linspace(0, 1, 7)
-    saved = summary_in(Path(__file__).parent, "format_1_trend")
+    saved = json.loads((Path(__file__).parent / "format_1_trend" / "summary.json").read_text())
     assert (old.summary, list(old.fields)) == (saved, saved["fields"])
     for then, now in {"mean": "residual", "std": "residual_std", "prediction": "mean"}.items():
         assert at(old.fields[then], places) == pytest.approx(at(new.fields[now], places), abs=1e-5)
