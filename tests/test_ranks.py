@@ -8,9 +8,11 @@ PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
 TESTS = Path(__file__).parent
 
 
+# Three ranks on two cores wait for each other's time slices, which makes them many times slower.
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_parallel_tests_pass_on_several_ranks(start_python, ranks):
-    job = start_python(ranks, *PYTEST, "-m", "parallel", cwd=TESTS.parent)
+    job = start_python(ranks, *PYTEST, "-m", "parallel", cwd=TESTS.parent, MPIEXEC_TIMEOUT="580")
     output = "".join(job.communicate())
     assert job.returncode == 0, output
 

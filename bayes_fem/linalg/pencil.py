@@ -1,5 +1,6 @@
 """The matrices K and M of the operator A0 = M⁻¹K, and everything that is a function of it."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from mpi4py import MPI
 
+from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.coupled import CoupledSystem, Field
 from bayes_fem.linalg.determinants import log_determinant
 from bayes_fem.linalg.direct import Symmetry
@@ -145,14 +147,19 @@ class SparsePencil:
         return MatrixFunction(self, symbol, knee, lambda: self._bank(options, solves))
 
     def kernel(self, symbol: Symbol, rtol: float) -> Kernel | None:
-        """The kernel of a positive function of A0, on the pattern; None if memory is too small."""
+        """The kernel of a positive function of A0, on the pattern; None if it cannot be had."""
         # A complex number takes the room of √2 fields.
         if not SelectedInverses.fits(self.size, math.sqrt(2), self.grid.dimension):
             return None
         mu = sample_points(self.lowest, self.highest)
         values = symbol(mu)
-        floor = 1e-14 * values.max()
-        fractions = fit(mu, values[None], np.maximum(rtol * values, floor)[None])
+        # Rounding decides whether a fit reaches the tightest of these floors.
+        for floor in np.array([1e-14, 1e-12, 1e-10]) * values.max():
+            with contextlib.suppress(ConvergenceError):
+                fractions = fit(mu, values[None], (rtol * values + floor)[None])
+                break
+        else:
+            return None
         # What the fit misses is at most a share of the function, plus a multiple of the identity.
         rest = (np.abs(fractions(mu)[0] - values) - rtol * values).max(initial=0)
         inverses = SelectedInverses([self.grid.mass, self.grid.stiffness], 1, self.grid.dimension)
