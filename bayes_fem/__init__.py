@@ -10,18 +10,18 @@ if TYPE_CHECKING:
     from bayes_fem.fem.points import evaluate as evaluate
     from bayes_fem.fem.sensors import Sensors as Sensors
     from bayes_fem.fem.space import Space as Space
-    from bayes_fem.fem.walls import Dirichlet as Dirichlet
-    from bayes_fem.fem.walls import Neumann as Neumann
-    from bayes_fem.fem.walls import Robin as Robin
-    from bayes_fem.inference.contraction import Contraction as Contraction
-    from bayes_fem.inference.estimate import Estimate as Estimate
-    from bayes_fem.inference.estimate import Normal as Normal
-    from bayes_fem.inference.gaussian import Gaussian as Gaussian
-    from bayes_fem.inference.misfit import misfit as misfit
-    from bayes_fem.inference.operators import Operator as Operator
-    from bayes_fem.inference.posterior import Posterior as Posterior
-    from bayes_fem.inference.problem import InverseProblem as InverseProblem
-    from bayes_fem.inference.samples import Samples as Samples
+    from bayes_fem.fem.boundary_conditions import Dirichlet as Dirichlet
+    from bayes_fem.fem.boundary_conditions import Neumann as Neumann
+    from bayes_fem.fem.boundary_conditions import Robin as Robin
+    from bayes_fem.posterior.contraction import Contraction as Contraction
+    from bayes_fem.posterior.estimate import Estimate as Estimate
+    from bayes_fem.posterior.estimate import Normal as Normal
+    from bayes_fem.posterior.gaussian import Gaussian as Gaussian
+    from bayes_fem.posterior.misfit import misfit as misfit
+    from bayes_fem.model.operators import Operator as Operator
+    from bayes_fem.posterior.posterior import Posterior as Posterior
+    from bayes_fem.posterior.problem import InverseProblem as InverseProblem
+    from bayes_fem.posterior.samples import Samples as Samples
     from bayes_fem.learning import Evidence as Evidence
     from bayes_fem.learning import Fit as Fit
     from bayes_fem.learning import Parameter as Parameter
@@ -36,20 +36,20 @@ if TYPE_CHECKING:
 
 # These are loaded on first use, so that `bayes_fem.theory` works without DOLFINx and MPI.
 _HOMES = {
-    "Contraction": "inference.contraction",
-    "Dirichlet": "fem.walls",
-    "Estimate": "inference.estimate",
+    "Contraction": "posterior.contraction",
+    "Dirichlet": "fem.boundary_conditions",
+    "Estimate": "posterior.estimate",
     "Evidence": "learning",
     "Fit": "learning",
-    "Gaussian": "inference.gaussian",
-    "InverseProblem": "inference.problem",
-    "Neumann": "fem.walls",
-    "Normal": "inference.estimate",
-    "Operator": "inference.operators",
+    "Gaussian": "posterior.gaussian",
+    "InverseProblem": "posterior.problem",
+    "Neumann": "fem.boundary_conditions",
+    "Normal": "posterior.estimate",
+    "Operator": "model.operators",
     "Parameter": "learning",
-    "Posterior": "inference.posterior",
-    "Robin": "fem.walls",
-    "Samples": "inference.samples",
+    "Posterior": "posterior.posterior",
+    "Robin": "fem.boundary_conditions",
+    "Samples": "posterior.samples",
     "Sensors": "fem.sensors",
     "Space": "fem.space",
     "design": "learning",
@@ -60,7 +60,7 @@ _HOMES = {
     "hierarchical": "learning",
     "leave_one_out": "learning",
     "matern": "fem.matern",
-    "misfit": "inference.misfit",
+    "misfit": "posterior.misfit",
     "outliers": "learning",
     "write_draws": "learning",
 }

@@ -13,9 +13,9 @@ from scipy.sparse.linalg import LinearOperator
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.shell import Map
-from bayes_fem.inference.gaussian import Gaussian
-from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.posterior.gaussian import Gaussian
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
 

@@ -11,7 +11,7 @@ import ufl
 from dolfinx import fem, mesh
 from scipy.sparse.linalg import LinearOperator, cg
 
-from bayes_fem.inference.precision import precision_action
+from bayes_fem.posterior.precision import precision_action
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.shifts import ShiftedSolves

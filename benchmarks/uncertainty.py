@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 import bayes_fem as bf
-from bayes_fem.inference.variance import estimate_variance
+from bayes_fem.posterior.sampled_variance import estimate_variance
 from benchmarks.cases import WORLD, Case, Grid, forward_solve_seconds, heading, report, timed
 
 # A draw's square has a relative sd of √2, and the worst of 65,000 nodes is 4.3 sd out.

@@ -7,7 +7,7 @@ from dolfinx import fem
 from hard_models import PATTERNS, HardModel, Medium
 
 import bayes_fem as bf
-from bayes_fem.fem import balance
+from bayes_fem.solvers import balance
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 

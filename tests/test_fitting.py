@@ -15,9 +15,9 @@ from scipy.optimize import minimize, minimize_scalar
 from survey import Survey
 
 import bayes_fem as bf
-from bayes_fem.inference.blocks import orthonormal_basis
-from bayes_fem.inference.low_rank import LowRankSolver, thin_svd
-from bayes_fem.inference.traces import FIRST_PROBES, Probes
+from bayes_fem.model.batches import orthonormal_basis
+from bayes_fem.solvers.low_rank import LowRankSolver, thin_svd
+from bayes_fem.posterior.traces import FIRST_PROBES, Probes
 from bayes_fem.learning import cross_validation, curves
 from bayes_fem.learning.curves import AveragingMisleads, SpectralCurve, curve_of
 from bayes_fem.learning.data import with_precision

@@ -7,7 +7,7 @@ from scipy import stats
 from survey import Survey
 
 import bayes_fem as bf
-from bayes_fem.inference.low_rank import LowRankSolver
+from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.spectral import SineSpace
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")

@@ -10,7 +10,7 @@ from survey import Survey
 
 import bayes_fem as bf
 from bayes_fem.cli import main
-from bayes_fem.inference.misfit import misfit
+from bayes_fem.posterior.misfit import misfit
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.learning import gross_errors
 from bayes_fem.learning.gross_errors import outliers

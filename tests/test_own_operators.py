@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.fem import pde
-from bayes_fem.inference.low_rank import LowRankSolver
+from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.linalg.options import SolverOptions
 
 pytestmark = [pytest.mark.parallel, pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")]

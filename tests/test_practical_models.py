@@ -12,7 +12,7 @@ from scipy.stats import multivariate_normal
 
 import bayes_fem as bf
 from bayes_fem.fem import shortcuts
-from bayes_fem.inference.low_rank import LowRankSolver
+from bayes_fem.solvers.low_rank import LowRankSolver
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 

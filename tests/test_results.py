@@ -15,7 +15,7 @@ from vtkmodules.vtkIOXML import vtkXMLPUnstructuredGridReader
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.points import evaluate
-from bayes_fem.inference.estimate import Estimate
+from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.io.results import load_results, writing_results
 from bayes_fem.parallel import failing_together

@@ -8,8 +8,8 @@ from models import Model, data_field, q_field, r_field
 from mpi4py import MPI
 
 import bayes_fem as bf
-from bayes_fem.inference import contraction, determinant
-from bayes_fem.inference.covariance import Covariance
+from bayes_fem.posterior import contraction, determinant
+from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.linalg import selected_inverse
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")

@@ -10,7 +10,7 @@ import bayes_fem as bf
 from bayes_fem.commands.preparation import prepare
 from bayes_fem.commands.reporting import Reporter
 from bayes_fem.commands.setting import Setting
-from bayes_fem.inference.prediction import Prediction
+from bayes_fem.posterior.prediction import Prediction
 from bayes_fem.io.problem_file import ProblemFile
 from bayes_fem.io.problem_values import fixed
 

@@ -11,8 +11,8 @@ import bayes_fem as bf
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import Findings
 from bayes_fem.errors import ConvergenceError, ModelWarning
-from bayes_fem.inference.misfit import Misfit, misfit_of
-from bayes_fem.inference.screening import Screen
+from bayes_fem.posterior.misfit import Misfit, misfit_of
+from bayes_fem.posterior.screening import Screen
 from bayes_fem.io.numerals import is_number
 
 # Most runs find nothing suspicious, and are spared the import.

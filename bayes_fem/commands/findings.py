@@ -9,8 +9,8 @@ import numpy as np
 from dolfinx import fem
 from numpy.typing import ArrayLike, NDArray
 
-from bayes_fem.inference.equations import Quantity
-from bayes_fem.inference.estimate import Estimate
+from bayes_fem.solvers.equations import Quantity
+from bayes_fem.posterior.estimate import Estimate
 
 PREFIXES: dict[Quantity, str] = {"u": "", "state": "state_"}
 

@@ -11,7 +11,7 @@ from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import PREFIXES, Findings
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.region import Region
-from bayes_fem.inference.equations import Quantity
+from bayes_fem.solvers.equations import Quantity
 
 
 def means(case: Case, findings: Findings) -> None:

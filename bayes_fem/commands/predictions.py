@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.commands.case import Case
 from bayes_fem.commands.findings import PREFIXES, Distribution, Findings, described
-from bayes_fem.inference.trend import draw_coefficients
+from bayes_fem.posterior.trend import draw_coefficients
 from bayes_fem.io.results import coordinate_columns
 
 _log = logging.getLogger(__name__)

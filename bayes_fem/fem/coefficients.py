@@ -15,7 +15,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem import fields, forms
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.tags import entry_of_each, known_tags
-from bayes_fem.inference.arrays import real_array
+from bayes_fem.model.arrays import real_array
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
 

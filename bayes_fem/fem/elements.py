@@ -23,8 +23,8 @@ from bayes_fem.fem.random_keys import node_keys
 from bayes_fem.fem.region import Region
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.shell import Map, on_all_nodes, shell
-from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
-from bayes_fem.inference.operators import Operator
+from bayes_fem.solvers.equations import Diagonals, NormalEquations, Solver
+from bayes_fem.model.operators import Operator
 from bayes_fem.linalg import random
 from bayes_fem.linalg.flux_form import in_flux_form
 from bayes_fem.linalg.mass import MassPowers

@@ -15,8 +15,8 @@ from bayes_fem.fem.coefficients import positive_definite
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.forms import along_mesh
 from bayes_fem.fem.space import Space
-from bayes_fem.fem.walls import Dirichlet, Neumann, Robin, Wall
-from bayes_fem.inference.gaussian import Gaussian
+from bayes_fem.fem.boundary_conditions import Dirichlet, Neumann, Robin, Wall
+from bayes_fem.posterior.gaussian import Gaussian
 
 type Boundary = Literal["robin", "neumann", "dirichlet"] | Wall
 type Boundaries = Boundary | dict[int | str, Boundary]

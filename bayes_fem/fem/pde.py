@@ -17,12 +17,12 @@ from bayes_fem.fem import forms
 from bayes_fem.fem.assembly import Assembler
 from bayes_fem.fem.coefficients import Expression, Scalar, Tensor
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.fem.walls import Walls, WallTerms
-from bayes_fem.inference.forward import Inverse
-from bayes_fem.inference.live import Live
+from bayes_fem.fem.boundary_conditions import Walls, WallTerms
+from bayes_fem.model.forward import Inverse
+from bayes_fem.model.live import Live
 from bayes_fem.linalg.determinants import log_determinant
 from bayes_fem.linalg.direct import Symmetry
-from bayes_fem.linalg.factor_costs import require_room
+from bayes_fem.linalg.costs import require_room
 from bayes_fem.linalg.flux_form import FluxMatrix, in_flux_form
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
 from bayes_fem.linalg.multigrid import Multigrid

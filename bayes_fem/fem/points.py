@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.arrays import real_array
+from bayes_fem.model.arrays import real_array
 from bayes_fem.linalg.matrix import Array
 
 type Indices = NDArray[np.integer]

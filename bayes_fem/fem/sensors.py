@@ -11,7 +11,7 @@ from scipy import sparse
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.points import Labels, Located, checked_points, locate
-from bayes_fem.inference.observations import Readings
+from bayes_fem.model.data import Readings
 from bayes_fem.linalg.matrix import Array, Matrix
 
 if TYPE_CHECKING:

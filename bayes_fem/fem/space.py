@@ -19,9 +19,9 @@ from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.pde import PDE, advection_diffusion, pinned_nodes
 from bayes_fem.fem.region import Region
 from bayes_fem.fem.seams import warn_of_seams
-from bayes_fem.fem.walls import Dirichlet, Walls, WallTerms
-from bayes_fem.inference.live import Live
-from bayes_fem.inference.operators import Operator
+from bayes_fem.fem.boundary_conditions import Dirichlet, Walls, WallTerms
+from bayes_fem.model.live import Live
+from bayes_fem.model.operators import Operator
 from bayes_fem.linalg.matrix import require_real_double_petsc
 
 _CELLS = "interval", "triangle", "quadrilateral", "tetrahedron", "hexahedron"

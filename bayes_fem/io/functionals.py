@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import sampled
-from bayes_fem.inference.equations import Quantity
+from bayes_fem.solvers.equations import Quantity
 from bayes_fem.io.coefficients import expression_in
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import TaggedMesh

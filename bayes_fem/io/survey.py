@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.observations import MOST_CORRELATED
+from bayes_fem.model.data import MOST_CORRELATED
 from bayes_fem.io.columns import Columns, headings_in, spelling
 from bayes_fem.io.delimited import Table, load_matrix, load_table
 from bayes_fem.io.expressions import Expression

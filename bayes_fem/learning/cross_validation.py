@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from scipy.linalg import solve_triangular
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.blocks import blocks, unit_vectors
-from bayes_fem.inference.equations import NormalEquations
-from bayes_fem.inference.low_rank import LowRankSolver
-from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.trend import fit_readings
+from bayes_fem.model.batches import blocks, unit_vectors
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.solvers.low_rank import LowRankSolver
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.trend import fit_readings
 from bayes_fem.learning.data import Data, PointSensors, are_sensors
 from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
 from bayes_fem.linalg.matrix import Array

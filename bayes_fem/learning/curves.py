@@ -14,16 +14,16 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.determinant import log_determinant
-from bayes_fem.inference.equations import Solver
-from bayes_fem.inference.estimate import Estimate
-from bayes_fem.inference.low_rank import LowRankSolver
-from bayes_fem.inference.traces import USUAL_PROBES
+from bayes_fem.posterior.determinant import log_determinant
+from bayes_fem.solvers.equations import Solver
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.solvers.low_rank import LowRankSolver
+from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.learning.observed import Observed
 from bayes_fem.learning.probed_determinant import ProbedDeterminant
 from bayes_fem.learning.sampled_spectrum import SampledSpectrum
 from bayes_fem.learning.spectrum import FEW_SENSORS, contrasts, rough_contrasts
-from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
+from bayes_fem.linalg.costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Array
 
 type Numbers = float | Array

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, TypeGuard
 
 from bayes_fem.errors import InputError, positive
-from bayes_fem.inference.discretisation import Discretisation
-from bayes_fem.inference.observations import Readings
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.data import Readings
 
 if TYPE_CHECKING:
     from bayes_fem.fem.fields import FieldLike

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize.elementwise import find_root
 
-from bayes_fem.inference.estimate import Normal, quantile_of
+from bayes_fem.posterior.estimate import Normal, quantile_of
 from bayes_fem.linalg.matrix import Array
 
 _TABLE_SIZE = 4000

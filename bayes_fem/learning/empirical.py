@@ -11,10 +11,10 @@ import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.errors import InputError, ModelWarning, positive
-from bayes_fem.inference.estimate import Estimate, quantile_of
-from bayes_fem.inference.live import Live
-from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.posterior.estimate import Estimate, quantile_of
+from bayes_fem.model.live import Live
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
 from bayes_fem.learning.curves import AveragingMisleads, Curve, curve_of
 from bayes_fem.learning.data import Data, frozen_data, known_precision, noise_name, with_precision

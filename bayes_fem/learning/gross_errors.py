@@ -17,11 +17,11 @@ import numpy as np
 from scipy.special import stdtrit
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.low_rank import LowRankSolver
-from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.screening import Indices, Screen, least_outlier_score, robust_sd
-from bayes_fem.inference.trend import fit_readings
+from bayes_fem.solvers.low_rank import LowRankSolver
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.screening import Indices, Screen, least_outlier_score, robust_sd
+from bayes_fem.posterior.trend import fit_readings
 from bayes_fem.learning.data import Data, PointSensors, are_sensors
 from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
 from bayes_fem.linalg.matrix import Array

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.inference.equations import Quantity
-from bayes_fem.inference.estimate import Estimate, Normal, checked_rtol
-from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.samples import Samples, check_count
-from bayes_fem.inference.types import Field, Functional, GivenField
+from bayes_fem.solvers.equations import Quantity
+from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.samples import Samples, check_count
+from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.learning.curves import curve_of
 from bayes_fem.learning.data import Data, frozen_data, known_precision, noise_name, with_precision
 from bayes_fem.learning.distributions import Mixture, Tabulated, quantiles

@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.blocks import paired
-from bayes_fem.inference.equations import Forcing, NormalEquations, Solver
-from bayes_fem.inference.gaussian import Stream
-from bayes_fem.inference.observations import Readings
-from bayes_fem.inference.operators import Operator
-from bayes_fem.inference.penalty import penalties
-from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.trend import reading_products
+from bayes_fem.model.batches import paired
+from bayes_fem.solvers.equations import Forcing, NormalEquations, Solver
+from bayes_fem.posterior.gaussian import Stream
+from bayes_fem.model.data import Readings
+from bayes_fem.model.operators import Operator
+from bayes_fem.posterior.penalty import penalties
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.trend import reading_products
 from bayes_fem.learning.data import Data, are_sensors, has_own_sd
 from bayes_fem.learning.spectrum import Detrended
 from bayes_fem.linalg.matrix import Array

@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.inference.blocks import blocks, unit_vectors
-from bayes_fem.inference.covariance import Covariance
-from bayes_fem.inference.equations import Quantity, Solution
-from bayes_fem.inference.estimate import Estimate
-from bayes_fem.inference.observations import Readings
-from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.samples import check_count
-from bayes_fem.inference.types import Field, Functional
+from bayes_fem.model.batches import blocks, unit_vectors
+from bayes_fem.posterior.covariance import Covariance
+from bayes_fem.solvers.equations import Quantity, Solution
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.model.data import Readings
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.samples import check_count
+from bayes_fem.model.types import Field, Functional
 from bayes_fem.learning.data import (
     Data,
     PointSensors,

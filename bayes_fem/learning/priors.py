@@ -12,9 +12,9 @@ from bayes_fem.fem.coefficients import positive_definite
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.matern import Boundaries, matern
 from bayes_fem.fem.space import Space
-from bayes_fem.inference.forward import Differential
-from bayes_fem.inference.operators import LARGEST_ORDER
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.model.forward import Differential
+from bayes_fem.model.operators import LARGEST_ORDER
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.learning.data import Data, are_sensors
 from bayes_fem.learning.empirical import Fit, Fitted, Parameter, fit
 

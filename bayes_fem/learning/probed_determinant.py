@@ -7,9 +7,9 @@ import numpy as np
 from numpy.polynomial import Polynomial
 from scipy.integrate import fixed_quad
 
-from bayes_fem.inference.determinant import degrees_of_freedom
-from bayes_fem.inference.equations import NormalEquations
-from bayes_fem.inference.estimate import Estimate
+from bayes_fem.posterior.determinant import degrees_of_freedom
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.linalg.options import SolverOptions
 
 _SPACING = 2.5

@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
-from bayes_fem.inference.blocks import blocks, paired
-from bayes_fem.inference.discretisation import Discretisation
-from bayes_fem.inference.estimate import Estimate
-from bayes_fem.inference.operators import Action, Operator
-from bayes_fem.inference.traces import FIRST_PROBES, Probes
+from bayes_fem.model.batches import blocks, paired
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.model.operators import Action, Operator
+from bayes_fem.posterior.traces import FIRST_PROBES, Probes
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 

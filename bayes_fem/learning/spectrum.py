@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from bayes_fem.inference.equations import NormalEquations
-from bayes_fem.inference.low_rank import LowRankSolver, left_svd
-from bayes_fem.inference.observations import Readings
-from bayes_fem.inference.trend import orthonormal_covariates
-from bayes_fem.inference.whitened import Whitened
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.solvers.low_rank import LowRankSolver, left_svd
+from bayes_fem.model.data import Readings
+from bayes_fem.posterior.trend import orthonormal_covariates
+from bayes_fem.solvers.whitened import Whitened
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.blocks import paired
-from bayes_fem.inference.equations import Quantity, Solution
-from bayes_fem.inference.estimate import Estimate
-from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.prediction import Prediction
-from bayes_fem.inference.types import Field, Functional
+from bayes_fem.model.batches import paired
+from bayes_fem.solvers.equations import Quantity, Solution
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.prediction import Prediction
+from bayes_fem.model.types import Field, Functional
 from bayes_fem.learning.data import PointSensors, are_sensors
 from bayes_fem.linalg.matrix import Array
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.sensors import Sensors
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.learning.data import Data
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
-from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
+from bayes_fem.linalg.costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import global_norm
 from bayes_fem.linalg.selected_inverse import SelectedInverses
 

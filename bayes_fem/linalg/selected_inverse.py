@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayes_fem.linalg.dissection import Dissection, Front, Indices
-from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
+from bayes_fem.linalg.costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Array, Matrix
 
 _LEAF_UNKNOWNS = 128

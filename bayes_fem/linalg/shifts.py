@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.linalg.coupled import CoupledSystem, Field
-from bayes_fem.linalg.factor_costs import FACTOR_BYTES_PER_RANK, factor_bytes
+from bayes_fem.linalg.costs import FACTOR_BYTES_PER_RANK, factor_bytes
 from bayes_fem.linalg.matrix import Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions

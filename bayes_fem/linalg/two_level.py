@@ -13,7 +13,7 @@ import numpy as np
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.determinants import log_determinant
 from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
-from bayes_fem.linalg.factor_costs import (
+from bayes_fem.linalg.costs import (
     FACTOR_BYTES_PER_RANK,
     factor_bytes,
     factor_seconds,

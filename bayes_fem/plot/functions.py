@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dolfinx import fem
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.estimate import Estimate
+from bayes_fem.posterior.estimate import Estimate
 
 type Fields = Mapping[str, fem.Function | Estimate[fem.Function]]
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import fft
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.arrays import real_array
+from bayes_fem.model.arrays import real_array
 from bayes_fem.linalg.matrix import Array
 
 type PointFunction = Callable[[Array], Array]

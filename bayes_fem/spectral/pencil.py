@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, gmres
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.inference.discretisation import Symbol
+from bayes_fem.model.spaces import Symbol
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.rational import split_power

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.operators import Operator
+from bayes_fem.model.operators import Operator
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.spectral.box import Box
 

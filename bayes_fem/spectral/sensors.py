@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.observations import Readings
+from bayes_fem.model.data import Readings
 from bayes_fem.linalg.matrix import Array
 
 if TYPE_CHECKING:

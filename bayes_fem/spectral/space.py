@@ -14,11 +14,11 @@ from scipy import fft
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields
 from bayes_fem.fem.shell import shell
-from bayes_fem.inference.discretisation import Symbol
-from bayes_fem.inference.equations import Diagonals, NormalEquations, Solver
-from bayes_fem.inference.observations import Readings
-from bayes_fem.inference.operators import Operator
-from bayes_fem.inference.solvers import general_solver
+from bayes_fem.model.spaces import Symbol
+from bayes_fem.solvers.equations import Diagonals, NormalEquations, Solver
+from bayes_fem.model.data import Readings
+from bayes_fem.model.operators import Operator
+from bayes_fem.posterior.solvers import general_solver
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array, require_real_double_petsc
 from bayes_fem.linalg.options import SolverOptions

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from scipy import linalg
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.precision import precision_action
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.precision import precision_action
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.spectral.prior_tail import whole_variance

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from bayes_fem.errors import ModelWarning
-from bayes_fem.inference.operators import Operator
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.model.operators import Operator
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.studies.journal import Journal, no_journal
 from bayes_fem.studies.levels import Level
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms

@@ -13,14 +13,14 @@ from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.fem import fields
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.fields import FieldLike
-from bayes_fem.inference.contraction import Contraction, contraction
-from bayes_fem.inference.covariance import Covariance
-from bayes_fem.inference.discretisation import Discretisation
-from bayes_fem.inference.equations import Forcing, NormalEquations
-from bayes_fem.inference.estimate import Estimate, checked_rtol
-from bayes_fem.inference.gaussian import Stream
-from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.traces import FIRST_PROBES
+from bayes_fem.posterior.contraction import Contraction, contraction
+from bayes_fem.posterior.covariance import Covariance
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.solvers.equations import Forcing, NormalEquations
+from bayes_fem.posterior.estimate import Estimate, checked_rtol
+from bayes_fem.posterior.gaussian import Stream
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.traces import FIRST_PROBES
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.spectral import SineSpace

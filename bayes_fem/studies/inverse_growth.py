@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayes_fem.inference.contraction import trace
-from bayes_fem.inference.covariance import Covariance
-from bayes_fem.inference.problem import InverseProblem
-from bayes_fem.inference.traces import FIRST_PROBES
+from bayes_fem.posterior.contraction import trace
+from bayes_fem.posterior.covariance import Covariance
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.traces import FIRST_PROBES
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms
 from bayes_fem.studies.resolution import Resolution

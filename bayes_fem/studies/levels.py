@@ -15,9 +15,9 @@ from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
-from bayes_fem.inference.observations import Readings
-from bayes_fem.inference.posterior import Posterior
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.model.data import Readings
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.studies.resolution import mesh_size
 from bayes_fem.studies.scale import with_rtol

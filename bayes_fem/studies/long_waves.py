@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import linalg
 
-from bayes_fem.inference.discretisation import Discretisation
-from bayes_fem.inference.gaussian import Stream
-from bayes_fem.inference.operators import Operator
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.posterior.gaussian import Stream
+from bayes_fem.model.operators import Operator
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.studies.scale import gram, inner

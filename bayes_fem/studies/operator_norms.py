@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from bayes_fem.inference.discretisation import Discretisation
-from bayes_fem.inference.gaussian import Stream
-from bayes_fem.inference.operators import Action
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.posterior.gaussian import Stream
+from bayes_fem.model.operators import Action
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.studies.scale import gram, inner
 

@@ -11,8 +11,8 @@ from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
-from bayes_fem.inference.estimate import checked_rtol
-from bayes_fem.inference.observations import Readings
+from bayes_fem.posterior.estimate import checked_rtol
+from bayes_fem.model.data import Readings
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.spectral.box import PointFunction
 from bayes_fem.studies.distances import exact_load, finely_interpolated, sobolev_norms

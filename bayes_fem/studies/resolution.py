@@ -10,8 +10,8 @@ import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.inference.discretisation import Discretisation
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.long_waves import lowest_eigenvalue

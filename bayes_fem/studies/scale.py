@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.blocks import paired
-from bayes_fem.inference.discretisation import Discretisation
-from bayes_fem.inference.operators import Action, Operator
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.model.batches import paired
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.operators import Action, Operator
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 

@@ -1,7 +1,7 @@
 """Which models the theory, and the sine basis, cover."""
 
 from bayes_fem.errors import InputError
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
 
 
 def is_in_theory(problem: InverseProblem) -> bool:

@@ -10,8 +10,8 @@ from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.points import evaluate
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
-from bayes_fem.inference.estimate import Estimate
-from bayes_fem.inference.responses import Responses
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.solvers.responses import Responses
 from bayes_fem.spectral import SineSensors, SineSeries, SineSpace, TruncatedPosterior
 from bayes_fem.spectral.truncation import unresolved_trace
 from bayes_fem.studies.levels import RTOL, Data, Level, Model

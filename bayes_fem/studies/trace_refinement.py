@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-from bayes_fem.inference.contraction import trace
-from bayes_fem.inference.covariance import Covariance
-from bayes_fem.inference.estimate import Estimate
-from bayes_fem.inference.traces import USUAL_PROBES
+from bayes_fem.posterior.contraction import trace
+from bayes_fem.posterior.covariance import Covariance
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.studies.journal import Journal
 from bayes_fem.studies.levels import Level

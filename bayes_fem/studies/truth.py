@@ -4,8 +4,8 @@ import numpy as np
 from dolfinx import fem
 
 from bayes_fem.errors import positive
-from bayes_fem.inference.gaussian import Stream
-from bayes_fem.inference.problem import InverseProblem
+from bayes_fem.posterior.gaussian import Stream
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.spectral import SineSeries, SineSpace
 from bayes_fem.studies.long_waves import long_waves
 from bayes_fem.studies.scale import Scale, gram

@@ -2,10 +2,10 @@
 
 from functools import cached_property
 
-from bayes_fem.inference.covariance import Covariance
-from bayes_fem.inference.equations import NormalEquations
-from bayes_fem.inference.operators import Action
-from bayes_fem.inference.precision import precision_action
+from bayes_fem.posterior.covariance import Covariance
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.model.operators import Action
+from bayes_fem.posterior.precision import precision_action
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import Method, SolverOptions
 from bayes_fem.studies.levels import Level

@@ -1,1 +1,0 @@
-"""Models and their posteriors, written once for any discretisation."""

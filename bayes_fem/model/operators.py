@@ -1,0 +1,249 @@
+"""The operators of the model: scale · (A0^power + q)^outer."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Real
+
+import numpy as np
+
+from bayes_fem.errors import InputError, positive
+from bayes_fem.model.spaces import Discretisation, Multiplier
+from bayes_fem.model.forward import Inverse
+from bayes_fem.model.live import Live
+from bayes_fem.model.types import GivenField, Reaction
+from bayes_fem.linalg.krylov import relaxed_gmres
+from bayes_fem.linalg.matrix import Array, as_rows, global_norm
+from bayes_fem.linalg.options import SolverOptions
+
+type Action = Callable[[Array], Array]
+
+LARGEST_ORDER = 8
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A positive operator built from `space.laplacian()` with `**`, `+` and a constant factor.
+
+    Powers are spectral, and a number or field that is added acts by multiplication:
+    `A0 + q`, `A0**-2`, `(A0**0.25 + r) ** -2`, `3 * (A0 + q) ** 0.6`. If a Constant or Function
+    in it is changed, the next solve uses the new values.
+    """
+
+    space: Discretisation
+    power: float
+    constant: float = 0.0
+    variable: Multiplier | None = None
+    outer: float = 1.0
+    scale: float = 1.0
+    live: "Live[Operator] | None" = dataclasses.field(default=None, compare=False)
+
+    particular = None
+    # NumPy's numbers must leave `2.0 * A0` to this class.
+    __array_ufunc__ = None
+
+    def __pow__(self, exponent: float) -> "Operator":
+        return self._derived(lambda operator: operator._raised_to(exponent))
+
+    def __mul__(self, factor: float) -> "Operator":
+        if _finite(factor, "a factor") <= 0:
+            raise InputError(f"an operator can only be multiplied by a positive number: {factor}")
+        return self._derived(lambda operator: replace(operator, scale=operator.scale * factor))
+
+    def __truediv__(self, divisor: float) -> "Operator":
+        return self * (1 / positive(divisor, "the divisor of an operator"))
+
+    def __add__(self, field: GivenField) -> "Operator":
+        return self._derived(lambda operator: operator._plus(field), field)
+
+    def __sub__(self, field: GivenField) -> "Operator":
+        raise InputError("an operator must stay positive: add a field that is not negative")
+
+    __rmul__ = __mul__
+    __radd__ = __add__
+    __rsub__ = __sub__
+
+    def following(self, live: "Live[Operator]") -> "Operator":
+        """The same operator, which `current` renews from `live`."""
+        return replace(self, live=live)
+
+    def current(self) -> "Operator":
+        """The operator for the values that its Constants and Functions have now. Collective."""
+        return self if self.live is None else self.live.current().following(self.live)
+
+    def frozen(self) -> "Operator":
+        """The same operator, but one that no longer follows its Constants and Functions."""
+        return replace(self, live=None)
+
+    def _derived(
+        self, operation: Callable[["Operator"], "Operator"], *fields: object
+    ) -> "Operator":
+        """The result of an operation, which follows whatever this operator and the fields do."""
+        result, seen = operation(self.frozen()), self.space.fingerprint(*fields)
+        if self.live is None and seen is None:
+            return result
+
+        def look() -> object:
+            return self.current(), self.space.fingerprint(*fields)
+
+        return result.following(
+            Live(result, (self, seen), lambda: operation(self.current().frozen()), look)
+        )
+
+    def _raised_to(self, exponent: float) -> "Operator":
+        exponent = _finite(exponent, "an exponent")
+        scale = self.scale**exponent
+        if exponent == 0:
+            return Operator(self.space, 0.0)
+        if self.variable is None and self.constant == 0:
+            return replace(self, power=self.power * exponent, scale=scale)
+        return replace(self, outer=self.outer * exponent, scale=scale)
+
+    def _plus(self, field: GivenField) -> "Operator":
+        if self.outer != 1 or self.power < 0 or isinstance(field, Operator):
+            raise InputError(f"operators must have the form (A0**power + q)**outer: {self} + ...")
+        if isinstance(field, Real):
+            return replace(self, constant=self.constant + _finite(field, "q or r") / self.scale)
+        if self.scale != 1:
+            raise InputError("add the field first and multiply last, as in 2 * (A0 + q / 2)")
+        added = self.space.multiplier(field)
+        if added.maximum - added.minimum <= 1e-14 * abs(added.mean):
+            return self + added.mean
+        return replace(self, variable=added if self.variable is None else self.variable + added)
+
+    def __repr__(self) -> str:
+        terms = [{0: "I", 1: "A0"}.get(self.power, f"A0**{self.power:g}")]  # type: ignore[call-overload]
+        terms += [f"{self.constant:g}"] * (self.constant != 0) + ["q"] * (self.variable is not None)
+        text = " + ".join(terms)
+        if len(terms) > 1 and (self.outer != 1 or self.scale != 1):
+            text = f"({text})" + (f"**{self.outer:g}" if self.outer != 1 else "")
+        return text if self.scale == 1 else f"{self.scale:g} * {text}"
+
+    @property
+    def order(self) -> float:
+        """The power of A0 that it behaves like on short waves."""
+        return self.power * self.outer
+
+    @property
+    def minimum(self) -> float:
+        """The least value of the field that is added."""
+        return self.constant + (0 if self.variable is None else self.variable.minimum)
+
+    @property
+    def maximum(self) -> float:
+        return self.constant + (0 if self.variable is None else self.variable.maximum)
+
+    @property
+    def excess(self) -> Reaction | None:
+        """The field less its minimum, as the pencil takes it; None if it is constant."""
+        return None if self.variable is None else self.variable.excess
+
+    @property
+    def is_second_order(self) -> bool:
+        return self.power == 1 and self.outer == 1
+
+    def check(self, name: str) -> None:
+        """Refuse an operator that the solvers cannot take."""
+        if self.minimum < -1e-12 * (self.maximum - self.minimum):
+            raise InputError(
+                f"the field q or r in {name} is negative: it falls to {self.minimum:.6g}"
+            )
+        if abs(self.order) > LARGEST_ORDER or abs(self.outer) > 2 * LARGEST_ORDER:
+            raise InputError(f"the power of A0 in {name} is past the limit of {LARGEST_ORDER}")
+        if self.variable is not None and self.power != 1 and self.outer != round(self.outer):
+            raise InputError(
+                f"{name} needs {self}, but with a field that varies only (A0 + q) can be raised "
+                "to a power that is not whole"
+            )
+
+    def symbol(self, eigenvalues: Array) -> Array:
+        """Its eigenvalues if the field is replaced by its mean."""
+        mean = self.constant + (0 if self.variable is None else self.variable.mean)
+        return self.scale * (eigenvalues**self.power + mean) ** self.outer
+
+    def factors(self) -> tuple["Operator", ...]:
+        """Equal operators whose product it is: second-order ones if possible. Needs order ≥ 0."""
+        whole = self.order == round(self.order)
+        if self.variable is not None:
+            count = math.ceil(self.outer)
+        elif whole and self.order > 0 and (self.power == 1 or self.constant == 0):
+            count = round(self.order)
+        else:
+            count = 0 if self.order == 0 and self.symbol(np.ones(1)) == 1 else 2
+        if count == 0:
+            return ()
+        root = self ** (1 / count)
+        # 3 · (1/3) must be exactly 1.
+        return (replace(root, power=round(root.power, 14), outer=round(root.outer, 14)),) * count
+
+    def action(self, options: SolverOptions, solves: float = 1, of_loads: bool = False) -> Action:
+        """The map from vectors, or from their loads, to vectors, for `solves` columns in all."""
+        pencil, options = self.space.pencil, options.inner()
+        if self.variable is None or self.power == 1:
+            if self.variable is not None:
+                pencil = pencil.with_reaction(self.variable.excess)
+            rest = replace(self, constant=self.minimum, variable=None)
+            shift = rest.constant if self.power == 1 else 0.0
+            return pencil.scalar_function(rest.symbol, self.order, shift, options, solves, of_loads)
+        step = self._sum_action(options, solves * abs(self.outer))
+
+        def apply(given: Array) -> Array:
+            vectors = pencil.unload(given) if of_loads else given
+            for _ in range(round(abs(self.outer))):
+                vectors = step(vectors)
+            return self.scale * vectors
+
+        return apply
+
+    def inverse(self, options: SolverOptions, solves: float) -> Inverse:
+        solve = (self**-1).action(options, solves, of_loads=True)
+        return Inverse(solve, solve)
+
+    def averaged(self) -> "Operator":
+        """The same operator with the field replaced by its mean."""
+        mean = 0 if self.variable is None else self.variable.mean
+        return replace(self, constant=self.constant + mean, variable=None)
+
+    def _sum_action(self, options: SolverOptions, solves: float) -> Action:
+        """A0^power + q, or its inverse if `outer` is negative."""
+        assert self.variable is not None
+        pencil, deviation = self.space.pencil, self.variable.deviation
+        average = replace(self.averaged(), outer=math.copysign(1, self.outer), scale=1.0)
+        if self.outer > 0:
+            forward = average.action(options, solves)
+            return lambda vectors: forward(vectors) + pencil.unload(deviation(vectors))
+        inverse, weights = average.action(options, solves), pencil.root_volumes
+        knee, comm = 3 * pencil.lowest, self.space.comm
+        peak = float(average.symbol(np.array([knee]))[0])
+        response = pencil.matrix_function(
+            lambda mu: average.symbol(mu)[None, None] / peak, knee, options, 8 * solves
+        )
+
+        def operator(x: Array, relative: float) -> Array:
+            loads = peak * deviation(as_rows(x) / weights)
+            fed_back = response(loads[None], relative * global_norm(comm, x))
+            return x + weights * fed_back.reshape(x.shape)
+
+        def solve(vectors: Array) -> Array:
+            rhs = weights * inverse(vectors)
+            accuracy = options.rtol * global_norm(comm, rhs) / 10
+            scaled, progress = relaxed_gmres(
+                operator,
+                rhs,
+                accuracy,
+                lambda x: options.rtol * global_norm(comm, x),
+                comm,
+                options,
+                expected_amplification=10,
+            )
+            progress.require_convergence(f"the solve with {self**-1}")
+            return scaled / weights
+
+        return solve
+
+
+def _finite(number: object, name: str) -> float:
+    if not isinstance(number, Real) or not math.isfinite(number):
+        raise InputError(f"{name} must be a finite number, not {number!r}")
+    return float(number)

@@ -1,0 +1,1 @@
+"""The inverse problem, its posterior, and all that is computed from that."""

@@ -1,0 +1,122 @@
+"""The posterior distribution of one field: u, or the state. `Posterior` documents the methods."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayes_fem.errors import InputError
+from bayes_fem.model.affine import Affine
+from bayes_fem.model.batches import blocks, paired
+from bayes_fem.solvers.equations import Quantity
+from bayes_fem.posterior.estimate import Estimate, Normal, quantile_of
+from bayes_fem.posterior.gaussian import Stream
+from bayes_fem.posterior.samples import Samples, check_count
+from bayes_fem.posterior.variances import Spread
+from bayes_fem.posterior.trend import Trend
+from bayes_fem.model.types import Field, Functional, GivenField
+from bayes_fem.linalg import random
+from bayes_fem.linalg.matrix import Array
+
+
+class Marginal:
+    """The field is its mean, plus a fluctuation, plus the effects of the trend's coefficients."""
+
+    def __init__(self, of: Quantity, affine: Affine, trend: Trend, spread: Spread) -> None:
+        self.affine, self._of, self._space = affine, of, affine.space
+        self._mean, self._effects = trend.means.of(of)[0], trend.effects.of(of)
+        self._trend, self._spread = trend, spread
+
+    def mean_field(self, name: str = "") -> Field:
+        return self.affine.field(self._mean, name)
+
+    def sample(self, count: int, seed: int, first: int) -> Samples:
+        check_count(count, "the number of samples")
+        check_count(first, "first")
+        covariance = self._spread.covariance(count)
+        keys = random.keys_of(np.arange(len(self._effects)))
+
+        def drawn() -> Iterator[Array]:
+            for block in blocks(self._space, first, first + count, "samples"):
+                trend = random.normals(keys, seed, Stream.SAMPLE_TREND, block) @ self._effects
+                yield self._mean + trend + covariance.fluctuations(seed, block).of(self._of)
+
+        return Samples(self.affine, count, drawn())
+
+    def at(self, points: ArrayLike, covariates: ArrayLike | None) -> Normal:
+        probes = self._space.probes(points)
+        means = self.affine.readings(probes, self._mean)
+        effects = probes.gathered(probes.read(self._effects))
+        if covariates is not None:
+            values = probes.checked_covariates(covariates)
+            self._require_trend_of(values.shape[1])
+            means, effects = (
+                means + values @ self._trend.mean,
+                effects + self._trend.root @ values.T,
+            )
+        variances = self._spread.at_points(probes, self._of) + (effects**2).sum(axis=0)
+        return Normal(means, np.sqrt(variances))
+
+    def functional(self, form: Functional) -> Normal:
+        load, covariance = self._space.functional(form), self._spread.covariance(1, pointwise=True)
+        variance = covariance.variances(lambda _: load[None], 1, self._of)[0]
+        effects = paired(self._space, load, self._effects)
+        mean = self._space.functional_of(form, self.mean_field())
+        return Normal(mean, math.sqrt(variance + effects @ effects))
+
+    def std(
+        self, rtol: float, seed: int, covariates: Sequence[GivenField] | None
+    ) -> Estimate[Field]:
+        space, name = self._space, "std" if self._of == "u" else "state_std"
+        if covariates is None:
+            return self._field(self._sd(rtol, seed, self._effects), name, 0.0)
+        self._require_trend_of(len(covariates))
+        trends = [
+            space.combined(list(zip(row, covariates, strict=True))) for row in self._trend.root
+        ]
+        effects = self._effects + [space.vector(each, "a covariate") for each in trends]
+        on_wall = np.sqrt(sum(space.wall_values(each) ** 2 for each in trends))
+        return self._field(self._sd(rtol, seed, effects), name, on_wall)
+
+    def band(self, level: float, rtol: float, seed: int) -> tuple[Estimate[Field], Estimate[Field]]:
+        quantile, sd = quantile_of(level), self._sd(rtol, seed, self._effects)
+        nodes, wall = self._at_nodes(sd)
+        lower, upper = (
+            Estimate(end, quantile * sd.error, sd.exact) for end in nodes.interval(level)
+        )
+        return self._field(lower, "lower", wall.mean), self._field(upper, "upper", wall.mean)
+
+    def exceedance(self, threshold: float, rtol: float, seed: int) -> Estimate[Field]:
+        sd = self._sd(rtol, seed, self._effects)
+        nodes, wall = self._at_nodes(sd)
+        score = np.clip(nodes.score(threshold), -40, 40)
+        slope = np.abs(score) * np.exp(-(score**2) / 2) / math.sqrt(math.tau)
+        error = slope * sd.error / np.where(sd.value > 0, sd.value, 1)
+        inside = Estimate(nodes.exceedance(threshold), error, sd.exact)
+        return self._field(inside, "exceedance", wall.exceedance(threshold))
+
+    def _require_trend_of(self, count: int) -> None:
+        if self._of != "state" or count != len(self._effects) or count == 0:
+            raise InputError(
+                f"the trend adds to the state, and has {len(self._effects)} covariate(s)"
+            )
+
+    def _sd(self, rtol: float, seed: int, effects: Array) -> Estimate[Array]:
+        variance = self._spread.at_nodes(self._of, rtol, seed)
+        added = sum(self._space.nodal_values(effect) ** 2 for effect in effects)
+        sd = np.sqrt(np.maximum(variance.value, 0) + added)
+        # A variance below its own error leaves the sd open up to the root of that error.
+        error = variance.error / np.maximum(2 * sd, np.sqrt(variance.error) + 1e-300)
+        return Estimate(sd, error, variance.exact)
+
+    def _at_nodes(self, sd: Estimate[Array]) -> tuple[Normal, Normal]:
+        """The distributions at the free nodes, and on the walls where the values are given."""
+        space, mean = self._space, self.mean_field()
+        inside = space.nodal_values(space.vector(mean, "the mean"))
+        return Normal(inside, sd.value), Normal(space.wall_values(mean), 0.0)
+
+    def _field(self, nodal: Estimate[Array], name: str, on_wall: Array | float) -> Estimate[Field]:
+        field = self._space.nodal_function
+        value, error = field(nodal.value, name, on_wall), field(nodal.error, f"{name}_error", 0.0)
+        return Estimate(value, error, nodal.exact)

@@ -1,0 +1,104 @@
+"""The posterior of the state plus the trend, where the covariates are known everywhere."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayes_fem.model.batches import paired
+from bayes_fem.solvers.equations import Quantity
+from bayes_fem.posterior.estimate import Estimate, Normal, quantile_of
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.model.types import Field, Functional
+from bayes_fem.linalg.matrix import Array
+
+
+class Prediction:
+    """What a noiseless sensor would read at each place, on finite elements.
+
+    Its methods are collective, and take the arguments of those of `Posterior`. They ignore `of`:
+    without a forward operator, the prediction takes the place of both u and the state. `trace`
+    holds only for such a model, and `band` and `exceedance` only for a Gaussian posterior.
+
+    Args:
+        posterior: A `Posterior` or a `HierarchicalPosterior`, for sensors with covariates.
+        covariates: A Function for each of those.
+    """
+
+    def __init__(self, posterior: Any, covariates: Sequence[Field]) -> None:
+        self._posterior, self._covariates, self._space = posterior, covariates, posterior.space
+        self._is_gaussian = isinstance(posterior, Posterior)
+        self._components: list[Posterior] = (
+            [posterior] if self._is_gaussian else posterior.components
+        )
+
+    @cached_property
+    def mean(self) -> Field:
+        return self._plus_trend(self._posterior.state, self._posterior.coefficients.mean)
+
+    def std(self, *, of: Quantity = "u", rtol: float, seed: int) -> Estimate[Field]:
+        return self._posterior.std(of="state", covariates=self._covariates, rtol=rtol, seed=seed)
+
+    def band(
+        self, level: float, *, of: Quantity = "u", rtol: float, seed: int
+    ) -> tuple[Estimate[Field], Estimate[Field]]:
+        std = self.std(rtol=rtol, seed=seed)
+        ends = Normal(self.mean.x.array, std.value.x.array).interval(level)
+        error = self._field(quantile_of(level) * std.error.x.array)
+        lower, upper = (Estimate(self._field(end), error, std.exact) for end in ends)
+        return lower, upper
+
+    def exceedance(self, threshold: float, *, rtol: float, seed: int) -> Estimate[Field]:
+        std = self.std(rtol=rtol, seed=seed)
+        chance, wider = (
+            Normal(self.mean.x.array, std.value.x.array + step).exceedance(threshold)
+            for step in (0, std.error.x.array)
+        )
+        return Estimate(self._field(chance), self._field(np.abs(wider - chance)), std.exact)
+
+    def functional(self, form: Functional, *, of: Quantity = "u") -> Any:
+        space = self._components[0].equations.space_of("state")
+        load = space.functional(form)
+        integrals = np.array([space.functional_of(form, each) for each in self._covariates])
+        normals = []
+        for part in self._components:
+            alone, trend = part.functional(form, of="state"), part.trend
+            effects = paired(space, load, trend.effects.state)
+            known = max(alone.sd**2 - effects @ effects, 0)
+            together = effects + trend.root @ integrals
+            mean = alone.mean + integrals @ trend.mean
+            normals.append(Normal(mean, math.sqrt(known + together @ together)))
+        return normals[0] if self._is_gaussian else self._posterior.mixture(normals)
+
+    def trace(self, *, rtol: float, seed: int) -> Estimate[float]:
+        space, posterior, changes = self._space, self._posterior, []
+        for part in self._components:
+            # The variance of u has a term for each coefficient, and one for the component's mean.
+            effects = [space.function(effect, "") for effect in part.trend.effects.u]
+            effects.append(space.combined([(1.0, part.mean), (-1.0, posterior.mean)]))
+            slopes = [*part.trend.root, part.trend.mean - posterior.coefficients.mean]
+            changes.append(
+                sum(
+                    space.norm(self._plus_trend(effect, slope)) ** 2 - space.norm(effect) ** 2
+                    for effect, slope in zip(effects, slopes, strict=True)
+                )
+            )
+        change = changes[0] if self._is_gaussian else float(posterior.weights @ changes)
+        found = posterior.trace(rtol=rtol, seed=seed)
+        return replace(found, value=found.value + change)
+
+    def samples(self, states: Iterable[Field], coefficients: Array) -> Iterator[Field]:
+        """Samples of the state plus the trend, from `trend.draw_coefficients` for each of them."""
+        return map(self._plus_trend, states, coefficients)
+
+    def _plus_trend(self, field: Field, coefficients: Array) -> Field:
+        terms = [(1.0, field), *zip(coefficients, self._covariates, strict=True)]
+        return self._space.combined(terms, "prediction")
+
+    def _field(self, nodal_values: Array) -> Field:
+        field = self.mean.copy()
+        field.x.array[:] = nodal_values
+        return field

@@ -1,0 +1,1 @@
+"""Solvers of linear Gaussian problems, and the plan that chooses among them."""
