@@ -1,11 +1,9 @@
 """The time and memory that a sparse factorisation would take, and the time of iterating instead."""
 
 import numpy as np
-from mpi4py import MPI
 
 from bayes_fem.errors import InputError
-
-FACTOR_BYTES_PER_RANK = 2.5e9
+from bayes_fem.linalg.memory import MemoryBudget
 
 
 def factor_seconds(nodes: int, fields: int, dimension: int) -> float:
@@ -26,10 +24,11 @@ def factor_bytes(nodes: int, fields: float, dimension: int) -> float:
     return 10 * fields**2 * nodes * fill
 
 
-def require_room(nodes: int, fields: int, dimension: int, comm: MPI.Comm, what: str) -> None:
-    needed, limit = factor_bytes(nodes, fields, dimension), 6 * FACTOR_BYTES_PER_RANK
-    if needed > limit * comm.size:
+def require_room(nodes: int, dimension: int, budget: MemoryBudget, what: str) -> None:
+    """Refuse to factorise a scalar operator, named `what`, whose factors would not fit."""
+    needed = factor_bytes(nodes, 1, dimension)
+    if needed > budget.largest_factors:
         raise InputError(
             f"{what} is solved by factorisation, which for {nodes:,} unknowns takes about "
-            f"{needed / 1e9:.0f} GB: the limit is {limit / 1e9:.0f} GB a rank"
+            f"{needed / 1e9:.2g} GB: the memory budget allows {budget.largest_factors / 1e9:.2g} GB"
         )

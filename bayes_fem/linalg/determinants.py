@@ -7,8 +7,9 @@ import numpy as np
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
-from bayes_fem.linalg.costs import FACTOR_BYTES_PER_RANK, factor_bytes
+from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.matrix import global_norm
+from bayes_fem.linalg.memory import MemoryBudget
 from bayes_fem.linalg.selected_inverse import SelectedInverses
 
 # A log determinant errs by some ten times as much as a solve with the same factors.
@@ -20,6 +21,7 @@ _TOLERANCE = 1e-3
 def log_determinant(
     terms: Sequence[Term],
     dimension: int,
+    budget: MemoryBudget,
     symmetry: Symmetry,
     mixing: np.ndarray | None = None,
     factors: Factorisation | None = None,
@@ -30,8 +32,8 @@ def log_determinant(
     system is eliminated front by front. None means that rounding spoils that result too.
     """
     matrices, fields = [matrix for _, matrix in terms], len(terms[0][0])
-    nodes, comm = matrices[0].size, matrices[0].comm
-    fit = factors or factor_bytes(nodes, fields, dimension) < FACTOR_BYTES_PER_RANK * comm.size
+    nodes = matrices[0].size
+    fit = factors or factor_bytes(nodes, fields, dimension) < budget.optional_factors
     if fit:
         with contextlib.suppress(ConvergenceError):
             factors = factors or Factorisation(terms, dimension, symmetry, mixing)
@@ -39,7 +41,7 @@ def log_determinant(
                 return factors.log_determinant()
     mixing = np.eye(fields) if mixing is None else mixing
     smalls = np.array([mixing @ small for small, _ in terms])
-    fronts = SelectedInverses(matrices, fields, dimension)
+    fronts = SelectedInverses(matrices, fields, dimension, budget)
     value, error = fronts.log_determinant(smalls)
     if fit:
         # Factors have failed, so take a second opinion: rescaled fields get other pivots.

@@ -19,7 +19,6 @@ logger = logging.getLogger("bayes_fem")
 
 MOST_ITERATIONS = 2000
 _SECONDS_BETWEEN_REPORTS = 5.0
-_KRYLOV_BYTES_PER_RANK = 1e9
 # Relative to the right-hand side, a residual below this is rounding error.
 _ROUNDING = 1e-15
 # The share of the error that a multigrid cycle is taken to leave, until that is measured.
@@ -174,8 +173,8 @@ def relaxed_gmres(
         relative = min(accuracy / (2 * weight * surprise), 0.07 / progress.amplification)
         return operator(x, relative) if norm else x
 
-    vector_bytes = 8 * comm.allreduce(rhs.size) / comm.size
-    restart = int(np.clip(_KRYLOV_BYTES_PER_RANK / vector_bytes, 10, 500))
+    vector_bytes = 8 * comm.allreduce(rhs.size)
+    restart = int(np.clip(options.budget(comm).dense_vectors / vector_bytes, 10, 500))
     return gmres(relaxed, rhs, allowed_error, comm, options, restart=restart, progress=progress)
 
 

@@ -30,6 +30,10 @@ class MassPowers:
         """Turn independent standard normals into vectors with the covariance M⁻¹."""
         return self._scaling * self._power(-0.5, normals, rtol)
 
+    def unwhiten(self, vectors: Array, rtol: float) -> Array:
+        """The inverse of `whiten`."""
+        return self._power(0.5, vectors / self._scaling, rtol)
+
     @cached_property
     def bounds(self) -> tuple[float, float]:
         """An interval around the eigenvalues of M scaled by its diagonal."""

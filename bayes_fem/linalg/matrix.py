@@ -17,6 +17,8 @@ from scipy import sparse
 from bayes_fem.errors import InputError
 
 type Array = NDArray[np.float64]
+type Map = Callable[[Array], Array]
+"""A function from a block of vectors to a block with the same leading axes."""
 
 # PETSc multiplies this many vectors in one pass over a matrix, at half the cost for each.
 _BUNDLE = 4
@@ -149,11 +151,15 @@ class Matrix:
     def __matmul__(self, block: Array) -> Array:
         rows = as_rows(block)
         if len(rows) < 2 or self.size > _LARGEST_BUNDLED * self.comm.size:
-            return _each_vector(self.petsc.mult, block, self._source, self._image)
+            return self.times_each(block)
         products = np.empty((len(rows), self._image.local_size))
         for start in range(0, len(rows), _BUNDLE):
             products[start : start + _BUNDLE] = self._times_bundle(rows[start : start + _BUNDLE])
         return products.reshape(*block.shape[:-1], products.shape[1])
+
+    def times_each(self, block: Array) -> Array:
+        """The product with one vector at a time, which every type of PETSc matrix can form."""
+        return _each_vector(self.petsc.mult, block, self._source, self._image)
 
     def _times_bundle(self, rows: Array) -> Array:
         if len(rows) not in self._bundles:

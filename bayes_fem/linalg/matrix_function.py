@@ -2,20 +2,35 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.linalg.matrix import Array, gram
 from bayes_fem.linalg.rational import PartialFractions, Symbol, fit, sample_points
 from bayes_fem.linalg.shifts import ShiftedSolves
 
-if TYPE_CHECKING:
-    from bayes_fem.linalg.pencil import SparsePencil
-
 # Scaled by the mass matrix's diagonal alone, a rough load may seem this much smaller than it is.
 _LUMPING_ERROR = 2.0
+
+
+class Spectrum(Protocol):
+    """What a `MatrixFunction` needs of a `SparsePencil`, which documents these members."""
+
+    comm: MPI.Intracomm
+    root_volumes: Array
+
+    @property
+    def lowest(self) -> float: ...
+
+    @property
+    def highest(self) -> float: ...
+
+    def smoothed_gram(self, loads: Array, knee: float) -> Array: ...
+
+    def solve_mass(self, loads: Array, rtol: float) -> Array: ...
 
 
 class MatrixFunction:
@@ -27,7 +42,7 @@ class MatrixFunction:
 
     def __init__(
         self,
-        pencil: "SparsePencil",
+        pencil: Spectrum,
         symbol: Symbol,
         knee: float,
         make_bank: Callable[[], ShiftedSolves],
@@ -63,7 +78,7 @@ class MatrixFunction:
                     continue
                 load = np.tensordot(weights.conj() @ matrix, loads, 1)
                 solution = (
-                    pencil.unload(load, max(share / size / 4, 1e-14))
+                    pencil.solve_mass(load, max(share / size / 4, 1e-14))
                     if shift == math.inf
                     else bank.solve(shift, load, atol=share)
                 )

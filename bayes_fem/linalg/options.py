@@ -2,32 +2,50 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from mpi4py import MPI
 from petsc4py import PETSc
 
-from bayes_fem.errors import InputError
+from bayes_fem.errors import InputError, positive
+from bayes_fem.linalg.memory import MemoryBudget
 
 type Method = Literal["auto", "iterative", "direct"]
+
+_INNER_PREFIX = "bayes_fem_inner_"
 
 
 @dataclass(frozen=True)
 class SolverOptions:
-    """The accuracy of a solve, its method, and the PETSc options of its outer Krylov solver."""
+    """How accurately, how often and by what means something is to be solved.
+
+    Attributes:
+        rtol: The relative error allowed, in the L² norm.
+        method: "direct" factorises, "iterative" uses multigrid, "auto" takes the quicker.
+        petsc: Options for the outer Krylov solver, which also reads PETSc's under `prefix`.
+        needed: A looser tolerance that will do, where rounding keeps a solve from reaching rtol.
+        solves: About how many right-hand sides there will be. Many of them pay for factors.
+        memory: The budget in GB for each rank. None stands for what the machine has.
+        solver: The name or class of a solver to use in place of the quickest.
+    """
 
     rtol: float = 1e-6
     method: Method = "auto"
     petsc: Mapping[str, object] = field(default_factory=dict)
-    prefix: str = "bayes_fem_inner_"
+    prefix: str = _INNER_PREFIX
     needed: float = 0.0
-    """A looser tolerance that will do, where rounding errors keep a solve from reaching rtol."""
+    solves: float = 1
+    memory: float | None = None
+    solver: str | type | None = None
 
     def __post_init__(self) -> None:
         if not 1e-12 <= self.rtol < 1:
             raise InputError(f"rtol must be at least 1e-12 and below 1, not {self.rtol}")
         if self.method not in ("auto", "iterative", "direct"):
             raise InputError(f"method must be 'auto', 'iterative' or 'direct', not {self.method!r}")
+        if self.memory is not None:
+            positive(self.memory, "memory, in GB for each rank,")
 
     @property
     def acceptable(self) -> float:
@@ -39,13 +57,25 @@ class SolverOptions:
         """The relative error that may be left to rounding, without any effort to mend it."""
         return self.acceptable / 100
 
+    def budget(self, comm: MPI.Intracomm) -> MemoryBudget:
+        """The memory that the ranks of a communicator may use. Collective."""
+        return MemoryBudget.of(self.memory, comm)
+
     def inner(self) -> "SolverOptions":
-        """The options of the solves inside an outer iteration."""
-        return SolverOptions(self.rtol, self.method, needed=self.needed)
+        """The options of solves inside another, which the user's PETSc options do not reach."""
+        return replace(self, petsc={}, prefix=_INNER_PREFIX)
 
     def tighter(self, factor: float) -> "SolverOptions":
-        """For inner solves whose errors will be amplified."""
-        return SolverOptions(max(self.rtol * factor, 1e-12), self.method, needed=self.acceptable)
+        """The options of inner solves whose errors will be amplified by about 1 / factor."""
+        return replace(self.inner(), rtol=max(self.rtol * factor, 1e-12), needed=self.acceptable)
+
+    def with_rtol(self, rtol: float) -> "SolverOptions":
+        """The options of inner solves that need this accuracy, whatever the user asked for."""
+        return replace(self.inner(), rtol=max(rtol, 1e-12), needed=0.0)
+
+    def for_solves(self, solves: float) -> "SolverOptions":
+        """The same options for about so many right-hand sides."""
+        return replace(self, solves=solves)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from bayes_fem.linalg.kernel import Kernel
 from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, gram
 from bayes_fem.linalg.matrix_function import MatrixFunction
+from bayes_fem.linalg.memory import MemoryBudget
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.rational import Symbol, fit, sample_points, split_power
@@ -32,6 +33,8 @@ class SparsePencil:
     A *load* is M times a vector: the integrals of a function against the basis.
     """
 
+    eigenvalues = None
+
     def __init__(
         self, grid: Multigrid, mass: MassPowers, reaction: Matrix | None = None, floor: float = 0.0
     ) -> None:
@@ -46,14 +49,11 @@ class SparsePencil:
     def with_reaction(self, reaction: Matrix) -> "SparsePencil":
         return SparsePencil(self.grid, self._mass, reaction)
 
-    def load(self, vectors: Array) -> Array:
+    def apply_mass(self, vectors: Array) -> Array:
         return self.grid.mass @ vectors
 
-    def unload(self, loads: Array, rtol: float = 1e-14) -> Array:
+    def solve_mass(self, loads: Array, rtol: float = 1e-14) -> Array:
         return self._mass.solve(loads, rtol)
-
-    def whiten(self, normals: Array, rtol: float = 1e-13) -> Array:
-        return self._mass.whiten(normals, rtol)
 
     def smoothed_norm(self, loads: Array, knee: float) -> float:
         """About the L² norm of the part of the functions with eigenvalues below `knee`."""
@@ -90,7 +90,7 @@ class SparsePencil:
             SolverOptions(),
             factorise=False,
         )
-        torsion = system.solve(self.load(np.ones((1, 1, len(self.root_volumes)))), rtol=0.1)
+        torsion = system.solve(self.apply_mass(np.ones((1, 1, len(self.root_volumes)))), rtol=0.1)
         return 0.5 / self.comm.allreduce(torsion.max(initial=0), op=MPI.MAX)
 
     @cached_property
@@ -107,49 +107,49 @@ class SparsePencil:
         order: float,
         shift: float,
         options: SolverOptions,
-        solves: float,
-        of_loads: bool = False,
+        of_duals: bool = False,
     ) -> Callable[[Array], Array]:
         """Apply a positive function that behaves like (μ + shift)^order, mode by mode to rtol."""
         # A whole power needs no spectrum, which a singular A0 would not have.
         whole, fractions = split_power(
             symbol, order, shift, lambda: (self.lowest, self.highest), options.rtol
         )
-        bank = self._bank(options, solves)
+        bank = self._bank(options)
         # A rough function is far larger than its long waves, which decide a smoothed result.
         rtol = max(options.rtol * 1e-3, 1e-13)
 
         def apply(given: Array) -> Array:
             block, steps = as_rows(given), whole
             # A first solve takes the loads as they are, which saves one with the mass matrix.
-            if of_loads and steps < 0:
+            if of_duals and steps < 0:
                 block, steps = bank.solve(shift, block, rtol=rtol).real, steps + 1
-            elif of_loads:
-                block = self.unload(block)
+            elif of_duals:
+                block = self.solve_mass(block)
             for _ in range(steps):
                 parts = self.parts(shift, self._reaction)
                 terms = [weight * each.times(block, options.rounding) for weight, each in parts]
-                block = self.unload(np.sum(terms, axis=0))
-            loads = self.load(block) if len(fractions.shifts) else block
+                block = self.solve_mass(np.sum(terms, axis=0))
+            loads = self.apply_mass(block) if len(fractions.shifts) else block
             block = fractions.constant * block
             for pole, (residue,) in zip(fractions.shifts, fractions.residues, strict=True):
                 block += (residue * bank.solve(pole, loads, rtol=rtol)).real
             for _ in range(-steps):
-                block = bank.solve(shift, self.load(block), rtol=rtol).real
+                block = bank.solve(shift, self.apply_mass(block), rtol=rtol).real
             return block.reshape(given.shape)
 
         return apply
 
     def matrix_function(
-        self, symbol: Symbol, knee: float, options: SolverOptions, solves: float
+        self, symbol: Symbol, knee: float, options: SolverOptions
     ) -> MatrixFunction:
-        """See `MatrixFunction`. It is expected to be applied to `solves` columns in all."""
-        return MatrixFunction(self, symbol, knee, lambda: self._bank(options, solves))
+        """See `MatrixFunction`. It is expected to be applied to `options.solves` columns in all."""
+        return MatrixFunction(self, symbol, knee, lambda: self._bank(options))
 
-    def kernel(self, symbol: Symbol, rtol: float) -> Kernel | None:
+    def kernel(self, symbol: Symbol, options: SolverOptions) -> Kernel | None:
         """The kernel of a positive function of A0, on the pattern; None if it cannot be had."""
+        rtol, budget, grid = options.rtol, options.budget(self.comm), self.grid
         # A complex number takes the room of √2 fields.
-        if not SelectedInverses.fits(self.size, math.sqrt(2), self.grid.dimension):
+        if not SelectedInverses.fits(self.size, math.sqrt(2), grid.dimension, budget):
             return None
         mu = sample_points(self.lowest, self.highest)
         values = symbol(mu)
@@ -162,7 +162,7 @@ class SparsePencil:
             return None
         # What the fit misses is at most a share of the function, plus a multiple of the identity.
         rest = (np.abs(fractions(mu)[0] - values) - rtol * values).max(initial=0)
-        inverses = SelectedInverses([self.grid.mass, self.grid.stiffness], 1, self.grid.dimension)
+        inverses = SelectedInverses([grid.mass, grid.stiffness], 1, grid.dimension, budget)
 
         def part(residue: complex, *weights: complex) -> Kernel:
             """The real part of residue / (weights · (M, K))."""
@@ -182,7 +182,7 @@ class SparsePencil:
         parts = [(1.0, self.grid.stiffness), (shift, self.grid.mass)]
         return parts + ([] if reaction is None else [(1.0, reaction)])
 
-    def log_determinant(self, shift: float, reaction: Matrix | None) -> float | None:
+    def log_determinant(self, shift: float, reaction: Matrix | None, budget: MemoryBudget) -> float | None:
         """Of that sum; None if rounding errors spoil it.
 
         It is kept, as a search over τ and the noise level needs it every time.
@@ -190,8 +190,8 @@ class SparsePencil:
         known = self._determinants.setdefault(reaction or self.grid.mass, {})
         if shift not in known:
             terms = [(weight * np.eye(1), matrix) for weight, matrix in self.parts(shift, reaction)]
-            known[shift] = log_determinant(terms, self.grid.dimension, Symmetry.DEFINITE)
+            known[shift] = log_determinant(terms, self.grid.dimension, budget, Symmetry.DEFINITE)
         return known[shift]
 
-    def _bank(self, options: SolverOptions, solves: float) -> ShiftedSolves:
-        return ShiftedSolves(self.grid, self._reaction, options.inner(), solves)
+    def _bank(self, options: SolverOptions) -> ShiftedSolves:
+        return ShiftedSolves(self.grid, self._reaction, options.inner())

@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayes_fem.linalg.dissection import Dissection, Front, Indices
-from bayes_fem.linalg.costs import FACTOR_BYTES_PER_RANK, factor_bytes
+from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.memory import MemoryBudget
 
 _LEAF_UNKNOWNS = 128
 # With so many subtrees, the factors of the fronts above them are a small share of the whole.
@@ -44,7 +45,7 @@ class SelectedInverses:
     the nodes. An elliptic problem does: it is the same problem on a smaller domain.
     """
 
-    def __init__(self, matrices: Sequence[Matrix], fields: int, dimension: int) -> None:
+    def __init__(self, matrices: Sequence[Matrix], fields: int, dimension: int, budget: MemoryBudget) -> None:
         self._comm = comm = matrices[0].comm
         rows = [each.rows() for each in matrices]
         pattern = sum(
@@ -57,15 +58,16 @@ class SelectedInverses:
             sums = [self._tree.entries_of_diagonal(each.row_sums()) for each in matrices]
             self._row_sums = np.stack(sums, axis=1)
         all_fit = (
-            factor_bytes(matrices[0].size, fields, dimension) < FACTOR_BYTES_PER_RANK * comm.size
+            factor_bytes(matrices[0].size, fields, dimension) < budget.optional_factors
         )
         self._largest_dropped = 0 if all_fit else 1.1 * pattern.shape[0] / _SUBTREES_WHEN_LARGE
 
     @staticmethod
-    def fits(nodes: int, fields: float, dimension: int) -> bool:
-        """In 3D the top fronts, which cannot be dropped, are most of the factors."""
-        room = 6 if dimension < 3 else 0.5
-        return factor_bytes(nodes, fields, dimension) < room * FACTOR_BYTES_PER_RANK
+    def fits(nodes: int, fields: float, dimension: int, budget: MemoryBudget) -> bool:
+        """Whether a system of so many fields on so many nodes can be inverted within a budget."""
+        # In 3D the top fronts are most of the factors. One rank holds each, and cannot drop it.
+        room = budget.largest_factors if dimension < 3 else budget.optional_factors / 2
+        return factor_bytes(nodes, fields, dimension) < room
 
     def __call__(self, smalls: NDArray, fields: Sequence[int]) -> tuple[list[Matrix], float]:
         """The real parts of some fields' own blocks of the inverse, on the pattern. Collective.

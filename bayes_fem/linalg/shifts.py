@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.linalg.coupled import CoupledSystem, Field
-from bayes_fem.linalg.costs import FACTOR_BYTES_PER_RANK, factor_bytes
+from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.matrix import Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
@@ -14,14 +14,14 @@ from bayes_fem.linalg.two_level import prefers_factors
 
 
 class ShiftedSolves:
-    """For about `solves` columns at each shift. What a shift sets up is kept, if it fits."""
+    """For about `options.solves` columns at each shift. What a shift sets up is kept, if it fits."""
 
     def __init__(
-        self, grid: Multigrid, reaction: Matrix | None, options: SolverOptions, solves: float
+        self, grid: Multigrid, reaction: Matrix | None, options: SolverOptions
     ) -> None:
-        self._grid, self._reaction, self._options, self._solves = grid, reaction, options, solves
+        self._grid, self._reaction, self._options = grid, reaction, options
         self._systems: dict[complex, CoupledSystem] = {}
-        self._room = FACTOR_BYTES_PER_RANK * grid.comm.size
+        self._room = options.budget(grid.comm).optional_factors
 
     @property
     def keeps_factors(self) -> bool:
@@ -38,11 +38,11 @@ class ShiftedSolves:
             # The factors of a real shift are one triangle.
             needed = factor_bytes(grid.mass.size, fields, grid.dimension) / (1 if shift.imag else 2)
             fits = needed < self._room or options.method == "direct"
-            factorise = fits and prefers_factors(grid, fields, effort * self._solves, options)
+            factorise = fits and prefers_factors(grid, fields, options.for_solves(effort * options.solves))
             self._room -= factorise * needed
             self._systems[shift] = self._system(shift, factorise)
         system = self._systems[shift]
-        if not system.is_factorised and prefers_factors(grid, fields, effort * len(loads), options):
+        if not system.is_factorised and prefers_factors(grid, fields, options.for_solves(effort * len(loads))):
             # There is no room to keep them, but this block alone pays for them.
             system = self._system(shift, factorise=True)
         if not shift.imag:

@@ -18,7 +18,7 @@ from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.two_level import TwoLevelSystem, prefers_factors
+from bayes_fem.linalg.two_level import TwoLevelSystem
 
 # A level's resolution over the shift: enough for a quick solve, and the least that is of use.
 _GOOD_RESOLUTION, _FAIR_RESOLUTION, _LEAST_RESOLUTION = 10.0, 2.0, 0.3
@@ -52,14 +52,14 @@ class TriangularSystem(TwoLevelSystem):
         links: Sequence[Link],
         root_volumes: Array,
         options: SolverOptions,
-        solves: float,
+        factorise: bool,
         mixing: Array | None = None,
         corner: Matrix | None = None,
     ) -> None:
         symmetry = Symmetry.NONE if mixing is None else Symmetry.INDEFINITE
         super().__init__(grid, len(links), options, symmetry, mixing, corner)
         self._terms, self._links, self.root_volumes = terms, links, root_volumes
-        factorise = prefers_factors(grid, len(links), solves, options) or not self._has_cycles()
+        factorise = factorise or not self._has_cycles()
         self._level = 0 if factorise else self._first_coarse_level(shift)
 
     def without_corner(self, unknowns: Array) -> Array:

@@ -14,7 +14,6 @@ from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.determinants import log_determinant
 from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
 from bayes_fem.linalg.costs import (
-    FACTOR_BYTES_PER_RANK,
     factor_bytes,
     factor_seconds,
     iteration_seconds,
@@ -33,13 +32,13 @@ _LEAST_ITERATIONS_PER_LEVEL = 45
 _SWEEP_ERROR = 5
 
 
-def prefers_factors(grid: Multigrid, fields: int, solves: float, options: SolverOptions) -> bool:
-    """Whether to factorise a system that is solved so many times."""
+def prefers_factors(grid: Multigrid, fields: int, options: SolverOptions) -> bool:
+    """Whether to factorise a system of so many fields, rather than iterate on it. Collective."""
     if options.method != "auto":
         return options.method == "direct"
     size = grid.mass.size, fields, grid.dimension
-    fits = factor_bytes(*size) < FACTOR_BYTES_PER_RANK * grid.comm.size
-    return fits and factor_seconds(*size) < solves * iteration_seconds(*size)
+    fits = factor_bytes(*size) < options.budget(grid.comm).optional_factors
+    return fits and factor_seconds(*size) < options.solves * iteration_seconds(*size)
 
 
 class TwoLevelSystem(ABC):
@@ -129,8 +128,9 @@ class TwoLevelSystem(ABC):
     def log_determinant(self) -> float | None:
         """None if rounding errors spoil it."""
         factors = self.factors if self.has_factors else None
-        dimension = self._grid.dimension
-        return log_determinant(self.terms(), dimension, self._symmetry, self._mixing, factors)
+        dimension, budget = self._grid.dimension, self.options.budget(self._grid.comm)
+        terms = self.terms()
+        return log_determinant(terms, dimension, budget, self._symmetry, self._mixing, factors)
 
     def terms(self, coarse: bool = False) -> list[Term]:
         place = np.eye(self._count, k=1 - self._count)
@@ -256,9 +256,10 @@ class TwoLevelSystem(ABC):
 
     def _restart(self, last_resort: bool) -> int:
         """As many Krylov vectors as fit in the memory set aside for them."""
-        bytes_per_rank = 1.5e9 if last_resort and self._corner is not None else 1.8e8
-        vector_bytes = 8 * self._count * self._grid.mass.size / self._grid.comm.size
-        return int(np.clip(bytes_per_rank / vector_bytes, 5, 200))
+        # Restarts do little harm, but to precise sensors when no finer level is left to move to.
+        room = self.options.budget(self._grid.comm).dense_vectors
+        room *= 1.5 if last_resort and self._corner is not None else 0.18
+        return int(np.clip(room / (8 * self._count * self._grid.mass.size), 5, 200))
 
     def _precondition(self, loads: Array) -> Array:
         """It uses up `loads`: at this size every spare copy shows in the peak of memory."""
@@ -300,4 +301,4 @@ class TwoLevelSystem(ABC):
     def _fits(self, level: int) -> bool:
         grid = self._grid
         needed = factor_bytes(grid.sizes[level], self._count, grid.dimension)
-        return needed < 3 * FACTOR_BYTES_PER_RANK * grid.comm.size
+        return needed < self.options.budget(grid.comm).necessary_factors

@@ -1,39 +1,45 @@
-"""Fields that are a known part plus a vector: the solvers see only the vector."""
+"""Fields that are a known part plus a vector. The solvers see only the vector."""
 
 from dataclasses import dataclass
 
-from bayes_fem.model.spaces import Discretisation
-from bayes_fem.model.data import Readings
-from bayes_fem.model.types import Field, GivenField
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.observation import Observation
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.types import Field, GivenField
 
 
 @dataclass(frozen=True)
 class Affine:
+    """The fields `base` + v for all vectors v of a space. Its methods are collective.
+
+    Attributes:
+        base: A field, such as the prior mean or the state that it causes; None stands for zero.
+    """
+
     space: Discretisation
     base: Field | None = None
-    """A field, such as the prior mean or the state that it causes; None stands for zero."""
 
     def field(self, vector: Array, name: str) -> Field:
+        """The base plus a vector, as a new field with this name."""
+        function = self.space.function(vector, name)
         if self.base is None:
-            return self.space.function(vector, name)
-        return self.space.combined(
-            [(1.0, self.space.function(vector, name)), (1.0, self.base)], name
-        )
+            return function
+        return self.space.combined([(1.0, function), (1.0, self.base)], name)
 
     def less(self, field: GivenField) -> GivenField:
         """A user's field minus the base."""
-        return (
-            field if self.base is None else self.space.combined([(1.0, field), (-1.0, self.base)])
-        )
+        if self.base is None:
+            return field
+        return self.space.combined([(1.0, field), (-1.0, self.base)])
 
     def has_base_of(self, other: "Affine") -> bool:
-        """Whether both have the same known part. Collective."""
+        """Whether both have the same known part."""
         return not self.space.norm(self.less(0.0 if other.base is None else other.base))
 
-    def readings(self, sensors: Readings, vectors: Array) -> Array:
-        """All the readings, on every rank."""
-        return sensors.gathered(self.owned_readings(sensors, vectors))
+    def known_readings(self, observation: Observation) -> Array | float:
+        """This rank's readings of the base."""
+        return 0.0 if self.base is None else observation.apply_to_field(self.base)
 
-    def owned_readings(self, sensors: Readings, vectors: Array) -> Array:
-        return sensors.read(vectors) + (0.0 if self.base is None else sensors.read_field(self.base))
+    def readings(self, observation: Observation, vectors: Array) -> Array:
+        """All readings of the base plus each vector of a block, on every rank."""
+        return observation.gathered(observation.apply(vectors) + self.known_readings(observation))

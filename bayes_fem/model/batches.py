@@ -1,4 +1,4 @@
-"""Working through many vectors a block at a time, in bounded memory."""
+"""Working through many vectors a batch at a time, in bounded memory."""
 
 import itertools
 import logging
@@ -9,22 +9,22 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.model.spaces import Discretisation
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.spaces import InnerProductSpace
 
 logger = logging.getLogger("bayes_fem")
 
 MOST_DRAWS = 1_000_000
-# A solver holds some dozens of arrays of a block's size.
-_BLOCK_BYTES_PER_RANK = 2e7
+# A solver holds some dozens of arrays of a batch's size, and larger ones would be no quicker.
+_BATCH_BYTES_PER_RANK = 2e7
 _SECONDS_BETWEEN_REPORTS = 3.0
 
 
-def blocks(space: Discretisation, start: int, stop: int, what: str) -> Iterator[range]:
-    """Split range(start, stop) evenly, and report progress on `what` while it is gone through."""
+def batches(space: InnerProductSpace, start: int, stop: int, what: str) -> Iterator[range]:
+    """Split range(start, stop) into batches of vectors of a space, and log progress on `what`."""
     if stop > MOST_DRAWS:
         raise InputError(f"{stop:,} {what} are past the limit of {MOST_DRAWS:,}")
-    most = int(np.clip(_BLOCK_BYTES_PER_RANK * space.comm.size / (8 * space.pencil.size), 1, 512))
+    most = int(np.clip(_BATCH_BYTES_PER_RANK * space.comm.size / (8 * space.size), 1, 512))
     edges = np.linspace(start, stop, -((start - stop) // most) + 1).round().astype(int)
     reported_at = time.monotonic()
     for first, last in itertools.pairwise(edges):
@@ -35,17 +35,17 @@ def blocks(space: Discretisation, start: int, stop: int, what: str) -> Iterator[
 
 
 def unit_vectors(indices: ArrayLike, owned: NDArray[np.integer]) -> Array:
-    """This rank's part of some unit vectors, given the global indices that it owns."""
+    """This rank's part of the unit vectors with these indices, given the indices that it owns."""
     return np.equal.outer(indices, owned).astype(np.float64)
 
 
-def orthonormal_basis(space: Discretisation, indices: range) -> Array:
-    """Some of the vectors of one orthonormal basis of the space."""
-    count = len(space.pencil.root_volumes)
+def orthonormal_basis(space: InnerProductSpace, indices: range) -> Array:
+    """The vectors with these indices in a fixed orthonormal basis of the space. Collective."""
+    count = len(space.root_volumes)
     owned = space.comm.scan(count) - count + np.arange(count)
-    return space.pencil.whiten(unit_vectors(indices, owned))
+    return space.from_orthonormal(unit_vectors(indices, owned))
 
 
-def paired(space: Discretisation, loads: Array, vectors: Array) -> Array:
-    """The inner product of each load with the vector in the same row."""
-    return space.comm.allreduce(np.vecdot(loads, vectors))
+def paired(space: InnerProductSpace, duals: Array, vectors: Array) -> Array:
+    """The product of each dual vector with the vector in the same row, on all ranks. Collective."""
+    return space.comm.allreduce(np.vecdot(duals, vectors))

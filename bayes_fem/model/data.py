@@ -1,178 +1,178 @@
-"""Finitely many observations of the state."""
+"""Data: an observation, the values that were measured, and their likelihood."""
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-from mpi4py import MPI
-from numpy.typing import ArrayLike, NDArray
-from scipy.linalg import solve_triangular
+from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError
-from bayes_fem.model.arrays import real_array
-from bayes_fem.model.spaces import Discretisation
-from bayes_fem.model.types import GivenField
-from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.arrays import real_array
+from bayes_fem.model.likelihood import GaussianLikelihood, Likelihood
+from bayes_fem.model.observation import Indices, Observation
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.types import Field
+
+type Labels = Callable[[int], str]
+"""Gives the name of a reading in messages, from its index."""
 
 MOST_CORRELATED = 3000
 _MOST_NAMED = 5
 
 
-class Readings(ABC):
-    """Values of G z with Gaussian errors. Each rank works with the readings that it owns."""
+class Data:
+    """Measured values of the readings of an observation. All ranks pass the same arguments.
 
-    space: Discretisation
-    owned: NDArray[np.integer]
-    """The places of this rank's readings among all of them."""
-    values: Array | None = None
-    sd: Array | None = None
-    covariates: Array | None = None
-    correlation_root: Array | None = None
-    """The Cholesky factor of the correlation of the errors."""
-    is_field = False
-    """Whether they stand for a field, and not for measurements of their own."""
-    is_local = True
-    """Whether each sees the state at one place only, so that `gram` is sparse."""
-    log_jacobian = 0.0
-    """What the log density of the user's readings exceeds that of these by."""
-    memory: dict[Any, Any] | None = None
-    """Shared by all copies of these sensors, for results that do not depend on their values."""
-    _label: Callable[[int], str] = staticmethod(lambda index: f"sensor {index + 1}")
+    Args:
+        observation: The linear map from the state to the readings.
+        values: One for each reading. Leave them out to simulate them.
+        sd: The standard deviation of the Gaussian errors: one number, or one for each reading.
+            Without it, the precision n is given when conditioning.
+        labels: Names a reading, by its index, in messages.
+        correlation: Of the errors, as a matrix of shape (count, count). By default there is none.
+        covariates: Of shape (count, p). The readings are those of the state plus `covariates @ β`,
+            and the coefficients β of this *trend* are inferred under a flat prior.
+        likelihood: For errors that are not Gaussian, in place of `sd` and `correlation`.
+    """
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __init__(
+        self,
+        observation: Observation,
+        values: ArrayLike | None = None,
+        sd: ArrayLike | None = None,
+        labels: Labels | None = None,
+        *,
+        correlation: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        likelihood: Likelihood | None = None,
+    ) -> None:
+        self.observation = observation
+        self.label = labels or (lambda index: f"sensor {index + 1}")
+        if len(self) == 0:
+            raise InputError("there are no sensors")
+        self.values = None if values is None else self._one_each(values, "value")
+        self.covariates = None if covariates is None else self.checked_covariates(covariates)
+        root = None if correlation is None else _correlation_root(correlation, len(self))
+        self.likelihood: Likelihood = GaussianLikelihood(self._checked_sd(sd), root)
+        if likelihood is not None:
+            if not isinstance(likelihood, Likelihood) or sd is not None or root is not None:
+                raise InputError("give either a Likelihood, or the sd and correlation of the errors")
+            self.likelihood = likelihood
+        arrays = self.values, self.sd, self.covariates
+        self._require_same_on_all_ranks(*(each for each in arrays if each is not None))
 
-    @abstractmethod
-    def read(self, vectors: Array) -> Array:
-        """G: from vectors to this rank's readings."""
+    def __len__(self) -> int:
+        return len(self.observation)
 
-    @abstractmethod
-    def spread(self, values: Array) -> Array:
-        """Gᵀ: from this rank's readings to loads."""
-
-    def gram(self, weights: Array) -> Any:
-        """Gᵀ diag(weights) G, for a solver that needs it as a matrix."""
-        raise NotImplementedError
-
-    def read_field(self, field: GivenField) -> Array:
-        """This rank's readings of a user's field."""
-        return self.read(self.space.vector(field, "the field"))
-
-    def on(self, space: Any) -> Self:
-        """The same readings of a state with other boundary conditions."""
-        if space is not self.space:
-            raise InputError("the sensors belong to another space than the problem")
-        return self
-
-    @property
-    def weights(self) -> Array:
-        """W: the precision of each of this rank's readings, as a multiple of n."""
-        return np.ones(len(self.owned)) if self.sd is None else self.sd[self.owned] ** -2
-
-    def listed(self, indices: NDArray[np.intp]) -> str:
-        """The names of some readings, for a message."""
-        names = "; ".join(self._label(int(index)) for index in indices[:_MOST_NAMED])
-        more = len(indices) - _MOST_NAMED
-        return f"{names} and {more} more" if more > 0 else names
-
-    def on_walls(self) -> NDArray[np.intp]:
-        """The indices of all measurements that see only prescribed values. Collective."""
-        return np.zeros(0, np.intp)
-
-    def differs_only_in_values(self, other: "Readings") -> bool:
-        """Whether both read the same, with the same errors and covariates. Collective."""
-        pairs = zip(self._description(), other._description(), strict=False)
-        is_same = type(self) is type(other) and all(np.array_equal(*pair) for pair in pairs)
-        return self.space.comm.allreduce(is_same, op=MPI.LAND)
-
-    def _description(self) -> list[Any]:
-        """Arrays that fix all but the values."""
-        return [self.owned, self.weights, self.covariates, self.correlation_root]
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)} readings)"
 
     @property
-    def node_spacing(self) -> float | None:
-        """That of the mesh around the readings."""
-        return None
+    def space(self) -> Discretisation:
+        """The space of the state that is observed."""
+        return self.observation.space
 
-    def with_values(self, values: ArrayLike) -> Self:
-        """The same sensors with other readings, without locating them again."""
-        changed = copy.copy(self)
-        changed.values = self._one_each(values, "value")
-        return changed
+    @property
+    def is_field(self) -> bool:
+        """Whether the readings sample a field, and are no measurements of their own."""
+        return self.observation.volumes is not None
+
+    @property
+    def errors(self) -> GaussianLikelihood:
+        """The likelihood, for work that needs Gaussian errors; any other is refused."""
+        if not isinstance(self.likelihood, GaussianLikelihood):
+            raise InputError("this needs data with Gaussian errors, not another likelihood")
+        return self.likelihood
+
+    @property
+    def sd(self) -> Array | None:
+        """The standard deviation of each Gaussian error, if the data have their own."""
+        return self.likelihood.sd if isinstance(self.likelihood, GaussianLikelihood) else None
+
+    @property
+    def needs_precision(self) -> bool:
+        """Whether the size of the errors is left to the precision n."""
+        return isinstance(self.likelihood, GaussianLikelihood) and self.sd is None
 
     @property
     def owned_values(self) -> Array:
         """This rank's part of the values."""
         if self.values is None:
             raise InputError("the sensors have no values")
-        return self.values[self.owned]
+        return self.values[self.observation.owned]
 
-    def with_owned_values(self, values: Array) -> Self:
-        return self.with_values(self.gathered(values))
+    def weights(self, n: float) -> Array:
+        """The precision of each of this rank's readings, divided by n."""
+        observation, sd = self.observation, self.errors.sd
+        weights = np.ones(len(observation.owned)) if sd is None else sd[observation.owned] ** -2 / n
+        return weights if observation.volumes is None else weights * observation.volumes
 
-    def with_sd(self, sd: ArrayLike) -> Self:
-        """The same sensors with other standard deviations."""
+    def with_values(self, values: ArrayLike) -> Self:
+        """The same sensors with other values, without locating them again."""
         changed = copy.copy(self)
-        changed._describe(None, sd)
+        changed.values = self._one_each(values, "value")
         return changed
 
-    def decorrelated(self) -> "Readings":
-        """Combinations of the readings that have the same weights and independent errors."""
-        return self if self.correlation_root is None else _Decorrelated(self)
+    def with_owned_values(self, values: Array) -> Self:
+        """The same sensors with other values, of which each rank gives its own. Collective."""
+        return self.with_values(self.observation.gathered(values))
 
-    def errors(self, n: float, seed: int, stream: int) -> Array:
-        """A draw of the errors of this rank's readings."""
-        normals = self.normals(seed, stream, range(1))[0]
-        if self.correlation_root is not None:
-            normals = self.correlation_root[self.owned] @ self.gathered(normals)
-        return normals / np.sqrt(n * self.weights)
+    def with_sd(self, sd: ArrayLike) -> Self:
+        """The same sensors with other standard deviations: one number, or one for each."""
+        return self.with_likelihood(replace(self.errors, sd=self._checked_sd(sd)))
 
-    def normals(self, seed: int, stream: int, draws: range) -> Array:
-        """Independent standard normals for this rank's readings, the same on any ranks."""
-        return random.normals(random.keys_of(self.owned), seed, stream, draws)
+    def with_likelihood(self, likelihood: Likelihood) -> Self:
+        """The same sensors and values with another likelihood."""
+        changed = copy.copy(self)
+        changed.likelihood = likelihood
+        return changed
 
-    def gathered(self, values: Array) -> Array:
-        """From this rank's readings to all of them, on all ranks."""
-        whole = np.zeros((*values.shape[:-1], len(self)))
-        whole[..., self.owned] = values
-        self.space.comm.Allreduce(MPI.IN_PLACE, whole)
-        return whole
+    def draw_errors(self, n: float, seed: int, stream: int) -> Array:
+        """A draw of the Gaussian errors of this rank's readings. Collective."""
+        observation, root = self.observation, self.errors.correlation_root
+        normals = observation.normals(seed, stream, range(1))[0]
+        if root is not None:
+            normals = root[observation.owned] @ observation.gathered(normals)
+        return normals / np.sqrt(n * self.weights(n))
 
-    def _describe(
-        self,
-        values: ArrayLike | None,
-        sd: ArrayLike | None,
-        correlation: ArrayLike | None = None,
-        covariates: ArrayLike | None = None,
-    ) -> None:
-        if len(self) == 0:
-            raise InputError("there are no sensors")
-        if values is not None:
-            self.values = self._one_each(values, "value")
-        if sd is not None:
-            self.sd = self._one_each(np.full(len(self), sd) if np.ndim(sd) == 0 else sd, "sd")
-            # Posteriors keep the sensors, and would not notice a change in place.
-            self.sd.flags.writeable = False
-            if (self.sd <= 0).any():
-                first = int(np.argmax(self.sd <= 0))
-                raise InputError(
-                    f"{self._label(first)}: sd must be positive, not {self.sd[first]:g}"
-                )
-        if covariates is not None:
-            self.covariates = self.checked_covariates(covariates)
-        if correlation is not None:
-            self.correlation_root = _correlation_root(correlation, len(self))
+    def listed(self, indices: Indices) -> str:
+        """The names of some readings, for a message."""
+        names = "; ".join(self.label(int(index)) for index in indices[:_MOST_NAMED])
+        more = len(indices) - _MOST_NAMED
+        return f"{names} and {more} more" if more > 0 else names
+
+    def on_dirichlet_boundary(self, space: Discretisation) -> Indices:
+        """The indices of the measurements that see only values fixed in a space. Collective."""
+        observation = self.observation.on(space)
+        if self.is_field or observation.matrix is None:
+            return np.zeros(0, np.intp)
+        shares = observation.gathered(abs(observation.matrix.rows()).sum(axis=1))
+        return np.flatnonzero(shares < 1e-7)
 
     def checked_covariates(self, covariates: ArrayLike) -> Array:
-        """As an array with a row for each reading."""
-        numbers = real_array(
-            covariates, "the covariates must be real numbers, a row for each point"
-        )
+        """Covariates as a finite array of shape (readings, p)."""
+        numbers = real_array(covariates, "the covariates must be real numbers, a row for each point")
         columns = np.atleast_2d(numbers.T)
         return np.transpose([self._one_each(column, "covariate") for column in columns])
+
+    def _require_same_on_all_ranks(self, *arrays: Array) -> None:
+        summary = [(each.shape, each.sum()) for each in arrays]
+        if any(other != summary for other in self.space.comm.allgather(summary)):
+            raise InputError("all ranks must pass the same sensors")
+
+    def _checked_sd(self, sd: ArrayLike | None) -> Array | None:
+        if sd is None:
+            return None
+        sizes = self._one_each(np.full(len(self), sd) if np.ndim(sd) == 0 else sd, "sd")
+        if (sizes <= 0).any():
+            first = int(np.argmax(sizes <= 0))
+            raise InputError(f"{self.label(first)}: sd must be positive, not {sizes[first]:g}")
+        # Results keep their data, and would not notice a change in place.
+        sizes.flags.writeable = False
+        return sizes
 
     def _one_each(self, numbers: ArrayLike, name: str) -> Array:
         array = real_array(numbers, f"each sensor's {name} must be a real number")
@@ -182,8 +182,73 @@ class Readings(ABC):
             )
         if not np.isfinite(array).all():
             first = int(np.argmin(np.isfinite(array)))
-            raise InputError(f"{self._label(first)}: the {name} is {array[first]}")
+            raise InputError(f"{self.label(first)}: the {name} is {array[first]}")
         return array
+
+
+class FieldData(Data):
+    """A field with white noise, sampled at quadrature points. Each rank keeps only its own values.
+
+    The misfit of a field is an integral, and a quadrature rule that is exact for it makes it a
+    weighted sum of squared readings.
+    """
+
+    def __init__(self, observation: Observation) -> None:
+        self.observation, self.covariates = observation, None
+        self.label = lambda index: f"quadrature point {index + 1}"
+        self.likelihood = GaussianLikelihood()
+        self._owned_values: Array | None = None
+        self._precision: float | None = None
+
+    @property
+    def values(self) -> Array | None:  # type: ignore[override]
+        """All the values, of which there are as many as the mesh is large. Collective."""
+        return None if self._owned_values is None else self.observation.gathered(self._owned_values)
+
+    @property
+    def owned_values(self) -> Array:
+        if self._owned_values is None:
+            raise InputError("the region has no values: pass region.observing(field)")
+        return self._owned_values
+
+    @property
+    def needs_precision(self) -> bool:
+        return self._precision is None
+
+    def weights(self, n: float) -> Array:
+        return super().weights(n) * (1.0 if self._precision is None else self._precision / n)
+
+    def with_values(self, values: ArrayLike) -> Self:
+        return self.with_owned_values(self._one_each(values, "value")[self.observation.owned])
+
+    def with_owned_values(self, values: Array) -> Self:
+        changed = copy.copy(self)
+        changed._owned_values = values
+        return changed
+
+    def with_sd(self, sd: ArrayLike) -> Self:
+        """The same data with a noise level of their own: one number, 1/√n."""
+        if np.ndim(sd) or not 0 < (size := float(real_array(sd, "sd must be real"))) < np.inf:
+            raise InputError("the noise level of a field is one positive number")
+        changed = copy.copy(self)
+        changed._precision = size**-2
+        return changed
+
+    def observing(self, field: Field) -> Self:
+        """The same region with the values that a field has there now. Collective."""
+        return self.with_owned_values(self.observation.apply_to_field(field))
+
+
+@dataclass(frozen=True, eq=False)
+class ObservedField:
+    """A field that is observed everywhere, with the noise of the problem.
+
+    Attributes:
+        field: A copy of the user's field, on the space of the state.
+    """
+
+    field: Field
+    needs_precision = is_field = True
 
 
 def _correlation_root(correlation: ArrayLike, count: int) -> Array:
@@ -199,33 +264,3 @@ def _correlation_root(correlation: ArrayLike, count: int) -> Array:
         return np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError as error:
         raise InputError(problem) from error
-
-
-class _Decorrelated(Readings):
-    is_local = False
-
-    def __init__(self, original: Readings) -> None:
-        root = original.correlation_root
-        assert root is not None
-        self._original = original
-        self.space, self.owned, self.sd = original.space, original.owned, original.sd
-        self.memory = original.memory
-        sizes = original.gathered(original.weights) ** -0.5
-        self._mixing = sizes[:, None] * solve_triangular(root, np.diag(1 / sizes), lower=True)
-        self.log_jacobian = -float(np.log(root.diagonal()).sum())
-        self.values, self.covariates = (
-            None if each is None else self._mixing @ each
-            for each in (original.values, original.covariates)
-        )
-
-    def __len__(self) -> int:
-        return len(self._original)
-
-    def _description(self) -> list[Any]:
-        return self._original._description()
-
-    def read(self, vectors: Array) -> Array:
-        return self.gathered(self._original.read(vectors)) @ self._mixing[self.owned].T
-
-    def spread(self, values: Array) -> Array:
-        return self._original.spread(self.gathered(values) @ self._mixing[:, self.owned])

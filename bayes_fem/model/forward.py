@@ -1,66 +1,123 @@
-"""The forward map from u to the state, which may have other boundary conditions than u."""
+"""The second contract: a forward model, from the unknown u to the state."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
 
-from bayes_fem.model.spaces import Discretisation
-from bayes_fem.model.types import Field
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.affine import Affine
+from bayes_fem.model.differential import DifferentialOperator, LinearMap
+from bayes_fem.model.operators import Operator
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.types import Field
 
 
-@dataclass(frozen=True)
-class Inverse:
-    """Of an operator and of its transpose, from loads to vectors."""
+class ForwardModel(ABC):
+    """A map from the unknown u to the state. Its methods are collective.
 
-    solve: Callable[[Array], Array]
-    solve_transposed: Callable[[Array], Array]
+    A subclass sets the attributes and implements `state` and `linearise`.
 
+    Attributes:
+        domain: The `Space` of u. Its vectors hold the values at the nodes that a rank owns.
+        range: The `Space` of the state, which may be another one.
+        is_linear: Whether the state is linear in u, but for a constant. If not, the posterior is
+            a Laplace approximation, found by Gauss–Newton steps.
+    """
 
-class Differential(Protocol):
-    """What A must offer: an `Operator`, or a discretisation's own kind of PDE."""
+    domain: Discretisation
+    range: Discretisation
+    is_linear: bool = False
+
+    @abstractmethod
+    def state(self, u: Field, options: SolverOptions) -> Field:
+        """The state that a field u causes, as a new field that is accurate to `options.rtol`."""
+
+    @abstractmethod
+    def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
+        """The derivative at u, from vectors of the domain to vectors of the range.
+
+        A linear model gets None for u. The map is to be accurate to `options.rtol`, and will be
+        applied to about `options.solves` vectors in all.
+        """
+
+    def state_at_zero(self, options: SolverOptions) -> Field | None:
+        """The state for u = 0. A model that knows it to be zero may return None."""
+        return self.state(self.domain.interpolate(0.0, "u"), options)
 
     @property
-    def space(self) -> Discretisation: ...
+    def operator(self) -> DifferentialOperator | None:
+        """A capability: the A for which the state is A⁻¹u, which the fast solvers need."""
+        return None
+
+
+class InverseOperator(ForwardModel):
+    """The paper's forward model: the state is A⁻¹u, plus the response to known sources.
+
+    Args:
+        A: The differential operator. It may have other boundary conditions than u, or another
+            space on the same mesh.
+        fields: The possible fields u.
+    """
+
+    is_linear = True
+
+    def __init__(self, A: DifferentialOperator, fields: Affine) -> None:
+        self._A, self._fields, self.domain, self.range = A, fields, fields.space, A.space
+        self._is_identity = isinstance(A, Operator) and A.space == self.domain and not A.factors()
 
     @property
-    def order(self) -> float: ...
+    def operator(self) -> DifferentialOperator:
+        return self._A
 
-    @property
-    def particular(self) -> Field | None:
-        """The state for u = 0, as a field, or None if that is zero."""
-
-    def current(self) -> "Differential":
-        """The operator for the values that its Constants and Functions have now. Collective."""
-
-    def frozen(self) -> "Differential":
-        """The same operator, but one that no longer follows its Constants and Functions."""
-
-    def symbol(self, eigenvalues: Array) -> Array: ...
-
-    def factors(self) -> Sequence[object]:
-        """None at all for the identity."""
-
-    def inverse(self, options: SolverOptions, solves: float) -> Inverse: ...
-
-
-class ForwardMap:
-    """The linear part of A⁻¹."""
-
-    def __init__(
-        self, A: Differential, space: Discretisation, options: SolverOptions, solves: float
-    ) -> None:
-        self._inverse, self._space, self._state_space = A.inverse(options, solves), space, A.space
-        self._is_identity = A.space is space and not A.factors()
-
-    def __call__(self, u: Array) -> Array:
+    def state(self, u: Field, options: SolverOptions) -> Field:
         if self._is_identity:
-            return u
-        return self._inverse.solve(self._state_space.load_from(self._space, u))
+            # Where the boundary values of u are given, they stay those of the prior mean.
+            dual = self.domain.dual(self._fields.less(u), "u")
+            return self._fields.field(self.domain.solve_mass(dual), "state")
+        response = self._A.inverse(options).apply(self.range.dual(u, "u"))
+        return Affine(self.range, self._A.particular_solution).field(response, "state")
 
-    def pull_back(self, loads: Array) -> Array:
-        """The transpose: from loads on the state to loads on u."""
+    def state_at_zero(self, options: SolverOptions) -> Field | None:
+        return self._A.particular_solution
+
+    def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
         if self._is_identity:
-            return loads
-        return self._space.load_from(self._state_space, self._inverse.solve_transposed(loads))
+            return LinearMap(_same, _same)
+        inverse, domain, states = self._A.inverse(options), self.domain, self.range
+        return LinearMap(
+            lambda vectors: inverse.apply(states.duals_from(domain, vectors)),
+            lambda duals: domain.duals_from(states, inverse.apply_adjoint(duals)),
+        )
+
+
+class Linearisation(ForwardModel):
+    """The linear model that has the same state and derivative as another model at one field."""
+
+    is_linear = True
+
+    def __init__(self, model: ForwardModel, at: Field, state: Field) -> None:
+        self._model, self._at, self._state = model, at, state
+        self.domain, self.range = model.domain, model.range
+
+    def state(self, u: Field, options: SolverOptions) -> Field:
+        step = self.domain.vector(self.domain.combined([(1.0, u), (-1.0, self._at)]), "u")
+        change = self.linearise(None, options).apply(step)
+        return Affine(self.range, self._state).field(change, "state")
+
+    def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
+        return self._model.linearise(self._at, options)
+
+
+def linear_part(model: ForwardModel, space: Discretisation, options: SolverOptions) -> LinearMap:
+    """The derivative of a linear model, on vectors of a subspace of its domain. Collective."""
+    whole = model.linearise(None, options)
+    if space == model.domain:
+        return whole
+    own, domain = space.embedding, model.domain.embedding
+    return LinearMap(
+        lambda vectors: whole.apply(domain.restrict(own.extend(vectors))),
+        lambda duals: own.restrict(domain.extend(whole.apply_adjoint(duals))),
+    )
+
+
+def _same(block: Array) -> Array:
+    return block

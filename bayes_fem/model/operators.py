@@ -9,15 +9,17 @@ from numbers import Real
 import numpy as np
 
 from bayes_fem.errors import InputError, positive
-from bayes_fem.model.spaces import Discretisation, Multiplier
-from bayes_fem.model.forward import Inverse
+from bayes_fem.linalg.memory import MemoryBudget
+from bayes_fem.linalg.multigrid import Multigrid
+from bayes_fem.linalg.pencil import SparsePencil
+from bayes_fem.model.differential import LinearMap
+from bayes_fem.model.laplacian import Laplacian, Multiplier
+from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.live import Live
 from bayes_fem.model.types import GivenField, Reaction
 from bayes_fem.linalg.krylov import relaxed_gmres
-from bayes_fem.linalg.matrix import Array, as_rows, global_norm
+from bayes_fem.linalg.matrix import Array, Map, Matrix, as_rows, global_norm
 from bayes_fem.linalg.options import SolverOptions
-
-type Action = Callable[[Array], Array]
 
 LARGEST_ORDER = 8
 
@@ -31,7 +33,7 @@ class Operator:
     in it is changed, the next solve uses the new values.
     """
 
-    space: Discretisation
+    laplacian: Laplacian
     power: float
     constant: float = 0.0
     variable: Multiplier | None = None
@@ -39,7 +41,7 @@ class Operator:
     scale: float = 1.0
     live: "Live[Operator] | None" = dataclasses.field(default=None, compare=False)
 
-    particular = None
+    particular_solution = None
     # NumPy's numbers must leave `2.0 * A0` to this class.
     __array_ufunc__ = None
 
@@ -95,7 +97,7 @@ class Operator:
         exponent = _finite(exponent, "an exponent")
         scale = self.scale**exponent
         if exponent == 0:
-            return Operator(self.space, 0.0)
+            return Operator(self.laplacian, 0.0)
         if self.variable is None and self.constant == 0:
             return replace(self, power=self.power * exponent, scale=scale)
         return replace(self, outer=self.outer * exponent, scale=scale)
@@ -107,7 +109,7 @@ class Operator:
             return replace(self, constant=self.constant + _finite(field, "q or r") / self.scale)
         if self.scale != 1:
             raise InputError("add the field first and multiply last, as in 2 * (A0 + q / 2)")
-        added = self.space.multiplier(field)
+        added = self.laplacian.multiplier(field)
         if added.maximum - added.minimum <= 1e-14 * abs(added.mean):
             return self + added.mean
         return replace(self, variable=added if self.variable is None else self.variable + added)
@@ -119,6 +121,16 @@ class Operator:
         if len(terms) > 1 and (self.outer != 1 or self.scale != 1):
             text = f"({text})" + (f"**{self.outer:g}" if self.outer != 1 else "")
         return text if self.scale == 1 else f"{self.scale:g} * {text}"
+
+    @property
+    def space(self) -> Discretisation:
+        """The functions that it acts on."""
+        return self.laplacian.space
+
+    @property
+    def is_multiple_of_identity(self) -> bool:
+        """Whether it only multiplies by a number, and so has no boundary conditions."""
+        return self.order == 0 and self.variable is None
 
     @property
     def order(self) -> float:
@@ -138,10 +150,6 @@ class Operator:
     def excess(self) -> Reaction | None:
         """The field less its minimum, as the pencil takes it; None if it is constant."""
         return None if self.variable is None else self.variable.excess
-
-    @property
-    def is_second_order(self) -> bool:
-        return self.power == 1 and self.outer == 1
 
     def check(self, name: str) -> None:
         """Refuse an operator that the solvers cannot take."""
@@ -177,47 +185,77 @@ class Operator:
         # 3 · (1/3) must be exactly 1.
         return (replace(root, power=round(root.power, 14), outer=round(root.outer, 14)),) * count
 
-    def action(self, options: SolverOptions, solves: float = 1, of_loads: bool = False) -> Action:
-        """The map from vectors, or from their loads, to vectors, for `solves` columns in all."""
-        pencil, options = self.space.pencil, options.inner()
+    def sparse_factors(self) -> tuple["Operator", ...] | None:
+        """Its `factors`, if each is a sparse operator of second order."""
+        factors = self.factors()
+        is_sparse = isinstance(self.laplacian.pencil, SparsePencil)
+        return factors if is_sparse and all(f.power == f.outer == 1 for f in factors) else None
+
+    @property
+    def hierarchy(self) -> Multigrid:
+        """The multigrid hierarchy of A0, for a sparse factor."""
+        return self._sparse_pencil.grid
+
+    def matrices(self, transposed: bool) -> list[tuple[float, Matrix]]:
+        """Weighted matrices whose sum is a sparse factor over its scale. They are symmetric."""
+        return self._sparse_pencil.parts(self.minimum, self.excess)
+
+    def log_determinant(self, budget: MemoryBudget) -> float | None:
+        """That of the sum of the `matrices`; None if rounding errors spoil it. Collective."""
+        return self._sparse_pencil.log_determinant(self.minimum, self.excess, budget)
+
+    def action(self, options: SolverOptions, of_duals: bool = False) -> Map:
+        """The operator as a map from vectors, or from dual vectors, to vectors. Collective."""
+        space, options = self.space, options.inner()
+        to_vectors = space.solve_mass if of_duals else np.asarray
+        if self.is_multiple_of_identity:
+            return lambda given: self.symbol(np.ones(1))[0] * to_vectors(given)
+        pencil = self.laplacian.pencil
         if self.variable is None or self.power == 1:
             if self.variable is not None:
                 pencil = pencil.with_reaction(self.variable.excess)
             rest = replace(self, constant=self.minimum, variable=None)
             shift = rest.constant if self.power == 1 else 0.0
-            return pencil.scalar_function(rest.symbol, self.order, shift, options, solves, of_loads)
-        step = self._sum_action(options, solves * abs(self.outer))
+            return pencil.scalar_function(rest.symbol, self.order, shift, options, of_duals)
+        step = self._sum_action(options.for_solves(options.solves * abs(self.outer)))
 
         def apply(given: Array) -> Array:
-            vectors = pencil.unload(given) if of_loads else given
+            vectors = to_vectors(given)
             for _ in range(round(abs(self.outer))):
                 vectors = step(vectors)
             return self.scale * vectors
 
         return apply
 
-    def inverse(self, options: SolverOptions, solves: float) -> Inverse:
-        solve = (self**-1).action(options, solves, of_loads=True)
-        return Inverse(solve, solve)
+    def inverse(self, options: SolverOptions) -> LinearMap:
+        """The inverse operator, from dual vectors to vectors. Collective."""
+        solve = (self**-1).action(options, of_duals=True)
+        return LinearMap(solve, solve)
 
     def averaged(self) -> "Operator":
         """The same operator with the field replaced by its mean."""
         mean = 0 if self.variable is None else self.variable.mean
         return replace(self, constant=self.constant + mean, variable=None)
 
-    def _sum_action(self, options: SolverOptions, solves: float) -> Action:
+    @property
+    def _sparse_pencil(self) -> SparsePencil:
+        pencil = self.laplacian.pencil
+        assert isinstance(pencil, SparsePencil)
+        return pencil
+
+    def _sum_action(self, options: SolverOptions) -> Map:
         """A0^power + q, or its inverse if `outer` is negative."""
         assert self.variable is not None
-        pencil, deviation = self.space.pencil, self.variable.deviation
+        pencil, deviation = self.laplacian.pencil, self.variable.deviation
         average = replace(self.averaged(), outer=math.copysign(1, self.outer), scale=1.0)
         if self.outer > 0:
-            forward = average.action(options, solves)
-            return lambda vectors: forward(vectors) + pencil.unload(deviation(vectors))
-        inverse, weights = average.action(options, solves), pencil.root_volumes
+            forward = average.action(options)
+            return lambda vectors: forward(vectors) + self.space.solve_mass(deviation(vectors))
+        inverse, weights = average.action(options), self.space.root_volumes
         knee, comm = 3 * pencil.lowest, self.space.comm
         peak = float(average.symbol(np.array([knee]))[0])
         response = pencil.matrix_function(
-            lambda mu: average.symbol(mu)[None, None] / peak, knee, options, 8 * solves
+            lambda mu: average.symbol(mu)[None, None] / peak, knee, options.for_solves(8 * options.solves)
         )
 
         def operator(x: Array, relative: float) -> Array:

@@ -1,0 +1,60 @@
+"""Moving vectors and matrices between all degrees of freedom and a subset of them."""
+
+from functools import cached_property
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+from scipy import sparse
+
+from bayes_fem.linalg.flux_form import FluxMatrix
+from bayes_fem.linalg.matrix import Array, Matrix
+
+
+class Embedding:
+    """The free degrees of freedom among all of them. Creating it is collective.
+
+    Args:
+        free: The places of this rank's free degrees of freedom among all that it owns.
+        owned: How many it owns in all.
+
+    Attributes:
+        size: The number of free degrees of freedom on all ranks together.
+    """
+
+    def __init__(self, free: NDArray[np.intp], owned: int, comm: MPI.Intracomm) -> None:
+        self.free, self.comm, self._owned = free, comm, owned
+        self.size: int = comm.allreduce(len(free))
+
+    def extend(self, vectors: Array) -> Array:
+        """Vectors on the free degrees of freedom, with zeros put in for all others."""
+        whole = np.zeros((*vectors.shape[:-1], self._owned))
+        whole[..., self.free] = vectors
+        return whole
+
+    def restrict(self, vectors: Array) -> Array:
+        """The entries of vectors at the free degrees of freedom: the transpose of `extend`."""
+        return vectors[..., self.free]
+
+    def extend_matrix(self, matrix: Matrix) -> Matrix:
+        """A matrix on the free degrees of freedom, with zero rows and columns added. Collective."""
+        extended = Matrix(matrix.petsc.ptap(self._restriction.petsc).copy(), self.comm)
+        if not matrix.rounding:
+            return extended
+        return FluxMatrix(extended, self.extend(matrix.row_sums()), matrix.rounding)
+
+    def restrict_matrix(self, matrix: Matrix) -> Matrix:
+        """The rows and columns of a matrix at the free degrees of freedom. Collective."""
+        return Matrix(matrix.petsc.ptap(self.matrix.petsc).copy(), self.comm)
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        """`extend` as a sparse matrix. Collective."""
+        return self._restriction.transposed()
+
+    @cached_property
+    def _restriction(self) -> Matrix:
+        count, first = len(self.free), self.comm.scan(self._owned) - self._owned
+        entries = np.ones(count), first + self.free, np.arange(count + 1)
+        rows = sparse.csr_array(entries, (count, self.comm.allreduce(self._owned)))
+        return Matrix.from_rows(rows, self._owned, self.comm)

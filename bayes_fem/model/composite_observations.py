@@ -1,0 +1,127 @@
+"""Observations that are made of others, or of a whole field."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import solve_triangular
+
+from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.observation import Observation
+from bayes_fem.model.operators import Operator
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.types import GivenField
+
+# This keeps the random numbers of one part apart from all streams of the other parts.
+_STREAMS_PER_PART = 100
+
+
+class Stack(Observation):
+    """The readings of several observations on one space, one after the other; or of none."""
+
+    def __init__(self, space: Discretisation, parts: Sequence[Observation]) -> None:
+        self.space, self._parts = space, parts
+        firsts = np.cumsum([0, *map(len, parts)])
+        places = [first + part.owned for first, part in zip(firsts, parts, strict=False)]
+        self.owned = np.concatenate([np.zeros(0, np.intp), *places])
+        self.reads_points = bool(parts) and all(part.reads_points for part in parts)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    def apply(self, vectors: Array) -> Array:
+        return np.concatenate([vectors[..., :0], *(p.apply(vectors) for p in self._parts)], axis=-1)
+
+    def apply_adjoint(self, readings: Array) -> Array:
+        duals = np.zeros((*readings.shape[:-1], len(self.space.root_volumes)))
+        ends = np.cumsum([len(part.owned) for part in self._parts], dtype=int)
+        for part, own in zip(self._parts, np.split(readings, ends, axis=-1), strict=False):
+            duals += part.apply_adjoint(own)
+        return duals
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self._parts) and all(part.is_local for part in self._parts)
+
+    @cached_property
+    def matrix(self) -> Matrix | None:
+        matrices = [part.matrix for part in self._parts if part.matrix is not None]
+        if not matrices or len(matrices) < len(self._parts):
+            return None
+        rows = sparse.vstack([each.rows() for each in matrices], format="csr")
+        return Matrix.from_rows(rows, len(self.space.root_volumes), self.space.comm)
+
+    def is_same_as(self, other: Observation) -> bool:
+        if not isinstance(other, Stack) or len(other._parts) != len(self._parts):
+            return False
+        return all(a.is_same_as(b) for a, b in zip(self._parts, other._parts, strict=True))
+
+    def normals(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
+        draws = list(draws)
+        parts = (
+            part.normals(seed, stream + _STREAMS_PER_PART * index, draws)
+            for index, part in enumerate(self._parts)
+        )
+        return np.hstack([np.zeros((len(draws), 0)), *parts])
+
+
+class Decorrelated(Observation):
+    """Combinations of readings with correlated errors that have independent errors of like size.
+
+    Args:
+        correlation_root: The lower Cholesky factor of the correlation of the errors.
+        sd: The sizes of all the errors, up to a common factor.
+    """
+
+    def __init__(self, original: Observation, correlation_root: Array, sd: Array) -> None:
+        self._original, self.space, self.owned = original, original.space, original.owned
+        self._mixing = sd[:, None] * solve_triangular(correlation_root, np.diag(1 / sd), lower=True)
+        self.reads_points = original.reads_points
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    def combined(self, readings: Array) -> Array:
+        """From this rank's original readings to its combinations. Collective."""
+        return self.gathered(readings) @ self._mixing[self.owned].T
+
+    def apply(self, vectors: Array) -> Array:
+        return self.combined(self._original.apply(vectors))
+
+    def apply_adjoint(self, readings: Array) -> Array:
+        return self._original.apply_adjoint(self.gathered(readings) @ self._mixing[:, self.owned])
+
+    def is_same_as(self, other: Observation) -> bool:
+        if not isinstance(other, Decorrelated) or not self._original.is_same_as(other._original):
+            return False
+        return np.allclose(self._mixing, other._mixing, 1e-13, 0)
+
+
+class WhitenedField(Observation):
+    """The coordinates of C1^(−1/2) z in an orthonormal basis, whose errors are independent.
+
+    It turns a field with the noise N(0, C1) into readings, so that it can join other data.
+    """
+
+    def __init__(self, space: Discretisation, noise: Operator, options: SolverOptions) -> None:
+        count = len(space.root_volumes)
+        self.space, self.owned = space, space.comm.scan(count) - count + np.arange(count)
+        self._whiten = (noise**-0.5).action(options)
+        self.volumes = np.ones(count)
+
+    def __len__(self) -> int:
+        return self.space.size
+
+    def apply(self, vectors: Array) -> Array:
+        return self.space.to_orthonormal(self._whiten(vectors))
+
+    def apply_adjoint(self, readings: Array) -> Array:
+        return self.space.apply_mass(self._whiten(self.space.from_orthonormal(readings)))
+
+    def apply_to_field(self, field: GivenField) -> Array:
+        return self.apply(self.space.solve_mass(self.space.dual(field, "the field")))
+
+    def normals(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
+        return self.space.to_orthonormal(self.space.white_noise(seed, stream, draws))

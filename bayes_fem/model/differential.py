@@ -1,0 +1,93 @@
+"""What a differential operator A offers, so that the fast solvers can use its structure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self, runtime_checkable
+
+from bayes_fem.linalg.matrix import Array, Map, Matrix
+from bayes_fem.linalg.memory import MemoryBudget
+from bayes_fem.linalg.multigrid import Multigrid
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.laplacian import Laplacian
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.types import Field, Reaction
+
+
+@dataclass(frozen=True)
+class LinearMap:
+    """A linear map on blocks, with its transpose. Calling either is collective.
+
+    Attributes:
+        apply: Takes a block whose last axis has this rank's entries, and keeps the leading axes.
+        apply_adjoint: The transposed matrix. It takes the duals of what `apply` gives to the duals
+            of what `apply` takes, so no mass matrix enters.
+    """
+
+    apply: Map
+    apply_adjoint: Map
+
+
+class SparseFactor(Protocol):
+    """A factor scale · (E + minimum) of second order, where E is a sparse matrix over the mass."""
+
+    @property
+    def laplacian(self) -> Laplacian:
+        """An operator on the same space whose eigenvalues are about those of E."""
+
+    @property
+    def scale(self) -> float:
+        """The number that is taken out of the factor."""
+
+    @property
+    def minimum(self) -> float:
+        """The constant reaction, which the solvers treat exactly."""
+
+    @property
+    def excess(self) -> Reaction | None:
+        """The part of E that its `hierarchy` leaves out."""
+
+    @property
+    def hierarchy(self) -> Multigrid | None:
+        """A multigrid hierarchy for E; None if E is unlike diffusion. Collective."""
+
+    def matrices(self, transposed: bool) -> list[tuple[float, Matrix]]:
+        """Weighted matrices whose sum is the factor over its scale, or its transpose."""
+
+    def log_determinant(self, budget: MemoryBudget) -> float | None:
+        """That of the sum of the `matrices`; None if rounding errors spoil it. Collective."""
+
+
+@runtime_checkable
+class DifferentialOperator(Protocol):
+    """The A of y = A⁻¹u: an `Operator`, or a discretisation's own kind of PDE."""
+
+    @property
+    def space(self) -> Discretisation:
+        """That of the state."""
+
+    @property
+    def laplacian(self) -> Laplacian:
+        """The operator whose eigenvalues `symbol` takes."""
+
+    @property
+    def order(self) -> float:
+        """The power of the Laplacian that A behaves like on short waves."""
+
+    @property
+    def particular_solution(self) -> Field | None:
+        """The state for u = 0, from known sources and boundary values; None if that is zero."""
+
+    def symbol(self, eigenvalues: Array) -> Array:
+        """About the size of A on waves with these eigenvalues, for choosing scales and solvers."""
+
+    def sparse_factors(self) -> Sequence[SparseFactor] | None:
+        """Factors whose product is A: none for the identity, and None if A is no such product."""
+
+    def inverse(self, options: SolverOptions) -> LinearMap:
+        """A⁻¹, from dual vectors to vectors. Collective."""
+
+    def current(self) -> Self:
+        """The operator for the values that its Constants and Functions have now. Collective."""
+
+    def frozen(self) -> Self:
+        """The same operator, but one that no longer follows its Constants and Functions."""

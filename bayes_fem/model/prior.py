@@ -1,0 +1,103 @@
+"""The first contract: a Gaussian prior."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+from bayes_fem.errors import InputError
+from bayes_fem.linalg.matrix import Map
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.affine import Affine
+from bayes_fem.model.operators import Operator
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.types import GivenField
+
+
+class Prior(ABC):
+    """A Gaussian measure N(mean, C0) on a space, given by the symmetric square root of C0.
+
+    A subclass sets `space` and implements the two roots. Both take a block of vectors, of shape
+    (..., this rank's entries), to one of the same shape, and both are self-adjoint in L².
+
+    Attributes:
+        space: A `Space`, whose vectors hold the values at the nodes that a rank owns.
+        mean: A field; None stands for zero.
+        range: The shortest distance over which it varies, if known. The mesh should resolve it.
+    """
+
+    space: Discretisation
+    mean: GivenField | None = None
+    range: float | None = None
+
+    @abstractmethod
+    def covariance_root(self, options: SolverOptions) -> Map:
+        """C0^(1/2), accurate to `options.rtol`. It turns white noise into a draw. Collective."""
+
+    @abstractmethod
+    def precision_root(self, options: SolverOptions) -> Map:
+        """C0^(−1/2), accurate to `options.rtol`. Collective."""
+
+    def covariance_root_of_duals(self, options: SolverOptions) -> Map:
+        """`covariance_root` for dual vectors. A prior may override it to save a mass solve."""
+        root = self.covariance_root(options)
+        return lambda duals: root(self.space.solve_mass(duals))
+
+    @property
+    def operator(self) -> Operator | None:
+        """A capability: C0 as a power of an elliptic operator, which the fast solvers need."""
+        return None
+
+    def current(self) -> Self:
+        """The prior for the values that its inputs have now; itself if they have not changed."""
+        return self
+
+    def frozen(self) -> Self:
+        """The same prior, with a covariance that no longer follows its inputs."""
+        return self
+
+    def support(self) -> Affine:
+        """The possible fields: a copy of the mean as it is now, plus a vector. Collective."""
+        mean = None if self.mean is None else self.space.interpolate(self.mean, "the prior mean")
+        return Affine(self.space, mean)
+
+
+@dataclass(frozen=True)
+class OperatorPrior(Prior):
+    """A Gaussian measure whose covariance is an `Operator`. It also describes a field's noise."""
+
+    covariance: Operator
+    mean: GivenField | None = None
+    range: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.covariance, Operator):
+            raise InputError("a covariance must be built from space.laplacian(), such as A0**-2")
+        if self.covariance.order > 0:
+            raise InputError(
+                f"the covariance {self.covariance} is unbounded: give the covariance, which has "
+                "a negative power, not the precision"
+            )
+        self.covariance.check("the covariance of the prior or the noise")
+        (self.covariance**0.5).check("the square root of the covariance")
+        object.__setattr__(self, "space", self.covariance.space)
+
+    def covariance_root(self, options: SolverOptions) -> Map:
+        return (self.covariance**0.5).action(options)
+
+    def precision_root(self, options: SolverOptions) -> Map:
+        return (self.covariance**-0.5).action(options)
+
+    def covariance_root_of_duals(self, options: SolverOptions) -> Map:
+        return (self.covariance**0.5).action(options, of_duals=True)
+
+    @property
+    def operator(self) -> Operator:
+        return self.covariance
+
+    def current(self) -> Self:
+        covariance = self.covariance.current()
+        return self if covariance == self.covariance else replace(self, covariance=covariance)
+
+    def frozen(self) -> Self:
+        is_frozen = self.covariance.live is None
+        return self if is_frozen else replace(self, covariance=self.covariance.frozen())
