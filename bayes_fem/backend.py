@@ -5,6 +5,7 @@ own solvers, set up for many products. Creating and applying them is collective.
 assembled matrix, each keeps the coefficients that it was made with.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,16 @@ def as_linear_operator(matrix: PETSc.Mat) -> LinearOperator:
     wrapped = Matrix(matrix, matrix.comm.tompi4py())
     return LinearOperator(
         matrix.size,
-        matvec=lambda x: wrapped @ np.ravel(x),
-        rmatvec=lambda x: wrapped.transposed_times(np.ravel(x)),
+        matvec=partial(_on_each_part, wrapped.__matmul__),
+        rmatvec=partial(_on_each_part, wrapped.transposed_times),
         dtype=np.float64,
     )
+
+
+def _on_each_part(multiply: Map, vector: np.ndarray) -> np.ndarray:
+    """A real matrix times a vector that may be complex."""
+    real = multiply(np.ravel(vector).real)
+    return real + 1j * multiply(np.ravel(vector).imag) if np.iscomplexobj(vector) else real
 
 
 def _pieces(problem: InverseProblem) -> tuple[Any, Map, Map, Map]:

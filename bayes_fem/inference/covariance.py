@@ -9,6 +9,7 @@ import numpy as np
 from bayes_fem.inference.blocks import blocks, paired
 from bayes_fem.inference.equations import Forcing, NormalEquations, Quantity, Solution, Solver
 from bayes_fem.inference.gaussian import Stream
+from bayes_fem.inference.symbol_solver import SymbolSolver
 from bayes_fem.linalg.matrix import Array, global_norms
 from bayes_fem.linalg.options import SolverOptions
 
@@ -42,7 +43,12 @@ class Covariance:
     def variances(self, loads: Callable[[range], Array], count: int, of: Quantity) -> Array:
         """Of `count` functionals, whose loads are made a block at a time."""
         parts = blocks(self._space, 0, count, "variances")
-        return np.concatenate([[], *(self.respond(loads(part), of).work for part in parts)])
+        return np.concatenate([[], *(self._variances(loads(part), of) for part in parts)])
+
+    def _variances(self, loads: Array, of: Quantity) -> Array:
+        if self.equations.is_diagonal and isinstance(self.solver, SymbolSolver):
+            return self.solver.variances(loads, of) / self.n
+        return self.respond(loads, of).work
 
     def fluctuations(self, seed: int, draws: range) -> Solution:
         """Samples of N(0, C): the means that noise and a prior mean drawn at random would give."""

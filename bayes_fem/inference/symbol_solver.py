@@ -16,7 +16,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.inference.equations import DATA, STATE, Forcing, Node, NormalEquations, Solution
+from bayes_fem.inference.equations import (
+    DATA,
+    STATE,
+    Forcing,
+    Node,
+    NormalEquations,
+    Quantity,
+    Solution,
+)
 from bayes_fem.inference.operators import Operator
 from bayes_fem.inference.responses import Responses
 from bayes_fem.inference.sources import Sources
@@ -63,6 +71,7 @@ class SymbolSolver:
             [each.after for each in self._feedbacks], self._effects, _USUAL_ITERATIONS * solves
         )
         self._respond: dict[tuple[Node, ...], Callable[[Array, float], Array]] = {}
+        self._roots: dict[Quantity, Callable[[Array], Array]] = {}
         if equations.sensors is not None:
             self._sensor_weight, self._sensor_scales = responses.sensor_scaling(self._u)
 
@@ -85,11 +94,44 @@ class SymbolSolver:
             iterations += progress.iterations
             size, amplification = global_norm(self._comm, channels[0]), progress.amplification
             if accuracy * amplification <= 2 * self._options.rtol * size or size == 0:
+                self._require_digits(sources, size)
                 vectors = channels / self._pencil.root_volumes
                 state = vectors[self._channels.index(STATE)] / self._weights[STATE]
                 return Solution(vectors[0], state, iterations)
             size, amplification = size / 2, 2 * amplification
         raise ConvergenceError("the posterior is too ill-conditioned for this rtol")
+
+    def variances(self, loads: Array, of: Quantity) -> Array:
+        """⟨f, B⁻¹f⟩ for each functional f of u or the state, if B is a function of A0.
+
+        As the squared norm of B^(−1/2) f, it keeps its digits however small it is.
+        """
+        equations, lam = self._equations, self._equations.lam
+        A, C0, C1 = equations.A, equations.C0, equations.C1
+        powers = 0 if of == "u" else 1
+
+        def root(mu: Array) -> Array:
+            precision = 1 / (C1.symbol(mu) * A.symbol(mu) ** 2) + lam / C0.symbol(mu)
+            return precision**-0.5 / A.symbol(mu) ** powers
+
+        order = min(C0.order / 2, C1.order / 2 + A.order) - powers * A.order
+        if of not in self._roots:
+            shift = self._responses.knee
+            self._roots[of] = self._pencil.scalar_function(
+                root, order, shift, self._options, self._solves, of_loads=True
+            )
+        images = self._roots[of](loads)
+        return self._comm.allreduce(np.vecdot(self._pencil.load(images), images))
+
+    def _require_digits(self, sources: Mapping[Node, Array], size: float) -> None:
+        """Refuse a solution that is smaller than the rounding error of its own terms."""
+        # The bound is some hundred times the error that is seen.
+        error = getattr(self._respond.get(tuple(sources)), "rounding_error", 0.0) / 100
+        if error > self._options.acceptable * size:
+            raise ConvergenceError(
+                "the noise is too small, for fractional powers on so wide a spectrum, for double "
+                "precision: use a larger noise level, a larger rtol or whole powers"
+            )
 
     def _guess_size(self, readings: Array | None, sources: Mapping[Node, Array]) -> float:
         """The norm of u, from its longest waves."""

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from mpi4py import MPI
 
-from bayes_fem.inference.blocks import blocks, orthonormal_basis
+from bayes_fem.inference.blocks import blocks, unit_vectors
 from bayes_fem.inference.covariance import Covariance
 from bayes_fem.inference.equations import STATE, NormalEquations, Quantity
 from bayes_fem.inference.estimate import Estimate
@@ -39,7 +39,7 @@ def estimate_variance(
     plain_draws = math.ceil(0.5 / rtol**2)
     space = equations.space_of(of)
     if space.pencil.size <= plain_draws:
-        return _from_basis(equations, n, of, options)
+        return _from_solves(equations, n, of, options)
     # The solver's error need only be small next to that of sampling.
     loose = SolverOptions(max(options.rtol, rtol / 30), options.method)
     control = _averaged_variance(
@@ -103,16 +103,18 @@ def from_prior_kernel(
     return prior - explained, error + _PRIOR_RTOL * prior
 
 
-def _from_basis(
+def _from_solves(
     equations: NormalEquations, n: float, of: Quantity, options: SolverOptions
 ) -> Estimate[Array]:
-    space, total = equations.space_of(of), np.zeros(())
-    covariance = Covariance(equations, n, options, space.pencil.size)
-    for block in blocks(space, 0, space.pencil.size, "basis vectors"):
-        basis = orthonormal_basis(space, block)
-        images = covariance.respond(space.pencil.load(basis), of).of(of)
-        total = total + (space.nodal_values(basis) * space.nodal_values(images)).sum(axis=0)
-    return Estimate(np.maximum(total, 0), np.zeros(len(total)), True)
+    """By a solve for each node."""
+    space = equations.space_of(of)
+    size, count = space.pencil.size, len(space.pencil.root_volumes)
+    owned = space.comm.scan(count) - count + np.arange(count)
+    # The map to the nodal values is symmetric, so it also gives the loads of point values.
+    variances = Covariance(equations, n, options.tighter(1e-2), size).variances(
+        lambda block: space.nodal_values(unit_vectors(block, owned)), size, of
+    )
+    return Estimate(variances[owned], np.zeros(count), True)
 
 
 def _averaged_variance(

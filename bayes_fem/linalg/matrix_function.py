@@ -16,13 +16,19 @@ if TYPE_CHECKING:
 
 # Scaled by the mass matrix's diagonal alone, a rough load may seem this much smaller than it is.
 _LUMPING_ERROR = 2.0
+# Partial fractions cancel, so they cannot match a function to less than this share of its peak.
+_ROUNDING = 3e-13
 
 
 class MatrixFunction:
     """From loads of shape (inputs, columns, nodes) to vectors of shape (outputs, columns, nodes).
 
     `symbol` maps eigenvalues to values of shape (outputs, inputs, eigenvalues). The functions
-    change their behaviour near the eigenvalue `knee`, and mostly decay beyond it.
+    change their behaviour near the eigenvalue `knee`, and mostly decay beyond it. `make_bank` gives
+    shifted solves whose rounding errors stay below a given share.
+
+    Attributes:
+        rounding_error: What rounding may have added to the error of the last result.
     """
 
     def __init__(
@@ -30,7 +36,7 @@ class MatrixFunction:
         pencil: "SparsePencil",
         symbol: Symbol,
         knee: float,
-        make_bank: Callable[[], ShiftedSolves],
+        make_bank: Callable[[float], ShiftedSolves],
     ) -> None:
         self._pencil, self._knee, self._make_bank = pencil, knee, make_bank
         self._mu = sample_points(pencil.lowest, pencil.highest)
@@ -41,6 +47,7 @@ class MatrixFunction:
         sizes = np.abs(self._values)
         below_knee = sizes[..., self._mu <= max(knee, self._mu[0])].max(axis=-1, keepdims=True)
         self._envelope = np.maximum(self._smoothing, sizes / (below_knee + 1e-300))
+        self.rounding_error = 0.0
         self._fits: dict[int, tuple[PartialFractions, ShiftedSolves]] = {}
 
     def __call__(self, loads: Array, atol: float) -> Array:
@@ -48,6 +55,7 @@ class MatrixFunction:
         pencil, (outputs, inputs, _) = self._pencil, self._values.shape
         result = np.zeros((outputs, *loads.shape[1:]))
         smoothed = pencil.smoothed_gram(loads, self._knee)
+        self.rounding_error = _ROUNDING * np.abs(self._values).max() * np.trace(smoothed) ** 0.5
         if not smoothed.any():
             return result
         whole = _LUMPING_ERROR**2 * gram(pencil.comm, loads / pencil.root_volumes)
@@ -93,8 +101,8 @@ class MatrixFunction:
             if known >= digits and (bank.keeps_factors or known <= digits + 1):
                 return fractions, bank
         values = self._values.reshape(-1, len(self._mu))
-        rounding = 3e-13 * np.abs(values).max(axis=1, keepdims=True)
+        rounding = _ROUNDING * np.abs(values).max(axis=1, keepdims=True)
         allowed = np.maximum(10.0**-digits * self._envelope.reshape(values.shape), rounding)
         fractions = fit(self._mu, values, allowed)
-        self._fits[digits] = fractions, self._make_bank()
+        self._fits[digits] = fractions, self._make_bank(10.0**-digits)
         return self._fits[digits]

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -144,7 +145,12 @@ class SparsePencil:
         self, symbol: Symbol, knee: float, options: SolverOptions, solves: float
     ) -> MatrixFunction:
         """See `MatrixFunction`. It is expected to be applied to `solves` columns in all."""
-        return MatrixFunction(self, symbol, knee, lambda: self._bank(options, solves))
+
+        def bank(rounding: float) -> ShiftedSolves:
+            rtol = np.clip(100 * rounding, 1e-12, options.acceptable)
+            return self._bank(replace(options, rtol=rtol, needed=0.0), solves)
+
+        return MatrixFunction(self, symbol, knee, bank)
 
     def kernel(self, symbol: Symbol, rtol: float) -> Kernel | None:
         """The kernel of a positive function of A0, on the pattern; None if it cannot be had."""

@@ -69,9 +69,16 @@ def fit(x: Array, values: Array, allowed: Array) -> PartialFractions:
             fractions = _with_best_residues(x, values, allowed, added)
             if (np.abs(fractions(x) - values) <= allowed).all():
                 return fractions
+    # On a very wide spectrum, rounding can spoil the best poles. Twice as many plain ones will do.
+    for spacing in (1.0, 0.7, 0.5):
+        shifts = np.exp(np.arange(np.log(x[0]) - 6, np.log(x[-1]) + 6, spacing))
+        fractions = _with_best_residues(x, values, allowed, shifts.astype(complex))
+        if (np.abs(fractions(x) - values) <= allowed).all():
+            return fractions
     raise ConvergenceError(
         f"no rational function reaches the tolerance on the spectrum [{x[0]:.3g}, {x[-1]:.3g}]: "
-        "the exponents are too large for this mesh in double precision; try a larger rtol"
+        "in double precision it is too wide for these exponents. Try a larger rtol, whole powers, "
+        "or less contrast and grading"
     )
 
 

@@ -136,8 +136,7 @@ class _Sweep:
             blocks[nodes, :, nodes] = 0
             blocks[nodes, :, nodes] = carried[:pivots, 0] - blocks[:pivots].sum(axis=2)
         dense, p, border = blocks.reshape(2 * [front.size * m]), pivots * m, front.size - pivots
-        inverse = _inverse(dense[:p, :p])
-        multipliers = inverse @ dense[:p, p:]
+        inverse, multipliers = _solve_with_pivots(dense[:p])
         own_blocks = inverse.reshape(pivots, m, pivots, m)[nodes, :, nodes]
         error = _ROUNDING * np.linalg.norm(carried[:pivots, 1] * own_blocks)
         # What has gone wrong in the fronts below shows as a lack of symmetry.
@@ -211,15 +210,22 @@ class _Sweep:
         ]
 
 
-def _inverse(matrix: NDArray) -> NDArray:
-    """Equilibrated first, or the rows of a conductive node would be everyone's pivots."""
-    roots = np.sqrt(np.abs(matrix).max(axis=1, initial=1e-300))
-    scales = 1 / np.outer(roots, roots)
+def _solve_with_pivots(rows: NDArray) -> list[NDArray]:
+    """The inverse of the square block that these rows begin with, and that times the rest.
+
+    Multiplying by the inverse would square the loss of digits that a precise sensor causes. The
+    block is equilibrated first, or the rows of a conductive node would be everyone's pivots.
+    """
+    count = len(rows)
+    scales = np.abs(rows[:, :count]).max(axis=1, initial=1e-300)[:, None] ** -0.5
+    right = scales * rows
+    pivots, right[:, :count] = right[:, :count] * scales.T, np.diag(scales[:, 0])
     try:
-        return scales * np.linalg.inv(scales * matrix)
+        solution = scales * np.linalg.solve(pivots, right)
     except np.linalg.LinAlgError:
         # Raising here would leave the other ranks waiting, so the error estimate tells of it.
-        return np.full(matrix.shape, np.nan)
+        solution = np.full(rows.shape, np.nan)
+    return np.hsplit(solution, [count])
 
 
 def _by_node(array: NDArray) -> NDArray:
