@@ -1,5 +1,5 @@
 import sys
 
-from bayes_fem.cli import program
+from bayes_fem.app.cli import program
 
 sys.exit(program())

@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import bayes_fem as bf
-from bayes_fem import cli, studies
+from bayes_fem import studies
+from bayes_fem.app import cli
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.spectral import SineSpace
 from benchmarks.cases import WORLD, Case, Grid, heading, report, timed, truth

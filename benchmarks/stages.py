@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import Delaunay
 
-from bayes_fem.cli import main
-from bayes_fem.io.gmsh_files import scratch_model
+from bayes_fem.app.cli import main
+from bayes_fem.io.mesh_files.gmsh_files import scratch_model
 from bayes_fem.io.results import load_results
 from bayes_fem.linalg.matrix import Array
 from benchmarks.cases import WORLD, heading, report, timed, truth

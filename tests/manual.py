@@ -5,7 +5,7 @@ import shlex
 
 from conftest import CHECKOUT
 
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
 
 
 def text_of(page):

@@ -4,7 +4,7 @@ import json
 
 from mpi4py import MPI
 
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
 
 WORLD = MPI.COMM_WORLD
 SOLVE = ("solve", "p.toml", "--out", "out")

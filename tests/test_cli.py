@@ -10,8 +10,8 @@ import pytest
 from problem_files import SOLVE, WELLS, WORLD, solved, summary_in, write, write_problem
 from scipy.stats import norm
 
-from bayes_fem.cli import main
-from bayes_fem.commands import quantities
+from bayes_fem.app.cli import main
+from bayes_fem.app.outputs import quantities
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.io.results import load_results
 
@@ -303,8 +303,8 @@ def solve_with_fault(start_python, ranks, fault):
     """Run `solve`, with the statement `fault` in place of the plot on the last rank."""
     script = f"""
 import os, signal, sys
-from bayes_fem import cli
-from bayes_fem.commands import solve
+from bayes_fem.app import cli
+from bayes_fem.app.commands import solve
 def plot(*arguments, **options):
     if cli.MPI.COMM_WORLD.rank == {ranks - 1}:
         {fault}

@@ -9,7 +9,7 @@ from mesh_files import WORLD, write_with_gmsh
 from problem_files import SOLVE, solved, write, write_problem
 
 import bayes_fem as bf
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.meshes import box_mesh, read_mesh
 from bayes_fem.parallel import on_root

@@ -7,7 +7,7 @@ from problem_files import SOLVE, WELLS, solved, summary_in, write, write_csv, wr
 from scipy import stats
 from test_fitting import matern_covariance, maximum
 
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
 from bayes_fem.io.results import load_results
 
 pytestmark = pytest.mark.usefixtures("folder")

@@ -11,9 +11,9 @@ from conftest import CHECKOUT
 from manual import blocks_of, run_command, run_page, text_of
 from problem_files import SOLVE, WELLS, WORLD, solved, write_csv, write_problem
 
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
 from bayes_fem.io.expressions import Expression
-from bayes_fem.io.gmsh_files import scratch_model
+from bayes_fem.io.mesh_files.gmsh_files import scratch_model
 from bayes_fem.io.results import load_results
 from bayes_fem.io.tables import read_points
 

@@ -10,9 +10,9 @@ import ufl
 from mpi4py import MPI
 from scipy.spatial.distance import cdist
 
+from bayes_fem.app.study.mesh_hierarchy import refined
 from bayes_fem.errors import InputError
-from bayes_fem.io.mesh_arrays import MeshArrays
-from bayes_fem.io.mesh_ladder import refined
+from bayes_fem.io.mesh_files.mesh_arrays import MeshArrays
 from bayes_fem.io.meshes import box_mesh, distribute, read_mesh
 from bayes_fem.parallel import on_root
 

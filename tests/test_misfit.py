@@ -9,7 +9,7 @@ from scipy.special import kv
 from survey import Survey
 
 import bayes_fem as bf
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
 from bayes_fem.inference.misfit import misfit
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.learning import gross_errors

@@ -10,7 +10,7 @@ from vtkmodules.vtkCommonCore import reference
 from vtkmodules.vtkIOXML import vtkXMLPUnstructuredGridReader
 
 from bayes_fem.io.fields import read_field
-from bayes_fem.io.mesh_arrays import MeshArrays
+from bayes_fem.io.mesh_files.mesh_arrays import MeshArrays
 from bayes_fem.io.meshes import box_mesh, distribute
 from bayes_fem.io.results import load_results, writing_results
 

@@ -10,8 +10,9 @@ from problem_files import WELLS, WORLD, solved, summary_in, write_csv, write_pro
 from scipy.stats import norm
 
 import bayes_fem as bf
-from bayes_fem.cli import main
-from bayes_fem.commands import quantities, solve
+from bayes_fem.app.cli import main
+from bayes_fem.app.commands import solve
+from bayes_fem.app.outputs import quantities
 from bayes_fem.io.results import load_results
 
 X, VALUES = np.array([0.1, 0.25, 0.4, 0.5, 0.9]), np.array([11, 13.5, 14, 16, 19])

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from mpi4py import MPI
 
+from bayes_fem.app.problem_file.keys import Problem
+from bayes_fem.app.problem_file.reader import read_problem_file
 from bayes_fem.errors import InputError
-from bayes_fem.io.problem import Problem
-from bayes_fem.io.problem_file import read_problem_file
 
 SMALLEST = {"mesh": "cells = [4]", "noise": "n = 1e4", "data": 'truth = "x"'}
 

@@ -6,7 +6,7 @@ from problem_files import SOLVE, WELLS, solved, write, write_csv, write_problem
 from scipy.spatial.distance import cdist
 from scipy.special import kv
 
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
 from bayes_fem.io.results import load_results
 
 pytestmark = pytest.mark.usefixtures("folder")

@@ -13,8 +13,8 @@ from test_continuum import CASES
 from test_spectral import problem_of
 
 import bayes_fem as bf
+from bayes_fem.app.study.mesh_hierarchy import refined
 from bayes_fem.io.expressions import Expression
-from bayes_fem.io.mesh_ladder import refined
 from bayes_fem.io.meshes import box_mesh, read_mesh
 from bayes_fem.io.meshing import mesh_outline
 from bayes_fem.studies import constants_study, contraction_study, refinement_study

@@ -13,11 +13,11 @@ from mpi4py import MPI
 from problem_files import SOLVE, solved, write_problem
 
 import bayes_fem as bf
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
+from bayes_fem.app.study.mesh_hierarchy import refined
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.assembly import wall_facets
 from bayes_fem.fem.seams import warn_of_seams
-from bayes_fem.io.mesh_ladder import refined
 from bayes_fem.io.meshes import read_mesh
 from bayes_fem.io.results import load_results
 

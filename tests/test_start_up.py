@@ -6,7 +6,7 @@ import pytest
 from dolfinx import jit
 from problem_files import SOLVE, write_csv, write_problem
 
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
 
 # Each <a|b> is a in the first run and b in the second.
 FIELD = {

@@ -8,8 +8,8 @@ import pytest
 from matplotlib.image import imread
 from problem_files import summary_in, write, write_problem
 
-from bayes_fem.cli import main
-from bayes_fem.commands import tables
+from bayes_fem.app.cli import main
+from bayes_fem.app.reporting import tables
 
 DEMOS = Path(__file__).parents[1] / "demos" / "verification"
 MESHES = Path(__file__).parents[1] / "meshes"

@@ -10,15 +10,15 @@ from scipy.spatial.distance import cdist
 from scipy.special import kv
 
 import bayes_fem as bf
-from bayes_fem.cli import main
-from bayes_fem.commands.findings import Findings
-from bayes_fem.commands.inputs import put_inputs
+from bayes_fem.app.building.outlines import read_outline
+from bayes_fem.app.building.point_inputs import Survey
+from bayes_fem.app.cli import main
+from bayes_fem.app.problem_file.reader import read_problem_file
+from bayes_fem.app.reporting.inputs import put_inputs
+from bayes_fem.app.reporting.report import Findings
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.fields import read_field
 from bayes_fem.io.meshes import box_mesh
-from bayes_fem.io.outlines import read_outline
-from bayes_fem.io.problem_file import read_problem_file
-from bayes_fem.io.survey import Survey
 from bayes_fem.parallel import on_root
 
 pytestmark = pytest.mark.usefixtures("folder")

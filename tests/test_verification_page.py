@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from bayes_fem.cli import main
+from bayes_fem.app.cli import main
 from bayes_fem.io.meshes import box_mesh
 
 CHECKOUT = Path(__file__).parents[1]

@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import node_coordinates
-from bayes_fem.io.delimited import load_table
 from bayes_fem.io.files import place
 from bayes_fem.io.interpolants import GridField, MeshField
-from bayes_fem.io.mesh_arrays import MeshFile
-from bayes_fem.io.missing import KEEPING_CODES, find_codes
+from bayes_fem.io.mesh_files.mesh_arrays import MeshFile
+from bayes_fem.io.mesh_files.vtk_files import load_vtk_field
+from bayes_fem.io.mesh_files.xdmf_files import load_xdmf_field
 from bayes_fem.io.point_values import PointValues
 from bayes_fem.io.sources import Source
 from bayes_fem.io.tables import select_points
-from bayes_fem.io.vtk_files import load_vtk_field
-from bayes_fem.io.xdmf_files import load_xdmf_field
+from bayes_fem.io.tabular.delimited import load_table
+from bayes_fem.io.tabular.missing import KEEPING_CODES, find_codes
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together, on_root
 

@@ -20,7 +20,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem.points import BULGE, evaluate
 from bayes_fem.io.distribution import in_each_box
 from bayes_fem.io.files import place
-from bayes_fem.io.mesh_arrays import MeshArrays, MeshFile, check_mesh
+from bayes_fem.io.mesh_files.mesh_arrays import MeshArrays, MeshFile, check_mesh
 from bayes_fem.io.meshes import distribute
 from bayes_fem.io.point_values import PointValues
 from bayes_fem.linalg.matrix import Array

@@ -20,9 +20,9 @@ from bayes_fem.fem.tags import GroupTags, UnchosenTags, known_tags
 from bayes_fem.io.boxes import FILLINGS, mesh_of_grid
 from bayes_fem.io.distribution import Indices, RowFetcher, partitioned_mesh
 from bayes_fem.io.files import reading
-from bayes_fem.io.gmsh_files import load_gmsh
-from bayes_fem.io.mesh_arrays import MAX_CELLS, MeshArrays, MeshFile, Tags, check_mesh
-from bayes_fem.io.xdmf_files import load_xdmf
+from bayes_fem.io.mesh_files.gmsh_files import load_gmsh
+from bayes_fem.io.mesh_files.mesh_arrays import MAX_CELLS, MeshArrays, MeshFile, Tags, check_mesh
+from bayes_fem.io.mesh_files.xdmf_files import load_xdmf
 from bayes_fem.parallel import failing_together
 
 _GROUPS_LISTED = 20

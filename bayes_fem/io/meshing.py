@@ -18,8 +18,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
 from bayes_fem.io import polygons
-from bayes_fem.io.gmsh_files import contents_of, scratch_model
-from bayes_fem.io.mesh_arrays import MeshFile
+from bayes_fem.io.mesh_files.gmsh_files import contents_of, scratch_model
+from bayes_fem.io.mesh_files.mesh_arrays import MeshFile
 from bayes_fem.io.meshes import TaggedMesh, mesh_from_root
 
 if TYPE_CHECKING:

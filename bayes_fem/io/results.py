@@ -17,8 +17,8 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.io import checkpoint, paraview
-from bayes_fem.io.folder import publishing, read_summary
+from bayes_fem.io.results_folder import checkpoint, paraview
+from bayes_fem.io.results_folder.publishing import publishing, read_summary
 from bayes_fem.io.versions import versions
 from bayes_fem.parallel import failing_together, on_root
 from bayes_fem.plot.functions import Fields, named_functions

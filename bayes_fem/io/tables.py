@@ -10,14 +10,14 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.columns import Columns, term_spelling
-from bayes_fem.io.delimited import Table, load_table
 from bayes_fem.io.files import listed_names
-from bayes_fem.io.geographic import refuse_degrees
-from bayes_fem.io.headings import unit_clashes
-from bayes_fem.io.missing import KEEPING_CODES
-from bayes_fem.io.roles import ROLES, assign_roles
 from bayes_fem.io.sources import Reason, Source
+from bayes_fem.io.tabular.columns import Columns, term_spelling
+from bayes_fem.io.tabular.delimited import Table, load_table
+from bayes_fem.io.tabular.geographic import refuse_degrees
+from bayes_fem.io.tabular.headings import unit_clashes
+from bayes_fem.io.tabular.missing import KEEPING_CODES
+from bayes_fem.io.tabular.roles import ROLES, assign_roles
 from bayes_fem.parallel import on_root
 
 

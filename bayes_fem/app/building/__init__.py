@@ -1,0 +1,1 @@
+"""Building the mesh, operators, prior and data that a problem file describes."""

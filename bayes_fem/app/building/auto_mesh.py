@@ -1,0 +1,203 @@
+"""The size and padding of a mesh that follows the range of the prior."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+from scipy.spatial.distance import pdist
+
+from bayes_fem.app.building import outlines
+from bayes_fem.app.building.point_inputs import Survey
+from bayes_fem.app.building.strays import describe_strays, find_strays
+from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.app.problem_file.values import FIT
+from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.fem.coefficients import positive_definite
+from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.io.meshing import MAX_NODES, mesh_around
+from bayes_fem.io.tables import PointTable
+
+# What a new mesh gets, and what is still enough once the range is fitted.
+_CELLS_PER_RANGE, _FEWEST_CELLS_PER_RANGE = 10, 6
+_RANGES_OF_PADDING, _LEAST_RANGES_OF_PADDING = 2, 0.75
+# Whatever the range, the mesh must tell neighbouring sensors apart and give a smooth map.
+_NODES_PER_SENSOR = 10
+_USUAL_NODES = {1: (400, 4000), 2: (1600, 20_000), 3: (500, 1500)}
+# These count the box of the points. In 3D the padding has several times as many.
+_MOST_NODES = {1: 20_000, 2: 50_000, 3: 1500}
+_SENSORS_IN_VARIOGRAM, _VARIOGRAM_BINS = 1000, 15
+_CORRELATION_AT_RANGE = 0.13
+
+
+@dataclass(frozen=True)
+class MeshPlan:
+    """A mesh for a range, around `points`: the file's outline, or everything it must hold.
+
+    Attributes:
+        stretches: The least and the greatest factor by which anisotropy changes the range.
+        coarsest: The size of the cells if the range is long.
+        finest: That at which the nodes run out.
+        least_padding: Padding costs few nodes, so a range that is only a guess gets plenty.
+        fixed_padding: Set if the walls are part of the model, and must not move with the range.
+    """
+
+    file: ProblemFile
+    points: NDArray[np.float64]
+    range: float
+    stretches: tuple[float, float]
+    coarsest: float
+    finest: float
+    least_padding: float
+    fixed_padding: float | None
+
+    @classmethod
+    def first(cls, file: ProblemFile, survey: Survey, others: Sequence[NDArray]) -> Self:
+        """For the given range, or a guess. The mesh also holds the `others`. Collective."""
+        problem, dim = file.problem, survey.dimension
+        sensors = survey.sensors if problem.data.sensors else None
+        held = [survey.targets.points, *others]
+        if problem.mesh.outline:
+            points = outlines.read_outline(file, survey.comm).points
+            is_stray = np.zeros(len(points), dtype=bool)
+        else:
+            points = np.concatenate([survey.sensors.points, *held])
+            is_stray = find_strays(survey.sensors.points, np.concatenate(held))
+        given = None if problem.prior.range == FIT else problem.prior.range
+        if not (diameter := _diameter(points) or given):
+            with file.blaming("mesh"):
+                raise InputError("the sensors are all at one place, so a mesh must be given")
+        sees_prior = problem.prior.is_matern and not problem.forward
+        guess = _guessed_range(sensors) if sensors and sees_prior and not given else None
+        # Stray points say nothing of the scale on which the field varies.
+        core = _diameter(points[~is_stray]) or diameter
+        length = given or float(np.clip(guess or core / 3, core / 20, core))
+
+        padding = problem.mesh.padding
+        if padding is None and problem.mesh.outline and problem.forward:
+            padding = 0.0
+        elif padding is None and not sees_prior:
+            padding = _RANGES_OF_PADDING * length
+            warnings.warn(
+                f"the walls were put {padding:.3g} beyond the points, and this model depends on "
+                "where they are; set mesh.padding, or give a mesh",
+                ModelWarning,
+                stacklevel=2,
+            )
+        volume = _volume(points, diameter)
+        count = len(sensors.points) if sensors else np.inf
+        nodes = np.clip(_NODES_PER_SENSOR * count, *_USUAL_NODES[dim])
+        coarsest, finest = (float(volume / each) ** (1 / dim) for each in (nodes, _MOST_NODES[dim]))
+        least = 0 if given else 1.5 * diameter
+        plan = cls(file, points, length, _stretches(file, dim), coarsest, finest, least, padding)
+        smallest = (2 * volume / MAX_NODES) ** (1 / dim)
+        if is_stray.any():
+            plan._check_strays(survey, is_stray, smallest)
+        if (size := problem.mesh.size) and size < smallest:
+            with file.blaming("mesh.size"):
+                raise InputError(f"{size:g} makes too many nodes; the least is {smallest:.2g}")
+        return plan
+
+    def _check_strays(self, survey: Survey, is_stray: NDArray[np.bool_], smallest: float) -> None:
+        """Refuse if holding the stray points would make the cells too large for the others.
+
+        `smallest` is the least size of the cells that the user may ask for.
+        """
+        count, core = len(survey.sensors.points), self.points[~is_stray]
+
+        def label(index: int) -> str:
+            if index < count:
+                return survey.sensors.label(index)
+            if index < count + len(survey.targets.points):
+                return f"output.points, {survey.targets.label(index - count)}"
+            return "a candidate"
+
+        dim, size = survey.dimension, self.file.problem.mesh.size
+        finest = (_volume(core, _diameter(core)) / _MOST_NODES[dim]) ** (1 / dim)
+        wanted = max(self.range * self.stretches[0] / _CELLS_PER_RANGE, finest)
+        allowed = wanted * _CELLS_PER_RANGE / _FEWEST_CELLS_PER_RANGE
+        strays = describe_strays(self.points, is_stray, label)
+        is_too_coarse = size < smallest if size else self.finest > allowed
+        if is_too_coarse:
+            with self.file.blaming("mesh"):
+                raise InputError(
+                    f"{strays}. One mesh around them all would be too coarse; correct or delete "
+                    "these points, or give a mesh file if they are right"
+                )
+        # The survey has named the stray sensors already.
+        if is_stray[count:].any():
+            warnings.warn(strays, ModelWarning, stacklevel=2)
+
+    @property
+    def size(self) -> float:
+        needed = self.range * self.stretches[0] / _CELLS_PER_RANGE
+        return self.file.problem.mesh.size or float(np.clip(needed, self.finest, self.coarsest))
+
+    @property
+    def padding(self) -> float:
+        if self.fixed_padding is not None:
+            return self.fixed_padding
+        return max(_RANGES_OF_PADDING * self._longest_range, self.least_padding)
+
+    @property
+    def _longest_range(self) -> float:
+        return self.range * self.stretches[1]
+
+    def mesh(self, comm: MPI.Comm) -> TaggedMesh:
+        if self.file.problem.mesh.outline:
+            return outlines.filled_outline(self.file, comm, self.size, self.padding)
+        with self.file.blaming("mesh"):
+            return mesh_around(
+                self.points,
+                self.size,
+                comm,
+                padding=self.padding / self.size,
+                cells_per_range=1,
+                max_nodes=MAX_NODES,
+            )
+
+    def improved(self, fitted_range: float) -> Self | None:
+        """A plan for the fitted range, if it shows that this one is too coarse or too tight."""
+        better = replace(self, range=fitted_range)
+        too_coarse = better.size < self.size * _FEWEST_CELLS_PER_RANGE / _CELLS_PER_RANGE
+        too_tight = self.padding < min(
+            better.padding, _LEAST_RANGES_OF_PADDING * better._longest_range
+        )
+        return better if too_coarse or too_tight else None
+
+
+def _diameter(points: NDArray[np.float64]) -> float:
+    return float(np.linalg.norm(np.ptp(points, axis=0)))
+
+
+def _volume(points: NDArray[np.float64], diameter: float) -> float:
+    """Of the box around the points, with no side shorter than a tenth of the `diameter`."""
+    return float(np.prod(np.maximum(np.ptp(points, axis=0), diameter / 10)))
+
+
+def _stretches(file: ProblemFile, dim: int) -> tuple[float, float]:
+    if (matrix := file.problem.prior.anisotropy) is None:
+        return 1.0, 1.0
+    with file.blaming("prior"):
+        roots = np.sqrt(np.linalg.eigvalsh(positive_definite(matrix, dim, "the anisotropy")))
+    return float(roots[0]), float(roots[-1])
+
+
+def _guessed_range(sensors: PointTable) -> float | None:
+    """The distance at which the variogram of the readings, less their trend, nears its sill."""
+    if sensors.values is None or len(sensors.values) < _VARIOGRAM_BINS:
+        return None
+    residuals = sensors.values
+    if (covariates := sensors.covariates) is not None:
+        residuals = residuals - covariates @ np.linalg.lstsq(covariates, residuals)[0]
+    some = np.random.default_rng(0).permutation(len(residuals))[:_SENSORS_IN_VARIOGRAM]
+    distances = pdist(sensors.points[some])
+    halved_squares = pdist(residuals[some, None], "sqeuclidean") / 2
+    sill = (1 - _CORRELATION_AT_RANGE) * halved_squares.mean()
+    for pairs in np.array_split(np.argsort(distances), _VARIOGRAM_BINS):
+        if halved_squares[pairs].mean() >= sill:
+            return float(distances[pairs].max())
+    return None

@@ -1,0 +1,63 @@
+"""The linear functionals of a problem file: integrals with a weight, over tagged cells."""
+
+from dataclasses import dataclass
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem
+from numpy.typing import NDArray
+
+from bayes_fem.app.building.coefficients import expression_in
+from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.errors import InputError
+from bayes_fem.fem.fields import sampled
+from bayes_fem.inference.equations import Quantity
+from bayes_fem.io.expressions import Expression
+from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.parallel import failing_together
+
+_CELLS_AT_ONCE = 20_000
+# A variance holds its square.
+_LARGEST_WEIGHT = 1e100
+
+
+@dataclass(frozen=True)
+class Functional:
+    """The integral of `weight` times `of`. `key` is its place in the file; `cells` are local."""
+
+    name: str
+    key: str
+    of: Quantity
+    weight: Expression
+    cells: NDArray[np.int32]
+
+    def form(self, V: fem.FunctionSpace) -> ufl.Form:
+        """Collective."""
+        # At quadrature points a jump in the weight along facets stays sharp; at nodes it would not.
+        degree = 2 * V.ufl_element().degree + 2
+        element = basix.ufl.quadrature_element(V.mesh.basix_cell(), degree=degree)
+        weight = fem.Function(fem.functionspace(V.mesh, element))
+        with failing_together(V.mesh.comm):
+            for start in range(0, len(self.cells), _CELLS_AT_ONCE):
+                weight.interpolate(self._weight_at, self.cells[start : start + _CELLS_AT_ONCE])
+        return weight * ufl.TestFunction(V) * ufl.dx(degree=degree)
+
+    def _weight_at(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
+        values = sampled(self.weight, x, "the weight")
+        if np.abs(values).max() > _LARGEST_WEIGHT:
+            raise InputError(f"the weight is past the limit of {_LARGEST_WEIGHT:g}")
+        return values
+
+
+def build_functionals(file: ProblemFile, tagged: TaggedMesh) -> list[Functional]:
+    """Collective."""
+    topology, functionals = tagged.mesh.topology, []
+    all_cells = np.arange(topology.index_map(topology.dim).size_local, dtype=np.int32)
+    for name, table in file.problem.output.functionals.items():
+        key = f"output.functionals.{name}"
+        with file.blaming(key):
+            weight = expression_in(table.weight, tagged.mesh.geometry.dim)
+            cells = all_cells if table.tag is None else tagged.cells_in(*table.tag)
+        functionals.append(Functional(name, key, table.of, weight, cells))
+    return functionals

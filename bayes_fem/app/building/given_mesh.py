@@ -1,0 +1,27 @@
+"""A mesh that a problem file gives in full; `auto_mesh` plans the others. All is collective."""
+
+from mpi4py import MPI
+
+from bayes_fem.app.building import groups
+from bayes_fem.app.building.outlines import filled_outline
+from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.io.meshes import TaggedMesh, box_mesh, read_mesh
+
+
+def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
+    table = file.problem.mesh
+    if table.outline and table.size:
+        return filled_outline(file, comm, table.size, table.padding or 0)
+    with file.blaming("mesh"):
+        if table.file:
+            return read_mesh(
+                file.locate(table.file),
+                comm,
+                cell_tags=table.cell_tags,
+                facet_tags=table.facet_tags,
+                cracks=bool(table.cracks),
+            )
+        mesh = box_mesh(table.cells or [], table.extent, table.cell_type or "simplex", comm)
+    if groups.names_walls(file.problem):
+        return groups.with_sides(mesh)
+    return TaggedMesh(mesh, None, None, {})

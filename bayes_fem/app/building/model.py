@@ -1,0 +1,126 @@
+"""The space, operators and prior that a problem file describes. Everything here is collective."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from mpi4py import MPI
+
+import bayes_fem as bf
+from bayes_fem.app.building import groups
+from bayes_fem.app.building.coefficients import coefficient
+from bayes_fem.app.building.given_mesh import build_mesh
+from bayes_fem.app.problem_file.keys import ForwardTable
+from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.app.problem_file.values import fixed
+from bayes_fem.fem.pde import PDE
+from bayes_fem.io.meshes import Kind, TaggedMesh
+
+if TYPE_CHECKING:
+    from bayes_fem.spectral import SineSpace
+
+
+def space_on(file: ProblemFile, tagged: TaggedMesh) -> bf.Space:
+    table = file.problem.mesh
+    with file.blaming("mesh"):
+        return bf.Space(
+            tagged.mesh,
+            table.degree,
+            table.mass,
+            cell_tags=tagged.cell_tags,
+            facet_tags=tagged.facet_tags,
+        )
+
+
+def build_space(file: ProblemFile, comm: MPI.Comm) -> bf.Space:
+    return space_on(file, build_mesh(file, comm))
+
+
+def build_inverse_problem(file: ProblemFile, space: "bf.Space | SineSpace") -> bf.InverseProblem:
+    """For a file that names no groups, and gives the shape of its prior in numbers."""
+    return Model(file, space).problem()
+
+
+class Model:
+    """A and the noise are built once, and the prior for any values of its parameters."""
+
+    def __init__(
+        self, file: ProblemFile, space: "bf.Space | SineSpace", tagged: TaggedMesh | None = None
+    ) -> None:
+        self._file, self._tagged = file, tagged
+        self._space: Any = space
+        self._field = partial(coefficient, space=space)
+        forward, noise = file.problem.forward, file.problem.noise
+        self.A = self._operator(forward) if forward else space.identity()
+        self.noise = None
+        if not noise.is_white:
+            with file.blaming("noise.r"):
+                whitening = space.laplacian() ** noise.power + self._field(noise.r)
+                self.noise = bf.Gaussian(covariance=whitening**-2)
+
+    def problem(self, **values: float) -> bf.InverseProblem:
+        """`values` stand in for keys of the prior. Its scale is 1: condition with tau for that."""
+        table = self._file.problem.prior
+        given = dict(table) | values
+        options = self.matern_options if table.is_matern else {"mean": self._mean}
+        with self._file.blaming("prior"):
+            if table.is_matern:
+                shape: dict[str, Any] = {key: fixed(given[key]) for key in ("range", "smoothness")}
+                prior = bf.matern(self._space, **shape, **options)
+            else:
+                prior = bf.Gaussian(self._space.laplacian() ** -fixed(given["alpha"]), **options)
+        with self._file.blaming():
+            return bf.InverseProblem(A=self.A, prior=prior, noise=self.noise, **self.solver_options)
+
+    @property
+    def solver_options(self) -> dict[str, Any]:
+        table = self._file.problem.solver
+        return {"rtol": table.rtol, "method": table.method, "petsc_options": table.petsc}
+
+    @cached_property
+    def matern_options(self) -> dict[str, Any]:
+        """The arguments of `matern` that are never fitted."""
+        table = self._file.problem.prior
+        with self._file.blaming("prior.boundary"):
+            boundary = self._by_tag(table.boundary, "facets", str)
+        return {"boundary": boundary, "anisotropy": table.anisotropy, "mean": self._mean}
+
+    @cached_property
+    def _mean(self) -> object:
+        mean = self._file.problem.prior.mean
+        with self._file.blaming("prior.mean"):
+            return None if mean is None else self._space.interpolate(self._field(mean), "the mean")
+
+    def _operator(self, forward: ForwardTable) -> bf.Operator | PDE:
+        converters: dict[str, Callable[[Any], Any]] = {
+            "q": self._field,
+            "source": self._field,
+            "diffusivity": lambda each: each if isinstance(each, list) else self._field(each),
+            "velocity": lambda components: list(map(self._field, components)),
+            "walls": self._wall,
+        }
+        terms = {}
+        for key, convert in converters.items():
+            if (value := getattr(forward, key)) is not None:
+                with self._file.blaming(f"forward.{key}"):
+                    terms[key] = self._by_tag(
+                        value, "facets" if key == "walls" else "cells", convert
+                    )
+        if forward.is_pde:
+            with self._file.blaming("forward"):
+                return self._space.advection_diffusion(**terms)
+        with self._file.blaming("forward.q"):
+            return (self._space.laplacian() ** forward.power + terms["q"]) ** forward.outer_power
+
+    def _wall(self, keys: Mapping[str, float | str]) -> bf.Dirichlet | bf.Neumann | bf.Robin:
+        given = {key: self._field(formula) for key, formula in keys.items()}
+        if "robin" in given:
+            return bf.Robin(given["robin"], given.get("value", 0.0))
+        if "neumann" in given:
+            return bf.Neumann(given["neumann"])
+        return bf.Dirichlet(given["dirichlet"])
+
+    def _by_tag(self, value: Any, kind: Kind, convert: Callable[[Any], Any]) -> Any:
+        if self._tagged is None:
+            return convert(value)
+        return groups.by_tag(value, self._tagged, kind, convert)

@@ -1,0 +1,160 @@
+"""The outline and holes that a problem file names, and the mesh that fills them. Collective."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from bayes_fem.app.building.point_inputs import Survey
+from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.errors import InputError
+from bayes_fem.io.files import place
+from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.io.meshing import mesh_outline
+from bayes_fem.io.polygons import Ring, holds_any
+from bayes_fem.io.tables import PointTable, read_table, select_points
+from bayes_fem.io.tabular.columns import headings_in
+from bayes_fem.io.tabular.delimited import Table
+
+_PART = re.compile(
+    r"(part|ring|poly|polygon|piece|hole|island|shape|feature|group)[ _]?(id|no|index)?|"
+    r"f?id|l[123]",
+    re.IGNORECASE,
+)
+# One reading of an outline is clearly right if it overlaps the sensors this many times better.
+_CLEARLY_BETTER = 100
+# Sensors that span less than this share of the outline are probably in other units.
+_LEAST_SPAN = 0.005
+
+
+def filled_outline(file: ProblemFile, comm: MPI.Comm, size: float, padding: float) -> TaggedMesh:
+    """Triangles of this size inside the outline, with the `padding` around it."""
+    table = file.problem.mesh
+    outline = read_outline(file, comm)
+    holes = []
+    for number, name in enumerate(table.holes or [], 1):
+        with file.blaming("mesh"):
+            text = read_table(file.locate(name), comm)
+            hole = _polygon(file, text, _usable(text, outline.roles))
+        file.sources[f"mesh.holes.{number}"] = hole.source
+        holes.append(hole.points)
+    with file.blaming(f"mesh: {', '.join([table.outline or '', *(table.holes or [])])}"):
+        return mesh_outline(outline.points, size, comm, holes, padding)
+
+
+def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:
+    """Its vertices, from `mesh.columns`, or else from `data.columns` where those suit it.
+
+    If it has both the columns x and y and those that `data.columns` needs, as with x = "x/1000",
+    it may have been converted already. Then the reading that lies over the sensors is taken.
+    """
+    mesh, data = file.problem.mesh, file.problem.data
+    with file.blaming("mesh"):
+        table = read_table(file.locate(mesh.outline or ""), comm)
+        inherited = _usable(table, data.columns.named)
+        if mesh.columns or not (inherited and "x" in table and "y" in table):
+            choices = [inherited | (mesh.columns.named if mesh.columns else {})]
+        else:
+            choices = [{}, inherited] if data.sensors else [{}]
+        readings = _polygons(file, table, choices)
+    outline = readings[0]
+    if not np.array_equal(outline.points, readings[-1].points):
+        outline = _over_sensors(readings, Survey(file, comm, 2).sensors.points)
+    outline.source.warn()
+    file.sources["mesh.outline"] = outline.source
+    return outline
+
+
+def mismatch(outline: PointTable, sensors: NDArray[np.float64]) -> str | None:
+    """A sentence on it if the outline holds no sensor, or dwarfs the area that they cover."""
+    ring, path = outline.points, outline.table.path
+    if not holds_any(ring, sensors):
+        cause = f"no sensor lies inside the outline {path}"
+    elif 0 < np.ptp(sensors, axis=0).max() < _LEAST_SPAN * np.ptp(ring, axis=0).max():
+        cause = f"the sensors cover only a speck of the outline {path}"
+    else:
+        return None
+    spans = [f"{place(each.min(axis=0))} to {place(each.max(axis=0))}" for each in (ring, sensors)]
+    return (
+        f"{cause}: it reaches from {spans[0]}, and the sensors from {spans[1]}. "
+        "If x and y are swapped or the units differ, mend that with mesh.columns"
+    )
+
+
+def _usable(table: Table, roles: Mapping[str, str]) -> dict[str, str]:
+    """Those of the roles x and y for which the table has the columns."""
+    return {axis: roles[axis] for axis in "xy" if axis in roles and headings_in(table, roles[axis])}
+
+
+def _polygons(file: ProblemFile, table: Table, choices: list[dict[str, str]]) -> list[PointTable]:
+    """The polygon for each choice of columns that gives one; the first failure if none does."""
+    readings, failures = [], []
+    for columns in choices:
+        try:
+            readings.append(_polygon(file, table, columns))
+        except InputError as failure:
+            failures.append(failure)
+    if not readings:
+        raise failures[0]
+    return readings
+
+
+def _polygon(file: ProblemFile, table: Table, columns: Mapping[str, str]) -> PointTable:
+    data = file.problem.data
+    polygon = select_points(table, 2, columns, values=False, missing=data.missing, plane=data.plane)
+    # R separates polygons by such rows, and skipping one would join them.
+    for reason, lines in polygon.source.skipped.items():
+        remedy = reason.remedy or "give each polygon its own file"
+        raise InputError(
+            f"{table.path}, line {lines[0]}: a vertex is missing, as the row has {reason.what}; "
+            f"{remedy}"
+        )
+    if (start := _second_ring(polygon)) is not None:
+        raise InputError(
+            f"{polygon.label(start)}: a second ring starts here, but a table holds one polygon; "
+            "give one outline around all the parts, and each hole its own file in mesh.holes"
+        )
+    return polygon
+
+
+def _second_ring(polygon: PointTable) -> int | None:
+    """The index of the vertex after the first ring closes, or where a column of parts changes."""
+    points = polygon.points
+    is_first = (points == points[0]).all(axis=1)
+    for end in np.flatnonzero(is_first[1:-1] & ~is_first[:-2] & ~is_first[2:]) + 1:
+        if min(end, len(points) - end - 1) >= 3:
+            return int(end) + 1
+    for heading in filter(_PART.fullmatch, polygon.source.unused):
+        parts = np.array(polygon.table.text(heading))
+        starts = np.flatnonzero(parts[1:] != parts[:-1]) + 1
+        if len(starts) and np.diff([0, *starts, len(parts)]).min() >= 3:
+            return int(starts[0])
+    return None
+
+
+def _over_sensors(readings: list[PointTable], sensors: NDArray[np.float64]) -> PointTable:
+    """The one of two readings that fits the sensors better, with a caveat if it is close."""
+    best, other = sorted(readings, key=lambda each: -_overlap(each.points, sensors))
+    is_clear = _overlap(best.points, sensors) > _CLEARLY_BETTER * _overlap(other.points, sensors)
+    if is_clear or not holds_any(other.points, sensors):
+        return best
+    taken, rival = (
+        "{" + ", ".join(f'{axis} = "{text}"' for axis, text in each.roles.items()) + "}"
+        for each in (best, other)
+    )
+    return best.with_caveats(
+        f"{best.table.path}: the outline is read as {taken}, which fits the sensors best, "
+        f"though {rival} would hold some too; say which is meant in mesh.columns"
+    )
+
+
+def _overlap(ring: Ring, sensors: NDArray[np.float64]) -> float:
+    """The area that their bounding boxes share, as a part of the area that they cover."""
+    # The margin gives an area to sensors on a line, or at one place.
+    margin = np.ptp(sensors, axis=0).max() / 20 or np.ptp(ring, axis=0).max() / 20
+    lows = np.array([ring.min(axis=0), sensors.min(axis=0) - margin])
+    highs = np.array([ring.max(axis=0), sensors.max(axis=0) + margin])
+    shared = np.maximum(highs.min(axis=0) - lows.max(axis=0), 0).prod()
+    return float(shared and shared / ((highs - lows).prod(axis=1).sum() - shared))

@@ -1,0 +1,226 @@
+"""The sensors and the output points of a problem file, which are known before any mesh is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
+
+from bayes_fem.app.building.repeats import screen_repeats
+from bayes_fem.app.building.strays import screen_strays
+from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.errors import InputError
+from bayes_fem.inference.observations import MOST_CORRELATED
+from bayes_fem.io.expressions import Expression
+from bayes_fem.io.files import listed_lines
+from bayes_fem.io.sources import Source
+from bayes_fem.io.tables import PointTable, select_points
+from bayes_fem.io.tabular.columns import Columns, headings_in, spelling
+from bayes_fem.io.tabular.delimited import Table, load_matrix, load_table
+from bayes_fem.io.tabular.roles import dimension_of
+from bayes_fem.parallel import on_root
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The output points.
+
+    Attributes:
+        covariates: Those of the trend, if there is one.
+        measured: The values in their file, if it has any; NaN where one is missing.
+        sd: The errors in their file, if they are places for sensors and it has any.
+    """
+
+    points: NDArray[np.float64]
+    label: Callable[[int], str]
+    covariates: NDArray[np.float64] | None = None
+    measured: NDArray[np.float64] | None = None
+    sd: NDArray[np.float64] | None = None
+
+
+class Survey:
+    """Each file is read once, when it is first needed. Collective.
+
+    Without `dimension`, the columns of the sensor file decide it.
+    """
+
+    def __init__(self, file: ProblemFile, comm: MPI.Comm, dimension: int | None = None) -> None:
+        self._file, self.comm, self._problem = file, comm, file.problem
+        self._columns = file.problem.data.columns.named
+        if dimension is None:
+            with file.blaming("data.sensors"):
+                dimension = on_root(comm, self._dimension_of_sensors)
+        self.dimension = dimension
+
+    def read(self) -> None:
+        """Read the tables now."""
+        _ = self._problem.data.sensors and self.sensors, self.targets
+
+    @cached_property
+    def sensors(self) -> PointTable:
+        """The rows of the sensor file that are complete, with each copied row once."""
+        problem = self._problem
+
+        def read() -> PointTable:
+            table = self._select(
+                self._sensor_file,
+                self._columns,
+                problem.prior.trend,
+                values=problem.needs_readings,
+                errors=problem.data.truth is None,
+            )
+            table = screen_repeats(table, are_replicates=problem.data.replicates)
+            return screen_strays(table, origin_is_code=problem.data.missing != []).without_text()
+
+        with self._file.blaming("data.sensors"):
+            return self._recorded("data.sensors", on_root(self.comm, read))
+
+    @cached_property
+    def correlation(self) -> NDArray[np.float64] | None:
+        """Of the sensors' errors."""
+        noise, sensors = self._problem.noise, self.sensors
+        if not (keys := noise.given("correlation_length", "correlation_matrix")):
+            return None
+        with self._file.blaming(f"noise.{keys[0]}"):
+            if len(sensors.points) > MOST_CORRELATED:
+                raise InputError(f"at most {MOST_CORRELATED:,} sensors can have correlated errors")
+            if noise.correlation_length:
+                if len(np.unique(sensors.points, axis=0)) < len(sensors.points):
+                    raise InputError("two sensors at one place would have the very same error")
+                with np.errstate(over="ignore"):
+                    return np.exp(-cdist(sensors.points, sensors.points) / noise.correlation_length)
+            lines = np.union1d(sensors.rows, sensors.skipped)
+            path = self._file.locate(noise.correlation_matrix or "")
+            kept = np.isin(lines, sensors.rows)
+            matrix = on_root(self.comm, lambda: load_matrix(path, len(lines)))
+        self._file.sources["noise.correlation_matrix"] = Source(path, len(sensors.rows))
+        return matrix[np.ix_(kept, kept)]
+
+    @cached_property
+    def targets(self) -> Targets:
+        output = self._problem.output
+        with self._file.blaming("output.points"):
+            if isinstance(output.points, str):
+                path = self._file.locate(output.points)
+                return self._targets_in("output.points", path, output.columns.named)
+            for entry, point in enumerate(output.points, 1):
+                if len(point) != self.dimension:
+                    raise InputError(
+                        f"entry {entry} should be a list of {self.dimension} coordinate(s): {point}"
+                    )
+            points = np.array(output.points, dtype=float).reshape(-1, self.dimension)
+            return self.targets_at(points, lambda i: f"entry {i + 1}")
+
+    def candidates(self, path: Path) -> Targets:
+        return self._targets_in("candidates", path, {}, errors=True)
+
+    def targets_at(self, points: NDArray[np.float64], label: Callable[[int], str]) -> Targets:
+        if not (self._problem.prior.trend and len(points)):
+            return Targets(points, label)
+        if self.trend_fields is None:
+            raise InputError(
+                "the trend needs more than coordinates, so give a file with its columns"
+            )
+        covariates = np.column_stack([field(points.T) for field in self.trend_fields])
+        if (bad := np.flatnonzero(~np.isfinite(covariates).all(axis=1))).size:
+            raise InputError(f"{label(int(bad[0]))}: the trend has no finite value there")
+        return Targets(points, label, covariates)
+
+    def _targets_in(
+        self, key: str, path: Path, columns: dict[str, str], errors: bool = False
+    ) -> Targets:
+        """Where `columns` is silent, the file is read as the sensor file is."""
+        sensors = self.sensors.source if self._problem.data.sensors else None
+        inherited = sensors.roles if sensors else {}
+        trend = sensors.trend if sensors else self._problem.prior.trend
+
+        def read() -> tuple[PointTable, NDArray[np.float64] | None]:
+            table = load_table(path)
+            roles = {role: text for role, text in inherited.items() if headings_in(table, text)}
+            roles |= columns
+            found = self._select(table, roles, trend, values=False, errors=errors)
+            if errors or "value" not in roles:
+                return found.without_text(), None
+            found, measured = _with_measured(found, roles["value"], self._problem.data.missing)
+            return found.without_text(), None if np.isnan(measured).all() else measured
+
+        table, measured = on_root(self.comm, read)
+        self._recorded(key, table)
+        return Targets(table.points, table.label, table.covariates, measured, table.sd)
+
+    def _select(
+        self,
+        table: Table,
+        columns: Mapping[str, str],
+        trend: Sequence[str],
+        *,
+        values: bool,
+        errors: bool,
+    ) -> PointTable:
+        data = self._problem.data
+        return select_points(
+            table,
+            self.dimension,
+            columns,
+            values=values,
+            errors=errors,
+            covariates=trend,
+            missing=data.missing,
+            plane=data.plane,
+        )
+
+    def _recorded(self, key: str, table: PointTable) -> PointTable:
+        table.source.warn()
+        self._file.sources[key] = table.source
+        return table
+
+    @cached_property
+    def trend_fields(self) -> list[Expression] | None:
+        """The covariates as functions of the place, or None if there are none or they are not."""
+        try:
+            fields = [
+                Expression(term, "xyz"[: self.dimension]) for term in self._problem.prior.trend
+            ]
+        except InputError:
+            return None
+        if not fields or self.sensors.covariates is None:
+            return None
+        # A column can have the name of a constant, such as e.
+        at_sensors = np.column_stack([field(self.sensors.points.T) for field in fields])
+        return fields if np.allclose(at_sensors, self.sensors.covariates, atol=0) else None
+
+    @cached_property
+    def _sensor_file(self) -> Table:
+        """On rank 0 only."""
+        return load_table(self._file.locate(self._problem.data.sensors or ""))
+
+    def _dimension_of_sensors(self) -> int:
+        table, points = self._sensor_file, self._problem.output.points
+        if "z" in self._columns or "y" in self._columns:
+            return 3 if "z" in self._columns else 2
+        if points and not isinstance(points, str):
+            return min(max(len(points[0]), 1), 3)
+        problem = self._problem
+        values = problem.needs_readings or (None if problem.data.truth is None else False)
+        numbers = Columns(table, problem.data.missing)
+        return dimension_of(numbers, self._columns, problem.prior.trend, values=values)
+
+
+def _with_measured(
+    points: PointTable, value: str, missing: Sequence[float] | None
+) -> tuple[PointTable, NDArray[np.float64]]:
+    """Read the measured values of output points. A point that lacks one stays, with NaN."""
+    table, source = points.table, points.source
+    reader, text = Columns(table, missing), spelling(table, value)
+    measured = reader.evaluate(text)
+    unused = tuple(name for name in source.unused if name not in reader.used)
+    source = replace(source, roles={**source.roles, "value": text}, unused=unused)
+    left_out = (
+        f"{table.path}, {listed_lines(table.rows[rows])}: {code.what} is left out of the RMSE"
+        for code, rows in reader.coded.items()
+    )
+    return replace(points, source=source).with_caveats(*left_out, *reader.caveats), measured

@@ -1,0 +1,213 @@
+"""Choose where to put the next sensors."""
+
+import argparse
+import logging
+import warnings
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+import bayes_fem as bf
+from bayes_fem import learning
+from bayes_fem.app.building.candidates import spread_over
+from bayes_fem.app.building.point_inputs import Survey, Targets
+from bayes_fem.app.commands import arguments as shared
+from bayes_fem.app.outputs.fitted import put_fit
+from bayes_fem.app.problem_file.keys import Planned
+from bayes_fem.app.problem_file.reader import ProblemFile, read_problem_file
+from bayes_fem.app.reporting import tables
+from bayes_fem.app.reporting.console import reporting
+from bayes_fem.app.reporting.inputs import put_inputs
+from bayes_fem.app.reporting.report import Findings
+from bayes_fem.app.solving.hyperparameters import Settled
+from bayes_fem.app.solving.preparation import prepare
+from bayes_fem.app.solving.prepared import Setting
+from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.form_cache import exclusive_form_cache
+from bayes_fem.io.results import coordinate_columns, write_columns
+from bayes_fem.io.results_folder.publishing import check_destination, publishing
+from bayes_fem.io.versions import versions
+from bayes_fem.parallel import on_root
+from bayes_fem.plot.fields import silhouette
+
+_log = logging.getLogger(__name__)
+
+_MOST_SENSORS = 1000
+_USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR = 800, 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_problem(parser)
+    parser.add_argument("--add", type=int, required=True, metavar="K", help="how many sensors")
+    parser.add_argument(
+        "--candidates",
+        type=Path,
+        metavar="FILE",
+        help="a table of the possible places; by default they are spread over the mesh",
+    )
+    parser.add_argument(
+        "--goal",
+        metavar="NAME",
+        help="reduce the variance of this entry of output.functionals, not the total variance of u",
+    )
+    shared.add_output(parser)
+
+
+def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
+    file = read_problem_file(arguments.problem, comm, Planned)
+    _check(file, arguments)
+    on_root(comm, lambda: check_destination(arguments.out))
+
+    @cache
+    def listed(survey: Survey) -> list[Targets]:
+        path = arguments.candidates
+        return [survey.candidates(path)] if path else []
+
+    with reporting(comm, arguments.verbose) as reporter, exclusive_form_cache(comm):
+        if file.problem.hyperprior:
+            caveat = "design takes the values with the highest evidence, without [hyperprior]"
+            warnings.warn(caveat, ModelWarning, stacklevel=1)
+            file = replace(file, problem=file.problem.model_copy(update={"hyperprior": None}))
+        setting, fit = prepare(
+            file, comm, reporter, lambda survey: [each.points for each in listed(survey)]
+        )
+        (places,) = listed(setting.survey) or [_spread(setting, arguments.add)]
+        title, goal = _goal(setting, places, arguments.goal)
+        design = _design(setting, Settled.of(setting, fit), places, arguments.add, goal)
+        findings = _findings(setting, fit, places, design, title)
+        with publishing(arguments.out, findings.summary, comm) as staging:
+            for name, columns in findings.tables.items():
+                on_root(comm, partial(write_columns, staging / name, columns))
+            if setting.output.plots:
+                _plot(staging / "design.png", setting, places, design, title)
+            findings.summary.update(
+                warnings=reporter.caveats(), seconds={"total": reporter.seconds}
+            )
+    print(*findings.lines, f"Results are in {arguments.out.resolve()}", sep="\n")
+
+
+def _check(file: ProblemFile, arguments: argparse.Namespace) -> None:
+    if not 1 <= arguments.add <= _MOST_SENSORS:
+        raise InputError(f"--add must be from 1 to {_MOST_SENSORS:,}, not {arguments.add}")
+    names = list(file.problem.output.functionals)
+    if arguments.goal is not None and arguments.goal not in names:
+        raise InputError(
+            f"--goal {arguments.goal!r} is not in the [output.functionals] of {file.path}"
+            + (f", which has {', '.join(map(repr, names))}" if names else "")
+        )
+
+
+def _spread(setting: Setting, count: int) -> Targets:
+    wanted = max(_USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR * count)
+    points = spread_over(setting.space.mesh, setting.cells_of_interest, wanted)
+    with setting.file.blaming("--candidates"):
+        return setting.survey.targets_at(points, lambda i: f"candidate {i + 1}")
+
+
+def _goal(setting: Setting, places: Targets, name: str | None) -> tuple[str, dict[str, Any]]:
+    """In words, and as arguments of `learning.design`."""
+    for functional in setting.functionals:
+        if functional.name == name:
+            with setting.file.blaming(functional.key):
+                form = functional.form(setting.space.V)
+            goal = {"functional": form, "of": functional.of}
+            if not setting.predicts:
+                return f"variance of {name}", goal
+            if (fields := setting.covariate_fields) is None:
+                return f"variance of {name} without the trend", goal
+            return f"variance of {name}", goal | {"of": "state", "covariates": fields}
+    predicts = setting.predicts
+    if not predicts and not setting.has_padding:
+        return "total variance of u", {}
+    if predicts and setting.survey.trend_fields is None:
+        points, covariates = places.points, places.covariates
+    else:
+        points = spread_over(setting.space.mesh, setting.cells_of_interest, _USUAL_CANDIDATES)
+        covariates = setting.survey.targets_at(points, str).covariates if predicts else None
+    over = bf.Sensors(setting.space, points, covariates=covariates)
+    if predicts:
+        return "mean variance of the prediction", {"over": over, "of": "state"}
+    return "mean variance of u", {"over": over}
+
+
+def _design(
+    setting: Setting, settled: Settled, places: Targets, count: int, goal: dict[str, Any]
+) -> learning.Design:
+    problem, sd = setting.file.problem, places.sd
+    if sd is None and isinstance(settled.data, bf.Sensors) and settled.data.sd is not None:
+        sd = np.full(len(places.points), np.median(settled.data.sd))
+    if sd is None and not problem.data.sensors and problem.data.is_given:
+        raise InputError(
+            "the data are a field, so --candidates must give the new sensors a column sd"
+        )
+    _log.info("choosing %d of %s candidates", count, f"{len(places.points):,}")
+    candidates = bf.Sensors(
+        setting.space, places.points, sd=sd, labels=places.label, covariates=places.covariates
+    )
+    return learning.design(
+        settled.problem,
+        candidates,
+        count,
+        data=settled.data,
+        n=settled.n,
+        tau=settled.tau,
+        **goal,
+    )
+
+
+def _findings(
+    setting: Setting, fit: learning.Fit | None, places: Targets, design: learning.Design, goal: str
+) -> Findings:
+    findings, space, before = Findings(), setting.space, float(design.variance.value)
+    findings.summary |= setting.file.description()
+    findings.summary.update(dofs=space.dofs, ranks=space.comm.size, versions=versions())
+    put_inputs(setting.file, findings)
+    put_fit(fit, findings)
+    findings.summary["design"] = {
+        "goal": goal,
+        "candidates": len(places.points),
+        "points": design.points.tolist(),
+        "gains": design.gains.tolist(),
+        "remaining": design.remaining.tolist(),
+    }
+    findings.put_number("design.variance", design.variance)
+    chosen = findings.tables["design.csv"] = {
+        "order": np.arange(1, len(design.points) + 1),
+        **coordinate_columns(design.points),
+        "gain": design.gains,
+        "remaining": design.remaining,
+    }
+    findings.tables["candidates.csv"] = coordinate_columns(places.points) | {
+        "first_gain": design.first_gains,
+        "last_gain": design.last_gains,
+    }
+    # Map coordinates need more digits than the other columns.
+    shown = chosen | {
+        a: [f"{x:.7g}" for x in v] for a, v in coordinate_columns(design.points).items()
+    }
+    rows = [dict(zip(shown, row, strict=True)) for row in zip(*shown.values(), strict=True)]
+    findings.lines += [
+        tables.text(rows),
+        f"These lower the {goal} from {before:.4g} to {design.remaining[-1]:.4g}, "
+        f"by {design.gains.sum() / before:.1%}.",
+    ]
+    return findings
+
+
+def _plot(
+    path: Path, setting: Setting, places: Targets, design: learning.Design, goal: str
+) -> None:
+    domain = silhouette(setting.space.V, setting.cells_of_interest)
+    existing = None if setting.sensors is None else setting.sensors.points
+
+    def draw() -> None:
+        from bayes_fem.plot import figures, sensors
+
+        figure = sensors.design_map(design, places.points, existing, domain, goal)
+        figures.save_png(figure, path)
+
+    on_root(setting.space.comm, draw)

@@ -1,0 +1,122 @@
+"""Compute the posterior of a problem file."""
+
+import argparse
+import itertools
+import logging
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from dolfinx import fem
+from mpi4py import MPI
+
+import bayes_fem as bf
+from bayes_fem.app.commands import arguments as shared
+from bayes_fem.app.outputs.quantities import find_all
+from bayes_fem.app.problem_file.reader import read_problem_file
+from bayes_fem.app.reporting.console import Reporter, reporting
+from bayes_fem.app.reporting.report import Findings
+from bayes_fem.app.solving.solved import Case, solve_case
+from bayes_fem.form_cache import exclusive_form_cache
+from bayes_fem.io.results import write_columns, writing_results
+from bayes_fem.io.results_folder.publishing import check_destination
+from bayes_fem.parallel import on_root
+from bayes_fem.plot import plot_fields
+
+_log = logging.getLogger(__name__)
+
+_SAMPLES_SHOWN = 5
+_PREDICTION_TITLES = {"mean": "prediction, with the trend", "std": "sd of the prediction"}
+# Where the trend cannot be mapped, it is taken off the readings instead.
+_DETRENDED_TITLES = {
+    "state": "state, without the trend",
+    "state_std": "sd of the state, without the trend",
+    "readings": "readings less the trend",
+}
+_RESIDUAL_TITLES = _DETRENDED_TITLES | {"sample_0": "sample of the residual"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_problem(parser)
+    shared.add_output(parser)
+
+
+def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
+    file = read_problem_file(arguments.problem, comm)
+    on_root(comm, lambda: check_destination(arguments.out))
+    with reporting(comm, arguments.verbose) as reporter, exclusive_form_cache(comm):
+        case = solve_case(file, comm, reporter)
+        findings = find_all(case, reporter.stage)
+        _write(case, findings, arguments.out, reporter)
+    print(
+        f"Solved for {case.space.dofs:,} unknowns on {comm.size} rank(s) "
+        f"in {findings.summary['seconds']['total']:.1f} s.",
+        *findings.lines,
+        f"Results are in {arguments.out.resolve()}",
+        sep="\n",
+    )
+
+
+def _write(case: Case, findings: Findings, out: Path, reporter: Reporter) -> None:
+    later = iter(findings.samples)
+    shown = list(itertools.islice(later, _SAMPLES_SHOWN))
+    _log.info("writing the results")
+    samples = itertools.chain(shown, later)
+    with ExitStack() as publish:
+        with reporter.stage("writing"):
+            results = writing_results(out, findings.fields, findings.summary, samples)
+            staging = publish.enter_context(results)
+            for name, columns in findings.tables.items():
+                on_root(case.space.comm, partial(write_columns, staging / name, columns))
+            if findings.draws:
+                bf.write_draws(staging / "draws.nc", findings.draws, case.space.comm)
+        if case.output.plots:
+            with reporter.stage("plots"):
+                _plot(staging / "posterior.png", case, findings.fields, shown)
+                on_root(case.space.comm, partial(_plot_checks, staging, case, findings))
+        findings.put("warnings", reporter.caveats())
+        findings.put("seconds.stages", reporter.stage.seconds)
+        findings.put("seconds.total", reporter.seconds)
+
+
+def _plot_checks(folder: Path, case: Case, findings: Findings) -> None:
+    from bayes_fem.plot import figures, sensors
+
+    if case.sensors is not None and "loo.csv" in findings.tables:
+        figure = sensors.leave_one_out(case.sensors.points, findings.tables["loo.csv"])
+        figures.save_png(figure, folder / "loo.png")
+    if findings.densities:
+        figures.save_png(sensors.densities(findings.densities), folder / "hyperparameters.png")
+
+
+def _plot(
+    path: Path, case: Case, fields: dict[str, fem.Function], samples: list[fem.Function]
+) -> None:
+    problem, sensors = case.file.problem, case.sensors
+    readings, titles = None if sensors is None else sensors.values, {}
+    # Without a forward operator the state is u over again, and so is any prediction.
+    hidden: tuple[str, ...] = () if problem.forward else ("state", "prediction")
+    if case.prediction:
+        hidden += ("state", "residual")
+        titles = _PREDICTION_TITLES if case.predicts else {}
+    elif sensors is not None and sensors.covariates is not None:
+        readings = readings - sensors.covariates @ case.posterior.coefficients.mean
+        hidden += ("truth",) * case.predicts
+        titles = _RESIDUAL_TITLES if case.predicts else _DETRENDED_TITLES
+    if case.predicts and case.output.threshold is not None:
+        titles = titles | {"exceedance": f"probability of a value > {case.output.threshold:g}"}
+    if case.predicts and "std" not in fields and "state_std" in fields:
+        fields = {name.removeprefix("state_"): field for name, field in fields.items()}
+    names = sorted(fields, key=lambda name: not name.startswith("prediction"))
+    shown = {n: fields[n] for n in names if not n.startswith(hidden) and not n.endswith("_error")}
+    plot_fields(
+        path,
+        shown,
+        None if sensors is None else sensors.points,
+        readings,
+        samples=samples,
+        level=case.output.level,
+        threshold=case.output.threshold,
+        cells=case.cells_of_interest,
+        titles=titles,
+    )

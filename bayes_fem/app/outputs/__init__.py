@@ -1,0 +1,1 @@
+"""The quantities that `solve` computes from a posterior. `quantities` runs all the steps."""

@@ -1,0 +1,212 @@
+"""What every `solve` says of whether the model can explain the data."""
+
+import logging
+import warnings
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+import bayes_fem as bf
+from bayes_fem.app.reporting.report import Findings
+from bayes_fem.app.solving.solved import Case
+from bayes_fem.errors import ConvergenceError, ModelWarning
+from bayes_fem.inference.misfit import Misfit, misfit_of
+from bayes_fem.inference.screening import Screen
+from bayes_fem.io.tabular.numerals import is_number
+
+# Most runs find nothing suspicious, and are spared the import.
+if TYPE_CHECKING:
+    from bayes_fem.learning.gross_errors import Outliers
+
+_log = logging.getLogger(__name__)
+
+_OUTLIERS_SHOWN = 10
+# A misfit this unlikely may come from one outlier, so it is worth the exact search.
+_SUSPICIOUS_P_VALUE = 0.01
+# A fit to so few readings has solved for each of them, which makes the exact search free.
+_FEW_FITTED = 100
+_LEAST_SKEWNESS, _READINGS_TO_JUDGE_SKEW = 2.0, 20
+# The ratio of the upper to the lower half of the central 80% of skewed readings is above this.
+_LEAST_LOPSIDEDNESS = 2.5
+
+
+def check_data(case: Case, findings: Findings) -> None:
+    """Report the misfit, and warn of outliers, of skewed readings and of a misfit too large."""
+    _log.info("comparing the data with the model")
+    try:
+        _check(case, findings)
+    except ConvergenceError as cause:
+        # The check needs more digits than the posterior, which is right without them.
+        _warn(f"the data could not be fully checked against the model: {cause}")
+
+
+def _check(case: Case, findings: Findings) -> None:
+    posterior, sensors = _at_settled_values(case), case.sensors
+    misfit = misfit_of(posterior, case.problem.options)
+    _put_misfit(case, misfit, findings)
+    worst = ""
+    # Simulated readings stand on no line that a user could mend.
+    if sensors is not None and case.data.truth is None:
+        screen, is_skewed = Screen(posterior, sensors), _warn_if_skewed(case, sensors)
+        findings.put("misfit.outliers", [])
+        if _is_suspicious(case, screen, misfit):
+            from bayes_fem.learning.gross_errors import outliers_of
+
+            _log.info("looking for outliers")
+            found = outliers_of(posterior, sensors, screen, case.problem.options, _is_fitted(case))
+            _put_outliers(case, found, is_skewed, findings)
+        worst = _worst_reading(case, screen, findings)
+    if misfit.is_too_large:
+        _warn(
+            f"the model cannot explain the data: they scatter {misfit.ratio:.3g} times as much as "
+            f"it expects{worst}. The results and their intervals cannot be trusted; "
+            + _remedy(case, findings)
+        )
+
+
+def _at_settled_values(case: Case) -> bf.Posterior:
+    """The posterior or, if it is hierarchical, that for the medians of the hyperparameters."""
+    if case.gaussian:
+        return case.gaussian
+    settled = case.settled
+    with warnings.catch_warnings(action="ignore", category=ModelWarning):
+        return settled.problem.condition(settled.data, n=settled.n, tau=settled.tau)
+
+
+def _is_fitted(case: Case) -> bool:
+    return bool(case.file.problem.fitted)
+
+
+def _is_suspicious(case: Case, screen: Screen, misfit: Misfit) -> bool:
+    """Whether to search for outliers exactly. All ranks take the answer of the first."""
+    is_free = _is_fitted(case) and len(screen.weighted) <= _FEW_FITTED
+    is_unlikely = misfit.p_value < _SUSPICIOUS_P_VALUE
+    return case.space.comm.bcast(
+        is_free or is_unlikely or len(screen.suspects(screen.weighted)) > 0
+    )
+
+
+def _put_misfit(case: Case, misfit: Misfit, findings: Findings) -> None:
+    findings.summary["misfit"] = {
+        "chi_squared": misfit.chi_squared,
+        "degrees_of_freedom": misfit.degrees_of_freedom,
+        "ratio": misfit.ratio,
+        "p_value": misfit.p_value,
+        "too_large": misfit.is_too_large,
+    }
+    findings.lines.append(
+        f"Misfit: {misfit.ratio:.3g} times what the {'fitted ' * _is_fitted(case)}model expects "
+        f"(chi-squared {misfit.chi_squared:.6g} on {misfit.degrees_of_freedom:,} "
+        "degrees of freedom)"
+    )
+
+
+def _put_outliers(case: Case, found: "Outliers", is_skewed: bool, findings: Findings) -> None:
+    if not len(found):
+        return
+    table = case.survey.sensors
+    assert table.values is not None
+    rows = [
+        {
+            "line": int(table.rows[index]),
+            "value": float(table.values[index]),
+            "prediction": None if np.isnan(prediction) else float(prediction),
+            "score": float(score),
+        }
+        for index, prediction, score in zip(
+            found.indices, found.predictions, found.scores, strict=True
+        )
+    ]
+    findings.put("misfit.outliers", rows)
+    named = [
+        f"{table.label(index)} reads {row['value']:.7g}, {abs(found.scores[place]):,.0f} sd from "
+        + "what the others predict"
+        + ("" if row["prediction"] is None else f" ({row['prediction']:.6g})")
+        for place, (index, row) in enumerate(
+            zip(found.indices, rows[:_OUTLIERS_SHOWN], strict=False)
+        )
+    ]
+    if len(rows) > len(named):
+        named.append("misfit.outliers in summary.json has the rest")
+    count = "a gross outlier" if len(rows) == 1 else f"{len(rows)} gross outliers"
+    if is_skewed:
+        advice = "Skewed readings do this, so transform them before you remove any"
+    else:
+        advice = (
+            f"The results{' and the fitted values' * _is_fitted(case)} include "
+            f"{'it' if len(rows) == 1 else 'them'}: check the value and the coordinates, "
+            "and correct or remove what is wrong"
+        )
+    _warn(f"{count}{'' if found.is_complete else ', or more'}: {'; '.join(named)}. {advice}")
+
+
+def _worst_reading(case: Case, screen: Screen, findings: Findings) -> str:
+    """A clause on the reading that the mean is farthest from, unless the mean follows them all."""
+    columns = findings.tables["sensors.csv"]
+    distances = np.abs(columns["value"] - columns["state_mean"]) * screen.root_precisions
+    index = int(distances.argmax())
+    if distances[index] < 4:
+        return ""
+    label = case.survey.sensors.label(index)
+    return f", and the mean misses {label} by {distances[index]:.0f} times the sd of its error"
+
+
+def _remedy(case: Case, findings: Findings) -> str:
+    problem = case.file.problem
+    if findings.summary["misfit"].get("outliers"):
+        return "see to the outliers first"
+    scale = f"prior.{problem.prior.scale_key}"
+    causes = ["the noise level and the prior may be too small"]
+    if case.sensors is not None:
+        causes[0] += f' (noise.sd and {scale} can be "fit")'
+        if not problem.prior.trend:
+            causes.append('the readings may have a level of their own (prior.trend = ["1"])')
+    else:
+        causes[0] += f' ({scale} can be "fit")'
+    if problem.forward:
+        causes.insert(0, "the equation or its boundary conditions may not hold")
+    elif not problem.prior.is_matern:
+        causes.append("the prior may be wrong to fix u on the boundary")
+    return f"{', '.join(causes)}, or the mesh may be too coarse for the data"
+
+
+def _warn_if_skewed(case: Case, sensors: bf.Sensors) -> bool:
+    """Suggest a transformation of readings that have a long upper tail, and say if they do.
+
+    A forward operator is linear in the readings as they are, so it leaves no such choice.
+    """
+    values = sensors.values
+    assert values is not None
+    if case.file.problem.forward or len(values) < _READINGS_TO_JUDGE_SKEW or values.min() < 0:
+        return False
+    skewness = _skewness(values)
+    if sensors.covariates is not None:
+        # A skewed covariate can account for it.
+        basis = np.linalg.qr(sensors.covariates).Q
+        skewness = min(skewness, _skewness(values - basis @ (basis.T @ values)))
+    # A few outliers raise the skewness too, but leave the quantiles as they are.
+    low, middle, high = np.quantile(values, [0.1, 0.5, 0.9])
+    if skewness < _LEAST_SKEWNESS or high - middle <= _LEAST_LOPSIDEDNESS * (middle - low):
+        return False
+    function, sign = ("log", "all positive") if values.min() > 0 else ("sqrt", "never negative")
+    column = case.survey.sensors.roles["value"]
+    # In an expression, a heading such as 2019 would be read as a number.
+    column = f"`{column}`" if is_number(column) else column
+    _warn(
+        f"the readings are {sign} and strongly skewed (skewness {_skewness(values):.2g}), which a "
+        "Gaussian model does not describe: its intervals are too wide among low readings and too "
+        f"narrow among high ones. Transform them in [data], as in columns = "
+        f'{{value = "{function}({column})"}}'
+    )
+    return True
+
+
+def _skewness(values: NDArray) -> float:
+    centred = values - values.mean()
+    centred = centred / (np.abs(centred).max() or 1.0)
+    return float(np.mean(centred**3) / (np.mean(centred**2) ** 1.5 or 1.0))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ModelWarning, stacklevel=1)

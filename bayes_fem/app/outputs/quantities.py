@@ -1,0 +1,136 @@
+"""The quantities that `solve` reports. Each step adds to the findings if the file asks for it."""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+from dolfinx import fem
+
+import bayes_fem as bf
+from bayes_fem.app.outputs import checks, maps, predictions
+from bayes_fem.app.reporting.inputs import put_inputs
+from bayes_fem.app.reporting.report import Findings, described
+from bayes_fem.app.solving.solved import Case
+from bayes_fem.stopwatch import Stages
+
+_log = logging.getLogger(__name__)
+
+# Each part sets up a solver of its own, so parts are as large as memory comfortably allows.
+_SAMPLE_BYTES_PER_RANK = 2e8
+
+
+def find_all(case: Case, stage: Stages) -> Findings:
+    """Collective."""
+    findings = Findings()
+    for name, step in (
+        ("posterior", _effort),
+        ("posterior", maps.means),
+        ("uncertainty", _fitted),
+        ("points", predictions.point_means),
+        ("posterior", maps.truth),
+        ("posterior", maps.data),
+        ("points", predictions.at_sensors),
+        ("misfit", checks.check_data),
+        ("uncertainty", _functionals),
+        # An exact sd field brings the trace and the sd at points with it, so it comes before them.
+        ("uncertainty", maps.stds),
+        ("uncertainty", predictions.trend),
+        ("uncertainty", predictions.point_stds),
+        ("uncertainty", _left_out),
+        ("uncertainty", _trace),
+        ("uncertainty", _spc),
+        ("uncertainty", _evidence),
+    ):
+        with stage(name):
+            step(case, findings)
+    put_inputs(case.file, findings)
+    if case.maps_residual_only:
+        findings.put("samples_of", "residual")
+    findings.samples = _samples(case, stage)
+    return findings
+
+
+def _effort(case: Case, findings: Findings) -> None:
+    findings.summary |= case.file.description()
+    if gaussian := case.gaussian:
+        findings.summary |= {"lambda": gaussian.lam, "iterations": gaussian.iterations}
+        findings.put("seconds.mean", gaussian.seconds)
+
+
+def _fitted(case: Case, findings: Findings) -> None:
+    if case.file.problem.fitted:
+        from bayes_fem.app.outputs import fitted
+
+        fitted.hyperparameters(case, findings)
+
+
+def _left_out(case: Case, findings: Findings) -> None:
+    if "loo" in case.output.compute:
+        from bayes_fem.app.outputs import fitted
+
+        fitted.left_out(case, findings)
+
+
+def _functionals(case: Case, findings: Findings) -> None:
+    rows, level = {}, case.output.level
+    for functional in case.functionals:
+        _log.info("computing the functional %s", functional.name)
+        with case.file.blaming(functional.key):
+            found = case.mapped.functional(functional.form(case.space.V), of=functional.of)
+        rows[functional.name] = {key: float(x) for key, x in described(found, level).items()}
+    if rows:
+        title = "Without the trend, " * case.maps_residual_only
+        findings.put_named(case.key("functionals"), rows, level, title)
+
+
+def _trace(case: Case, findings: Findings) -> None:
+    if "trace" in case.output.compute:
+        _log.info("computing the trace")
+        trace = case.mapped.trace(rtol=case.output.rtol.trace, seed=case.seed)
+        title = "Trace of the covariance" + " of the residual" * case.maps_residual_only
+        findings.put_number(
+            case.key("trace"), trace, title + ", padding included" * case.has_padding
+        )
+
+
+def _spc(case: Case, findings: Findings) -> None:
+    if "spc" not in case.output.compute or case.gaussian is None:
+        return
+    _log.info("computing the squared posterior contraction")
+    spc = case.gaussian.spc(case.data.truth, rtol=case.output.rtol.spc, seed=case.seed)
+    findings.put_number("spc.bias_squared", bf.Estimate(spc.bias_squared, 0.0, True))
+    findings.put_number("spc.noise_variance", spc.noise_variance)
+    findings.put_number("spc.spread", spc.spread)
+    findings.put_number("spc.total", spc.total, "Squared posterior contraction")
+
+
+def _evidence(case: Case, findings: Findings) -> None:
+    if "evidence" not in case.output.compute or case.gaussian is None:
+        return
+    _log.info("computing the evidence")
+    rtol, posterior = case.output.rtol.evidence, case.gaussian
+    if case.sensors is None:
+        log_z = posterior.log_normaliser(rtol=rtol, seed=case.seed)
+        findings.put_number("log_normaliser", log_z, "log Z")
+    else:
+        evidence = posterior.log_evidence(rtol=rtol, seed=case.seed)
+        findings.put_number("log_evidence", evidence, "Log evidence")
+
+
+def _samples(case: Case, stage: Stages) -> Iterator[fem.Function]:
+    count, space, gaussian = case.output.samples, case.space, case.gaussian
+    at_once = int(_SAMPLE_BYTES_PER_RANK * space.comm.size / (8 * space.dofs))
+    # The samples of a hierarchical posterior cannot be drawn in parts.
+    at_once = max(1, at_once if gaussian else count)
+    for first in range(0, count, at_once):
+        part = min(at_once, count - first)
+        _log.info("drawing samples %d to %d of %d", first + 1, first + part, count)
+        with stage("samples"):
+            if gaussian:
+                drawn = gaussian.sample(part, case.seed, first=first)
+            else:
+                drawn = case.posterior.sample(part, case.seed)
+            fields: Iterable[fem.Function] = drawn
+            if case.predicts and case.prediction:
+                coefficients = predictions.coefficients_with(case, drawn, first)
+                fields = case.prediction.samples(drawn, coefficients)
+        yield from fields

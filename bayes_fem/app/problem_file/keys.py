@@ -1,0 +1,427 @@
+"""The keys of a problem file and what each may hold. They are explained in docs/problem-file.md."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from bayes_fem.app.problem_file.values import (
+    FIT,
+    ByTag,
+    CellTags,
+    ColumnFormula,
+    FileName,
+    Fittable,
+    Formula,
+    FormulaOrMatrix,
+    Interval,
+    Length,
+    Matrix,
+    PetscOption,
+    Point,
+    PointsOrFile,
+    Power,
+    Tolerance,
+    Vector,
+    Walls,
+    listed,
+)
+from bayes_fem.io.expressions import Expression
+from bayes_fem.linalg.options import Method
+
+Computable = Literal["std", "state_std", "point_std", "trace", "spc", "evidence", "loo"]
+
+_PDE_KEYS = ("diffusivity", "velocity", "source", "walls")
+_MATERN_KEYS = ("range", "sd", "smoothness", "boundary", "anisotropy")
+_CORRELATION_KEYS = ("correlation_length", "correlation_matrix")
+
+
+def _squarable(value: Fittable) -> Fittable:
+    if value != FIT and not 1e-150 <= value <= 1e150:
+        raise ValueError(f"should be between 1e-150 and 1e150, not {value}")
+    return value
+
+
+def _printable_names[T](tables: dict[str, T]) -> dict[str, T]:
+    for name in tables:
+        if not name.strip() or not name.isprintable() or len(name) > 100:
+            raise ValueError(f"a name has 1 to 100 printable characters, unlike {name!r:.60}")
+    return tables
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, frozen=True, defer_build=True
+    )
+
+    def given(self, *keys: str) -> list[str]:
+        """Those of the keys that the file sets."""
+        return [key for key in keys if key in self.model_fields_set]
+
+    @property
+    def fitted(self) -> list[str]:
+        return [key for key, value in self if value == FIT]
+
+
+class AxesTable(Table):
+    x: ColumnFormula | None = None
+    y: ColumnFormula | None = None
+
+    @property
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+
+class MeshTable(Table):
+    cells: Annotated[list[int], BeforeValidator(listed)] | None = None
+    extent: list[Point] | None = None
+    cell_type: Literal["simplex", "tensor"] | None = None
+    file: FileName | None = None
+    cracks: bool | None = None
+    cell_tags: str | None = None
+    facet_tags: str | None = None
+    outline: FileName | None = None
+    size: Length | None = None
+    holes: Annotated[list[FileName], BeforeValidator(listed)] | None = None
+    columns: AxesTable | None = None
+    padding: Annotated[float, Field(ge=0)] | None = None
+    degree: int = Field(default=1, ge=1, le=3)
+    mass: Literal["consistent", "lumped"] = "consistent"
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        sources = self.given("cells", "file", "outline")
+        if len(sources) > 1:
+            raise ValueError("give one of cells, file and outline")
+        homes = dict.fromkeys(["extent", "cell_type"], "cells")
+        homes |= dict.fromkeys(["holes", "columns"], "outline")
+        homes |= dict.fromkeys(["cracks", "cell_tags", "facet_tags"], "file")
+        if self.cells is not None or self.file:
+            homes |= dict.fromkeys(["size", "padding"], "outline")
+        for key in self.given(*homes):
+            if homes[key] not in sources:
+                other = f", not with {sources[0]}" if sources else ""
+                raise ValueError(f"{key} goes with {homes[key]}{other}")
+        return self
+
+    @property
+    def is_around_points(self) -> bool:
+        return not self.given("cells", "file", "outline")
+
+    @property
+    def follows_range(self) -> bool:
+        """Whether the prior's range sets the size of the cells or the padding."""
+        return self.is_around_points or (self.outline is not None and self.size is None)
+
+
+class ForwardTable(Table):
+    power: Power = 1
+    q: ByTag[Formula] = 0.0
+    outer_power: Power = 1
+    diffusivity: ByTag[FormulaOrMatrix] | None = None
+    velocity: ByTag[Vector] | None = None
+    source: ByTag[Formula] | None = None
+    walls: Walls | None = None
+
+    @model_validator(mode="after")
+    def _pde_has_no_powers(self) -> Self:
+        if self.is_pde and (self.power, self.outer_power) != (1, 1):
+            raise ValueError(f"with {self.given(*_PDE_KEYS)[0]}, power and outer_power must be 1")
+        return self
+
+    @property
+    def is_pde(self) -> bool:
+        """Whether A is more than a power of A0 plus q."""
+        return bool(self.given(*_PDE_KEYS))
+
+
+class PriorTable(Table):
+    alpha: Fittable = 2.0
+    tau: Fittable = 1.0
+    range: Fittable | None = None
+    sd: Annotated[Fittable, AfterValidator(_squarable)] | None = None
+    smoothness: Fittable = 1.0
+    boundary: ByTag[Literal["robin", "neumann", "dirichlet"]] = "robin"
+    anisotropy: Matrix | None = None
+    mean: Formula | None = None
+    trend: Annotated[list[ColumnFormula], BeforeValidator(listed)] = []
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        matern, spectral = self.given(*_MATERN_KEYS), self.given("alpha", "tau")
+        if matern and spectral:
+            raise ValueError(f"{matern[0]} is for a Matérn prior, which takes no {spectral[0]}")
+        if matern and len(self.given("range", "sd")) < 2:
+            raise ValueError('a Matérn prior needs range and sd, each a number or "fit"')
+        return self
+
+    @property
+    def is_matern(self) -> bool:
+        return self.range is not None
+
+    @property
+    def scale_key(self) -> str:
+        return "sd" if self.is_matern else "tau"
+
+    @property
+    def scale(self) -> Fittable:
+        """What the draws of u are proportional to."""
+        return self.tau if self.sd is None else self.sd
+
+    @property
+    def unused(self) -> set[str]:
+        """The keys of the other kind of prior."""
+        return {"alpha", "tau"} if self.is_matern else set(_MATERN_KEYS)
+
+
+class NoiseTable(Table):
+    n: Fittable | None = None
+    sd: Annotated[Fittable, AfterValidator(_squarable)] | None = None
+    power: Power = 0
+    r: Formula = 0.0
+    correlation_length: Length | None = None
+    correlation_matrix: FileName | None = None
+
+    @model_validator(mode="after")
+    def _one_level(self) -> Self:
+        for keys in (("n", "sd"), _CORRELATION_KEYS):
+            if len(self.given(*keys)) > 1:
+                raise ValueError(f"give {' or '.join(keys)}, not both")
+        return self
+
+    @property
+    def has_level(self) -> bool:
+        return bool(self.given("n", "sd"))
+
+    @property
+    def precision(self) -> float | None:
+        """None if it is not given, or is to be fitted."""
+        if self.n == FIT or self.sd == FIT:
+            return None
+        return self.n if self.sd is None else self.sd**-2
+
+    @property
+    def is_white(self) -> bool:
+        return self.power == 0 and Expression(self.r).constant == 0
+
+
+class HyperpriorTable(Table):
+    tau: Interval | None = None
+    sd: Interval | None = None
+    noise_sd: Interval | None = None
+    draws: int = Field(default=1000, ge=4, le=100_000, multiple_of=4)
+
+
+class ColumnsTable(AxesTable):
+    z: ColumnFormula | None = None
+    value: ColumnFormula | None = None
+    sd: ColumnFormula | None = None
+
+
+class DataTable(Table):
+    expression: Formula | None = None
+    field: FileName | None = None
+    field_name: str | None = None
+    sensors: FileName | None = None
+    columns: ColumnsTable = ColumnsTable()
+    missing: Annotated[list[float], BeforeValidator(listed)] | None = None
+    plane: bool = False
+    replicates: bool = False
+    truth: Formula | None = None
+    noise_sd: Annotated[Length, AfterValidator(_squarable)] | None = None
+    region: CellTags | None = None
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        sources = self.given("expression", "field", "sensors", "truth")
+        if len(sources) != 1 and sources != ["sensors", "truth"]:
+            found = f", not {' and '.join(sources)}" if sources else ""
+            raise ValueError(f"give one of expression, field, sensors and truth{found}")
+        if self.columns != ColumnsTable() and not self.given("field", "sensors"):
+            raise ValueError("columns goes with sensors or field")
+        if self.field_name and not self.field:
+            raise ValueError("field_name goes with field")
+        if self.noise_sd and self.truth is None:
+            raise ValueError("noise_sd is the noise of simulated data, and goes with truth")
+        if self.region and self.sensors:
+            raise ValueError("region limits an observed field; it does not go with sensors")
+        return self
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.model_fields_set)
+
+
+class FunctionalTable(Table):
+    tag: CellTags | None = None
+    weight: Formula = 1.0
+    of: Literal["u", "state"] = "u"
+
+
+class ToleranceTable(Table):
+    std: Tolerance = 0.03
+    trace: Tolerance = 0.005
+    spc: Tolerance = 0.005
+    evidence: Tolerance = 0.01
+
+
+class OutputTable(Table):
+    points: PointsOrFile = []
+    columns: ColumnsTable = ColumnsTable()
+    compute: Annotated[list[Computable], BeforeValidator(listed)] = ["std"]
+    samples: int = Field(default=0, ge=0, le=10_000)
+    level: float = Field(default=0.95, gt=0, le=0.999999999)
+    threshold: float | None = None
+    rtol: ToleranceTable = ToleranceTable()
+    functionals: Annotated[dict[str, FunctionalTable], AfterValidator(_printable_names)] = {}
+    plots: bool = True
+
+    @model_validator(mode="after")
+    def _threshold_has_std(self) -> Self:
+        if self.threshold is not None and not self.has_point_std:
+            raise ValueError('threshold needs "std" or "point_std" in compute')
+        return self
+
+    @property
+    def has_point_std(self) -> bool:
+        return "std" in self.compute or "point_std" in self.compute
+
+
+class SolverTable(Table):
+    rtol: float = 1e-6
+    method: Method = "auto"
+    petsc: dict[str, PetscOption] = {}
+
+
+class Problem(Table):
+    needs_noise_level: ClassVar[bool] = True
+    mesh: MeshTable = MeshTable()
+    forward: ForwardTable | None = None
+    prior: PriorTable = PriorTable()
+    noise: NoiseTable = NoiseTable()
+    hyperprior: HyperpriorTable | None = None
+    data: DataTable
+    output: OutputTable = OutputTable()
+    solver: SolverTable = SolverTable()
+
+    @model_validator(mode="after")
+    def _noise_fits_data(self) -> Self:
+        if self.data.sensors and not self.noise.is_white:
+            raise ValueError("noise: power and r colour a field; sensors take correlation_length")
+        if self.needs_noise_level and not self.data.sensors and not self.noise.has_level:
+            raise ValueError("noise.n is missing")
+        if not self.noise.is_white and (others := self._keys_beyond_one_laplacian()):
+            raise ValueError(f"noise: power and r do not go with {others[0]}")
+        return self
+
+    @model_validator(mode="after")
+    def _data_suffice(self) -> Self:
+        if "spc" in self.output.compute and self.data.truth is None:
+            raise ValueError('output.compute: "spc" needs data.truth')
+        if self.noise.fitted and self.data.truth is not None and self.data.noise_sd is None:
+            raise ValueError("data.noise_sd is missing: simulated data need a known noise level")
+        if self.data.sensors:
+            return self
+        if self.mesh.is_around_points:
+            raise ValueError("mesh: give cells, file or outline; only sensors can do without")
+        for_sensors = [
+            *(f'noise.{key} = "fit"' for key in self.noise.fitted if self.needs_noise_level),
+            *(["prior.trend"] if self.prior.trend else []),
+            *(f"noise.{key}" for key in self.noise.given(*_CORRELATION_KEYS)),
+            *(['output.compute: "loo"'] if "loo" in self.output.compute else []),
+        ]
+        if for_sensors:
+            raise ValueError(f"{for_sensors[0]} needs data.sensors")
+        return self
+
+    @model_validator(mode="after")
+    def _hyperprior_has_unknowns(self) -> Self:
+        if self.hyperprior is None:
+            return self
+        scale = self.prior.scale_key
+        unknown = [scale] * (self.prior.scale == FIT) + ["noise_sd"] * bool(self.noise.fitted)
+        if not unknown:
+            raise ValueError(f'hyperprior: it needs prior.{scale} or noise.sd to be "fit"')
+        for key in self.hyperprior.given("tau", "sd", "noise_sd"):
+            if key not in unknown:
+                home = "noise.sd" if key == "noise_sd" else f"prior.{key}"
+                raise ValueError(f'hyperprior.{key}: it needs {home} to be "fit"')
+        if gaussian_only := {"spc", "evidence"} & set(self.output.compute):
+            raise ValueError(f'output.compute: "{min(gaussian_only)}" does not go with hyperprior')
+        return self
+
+    @model_validator(mode="after")
+    def _outline_has_size(self) -> Self:
+        if self.mesh.outline and self.mesh.size is None and not self.prior.is_matern:
+            raise ValueError("mesh: outline needs size, the length of the cells' edges")
+        return self
+
+    @property
+    def fitted(self) -> list[str]:
+        return [f"prior.{key}" for key in self.prior.fitted] + [
+            f"noise.{key}" for key in self.noise.fitted
+        ]
+
+    @property
+    def needs_readings(self) -> bool:
+        """Whether the sensor file must have values."""
+        return self.data.truth is None
+
+    def record(self) -> dict[str, Any]:
+        """The same problem, with its defaults filled in."""
+        return self.model_dump(exclude_none=True, exclude={"prior": self.prior.unused})
+
+    def _keys_beyond_one_laplacian(self) -> list[str]:
+        """Those that keep A, the prior and the observation from being functions of one A0."""
+        return [
+            *(f"forward.{key}" for key in (self.forward.given(*_PDE_KEYS) if self.forward else [])),
+            *(f"prior.{key}" for key in self.prior.given(*_MATERN_KEYS)),
+            *(f"data.{key}" for key in self.data.given("region")),
+        ]
+
+
+class Planned(Problem):
+    """For placing sensors, which can start from none, or from ones that have no readings yet."""
+
+    data: DataTable = DataTable.model_construct()
+
+    @model_validator(mode="after")
+    def _fit_has_data(self) -> Self:
+        if self.fitted and not self.data.is_given:
+            raise ValueError(f'{self.fitted[0]} = "fit" needs [data]')
+        return self
+
+    @property
+    def needs_readings(self) -> bool:
+        return bool(self.fitted) and super().needs_readings
+
+
+class Studied(Problem):
+    """For the commands that test the theory, whose model is narrower."""
+
+    uses_levels: ClassVar[bool] = True
+
+    @model_validator(mode="after")
+    def _is_the_model_of_the_theory(self) -> Self:
+        beyond = [
+            *self._keys_beyond_one_laplacian(),
+            *(f"prior.{key}" for key in self.prior.given("mean", "trend")),
+            *(f"noise.{key}" for key in self.noise.given(*_CORRELATION_KEYS)),
+            *(["forward.q by tag"] if self.forward and isinstance(self.forward.q, dict) else []),
+            *self.given("hyperprior"),
+            *(["a mesh made around the sensors"] if self.mesh.is_around_points else []),
+            *(f'{key} = "fit"' for key in self.fitted if self.uses_levels or key == "prior.alpha"),
+        ]
+        if beyond:
+            raise ValueError(
+                f"{beyond[0]} is for solve and design; this command studies "
+                "A = (A0^power + q)^outer_power with a given prior N(0, tau^2 A0^-alpha)"
+            )
+        return self
+
+
+class ModelOnly(Studied):
+    """For those of them that need neither data, nor tau, nor a noise level."""
+
+    needs_noise_level = uses_levels = False
+    data: DataTable = DataTable.model_construct()

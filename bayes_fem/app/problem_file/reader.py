@@ -1,0 +1,120 @@
+"""Reading a problem file, and saying in one line what is wrong with it."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from mpi4py import MPI
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from bayes_fem.app.problem_file.keys import Problem, Table
+from bayes_fem.app.problem_file.values import UNION_LABELS
+from bayes_fem.errors import InputError
+from bayes_fem.io.sources import Source
+from bayes_fem.parallel import on_root
+
+_LARGEST_BYTES = 10_000_000
+
+
+@dataclass(frozen=True)
+class ProblemFile:
+    """A problem and the file that states it.
+
+    Attributes:
+        sources: How each table or field file that has been read so far was used, by the key or
+            the option that names it. The same on every rank.
+    """
+
+    path: Path
+    problem: Problem
+    sources: dict[str, Source] = field(default_factory=dict, compare=False)
+
+    def locate(self, name: str) -> Path:
+        """The file that the problem file calls `name`."""
+        return self.path.parent / name
+
+    def description(self) -> dict[str, Any]:
+        """What a summary says of the problem."""
+        return {"problem": self.problem.record(), "problem_file": str(self.path.resolve())}
+
+    @contextmanager
+    def blaming(self, key: str = "") -> Iterator[None]:
+        """Name this file, and `key` in it, in any `InputError` from the block."""
+        try:
+            yield
+        except InputError as error:
+            raise InputError(_line(str(self.path), key, str(error))) from error
+
+
+def read_problem_file(path: Path, comm: MPI.Comm, kind: type[Problem] = Problem) -> ProblemFile:
+    """Collective."""
+    try:
+        document = tomllib.loads(on_root(comm, lambda: _text(path)))
+        return ProblemFile(path, kind.model_validate(document))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not a TOML file in UTF-8: {error}") from error
+    except ValidationError as error:
+        # A misspelt key also counts as a missing one; the misspelling is the cause.
+        first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise InputError(_line(str(path), _place(first), _cause(first))) from error
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > _LARGEST_BYTES:
+        raise InputError(f"{path}: a problem file has at most {_LARGEST_BYTES:,} bytes")
+    return path.read_text(encoding="utf-8-sig")
+
+
+def _line(*parts: str) -> str:
+    return ": ".join(filter(None, parts))
+
+
+def _place(fault: ErrorDetails) -> str:
+    """Such as "output.points, entry 3"; pydantic's labels for the kinds of a union are left out."""
+    keys = [step for step in fault["loc"] if isinstance(step, str)]
+    entries = [f", entry {step + 1}" for step in fault["loc"] if isinstance(step, int)]
+    return ".".join(key for key in keys if key not in UNION_LABELS) + "".join(entries[:1])
+
+
+def _cause(fault: ErrorDetails) -> str:
+    match fault["type"]:
+        case "extra_forbidden":
+            return _unknown_key(*map(str, fault["loc"]))
+        case "missing":
+            return "this table is missing"
+        case "model_type" | "dict_type":
+            return f"should be a table, not {fault['input']!r:.60}"
+        case "value_error":
+            return str(fault["ctx"]["error"])
+        case _:
+            return f"{fault['msg'].removeprefix('Input ')}, not {fault['input']!r:.60}"
+
+
+def _unknown_key(*location: str) -> str:
+    *parents, key = location
+    tables = dict(_tables(Problem, ()))
+    # The tables of one kind that users name themselves share their parent's place.
+    table = tables.get(tuple(parents)) or tables[tuple(parents[:-1])]
+    homes = [".".join(place) for place, other in tables.items() if key in other.model_fields]
+    if homes and homes[0]:
+        return f"unknown key here; {key} belongs in [{'] or ['.join(homes)}]"
+    if nearest := difflib.get_close_matches(key.lower(), table.model_fields, n=1):
+        return f"unknown key; did you mean {nearest[0]}?"
+    return f"unknown key; the keys here are {', '.join(table.model_fields)}"
+
+
+def _tables(
+    table: type[Table], place: tuple[str, ...]
+) -> Iterator[tuple[tuple[str, ...], type[Table]]]:
+    yield place, table
+    for key, entry in table.model_fields.items():
+        for kind in (entry.annotation, *get_args(entry.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Table):
+                yield from _tables(kind, (*place, key))

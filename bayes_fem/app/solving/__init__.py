@@ -1,0 +1,1 @@
+"""The steps from a problem file to its posterior: mesh, model, hyperparameters, conditioning."""

@@ -1,0 +1,117 @@
+"""The values that a problem file leaves to the data, and the posterior that goes with them."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from scipy.special import ndtri
+
+import bayes_fem as bf
+from bayes_fem import learning
+from bayes_fem.app.problem_file.values import FIT, fixed
+from bayes_fem.app.solving.prepared import Setting
+from bayes_fem.learning.data import Data, with_precision
+from bayes_fem.learning.hyperposterior import Distribution
+
+_log = logging.getLogger(__name__)
+
+# The probability that a hyperprior gives to the interval that states it.
+_STATED_PROBABILITY = 0.95
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What to condition on: the file's numbers, with values in place of "fit"."""
+
+    problem: bf.InverseProblem
+    data: Data | None
+    """None for a first design."""
+    n: float | None
+    tau: float
+
+    @classmethod
+    def of(cls, setting: Setting, fit: learning.Fit | None) -> Self:
+        if fit:
+            return cls(fit.problem, fit.data, fit.n, fit.tau)
+        given = setting.file.problem
+        n, tau = given.noise.precision, fixed(given.prior.scale)
+        return cls(setting.problem, setting.data.observed, n, tau)
+
+    @classmethod
+    def at_medians(
+        cls, setting: Setting, problem: bf.InverseProblem, posterior: learning.HierarchicalPosterior
+    ) -> Self:
+        given, data = setting.file.problem, _observed(setting)
+        medians = {name: marginal.median for name, marginal in posterior.marginals.items()}
+        tau, n = medians.pop("tau", given.prior.scale), given.noise.precision
+        for noise in medians.values():
+            data, n = with_precision(data, noise**-2)
+        return cls(problem, data, n, fixed(tau))
+
+
+def maximise_evidence(setting: Setting) -> learning.Fit | None:
+    """None if nothing is left to it. Collective."""
+    problem = setting.file.problem
+    prior, noise = problem.prior, problem.noise
+    shapes_fitted = set(prior.fitted) - {prior.scale_key}
+    if not (shapes_fitted if problem.hyperprior else problem.fitted):
+        return None
+    _log.info("fitting %s", ", ".join(problem.fitted))
+    data = _observed(setting)
+    common: dict[str, Any] = {
+        "n": FIT if noise.fitted else noise.precision,
+        "level": setting.output.level,
+        "seed": setting.seed,
+    }
+    with setting.file.blaming():
+        if prior.range is not None:
+            return learning.fit_matern(
+                setting.space,
+                data,
+                A=setting.model.A,
+                range=prior.range,
+                sd=prior.scale,
+                smoothness=prior.smoothness,
+                **setting.model.matern_options,
+                **setting.model.solver_options,
+                **common,
+            )
+        method = learning.fit_alpha if prior.alpha == FIT else learning.fit
+        return method(setting.problem, data, tau=prior.tau, **common)
+
+
+def integrate(setting: Setting, problem: bf.InverseProblem) -> learning.HierarchicalPosterior:
+    """The posterior over the scale of the prior and the noise level, where those are "fit"."""
+    given = setting.file.problem
+    prior, noise, table = given.prior, given.noise, given.hyperprior
+    assert table is not None
+    _log.info("integrating over the hyperparameters")
+    with setting.file.blaming("hyperprior"):
+        return learning.hierarchical(
+            problem,
+            _observed(setting),
+            tau=_hyperprior(table.tau or table.sd) if prior.scale == FIT else prior.scale,
+            noise_sd=_hyperprior(table.noise_sd) if noise.fitted else None,
+            n=noise.precision,
+            seed=setting.seed,
+        )
+
+
+def _observed(setting: Setting) -> Data:
+    """A file with anything to fit has data."""
+    assert setting.data.observed is not None
+    return setting.data.observed
+
+
+def _hyperprior(interval: list[float] | None) -> Distribution | Literal["default"]:
+    if interval is None:
+        return "default"
+    # Importing it takes half a second, which other runs are spared.
+    from scipy import stats
+
+    low, high = interval
+    if low == 0:
+        return stats.expon(scale=-high / math.log1p(-_STATED_PROBABILITY))
+    spread = math.log(high / low) / 2 / ndtri((1 + _STATED_PROBABILITY) / 2)
+    return stats.lognorm(spread, scale=math.sqrt(low * high))

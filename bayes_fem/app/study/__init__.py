@@ -1,0 +1,1 @@
+"""What the commands `refine` and `contraction` share: meshes, resuming and saving."""

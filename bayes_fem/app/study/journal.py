@@ -1,0 +1,89 @@
+"""The finished steps of a study, kept on disk until its results are, so that it can resume."""
+
+import glob
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mpi4py import MPI
+from pydantic import TypeAdapter, ValidationError
+
+from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.io.results_folder.publishing import nearest_existing
+from bayes_fem.io.versions import versions
+from bayes_fem.parallel import on_root
+
+_log = logging.getLogger(__name__)
+
+
+class Progress:
+    """A `Journal` in a file. Steps saved under another fingerprint are ignored. Collective."""
+
+    def __init__(self, path: Path, fingerprint: str, comm: MPI.Comm) -> None:
+        self._path, self._fingerprint, self._comm = path, fingerprint, comm
+        self._draft = path.with_name(path.name + ".new")
+        self._steps: dict[str, Any] = on_root(comm, self._read)
+        self.resumed = 0
+        """How many steps were taken from an earlier run."""
+
+    def __call__[T](self, step: str, kind: type[T], work: Callable[[], T]) -> T:
+        with suppress(KeyError, ValidationError):
+            found = TypeAdapter(kind).validate_python(self._steps[step])
+            _log.info("resuming: %s is known from an interrupted run", step)
+            self.resumed += 1
+            return found
+        result: Any = work()
+        self._steps[step] = asdict(result)
+        on_root(self._comm, self._write)
+        return result
+
+    def discard(self) -> None:
+        for path in (self._path, self._draft):
+            path.unlink(missing_ok=True)
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._path.read_bytes())[self._fingerprint])
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+
+    def _write(self) -> None:
+        text = json.dumps({self._fingerprint: self._steps}, default=lambda number: number.item())
+        self._draft.write_text(text, encoding="utf-8")
+        self._draft.replace(self._path)
+
+
+@contextmanager
+def resumable(
+    out: Path, file: ProblemFile, options: Mapping[str, Any], comm: MPI.Comm
+) -> Iterator[Progress]:
+    """For a study of this file with these options. The steps are dropped if the block ends well."""
+    out = out.resolve()
+    path = on_root(comm, lambda: nearest_existing(out) / f".{out.name}.bayes-fem-progress")
+    progress = Progress(path, on_root(comm, lambda: _fingerprint(file, options)), comm)
+    yield progress
+    on_root(comm, progress.discard)
+
+
+def _fingerprint(file: ProblemFile, options: Mapping[str, Any]) -> str:
+    problem = file.problem.model_dump()
+    inputs = [(path, path.stat().st_mtime_ns) for path in _files_named_in(problem, file)]
+    text = json.dumps([problem, inputs, options, versions()], default=str, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _files_named_in(value: object, file: ProblemFile) -> Iterator[Path]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _files_named_in(each, file)
+    elif isinstance(value, str):
+        # A long formula is no valid file name.
+        with suppress(OSError, ValueError):
+            if (path := file.locate(value).resolve()).is_file():
+                # An XDMF file keeps its numbers in another of the same stem.
+                yield from [path, *path.parent.glob(glob.escape(path.stem) + ".h5")]

@@ -1,0 +1,185 @@
+"""A column of a table by its heading, or computed from several by an expression."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayes_fem.errors import InputError
+from bayes_fem.io.expressions import Expression
+from bayes_fem.io.files import listed_lines
+from bayes_fem.io.sources import Reason
+from bayes_fem.io.tabular.delimited import Table
+from bayes_fem.io.tabular.missing import KEEPING_CODES, find_codes
+from bayes_fem.io.tabular.numerals import is_number
+
+type Column = NDArray[np.float64]
+
+_NAME = re.compile(r"[^\W\d]\w*")
+_ARITHMETIC = re.compile(r"[-+*/(<>`]")
+_QUOTED = re.compile(r"`([^`]+)`")
+# In an expression a number this short is a number, as in x**2, even if it is a heading too.
+_LONGEST_PLAIN_NUMBER = 2
+
+
+class Columns:
+    """The numbers of a table, with NaN for missing entries and for missing-value codes.
+
+    Args:
+        missing: The user's own codes, besides the usual ones. An empty list says there are none.
+
+    Attributes:
+        coded: For each code that was met in a column, the rows that have it.
+        caveats: A sentence for each usual code that was taken as a real number.
+    """
+
+    def __init__(self, table: Table, missing: Sequence[float] | None = None) -> None:
+        self.table, self._missing = table, missing
+        self.coded: dict[Reason, NDArray[np.bool_]] = {}
+        self.caveats: list[str] = []
+        self._numbers: dict[str, Column] = {}
+
+    @property
+    def used(self) -> list[str]:
+        """The headings of the columns that have been read."""
+        return list(self._numbers)
+
+    def evaluate(
+        self, text: str, known: Mapping[str, Column] | None = None, *, is_coordinate: bool = False
+    ) -> Column:
+        """A value for each row, NaN where an entry that it needs is missing.
+
+        Args:
+            text: A heading or an expression, as `spelling` or `term_spelling` gives it.
+            known: For a term of a trend, the coordinates. They hide columns of the same name.
+        """
+        table, known = self.table, known or {}
+        is_level = text == "1" and bool(known)
+        if text not in known and text in table and not is_level:
+            return self._read(table.heading(text), is_coordinate)
+        expression, headings = _parse(table, text, known)
+        used = {
+            name: known[name] if name in known else self._read(headings[name], is_coordinate)
+            for name in sorted(expression.names)
+        }
+        values = np.broadcast_to(expression.evaluate(used), len(table))
+        is_missing = np.isnan([np.zeros(len(table)), *used.values()]).any(axis=0)
+        if (bad := np.flatnonzero(~np.isfinite(values) & ~is_missing)).size:
+            entries = ", ".join(
+                f"{name if name in known else headings[name]} = {column[bad[0]]:g}"
+                for name, column in used.items()
+            )
+            raise InputError(
+                f"{table.path}, line {table.rows[bad[0]]}: "
+                f"{text!r} is {values[bad[0]]} for {entries}"
+            )
+        return np.where(is_missing, np.nan, values)
+
+    def _read(self, name: str, is_coordinate: bool) -> Column:
+        table, heading = self.table, self.table.heading(name)
+        if heading not in self._numbers:
+            numbers = table.column(heading)
+            codes = find_codes(numbers, self._missing, is_coordinate=is_coordinate)
+            for code in codes.missing:
+                what = f"the missing-value code {code:.7g} in {heading!r}"
+                is_own = code in (self._missing or ())
+                self.coded[Reason(what, "" if is_own else KEEPING_CODES)] = numbers == code
+            self.caveats += [
+                f"{table.path}, {listed_lines(table.rows[numbers == code])}: {code:.7g} in "
+                f"{heading!r} is taken as a real number, since similar ones are there; set "
+                f"data.missing = [{code:.7g}] if it marks a missing value, or [] if nothing does"
+                for code in codes.doubtful
+            ]
+            self._numbers[heading] = np.where(np.isin(numbers, codes.missing), np.nan, numbers)
+        return self._numbers[heading]
+
+
+def spelling(table: Table, text: str) -> str:
+    """The heading that `text` names, or the expression with its odd headings in backquotes."""
+    if text in table or not _ARITHMETIC.search(text):
+        return table.heading(text)
+    return _with_quotes(table, text, ())
+
+
+def term_spelling(table: Table, text: str, axes: Sequence[str]) -> str:
+    """A term of a trend, written so that it means the same columns in any other table.
+
+    The term "1" is the constant level, even if a column has that heading.
+    """
+    if text == "1" or text in axes:
+        return text
+    if text in table and is_number(text):
+        return f"`{text}`"
+    return text if text in table and not text.isidentifier() else _with_quotes(table, text, axes)
+
+
+def headings_in(table: Table, text: str) -> set[str]:
+    """Those of the columns that `text` needs; none if the table lacks one of them."""
+    try:
+        if text in table:
+            return {table.heading(text)}
+        expression, headings = _parse(table, text, ())
+        return {table.heading(headings[name]) for name in expression.names}
+    except InputError:
+        return set()
+
+
+def _with_quotes(table: Table, text: str, known: Iterable[str]) -> str:
+    """Put backquotes around headings such as PM2.5, 2019 and e, which read as something else."""
+    text = _quote(text, [name for name in ("e", "pi") if name in table])
+    numbers = [heading for heading in table.names if is_number(heading)]
+    short = [heading for heading in numbers if len(heading) <= _LONGEST_PLAIN_NUMBER]
+    if _names_a_column(table, text, known):
+        unclear = [heading for heading in numbers if heading not in short]
+    else:
+        odd = [name for name in table.names if name and not name.isidentifier()]
+        text = _quote(text, [name for name in odd if name not in short])
+        unclear = [] if _names_a_column(table, text, known) else short
+    for number in unclear:
+        if _quote(text, [number]) != text:
+            raise InputError(
+                f"{table.path}: in {text!r}, {number} could be a number or the column of that "
+                f"name; write `{number}` for the column, or {number}e0 for the number"
+            )
+    return text
+
+
+def _names_a_column(table: Table, text: str, known: Iterable[str]) -> bool:
+    try:
+        return bool(_parse(table, text, known)[0].names)
+    except InputError:
+        return False
+
+
+def _quote(text: str, headings: Iterable[str]) -> str:
+    """With backquotes around each of the `headings`, where it stands as a word of its own."""
+    choices = "|".join(map(re.escape, sorted(headings, key=len, reverse=True)))
+    if not choices:
+        return text
+    pattern = rf"`[^`]*`|(?<![\w.])({choices})(?![\w.])"
+    return re.sub(pattern, lambda match: f"`{match[1]}`" if match[1] else match[0], text)
+
+
+def _parse(table: Table, text: str, known: Iterable[str]) -> tuple[Expression, dict[str, str]]:
+    """The expression, and the heading behind each name. That of "dist.m" is dist_m."""
+    names = {_as_name(heading): heading for heading in table.names}
+    headings = {name: heading for name, heading in names.items() if name.isidentifier()}
+    headings |= {word: word for word in _NAME.findall(text) if word in table}
+
+    def new_name(quoted: re.Match[str]) -> str:
+        name = f"_{_as_name(quoted[1])}"
+        while name in headings or not name.isidentifier():
+            name = f"_{len(headings)}{'_' * len(name)}"
+        headings[name] = table.heading(quoted[1])
+        return f" {name} "
+
+    plain = _QUOTED.sub(new_name, text)
+    try:
+        return Expression(plain, dict.fromkeys([*known, *headings])), headings
+    except InputError as error:
+        raise InputError(f"{table.path}: {error}") from None
+
+
+def _as_name(heading: str) -> str:
+    return re.sub(r"\W+", "_", heading).strip("_")

@@ -1,0 +1,298 @@
+"""Finding the table in a text file: its delimiter, its header and the rows below."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayes_fem.errors import InputError
+from bayes_fem.io.files import reading
+from bayes_fem.io.tabular import numerals
+from bayes_fem.io.tabular.missing import find_codes
+
+# In order of preference: where two split a line equally well, the comma marks decimals.
+_DELIMITERS = ("\t", ";", "|", ",", " ")
+_SAMPLE_ROWS = 200
+# Fills the cells that a short row lacks. No text file holds it.
+_ABSENT = "\0"
+_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
+_YEAR = re.compile(r"(1[89]|2[01])\d\d")
+_UNIT = re.compile(r"\s*(\(.*\)|\[.*\])$")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Named columns of text, turned into numbers on request.
+
+    Attributes:
+        names: The header, as the file spells it.
+        rows: The line number in the file of each row.
+    """
+
+    path: Path
+    names: tuple[str, ...]
+    rows: NDArray[np.int64]
+    _cells: tuple[Sequence[str], ...]
+    _decimal_marks: frozenset[str]
+    _units: dict[str, str]
+    _parsed: dict[str, NDArray[np.float64]] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._matches(name))
+
+    def heading(self, name: str) -> str:
+        """The header's spelling of `name`, which may differ in case or by a unit in brackets."""
+        matches = self._matches(name)
+        if not matches:
+            known = ", ".join(repr(heading) for heading in self.names if heading)
+            raise InputError(f"{self.path}: no column is named {name!r}; the header has {known}")
+        if len(matches) > 1:
+            raise InputError(f"{self.path}: {len(matches)} columns are named {name!r}")
+        return matches[0]
+
+    def unit(self, heading: str) -> str:
+        """A column's unit, from brackets in its heading or a row of units; "" if it has none."""
+        in_heading = _UNIT.search(heading)
+        return (in_heading[1] if in_heading else self._units.get(heading, "")).strip("()[] ")
+
+    def text(self, heading: str) -> Sequence[str]:
+        """A column's cells as the file has them."""
+        return self._cells[self.names.index(heading)]
+
+    def column(self, name: str) -> NDArray[np.float64]:
+        """A column's numbers, with NaN where an entry is missing."""
+        heading = self.heading(name)
+        if heading not in self._parsed:
+            self._parsed[heading] = self._parse(heading)
+        return self._parsed[heading].copy()
+
+    def _parse(self, heading: str) -> NDArray[np.float64]:
+        cells = self.text(heading)
+        if _ABSENT in cells:
+            line = self.rows[cells.index(_ABSENT)]
+            raise InputError(f"{self.path}, line {line}: the row ends before column {heading!r}")
+        try:
+            return numerals.parse_column(cells, self._decimal_marks)
+        except numerals.NumeralError as error:
+            raise InputError(
+                f"{self.path}, line {self.rows[error.index]}, column {heading!r}: "
+                f"{cells[error.index].strip()[:40]!r} {error}"
+            ) from None
+
+    @property
+    def numeric_names(self) -> tuple[str, ...]:
+        """The named columns that hold mostly numbers; a slip in one does not make it text."""
+        pairs = zip(self.names, self._cells, strict=True)
+        return tuple(name for name, cells in pairs if name and _mostly_numbers(cells))
+
+    def select(self, keep: NDArray[np.bool_]) -> "Table":
+        """The table of the rows where `keep` holds."""
+        if keep.all():
+            return self
+        is_kept = keep.tolist()
+        cells = tuple(list(itertools.compress(column, is_kept)) for column in self._cells)
+        return replace(self, rows=self.rows[keep], _cells=cells)
+
+    def _matches(self, name: str) -> list[str]:
+        folded = name.strip().casefold()
+        return (
+            [heading for heading in self.names if heading == name]
+            or [heading for heading in self.names if heading.casefold() == folded]
+            or [heading for heading in self.names if _UNIT.sub("", heading).casefold() == folded]
+        )
+
+
+def load_table(path: Path) -> Table:
+    """Read a table on this process alone."""
+    lines = _lines_of(path)
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    sample = dict(itertools.islice(numbered, _SAMPLE_ROWS))
+    with reading(path, "a table", csv.Error):
+        delimiter = _delimiter_of(sample)
+        header_line, names = _find_header(path, sample, delimiter)
+
+    numbers, rows, units = _read_rows(path, lines, header_line, names, delimiter)
+    if not rows:
+        raise InputError(f"{path}: no rows of numbers follow the header on line {header_line}")
+    # R's write.table puts a quoted name before each row, and no heading above those.
+    if all(
+        len(row) == len(names) + 1 and row[-1] and lines[number - 1].startswith('"')
+        for number, row in zip(numbers, rows, strict=True)
+    ) and lines[header_line - 1].startswith('"'):
+        names = ["", *names]
+    _even_out(path, numbers, rows, len(names))
+
+    marks = numerals.proven_marks(itertools.chain.from_iterable(rows[:_SAMPLE_ROWS]))
+    if not marks and delimiter == ";":
+        marks = frozenset(".,")
+    cells = tuple([row[i] for row in rows] for i in range(len(names)))
+    unit_of = dict(zip(names, units, strict=False))
+    return Table(path, tuple(names), np.array(numbers), cells, marks, unit_of)
+
+
+def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
+    """A square matrix, perhaps under a header and beside labels, as R and pandas write them."""
+    numbered = enumerate(_lines_of(path), 1)
+    lines = {n: line for n, line in numbered if line.strip(" \t;,|") and not _is_comment(line)}
+    sample = dict(list(lines.items())[-2:])
+    with reading(path, "a table", csv.Error):
+        delimiter = _delimiter_of(sample)
+        rows = {n: _split(line.rstrip(delimiter), delimiter) for n, line in lines.items()}
+    rows = {n: row for n, row in rows.items() if any(map(numerals.is_number, row))}
+    body = dict(list(rows.items())[-size:])
+    widths = {len(row) for row in body.values()}
+    # A header and labels that are all numbers could be the edge of a matrix that is too large.
+    has_edge = len(rows) > size and all(map(numerals.is_number, next(iter(rows.values()))))
+    if len(rows) - size not in (0, 1) or widths not in ({size}, {size + (not has_edge)}):
+        raise InputError(
+            f"{path}: expected {size} rows of {size} numbers, "
+            f"not {len(rows)} of {' or '.join(map(str, sorted(widths))) or 0}"
+        )
+    cells = [cell for row in body.values() for cell in row[-size:]]
+    try:
+        numbers = numerals.parse_column(cells, numerals.proven_marks(cells[: 2 * size]))
+    except numerals.NumeralError as error:
+        line = list(body)[error.index // size]
+        raise InputError(f"{path}, line {line}: {cells[error.index][:40]!r} {error}") from None
+    if (gaps := np.flatnonzero(np.isnan(numbers))).size:
+        raise InputError(f"{path}, line {list(body)[gaps[0] // size]}: an entry is missing")
+    if codes := find_codes(numbers, None, is_coordinate=False).missing:
+        line = list(body)[int(np.argmax(numbers == codes[0])) // size]
+        raise InputError(f"{path}, line {line}: {codes[0]:.7g} marks an entry that is missing")
+    return numbers.reshape(size, size)
+
+
+def _lines_of(path: Path) -> list[str]:
+    with reading(path, "a table"):
+        # Numbers are ASCII, so a label in another encoding does no harm.
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path}: not a text table in UTF-8; save it as CSV UTF-8")
+    return text.split("\n")
+
+
+def _mostly_numbers(cells: Sequence[str]) -> bool:
+    filled = (cell for cell in cells if cell != _ABSENT and not numerals.is_missing(cell))
+    sample = list(itertools.islice(filled, _SAMPLE_ROWS))
+    return bool(sample) and 2 * sum(map(numerals.is_quantity, sample)) >= len(sample)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    line = line.strip() if delimiter == " " else line
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _is_comment(line: str) -> bool:
+    """Told apart from a row that starts with a spreadsheet's #N/A or a label such as #12."""
+    return line.startswith("#") and not re.match(r"#[^\s#].*[,;\t]", line)
+
+
+def _delimiter_of(sample: dict[int, str]) -> str:
+    """That which brings out the most numbers."""
+    lines = [line for line in sample.values() if not _is_comment(line)]
+
+    def count_numbers(delimiter: str) -> int:
+        return sum(numerals.is_number(cell) for line in lines for cell in _split(line, delimiter))
+
+    return max(_DELIMITERS, key=count_numbers)
+
+
+def _find_header(path: Path, sample: dict[int, str], delimiter: str) -> tuple[int, list[str]]:
+    """The header is the fullest line above the numbers; titles and notes are shorter."""
+    # NumPy's savetxt writes the header as a comment.
+    rows = {n: _split(line.removeprefix("#"), delimiter) for n, line in sample.items()}
+    patterns = {
+        n: tuple(i for i, cell in enumerate(row) if numerals.is_number(cell))
+        for n, row in rows.items()
+        if not _is_comment(sample[n])
+    }
+    counts = Counter(pattern for pattern in patterns.values() if pattern)
+    if not counts:
+        raise InputError(f"{path}: no rows of numbers were found")
+    usual = max(counts, key=lambda pattern: (counts[pattern], len(pattern)))
+    first_data = min(n for n, pattern in patterns.items() if set(pattern) >= set(usual))
+
+    def likeness(number: int) -> tuple[bool, bool, int]:
+        cells = [cell.strip() for cell in rows[number]]
+        words = [c for c in cells if not (numerals.is_missing(c) or numerals.is_number(c))]
+        fits = len(cells) == len(rows[first_data]) or not _is_comment(sample[number])
+        years = list(filter(_YEAR.fullmatch, cells))
+        return fits and bool(words), "x" in map(str.lower, words), len(words) + len(years)
+
+    header = max((n for n in rows if n < first_data), key=likeness, default=None)
+    if header is None or not likeness(header)[0]:
+        raise InputError(
+            f"{path}, line {first_data}: the numbers have no header; add a line such as x,y,value"
+        )
+    return header, [" ".join(cell.split()) for cell in rows[header]]
+
+
+def _records(
+    path: Path, lines: list[str], header_line: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    """Each record below the header, with the line on which it starts."""
+    body = ("" if _is_comment(line) else line.strip(" ") for line in lines[header_line:])
+    # Strict, or one stray quote would swallow the rest of the file.
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = header_line + 1
+    try:
+        for row in reader:
+            yield number, row
+            number = header_line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {number}: a quote is out of place ({error})") from None
+
+
+def _read_rows(
+    path: Path, lines: list[str], header_line: int, names: list[str], delimiter: str
+) -> tuple[list[int], list[tuple[str, ...]], tuple[str, ...]]:
+    """The line numbers and cells of the data, and the row of units if there is one.
+
+    Empty rows, repeated headers and a footer are left out.
+    """
+    numbers, rows = [], []
+    for number, row in _records(path, lines, header_line, delimiter):
+        if row != names and "".join(row).strip():
+            numbers.append(number)
+            # The garbage collector stops visiting tuples of strings, but not lists.
+            rows.append(tuple(row))
+
+    units: tuple[str, ...] = ()
+    if rows and _is_units(rows[0]):
+        units = rows[0]
+        del numbers[0], rows[0]
+    while rows and _is_footer(rows[-1]):
+        del numbers[-1], rows[-1]
+    return numbers, rows, units
+
+
+def _is_units(row: Sequence[str]) -> bool:
+    filled = [cell for cell in row if cell.strip(" -")]
+    return not any(numerals.is_quantity(cell) or numerals.is_missing(cell) for cell in filled)
+
+
+def _is_footer(row: Sequence[str]) -> bool:
+    """A note alone on its line, or a spreadsheet's row of totals."""
+    first, *rest = (cell.strip() for cell in row if cell.strip())
+    is_note = not (rest or numerals.is_quantity(first) or numerals.is_missing(first))
+    return is_note or _TOTAL.fullmatch(first) is not None
+
+
+def _even_out(path: Path, numbers: list[int], rows: list[tuple[str, ...]], width: int) -> None:
+    for index, row in enumerate(rows):
+        if len(row) < width:
+            rows[index] = row + (_ABSENT,) * (width - len(row))
+        elif len(row) > width and "".join(row[width:]).strip():
+            raise InputError(
+                f"{path}, line {numbers[index]}: {len(row)} cells under a header of {width}; "
+                "is a heading missing, or a decimal comma used between commas?"
+            )

@@ -1,0 +1,123 @@
+"""Which columns of a table are the coordinates, the values and their standard deviations."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from bayes_fem.errors import InputError
+from bayes_fem.io.files import listed_names
+from bayes_fem.io.tabular.columns import Columns, headings_in, spelling, term_spelling
+from bayes_fem.io.tabular.delimited import Table
+from bayes_fem.io.tabular.geographic import geographic_axes
+from bayes_fem.io.tabular.headings import doubt_about_values, is_label
+
+ROLES = ("x", "y", "z", "value", "sd")
+
+
+def assign_roles(
+    table: Table,
+    dim: int,
+    columns: Mapping[str, str],
+    others: Sequence[str],
+    trend: Sequence[str] = (),
+) -> dict[str, str]:
+    """The heading or the expression for each coordinate, and for the `others` that are there.
+
+    Args:
+        columns: Those that the user names.
+        others: Any of "value", which must be found, and "sd", which may be absent.
+        trend: Expressions of columns, none of which is then guessed to hold the values.
+    """
+    if unknown := [role for role in columns if role not in ROLES]:
+        raise InputError(
+            f"{table.path}: {unknown[0]!r} is not a role for a column; use {', '.join(ROLES)}"
+        )
+    if surplus := [axis for axis in ROLES[dim:3] if axis in columns]:
+        raise InputError(
+            f"{table.path}: a column is given for {surplus[0]}, but the mesh is {dim}D"
+        )
+    named = geographic_axes(table) | dict(columns)
+    headings = {axis: spelling(table, named.get(axis, axis)) for axis in ROLES[:dim]}
+    headings |= {role: spelling(table, columns[role]) for role in others if role in columns}
+    for role in others:
+        if role not in headings and role in table and table.heading(role) not in headings.values():
+            headings[role] = table.heading(role)
+    if "value" in others and "value" not in headings:
+        headings["value"] = _only_other_column(table, dim, headings, trend)
+    for heading in headings.values():
+        if len(roles := [role for role in headings if headings[role] == heading]) > 1:
+            raise InputError(
+                f"{table.path}: column {heading!r} would be both {' and '.join(roles)}"
+            )
+    return {role: headings[role] for role in ROLES if role in headings}
+
+
+def dimension_of(
+    numbers: Columns, columns: Mapping[str, str], trend: Sequence[str], *, values: bool | None
+) -> int:
+    """The number of coordinates in a table of sensors, where `columns` names neither y nor z.
+
+    The last of the headings x, y and z holds the values if no other column can.
+
+    Args:
+        values: Whether the table must have values; None if it may have some that are not needed.
+    """
+    table = numbers.table
+    axes = {"x": "x", "y": "y"} | ({} if "x" in columns else geographic_axes(table)) | dict(columns)
+    if axes["y"] not in table:
+        return 1
+    most = 3 if "z" in table else 2
+    last = table.heading("z" if most == 3 else axes["y"])
+    if (value := columns.get("value")) is not None:
+        is_value = last in headings_in(table, value)
+    elif "value" in table:
+        is_value = False
+    else:
+        spare = _spare_columns(table, [axes["x"], axes["y"], last, axes.get("sd", "sd")], trend)
+        is_alone = all(is_label(table, heading) for heading in spare)
+        if is_alone and most == 3 and values is None:
+            raise InputError('say what z is: columns = {z = "z"}, or columns = {value = "z"}')
+        # A table of id, x and y, or of longitude and latitude, more likely lacks its values.
+        is_profile = not spare and axes["y"] == "y"
+        is_value = bool(values) and (is_alone if most == 3 else is_profile)
+    if is_value or most == 2:
+        return most - is_value
+    # Programs that think in 3D pad the coordinates with a constant.
+    heights = numbers.evaluate(last, is_coordinate=True)
+    return 2 if len(np.unique(heights[~np.isnan(heights)])) <= 1 else 3
+
+
+def _spare_columns(table: Table, taken: Iterable[str], trend: Sequence[str]) -> list[str]:
+    """The numeric columns that none of these headings and expressions needs."""
+    terms = [term_spelling(table, term, ROLES[:3]) for term in trend if term != "1"]
+    needed = {name for text in [*taken, *terms] for name in headings_in(table, text)}
+    return [name for name in table.numeric_names if name not in needed]
+
+
+def _only_other_column(
+    table: Table, dim: int, roles: Mapping[str, str], trend: Sequence[str]
+) -> str:
+    spare = _spare_columns(table, roles.values(), trend)
+    if len(spare) > 1:
+        # Programs that think in 3D pad the coordinates with zeros.
+        padding = [name for name in spare if name.lower() in ROLES[dim:3]]
+        spare = [name for name in spare if name not in padding or table.column(name).any()]
+    candidates = [name for name in spare if not is_label(table, name)] or spare
+    if not candidates:
+        besides = listed_names([*roles.values(), *(term for term in trend if term != "1")])
+        raise InputError(f"{table.path}: no column of values besides {besides}")
+    if len(candidates) > 1:
+        likeliest = min(candidates, key=lambda name: bool(doubt_about_values(table, name)))
+        raise InputError(
+            f"{table.path}: the values could be any of {listed_names(candidates)}; "
+            f'choose one, as in columns = {{value = "{likeliest}"}}'
+        )
+    (heading,) = candidates
+    if doubt := doubt_about_values(table, heading):
+        last = roles[ROLES[dim - 1]]
+        other = f', or columns = {{value = "{last}"}} for a problem in {dim - 1}D' * (dim > 1)
+        raise InputError(
+            f"{table.path}: {heading!r} is the only column left for the values, but it looks like "
+            f'{doubt}; if it holds the values, say columns = {{value = "{heading}"}}{other}'
+        )
+    return heading
