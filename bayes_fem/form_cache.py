@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from dolfinx import jit
 from mpi4py import MPI
 
+from bayes_fem.dolfinx_private import jit_cache_folder, using_jit_cache_folder
 from bayes_fem.parallel import on_root
 
 _SUBFOLDER = "bayes-fem"
@@ -22,18 +22,14 @@ _SUBFOLDER = "bayes-fem"
 @contextmanager
 def exclusive_form_cache(comm: MPI.Comm) -> Iterator[None]:
     """Forms compiled in the block use a folder of their own. Collective, and may be nested."""
-    defaults = jit.DOLFINX_DEFAULT_JIT_OPTIONS
-    shared, description = defaults["cache_dir"]
-    if Path(str(shared)).parent.name == _SUBFOLDER:
+    shared = jit_cache_folder()
+    if shared.parent.name == _SUBFOLDER:
         yield
         return
     with ExitStack() as locks:
-        folder = on_root(comm, lambda: _claim_folder(Path(str(shared), _SUBFOLDER), locks))
-        defaults["cache_dir"] = folder, description
-        try:
+        folder = on_root(comm, lambda: _claim_folder(shared / _SUBFOLDER, locks))
+        with using_jit_cache_folder(folder):
             yield
-        finally:
-            defaults["cache_dir"] = shared, description
 
 
 def _claim_folder(parent: Path, locks: ExitStack) -> Path:

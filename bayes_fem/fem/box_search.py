@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
-from dolfinx import common, cpp, fem, geometry, graph, mesh
-from mpi4py import MPI
+from dolfinx import geometry
 from numpy.typing import NDArray
 
+from bayes_fem.dolfinx_private import separate_intervals
 from bayes_fem.linalg.matrix import Array
 
 _PAIRS_AT_ONCE = 200_000
@@ -34,14 +34,4 @@ class BoxSearch:
 
 def _tree_of(lows: Array, highs: Array) -> geometry.BoundingBoxTree:
     """DOLFINx makes trees of cells only, so each box becomes the interval along its diagonal."""
-    count, comm, interval = len(lows), MPI.COMM_SELF, mesh.CellType.interval
-    ends = np.stack([lows, highs], axis=1).reshape(2 * count, -1)
-    cells = np.arange(2 * count, dtype=np.int32).reshape(count, 2)
-    # `create_mesh` would reorder the cells, which takes quadratic time when all are separate.
-    node_map, cell_map = common.IndexMap(comm, 2 * count), common.IndexMap(comm, count)
-    links = graph.adjacencylist(cells)._cpp_object
-    topology = cpp.mesh.Topology(interval, node_map, cell_map, links, None)
-    element = fem.coordinate_element(interval, 1)
-    shape = mesh.create_geometry(node_map, cells, element, ends, np.arange(2 * count))
-    diagonals = cpp.mesh.Mesh_float64(comm, topology, shape._cpp_object)
-    return geometry.bb_tree(mesh.Mesh(diagonals, None), 1)
+    return geometry.bb_tree(separate_intervals(lows, highs), 1)

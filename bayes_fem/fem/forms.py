@@ -10,6 +10,7 @@ from dolfinx import fem, la
 from dolfinx.mesh import Mesh
 from mpi4py import MPI
 
+from bayes_fem.dolfinx_private import kernel_form
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import require_real
 from bayes_fem.form_cache import exclusive_form_cache
@@ -99,8 +100,6 @@ class SampledReaction:
 
     def add_to(self, matrix: la.MatrixCSR, q: Callable[[Array], Array]) -> None:
         mesh = self._V.mesh
-        kernel = self._compiled.ufcx_form.form_integrals[0].tabulate_tensor_float64
-        address = int(self._compiled.module.ffi.cast("uintptr_t", kernel))
         count = mesh.topology.index_map(mesh.topology.dim).size_local
         step = _POINTS_AT_ONCE // self._to_points.shape[1]
         axes = np.ascontiguousarray(mesh.geometry.x.T)
@@ -108,9 +107,5 @@ class SampledReaction:
             cells = np.arange(start, min(start + step, count), dtype=np.int32)
             points = axes.take(mesh.geometry.dofmaps[0][cells], axis=1) @ self._to_points
             values = q(points.reshape(3, -1)).reshape(len(cells), -1)
-            integrals = {fem.IntegralType.cell: [(0, address, cells, np.zeros(0, np.int8))]}
-            spaces = [self._V._cpp_object] * 2
-            form = fem.form_cpp_class(np.float64)(
-                spaces, integrals, [], [], False, [], mesh=mesh._cpp_object
-            )
-            fem.assemble_matrix(matrix, fem.Form(form), coeffs={(fem.IntegralType.cell, 0): values})
+            form = kernel_form(self._compiled, self._V, cells)
+            fem.assemble_matrix(matrix, form, coeffs={(fem.IntegralType.cell, 0): values})

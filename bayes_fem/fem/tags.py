@@ -9,6 +9,7 @@ from dolfinx.mesh import Mesh, MeshTags, meshtags
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from bayes_fem.dolfinx_private import wrapped_tags
 from bayes_fem.errors import InputError, ModelWarning
 
 type Entities = NDArray[np.int32]
@@ -42,7 +43,7 @@ class GroupTags(MeshTags):
         self._entities, self._values = entities[order], values[order]
         first = np.diff(self._entities, prepend=-1) > 0
         single = meshtags(mesh, dim, self._entities[first], self._values[first])
-        super().__init__(single._cpp_object)
+        super().__init__(wrapped_tags(single))
         self._listed = single if dim == mesh.topology.dim else None
         self.names, self._doubt = names, doubt
 

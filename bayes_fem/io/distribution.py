@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-import basix.ufl
 import dolfinx
 import numpy as np
-import ufl
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from bayes_fem.dolfinx_private import Element, create_mesh_on_ranks
 from bayes_fem.fem.seams import accept_seams
 
 type Points = NDArray[np.float64]
@@ -20,7 +19,7 @@ _SAMPLE_PER_RANK = 2000
 
 def partitioned_mesh(
     comm: MPI.Comm,
-    element: basix.ufl._ElementBase,
+    element: Element,
     cells: Indices,
     nodes: Points,
     places: Points,
@@ -31,23 +30,14 @@ def partitioned_mesh(
     `places` has a point of each of this rank's `cells`. Each rank gets the cells in one box.
     DOLFINx's graph partitioners take longer than a solve, and ParMETIS hangs on very few cells.
     """
-    partitioner = None
+    destinations = None
     if comm.size > 1:
         step = 1 + comm.allreduce(len(places)) // (_SAMPLE_PER_RANK * comm.size)
         # Every step-th cell could be in step with the rows of a structured mesh.
         some = np.random.default_rng(0).choice(len(places), -(-len(places) // step), replace=False)
         sample = np.concatenate(comm.allgather(places[some]))
-        ranks = dolfinx.graph.adjacencylist(_bisected(places, sample, comm.size)[:, None])
-
-        def partitioner(*_: object) -> object:
-            return ranks._cpp_object
-
-    # `dolfinx.mesh.create_mesh` spends over half its time matching the cells, row by row, to the
-    # wrong overloads. The one that takes lists comes first.
-    cell_map = dolfinx.fem.coordinate_element(element.basix_element)._cpp_object
-    flat, nodes = cells.astype(np.int64).ravel(), np.ascontiguousarray(nodes, dtype=float)
-    made = dolfinx.cpp.mesh.create_mesh(comm, [flat], [cell_map], nodes, partitioner, 2)
-    return accept_seams(dolfinx.mesh.Mesh(made, ufl.Mesh(element)))
+        destinations = _bisected(places, sample, comm.size)
+    return accept_seams(create_mesh_on_ranks(comm, element, cells, nodes, destinations))
 
 
 def _bisected(places: Points, sample: Points, parts: int) -> NDArray[np.int32]:

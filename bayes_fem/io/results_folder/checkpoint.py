@@ -16,6 +16,7 @@ from dolfinx.common import IndexMap
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from bayes_fem.dolfinx_private import Element
 from bayes_fem.io.distribution import RowFetcher, partitioned_mesh, share_of
 from bayes_fem.parallel import failing_together
 
@@ -128,9 +129,7 @@ def _global_indices(index_map: IndexMap, local: NDArray) -> NDArray:
     return index_map.local_to_global(local.ravel()).reshape(local.shape)
 
 
-def _lagrange(
-    cell: str, degree: int, variant: str, shape: tuple[int, ...] = ()
-) -> basix.ufl._ElementBase:
+def _lagrange(cell: str, degree: int, variant: str, shape: tuple[int, ...] = ()) -> Element:
     return basix.ufl.element(
         "Lagrange", cell, degree, lagrange_variant=basix.LagrangeVariant[variant], shape=shape
     )
