@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from mpi4py import MPI
 
-from bayes_fem.app.problem_file.keys import Problem
+from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.reader import read_problem_file
 from bayes_fem.errors import InputError
 
@@ -40,7 +40,7 @@ def test_noise_is_white_without_power_and_r(tmp_path, keys, white):
 
 def test_the_record_of_a_problem_is_that_problem(tmp_path):
     problem = read(tmp_path, forward='q = "1 + x"', output="points = [0.5]")
-    assert Problem.model_validate(problem.record()).model_dump() == problem.model_dump()
+    assert ProblemSpec.model_validate(problem.record()).model_dump() == problem.model_dump()
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ from scipy.special import kv
 
 import bayes_fem as bf
 from bayes_fem.app.building.outlines import read_outline
-from bayes_fem.app.building.point_inputs import Survey
+from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.cli import main
 from bayes_fem.app.problem_file.reader import read_problem_file
 from bayes_fem.app.reporting.inputs import put_inputs
-from bayes_fem.app.reporting.report import Findings
+from bayes_fem.app.reporting.report import Report
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.fields import read_field
 from bayes_fem.io.meshes import box_mesh
@@ -59,8 +59,8 @@ def changed(column, rows, value):
 
 
 @pytest.fixture
-def survey(folder):
-    """Read a sensor file as a run does. Gives the survey, its problem file and the warnings."""
+def read_inputs(folder):
+    """Read a sensor file as a run does. Gives the points, their problem file and the warnings."""
 
     def read(columns, keys="", **tables):
         if isinstance(columns, str):
@@ -70,7 +70,7 @@ def survey(folder):
         write_problem(folder, **KRIGING | {"data": f"{WELLS}\n{keys}", "output": QUIET} | tables)
         file = read_problem_file(folder / "p.toml", WORLD)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            found = Survey(file, WORLD)
+            found = PointInputs(file, WORLD)
             found.read()
         found.file, found.said = file, " | ".join(str(each.message) for each in caught)
         return found
@@ -117,13 +117,13 @@ def test_a_table_with_every_fault_gives_dense_kriging_of_its_sound_rows(run):
 
 
 @pytest.mark.parallel
-def test_a_run_says_which_column_it_took_for_what(survey, folder):
+def test_a_run_says_which_column_it_took_for_what(read_inputs, folder):
     write_csv(folder / "at.csv", x=[1, 2, 3], y=[3, 4, 5], d=[1, 2, 2], h=[20, -9999, 21])
     columns = {"well": SHUFFLED, "x": X, "y": Y, "d": X % 7, "h": changed(HEADS, 0, np.nan)}
-    found = survey(columns, prior=PRIOR.replace('"1"', '"1", "d"'), output='points = "at.csv"')
-    findings = Findings(lines=["a result"])
-    put_inputs(found.file, findings)
-    assert findings.summary["inputs"]["data.sensors"] == {
+    found = read_inputs(columns, prior=PRIOR.replace('"1"', '"1", "d"'), output='points = "at.csv"')
+    report = Report(lines=["a result"])
+    put_inputs(found.file, report)
+    assert report.summary["inputs"]["data.sensors"] == {
         "file": str(folder / "wells.csv"),
         "rows": COUNT - 1,
         "columns": {"x": "x", "y": "y", "value": "h"},
@@ -131,9 +131,9 @@ def test_a_run_says_which_column_it_took_for_what(survey, folder):
         "unused": ["well"],
         "skipped": [{"reason": "a missing value", "count": 1, "lines": [2]}],
     }
-    assert findings.summary["inputs"]["output.points"]["columns"]["value"] == "h"
-    assert findings.lines[0].endswith("y = 'y', value = 'h'; trend '1', 'd'; not used: 'well'")
-    assert findings.lines[1] == "  skipped 1 row(s) with a missing value: line 2"
+    assert report.summary["inputs"]["output.points"]["columns"]["value"] == "h"
+    assert report.lines[0].endswith("y = 'y', value = 'h'; trend '1', 'd'; not used: 'well'")
+    assert report.lines[1] == "  skipped 1 row(s) with a missing value: line 2"
     assert found.targets.measured == pytest.approx([20, np.nan, 21], nan_ok=True)
     assert "line 3: the missing-value code -9999 in 'h' is left out of the RMSE" in found.said
 
@@ -155,28 +155,28 @@ YEARS = {"x": X, "y": Y, "2019": HEADS, "2020": 3 * HEADS, "PM2.5": HEADS + 1, "
         ('"1"', Y),
     ],
 )
-def test_a_heading_that_is_a_number_is_a_column(survey, value, expected):
-    assert survey(YEARS, f"columns.value = {value}").sensors.values == pytest.approx(expected)
+def test_a_heading_that_is_a_number_is_a_column(read_inputs, value, expected):
+    assert read_inputs(YEARS, f"columns.value = {value}").sensors.values == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("value", ["x/2019", "log(2)"])
-def test_a_number_that_may_be_a_column_is_a_question(survey, value):
+def test_a_number_that_may_be_a_column_is_a_question(read_inputs, value):
     with pytest.raises(InputError, match="could be a number or the column of that name"):
-        survey(YEARS, f'columns.value = "{value}"')
+        read_inputs(YEARS, f'columns.value = "{value}"')
 
 
-def test_a_year_in_a_trend_is_a_column_in_every_table(survey, folder):
+def test_a_year_in_a_trend_is_a_column_in_every_table(read_inputs, folder):
     keys = {"keys": "columns.value = 2019", "prior": PRIOR.replace('"1"', '1, 2020, "x**2"')}
     expected = np.column_stack([np.ones(COUNT), 3 * HEADS, X**2])
-    assert survey(YEARS, **keys).sensors.covariates == pytest.approx(expected)
+    assert read_inputs(YEARS, **keys).sensors.covariates == pytest.approx(expected)
     write(folder / "at.csv", "x,y\n1,2\n")
     with pytest.raises(InputError, match=r"at\.csv: no column is named '2020'"):
-        survey(YEARS, **keys, output='points = "at.csv"')
+        read_inputs(YEARS, **keys, output='points = "at.csv"')
 
 
-def test_a_header_of_years_is_not_lost_between_a_title_and_units(survey):
+def test_a_header_of_years_is_not_lost_between_a_title_and_units(read_inputs):
     text = "Rain,by,year\neast,north,2019,2020\nm,m,mm,mm\n1,2,3,4\n5,6,7,8\n"
-    found = survey(text, 'columns = {x = "east", y = "north", value = "2020"}')
+    found = read_inputs(text, 'columns = {x = "east", y = "north", value = "2020"}')
     assert found.sensors.values.tolist() == [4, 8]
 
 
@@ -188,8 +188,8 @@ def test_a_header_of_years_is_not_lost_between_a_title_and_units(survey):
         ("k", np.arange(COUNT)),
     ],
 )
-def test_labels_are_not_values(survey, heading, labels):
-    found = survey({heading: labels, "x": X, "y": Y, "z": HEADS})
+def test_labels_are_not_values(read_inputs, heading, labels):
+    found = read_inputs({heading: labels, "x": X, "y": Y, "z": HEADS})
     assert (found.dimension, found.sensors.roles["value"]) == (2, "z")
 
 
@@ -203,32 +203,34 @@ def test_labels_are_not_values(survey, heading, labels):
         ("std_err (m)", HEADS / 50, "errors"),
     ],
 )
-def test_a_lone_column_that_looks_like_no_values_is_a_question(survey, heading, numbers, doubt):
+def test_a_lone_column_that_looks_like_no_values_is_a_question(
+    read_inputs, heading, numbers, doubt
+):
     columns = {heading: numbers, "x": X, "y": Y, "z": HEADS}
     with pytest.raises(InputError, match=f'looks like {doubt}.*value = "z"'):
-        survey(columns)
-    assert survey(columns, f'columns.value = "{heading}"').dimension == 3
+        read_inputs(columns)
+    assert read_inputs(columns, f'columns.value = "{heading}"').dimension == 3
 
 
-def test_numbered_places_without_values_are_not_a_profile(survey):
+def test_numbered_places_without_values_are_not_a_profile(read_inputs):
     with pytest.raises(InputError, match=r'looks like labels.*value = "y"'):
-        survey({"id": SHUFFLED, "x": X, "y": Y})
+        read_inputs({"id": SHUFFLED, "x": X, "y": Y})
 
 
 @pytest.mark.parametrize("heading", ["T", "NO2", "count", "rain per day", "drought index"])
-def test_measurements_with_such_names_are_values(survey, heading):
-    found = survey({"id": SHUFFLED, "x": X, "y": Y, heading: HEADS.round()})
+def test_measurements_with_such_names_are_values(read_inputs, heading):
+    found = read_inputs({"id": SHUFFLED, "x": X, "y": Y, heading: HEADS.round()})
     assert found.sensors.roles["value"] == heading
 
 
 @pytest.mark.parametrize("column", ["x", "h", "sd", "d"])
-def test_codes_are_skipped_in_every_column_and_inside_expressions(survey, column):
+def test_codes_are_skipped_in_every_column_and_inside_expressions(read_inputs, column):
     codes = [-9999, -999, -999.25, -99999, 9999, 1e31, 1e30, -3.4028235e38, 9.96921e36, -32768]
     codes += [float(np.float32(-999.9)), 65535, 1e20, 1.70141e38]
     columns = {"x": X, "y": Y, "h": HEADS, "sd": HEADS / 20, "d": Y / 3}
     columns[column] = changed(columns[column], slice(len(codes)), codes)
     keys = 'columns = {x = "x/1000", value = "log(h)"}'
-    found = survey(columns, keys, prior=PRIOR.replace('"1"', '"sqrt(d)"'))
+    found = read_inputs(columns, keys, prior=PRIOR.replace('"1"', '"sqrt(d)"'))
     assert found.sensors.skipped == tuple(range(2, 2 + len(codes)))
     assert found.sensors.values == pytest.approx(np.log(HEADS[len(codes) :]))
     assert found.sensors.label(0).endswith(f"line {2 + len(codes)}")
@@ -249,15 +251,15 @@ def test_codes_are_skipped_in_every_column_and_inside_expressions(survey, column
         (10**HEADS, "", (), ""),
     ],
 )
-def test_a_code_is_told_from_a_real_number(survey, values, keys, skipped, words):
-    found = survey({"x": X, "y": Y, "value": values}, keys)
+def test_a_code_is_told_from_a_real_number(read_inputs, values, keys, skipped, words):
+    found = read_inputs({"x": X, "y": Y, "value": values}, keys)
     assert found.sensors.skipped == skipped
     assert words in found.said if words else not found.said
 
 
-def test_a_coordinate_that_equals_a_code_among_its_like_stays(survey):
+def test_a_coordinate_that_equals_a_code_among_its_like_stays(read_inputs):
     columns = {"x": changed(10 * X, 0, 9999), "y": changed(Y, [1, 2, 3], 0), "value": HEADS}
-    assert survey(columns, "missing = [0]").said == ""
+    assert read_inputs(columns, "missing = [0]").said == ""
 
 
 @pytest.mark.parallel
@@ -292,20 +294,20 @@ def test_copied_rows_do_not_change_a_fit(run):
 
 
 @pytest.mark.parallel
-def test_replicates_stay_and_a_correlation_matrix_stays_in_step(survey, folder):
+def test_replicates_stay_and_a_correlation_matrix_stays_in_step(read_inputs, folder):
     text = "x,y,value\n0,0,1.5\n0,0,1.5\n0,0,2.7\n1,0,-9999\n1,1,1.5\n"
     matrix = 0.5 ** np.abs(np.subtract.outer(range(5), range(5)))
     write(folder / "r.csv", "\n".join(",".join(map(str, row)) for row in matrix))
-    found = survey(text, noise='sd = 1\ncorrelation_matrix = "r.csv"')
+    found = read_inputs(text, noise='sd = 1\ncorrelation_matrix = "r.csv"')
     assert found.sensors.rows.tolist() == [2, 4, 6]
     assert found.correlation == pytest.approx(matrix[::2, ::2])
-    assert survey(text, "replicates = true").sensors.rows.tolist() == [2, 3, 4, 6]
+    assert read_inputs(text, "replicates = true").sensors.rows.tolist() == [2, 3, 4, 6]
 
 
-def test_rounded_replicates_that_agree_by_chance_stay(survey):
+def test_rounded_replicates_that_agree_by_chance_stay(read_inputs):
     rows = np.repeat(range(COUNT), 3)
     values = (HEADS[rows] + 0.8 * np.random.default_rng(1).normal(size=len(rows))).round()
-    found = survey({"x": X[rows], "y": Y[rows], "value": values})
+    found = read_inputs({"x": X[rows], "y": Y[rows], "value": values})
     assert found.sensors.skipped == ()
     assert "are kept as a replicate" in found.said
 
@@ -320,11 +322,11 @@ def test_rounded_replicates_that_agree_by_chance_stay(survey):
         ("depth", [1, 2]),
     ],
 )
-def test_several_times_at_one_place_are_named(survey, heading, entries):
+def test_several_times_at_one_place_are_named(read_inputs, heading, entries):
     columns = {"x": np.tile(X, 2), "y": np.tile(Y, 2), "value": np.append(HEADS, HEADS + 1)}
-    said = survey(columns | {heading: np.repeat(entries, COUNT)}).said
+    said = read_inputs(columns | {heading: np.repeat(entries, COUNT)}).said
     assert f"as column {heading!r} shows on lines 2 and 42" in said
-    assert survey(columns | {heading: np.tile(entries, COUNT)}).said == ""
+    assert read_inputs(columns | {heading: np.tile(entries, COUNT)}).said == ""
 
 
 @pytest.mark.parallel
@@ -348,9 +350,9 @@ def test_a_stray_that_the_mesh_can_hold_is_named_and_used(run):
     assert any("line 9 at (5120, 400): far" in line for line in summary["warnings"])
 
 
-def test_a_dense_cluster_in_a_wide_network_is_no_stray(survey):
+def test_a_dense_cluster_in_a_wide_network_is_no_stray(read_inputs):
     places = np.vstack([500 + PLACES[:25] / 100, PLACES[25:]])
-    assert survey({"x": places[:, 0], "y": places[:, 1], "value": HEADS}).said == ""
+    assert read_inputs({"x": places[:, 0], "y": places[:, 1], "value": HEADS}).said == ""
 
 
 @pytest.mark.parallel
@@ -364,10 +366,12 @@ def test_a_dense_cluster_in_a_wide_network_is_no_stray(survey):
         ("a,b", 1, 'x = "x/1000", y = "y/1000"', 'columns = {x = "a/1e3", y = "b/1e3"}', 1e-3),
     ],
 )
-def test_the_outline_is_read_like_the_sensors(survey, folder, headings, saved, columns, mesh, unit):
+def test_the_outline_is_read_like_the_sensors(
+    read_inputs, folder, headings, saved, columns, mesh, unit
+):
     write_csv(folder / "site.csv", **dict(zip(headings.split(","), saved * SITE.T, strict=True)))
     table = {"x": X, "y": Y, "east": X, "north": Y, "value": HEADS}
-    found = survey(table, f"columns = {{{columns}}}", mesh=f'outline = "site.csv"\n{mesh}')
+    found = read_inputs(table, f"columns = {{{columns}}}", mesh=f'outline = "site.csv"\n{mesh}')
     with warnings.catch_warnings(action="error"):
         assert read_outline(found.file, WORLD).points == pytest.approx(unit * SITE)
 
@@ -410,30 +414,30 @@ def test_an_outline_that_cannot_serve_is_refused(refusal, folder, site, words):
         ("x,y", ""),
     ],
 )
-def test_degrees_are_not_lengths_unless_the_user_says_so(survey, header, keys):
+def test_degrees_are_not_lengths_unless_the_user_says_so(read_inputs, header, keys):
     units = "degrees_east,degrees_north,K\n" * (header == "x,y")
     text = f"{header},h\n{units}13.1,78.7,1\n13.5,78.1,2\n19.7,79.2,3\n"
     with pytest.raises(InputError, match=r"are not lengths.*data\.plane = true"):
-        survey(text, keys)
-    assert survey(text, f"{keys}\nplane = true").sensors.points.shape == (3, 2)
+        read_inputs(text, keys)
+    assert read_inputs(text, f"{keys}\nplane = true").sensors.points.shape == (3, 2)
 
 
-def test_columns_in_different_units_are_named(survey):
+def test_columns_in_different_units_are_named(read_inputs):
     columns = {"x (km)": X, "y (km)": Y, "z [m]": X * Y, "h": HEADS, "sd (%)": HEADS}
-    said = survey(columns).said
+    said = read_inputs(columns).said
     assert "y is in km, z is in m" in said
     assert "sd is in %" in said
     keys = 'columns = {z = "z/1000", value = "h", sd = "h*sd/100"}'
-    assert survey(columns, keys).said == ""
+    assert read_inputs(columns, keys).said == ""
 
 
-def test_degrees_that_are_converted_or_unused_do_no_harm(survey):
+def test_degrees_that_are_converted_or_unused_do_no_harm(read_inputs):
     columns = {"x": X, "y": Y, "lon": 13 + X / 23e3, "lat": 78 + Y / 111e3, "value": HEADS}
-    assert survey(columns).sensors.points == pytest.approx(PLACES)
-    converted = survey(columns, 'columns = {x = "23e3*(lon - 13)", y = "111e3*(lat - 78)"}')
+    assert read_inputs(columns).sensors.points == pytest.approx(PLACES)
+    converted = read_inputs(columns, 'columns = {x = "23e3*(lon - 13)", y = "111e3*(lat - 78)"}')
     assert converted.sensors.points == pytest.approx(PLACES)
     with pytest.raises(InputError, match="are not lengths"):
-        survey(columns | {"x": columns["lon"], "y": columns["lat"]})
+        read_inputs(columns | {"x": columns["lon"], "y": columns["lat"]})
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -455,6 +459,6 @@ def test_too_few_readings_for_a_fit_are_refused(refusal, count):
         ("aristoff_bangerth/measurements.csv", ""),
     ],
 )
-def test_public_data_raise_no_alarm(survey, shared_data, name, columns):
-    found = survey((shared_data / "data" / name).read_text(), f"columns = {{{columns}}}")
+def test_public_data_raise_no_alarm(read_inputs, shared_data, name, columns):
+    found = read_inputs((shared_data / "data" / name).read_text(), f"columns = {{{columns}}}")
     assert (found.said, found.dimension) == ("", 2)

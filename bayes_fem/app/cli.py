@@ -25,8 +25,11 @@ _SECONDS_FOR_ALL_RANKS_TO_FAIL = 3.0
 
 
 def program() -> int:
-    """`main` for a process that does nothing else."""
-    # Searching the libraries for garbage, as they load and at the exit, is a tenth of a small run.
+    """Run `main` as a process's only task, and return the exit status. Collective.
+
+    Unlike `main`, this changes process-wide settings: garbage collection and SIGPIPE.
+    """
+    # Garbage collection while the libraries load, and at exit, would take a tenth of a small run.
     gc.disable()
     _parser(sys.argv[1:])
     gc.freeze()
@@ -39,7 +42,15 @@ def program() -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a subcommand on all ranks, and return the exit status."""
+    """Run a subcommand on all ranks of `MPI.COMM_WORLD`. Collective.
+
+    Args:
+        argv: The command line without the program's name; by default `sys.argv[1:]`.
+
+    Returns:
+        The exit status: 0 for success, 2 for bad input, 1 for any other failure. If only some ranks
+        fail, the job is aborted instead.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     world = MPI.COMM_WORLD
@@ -56,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = _BAD_INPUT if isinstance(error, InputError) else _FAILED
         alone = not _all_ranks_arrive(failures)
         if alone or world.rank == 0:
-            print(_report(error), file=sys.stderr, flush=True)
+            print(_error_message(error), file=sys.stderr, flush=True)
         if alone:
             world.Abort(status)
         return status
@@ -66,11 +77,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        """Raise an `InputError`, where argparse would exit."""
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
 def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
-    """For the command that the `words` start with, or for all: each is slow to import."""
+    """Build the parser. Commands are slow to import, so a named one is the only one loaded."""
     parser = _Parser(
         prog="bayes-fem", description="Linear Bayesian inverse problems on finite-element meshes."
     )
@@ -85,6 +97,7 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def _all_ranks_arrive(comm: MPI.Comm) -> bool:
+    """Return whether every rank calls this within a few seconds, that is, whether all failed."""
     arrival, deadline = comm.Ibarrier(), time.monotonic() + _SECONDS_FOR_ALL_RANKS_TO_FAIL
     while not arrival.Test():
         if time.monotonic() > deadline:
@@ -93,7 +106,7 @@ def _all_ranks_arrive(comm: MPI.Comm) -> bool:
     return True
 
 
-def _report(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     """One line for a fault of the input or the machine; a traceback for a fault of this program."""
     if not isinstance(error, BayesFemError | OSError | MemoryError | PETSc.Error):
         return "".join(traceback.format_exception(error)).rstrip()

@@ -11,7 +11,10 @@ from mpi4py import MPI
 
 @contextmanager
 def ending_on_interrupt(world: MPI.Comm) -> Iterator[None]:
-    """The kernel ends the process, as no Python handler runs while it is in MPI or a solver."""
+    """Make Ctrl-C end the process at once while the block runs. Call it on every rank.
+
+    The signal is left to the kernel, since no Python handler runs during an MPI call or a solve.
+    """
     with ExitStack() as undo:
         undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
         # PETSc's handler would report a crash.

@@ -1,7 +1,7 @@
-"""The cells and nodes of a box, of which each rank makes only its own run.
+"""The cells and nodes of a box, of which each rank generates only its own share.
 
-The numbering is that of DOLFINx's built-in meshes, so that a seed gives the same noise on both.
-DOLFINx makes all of an interval or a rectangle on rank 0.
+DOLFINx's built-in intervals and rectangles are generated whole on rank 0. The numbering here is the
+same as theirs, so that a seed gives the same noise on both.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,13 @@ FILLINGS = {
 
 
 def mesh_of_grid(lines: Sequence[Points], cell_type: str, comm: MPI.Comm) -> Mesh:
-    """`lines` has the coordinates of the nodes along each axis. Collective."""
+    """Build the distributed mesh of a rectilinear grid. Collective.
+
+    Args:
+        lines: For each axis, the ascending coordinates of the nodes along it.
+        cell_type: "simplex", or "tensor" for quadrilaterals and hexahedra.
+        comm: The ranks that share the mesh.
+    """
     dim, sizes = len(lines), np.array([len(line) for line in lines])
     shape, filling = FILLINGS[cell_type][dim - 1]
     quickest_first = [1, 0] if shape == "quadrilateral" else list(range(dim))

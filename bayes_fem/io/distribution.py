@@ -24,16 +24,23 @@ def partitioned_mesh(
     nodes: Points,
     places: Points,
 ) -> dolfinx.mesh.Mesh:
-    """A mesh without ghost cells, from arrays that are joined in rank order. Collective.
+    """Build a mesh without ghost cells, partitioned by coordinate bisection. Collective.
 
-    A Space takes it without looking for seams: that is the task of whoever supplies the arrays.
-    `places` has a point of each of this rank's `cells`. Each rank gets the cells in one box.
-    DOLFINx's graph partitioners take longer than a solve, and ParMETIS hangs on very few cells.
+    DOLFINx's graph partitioners take longer than a solve, and ParMETIS hangs on very few cells. A
+    `Space` will not search this mesh for cracks; the caller must do so if there can be any.
+
+    Args:
+        comm: The ranks that share the mesh. Their arrays, joined in rank order, are the whole mesh.
+        element: The coordinate element.
+        cells: This rank's cells as global node indices, of shape (count, nodes per cell).
+        nodes: This rank's part of the coordinates, of shape (nodes, dimension).
+        places: A point in or near each of `cells`, which decides the rank that gets the cell.
     """
     destinations = None
     if comm.size > 1:
         step = 1 + comm.allreduce(len(places)) // (_SAMPLE_PER_RANK * comm.size)
-        # Every step-th cell could be in step with the rows of a structured mesh.
+        # The sample is random, since a regular one could line up with the rows of a structured
+        # mesh.
         some = np.random.default_rng(0).choice(len(places), -(-len(places) // step), replace=False)
         sample = np.concatenate(comm.allgather(places[some]))
         destinations = _bisected(places, sample, comm.size)
@@ -41,7 +48,7 @@ def partitioned_mesh(
 
 
 def _bisected(places: Points, sample: Points, parts: int) -> NDArray[np.int32]:
-    """The part of each place, when cuts across the longest side share the sample out evenly."""
+    """Assign each place a part, by recursive cuts that divide `sample` into equal parts."""
     numbers = np.zeros(len(places), dtype=np.int32)
     if parts > 1 and len(places) and len(sample):
         axis, lower = np.ptp(sample, axis=0).argmax(), parts // 2
@@ -53,14 +60,21 @@ def _bisected(places: Points, sample: Points, parts: int) -> NDArray[np.int32]:
 
 
 def share_of(count: int, comm: MPI.Comm) -> range:
-    """This rank's run of the numbers below `count`."""
+    """Return this rank's contiguous share of `range(count)`. Not collective."""
     return range(count * comm.rank // comm.size, count * (comm.rank + 1) // comm.size)
 
 
 def in_each_box(
     lows: Points, highs: Points, boxes: NDArray[np.float64], among: Indices | None = None
 ) -> Iterator[Indices]:
-    """For each of the boxes, of shape (count, 2, dim), the items whose own boxes meet it."""
+    """Yield, for each box, the indices of the items whose bounding boxes meet it.
+
+    Args:
+        lows: The lower corner of each item, of shape (items, dimension).
+        highs: The upper corner of each item, of the same shape.
+        boxes: Lower and upper corners, of shape (count, 2, dimension).
+        among: The indices of the items to consider; by default all.
+    """
     among = np.arange(len(lows)) if among is None else among
     low, high = boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)
     among = among[((highs[among] >= low) & (lows[among] <= high)).all(axis=1)]
@@ -73,9 +87,12 @@ def in_each_box(
 
 
 class RowFetcher:
-    """Fetches the `wanted` rows of arrays that are joined in rank order. Collective.
+    """Fetches chosen rows of arrays that are split over the ranks in rank order. Collective.
 
-    `held` is the number of rows on this rank.
+    Args:
+        comm: The ranks that hold the arrays.
+        held: The number of rows on this rank.
+        wanted: The global indices of the rows that this rank needs.
     """
 
     def __init__(self, comm: MPI.Comm, held: int, wanted: Indices) -> None:
@@ -87,6 +104,7 @@ class RowFetcher:
         self._asked = [rows - (ends[comm.rank] - held) for rows in comm.alltoall(requests)]
 
     def __call__[T: np.generic](self, held: NDArray[T]) -> NDArray[T]:
+        """Return the wanted rows of the array whose part on this rank is `held`. Collective."""
         arrived = np.concatenate(self._comm.alltoall([held[rows] for rows in self._asked]))
         rows = np.empty_like(arrived)
         rows[self._order] = arrived

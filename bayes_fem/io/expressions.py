@@ -109,6 +109,13 @@ class Expression:
 
     Results may hold NaN or infinity, without a warning: only the caller knows which ranks must
     agree on the failure. A part that names no variable and is not finite is refused at once.
+
+    Args:
+        text: The formula, or a number.
+        variables: The names that it may use.
+
+    Raises:
+        InputError: If the text is not a valid formula in those variables.
     """
 
     def __init__(self, text: str | float, variables: Iterable[str] = ("x", "y", "z")) -> None:
@@ -126,14 +133,14 @@ class Expression:
         return Expression, (self.text, self._variables)
 
     def __call__(self, x: ArrayLike) -> NDArray[np.float64]:
-        """The N values at coordinates of shape (d, N), whose rows are x, y and z."""
+        """Return the N values at coordinates of shape (d, N), whose rows are x, y and z."""
         coordinates = np.asarray(x, dtype=float)
         if coordinates.ndim != 2 or not 1 <= len(coordinates) <= 3:
             raise self._error(f"coordinates must have shape (d, N), not {coordinates.shape}")
         return self.evaluate(dict(zip("xyz", coordinates, strict=False)))
 
     def evaluate(self, columns: Mapping[str, ArrayLike]) -> NDArray[np.float64]:
-        """The values for named arrays; the result has their common shape."""
+        """Evaluate the formula for an array of each variable, broadcast to a common shape."""
         if absent := self.names - columns.keys():
             raise self._error(f"there is no {min(absent)} here, only {', '.join(columns)}")
         shape = np.broadcast_shapes(*(np.shape(column) for column in columns.values()))
@@ -237,7 +244,7 @@ class Expression:
 
 
 def _chain(comparisons: list[_Function]) -> _Function:
-    """`a < b < c` holds where each link does."""
+    """Join comparisons into one, so that `a < b < c` holds where both `a < b` and `b < c` do."""
     return lambda *sides: math.prod(
         compare(a, b) for compare, a, b in zip(comparisons, sides, sides[1:], strict=False)
     )

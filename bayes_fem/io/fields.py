@@ -22,7 +22,7 @@ from bayes_fem.io.mesh_files.mesh_arrays import MeshFile
 from bayes_fem.io.mesh_files.vtk_files import load_vtk_field
 from bayes_fem.io.mesh_files.xdmf_files import load_xdmf_field
 from bayes_fem.io.point_values import PointValues
-from bayes_fem.io.sources import Source
+from bayes_fem.io.sources import InputRecord
 from bayes_fem.io.tables import select_points
 from bayes_fem.io.tabular.delimited import load_table
 from bayes_fem.io.tabular.missing import KEEPING_CODES, find_codes
@@ -39,13 +39,14 @@ _SPARE_VERTICES = 1.1
 
 @dataclass(frozen=True)
 class _Contents:
-    """`between` makes the field between the given points, if the file defines one."""
+    """A file's values at its points. `between` builds an interpolant, if the file allows one."""
 
     given: PointValues
     between: Callable[[], GridField | MeshField] | None
-    source: Source
+    source: InputRecord
 
     def interpolants(self, boxes: Array) -> Iterable[Callable[[Array], Array]]:
+        """Return the part of the interpolant that covers each box."""
         assert self.between is not None
         return self.between().parts(boxes)
 
@@ -83,8 +84,8 @@ def field_and_source(
     cells: NDArray[np.int32] | None,
     missing: Sequence[float] | None,
     plane: bool,
-) -> tuple[Function, Source]:
-    """The result of `read_field`, and the record of how the file was used. Collective."""
+) -> tuple[Function, InputRecord]:
+    """Read a field as `read_field` does, and also return how the file was used. Collective."""
     mesh, element = V.mesh, V.ufl_element()
     if element.reference_value_shape or element.family_name != "P" or element.discontinuous:
         raise InputError(f"{path}: a field is read into a scalar, continuous Lagrange space")
@@ -99,7 +100,7 @@ def _onto_nodes(
     V: FunctionSpace,
     cells: NDArray[np.int32] | None,
     contents: Callable[[], _Contents],
-    source: Source,
+    source: InputRecord,
 ) -> Function:
     """Match the file's points to the nodes, or else interpolate. Only rank 0 calls `contents`."""
     mesh, element, nodes = V.mesh, V.ufl_element(), _Nodes(V, cells)
@@ -123,10 +124,10 @@ def _onto_nodes(
                 nodes.field.x.scatter_forward()
                 return nodes.field
             if not has_interpolant:
-                raise vertices.lack(source)
+                raise vertices.missing_value_error(source)
     if has_interpolant and nodes.fill(nodes.part_of(lambda boxes: contents().interpolants(boxes))):
         return nodes.field
-    raise nodes.lack(source)
+    raise nodes.missing_value_error(source)
 
 
 class _Nodes:
@@ -145,7 +146,7 @@ class _Nodes:
         self.count = self._comm.allreduce(int(self._is_owned.sum()))
 
     def part_of[T](self, parts: Callable[[Array], Iterable[T]]) -> T:
-        """This rank's one of the `parts`, which rank 0 makes for the boxes of all ranks' nodes."""
+        """Return this rank's part, after rank 0 has called `parts` with all ranks' boxes."""
         box = self._places.min(axis=0, initial=np.inf), self._places.max(axis=0, initial=-np.inf)
         boxes = self._comm.gather(box)
         with failing_together(self._comm):
@@ -160,7 +161,8 @@ class _Nodes:
         self.field.x.scatter_forward()
         return self._comm.allreduce(np.isfinite(self.field.x.array).all(), op=MPI.LAND)
 
-    def lack(self, source: Source) -> InputError:
+    def missing_value_error(self, source: InputRecord) -> InputError:
+        """Return the error that names the first node left without a value."""
         lacking = self._places[self._is_owned & ~np.isfinite(self.field.x.array[self._dofs])]
         first = min(self._comm.allreduce(lacking[:1].tolist()))
         return InputError(
@@ -189,7 +191,7 @@ def _load(
             )
         points = _points_in(file, dim)
         values, caveats = _without_codes(path, points, values.ravel(), missing)
-        source = Source(path, len(points), {"value": name} if name else {}, caveats=caveats)
+        source = InputRecord(path, len(points), {"value": name} if name else {}, caveats=caveats)
         given = PointValues.distinct(points, values, lambda _: str(path))
         return _Contents(given, partial(MeshField.of, file, values, dim), source)
 

@@ -13,7 +13,13 @@ _LINES_SHOWN = 10
 
 @contextmanager
 def reading(path: Path, kind: str, *damage: type[Exception]) -> Iterator[None]:
-    """Refuse an absent or empty file, and report the `damage` a parser raises as bad input."""
+    """Check that `path` is a file with content, and turn the block's failures into `InputError`s.
+
+    Args:
+        path: The file that the block reads.
+        kind: What it should be, for the message, such as "a table".
+        *damage: The exceptions, besides `OSError`, by which the parser reports a bad file.
+    """
     failures: tuple[type[Exception], ...] = (OSError, *damage)
     try:
         if not path.exists():
@@ -31,23 +37,30 @@ def reading(path: Path, kind: str, *damage: type[Exception]) -> Iterator[None]:
 
 
 def place(point: Iterable[float]) -> str:
-    """Coordinates for a message, with enough digits for a map."""
+    """Format coordinates for a message, with enough digits for map coordinates."""
     return "(" + ", ".join(f"{coordinate:.10g}" for coordinate in point) + ")"
 
 
 def listed_lines(lines: Sequence[int] | NDArray) -> str:
-    """Line numbers for a message, such as "line 9, 25, 43"; only the first few of many."""
+    """Format line numbers for a message, as "line 9, 25, 43". A long list is cut short."""
     more = ", ..." if len(lines) > _LINES_SHOWN else ""
     return f"line {', '.join(map(str, lines[:_LINES_SHOWN]))}{more}"
 
 
 def listed_names(names: Iterable[str]) -> str:
-    """Headings for a message, each in quotes."""
+    """Format names for a message, each in quotes and separated by commas."""
     return ", ".join(map(repr, names))
 
 
 def choose_field(path: Path, name: str | None, nodal: Iterable[str], others: Iterable[str]) -> str:
-    """The nodal field called `name`, or the only one. `others` lie elsewhere, as on cells."""
+    """Return the name of the field to read from a file, or raise an `InputError`.
+
+    Args:
+        path: The file, for messages.
+        name: The field that the user asks for. With None the file must have exactly one.
+        nodal: The names of the file's fields at nodes.
+        others: The names of its other fields, such as those on cells, which cannot be read.
+    """
     names, others = list(dict.fromkeys(nodal)), list(others)
     if name in names or (name is None and len(names) == 1):
         return names[0] if name is None else name

@@ -31,9 +31,13 @@ _LEAST_FILL = 0.1
 
 @dataclass(frozen=True)
 class GridField:
-    """A `table` of values, NaN in its gaps, on `lines` along each axis.
+    """A field on a rectilinear grid, interpolated multilinearly. Nothing here is collective.
 
-    `rounding`, for each axis, and `roundoff` are those of the points that it was made of.
+    Attributes:
+        lines: The ascending coordinates of the grid along each axis.
+        table: The values, with one array axis for each of `lines`, and NaN in gaps.
+        rounding: For each axis, how far saving to a file may have moved a coordinate.
+        roundoff: How far floating-point arithmetic may have moved one.
     """
 
     lines: list[Array]
@@ -43,7 +47,7 @@ class GridField:
 
     @classmethod
     def of(cls, given: PointValues) -> Self | None:
-        """None unless the points lie on lines parallel to the axes, evenly spaced or not."""
+        """Arrange the values as a grid, evenly spaced or not; return None if they form none."""
         distinct = map(np.unique, given.points.T)
         lines = [x[np.diff(x, prepend=-np.inf) > given.roundoff] for x in distinct]
         shape = [len(each) for each in lines]
@@ -55,6 +59,7 @@ class GridField:
         return cls(lines, table, given.rounding.max(axis=0), given.roundoff)
 
     def parts(self, boxes: Array) -> Iterator[Self]:
+        """Yield the part of the grid that covers each of `boxes`, of shape (count, 2, dim)."""
         for box in boxes:
             ends = [_line_before(*pair) for pair in zip(self.lines, box.T, strict=True)]
             kept = tuple(slice(first, last + 2) for first, last in ends)
@@ -62,7 +67,7 @@ class GridField:
             yield replace(self, lines=lines, table=self.table[kept])
 
     def __call__(self, nodes: Array) -> Array:
-        """Multilinear interpolation, with NaN outside the grid and next to its gaps."""
+        """Interpolate at points of shape (N, dim); NaN outside the grid and beside its gaps."""
         brackets = [self._bracket(axis, x) for axis, x in enumerate(nodes.T)]
         result = np.zeros(len(nodes))
         for corner in itertools.product(*brackets):
@@ -91,7 +96,14 @@ def _line_before(lines: Array, x: Array) -> NDArray[np.intp]:
 
 @dataclass(frozen=True)
 class MeshField:
-    """`values` has one for each of the mesh's points."""
+    """A Lagrange field on the mesh of its own file. Nothing here is collective.
+
+    Attributes:
+        path: The file, for messages.
+        mesh: The file's mesh.
+        spacing: How the nodes of a cell of high degree are spaced.
+        values: One value for each of `mesh.points`.
+    """
 
     path: Path
     mesh: MeshArrays
@@ -100,12 +112,14 @@ class MeshField:
 
     @classmethod
     def of(cls, file: MeshFile, values: Array, dim: int) -> Self:
+        """Check that the file's mesh is valid in `dim` dimensions; attach a value to each node."""
         mesh = check_mesh(file)
         if mesh.points.shape[1] != dim:
             raise InputError(f"{file.path}: the field's mesh is not {dim}D, as the problem's is")
         return cls(file.path, mesh, _node_spacing(mesh), values[mesh.kept_nodes])
 
     def parts(self, boxes: Array) -> Iterator[Self]:
+        """Yield the field on the cells that meet each of `boxes`, of shape (count, 2, dim)."""
         whole = self.mesh
         nodes = whole.points[whole.cells.T]
         lows, highs = nodes.min(axis=0), nodes.max(axis=0)
@@ -119,6 +133,7 @@ class MeshField:
             yield replace(self, mesh=part, values=self.values[kept])
 
     def __call__(self, nodes: Array) -> Array:
+        """Evaluate at points of shape (N, dim); raise an `InputError` if one is outside."""
         uncovered = f"{self.path}: its mesh does not cover the problem's"
         if not len(self.values):
             raise InputError(f"{uncovered}: {place(nodes[0])} lies outside the mesh")

@@ -34,10 +34,14 @@ type _LocalTags = tuple[NDArray[np.int32], NDArray[np.int32]]
 
 @dataclass(frozen=True)
 class TaggedMesh:
-    """A mesh, the tags of its cells and facets, and the (dimension, tag) of each named group.
+    """A mesh with its groups of cells and facets. A cell or facet may be in several groups.
 
-    A cell or facet may be in several groups. `names` has the higher dimension for a name that is
-    used in two; `tag_of` finds both.
+    Attributes:
+        mesh: The distributed mesh.
+        cell_tags: The groups of cells, or None if there are none.
+        facet_tags: The groups of facets, or None if there are none.
+        names: The (dimension, tag) of each named group. A name that is used in two dimensions has
+            the higher one here; `tag_of` finds both.
     """
 
     mesh: Mesh
@@ -46,7 +50,7 @@ class TaggedMesh:
     names: dict[str, tuple[int, int]]
 
     def tags(self, kind: Kind) -> GroupTags:
-        """`cell_tags` or `facet_tags`, which the mesh must have."""
+        """Return `cell_tags` or `facet_tags`, or raise an `InputError` if the mesh lacks them."""
         tags = self.cell_tags if kind == "cells" else self.facet_tags
         if tags is None:
             is_emptied = self.names and self.cell_tags is None and self.facet_tags is None
@@ -55,7 +59,7 @@ class TaggedMesh:
         return tags
 
     def tag_of(self, group: int | str, kind: Kind) -> int:
-        """The number of a group, from its name or its number. Collective."""
+        """Return the tag of a group of cells or facets, given its name or number. Collective."""
         tags = self.tags(kind)
         known = known_tags(tags, self.mesh.comm)
         names = {tag: name for tag, name in tags.names.items() if tag in known}
@@ -69,7 +73,7 @@ class TaggedMesh:
         return found[0]
 
     def cells_in(self, *groups: int | str) -> NDArray[np.int32]:
-        """This rank's cells in any of the groups, given by tag or name. Collective."""
+        """Return this rank's cells in any of the groups, given by tag or name. Collective."""
         parts = [self.tags("cells").find(self.tag_of(group, "cells")) for group in groups]
         return np.unique(np.concatenate(parts))
 
@@ -80,7 +84,7 @@ def box_mesh(
     cell_type: str = "simplex",
     comm: MPI.Comm = MPI.COMM_WORLD,
 ) -> Mesh:
-    """An interval, rectangle or box without ghost cells. Collective.
+    """Build the mesh of an interval, a rectangle or a box, without ghost cells. Collective.
 
     Args:
         cells: The number of divisions along each axis.
@@ -146,7 +150,7 @@ def read_mesh(
 
 
 def mesh_from_root(make: Callable[[], MeshFile], comm: MPI.Comm) -> TaggedMesh:
-    """Check and distribute what `make` gives on rank 0. Collective."""
+    """Call `make` on rank 0, check its mesh, and distribute that with its groups. Collective."""
     arrays, names, doubts = None, {}, {}
     with failing_together(comm):
         if comm.rank == 0:
@@ -172,7 +176,10 @@ def mesh_from_root(make: Callable[[], MeshFile], comm: MPI.Comm) -> TaggedMesh:
 def distribute(
     arrays: MeshArrays | None, comm: MPI.Comm, spacing: LagrangeVariant = LagrangeVariant.equispaced
 ) -> Mesh:
-    """The mesh of the arrays that rank 0 holds; other ranks pass None. Collective."""
+    """Distribute the mesh that rank 0 holds as `arrays`; other ranks pass None. Collective.
+
+    `spacing` says how the nodes within a curved cell are spaced. Tags are not distributed.
+    """
     shape, degree, dim, width = comm.bcast(
         arrays and (arrays.shape, arrays.degree, arrays.points.shape[1], arrays.cells.shape[1])
     )
@@ -232,9 +239,10 @@ def _local_facet_tags(mesh: Mesh, arrays: MeshArrays | None) -> _LocalTags | Non
 
 
 def _layers(entities: Indices, comm: MPI.Comm) -> Iterator[Indices]:
-    """The positions of each entity's first mention on rank 0, then of the second, and so on.
+    """Split a list of entities on rank 0 into layers in which none repeats. Collective.
 
-    DOLFINx distributes one tag for each entity at a time. Collective.
+    Each layer is yielded as positions in `entities`. DOLFINx can distribute only one tag for each
+    entity at a time.
     """
     left = np.arange(len(entities))
     while comm.bcast(len(left)):

@@ -26,14 +26,14 @@ if TYPE_CHECKING:
     import gmsh
 
 MAX_NODES = 2_000_000
-# Above what the coarsest mesh of two boxes takes, so that coarsening always gets within it.
+# The least `max_nodes`. It exceeds the size of the coarsest padded mesh, so coarsening always ends.
 _LEAST_BUDGET = 500
 
 _DOMAIN, _PADDING = 1, 2
 _OUTER, _HOLES = 1, 2
 # The frontal algorithm makes better triangles, but leaves slivers beside very short edges.
 _DELAUNAY, _FRONTAL = 5, 6
-# Its tetrahedra are as good as those of gmsh's default, which takes six times as long.
+# The HXT algorithm makes tetrahedra as good as gmsh's default does, in a sixth of the time.
 _HXT = 10
 # By how much cells grow over a unit of distance into the padding.
 _GROWTH = 0.25
@@ -66,7 +66,7 @@ def mesh_around(
     cells_per_range: float = 10.0,
     max_nodes: int = 50_000,
 ) -> TaggedMesh:
-    """A box of even cells around the points, inside a box of cells that grow outward. Collective.
+    """Mesh a box around the points evenly, and pad it with cells that grow outward. Collective.
 
     The groups of cells are "domain" and "padding", and the boundary is "outer".
 
@@ -118,7 +118,7 @@ def mesh_outline(
     holes: Sequence[ArrayLike] = (),
     padding: float = 0,
 ) -> TaggedMesh:
-    """Triangles that fill a polygon and keep each of its corners. Collective.
+    """Fill a polygon with triangles, keeping each of its corners as a vertex. Collective.
 
     The groups of cells are "domain" and "padding"; those of facets are "outer" and "holes".
 
@@ -172,7 +172,7 @@ def _centre_and_spans(points: NDArray) -> tuple[NDArray, NDArray]:
 
 
 def _enclosing_box(points: NDArray, margin: float) -> tuple[NDArray, NDArray, NDArray]:
-    """Its centre, its axes as rows, and its sides. It is turned if that halves it."""
+    """Return a bounding box's centre, axes (as rows) and sides; rotated if that halves it."""
     centre, spans = _centre_and_spans(points)
     deviations = points - points.mean(axis=0)
     axes = np.linalg.eigh(deviations.T @ deviations).eigenvectors.T
@@ -183,7 +183,7 @@ def _enclosing_box(points: NDArray, margin: float) -> tuple[NDArray, NDArray, ND
 
 
 def _nodes_in_boxes(spans: NDArray, padding: float, size: float) -> float:
-    """An estimate, from shells of ever larger cells."""
+    """Estimate the number of nodes in a padded box, from shells of ever larger cells."""
     dim, distances = len(spans), np.geomspace(1, 1 + padding / size, 50) - 1
     volumes = np.prod(spans / size + 2 + 2 * distances[:, None], axis=1)
     shells = np.diff(volumes, prepend=0) / (1 + _GROWTH * distances) ** dim
@@ -191,7 +191,10 @@ def _nodes_in_boxes(spans: NDArray, padding: float, size: float) -> float:
 
 
 def _room_to_coarsen(nodes: float, corners: int, narrowest: float) -> float:
-    """How many times as long the edges of a plane mesh could be. `narrowest` is in cells."""
+    """Return the factor by which gmsh may mesh more coarsely, before the edges are halved.
+
+    `narrowest` is the width of the domain's narrowest part, in cells of the final size.
+    """
     least = max(_LEAST_NODES_TO_HALVE, _LEAST_NODES_PER_CORNER * corners)
     return min((nodes / least) ** 0.5, narrowest / 2)
 
@@ -238,8 +241,8 @@ def _draw_boxes(spans: NDArray, padding: float, model: "type[gmsh.model]") -> No
     if padding:
         around = [tag for _, tag in everything if tag != inner[0][1]]
         model.addPhysicalGroup(dim, around, _PADDING, "padding")
-    walls = [tag for _, tag in model.getBoundary(everything, oriented=False)]
-    model.addPhysicalGroup(dim - 1, walls, _OUTER, "outer")
+    boundary = [tag for _, tag in model.getBoundary(everything, oriented=False)]
+    model.addPhysicalGroup(dim - 1, boundary, _OUTER, "outer")
 
 
 def _draw_rings(rings: list[polygons.Ring], padding: float, model: "type[gmsh.model]") -> None:
@@ -249,17 +252,17 @@ def _draw_rings(rings: list[polygons.Ring], padding: float, model: "type[gmsh.mo
         corners = [geo.addPoint(x, y, 0, size) for x, y in np.asarray(ring)]
         return [geo.addLine(a, b) for a, b in zip(corners, np.roll(corners, -1), strict=True)]
 
-    walls, *holes = (sides(ring, 1) for ring in rings)
-    edges = [line for lines in (walls, *holes) for line in lines]
-    loops = [geo.addCurveLoop(lines) for lines in (walls, *holes)]
+    boundary, *holes = (sides(ring, 1) for ring in rings)
+    edges = [line for lines in (boundary, *holes) for line in lines]
+    loops = [geo.addCurveLoop(lines) for lines in (boundary, *holes)]
     surfaces = [geo.addPlaneSurface(loops)]
     groups = [(2, surfaces[:1], _DOMAIN, "domain")]
     if padding:
         x, y = rings[0].max(axis=0) + padding
-        walls = sides([(-x, -y), (x, -y), (x, y), (-x, y)], 1 + _GROWTH * padding)
-        surfaces.append(geo.addPlaneSurface([geo.addCurveLoop(walls), loops[0]]))
+        boundary = sides([(-x, -y), (x, -y), (x, y), (-x, y)], 1 + _GROWTH * padding)
+        surfaces.append(geo.addPlaneSurface([geo.addCurveLoop(boundary), loops[0]]))
         groups.append((2, surfaces[1:], _PADDING, "padding"))
-    groups.append((1, walls, _OUTER, "outer"))
+    groups.append((1, boundary, _OUTER, "outer"))
     if holes:
         groups.append((1, [line for hole in holes for line in hole], _HOLES, "holes"))
     geo.synchronize()
@@ -271,7 +274,10 @@ def _draw_rings(rings: list[polygons.Ring], padding: float, model: "type[gmsh.mo
 def _grow_cells_from(
     edges: list[int], surfaces: list[int], reach: float, model: "type[gmsh.model]"
 ) -> None:
-    """Up to size 1 in the first surface. Left alone, gmsh fills it with the edges' own size."""
+    """Let cells grow with the distance from `edges`, but only to size 1 in the first surface.
+
+    Otherwise gmsh would fill the surface with cells as small as the edges.
+    """
     field = model.mesh.field
     growing, capped, least = (field.add(kind) for kind in ("Extend", "Constant", "Min"))
     field.setNumbers(growing, "CurvesList", edges)

@@ -21,11 +21,13 @@ _NODE_SHARE = 0.2
 
 @dataclass(frozen=True)
 class PointValues:
-    """Distinct points of shape (N, dim) with a value each.
+    """Values at distinct points, as read from a file. Nothing here is collective.
 
     Attributes:
-        rounding: How far saving may have moved each coordinate.
-        roundoff: How far arithmetic may have moved any.
+        points: The coordinates, of shape (N, dim).
+        values: One value for each point.
+        rounding: How far saving to a file may have moved each coordinate, of shape (N, dim).
+        roundoff: How far floating-point arithmetic may have moved any coordinate.
     """
 
     points: Array
@@ -35,7 +37,10 @@ class PointValues:
 
     @classmethod
     def distinct(cls, points: Array, values: Array, origin: Callable[[int], str]) -> Self:
-        """`origin(i)` names the file, and the place in it, of entry i of the arrays."""
+        """Merge repeated points, and refuse any that has two different values.
+
+        `points` has the shape (N, dim). `origin(i)` names the file and line of point i.
+        """
         order = np.lexsort(points.T)
         points, values = points[order], values[order]
         repeated = np.append(False, (points[1:] == points[:-1]).all(axis=1))
@@ -54,14 +59,14 @@ class PointValues:
         return len(self.values)
 
     def parts(self, boxes: Array) -> Iterator[Self]:
-        """For each box, the points that can be nodes in it."""
+        """Yield the points within rounding of each of `boxes`, of shape (count, 2, dim)."""
         reach = self.rounding + self.roundoff
         for rows in in_each_box(self.points - reach, self.points + reach, boxes):
             points, values, rounding = self.points[rows], self.values[rows], self.rounding[rows]
             yield replace(self, points=points, values=values, rounding=rounding)
 
     def at_nodes(self, nodes: Array, *, rounded: bool) -> Array:
-        """The value at each node, or NaN where no point is that node.
+        """Return the value at each of `nodes`, of shape (M, dim), or NaN if no point is there.
 
         With `rounded`, a point may be off by the rounding that its digits show.
         """

@@ -13,14 +13,22 @@ from bayes_fem.io.files import place
 type Ring = NDArray[np.float64]
 
 MAX_VERTICES = 100_000
-# As a fraction of the outline's extent. gmsh cannot tell closer points apart.
+# Points closer than this fraction of the outline's extent touch, since gmsh cannot tell them apart.
 _TOUCHING = 1e-7
 _ON_THE_EDGE = 1e-3
 _EDGES_AT_ONCE = 200
 
 
 def simple_rings(outline: ArrayLike, holes: Sequence[ArrayLike]) -> list[Ring]:
-    """The corners of the outline and then of each hole, anticlockwise from the leftmost."""
+    """Check and tidy an outline and its holes, each given as vertices of shape (count, 2).
+
+    Returns:
+        The corners of the outline and then of each hole, anticlockwise from the leftmost, without
+        repeated or collinear vertices.
+
+    Raises:
+        InputError: If rings cross, touch, enclose no area or are wrongly nested.
+    """
     names = ["the outline", *(f"hole {number + 1}" for number in range(len(holes)))]
     given = [_vertices(ring, name) for ring, name in zip([outline, *holes], names, strict=True)]
     reach = _TOUCHING * np.ptp(given[0], axis=0).max()
@@ -36,17 +44,20 @@ def simple_rings(outline: ArrayLike, holes: Sequence[ArrayLike]) -> list[Ring]:
 
 
 def area(ring: Ring) -> float:
-    """Negative if the ring runs clockwise."""
+    """Return the signed area of a ring of shape (count, 2), negative if it runs clockwise."""
     return float(_cross(ring - ring[0], edges(ring)).sum() / 2)
 
 
 def edges(ring: Ring) -> NDArray[np.float64]:
-    """The step from each vertex to the next."""
+    """Return the vector from each vertex of a ring to the next, of shape (count, 2)."""
     return np.roll(ring, -1, axis=0) - ring
 
 
 def holds_any(ring: Ring, points: NDArray[np.float64]) -> bool:
-    """Whether a point lies inside the ring, or on it to a thousandth of its extent."""
+    """Return whether any of `points`, of shape (count, 2), is inside the ring or on its edge.
+
+    A point counts as on the edge within a thousandth of the ring's extent.
+    """
     reach, steps = _ON_THE_EDGE * np.ptp(ring, axis=0).max(), edges(ring)
     squares = np.maximum(np.vecdot(steps, steps), np.finfo(float).tiny)
 
@@ -75,7 +86,7 @@ def _vertices(given: ArrayLike, name: str) -> Ring:
 
 
 def _corners(ring: Ring, name: str, reach: float) -> Ring:
-    """Without repeated vertices, and those on the straight way between their neighbours."""
+    """Drop repeated vertices, and those on the straight line between their neighbours."""
     ring = ring[np.hypot(*edges(ring).T) > reach]
     after = edges(ring)
     before = np.roll(after, 1, axis=0)

@@ -30,6 +30,15 @@ _FORMULA_START = re.compile(r"(^|[;\t])(?=\s*[=+\-@])")
 
 @dataclass(frozen=True)
 class Results:
+    """The contents of a results folder, as `load_results` returns them.
+
+    Attributes:
+        summary: The contents of summary.json.
+        mesh: The mesh, partitioned over the ranks that loaded it.
+        fields: The saved fields by name.
+        samples: The saved samples. Indexing reads one from disk, and is collective.
+    """
+
     summary: dict[str, Any]
     mesh: Mesh
     fields: dict[str, fem.Function]
@@ -37,6 +46,7 @@ class Results:
 
 
 def check_sample_count(count: int, dofs: int) -> None:
+    """Raise an `InputError` if `count` samples of `dofs` values each are too many to save."""
     if count * dofs > MAX_SAMPLE_VALUES:
         raise InputError(
             f"{count:,} samples of {dofs:,} unknowns are past the limit of "
@@ -51,10 +61,19 @@ def writing_results(
     summary: dict[str, Any],
     samples: Iterable[fem.Function] = (),
 ) -> Iterator[Path]:
-    """Save `fields`, which share one space, and whatever the block adds to the folder it gets.
+    """Write a results folder, together with any files that the block adds. Collective.
 
-    `summary` is completed with the size of the run, and the block may add to it. `samples` are
-    held one at a time. Nothing appears in `folder` unless the block ends normally. Collective.
+    Nothing appears in `folder` unless the block ends normally.
+
+    Args:
+        folder: The results folder. Earlier results in it are replaced, and other files are kept.
+        fields: Functions or Estimates by name, all in one continuous Lagrange space.
+        summary: The contents of summary.json. The size of the run and the versions are added to
+            this dictionary, and the block may add more.
+        samples: Functions in the same space. Only one is held in memory at a time.
+
+    Yields:
+        A temporary folder, the same on every rank, for the block's own files.
     """
     functions = named_functions(fields)
     V = next(iter(functions.values())).function_space
@@ -86,7 +105,7 @@ def writing_results(
 
 
 def _sample_prefix(summary: Mapping[str, Any]) -> str:
-    """What the names of the samples start with, if they are not samples around `mean`."""
+    """Return the prefix of the samples' names: "residual_" if they omit the trend, else ""."""
     return f"{summary['samples_of']}_" if "samples_of" in summary else ""
 
 
@@ -115,11 +134,15 @@ def _write_samples(
 
 
 def coordinate_columns(points: NDArray) -> dict[str, NDArray]:
+    """Split points of shape (count, dimension) into columns named x, y and z."""
     return dict(zip("xyz", points.T, strict=False))
 
 
 def write_columns(path: Path, columns: Mapping[str, NDArray]) -> None:
-    """A CSV file. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    """Write columns of equal length as a CSV file. Call it on one rank.
+
+    Text that a spreadsheet would take for a formula gets an apostrophe before it.
+    """
     cells = (
         column.tolist() if column.dtype.kind == "f" else map(_inert, column.tolist())
         for column in columns.values()
@@ -135,7 +158,7 @@ def _inert(cell: object) -> object:
 
 
 def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -> Results:
-    """The summary, mesh, fields and samples, on any number of ranks. Collective.
+    """Load a results folder onto the ranks of `comm`, however many wrote it. Collective.
 
     The names and values are those saved. A `ModelWarning` says if names in a folder of format 1
     meant something else than they do now.

@@ -10,15 +10,20 @@ from bayes_fem.io.files import listed_lines
 
 
 @dataclass(frozen=True)
-class Reason:
-    """Why rows were left out: what they have, and how the user can keep them, if at all."""
+class SkipReason:
+    """Why rows of a table were left out.
+
+    Attributes:
+        what: What the rows have, such as "a missing value".
+        remedy: How the user can keep them, or "" if there is no way.
+    """
 
     what: str
     remedy: str = ""
 
 
 @dataclass(frozen=True)
-class Source:
+class InputRecord:
     """How a table, a matrix or a field file was read.
 
     Attributes:
@@ -35,18 +40,18 @@ class Source:
     roles: Mapping[str, str] = field(default_factory=dict)
     trend: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
-    skipped: Mapping[Reason, tuple[int, ...]] = field(default_factory=dict)
+    skipped: Mapping[SkipReason, tuple[int, ...]] = field(default_factory=dict)
     caveats: tuple[str, ...] = ()
 
     def omissions(self) -> list[str]:
-        """A phrase for each reason for which rows were skipped, with their lines."""
+        """Return a phrase for each reason for which rows were skipped, with their line numbers."""
         return [
             f"skipped {len(lines)} row(s) with {reason.what}: {listed_lines(lines)}"
             for reason, lines in self.skipped.items()
         ]
 
     def warnings(self) -> list[str]:
-        """The omissions and the caveats, as sentences that name the file."""
+        """Return the messages about skipped rows, followed by the `caveats`."""
         omitted = [
             "; ".join(filter(None, [f"{self.path}: {omission}", reason.remedy]))
             for omission, reason in zip(self.omissions(), self.skipped, strict=True)

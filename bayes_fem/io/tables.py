@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.io.files import listed_names
-from bayes_fem.io.sources import Reason, Source
+from bayes_fem.io.sources import InputRecord, SkipReason
 from bayes_fem.io.tabular.columns import Columns, term_spelling
 from bayes_fem.io.tabular.delimited import Table, load_table
 from bayes_fem.io.tabular.geographic import refuse_degrees
@@ -39,7 +39,7 @@ class PointTable:
     sd: NDArray[np.float64] | None
     covariates: NDArray[np.float64] | None
     table: Table
-    source: Source
+    source: InputRecord
 
     @property
     def rows(self) -> NDArray[np.int64]:
@@ -57,15 +57,15 @@ class PointTable:
         return tuple(sorted({line for lines in self.source.skipped.values() for line in lines}))
 
     def label(self, index: int) -> str:
-        """The file and the line of a point, for a message."""
+        """Return the file and the line of point number `index`, for a message."""
         return f"{self.table.path}, line {self.rows[index]}"
 
     def without_text(self) -> Self:
-        """Without the columns of `table`, which take ten times the memory of the numbers."""
+        """Return a copy without the cells' text, which takes ten times the numbers' memory."""
         return replace(self, table=replace(self.table, names=(), _cells=()))
 
-    def without_rows(self, reasons: Mapping[Reason, NDArray[np.bool_]]) -> Self:
-        """Leave out the rows that each mask marks, and record the reason."""
+    def without_rows(self, reasons: Mapping[SkipReason, NDArray[np.bool_]]) -> Self:
+        """Return a copy without the rows that each mask marks, and record each mask's reason."""
         lines = {
             why: tuple(self.rows[rows].tolist()) for why, rows in reasons.items() if rows.any()
         }
@@ -83,7 +83,7 @@ class PointTable:
         )
 
     def with_caveats(self, *sentences: str) -> Self:
-        """With more for `source.warn` to say."""
+        """Return a copy with further warnings recorded, which `source.warn` will issue."""
         return replace(self, source=replace(self.source, caveats=self.source.caveats + sentences))
 
 
@@ -169,7 +169,7 @@ def select_points(
         sd=numbers.get("sd"),
         covariates=np.transpose(extra) if extra else None,
         table=table,
-        source=Source(table.path, len(table), roles, terms, unused, {}, caveats),
+        source=InputRecord(table.path, len(table), roles, terms, unused, {}, caveats),
     )
     is_empty = is_incomplete & ~np.any(list(reader.coded.values()), axis=0)
-    return everything.without_rows({Reason("a missing value"): is_empty, **reader.coded})
+    return everything.without_rows({SkipReason("a missing value"): is_empty, **reader.coded})

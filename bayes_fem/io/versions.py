@@ -11,6 +11,7 @@ __version__ = "0.3.0"
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of this package, of Python and of the numerical libraries, by name."""
     return {
         "bayes_fem": __version__,
         "dolfinx": dolfinx.__version__,

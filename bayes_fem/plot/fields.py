@@ -29,15 +29,19 @@ def plot_fields(
     cells: NDArray | None = None,
     titles: Mapping[str, str] | None = None,
 ) -> None:
-    """Draw `fields`, Functions or Estimates of one space, into the file `path`. Collective.
+    """Draw fields into one picture: curves in 1D, maps in 2D, three slices in 3D. Collective.
 
-    The suffix of `path` chooses the format: .png, .pdf, .svg, .jpg, .tif or .webp.
-
-    The names of a results folder get titles, and share scales where they are comparable; any other
-    name gets a panel of its own. `sensors` are points of shape (J, dim), and `readings` their
-    values. Bands and all `samples` are drawn in 1D; a 2D picture shows the first sample. `level`
-    and `threshold` label the band and the exceedance. `cells` limits what a rank shows, and
-    `titles` replaces the titles of fields, by name.
+    Args:
+        path: The file. Its suffix chooses the format: .png, .pdf, .svg, .jpg, .tif or .webp.
+        fields: Functions or Estimates of one space, by name. The names used in a results folder get
+            titles, and share scales where they are comparable. Any other gets its own panel.
+        sensors: Points to mark, of shape (J, dim).
+        readings: The value at each sensor, of shape (J,).
+        samples: Functions of the same space. All are drawn in 1D, the first in 2D and none in 3D.
+        level: The probability of the credible band, for its label. Bands are drawn in 1D.
+        threshold: The threshold of the exceedance probability, for its title.
+        cells: This rank's cells to show; by default all.
+        titles: Titles to use in place of the usual ones, by the name of the field.
     """
     functions = named_functions(fields)
     mesh = next(iter(functions.values())).function_space.mesh
@@ -83,7 +87,10 @@ def _checked_sensors(
 
 
 def silhouette(V: fem.FunctionSpace, cells: NDArray | None) -> View | None:
-    """Of a plane mesh, or some of its cells: the image "domain" is 1 on them. Collective."""
+    """Return the shape of a 2D mesh as an image, or None in other dimensions. Collective.
+
+    The view's image "domain" is 1 on this rank's `cells` (None for all), and NaN outside them.
+    """
     if (V.mesh.topology.dim, V.mesh.geometry.dim) != (2, 2):
         return None
     ones = fem.Function(V)
@@ -92,7 +99,7 @@ def silhouette(V: fem.FunctionSpace, cells: NDArray | None) -> View | None:
 
 
 def _cuts(raster: Raster) -> list[dict[int, float]]:
-    """Across each axis, the plane that holds most of the first field; the middle may be empty."""
+    """Choose for each axis the slice where the first field is largest; the middle may be empty."""
     axes = _pixel_centres(raster, 25)
     size = np.abs(raster.sample(axes)[..., 0])
     totals = {axis: np.nansum(np.moveaxis(size, axis, 0), axis=(1, 2)) for axis in (2, 1, 0)}

@@ -44,11 +44,12 @@ _DOTS_PER_INCH = 100
 _LONGEST_TRUE_ASPECT = 5.0
 # Sensors this close to a slice, as a fraction of its size, are drawn on it.
 _SLICE_THICKNESS = 0.05
-# More would hide the map.
+# More sensors than this would hide the map, so a random subset is drawn.
 _MOST_SENSORS_DRAWN = 10_000
 
 
 def titles(level: float | None, threshold: float | None) -> dict[str, str]:
+    """Return the usual title of each field, given the band's level and the threshold if known."""
     band = "credible band" if level is None else f"{100 * level:g}% band"
     above = "the threshold" if threshold is None else f"{threshold:g}"
     chances = {
@@ -61,7 +62,14 @@ def titles(level: float | None, threshold: float | None) -> dict[str, str]:
 def curves(
     views: Sequence[View], sensors: NDArray | None, readings: NDArray | None, titles: dict[str, str]
 ) -> Figure:
-    """A panel for each group of comparable fields."""
+    """Draw 1D fields, with one panel for each group of fields that share a scale.
+
+    Args:
+        views: Exactly one view, with the sampled fields.
+        sensors: Their positions, of shape (J, 1) or (J, 3), or None.
+        readings: The value at each sensor, or None.
+        titles: The label of each field, by name.
+    """
     (view,) = views
     groups = _comparable(view.images)
     heights = [3.2 if leader == _unknown(view.images) else 1.9 for leader in groups]
@@ -82,7 +90,14 @@ def curves(
 def maps(
     views: Sequence[View], sensors: NDArray | None, readings: NDArray | None, titles: dict[str, str]
 ) -> Figure:
-    """A panel for each field and view: slices in a row per field, or 2D maps in rows."""
+    """Draw fields as colour maps, with one panel for each field and view.
+
+    Args:
+        views: One view of a 2D mesh, or the slices of a 3D mesh, which get a row for each field.
+        sensors: Points to mark, of shape (J, dim), or None.
+        readings: The value at each sensor, which colours its mark, or None.
+        titles: The title of each field, by name.
+    """
     groups = _comparable(views[0].images)
     count = len(views[0].images)
     columns = len(views) if len(views) > 1 else min(count, 3 if count > 4 else 2)
@@ -109,6 +124,11 @@ def maps(
 def panels(
     columns: int, rows: int = 1, width: float = 5.0, height: float = 4.0
 ) -> tuple[Figure, Sequence[Axes]]:
+    """Create a figure with a grid of panels, each `width` by `height` inches.
+
+    Returns:
+        The figure, and its axes row by row.
+    """
     figure = Figure((width * columns, height * rows), dpi=90, layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
     for each in axes:
@@ -130,21 +150,23 @@ def save(figure: Figure, path: str | PathLike[str]) -> None:
 
 
 def save_png(figure: Figure, path: str | PathLike[str]) -> None:
+    """Write the figure as a PNG file, faster than `savefig` does. Call it on one rank."""
     # `savefig` would draw everything twice, once for the layout.
     FigureCanvasAgg(figure).print_png(path, pil_kwargs={"compress_level": 3})
 
 
 def literal(text: str) -> str:
-    """A user's text, which Matplotlib is not to read as a formula."""
+    """Escape a user's text, so that Matplotlib does not read it as a formula."""
     return text.replace("$", r"\$")
 
 
 def dot_area(count: int) -> float:
+    """Return a marker area, in points², that keeps `count` dots from hiding a map."""
     return float(np.clip(3000 / max(count, 1), 1, 30))
 
 
 def map_shape(width: float, height: float) -> float:
-    """The height of a panel over its width."""
+    """Return a panel's height over its width for a map of these sides, limited to 1/5 to 5."""
     return float(np.clip(height / width, 1 / _LONGEST_TRUE_ASPECT, _LONGEST_TRUE_ASPECT))
 
 
@@ -185,6 +207,7 @@ def _is_sample(name: str) -> bool:
 
 
 def _comparable(names: Iterable[str]) -> dict[str, list[str]]:
+    """Group the fields that share a scale, under the name of each group's main field."""
     leaders = {"truth": "mean", "data": _observed(names)} | BAND_ENDS
     leaders |= dict.fromkeys(filter(_is_sample, names), _unknown(names))
     groups: dict[str, list[str]] = {}
@@ -217,7 +240,7 @@ def _edges(centres: NDArray) -> tuple[float, float]:
 
 
 def _other_end(name: str) -> str:
-    """Of the band that the field `name` is one end of."""
+    """Return the name of the opposite end of a credible band, as "upper" for "lower"."""
     return name[:-5] + ("upper" if name.endswith("lower") else "lower")
 
 

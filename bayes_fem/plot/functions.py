@@ -11,7 +11,11 @@ type Fields = Mapping[str, fem.Function | Estimate[fem.Function]]
 
 
 def named_functions(fields: Fields) -> dict[str, fem.Function]:
-    """At least one Function, all of one scalar Lagrange space. An `Estimate` gives its value."""
+    """Return the fields as Functions by name, taking the value of each `Estimate`.
+
+    Raises:
+        InputError: Unless there is at least one, and all are in one real, scalar Lagrange space.
+    """
     if not isinstance(fields, Mapping) or not fields or not all(type(n) is str for n in fields):
         raise InputError('the fields must be given by name, such as {"mean": posterior.mean}')
     found = {

@@ -10,15 +10,21 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy.spatial import Delaunay
 
-# Temporaries of this many stay in the processor's cache.
+# Pairs of a simplex and a pixel are handled in batches that fit in the processor's cache.
 _PAIRS_AT_ONCE = 20_000
 _ROUNDING = 1e-9
 
 
 class Raster:
-    """Samples fields of one space on grids, linearly between the nodes.
+    """Samples fields on grids of pixels, interpolating linearly between nodes. Collective.
 
-    With `part`, this rank's cells to show, the rest of the mesh counts as outside.
+    Args:
+        fields: Functions of one Lagrange space.
+        part: This rank's cells to show; by default all. The others count as outside the mesh.
+
+    Attributes:
+        lower: The lower corner of the box around the shown cells of all ranks.
+        upper: The upper corner of that box.
     """
 
     def __init__(self, fields: Sequence[fem.Function], part: NDArray | None = None) -> None:
@@ -39,9 +45,13 @@ class Raster:
         self.upper = self._reduced(shown.max(axis=1, initial=-np.inf), MPI.MAX)
 
     def sample(self, axes: Sequence[NDArray]) -> NDArray:
-        """Values on the product of the ascending `axes`: NaN outside the mesh, the field last.
+        """Sample the fields on a rectilinear grid. Collective.
 
-        Collective.
+        Args:
+            axes: The ascending coordinates of the pixels along each axis.
+
+        Returns:
+            An array of shape (*lengths of the axes, fields) on every rank, NaN outside the mesh.
         """
         shape, count = tuple(map(len, axes)), self._values.shape[1]
         image = np.full((math.prod(shape), count), -np.inf)
@@ -129,7 +139,10 @@ def _barycentric(corners: NDArray, which: NDArray, points: NDArray) -> NDArray:
 
 
 def _cofactors(matrices: NDArray) -> NDArray:
-    """For (row, column, matrix) arrays; NumPy's inverse calls LAPACK once per tiny matrix."""
+    """Return the cofactors of matrices indexed (row, column, matrix), up to 3 by 3.
+
+    NumPy's inverse would call LAPACK once for each tiny matrix.
+    """
     if len(matrices) == 1:
         return np.ones_like(matrices)
     if len(matrices) == 2:

@@ -21,7 +21,12 @@ _MOST_ERROR_BARS, _MOST_NUMBERED = 500, 40
 
 
 def leave_one_out(points: NDArray, columns: Mapping[str, NDArray]) -> Figure:
-    """Predictions against readings, and the standardised residuals by rank and by place."""
+    """Plot leave-one-out predictions against readings, a Q-Q plot, and residuals by place.
+
+    Args:
+        points: The sensors, of shape (J, dim).
+        columns: The columns of loo.csv: value, prediction, residual, std and standardised.
+    """
     values, scores = columns["value"], columns["standardised"]
     figure, (against, ranked, placed) = panels(3, width=4.8, height=4.4)
     size = np.sqrt(dot_area(len(values))) + 0.5
@@ -54,7 +59,10 @@ def leave_one_out(points: NDArray, columns: Mapping[str, NDArray]) -> Figure:
 
 
 def densities(curves: Mapping[str, tuple[NDArray, NDArray]]) -> Figure:
-    """The posterior of each hyperparameter, over its logarithm."""
+    """Plot the posterior density of the logarithm of each hyperparameter.
+
+    `curves` gives for each name an ascending grid of values, and the ordinary density on it.
+    """
     figure, axes = panels(len(curves), height=3.5)
     for panel, (name, (x, density)) in zip(axes, curves.items(), strict=True):
         panel.semilogx(x, x * density)
@@ -67,7 +75,15 @@ def densities(curves: Mapping[str, tuple[NDArray, NDArray]]) -> Figure:
 def design_map(
     design: "Design", candidates: NDArray, existing: NDArray | None, domain: View | None, goal: str
 ) -> Figure:
-    """What a sensor at each candidate would gain, before and after, and what remains."""
+    """Map the gain of one more sensor before and after a design, and plot the variance left.
+
+    Args:
+        design: The chosen sensors and their gains.
+        candidates: The possible places, of shape (K, dim).
+        existing: The earlier sensors, of shape (J, dim), or None.
+        domain: The result of `plot.fields.silhouette` to draw behind the map, or None.
+        goal: The name of the variance that is reduced.
+    """
     figure, (before, after, progress) = panels(3, width=5.4, height=4.6)
     for panel, gains, when in (
         (before, design.first_gains, "now"),

@@ -13,7 +13,7 @@ from bayes_fem.studies.orders import NEGLIGIBLE
 
 
 def refinement(study: RefinementStudy, level: int) -> Figure:
-    """The errors against h, with the verdict on one level."""
+    """Plot the errors of the mean and the trace against h, and mark the mesh number `level`."""
     assert study.trace is not None
     figure, (of_mean, of_trace) = panels(2, height=4.5)
     curves = {"$L^2$": study.l2, "$H^1$": study.h1}
@@ -39,7 +39,10 @@ def refinement(study: RefinementStudy, level: int) -> Figure:
 def well_posedness(
     sizes: Sequence[float], constants: ConstantsStudy, growth: GrowthStudy | None
 ) -> Figure:
-    """The constants of the assumptions against h and, if given, the norms of B⁻¹ against λ."""
+    """Plot the constants of the assumptions against h, and any norms of B⁻¹ against λ.
+
+    `sizes` has the h of each mesh, from coarse to fine.
+    """
     figure, axes = panels(1 if growth is None else 2, height=4.5)
     sizes = sizes[: len(constants.levels)]
     for name in constants.levels[0].assumptions:
@@ -62,7 +65,10 @@ def well_posedness(
 
 
 def contraction(study: ContractionStudy) -> Figure:
-    """The parts of the contraction, and the errors of the mean. Hollow points are not fitted."""
+    """Plot the terms of the squared posterior contraction, and the mean's errors, against n.
+
+    Points that the mesh does not resolve are hollow, and are left out of the fitted slopes.
+    """
     figure, (of_parts, of_norms) = panels(2)
     points = study.points
     n, resolved = np.array([p.n for p in points]), np.array([p.is_resolved for p in points])

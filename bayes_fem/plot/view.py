@@ -14,8 +14,14 @@ BAND_ENDS = {
 
 @dataclass(frozen=True)
 class View:
-    """Fields on a line or a plane of pixels."""
+    """Fields sampled on a line or a plane of pixels.
 
-    axes: dict[int, NDArray]  # Pixel centres, for each coordinate that varies.
-    fixed: dict[int, float]  # Where a slice cuts.
+    Attributes:
+        axes: The pixel centres along each coordinate that varies, by its index.
+        fixed: For a slice, the value of the coordinate that is held fixed, by its index.
+        images: Each field's values by name, with one array axis for each of `axes`.
+    """
+
+    axes: dict[int, NDArray]
+    fixed: dict[int, float]
     images: dict[str, NDArray]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import pdist
 
 from bayes_fem.app.building import outlines
-from bayes_fem.app.building.point_inputs import Survey
+from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.building.strays import describe_strays, find_strays
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.problem_file.values import FIT
@@ -21,28 +21,35 @@ from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.meshing import MAX_NODES, mesh_around
 from bayes_fem.io.tables import PointTable
 
-# What a new mesh gets, and what is still enough once the range is fitted.
+# Each pair is the value for a new mesh, and the least that is accepted once the range is fitted.
 _CELLS_PER_RANGE, _FEWEST_CELLS_PER_RANGE = 10, 6
 _RANGES_OF_PADDING, _LEAST_RANGES_OF_PADDING = 2, 0.75
 # Whatever the range, the mesh must tell neighbouring sensors apart and give a smooth map.
 _NODES_PER_SENSOR = 10
 _USUAL_NODES = {1: (400, 4000), 2: (1600, 20_000), 3: (500, 1500)}
-# These count the box of the points. In 3D the padding has several times as many.
+# These limits count only nodes in the points' bounding box. In 3D the padding has several times as
+# many.
 _MOST_NODES = {1: 20_000, 2: 50_000, 3: 1500}
 _SENSORS_IN_VARIOGRAM, _VARIOGRAM_BINS = 1000, 15
 _CORRELATION_AT_RANGE = 0.13
 
 
 @dataclass(frozen=True)
-class MeshPlan:
-    """A mesh for a range, around `points`: the file's outline, or everything it must hold.
+class AutoMesh:
+    """The cell size and padding of a generated mesh, chosen to suit the range of the prior.
 
     Attributes:
+        file: The problem file.
+        points: The vertices of its outline, or else all the points that the mesh must cover, of
+            shape (count, dimension).
+        range: The correlation range: given, guessed or fitted.
         stretches: The least and the greatest factor by which anisotropy changes the range.
-        coarsest: The size of the cells if the range is long.
-        finest: That at which the nodes run out.
-        least_padding: Padding costs few nodes, so a range that is only a guess gets plenty.
-        fixed_padding: Set if the walls are part of the model, and must not move with the range.
+        coarsest: The largest cell size, which applies if the range is long.
+        finest: The smallest cell size that the budget of nodes allows.
+        least_padding: A lower limit on the padding. It is generous if the range is only a guess,
+            since padding costs few nodes.
+        fixed_padding: The padding if it must not follow the range, because the file gives it or the
+            model depends on where the boundary is. Otherwise None.
     """
 
     file: ProblemFile
@@ -55,17 +62,23 @@ class MeshPlan:
     fixed_padding: float | None
 
     @classmethod
-    def first(cls, file: ProblemFile, survey: Survey, others: Sequence[NDArray]) -> Self:
-        """For the given range, or a guess. The mesh also holds the `others`. Collective."""
-        problem, dim = file.problem, survey.dimension
-        sensors = survey.sensors if problem.data.sensors else None
-        held = [survey.targets.points, *others]
+    def first(cls, file: ProblemFile, point_inputs: PointInputs, others: Sequence[NDArray]) -> Self:
+        """Choose the first mesh, for the file's range or a guess from the data. Collective.
+
+        Args:
+            file: The problem file.
+            point_inputs: Its sensors and output points, which the mesh must cover.
+            others: Further points to cover, as arrays of shape (count, dimension).
+        """
+        problem, dim = file.problem, point_inputs.dimension
+        sensors = point_inputs.sensors if problem.data.sensors else None
+        held = [point_inputs.targets.points, *others]
         if problem.mesh.outline:
-            points = outlines.read_outline(file, survey.comm).points
+            points = outlines.read_outline(file, point_inputs.comm).points
             is_stray = np.zeros(len(points), dtype=bool)
         else:
-            points = np.concatenate([survey.sensors.points, *held])
-            is_stray = find_strays(survey.sensors.points, np.concatenate(held))
+            points = np.concatenate([point_inputs.sensors.points, *held])
+            is_stray = find_strays(point_inputs.sensors.points, np.concatenate(held))
         given = None if problem.prior.range == FIT else problem.prior.range
         if not (diameter := _diameter(points) or given):
             with file.blaming("mesh"):
@@ -92,30 +105,34 @@ class MeshPlan:
         nodes = np.clip(_NODES_PER_SENSOR * count, *_USUAL_NODES[dim])
         coarsest, finest = (float(volume / each) ** (1 / dim) for each in (nodes, _MOST_NODES[dim]))
         least = 0 if given else 1.5 * diameter
-        plan = cls(file, points, length, _stretches(file, dim), coarsest, finest, least, padding)
+        auto_mesh = cls(
+            file, points, length, _stretches(file, dim), coarsest, finest, least, padding
+        )
         smallest = (2 * volume / MAX_NODES) ** (1 / dim)
         if is_stray.any():
-            plan._check_strays(survey, is_stray, smallest)
+            auto_mesh._check_strays(point_inputs, is_stray, smallest)
         if (size := problem.mesh.size) and size < smallest:
             with file.blaming("mesh.size"):
                 raise InputError(f"{size:g} makes too many nodes; the least is {smallest:.2g}")
-        return plan
+        return auto_mesh
 
-    def _check_strays(self, survey: Survey, is_stray: NDArray[np.bool_], smallest: float) -> None:
+    def _check_strays(
+        self, point_inputs: PointInputs, is_stray: NDArray[np.bool_], smallest: float
+    ) -> None:
         """Refuse if holding the stray points would make the cells too large for the others.
 
         `smallest` is the least size of the cells that the user may ask for.
         """
-        count, core = len(survey.sensors.points), self.points[~is_stray]
+        count, core = len(point_inputs.sensors.points), self.points[~is_stray]
 
         def label(index: int) -> str:
             if index < count:
-                return survey.sensors.label(index)
-            if index < count + len(survey.targets.points):
-                return f"output.points, {survey.targets.label(index - count)}"
+                return point_inputs.sensors.label(index)
+            if index < count + len(point_inputs.targets.points):
+                return f"output.points, {point_inputs.targets.label(index - count)}"
             return "a candidate"
 
-        dim, size = survey.dimension, self.file.problem.mesh.size
+        dim, size = point_inputs.dimension, self.file.problem.mesh.size
         finest = (_volume(core, _diameter(core)) / _MOST_NODES[dim]) ** (1 / dim)
         wanted = max(self.range * self.stretches[0] / _CELLS_PER_RANGE, finest)
         allowed = wanted * _CELLS_PER_RANGE / _FEWEST_CELLS_PER_RANGE
@@ -127,17 +144,19 @@ class MeshPlan:
                     f"{strays}. One mesh around them all would be too coarse; correct or delete "
                     "these points, or give a mesh file if they are right"
                 )
-        # The survey has named the stray sensors already.
+        # Stray sensors were already reported when their table was read.
         if is_stray[count:].any():
             warnings.warn(strays, ModelWarning, stacklevel=2)
 
     @property
     def size(self) -> float:
+        """The length of the cells' edges inside the domain of interest."""
         needed = self.range * self.stretches[0] / _CELLS_PER_RANGE
         return self.file.problem.mesh.size or float(np.clip(needed, self.finest, self.coarsest))
 
     @property
     def padding(self) -> float:
+        """The width of the layer of cells around the domain of interest."""
         if self.fixed_padding is not None:
             return self.fixed_padding
         return max(_RANGES_OF_PADDING * self._longest_range, self.least_padding)
@@ -147,6 +166,7 @@ class MeshPlan:
         return self.range * self.stretches[1]
 
     def mesh(self, comm: MPI.Comm) -> TaggedMesh:
+        """Generate the mesh and distribute it over `comm`. Collective."""
         if self.file.problem.mesh.outline:
             return outlines.filled_outline(self.file, comm, self.size, self.padding)
         with self.file.blaming("mesh"):
@@ -160,7 +180,7 @@ class MeshPlan:
             )
 
     def improved(self, fitted_range: float) -> Self | None:
-        """A plan for the fitted range, if it shows that this one is too coarse or too tight."""
+        """Return a mesh choice for `fitted_range`, or None if this one is fine and wide enough."""
         better = replace(self, range=fitted_range)
         too_coarse = better.size < self.size * _FEWEST_CELLS_PER_RANGE / _CELLS_PER_RANGE
         too_tight = self.padding < min(

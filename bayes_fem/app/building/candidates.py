@@ -5,10 +5,18 @@ from dolfinx.mesh import Mesh, compute_midpoints
 from numpy.typing import NDArray
 
 
-def spread_over(mesh: Mesh, cells: NDArray[np.int32] | None, count: int) -> NDArray[np.float64]:
-    """About `count` centres of cells, one in each box of a grid; the same on any ranks. Collective.
+def evenly_spaced_points(
+    mesh: Mesh, cells: NDArray[np.int32] | None, count: int
+) -> NDArray[np.float64]:
+    """Pick about `count` cell centres, one in each box of a regular grid. Collective.
 
-    `cells` are those of this rank to choose from; by default all.
+    Args:
+        mesh: The mesh.
+        cells: This rank's cells to choose from, or None for all.
+        count: The approximate number of points.
+
+    Returns:
+        Points of shape (J, dimension). They are the same on all ranks, and for any number of ranks.
     """
     dim, comm = mesh.topology.dim, mesh.comm
     if cells is None:

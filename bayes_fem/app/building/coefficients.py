@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def expression_in(formula: float | str, dim: int) -> Expression:
+    """Parse a formula, refusing any coordinate that a mesh of dimension `dim` lacks."""
     expression = Expression(formula)
     if absent := expression.names - set("xyz"[:dim]):
         raise InputError(f"there is no {min(absent)} on a {dim}D mesh")
@@ -18,6 +19,7 @@ def expression_in(formula: float | str, dim: int) -> Expression:
 
 
 def coefficient(formula: float | str, space: "bf.Space | SineSpace") -> float | Expression:
+    """Return a formula as a number if it is constant, and otherwise as an `Expression`."""
     dim = space.mesh.geometry.dim if isinstance(space, bf.Space) else space.dimension
     expression = expression_in(formula, dim)
     return expression if expression.constant is None else expression.constant

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.app.building import outlines
 from bayes_fem.app.building.coefficients import coefficient, expression_in
-from bayes_fem.app.building.point_inputs import Survey
-from bayes_fem.app.problem_file.keys import Problem
+from bayes_fem.app.building.point_inputs import PointInputs
+from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.region import Region
@@ -24,8 +24,13 @@ _READINGS_PER_PARAMETER = 3
 
 
 @dataclass(frozen=True)
-class Data:
-    """What was observed, and the truth behind it if it was simulated."""
+class Dataset:
+    """The data of a problem file.
+
+    Attributes:
+        observed: A field, sensors with readings, a field on a region, or None if there are no data.
+        truth: The field u that the data were simulated from, or None for real data.
+    """
 
     observed: fem.Function | bf.Sensors | Region | None
     truth: fem.Function | None = None
@@ -35,16 +40,26 @@ def build_data(
     file: ProblemFile,
     space: bf.Space,
     problem: bf.InverseProblem,
-    survey: Survey | None = None,
+    point_inputs: PointInputs | None = None,
     tagged: TaggedMesh | None = None,
-) -> Data:
-    """`tagged` is needed for a region that is given by its groups."""
+) -> Dataset:
+    """Read, evaluate or simulate the data that `[data]` describes. Collective.
+
+    Args:
+        file: The problem file.
+        space: The space of u.
+        problem: Simulates the data if the file gives a truth.
+        point_inputs: The file's sensors, if they have been read already.
+        tagged: The mesh's groups, which are needed if `data.region` names any.
+    """
     table, noise = file.problem.data, file.problem.noise
     if not table.is_given:
-        return Data(None)
+        return Dataset(None)
     sensors = cells = region = None
     if table.sensors:
-        sensors = _sensors(file, space, survey or Survey(file, space.comm, space.dimension))
+        sensors = _sensors(
+            file, space, point_inputs or PointInputs(file, space.comm, space.dimension)
+        )
     elif noise.sd is not None:
         warnings.warn(
             "noise.sd sets n = 1/sd^2; for a field it is not the error of each nodal value",
@@ -60,9 +75,9 @@ def build_data(
         with file.blaming("data.truth"):
             truth = space.interpolate(coefficient(table.truth, space))
             simulated = problem.simulate(truth, n=n, seed=table.seed, sensors=sensors or region)
-        return Data(simulated, truth)
+        return Dataset(simulated, truth)
     if sensors is not None:
-        return Data(sensors)
+        return Dataset(sensors)
     if table.expression is not None:
         with file.blaming("data.expression"):
             field = space.interpolate(coefficient(table.expression, space))
@@ -73,15 +88,15 @@ def build_data(
                 path, space.V, table.field_name, columns, cells, table.missing, table.plane
             )
         file.sources["data.field"] = source
-    return Data(field if region is None else region.observing(field))
+    return Dataset(field if region is None else region.observing(field))
 
 
-def _sensors(file: ProblemFile, space: bf.Space, survey: Survey) -> bf.Sensors:
+def _sensors(file: ProblemFile, space: bf.Space, point_inputs: PointInputs) -> bf.Sensors:
     name, noise = file.problem.data.sensors, file.problem.noise
-    table, correlation = survey.sensors, survey.correlation
+    table, correlation = point_inputs.sensors, point_inputs.correlation
     with file.blaming("data.sensors"):
         _check_count(file.problem, len(table.points))
-    with _compared_with_outline(file, survey), file.blaming("data.sensors"):
+    with _compared_with_outline(file, point_inputs), file.blaming("data.sensors"):
         if table.sd is None and not noise.has_level:
             raise InputError('the error of the readings is missing; give noise.sd, or "fit" it')
         if table.sd is not None and noise.precision is not None:
@@ -97,7 +112,7 @@ def _sensors(file: ProblemFile, space: bf.Space, survey: Survey) -> bf.Sensors:
         )
 
 
-def _check_count(problem: Problem, count: int) -> None:
+def _check_count(problem: ProblemSpec, count: int) -> None:
     """Refuse, or warn, if there are too few readings for the values that are to be fitted."""
     fitted, terms = problem.fitted, len(problem.prior.trend)
     if problem.hyperprior:
@@ -112,12 +127,14 @@ def _check_count(problem: Problem, count: int) -> None:
 
 
 @contextmanager
-def _compared_with_outline(file: ProblemFile, survey: Survey) -> Iterator[None]:
-    """Warn of an outline that misses the sensors, or explain why the block finds one outside."""
+def _compared_with_outline(file: ProblemFile, point_inputs: PointInputs) -> Iterator[None]:
+    """Warn if the outline misses the sensors, and add that to an "outside the mesh" error."""
     if not file.problem.mesh.outline:
         yield
         return
-    mismatch = outlines.mismatch(outlines.read_outline(file, survey.comm), survey.sensors.points)
+    mismatch = outlines.mismatch(
+        outlines.read_outline(file, point_inputs.comm), point_inputs.sensors.points
+    )
     try:
         yield
     except InputError as error:
@@ -130,7 +147,7 @@ def _compared_with_outline(file: ProblemFile, survey: Survey) -> Iterator[None]:
 
 
 def _cells_of(region: list[int | str], space: bf.Space, tagged: TaggedMesh) -> NDArray[np.int32]:
-    """Those of some groups, or those at whose centres a condition holds."""
+    """Return the cells of the named groups, or those at whose centres a condition holds."""
     first = region[0]
     if len(region) > 1 or isinstance(first, int) or first in tagged.names or first.isalnum():
         return tagged.cells_in(*region)

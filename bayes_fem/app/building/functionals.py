@@ -18,13 +18,21 @@ from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.parallel import failing_together
 
 _CELLS_AT_ONCE = 20_000
-# A variance holds its square.
+# The variance contains the square of the weight, which must not overflow.
 _LARGEST_WEIGHT = 1e100
 
 
 @dataclass(frozen=True)
 class Functional:
-    """The integral of `weight` times `of`. `key` is its place in the file; `cells` are local."""
+    """A weighted integral of u or of the state.
+
+    Attributes:
+        name: The user's name for it.
+        key: Its full key in the problem file, for messages.
+        of: Whether u or the state is integrated.
+        weight: The weight, as a function of the coordinates.
+        cells: This rank's cells to integrate over.
+    """
 
     name: str
     key: str
@@ -33,7 +41,7 @@ class Functional:
     cells: NDArray[np.int32]
 
     def form(self, V: fem.FunctionSpace) -> ufl.Form:
-        """Collective."""
+        """Return the integral as a UFL form in the test function of `V`. Collective."""
         # At quadrature points a jump in the weight along facets stays sharp; at nodes it would not.
         degree = 2 * V.ufl_element().degree + 2
         element = basix.ufl.quadrature_element(V.mesh.basix_cell(), degree=degree)
@@ -51,7 +59,7 @@ class Functional:
 
 
 def build_functionals(file: ProblemFile, tagged: TaggedMesh) -> list[Functional]:
-    """Collective."""
+    """Build a `Functional` for each entry of `output.functionals`, in order. Collective."""
     topology, functionals = tagged.mesh.topology, []
     all_cells = np.arange(topology.index_map(topology.dim).size_local, dtype=np.int32)
     for name, table in file.problem.output.functionals.items():

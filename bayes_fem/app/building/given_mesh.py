@@ -1,4 +1,4 @@
-"""A mesh that a problem file gives in full; `auto_mesh` plans the others. All is collective."""
+"""A mesh that the problem file specifies completely. `auto_mesh` chooses the others."""
 
 from mpi4py import MPI
 
@@ -9,6 +9,7 @@ from bayes_fem.io.meshes import TaggedMesh, box_mesh, read_mesh
 
 
 def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
+    """Build the box, read the mesh file or fill the outline that `[mesh]` gives. Collective."""
     table = file.problem.mesh
     if table.outline and table.size:
         return filled_outline(file, comm, table.size, table.padding or 0)
@@ -22,6 +23,6 @@ def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
                 cracks=bool(table.cracks),
             )
         mesh = box_mesh(table.cells or [], table.extent, table.cell_type or "simplex", comm)
-    if groups.names_walls(file.problem):
+    if groups.names_boundary_groups(file.problem):
         return groups.with_sides(mesh)
     return TaggedMesh(mesh, None, None, {})

@@ -6,7 +6,7 @@ import dolfinx
 import numpy as np
 from dolfinx.mesh import Mesh
 
-from bayes_fem.app.problem_file.keys import Problem
+from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.errors import InputError
 from bayes_fem.fem.assembly import wall_facets
 from bayes_fem.fem.tags import GroupTags, entry_of_each
@@ -24,7 +24,17 @@ _SIDES = {
 def by_tag[T, U](
     value: T | Mapping[str, T], tagged: TaggedMesh, kind: Kind, convert: Callable[[T], U]
 ) -> U | dict[int | str, U]:
-    """`convert(value)`, or that of each entry of a table, under the number of its group."""
+    """Convert a value that may differ between groups of cells or facets. Collective.
+
+    Args:
+        value: One value, or a table of them by the name or number of a group, or by "others".
+        tagged: The mesh and its groups.
+        kind: Whether the groups are of cells or of facets.
+        convert: Turns one value from the file into what the library takes.
+
+    Returns:
+        The converted value, or a table of converted values by tag number and "others".
+    """
     if not isinstance(value, Mapping):
         return convert(value)
     tags: list[int | str] = [OTHERS if key == OTHERS else tagged.tag_of(key, kind) for key in value]
@@ -44,13 +54,14 @@ def by_tag[T, U](
     return {tag: converted[values.index(each)] for tag, each in zip(tags, values, strict=True)}
 
 
-def names_walls(problem: Problem) -> bool:
+def names_boundary_groups(problem: ProblemSpec) -> bool:
+    """Return whether the prior or the forward model sets a condition on a named boundary part."""
     tables = problem.prior.boundary, problem.forward and problem.forward.walls
     return any(isinstance(table, dict) and set(table) != {OTHERS} for table in tables)
 
 
 def with_sides(box: Mesh) -> TaggedMesh:
-    """A box whose sides are named, and numbered from 1 in the order of the axes. Collective."""
+    """Tag a box's sides "left", "right" and so on, numbered from 1 axis by axis. Collective."""
     dim, facets = box.topology.dim, wall_facets(box)
     centres = dolfinx.mesh.compute_midpoints(box, dim - 1, facets)[:, :dim]
     x = box.geometry.x[:, :dim]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 def space_on(file: ProblemFile, tagged: TaggedMesh) -> bf.Space:
+    """Build the finite element space that `[mesh]` asks for on the mesh `tagged`. Collective."""
     table = file.problem.mesh
     with file.blaming("mesh"):
         return bf.Space(
@@ -33,16 +34,30 @@ def space_on(file: ProblemFile, tagged: TaggedMesh) -> bf.Space:
 
 
 def build_space(file: ProblemFile, comm: MPI.Comm) -> bf.Space:
+    """Build the mesh that the file specifies completely, and the space on it. Collective."""
     return space_on(file, build_mesh(file, comm))
 
 
 def build_inverse_problem(file: ProblemFile, space: "bf.Space | SineSpace") -> bf.InverseProblem:
-    """For a file that names no groups, and gives the shape of its prior in numbers."""
-    return Model(file, space).problem()
+    """Build the inverse problem of a file that names no groups and fits no shape. Collective.
+
+    The prior's scale is 1, as in `ModelBuilder.problem`.
+    """
+    return ModelBuilder(file, space).problem()
 
 
-class Model:
-    """A and the noise are built once, and the prior for any values of its parameters."""
+class ModelBuilder:
+    """Builds a file's inverse problem for any values of the prior's parameters. Collective.
+
+    Args:
+        file: The problem file.
+        space: The space of u.
+        tagged: The mesh's groups, which are needed if the file names any.
+
+    Attributes:
+        A: The operator that maps the state to u. It is built only once.
+        noise: The distribution of coloured noise, or None for white noise.
+    """
 
     def __init__(
         self, file: ProblemFile, space: "bf.Space | SineSpace", tagged: TaggedMesh | None = None
@@ -59,7 +74,10 @@ class Model:
                 self.noise = bf.Gaussian(covariance=whitening**-2)
 
     def problem(self, **values: float) -> bf.InverseProblem:
-        """`values` stand in for keys of the prior. Its scale is 1: condition with tau for that."""
+        """Build the inverse problem, with `values` in place of those keys of `[prior]`.
+
+        The prior's scale is 1; pass the real one to `condition` as `tau`. Collective.
+        """
         table = self._file.problem.prior
         given = dict(table) | values
         options = self.matern_options if table.is_matern else {"mean": self._mean}
@@ -74,12 +92,13 @@ class Model:
 
     @property
     def solver_options(self) -> dict[str, Any]:
+        """The `[solver]` table as keyword arguments of `InverseProblem`."""
         table = self._file.problem.solver
         return {"rtol": table.rtol, "method": table.method, "petsc_options": table.petsc}
 
     @cached_property
     def matern_options(self) -> dict[str, Any]:
-        """The arguments of `matern` that are never fitted."""
+        """The keyword arguments of `matern` that are never fitted. Collective."""
         table = self._file.problem.prior
         with self._file.blaming("prior.boundary"):
             boundary = self._by_tag(table.boundary, "facets", str)
@@ -97,7 +116,7 @@ class Model:
             "source": self._field,
             "diffusivity": lambda each: each if isinstance(each, list) else self._field(each),
             "velocity": lambda components: list(map(self._field, components)),
-            "walls": self._wall,
+            "walls": self._boundary_condition,
         }
         terms = {}
         for key, convert in converters.items():
@@ -112,7 +131,9 @@ class Model:
         with self._file.blaming("forward.q"):
             return (self._space.laplacian() ** forward.power + terms["q"]) ** forward.outer_power
 
-    def _wall(self, keys: Mapping[str, float | str]) -> bf.Dirichlet | bf.Neumann | bf.Robin:
+    def _boundary_condition(
+        self, keys: Mapping[str, float | str]
+    ) -> bf.Dirichlet | bf.Neumann | bf.Robin:
         given = {key: self._field(formula) for key, formula in keys.items()}
         if "robin" in given:
             return bf.Robin(given["robin"], given.get("value", 0.0))

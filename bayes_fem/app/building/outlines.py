@@ -7,7 +7,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from bayes_fem.app.building.point_inputs import Survey
+from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError
 from bayes_fem.io.files import place
@@ -23,14 +23,18 @@ _PART = re.compile(
     r"f?id|l[123]",
     re.IGNORECASE,
 )
-# One reading of an outline is clearly right if it overlaps the sensors this many times better.
+# One choice of columns is clearly right if its outline overlaps the sensors this many times better.
 _CLEARLY_BETTER = 100
 # Sensors that span less than this share of the outline are probably in other units.
 _LEAST_SPAN = 0.005
 
 
 def filled_outline(file: ProblemFile, comm: MPI.Comm, size: float, padding: float) -> TaggedMesh:
-    """Triangles of this size inside the outline, with the `padding` around it."""
+    """Mesh the file's outline, less its holes, with triangles. Collective.
+
+    `size` is the length of their edges, and `padding` the width of a layer of cells around the
+    outline.
+    """
     table = file.problem.mesh
     outline = read_outline(file, comm)
     holes = []
@@ -45,10 +49,12 @@ def filled_outline(file: ProblemFile, comm: MPI.Comm, size: float, padding: floa
 
 
 def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:
-    """Its vertices, from `mesh.columns`, or else from `data.columns` where those suit it.
+    """Read the vertices of `mesh.outline`. Collective.
 
-    If it has both the columns x and y and those that `data.columns` needs, as with x = "x/1000",
-    it may have been converted already. Then the reading that lies over the sensors is taken.
+    The columns are those of `mesh.columns`, or else those of `data.columns` if the table has them.
+    A table that has x and y as well may have been converted already, so that a formula such as x =
+    "x/1000" should not apply. Then both interpretations are tried, and the one that overlaps the
+    sensors better is taken.
     """
     mesh, data = file.problem.mesh, file.problem.data
     with file.blaming("mesh"):
@@ -58,17 +64,20 @@ def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:
             choices = [inherited | (mesh.columns.named if mesh.columns else {})]
         else:
             choices = [{}, inherited] if data.sensors else [{}]
-        readings = _polygons(file, table, choices)
-    outline = readings[0]
-    if not np.array_equal(outline.points, readings[-1].points):
-        outline = _over_sensors(readings, Survey(file, comm, 2).sensors.points)
+        polygons = _polygons(file, table, choices)
+    outline = polygons[0]
+    if not np.array_equal(outline.points, polygons[-1].points):
+        outline = _over_sensors(polygons, PointInputs(file, comm, 2).sensors.points)
     outline.source.warn()
     file.sources["mesh.outline"] = outline.source
     return outline
 
 
 def mismatch(outline: PointTable, sensors: NDArray[np.float64]) -> str | None:
-    """A sentence on it if the outline holds no sensor, or dwarfs the area that they cover."""
+    """Return a message if the outline holds none of the sensors or dwarfs them, and else None.
+
+    `sensors` has the shape (count, 2).
+    """
     ring, path = outline.points, outline.table.path
     if not holds_any(ring, sensors):
         cause = f"no sensor lies inside the outline {path}"
@@ -90,15 +99,15 @@ def _usable(table: Table, roles: Mapping[str, str]) -> dict[str, str]:
 
 def _polygons(file: ProblemFile, table: Table, choices: list[dict[str, str]]) -> list[PointTable]:
     """The polygon for each choice of columns that gives one; the first failure if none does."""
-    readings, failures = [], []
+    polygons, failures = [], []
     for columns in choices:
         try:
-            readings.append(_polygon(file, table, columns))
+            polygons.append(_polygon(file, table, columns))
         except InputError as failure:
             failures.append(failure)
-    if not readings:
+    if not polygons:
         raise failures[0]
-    return readings
+    return polygons
 
 
 def _polygon(file: ProblemFile, table: Table, columns: Mapping[str, str]) -> PointTable:
@@ -134,9 +143,9 @@ def _second_ring(polygon: PointTable) -> int | None:
     return None
 
 
-def _over_sensors(readings: list[PointTable], sensors: NDArray[np.float64]) -> PointTable:
-    """The one of two readings that fits the sensors better, with a caveat if it is close."""
-    best, other = sorted(readings, key=lambda each: -_overlap(each.points, sensors))
+def _over_sensors(polygons: list[PointTable], sensors: NDArray[np.float64]) -> PointTable:
+    """Return the polygon that overlaps the sensors better, with a warning if both could do."""
+    best, other = sorted(polygons, key=lambda each: -_overlap(each.points, sensors))
     is_clear = _overlap(best.points, sensors) > _CLEARLY_BETTER * _overlap(other.points, sensors)
     if is_clear or not holds_any(other.points, sensors):
         return best

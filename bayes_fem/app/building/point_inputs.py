@@ -17,7 +17,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.inference.observations import MOST_CORRELATED
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.files import listed_lines
-from bayes_fem.io.sources import Source
+from bayes_fem.io.sources import InputRecord
 from bayes_fem.io.tables import PointTable, select_points
 from bayes_fem.io.tabular.columns import Columns, headings_in, spelling
 from bayes_fem.io.tabular.delimited import Table, load_matrix, load_table
@@ -26,13 +26,15 @@ from bayes_fem.parallel import on_root
 
 
 @dataclass(frozen=True)
-class Targets:
-    """The output points.
+class TargetPoints:
+    """Points at which results are wanted, or at which new sensors could be placed.
 
     Attributes:
-        covariates: Those of the trend, if there is one.
-        measured: The values in their file, if it has any; NaN where one is missing.
-        sd: The errors in their file, if they are places for sensors and it has any.
+        points: The coordinates, of shape (J, dimension).
+        label: Names point i for a message, for example by its file and line.
+        covariates: The trend's covariates, of shape (J, terms), or None without a trend.
+        measured: Values to compare the predictions with, NaN where one is missing; or None.
+        sd: The noise sd of a sensor at each point, if the table of candidates gives it.
     """
 
     points: NDArray[np.float64]
@@ -42,10 +44,16 @@ class Targets:
     sd: NDArray[np.float64] | None = None
 
 
-class Survey:
-    """Each file is read once, when it is first needed. Collective.
+class PointInputs:
+    """The sensors and output points of a problem file, which can be read before a mesh exists.
 
-    Without `dimension`, the columns of the sensor file decide it.
+    Each table is read on rank 0 when it is first needed, and then kept on every rank. The
+    constructor, the methods and the first use of each property are collective.
+
+    Args:
+        file: The problem file.
+        comm: The ranks of the job.
+        dimension: The number of coordinates. By default the sensor file's columns decide it.
     """
 
     def __init__(self, file: ProblemFile, comm: MPI.Comm, dimension: int | None = None) -> None:
@@ -57,7 +65,7 @@ class Survey:
         self.dimension = dimension
 
     def read(self) -> None:
-        """Read the tables now."""
+        """Read the sensors and the output points now, so that faults in them show early."""
         _ = self._problem.data.sensors and self.sensors, self.targets
 
     @cached_property
@@ -70,7 +78,7 @@ class Survey:
                 self._sensor_file,
                 self._columns,
                 problem.prior.trend,
-                values=problem.needs_readings,
+                values=problem.needs_sensor_values,
                 errors=problem.data.truth is None,
             )
             table = screen_repeats(table, are_replicates=problem.data.replicates)
@@ -81,7 +89,7 @@ class Survey:
 
     @cached_property
     def correlation(self) -> NDArray[np.float64] | None:
-        """Of the sensors' errors."""
+        """The correlation matrix of the sensors' errors, (J, J), or None if independent."""
         noise, sensors = self._problem.noise, self.sensors
         if not (keys := noise.given("correlation_length", "correlation_matrix")):
             return None
@@ -97,11 +105,12 @@ class Survey:
             path = self._file.locate(noise.correlation_matrix or "")
             kept = np.isin(lines, sensors.rows)
             matrix = on_root(self.comm, lambda: load_matrix(path, len(lines)))
-        self._file.sources["noise.correlation_matrix"] = Source(path, len(sensors.rows))
+        self._file.sources["noise.correlation_matrix"] = InputRecord(path, len(sensors.rows))
         return matrix[np.ix_(kept, kept)]
 
     @cached_property
-    def targets(self) -> Targets:
+    def targets(self) -> TargetPoints:
+        """The points of `output.points`, of which there may be none."""
         output = self._problem.output
         with self._file.blaming("output.points"):
             if isinstance(output.points, str):
@@ -115,12 +124,20 @@ class Survey:
             points = np.array(output.points, dtype=float).reshape(-1, self.dimension)
             return self.targets_at(points, lambda i: f"entry {i + 1}")
 
-    def candidates(self, path: Path) -> Targets:
+    def candidates(self, path: Path) -> TargetPoints:
+        """Read a table of possible places for new sensors, with their noise sd if it has one."""
         return self._targets_in("candidates", path, {}, errors=True)
 
-    def targets_at(self, points: NDArray[np.float64], label: Callable[[int], str]) -> Targets:
+    def targets_at(self, points: NDArray[np.float64], label: Callable[[int], str]) -> TargetPoints:
+        """Attach the trend's covariates to points of shape (J, dimension).
+
+        `label` names point i in messages.
+
+        Raises:
+            InputError: If the trend is not a finite function of the coordinates there.
+        """
         if not (self._problem.prior.trend and len(points)):
-            return Targets(points, label)
+            return TargetPoints(points, label)
         if self.trend_fields is None:
             raise InputError(
                 "the trend needs more than coordinates, so give a file with its columns"
@@ -128,12 +145,12 @@ class Survey:
         covariates = np.column_stack([field(points.T) for field in self.trend_fields])
         if (bad := np.flatnonzero(~np.isfinite(covariates).all(axis=1))).size:
             raise InputError(f"{label(int(bad[0]))}: the trend has no finite value there")
-        return Targets(points, label, covariates)
+        return TargetPoints(points, label, covariates)
 
     def _targets_in(
         self, key: str, path: Path, columns: dict[str, str], errors: bool = False
-    ) -> Targets:
-        """Where `columns` is silent, the file is read as the sensor file is."""
+    ) -> TargetPoints:
+        """Read a table of points. Roles that `columns` lacks are taken from the sensor file."""
         sensors = self.sensors.source if self._problem.data.sensors else None
         inherited = sensors.roles if sensors else {}
         trend = sensors.trend if sensors else self._problem.prior.trend
@@ -150,7 +167,7 @@ class Survey:
 
         table, measured = on_root(self.comm, read)
         self._recorded(key, table)
-        return Targets(table.points, table.label, table.covariates, measured, table.sd)
+        return TargetPoints(table.points, table.label, table.covariates, measured, table.sd)
 
     def _select(
         self,
@@ -180,7 +197,7 @@ class Survey:
 
     @cached_property
     def trend_fields(self) -> list[Expression] | None:
-        """The covariates as functions of the place, or None if there are none or they are not."""
+        """The trend's terms as functions of x, y and z; None without a trend of that kind."""
         try:
             fields = [
                 Expression(term, "xyz"[: self.dimension]) for term in self._problem.prior.trend
@@ -195,7 +212,7 @@ class Survey:
 
     @cached_property
     def _sensor_file(self) -> Table:
-        """On rank 0 only."""
+        """The parsed sensor file. Only rank 0 uses this."""
         return load_table(self._file.locate(self._problem.data.sensors or ""))
 
     def _dimension_of_sensors(self) -> int:
@@ -205,7 +222,7 @@ class Survey:
         if points and not isinstance(points, str):
             return min(max(len(points[0]), 1), 3)
         problem = self._problem
-        values = problem.needs_readings or (None if problem.data.truth is None else False)
+        values = problem.needs_sensor_values or (None if problem.data.truth is None else False)
         numbers = Columns(table, problem.data.missing)
         return dimension_of(numbers, self._columns, problem.prior.trend, values=values)
 

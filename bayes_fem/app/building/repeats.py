@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.io.files import listed_lines
-from bayes_fem.io.sources import Reason
+from bayes_fem.io.sources import SkipReason
 from bayes_fem.io.tables import PointTable
 from bayes_fem.io.tabular.columns import headings_in
 from bayes_fem.io.tabular.headings import is_time, words_of
@@ -15,7 +15,7 @@ type Groups = NDArray[np.intp]
 # Rounded replicates agree about half as often as they differ by one unit of their last digit,
 # and twice as often if their noise is only a third of that unit.
 _MOST_TIES_PER_NEAR_TIE, _FEWEST_NEAR_TIES = 3, 3
-_COPIED = Reason(
+_COPIED = SkipReason(
     "the place and value of another row",
     "a copied row counts once, so if these are separate readings, set data.replicates = true",
 )
@@ -23,7 +23,7 @@ _VERTICAL = {"z", "depth"}
 
 
 def screen_repeats(sensors: PointTable, *, are_replicates: bool) -> PointTable:
-    """Count each copied row once, and add a caveat if a place was read at several times.
+    """Return the table without copied rows, and with a warning if a place has a time series.
 
     A copy has the place, the value and the covariates of another row. Such rows all stay if
     the user says that they `are_replicates`, or if the other replicates show that rounded
@@ -71,7 +71,7 @@ def _as_written(sensors: PointTable) -> Numbers:
 
 
 def _agree_by_chance(conditions: Groups, values: Numbers) -> bool:
-    """Whether replicates are equal no more often than their near misses lead one to expect."""
+    """Return whether rounding explains the equal replicates, judged by the nearly equal ones."""
     _, first, counts = np.unique(_groups(conditions, values), return_index=True, return_counts=True)
     last_digit = np.diff(np.unique(values)).min(initial=np.inf)
     is_near = (np.diff(conditions[first]) == 0) & (np.diff(values[first]) < 1.5 * last_digit)

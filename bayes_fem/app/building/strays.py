@@ -6,23 +6,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.io.files import place
-from bayes_fem.io.sources import Reason
+from bayes_fem.io.sources import SkipReason
 from bayes_fem.io.tables import PointTable
 from bayes_fem.io.tabular.missing import KEEPING_CODES
 
 type Points = NDArray[np.float64]
 
-# A stray is this many times as far from the middle as any nearer point, if it is one of a few
-# among many. Networks are often denser in one part, so otherwise it must be much farther still.
+# A point is stray if it is _FAR times as far from the middle as the next nearer point, and is one
+# of a few among many. Networks are often denser in one part, so any other point must be _VERY_FAR
+# times as far.
 _FAR, _VERY_FAR = 5, 100
 _MANY, _FEW_SHARE, _FEWEST = 10, 0.1, 3
 _STRAYS_SHOWN = 10
 
 
 def find_strays(sensors: Points, others: Points | None = None) -> NDArray[np.bool_]:
-    """Mark those of the sensors, followed by the `others`, that a wide gap parts from the rest.
+    """Find the points that a wide gap separates from a cluster of at least half the sensors.
 
-    The rest hold at least half of the sensors. Both arrays have the shape (count, dimension).
+    Args:
+        sensors: Coordinates of shape (J, dimension).
+        others: Further points to judge, of shape (K, dimension).
+
+    Returns:
+        A mask of length J + K, with the sensors first, that is true for the stray points.
     """
     points = sensors if others is None else np.concatenate([sensors, others])
     middle = np.quantile(sensors, 0.5, axis=0, method="lower")
@@ -45,7 +51,7 @@ def find_strays(sensors: Points, others: Points | None = None) -> NDArray[np.boo
 
 
 def screen_strays(sensors: PointTable, *, origin_is_code: bool) -> PointTable:
-    """Add a caveat that names the stray sensors.
+    """Return the table with a warning that names any sensors far from all the others.
 
     With `origin_is_code`, a row at (0, 0) among map coordinates is left out: programs write
     that where they have no position.
@@ -56,7 +62,7 @@ def screen_strays(sensors: PointTable, *, origin_is_code: bool) -> PointTable:
         extent = np.linalg.norm(np.ptp(rest, axis=0))
         if np.linalg.norm(rest, axis=1).min() > _VERY_FAR * extent > 0:
             what = f"the stray position {place(np.zeros(rest.shape[1]))}, far from all the others"
-            sensors = sensors.without_rows({Reason(what, KEEPING_CODES): is_origin})
+            sensors = sensors.without_rows({SkipReason(what, KEEPING_CODES): is_origin})
     if not (is_stray := find_strays(sensors.points)).any():
         return sensors
     return sensors.with_caveats(describe_strays(sensors.points, is_stray, sensors.label))
@@ -65,7 +71,10 @@ def screen_strays(sensors: PointTable, *, origin_is_code: bool) -> PointTable:
 def describe_strays(
     points: Points, is_stray: NDArray[np.bool_], label: Callable[[int], str]
 ) -> str:
-    """A sentence that names the strays by their labels, and says where the other points are."""
+    """Return a message that names the points marked `is_stray`, and says where the rest are.
+
+    `points` has the shape (count, dimension), and `label(i)` names point i.
+    """
     strays, rest = np.flatnonzero(is_stray), points[~is_stray]
     named = [f"{label(int(index))} at {place(points[index])}" for index in strays[:_STRAYS_SHOWN]]
     named += [f"{len(strays) - _STRAYS_SHOWN} more"] * (len(strays) > _STRAYS_SHOWN)

@@ -6,10 +6,12 @@ from pathlib import Path
 
 
 def add_problem(parser: argparse.ArgumentParser) -> None:
+    """Add the positional argument that names the problem file."""
     parser.add_argument("problem", type=Path, help="a TOML file; `bayes-fem init` writes one")
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
+    """Add `--out`, the results folder, and `--verbose`."""
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="the folder for the results"
     )
@@ -17,6 +19,7 @@ def add_output(parser: argparse.ArgumentParser) -> None:
 
 
 def add_gamma(parser: argparse.ArgumentParser) -> None:
+    """Add `--gamma`, the regularity of the true field."""
     parser.add_argument(
         "--gamma",
         type=positive,
@@ -26,12 +29,14 @@ def add_gamma(parser: argparse.ArgumentParser) -> None:
 
 
 def add_etas(parser: argparse.ArgumentParser) -> None:
+    """Add `--eta`, the indices of the norms in which errors are measured."""
     parser.add_argument(
         "--eta", type=finite, nargs="*", help="the norms X^eta to give the error of the mean in"
     )
 
 
 def finite(text: str) -> float:
+    """Convert an argument to a finite number, or raise `argparse.ArgumentTypeError`."""
     try:
         number = float(text)
     except ValueError:
@@ -42,6 +47,7 @@ def finite(text: str) -> float:
 
 
 def positive(text: str) -> float:
+    """Convert an argument to a finite positive number, or raise `argparse.ArgumentTypeError`."""
     if finite(text) <= 0:
         raise argparse.ArgumentTypeError(f"should be positive, not {text}")
     return float(text)

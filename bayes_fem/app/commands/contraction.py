@@ -12,10 +12,10 @@ from mpi4py import MPI
 
 from bayes_fem.app.building import model
 from bayes_fem.app.commands import arguments as shared
-from bayes_fem.app.problem_file.keys import ModelOnly
+from bayes_fem.app.problem_file.keys import ModelOnlySpec
 from bayes_fem.app.problem_file.reader import ProblemFile, read_problem_file
 from bayes_fem.app.reporting import tables
-from bayes_fem.app.study.run import studying
+from bayes_fem.app.study.run import running_study
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.space import Space
 from bayes_fem.spectral import SineSpace
@@ -32,6 +32,7 @@ _MOST_LEVELS = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `bayes-fem contraction`."""
     shared.add_problem(parser)
     shared.add_gamma(parser)
     shared.add_output(parser)
@@ -68,13 +69,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
-    file = read_problem_file(arguments.problem, comm, ModelOnly)
+    """Run the contraction study, save it in `arguments.out` and print its tables. Collective."""
+    file = read_problem_file(arguments.problem, comm, ModelOnlySpec)
     if not LEAST_POINTS <= arguments.levels <= _MOST_LEVELS:
         raise InputError(f"--levels must be from {LEAST_POINTS} to {_MOST_LEVELS}")
-    with studying(file, arguments, comm) as job:
+    with running_study(file, arguments, comm) as job:
         space = model.build_space(file, comm)
-        job.reporter.expect(space.dofs)
-        study, dofs = _study(file, space, arguments, job.progress)
+        job.console.expect(space.dofs)
+        study, dofs = _study(file, space, arguments, job.journal)
         rows = {
             "contraction": [_row(point) for point in study.points],
             "mean_errors": [
@@ -105,6 +107,7 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
 def _study(
     file: ProblemFile, space: Space, arguments: argparse.Namespace, journal: Journal
 ) -> tuple[ContractionStudy, int]:
+    """Run the study, and return it with the number of unknowns in the basis that it used."""
     basis: Space | SineSpace = space
     if arguments.spectral is not None:
         require_plain(model.build_inverse_problem(file, space), space)

@@ -13,19 +13,19 @@ from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem import learning
-from bayes_fem.app.building.candidates import spread_over
-from bayes_fem.app.building.point_inputs import Survey, Targets
+from bayes_fem.app.building.candidates import evenly_spaced_points
+from bayes_fem.app.building.point_inputs import PointInputs, TargetPoints
 from bayes_fem.app.commands import arguments as shared
 from bayes_fem.app.outputs.fitted import put_fit
-from bayes_fem.app.problem_file.keys import Planned
+from bayes_fem.app.problem_file.keys import DesignSpec
 from bayes_fem.app.problem_file.reader import ProblemFile, read_problem_file
 from bayes_fem.app.reporting import tables
-from bayes_fem.app.reporting.console import reporting
+from bayes_fem.app.reporting.console import open_console
 from bayes_fem.app.reporting.inputs import put_inputs
-from bayes_fem.app.reporting.report import Findings
-from bayes_fem.app.solving.hyperparameters import Settled
+from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.solving.hyperparameters import ConditioningInputs
 from bayes_fem.app.solving.preparation import prepare
-from bayes_fem.app.solving.prepared import Setting
+from bayes_fem.app.solving.prepared import PreparedProblem
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.results import coordinate_columns, write_columns
@@ -41,6 +41,7 @@ _USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR = 800, 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `bayes-fem design`."""
     shared.add_problem(parser)
     parser.add_argument("--add", type=int, required=True, metavar="K", help="how many sensors")
     parser.add_argument(
@@ -58,36 +59,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
-    file = read_problem_file(arguments.problem, comm, Planned)
+    """Choose the new sensors, save them in `arguments.out` and print them. Collective."""
+    file = read_problem_file(arguments.problem, comm, DesignSpec)
     _check(file, arguments)
     on_root(comm, lambda: check_destination(arguments.out))
 
     @cache
-    def listed(survey: Survey) -> list[Targets]:
+    def listed(point_inputs: PointInputs) -> list[TargetPoints]:
         path = arguments.candidates
-        return [survey.candidates(path)] if path else []
+        return [point_inputs.candidates(path)] if path else []
 
-    with reporting(comm, arguments.verbose) as reporter, exclusive_form_cache(comm):
+    with open_console(comm, arguments.verbose) as console, exclusive_form_cache(comm):
         if file.problem.hyperprior:
             caveat = "design takes the values with the highest evidence, without [hyperprior]"
             warnings.warn(caveat, ModelWarning, stacklevel=1)
             file = replace(file, problem=file.problem.model_copy(update={"hyperprior": None}))
         setting, fit = prepare(
-            file, comm, reporter, lambda survey: [each.points for each in listed(survey)]
+            file, comm, console, lambda point_inputs: [each.points for each in listed(point_inputs)]
         )
-        (places,) = listed(setting.survey) or [_spread(setting, arguments.add)]
+        (places,) = listed(setting.point_inputs) or [_default_candidates(setting, arguments.add)]
         title, goal = _goal(setting, places, arguments.goal)
-        design = _design(setting, Settled.of(setting, fit), places, arguments.add, goal)
-        findings = _findings(setting, fit, places, design, title)
-        with publishing(arguments.out, findings.summary, comm) as staging:
-            for name, columns in findings.tables.items():
+        design = _design(setting, ConditioningInputs.of(setting, fit), places, arguments.add, goal)
+        report = _build_report(setting, fit, places, design, title)
+        with publishing(arguments.out, report.summary, comm) as staging:
+            for name, columns in report.tables.items():
                 on_root(comm, partial(write_columns, staging / name, columns))
             if setting.output.plots:
                 _plot(staging / "design.png", setting, places, design, title)
-            findings.summary.update(
-                warnings=reporter.caveats(), seconds={"total": reporter.seconds}
-            )
-    print(*findings.lines, f"Results are in {arguments.out.resolve()}", sep="\n")
+            report.summary.update(warnings=console.caveats(), seconds={"total": console.seconds})
+    print(*report.lines, f"Results are in {arguments.out.resolve()}", sep="\n")
 
 
 def _check(file: ProblemFile, arguments: argparse.Namespace) -> None:
@@ -101,15 +101,17 @@ def _check(file: ProblemFile, arguments: argparse.Namespace) -> None:
         )
 
 
-def _spread(setting: Setting, count: int) -> Targets:
+def _default_candidates(setting: PreparedProblem, count: int) -> TargetPoints:
     wanted = max(_USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR * count)
-    points = spread_over(setting.space.mesh, setting.cells_of_interest, wanted)
+    points = evenly_spaced_points(setting.space.mesh, setting.cells_of_interest, wanted)
     with setting.file.blaming("--candidates"):
-        return setting.survey.targets_at(points, lambda i: f"candidate {i + 1}")
+        return setting.point_inputs.targets_at(points, lambda i: f"candidate {i + 1}")
 
 
-def _goal(setting: Setting, places: Targets, name: str | None) -> tuple[str, dict[str, Any]]:
-    """In words, and as arguments of `learning.design`."""
+def _goal(
+    setting: PreparedProblem, places: TargetPoints, name: str | None
+) -> tuple[str, dict[str, Any]]:
+    """Return the variance to be reduced: its title, and the arguments for `learning.design`."""
     for functional in setting.functionals:
         if functional.name == name:
             with setting.file.blaming(functional.key):
@@ -123,11 +125,13 @@ def _goal(setting: Setting, places: Targets, name: str | None) -> tuple[str, dic
     predicts = setting.predicts
     if not predicts and not setting.has_padding:
         return "total variance of u", {}
-    if predicts and setting.survey.trend_fields is None:
+    if predicts and setting.point_inputs.trend_fields is None:
         points, covariates = places.points, places.covariates
     else:
-        points = spread_over(setting.space.mesh, setting.cells_of_interest, _USUAL_CANDIDATES)
-        covariates = setting.survey.targets_at(points, str).covariates if predicts else None
+        points = evenly_spaced_points(
+            setting.space.mesh, setting.cells_of_interest, _USUAL_CANDIDATES
+        )
+        covariates = setting.point_inputs.targets_at(points, str).covariates if predicts else None
     over = bf.Sensors(setting.space, points, covariates=covariates)
     if predicts:
         return "mean variance of the prediction", {"over": over, "of": "state"}
@@ -135,7 +139,11 @@ def _goal(setting: Setting, places: Targets, name: str | None) -> tuple[str, dic
 
 
 def _design(
-    setting: Setting, settled: Settled, places: Targets, count: int, goal: dict[str, Any]
+    setting: PreparedProblem,
+    settled: ConditioningInputs,
+    places: TargetPoints,
+    count: int,
+    goal: dict[str, Any],
 ) -> learning.Design:
     problem, sd = setting.file.problem, places.sd
     if sd is None and isinstance(settled.data, bf.Sensors) and settled.data.sd is not None:
@@ -159,29 +167,33 @@ def _design(
     )
 
 
-def _findings(
-    setting: Setting, fit: learning.Fit | None, places: Targets, design: learning.Design, goal: str
-) -> Findings:
-    findings, space, before = Findings(), setting.space, float(design.variance.value)
-    findings.summary |= setting.file.description()
-    findings.summary.update(dofs=space.dofs, ranks=space.comm.size, versions=versions())
-    put_inputs(setting.file, findings)
-    put_fit(fit, findings)
-    findings.summary["design"] = {
+def _build_report(
+    setting: PreparedProblem,
+    fit: learning.Fit | None,
+    places: TargetPoints,
+    design: learning.Design,
+    goal: str,
+) -> Report:
+    report, space, before = Report(), setting.space, float(design.variance.value)
+    report.summary |= setting.file.description()
+    report.summary.update(dofs=space.dofs, ranks=space.comm.size, versions=versions())
+    put_inputs(setting.file, report)
+    put_fit(fit, report)
+    report.summary["design"] = {
         "goal": goal,
         "candidates": len(places.points),
         "points": design.points.tolist(),
         "gains": design.gains.tolist(),
         "remaining": design.remaining.tolist(),
     }
-    findings.put_number("design.variance", design.variance)
-    chosen = findings.tables["design.csv"] = {
+    report.put_number("design.variance", design.variance)
+    chosen = report.tables["design.csv"] = {
         "order": np.arange(1, len(design.points) + 1),
         **coordinate_columns(design.points),
         "gain": design.gains,
         "remaining": design.remaining,
     }
-    findings.tables["candidates.csv"] = coordinate_columns(places.points) | {
+    report.tables["candidates.csv"] = coordinate_columns(places.points) | {
         "first_gain": design.first_gains,
         "last_gain": design.last_gains,
     }
@@ -190,16 +202,16 @@ def _findings(
         a: [f"{x:.7g}" for x in v] for a, v in coordinate_columns(design.points).items()
     }
     rows = [dict(zip(shown, row, strict=True)) for row in zip(*shown.values(), strict=True)]
-    findings.lines += [
+    report.lines += [
         tables.text(rows),
         f"These lower the {goal} from {before:.4g} to {design.remaining[-1]:.4g}, "
         f"by {design.gains.sum() / before:.1%}.",
     ]
-    return findings
+    return report
 
 
 def _plot(
-    path: Path, setting: Setting, places: Targets, design: learning.Design, goal: str
+    path: Path, setting: PreparedProblem, places: TargetPoints, design: learning.Design, goal: str
 ) -> None:
     domain = silhouette(setting.space.V, setting.cells_of_interest)
     existing = None if setting.sensors is None else setting.sensors.points

@@ -12,10 +12,12 @@ from bayes_fem.parallel import on_root
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `bayes-fem init`."""
     parser.add_argument("name", metavar="NAME", help="the file to write; .toml is added if absent")
 
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
+    """Write the template on rank 0, refusing to overwrite an existing file. Collective."""
     path = Path(arguments.name.removesuffix(".toml") + ".toml")
     try:
         on_root(comm, lambda: _write_template(path))

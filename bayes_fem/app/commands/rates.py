@@ -8,9 +8,9 @@ from typing import Any
 
 from mpi4py import MPI
 
-from bayes_fem.app.building import model
+from bayes_fem.app.building.given_mesh import build_mesh
 from bayes_fem.app.commands import arguments as shared
-from bayes_fem.app.problem_file.keys import ModelOnly
+from bayes_fem.app.problem_file.keys import ModelOnlySpec
 from bayes_fem.app.problem_file.reader import read_problem_file
 from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.io.expressions import Expression
@@ -30,10 +30,11 @@ _TITLES = {
 }
 _NOT_DIAGONAL = {"outside": "q or r varies, so the operators do not commute"}
 _NOT_A_FIELD = {"outside": "the theory is for an observed field, not for a fixed set of sensors"}
-_VERDICTS = {True: "holds", False: "fails", None: "in part"}
+_STATUS_WORDS = {True: "holds", False: "fails", None: "in part"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `bayes-fem rates`."""
     shared.add_problem(parser)
     shared.add_gamma(parser)
     shared.add_etas(parser)
@@ -44,9 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
-    file = read_problem_file(arguments.problem, comm, ModelOnly)
+    """Print the theory's assumptions and rates for the problem, as text or JSON. Collective."""
+    file = read_problem_file(arguments.problem, comm, ModelOnlySpec)
     forward, noise, gamma = file.problem.forward, file.problem.noise, arguments.gamma
-    dimension = len(file.problem.mesh.cells or ()) or model.build_mesh(file, comm).mesh.topology.dim
+    dimension = len(file.problem.mesh.cells or ()) or build_mesh(file, comm).mesh.topology.dim
     alpha = fixed(file.problem.prior.alpha)
     power = forward.power * forward.outer_power if forward else 0
     exponents = Exponents.of_powers(dimension, alpha, power, noise.power)
@@ -80,6 +82,7 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
 
 
 def _or_reason(work: Callable[..., dict[str, Any]], *inputs: Any) -> dict[str, Any]:
+    """Return `work(*inputs)`, or else the reason why the theory does not apply."""
     try:
         return work(*inputs)
     except OutsideTheory as reason:
@@ -114,8 +117,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"d = {report['dimension']}, {exponents}, γ = {report['gamma']:g}"
     yield "\nAssumptions 3.1"
     for each in report["assumptions"]:
-        verdict = _VERDICTS[each["holds"]]
-        yield f"  ({each['item']}) {verdict:7}  {each['statement']}: {each['reason']}"
+        status = _STATUS_WORDS[each["holds"]]
+        yield f"  ({each['item']}) {status:7}  {each['statement']}: {each['reason']}"
     for name, title in _TITLES.items():
         yield f"\n{title}"
         yield from (f"  {line}" for line in _rate_lines(report[name], report["n"]))

@@ -14,12 +14,12 @@ from bayes_fem import studies
 from bayes_fem.app.building import model
 from bayes_fem.app.building.data import build_data
 from bayes_fem.app.commands import arguments as shared
-from bayes_fem.app.problem_file.keys import Studied
+from bayes_fem.app.problem_file.keys import StudySpec
 from bayes_fem.app.problem_file.reader import ProblemFile, read_problem_file
 from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.app.reporting import tables
-from bayes_fem.app.study.mesh_hierarchy import mesh_ladder
-from bayes_fem.app.study.run import studying
+from bayes_fem.app.study.mesh_hierarchy import mesh_hierarchy
+from bayes_fem.app.study.run import running_study
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.space import Space
 from bayes_fem.studies.constants import Constants
@@ -49,6 +49,7 @@ class _WellPosedness:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `bayes-fem refine`."""
     shared.add_problem(parser)
     shared.add_output(parser)
     shared.add_etas(parser)
@@ -75,13 +76,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
-    file = read_problem_file(arguments.problem, comm, Studied)
-    with studying(file, arguments, comm) as job:
+    """Run the refinement study, save it in `arguments.out` and print its tables. Collective."""
+    file = read_problem_file(arguments.problem, comm, StudySpec)
+    with running_study(file, arguments, comm) as job:
         space = model.build_space(file, comm)
-        spaces, given = mesh_ladder(space, file.problem, arguments.coarser, arguments.finer)
-        job.reporter.expect(spaces[-1].dofs)
-        study = _study(file, spaces, space, arguments, job.progress)
-        checks = None if arguments.skip_constants else _well_posedness(study, spaces, job.progress)
+        spaces, given = mesh_hierarchy(space, file.problem, arguments.coarser, arguments.finer)
+        job.console.expect(spaces[-1].dofs)
+        study = _study(file, spaces, space, arguments, job.journal)
+        checks = None if arguments.skip_constants else _well_posedness(study, spaces, job.journal)
         rows = dict(_check_tables(checks, spaces)) if checks else {}
         rows["refinement"] = _refinement_table(study, spaces)
         verdict, posterior = study.verdict(given), study.levels[given].posterior
@@ -204,7 +206,7 @@ def _refinement_table(study: studies.RefinementStudy, spaces: list[Space]) -> li
 
 
 def _abridged(name: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For the screen: with a column for each level, and without the errors of the constants."""
+    """Shorten a table for the terminal: one column for each mesh, and no errors of constants."""
     if name not in ("constants", "refinement"):
         return rows
     keys = [key for key in rows[0] if name == "refinement" or not key.endswith("_error")]

@@ -12,11 +12,11 @@ from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.app.commands import arguments as shared
-from bayes_fem.app.outputs.quantities import find_all
+from bayes_fem.app.outputs.quantities import compute_outputs
 from bayes_fem.app.problem_file.reader import read_problem_file
-from bayes_fem.app.reporting.console import Reporter, reporting
-from bayes_fem.app.reporting.report import Findings
-from bayes_fem.app.solving.solved import Case, solve_case
+from bayes_fem.app.reporting.console import Console, open_console
+from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.solving.solved import SolvedProblem, solve_problem
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.results import write_columns, writing_results
 from bayes_fem.io.results_folder.publishing import check_destination
@@ -37,64 +37,66 @@ _RESIDUAL_TITLES = _DETRENDED_TITLES | {"sample_0": "sample of the residual"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `bayes-fem solve`."""
     shared.add_problem(parser)
     shared.add_output(parser)
 
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
+    """Solve the problem, save the results in `arguments.out` and print a summary. Collective."""
     file = read_problem_file(arguments.problem, comm)
     on_root(comm, lambda: check_destination(arguments.out))
-    with reporting(comm, arguments.verbose) as reporter, exclusive_form_cache(comm):
-        case = solve_case(file, comm, reporter)
-        findings = find_all(case, reporter.stage)
-        _write(case, findings, arguments.out, reporter)
+    with open_console(comm, arguments.verbose) as console, exclusive_form_cache(comm):
+        case = solve_problem(file, comm, console)
+        report = compute_outputs(case, console.stage)
+        _write(case, report, arguments.out, console)
     print(
         f"Solved for {case.space.dofs:,} unknowns on {comm.size} rank(s) "
-        f"in {findings.summary['seconds']['total']:.1f} s.",
-        *findings.lines,
+        f"in {report.summary['seconds']['total']:.1f} s.",
+        *report.lines,
         f"Results are in {arguments.out.resolve()}",
         sep="\n",
     )
 
 
-def _write(case: Case, findings: Findings, out: Path, reporter: Reporter) -> None:
-    later = iter(findings.samples)
+def _write(case: SolvedProblem, report: Report, out: Path, console: Console) -> None:
+    later = iter(report.samples)
     shown = list(itertools.islice(later, _SAMPLES_SHOWN))
     _log.info("writing the results")
     samples = itertools.chain(shown, later)
     with ExitStack() as publish:
-        with reporter.stage("writing"):
-            results = writing_results(out, findings.fields, findings.summary, samples)
+        with console.stage("writing"):
+            results = writing_results(out, report.fields, report.summary, samples)
             staging = publish.enter_context(results)
-            for name, columns in findings.tables.items():
+            for name, columns in report.tables.items():
                 on_root(case.space.comm, partial(write_columns, staging / name, columns))
-            if findings.draws:
-                bf.write_draws(staging / "draws.nc", findings.draws, case.space.comm)
+            if report.draws:
+                bf.write_draws(staging / "draws.nc", report.draws, case.space.comm)
         if case.output.plots:
-            with reporter.stage("plots"):
-                _plot(staging / "posterior.png", case, findings.fields, shown)
-                on_root(case.space.comm, partial(_plot_checks, staging, case, findings))
-        findings.put("warnings", reporter.caveats())
-        findings.put("seconds.stages", reporter.stage.seconds)
-        findings.put("seconds.total", reporter.seconds)
+            with console.stage("plots"):
+                _plot(staging / "posterior.png", case, report.fields, shown)
+                on_root(case.space.comm, partial(_plot_checks, staging, case, report))
+        report.put("warnings", console.caveats())
+        report.put("seconds.stages", console.stage.seconds)
+        report.put("seconds.total", console.seconds)
 
 
-def _plot_checks(folder: Path, case: Case, findings: Findings) -> None:
+def _plot_checks(folder: Path, case: SolvedProblem, report: Report) -> None:
     from bayes_fem.plot import figures, sensors
 
-    if case.sensors is not None and "loo.csv" in findings.tables:
-        figure = sensors.leave_one_out(case.sensors.points, findings.tables["loo.csv"])
+    if case.sensors is not None and "loo.csv" in report.tables:
+        figure = sensors.leave_one_out(case.sensors.points, report.tables["loo.csv"])
         figures.save_png(figure, folder / "loo.png")
-    if findings.densities:
-        figures.save_png(sensors.densities(findings.densities), folder / "hyperparameters.png")
+    if report.densities:
+        figures.save_png(sensors.densities(report.densities), folder / "hyperparameters.png")
 
 
 def _plot(
-    path: Path, case: Case, fields: dict[str, fem.Function], samples: list[fem.Function]
+    path: Path, case: SolvedProblem, fields: dict[str, fem.Function], samples: list[fem.Function]
 ) -> None:
     problem, sensors = case.file.problem, case.sensors
     readings, titles = None if sensors is None else sensors.values, {}
-    # Without a forward operator the state is u over again, and so is any prediction.
+    # Without a forward operator, the state and the prediction would only repeat the mean.
     hidden: tuple[str, ...] = () if problem.forward else ("state", "prediction")
     if case.prediction:
         hidden += ("state", "residual")

@@ -1,4 +1,4 @@
-"""What every `solve` says of whether the model can explain the data."""
+"""Diagnostics of whether the model explains the data: misfit, outliers and skewness."""
 
 import logging
 import warnings
@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import bayes_fem as bf
-from bayes_fem.app.reporting.report import Findings
-from bayes_fem.app.solving.solved import Case
+from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ConvergenceError, ModelWarning
 from bayes_fem.inference.misfit import Misfit, misfit_of
 from bayes_fem.inference.screening import Screen
 from bayes_fem.io.tabular.numerals import is_number
 
-# Most runs find nothing suspicious, and are spared the import.
+# The learning package is slow to import, and most runs do not need it.
 if TYPE_CHECKING:
     from bayes_fem.learning.gross_errors import Outliers
 
@@ -27,45 +27,48 @@ _SUSPICIOUS_P_VALUE = 0.01
 # A fit to so few readings has solved for each of them, which makes the exact search free.
 _FEW_FITTED = 100
 _LEAST_SKEWNESS, _READINGS_TO_JUDGE_SKEW = 2.0, 20
-# The ratio of the upper to the lower half of the central 80% of skewed readings is above this.
+# Readings count as skewed only if (90% quantile - median) / (median - 10% quantile) is above this.
 _LEAST_LOPSIDEDNESS = 2.5
 
 
-def check_data(case: Case, findings: Findings) -> None:
-    """Report the misfit, and warn of outliers, of skewed readings and of a misfit too large."""
+def check_data(case: SolvedProblem, report: Report) -> None:
+    """Report the misfit, and warn if it is too large or readings are outlying or skewed.
+
+    The report must already hold the table of `predictions.at_sensors`. Collective.
+    """
     _log.info("comparing the data with the model")
     try:
-        _check(case, findings)
+        _check(case, report)
     except ConvergenceError as cause:
         # The check needs more digits than the posterior, which is right without them.
         _warn(f"the data could not be fully checked against the model: {cause}")
 
 
-def _check(case: Case, findings: Findings) -> None:
-    posterior, sensors = _at_settled_values(case), case.sensors
+def _check(case: SolvedProblem, report: Report) -> None:
+    posterior, sensors = _gaussian_posterior(case), case.sensors
     misfit = misfit_of(posterior, case.problem.options)
-    _put_misfit(case, misfit, findings)
+    _put_misfit(case, misfit, report)
     worst = ""
-    # Simulated readings stand on no line that a user could mend.
+    # Simulated readings have no outliers that a user could correct in a file.
     if sensors is not None and case.data.truth is None:
         screen, is_skewed = Screen(posterior, sensors), _warn_if_skewed(case, sensors)
-        findings.put("misfit.outliers", [])
+        report.put("misfit.outliers", [])
         if _is_suspicious(case, screen, misfit):
             from bayes_fem.learning.gross_errors import outliers_of
 
             _log.info("looking for outliers")
             found = outliers_of(posterior, sensors, screen, case.problem.options, _is_fitted(case))
-            _put_outliers(case, found, is_skewed, findings)
-        worst = _worst_reading(case, screen, findings)
+            _put_outliers(case, found, is_skewed, report)
+        worst = _worst_reading(case, screen, report)
     if misfit.is_too_large:
         _warn(
             f"the model cannot explain the data: they scatter {misfit.ratio:.3g} times as much as "
             f"it expects{worst}. The results and their intervals cannot be trusted; "
-            + _remedy(case, findings)
+            + _remedy(case, report)
         )
 
 
-def _at_settled_values(case: Case) -> bf.Posterior:
+def _gaussian_posterior(case: SolvedProblem) -> bf.Posterior:
     """The posterior or, if it is hierarchical, that for the medians of the hyperparameters."""
     if case.gaussian:
         return case.gaussian
@@ -74,12 +77,12 @@ def _at_settled_values(case: Case) -> bf.Posterior:
         return settled.problem.condition(settled.data, n=settled.n, tau=settled.tau)
 
 
-def _is_fitted(case: Case) -> bool:
+def _is_fitted(case: SolvedProblem) -> bool:
     return bool(case.file.problem.fitted)
 
 
-def _is_suspicious(case: Case, screen: Screen, misfit: Misfit) -> bool:
-    """Whether to search for outliers exactly. All ranks take the answer of the first."""
+def _is_suspicious(case: SolvedProblem, screen: Screen, misfit: Misfit) -> bool:
+    """Return whether to run the exact search for outliers. Rank 0 decides for all."""
     is_free = _is_fitted(case) and len(screen.weighted) <= _FEW_FITTED
     is_unlikely = misfit.p_value < _SUSPICIOUS_P_VALUE
     return case.space.comm.bcast(
@@ -87,25 +90,25 @@ def _is_suspicious(case: Case, screen: Screen, misfit: Misfit) -> bool:
     )
 
 
-def _put_misfit(case: Case, misfit: Misfit, findings: Findings) -> None:
-    findings.summary["misfit"] = {
+def _put_misfit(case: SolvedProblem, misfit: Misfit, report: Report) -> None:
+    report.summary["misfit"] = {
         "chi_squared": misfit.chi_squared,
         "degrees_of_freedom": misfit.degrees_of_freedom,
         "ratio": misfit.ratio,
         "p_value": misfit.p_value,
         "too_large": misfit.is_too_large,
     }
-    findings.lines.append(
+    report.lines.append(
         f"Misfit: {misfit.ratio:.3g} times what the {'fitted ' * _is_fitted(case)}model expects "
         f"(chi-squared {misfit.chi_squared:.6g} on {misfit.degrees_of_freedom:,} "
         "degrees of freedom)"
     )
 
 
-def _put_outliers(case: Case, found: "Outliers", is_skewed: bool, findings: Findings) -> None:
+def _put_outliers(case: SolvedProblem, found: "Outliers", is_skewed: bool, report: Report) -> None:
     if not len(found):
         return
-    table = case.survey.sensors
+    table = case.point_inputs.sensors
     assert table.values is not None
     rows = [
         {
@@ -118,7 +121,7 @@ def _put_outliers(case: Case, found: "Outliers", is_skewed: bool, findings: Find
             found.indices, found.predictions, found.scores, strict=True
         )
     ]
-    findings.put("misfit.outliers", rows)
+    report.put("misfit.outliers", rows)
     named = [
         f"{table.label(index)} reads {row['value']:.7g}, {abs(found.scores[place]):,.0f} sd from "
         + "what the others predict"
@@ -141,20 +144,20 @@ def _put_outliers(case: Case, found: "Outliers", is_skewed: bool, findings: Find
     _warn(f"{count}{'' if found.is_complete else ', or more'}: {'; '.join(named)}. {advice}")
 
 
-def _worst_reading(case: Case, screen: Screen, findings: Findings) -> str:
-    """A clause on the reading that the mean is farthest from, unless the mean follows them all."""
-    columns = findings.tables["sensors.csv"]
+def _worst_reading(case: SolvedProblem, screen: Screen, report: Report) -> str:
+    """Return a clause that names the worst-fitted reading, or "" if all are within 4 sd."""
+    columns = report.tables["sensors.csv"]
     distances = np.abs(columns["value"] - columns["state_mean"]) * screen.root_precisions
     index = int(distances.argmax())
     if distances[index] < 4:
         return ""
-    label = case.survey.sensors.label(index)
+    label = case.point_inputs.sensors.label(index)
     return f", and the mean misses {label} by {distances[index]:.0f} times the sd of its error"
 
 
-def _remedy(case: Case, findings: Findings) -> str:
+def _remedy(case: SolvedProblem, report: Report) -> str:
     problem = case.file.problem
-    if findings.summary["misfit"].get("outliers"):
+    if report.summary["misfit"].get("outliers"):
         return "see to the outliers first"
     scale = f"prior.{problem.prior.scale_key}"
     causes = ["the noise level and the prior may be too small"]
@@ -171,10 +174,11 @@ def _remedy(case: Case, findings: Findings) -> str:
     return f"{', '.join(causes)}, or the mesh may be too coarse for the data"
 
 
-def _warn_if_skewed(case: Case, sensors: bf.Sensors) -> bool:
-    """Suggest a transformation of readings that have a long upper tail, and say if they do.
+def _warn_if_skewed(case: SolvedProblem, sensors: bf.Sensors) -> bool:
+    """Suggest a transformation if the readings have a long upper tail; return whether they do.
 
-    A forward operator is linear in the readings as they are, so it leaves no such choice.
+    With a forward operator nothing is suggested, since transformed readings would no longer be
+    linear in u.
     """
     values = sensors.values
     assert values is not None
@@ -190,7 +194,7 @@ def _warn_if_skewed(case: Case, sensors: bf.Sensors) -> bool:
     if skewness < _LEAST_SKEWNESS or high - middle <= _LEAST_LOPSIDEDNESS * (middle - low):
         return False
     function, sign = ("log", "all positive") if values.min() > 0 else ("sqrt", "never negative")
-    column = case.survey.sensors.roles["value"]
+    column = case.point_inputs.sensors.roles["value"]
     # In an expression, a heading such as 2019 would be read as a number.
     column = f"`{column}`" if is_number(column) else column
     _warn(

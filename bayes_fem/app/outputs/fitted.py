@@ -1,4 +1,4 @@
-"""What is reported of fitted values, of hyperparameters' posteriors, and of leaving one out."""
+"""Reporting fitted hyperparameters, their posteriors, and leave-one-out cross-validation."""
 
 import logging
 import math
@@ -9,25 +9,30 @@ import numpy as np
 import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.app.outputs.predictions import coefficients_with
-from bayes_fem.app.reporting.report import Findings
-from bayes_fem.app.solving.solved import Case
+from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
 from bayes_fem.io.results import check_sample_count
 
 _log = logging.getLogger(__name__)
 
-# Standardised residuals whose root mean square is off by this factor are no accident.
+# Warn if the root mean square of the standardised residuals is off by this factor, given at least
+# this many sensors.
 _MISCALIBRATION, _SENSORS_TO_JUDGE = 1.5, 30
 
 
-def put_fit(fit: learning.Fit | None, findings: Findings, skipped: tuple[str, ...] = ()) -> None:
+def put_fit(fit: learning.Fit | None, report: Report, skipped: tuple[str, ...] = ()) -> None:
+    """Report the fitted values, except those named in `skipped`, with their intervals.
+
+    Nothing is added if `fit` is None.
+    """
     if fit is None:
         return
     for name, value in fit.values.items():
         if name not in skipped:
-            _put_value(findings, name, value, fit.intervals[name], fit.level)
-            findings.put(f"fitted.methods.{name}", fit.interval_methods[name])
-    findings.summary["fitted"] = findings.summary.get("fitted", {}) | {
+            _put_value(report, name, value, fit.intervals[name], fit.level)
+            report.put(f"fitted.methods.{name}", fit.interval_methods[name])
+    report.summary["fitted"] = report.summary.get("fitted", {}) | {
         "log_evidence": float(fit.log_evidence.value),
         "at_boundary": list(fit.at_boundary),
         "flat": list(fit.flat),
@@ -37,25 +42,26 @@ def put_fit(fit: learning.Fit | None, findings: Findings, skipped: tuple[str, ..
     }
 
 
-def hyperparameters(case: Case, findings: Findings) -> None:
+def hyperparameters(case: SolvedProblem, report: Report) -> None:
+    """Report the fitted values and any hierarchical posterior's marginals and draws. Collective."""
     posterior, table = case.posterior, case.file.problem.hyperprior
     if isinstance(posterior, bf.Posterior):
-        put_fit(case.fit, findings)
+        put_fit(case.fit, report)
         return
     assert table is not None
     names = {"tau": case.file.problem.prior.scale_key}
     marginals = {names.get(name, name): each for name, each in posterior.marginals.items()}
-    put_fit(case.fit, findings, skipped=tuple(marginals))
+    put_fit(case.fit, report, skipped=tuple(marginals))
     for name, marginal in marginals.items():
         level = case.output.level
-        _put_value(findings, name, marginal.median, marginal.interval(level), level)
-        findings.put(f"fitted.methods.{name}", "posterior")
-        findings.densities[name] = marginal.density()
+        _put_value(report, name, marginal.median, marginal.interval(level), level)
+        report.put(f"fitted.methods.{name}", "posterior")
+        report.densities[name] = marginal.density()
     for name, hyperprior in posterior.hyperpriors.items():
         assert hyperprior is not None
         ends = hyperprior.interval(case.output.level)
-        findings.put(f"hyperprior.{names.get(name, name)}", list(map(float, ends)))
-    points, covariates = case.survey.targets.points, case.survey.targets.covariates
+        report.put(f"hyperprior.{names.get(name, name)}", list(map(float, ends)))
+    points, covariates = case.point_inputs.targets.points, case.point_inputs.targets.covariates
     with case.file.blaming("hyperprior.draws"):
         check_sample_count(table.draws if len(points) else 0, case.space.dofs)
     _log.info("drawing from the hierarchical posterior")
@@ -68,10 +74,11 @@ def hyperparameters(case: Case, findings: Findings) -> None:
             at_points = {"u": at_points["u"] + trend, "residual": at_points["u"]}
         by_chain = (*next(iter(draws.values())).shape, len(points))
         draws |= {name: values.reshape(by_chain) for name, values in at_points.items()}
-    findings.draws = {names.get(name, name): each for name, each in draws.items()}
+    report.draws = {names.get(name, name): each for name, each in draws.items()}
 
 
-def left_out(case: Case, findings: Findings) -> None:
+def leave_one_out_errors(case: SolvedProblem, report: Report) -> None:
+    """Report leave-one-out errors if asked, and warn if the sds are miscalibrated. Collective."""
     if "loo" not in case.output.compute:
         return
     _log.info("leaving each sensor out in turn")
@@ -80,35 +87,35 @@ def left_out(case: Case, findings: Findings) -> None:
     with case.file.blaming('output.compute: "loo"'):
         loo = learning.leave_one_out(settled.problem, settled.data, n=settled.n, tau=settled.tau)
     lower, upper = bf.Normal(0.0, 1.0).interval(case.output.level)
-    spread = float(np.sqrt(np.mean(loo.standardised**2)))
+    rms = float(np.sqrt(np.mean(loo.standardised**2)))
     coverage = float(np.mean((lower <= loo.standardised) & (loo.standardised <= upper)))
-    findings.put("loo", {"rmse": loo.rmse, "standardised_rms": spread, "coverage": coverage})
-    sensors = findings.tables["sensors.csv"]
-    findings.tables["loo.csv"] = {n: c for n, c in sensors.items() if n != "state_mean"} | {
+    report.put("loo", {"rmse": loo.rmse, "standardised_rms": rms, "coverage": coverage})
+    sensors = report.tables["sensors.csv"]
+    report.tables["loo.csv"] = {n: c for n, c in sensors.items() if n != "state_mean"} | {
         "prediction": loo.predictions,
         "residual": loo.residuals,
         "std": loo.sd,
         "standardised": loo.standardised,
     }
-    findings.lines.append(
+    report.lines.append(
         f"Leave-one-out RMSE: {loo.rmse:.4g}; {coverage:.0%} of the readings lie in their "
         f"{100 * case.output.level:g}% intervals"
     )
-    if len(loo.sd) >= _SENSORS_TO_JUDGE and not 1 / _MISCALIBRATION < spread < _MISCALIBRATION:
+    if len(loo.sd) >= _SENSORS_TO_JUDGE and not 1 / _MISCALIBRATION < rms < _MISCALIBRATION:
         warnings.warn(
-            f"the leave-one-out errors are {spread:.2g} times what the model expects, so its "
-            f"standard deviations are too {'small' if spread > 1 else 'large'}",
+            f"the leave-one-out errors are {rms:.2g} times what the model expects, so its "
+            f"standard deviations are too {'small' if rms > 1 else 'large'}",
             ModelWarning,
             stacklevel=1,
         )
 
 
 def _put_value(
-    findings: Findings, name: str, value: float, interval: tuple[float, float], level: float
+    report: Report, name: str, value: float, interval: tuple[float, float], level: float
 ) -> None:
     low, high = map(float, interval)
-    findings.put(f"fitted.{name}", float(value))
-    findings.put(f"fitted.intervals.{name}", [low, high if math.isfinite(high) else None])
-    findings.lines.append(
+    report.put(f"fitted.{name}", float(value))
+    report.put(f"fitted.intervals.{name}", [low, high if math.isfinite(high) else None])
+    report.lines.append(
         f"Fitted {name}: {value:.4g}, {100 * level:g}% interval {low:.3g} to {high:.3g}"
     )

@@ -1,4 +1,4 @@
-"""The fields that `solve` reports. Each step adds to the findings if the file asks for it."""
+"""The fields that `solve` reports. Each step adds to the report if the problem file asks for it."""
 
 import math
 import warnings
@@ -7,33 +7,34 @@ import numpy as np
 from dolfinx import fem
 from mpi4py import MPI
 
-from bayes_fem.app.reporting.report import PREFIXES, Findings
-from bayes_fem.app.solving.solved import Case
+from bayes_fem.app.reporting.report import PREFIXES, Report
+from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.region import Region
 from bayes_fem.inference.equations import Quantity
 
 
-def means(case: Case, findings: Findings) -> None:
+def means(case: SolvedProblem, report: Report) -> None:
+    """Report the posterior means of u and the state, and any prediction or residual. Collective."""
     posterior, prediction = case.posterior, case.prediction
     if case.maps_residual_only:
-        _explain_residual(case, findings)
+        _explain_residual(case, report)
     else:
         mean = case.mapped.mean
-        findings.fields |= {"mean": mean, "state": mean if case.predicts else posterior.state}
-    findings.summary[case.key("mean_l2_norm")] = case.space.norm(case.mapped.mean)
+        report.fields |= {"mean": mean, "state": mean if case.predicts else posterior.state}
+    report.summary[case.key("mean_l2_norm")] = case.space.norm(case.mapped.mean)
     if prediction:
-        findings.fields["prediction"] = prediction.mean
+        report.fields["prediction"] = prediction.mean
     if case.predicts:
-        findings.fields["residual"] = posterior.mean
+        report.fields["residual"] = posterior.mean
 
 
-def _explain_residual(case: Case, findings: Findings) -> None:
+def _explain_residual(case: SolvedProblem, report: Report) -> None:
     """Say what is missing where the trend cannot be mapped, and warn if it was asked for."""
     output = case.output
     cause = "the trend is not known everywhere, so the maps show only the residual about it"
     remedy = "output.points, as a table with the trend's columns, get the full prediction"
-    findings.lines.append(f"{cause.capitalize()}; {remedy}.")
+    report.lines.append(f"{cause.capitalize()}; {remedy}.")
     effects = {
         "the probability of exceeding the threshold is not mapped": output.threshold is not None,
         "the functionals are those of the residual": output.functionals,
@@ -45,51 +46,53 @@ def _explain_residual(case: Case, findings: Findings) -> None:
         warnings.warn(f"{cause}, and {', and '.join(applying)}; {remedy}", ModelWarning, 1)
 
 
-def truth(case: Case, findings: Findings) -> None:
+def truth(case: SolvedProblem, report: Report) -> None:
+    """Report the true field of simulated data, and the mean's L² error. Collective."""
     if (true := case.data.truth) is None:
         return
-    norm = findings.summary["truth_l2_norm"] = _norm(case, true)
-    findings.fields["truth"] = true
+    norm = report.summary["truth_l2_norm"] = _norm(case, true)
+    report.fields["truth"] = true
     if case.maps_residual_only:
         return
-    error = findings.fields["error"] = case.space.combined([(1, case.mapped.mean), (-1, true)])
-    distance = findings.summary["mean_l2_error"] = _norm(case, error)
-    findings.lines.append(
+    error = report.fields["error"] = case.space.combined([(1, case.mapped.mean), (-1, true)])
+    distance = report.summary["mean_l2_error"] = _norm(case, error)
+    report.lines.append(
         f"L2 distance of the mean from the truth: {distance:.3g} (the truth's norm: {norm:.3g})"
     )
 
 
-def data(case: Case, findings: Findings) -> None:
+def data(case: SolvedProblem, report: Report) -> None:
+    """Report the data among the fields, if they are a field on the whole mesh."""
     if isinstance(case.data.observed, fem.Function):
-        findings.fields["data"] = case.data.observed
+        report.fields["data"] = case.data.observed
 
 
-def stds(case: Case, findings: Findings) -> None:
-    """The sd fields, with the bands and the probabilities of exceedance that follow from them."""
+def stds(case: SolvedProblem, report: Report) -> None:
+    """Report the sd fields, with their credible bands and exceedance probabilities. Collective."""
     output, options = case.output, case.std_options
     asked = [of for of, prefix in PREFIXES.items() if f"{prefix}std" in output.compute]
     if not case.maps_residual_only:
         for of in asked:
-            _put_std(case, findings, of, PREFIXES[of])
+            _put_std(case, report, of, PREFIXES[of])
         if case.gaussian and "u" in asked and output.threshold is not None:
-            findings.put_field("exceedance", case.mapped.exceedance(output.threshold, **options))
+            report.put_field("exceedance", case.mapped.exceedance(output.threshold, **options))
     elif asked:
-        _put_std(case, findings, "u", "residual_")
+        _put_std(case, report, "u", "residual_")
     if case.prediction and ("state" in asked or (asked and case.predicts)):
-        findings.put_field("prediction_std", case.prediction.std(**options))
+        report.put_field("prediction_std", case.prediction.std(**options))
         if case.gaussian and output.threshold is not None:
             above = case.prediction.exceedance(output.threshold, **options)
-            findings.put_field("prediction_exceedance", above)
+            report.put_field("prediction_exceedance", above)
         if case.predicts:
-            findings.put_field("residual_std", case.posterior.std(of="state", **options))
+            report.put_field("residual_std", case.posterior.std(of="state", **options))
 
 
-def _put_std(case: Case, findings: Findings, of: Quantity, prefix: str) -> None:
+def _put_std(case: SolvedProblem, report: Report, of: Quantity, prefix: str) -> None:
     name, mapped = f"{prefix}std", case.mapped
     std = mapped.std(of=of, **case.std_options)
-    findings.put_field(name, std)
+    report.put_field(name, std)
     largest, error = _largest(case, std.value), _largest(case, std.error, std.value)
-    findings.summary |= {f"{name}_max": largest, f"{name}_relative_error": error}
+    report.summary |= {f"{name}_max": largest, f"{name}_relative_error": error}
     what = "u" if of == "u" else "the state"
     if case.predicts:
         what = "the residual" if case.maps_residual_only else "the prediction"
@@ -97,15 +100,18 @@ def _put_std(case: Case, findings: Findings, of: Quantity, prefix: str) -> None:
         what += " without the trend"
     accuracy = "exact" if std.exact else f"standard error at most {error:.1%}"
     line = f"Standard deviation of {what}: up to {largest:.3g} ({accuracy})"
-    if line not in findings.lines:
-        findings.lines.append(line)
+    if line not in report.lines:
+        report.lines.append(line)
     if case.gaussian:
         lower, upper = mapped.band(case.output.level, of=of, **case.std_options)
-        findings.put_field(f"{prefix}lower", lower)
-        findings.put_field(f"{prefix}upper", upper)
+        report.put_field(f"{prefix}lower", lower)
+        report.put_field(f"{prefix}upper", upper)
 
 
-def _largest(case: Case, field: fem.Function, relative_to: fem.Function | None = None) -> float:
+def _largest(
+    case: SolvedProblem, field: fem.Function, relative_to: fem.Function | None = None
+) -> float:
+    """Return the maximum of a field, or of its ratio to another, outside any padding."""
     values = field.x.array
     if relative_to is not None:
         values = values / np.where(relative_to.x.array > 0, relative_to.x.array, np.inf)
@@ -114,7 +120,7 @@ def _largest(case: Case, field: fem.Function, relative_to: fem.Function | None =
     return float(case.space.comm.allreduce(values.max(initial=0), op=MPI.MAX))
 
 
-def _norm(case: Case, field: fem.Function) -> float:
+def _norm(case: SolvedProblem, field: fem.Function) -> float:
     """The L² norm, without any padding: its width is arbitrary, and no data lie in it."""
     if (cells := case.cells_of_interest) is None:
         return case.space.norm(field)

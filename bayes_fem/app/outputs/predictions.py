@@ -7,36 +7,41 @@ from dolfinx import fem
 from numpy.typing import NDArray
 
 import bayes_fem as bf
-from bayes_fem.app.reporting.report import PREFIXES, Distribution, Findings, described
-from bayes_fem.app.solving.solved import Case
+from bayes_fem.app.reporting.report import PREFIXES, Distribution, Report, summarise
+from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.inference.trend import draw_coefficients
 from bayes_fem.io.results import coordinate_columns
 
 _log = logging.getLogger(__name__)
 
 
-def point_means(case: Case, findings: Findings) -> None:
-    targets = case.survey.targets
+def point_means(case: SolvedProblem, report: Report) -> None:
+    """Report the posterior means at the output points. Collective.
+
+    If their table has measured values, the RMSE of the predictions is reported too.
+    """
+    targets = case.point_inputs.targets
     if len(targets.points):
-        findings.tables["points.csv"] = coordinate_columns(targets.points)
+        report.tables["points.csv"] = coordinate_columns(targets.points)
     u = _values(case.posterior.mean, case.probes)
     predicted = _readings(case, case.probes, targets.covariates)
-    findings.put_at_points("mean", predicted if case.predicts else u)
-    findings.put_at_points("state_mean", predicted)
+    report.put_at_points("mean", predicted if case.predicts else u)
+    report.put_at_points("state_mean", predicted)
     if case.predicts:
-        findings.put_at_points("residual_mean", u)
+        report.put_at_points("residual_mean", u)
     if targets.measured is None:
         return
     is_measured = ~np.isnan(targets.measured)
-    column = findings.tables["points.csv"]["value"] = targets.measured.astype(object)
+    column = report.tables["points.csv"]["value"] = targets.measured.astype(object)
     column[~is_measured] = None
     rmse = float(np.sqrt(np.mean((predicted - targets.measured)[is_measured] ** 2)))
-    findings.put("points.rmse", rmse)
-    findings.lines.append(f"RMSE at the {is_measured.sum():,} measured output points: {rmse:.4g}")
+    report.put("points.rmse", rmse)
+    report.lines.append(f"RMSE at the {is_measured.sum():,} measured output points: {rmse:.4g}")
 
 
-def point_stds(case: Case, findings: Findings) -> None:
-    output, targets = case.output, case.survey.targets
+def point_stds(case: SolvedProblem, report: Report) -> None:
+    """Report sds, intervals and exceedance probabilities at the output points. Collective."""
+    output, targets = case.output, case.point_inputs.targets
     if not output.has_point_std:
         return
     nothing = bf.Normal(np.empty(0), np.empty(0))
@@ -48,39 +53,49 @@ def point_stds(case: Case, findings: Findings) -> None:
         found = {"u": case.posterior.at(points) if case.file.problem.forward else state}
         found["state"] = state
     for of, prefix in PREFIXES.items():
-        row = described(found[of], output.level)
+        row = summarise(found[of], output.level)
         for column in ("std", "lower", "upper"):
-            findings.put_at_points(prefix + column, row[column])
-        findings.put_accuracy(f"points.{prefix}std", "exact")
+            report.put_at_points(prefix + column, row[column])
+        report.put_accuracy(f"points.{prefix}std", "exact")
         if output.threshold is not None and (of == "u" or targets.covariates is not None):
-            findings.put_at_points(f"{prefix}exceedance", found[of].exceedance(output.threshold))
+            report.put_at_points(f"{prefix}exceedance", found[of].exceedance(output.threshold))
 
 
-def at_sensors(case: Case, findings: Findings) -> None:
+def at_sensors(case: SolvedProblem, report: Report) -> None:
+    """Report each sensor's reading beside its posterior mean, as sensors.csv. Collective."""
     if (sensors := case.sensors) is not None:
         assert sensors.values is not None
-        findings.tables["sensors.csv"] = coordinate_columns(sensors.points) | {
+        report.tables["sensors.csv"] = coordinate_columns(sensors.points) | {
             "value": sensors.values,
             "state_mean": _readings(case, sensors, sensors.covariates),
         }
 
 
-def trend(case: Case, findings: Findings) -> None:
+def trend(case: SolvedProblem, report: Report) -> None:
+    """Report the posterior of each coefficient of the trend, if there is one. Collective."""
     problem, coefficients = case.file.problem, case.posterior.coefficients
     if not problem.prior.trend:
         return
-    columns = described(coefficients, case.output.level)
+    columns = summarise(coefficients, case.output.level)
     rows = {
         term: {name: float(column[index]) for name, column in columns.items()}
         for index, term in enumerate(problem.prior.trend)
     }
-    findings.put_named("trend", rows, case.output.level, "Coefficient of ")
+    report.put_named("trend", rows, case.output.level, "Coefficient of ")
 
 
-def coefficients_with(case: Case, samples: bf.Samples, first: int = 0) -> NDArray:
-    """The trend's coefficients that go with samples of u, in a model without a forward operator.
+def coefficients_with(case: SolvedProblem, samples: bf.Samples, first: int = 0) -> NDArray:
+    """Draw the trend's coefficients given each sample of u. Collective.
 
-    The samples are those of the case's seed, from number `first` on.
+    The model must have no forward operator.
+
+    Args:
+        case: The problem and its posterior.
+        samples: Posterior samples of u, drawn with `case.seed`.
+        first: The index of the first of them among all the samples of that seed.
+
+    Returns:
+        An array of shape (samples, terms of the trend).
     """
     posterior, sensors = case.posterior, case.sensors
     assert sensors is not None
@@ -101,7 +116,9 @@ def _values(field: fem.Function, sensors: bf.Sensors | None) -> NDArray:
     return np.empty(0) if sensors is None else sensors.gathered(sensors.read_field(field))
 
 
-def _readings(case: Case, sensors: bf.Sensors | None, covariates: NDArray | None) -> NDArray:
+def _readings(
+    case: SolvedProblem, sensors: bf.Sensors | None, covariates: NDArray | None
+) -> NDArray:
     """The mean of what noiseless sensors would read."""
     state = _values(case.posterior.state, sensors)
     return state if covariates is None else state + covariates @ case.posterior.coefficients.mean

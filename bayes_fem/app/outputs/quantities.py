@@ -1,4 +1,4 @@
-"""The quantities that `solve` reports. Each step adds to the findings if the file asks for it."""
+"""The list of the steps that compute the outputs of `solve`, and those for scalars and samples."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -8,8 +8,8 @@ from dolfinx import fem
 import bayes_fem as bf
 from bayes_fem.app.outputs import checks, maps, predictions
 from bayes_fem.app.reporting.inputs import put_inputs
-from bayes_fem.app.reporting.report import Findings, described
-from bayes_fem.app.solving.solved import Case
+from bayes_fem.app.reporting.report import Report, summarise
+from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.stopwatch import Stages
 
 _log = logging.getLogger(__name__)
@@ -18,11 +18,19 @@ _log = logging.getLogger(__name__)
 _SAMPLE_BYTES_PER_RANK = 2e8
 
 
-def find_all(case: Case, stage: Stages) -> Findings:
-    """Collective."""
-    findings = Findings()
+def compute_outputs(case: SolvedProblem, stage: Stages) -> Report:
+    """Compute everything that the problem file asks for. Collective.
+
+    Args:
+        case: The problem and its posterior.
+        stage: Times each step.
+
+    Returns:
+        The report. Its samples are drawn only as they are iterated over, which is collective too.
+    """
+    report = Report()
     for name, step in (
-        ("posterior", _effort),
+        ("posterior", _solver_statistics),
         ("posterior", maps.means),
         ("uncertainty", _fitted),
         ("points", predictions.point_means),
@@ -31,7 +39,7 @@ def find_all(case: Case, stage: Stages) -> Findings:
         ("points", predictions.at_sensors),
         ("misfit", checks.check_data),
         ("uncertainty", _functionals),
-        # An exact sd field brings the trace and the sd at points with it, so it comes before them.
+        # Computing an exact sd field also gives the trace and the sd at points, so it comes first.
         ("uncertainty", maps.stds),
         ("uncertainty", predictions.trend),
         ("uncertainty", predictions.point_stds),
@@ -41,82 +49,80 @@ def find_all(case: Case, stage: Stages) -> Findings:
         ("uncertainty", _evidence),
     ):
         with stage(name):
-            step(case, findings)
-    put_inputs(case.file, findings)
+            step(case, report)
+    put_inputs(case.file, report)
     if case.maps_residual_only:
-        findings.put("samples_of", "residual")
-    findings.samples = _samples(case, stage)
-    return findings
+        report.put("samples_of", "residual")
+    report.samples = _samples(case, stage)
+    return report
 
 
-def _effort(case: Case, findings: Findings) -> None:
-    findings.summary |= case.file.description()
+def _solver_statistics(case: SolvedProblem, report: Report) -> None:
+    report.summary |= case.file.description()
     if gaussian := case.gaussian:
-        findings.summary |= {"lambda": gaussian.lam, "iterations": gaussian.iterations}
-        findings.put("seconds.mean", gaussian.seconds)
+        report.summary |= {"lambda": gaussian.lam, "iterations": gaussian.iterations}
+        report.put("seconds.mean", gaussian.seconds)
 
 
-def _fitted(case: Case, findings: Findings) -> None:
+def _fitted(case: SolvedProblem, report: Report) -> None:
     if case.file.problem.fitted:
         from bayes_fem.app.outputs import fitted
 
-        fitted.hyperparameters(case, findings)
+        fitted.hyperparameters(case, report)
 
 
-def _left_out(case: Case, findings: Findings) -> None:
+def _left_out(case: SolvedProblem, report: Report) -> None:
     if "loo" in case.output.compute:
         from bayes_fem.app.outputs import fitted
 
-        fitted.left_out(case, findings)
+        fitted.leave_one_out_errors(case, report)
 
 
-def _functionals(case: Case, findings: Findings) -> None:
+def _functionals(case: SolvedProblem, report: Report) -> None:
     rows, level = {}, case.output.level
     for functional in case.functionals:
         _log.info("computing the functional %s", functional.name)
         with case.file.blaming(functional.key):
             found = case.mapped.functional(functional.form(case.space.V), of=functional.of)
-        rows[functional.name] = {key: float(x) for key, x in described(found, level).items()}
+        rows[functional.name] = {key: float(x) for key, x in summarise(found, level).items()}
     if rows:
         title = "Without the trend, " * case.maps_residual_only
-        findings.put_named(case.key("functionals"), rows, level, title)
+        report.put_named(case.key("functionals"), rows, level, title)
 
 
-def _trace(case: Case, findings: Findings) -> None:
+def _trace(case: SolvedProblem, report: Report) -> None:
     if "trace" in case.output.compute:
         _log.info("computing the trace")
         trace = case.mapped.trace(rtol=case.output.rtol.trace, seed=case.seed)
         title = "Trace of the covariance" + " of the residual" * case.maps_residual_only
-        findings.put_number(
-            case.key("trace"), trace, title + ", padding included" * case.has_padding
-        )
+        report.put_number(case.key("trace"), trace, title + ", padding included" * case.has_padding)
 
 
-def _spc(case: Case, findings: Findings) -> None:
+def _spc(case: SolvedProblem, report: Report) -> None:
     if "spc" not in case.output.compute or case.gaussian is None:
         return
     _log.info("computing the squared posterior contraction")
     spc = case.gaussian.spc(case.data.truth, rtol=case.output.rtol.spc, seed=case.seed)
-    findings.put_number("spc.bias_squared", bf.Estimate(spc.bias_squared, 0.0, True))
-    findings.put_number("spc.noise_variance", spc.noise_variance)
-    findings.put_number("spc.spread", spc.spread)
-    findings.put_number("spc.total", spc.total, "Squared posterior contraction")
+    report.put_number("spc.bias_squared", bf.Estimate(spc.bias_squared, 0.0, True))
+    report.put_number("spc.noise_variance", spc.noise_variance)
+    report.put_number("spc.spread", spc.spread)
+    report.put_number("spc.total", spc.total, "Squared posterior contraction")
 
 
-def _evidence(case: Case, findings: Findings) -> None:
+def _evidence(case: SolvedProblem, report: Report) -> None:
     if "evidence" not in case.output.compute or case.gaussian is None:
         return
     _log.info("computing the evidence")
     rtol, posterior = case.output.rtol.evidence, case.gaussian
     if case.sensors is None:
         log_z = posterior.log_normaliser(rtol=rtol, seed=case.seed)
-        findings.put_number("log_normaliser", log_z, "log Z")
+        report.put_number("log_normaliser", log_z, "log Z")
     else:
         evidence = posterior.log_evidence(rtol=rtol, seed=case.seed)
-        findings.put_number("log_evidence", evidence, "Log evidence")
+        report.put_number("log_evidence", evidence, "Log evidence")
 
 
-def _samples(case: Case, stage: Stages) -> Iterator[fem.Function]:
+def _samples(case: SolvedProblem, stage: Stages) -> Iterator[fem.Function]:
     count, space, gaussian = case.output.samples, case.space, case.gaussian
     at_once = int(_SAMPLE_BYTES_PER_RANK * space.comm.size / (8 * space.dofs))
     # The samples of a hierarchical posterior cannot be drawn in parts.

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from bayes_fem.app.problem_file.values import (
     FIT,
+    BoundaryConditions,
     ByTag,
     CellTags,
     ColumnFormula,
@@ -22,7 +23,6 @@ from bayes_fem.app.problem_file.values import (
     Power,
     Tolerance,
     Vector,
-    Walls,
     listed,
 )
 from bayes_fem.io.expressions import Expression
@@ -48,30 +48,38 @@ def _printable_names[T](tables: dict[str, T]) -> dict[str, T]:
     return tables
 
 
-class Table(BaseModel):
+class TomlTable(BaseModel):
+    """The base of every table of a problem file: immutable, and with no unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", strict=True, allow_inf_nan=False, frozen=True, defer_build=True
     )
 
     def given(self, *keys: str) -> list[str]:
-        """Those of the keys that the file sets."""
+        """Return those of `keys` that the file sets itself, rather than leaving to a default."""
         return [key for key in keys if key in self.model_fields_set]
 
     @property
     def fitted(self) -> list[str]:
+        """The keys of this table whose value is "fit"."""
         return [key for key, value in self if value == FIT]
 
 
-class AxesTable(Table):
+class AxesTable(TomlTable):
+    """`mesh.columns`: the heading or expression that gives each coordinate of an outline."""
+
     x: ColumnFormula | None = None
     y: ColumnFormula | None = None
 
     @property
     def named(self) -> dict[str, str]:
+        """The heading or expression for each role that the file sets."""
         return self.model_dump(exclude_none=True)
 
 
-class MeshTable(Table):
+class MeshTable(TomlTable):
+    """`[mesh]`: a box, a mesh file, an outline to fill, or else a mesh around the sensors."""
+
     cells: Annotated[list[int], BeforeValidator(listed)] | None = None
     extent: list[Point] | None = None
     cell_type: Literal["simplex", "tensor"] | None = None
@@ -105,6 +113,7 @@ class MeshTable(Table):
 
     @property
     def is_around_points(self) -> bool:
+        """Whether no domain is given, so that a mesh is generated around the sensors."""
         return not self.given("cells", "file", "outline")
 
     @property
@@ -113,14 +122,16 @@ class MeshTable(Table):
         return self.is_around_points or (self.outline is not None and self.size is None)
 
 
-class ForwardTable(Table):
+class ForwardTable(TomlTable):
+    """`[forward]`: the operator A, as (A0^power + q)^outer_power or as advection-diffusion."""
+
     power: Power = 1
     q: ByTag[Formula] = 0.0
     outer_power: Power = 1
     diffusivity: ByTag[FormulaOrMatrix] | None = None
     velocity: ByTag[Vector] | None = None
     source: ByTag[Formula] | None = None
-    walls: Walls | None = None
+    walls: BoundaryConditions | None = None
 
     @model_validator(mode="after")
     def _pde_has_no_powers(self) -> Self:
@@ -130,11 +141,13 @@ class ForwardTable(Table):
 
     @property
     def is_pde(self) -> bool:
-        """Whether A is more than a power of A0 plus q."""
+        """Whether A is an advection-diffusion operator, rather than a power of A0 plus q."""
         return bool(self.given(*_PDE_KEYS))
 
 
-class PriorTable(Table):
+class PriorTable(TomlTable):
+    """`[prior]`: N(0, tau² A0^-alpha) or a Matérn field, with an optional mean and trend."""
+
     alpha: Fittable = 2.0
     tau: Fittable = 1.0
     range: Fittable | None = None
@@ -156,24 +169,28 @@ class PriorTable(Table):
 
     @property
     def is_matern(self) -> bool:
+        """Whether the prior is a Matérn field, rather than a power of A0."""
         return self.range is not None
 
     @property
     def scale_key(self) -> str:
+        """The key that holds the prior's scale: "sd" for a Matérn field, and otherwise "tau"."""
         return "sd" if self.is_matern else "tau"
 
     @property
     def scale(self) -> Fittable:
-        """What the draws of u are proportional to."""
+        """The factor that multiplies draws from the prior, or "fit"."""
         return self.tau if self.sd is None else self.sd
 
     @property
     def unused(self) -> set[str]:
-        """The keys of the other kind of prior."""
+        """The keys that belong to the other kind of prior, and so do not apply."""
         return {"alpha", "tau"} if self.is_matern else set(_MATERN_KEYS)
 
 
-class NoiseTable(Table):
+class NoiseTable(TomlTable):
+    """`[noise]`: the level of the observation noise, and its colour or correlation."""
+
     n: Fittable | None = None
     sd: Annotated[Fittable, AfterValidator(_squarable)] | None = None
     power: Power = 0
@@ -190,21 +207,25 @@ class NoiseTable(Table):
 
     @property
     def has_level(self) -> bool:
+        """Whether the file gives `n` or `sd`, as a number or as "fit"."""
         return bool(self.given("n", "sd"))
 
     @property
     def precision(self) -> float | None:
-        """None if it is not given, or is to be fitted."""
+        """The noise precision n = 1/sd², or None if it is not given or is to be fitted."""
         if self.n == FIT or self.sd == FIT:
             return None
         return self.n if self.sd is None else self.sd**-2
 
     @property
     def is_white(self) -> bool:
+        """Whether `power` and `r` are both zero, so that the noise on a field is white."""
         return self.power == 0 and Expression(self.r).constant == 0
 
 
-class HyperpriorTable(Table):
+class HyperpriorTable(TomlTable):
+    """`[hyperprior]`: 95% prior intervals of the hyperparameters, and the number of draws."""
+
     tau: Interval | None = None
     sd: Interval | None = None
     noise_sd: Interval | None = None
@@ -212,12 +233,16 @@ class HyperpriorTable(Table):
 
 
 class ColumnsTable(AxesTable):
+    """`data.columns` or `output.columns`: the heading or expression for each role of a column."""
+
     z: ColumnFormula | None = None
     value: ColumnFormula | None = None
     sd: ColumnFormula | None = None
 
 
-class DataTable(Table):
+class DataTable(TomlTable):
+    """`[data]`: where the observations come from, or the truth to simulate them from."""
+
     expression: Formula | None = None
     field: FileName | None = None
     field_name: str | None = None
@@ -249,23 +274,30 @@ class DataTable(Table):
 
     @property
     def is_given(self) -> bool:
+        """Whether the file has this table. Some commands need no data."""
         return bool(self.model_fields_set)
 
 
-class FunctionalTable(Table):
+class FunctionalTable(TomlTable):
+    """An entry of `output.functionals`: a weighted integral of u or the state over some cells."""
+
     tag: CellTags | None = None
     weight: Formula = 1.0
     of: Literal["u", "state"] = "u"
 
 
-class ToleranceTable(Table):
+class ToleranceTable(TomlTable):
+    """`output.rtol`: the relative standard error allowed in each randomised estimate."""
+
     std: Tolerance = 0.03
     trace: Tolerance = 0.005
     spc: Tolerance = 0.005
     evidence: Tolerance = 0.01
 
 
-class OutputTable(Table):
+class OutputTable(TomlTable):
+    """`[output]`: what to compute and save besides the posterior mean."""
+
     points: PointsOrFile = []
     columns: ColumnsTable = ColumnsTable()
     compute: Annotated[list[Computable], BeforeValidator(listed)] = ["std"]
@@ -284,16 +316,21 @@ class OutputTable(Table):
 
     @property
     def has_point_std(self) -> bool:
+        """Whether the standard deviation at the output points is asked for."""
         return "std" in self.compute or "point_std" in self.compute
 
 
-class SolverTable(Table):
+class SolverTable(TomlTable):
+    """`[solver]`: the tolerance, the method and the PETSc options of the linear solves."""
+
     rtol: float = 1e-6
     method: Method = "auto"
     petsc: dict[str, PetscOption] = {}
 
 
-class Problem(Table):
+class ProblemSpec(TomlTable):
+    """The contents of a problem file for `solve`. Subclasses adapt it to the other commands."""
+
     needs_noise_level: ClassVar[bool] = True
     mesh: MeshTable = MeshTable()
     forward: ForwardTable | None = None
@@ -310,7 +347,7 @@ class Problem(Table):
             raise ValueError("noise: power and r colour a field; sensors take correlation_length")
         if self.needs_noise_level and not self.data.sensors and not self.noise.has_level:
             raise ValueError("noise.n is missing")
-        if not self.noise.is_white and (others := self._keys_beyond_one_laplacian()):
+        if not self.noise.is_white and (others := self._keys_with_other_operators()):
             raise ValueError(f"noise: power and r do not go with {others[0]}")
         return self
 
@@ -358,21 +395,22 @@ class Problem(Table):
 
     @property
     def fitted(self) -> list[str]:
+        """The full names of the keys whose value is "fit", such as "prior.range"."""
         return [f"prior.{key}" for key in self.prior.fitted] + [
             f"noise.{key}" for key in self.noise.fitted
         ]
 
     @property
-    def needs_readings(self) -> bool:
+    def needs_sensor_values(self) -> bool:
         """Whether the sensor file must have values."""
         return self.data.truth is None
 
     def record(self) -> dict[str, Any]:
-        """The same problem, with its defaults filled in."""
+        """Return the contents as plain data for summary.json, with the defaults filled in."""
         return self.model_dump(exclude_none=True, exclude={"prior": self.prior.unused})
 
-    def _keys_beyond_one_laplacian(self) -> list[str]:
-        """Those that keep A, the prior and the observation from being functions of one A0."""
+    def _keys_with_other_operators(self) -> list[str]:
+        """Return the keys given that keep A, the prior or the data from being functions of A0."""
         return [
             *(f"forward.{key}" for key in (self.forward.given(*_PDE_KEYS) if self.forward else [])),
             *(f"prior.{key}" for key in self.prior.given(*_MATERN_KEYS)),
@@ -380,8 +418,8 @@ class Problem(Table):
         ]
 
 
-class Planned(Problem):
-    """For placing sensors, which can start from none, or from ones that have no readings yet."""
+class DesignSpec(ProblemSpec):
+    """A problem file for `design`, which may have no data, or sensors without readings."""
 
     data: DataTable = DataTable.model_construct()
 
@@ -392,25 +430,30 @@ class Planned(Problem):
         return self
 
     @property
-    def needs_readings(self) -> bool:
-        return bool(self.fitted) and super().needs_readings
+    def needs_sensor_values(self) -> bool:
+        """Whether the sensor file must have values, which only a fit needs."""
+        return bool(self.fitted) and super().needs_sensor_values
 
 
-class Studied(Problem):
-    """For the commands that test the theory, whose model is narrower."""
+class StudySpec(ProblemSpec):
+    """A problem file for `refine`, restricted to the model that the theory covers."""
 
-    uses_levels: ClassVar[bool] = True
+    uses_tau_and_noise_level: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _is_the_model_of_the_theory(self) -> Self:
         beyond = [
-            *self._keys_beyond_one_laplacian(),
+            *self._keys_with_other_operators(),
             *(f"prior.{key}" for key in self.prior.given("mean", "trend")),
             *(f"noise.{key}" for key in self.noise.given(*_CORRELATION_KEYS)),
             *(["forward.q by tag"] if self.forward and isinstance(self.forward.q, dict) else []),
             *self.given("hyperprior"),
             *(["a mesh made around the sensors"] if self.mesh.is_around_points else []),
-            *(f'{key} = "fit"' for key in self.fitted if self.uses_levels or key == "prior.alpha"),
+            *(
+                f'{key} = "fit"'
+                for key in self.fitted
+                if self.uses_tau_and_noise_level or key == "prior.alpha"
+            ),
         ]
         if beyond:
             raise ValueError(
@@ -420,8 +463,8 @@ class Studied(Problem):
         return self
 
 
-class ModelOnly(Studied):
-    """For those of them that need neither data, nor tau, nor a noise level."""
+class ModelOnlySpec(StudySpec):
+    """A problem file for `rates` and `contraction`, which need no data, tau or noise level."""
 
-    needs_noise_level = uses_levels = False
+    needs_noise_level = uses_tau_and_noise_level = False
     data: DataTable = DataTable.model_construct()

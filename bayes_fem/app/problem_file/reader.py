@@ -12,10 +12,10 @@ from mpi4py import MPI
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from bayes_fem.app.problem_file.keys import Problem, Table
+from bayes_fem.app.problem_file.keys import ProblemSpec, TomlTable
 from bayes_fem.app.problem_file.values import UNION_LABELS
 from bayes_fem.errors import InputError
-from bayes_fem.io.sources import Source
+from bayes_fem.io.sources import InputRecord
 from bayes_fem.parallel import on_root
 
 _LARGEST_BYTES = 10_000_000
@@ -23,36 +23,44 @@ _LARGEST_BYTES = 10_000_000
 
 @dataclass(frozen=True)
 class ProblemFile:
-    """A problem and the file that states it.
+    """A problem file that has been read and validated.
 
     Attributes:
-        sources: How each table or field file that has been read so far was used, by the key or
-            the option that names it. The same on every rank.
+        path: Where the file is.
+        problem: Its contents.
+        sources: How each table or field file that has been read so far was used, by the key or the
+            option that names it. It is the same on every rank.
     """
 
     path: Path
-    problem: Problem
-    sources: dict[str, Source] = field(default_factory=dict, compare=False)
+    problem: ProblemSpec
+    sources: dict[str, InputRecord] = field(default_factory=dict, compare=False)
 
     def locate(self, name: str) -> Path:
-        """The file that the problem file calls `name`."""
+        """Return the path of a file that the problem file names, relative to its own folder."""
         return self.path.parent / name
 
     def description(self) -> dict[str, Any]:
-        """What a summary says of the problem."""
+        """Return the entries "problem" and "problem_file" of summary.json."""
         return {"problem": self.problem.record(), "problem_file": str(self.path.resolve())}
 
     @contextmanager
     def blaming(self, key: str = "") -> Iterator[None]:
-        """Name this file, and `key` in it, in any `InputError` from the block."""
+        """Prefix this file's path and `key` to the message of any `InputError` in the block."""
         try:
             yield
         except InputError as error:
             raise InputError(_line(str(self.path), key, str(error))) from error
 
 
-def read_problem_file(path: Path, comm: MPI.Comm, kind: type[Problem] = Problem) -> ProblemFile:
-    """Collective."""
+def read_problem_file(
+    path: Path, comm: MPI.Comm, kind: type[ProblemSpec] = ProblemSpec
+) -> ProblemFile:
+    """Read a TOML file on rank 0, and validate it against the schema `kind`. Collective.
+
+    Raises:
+        InputError: On every rank, with one line that names the first faulty key.
+    """
     try:
         document = tomllib.loads(on_root(comm, lambda: _text(path)))
         return ProblemFile(path, kind.model_validate(document))
@@ -77,7 +85,7 @@ def _line(*parts: str) -> str:
 
 
 def _place(fault: ErrorDetails) -> str:
-    """Such as "output.points, entry 3"; pydantic's labels for the kinds of a union are left out."""
+    """Return where a fault is, as "output.points, entry 3", without pydantic's union labels."""
     keys = [step for step in fault["loc"] if isinstance(step, str)]
     entries = [f", entry {step + 1}" for step in fault["loc"] if isinstance(step, int)]
     return ".".join(key for key in keys if key not in UNION_LABELS) + "".join(entries[:1])
@@ -99,8 +107,8 @@ def _cause(fault: ErrorDetails) -> str:
 
 def _unknown_key(*location: str) -> str:
     *parents, key = location
-    tables = dict(_tables(Problem, ()))
-    # The tables of one kind that users name themselves share their parent's place.
+    tables = dict(_tables(ProblemSpec, ()))
+    # A table that the user names, such as one functional, is listed under its parent's key.
     table = tables.get(tuple(parents)) or tables[tuple(parents[:-1])]
     homes = [".".join(place) for place, other in tables.items() if key in other.model_fields]
     if homes and homes[0]:
@@ -111,10 +119,10 @@ def _unknown_key(*location: str) -> str:
 
 
 def _tables(
-    table: type[Table], place: tuple[str, ...]
-) -> Iterator[tuple[tuple[str, ...], type[Table]]]:
+    table: type[TomlTable], place: tuple[str, ...]
+) -> Iterator[tuple[tuple[str, ...], type[TomlTable]]]:
     yield place, table
     for key, entry in table.model_fields.items():
         for kind in (entry.annotation, *get_args(entry.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Table):
+            if isinstance(kind, type) and issubclass(kind, TomlTable):
                 yield from _tables(kind, (*place, key))

@@ -9,18 +9,19 @@ from bayes_fem.errors import InputError
 from bayes_fem.io.expressions import Expression
 
 FIT: Final = "fit"
-# pydantic puts these labels for the kinds of a union among the keys that lead to a fault.
+# pydantic puts these labels of a union's members into an error's location, among the real keys.
 UNION_LABELS = ("", "(file)", "(list)", "(table)")
 
-_WALL_KEYS = ({"dirichlet"}, {"neumann"}, {"robin"}, {"robin", "value"})
+_BOUNDARY_CONDITION_KEYS = ({"dirichlet"}, {"neumann"}, {"robin"}, {"robin", "value"})
 
 
 def listed(value: object) -> object:
-    """A single entry needs no brackets."""
+    """Wrap a single value in a list, so that the file may leave out the brackets."""
     return value if isinstance(value, list) else [value]
 
 
 def fixed(value: float | Literal["fit"]) -> float:
+    """Return `value` as a number, or raise an `InputError` if it is "fit"."""
     if value == FIT:
         raise InputError('a number is needed here, not "fit"')
     return value
@@ -67,10 +68,10 @@ def _cell_tag(value: object) -> object:
     return value
 
 
-def _wall(value: object) -> object:
+def _boundary_condition(value: object) -> object:
     if value in ("dirichlet", "neumann"):
         return {value: 0}
-    if not isinstance(value, dict) or set(value) not in _WALL_KEYS:
+    if not isinstance(value, dict) or set(value) not in _BOUNDARY_CONDITION_KEYS:
         raise ValueError(
             'a wall is "dirichlet", "neumann", {dirichlet = VALUE}, {neumann = FLUX} or '
             f"{{robin = COEFFICIENT, value = VALUE}}, not {value!r:.60}"
@@ -78,12 +79,18 @@ def _wall(value: object) -> object:
     return value
 
 
-def _walls(value: object) -> object:
-    """One wall stands for the whole boundary."""
-    return value if isinstance(value, dict) and set(value) not in _WALL_KEYS else {"others": value}
+def _boundary_conditions(value: object) -> object:
+    """Turn a single boundary condition into a table that applies it to the whole boundary."""
+    return (
+        value
+        if isinstance(value, dict) and set(value) not in _BOUNDARY_CONDITION_KEYS
+        else {"others": value}
+    )
 
 
 def _label_if(kind: type, label: str) -> Discriminator:
+    """Choose the union's member `label` for values of type `kind`, and otherwise the member ""."""
+
     def label_of(value: object) -> str:
         return label if isinstance(value, kind) else ""
 
@@ -114,8 +121,10 @@ FormulaOrMatrix = Annotated[
     Annotated[Formula, Tag("")] | Annotated[Matrix, Tag("(list)")], _label_if(list, "(list)")
 ]
 Vector = Annotated[list[Formula], BeforeValidator(listed)]
-Wall = Annotated[dict[str, Formula], BeforeValidator(_wall)]
-Walls = Annotated[dict[str, Wall], BeforeValidator(_walls), Field(min_length=1)]
+BoundaryCondition = Annotated[dict[str, Formula], BeforeValidator(_boundary_condition)]
+BoundaryConditions = Annotated[
+    dict[str, BoundaryCondition], BeforeValidator(_boundary_conditions), Field(min_length=1)
+]
 
 type ByTag[T] = Annotated[
     Annotated[T, Tag("")] | Annotated[dict[str, T], Field(min_length=1), Tag("(table)")],

@@ -1,4 +1,4 @@
-"""What a command says on stderr besides errors: progress and caveats."""
+"""What a command prints on stderr besides errors: progress and warnings."""
 
 import logging
 import sys
@@ -17,8 +17,16 @@ _QUIET_SECONDS = 5.0
 _QUIET_DOFS = 200_000
 
 
-class Reporter(logging.Handler):
-    """Shows the library's log once a run proves long, and collects its `ModelWarning`s."""
+class Console(logging.Handler):
+    """A log handler that shows progress once a run proves long, and collects `ModelWarning`s.
+
+    Args:
+        comm: The ranks of the job. Only rank 0 prints.
+        verbose: Show progress from the start.
+
+    Attributes:
+        stage: `with console.stage(name)` adds the time of a block to the stage of that name.
+    """
 
     def __init__(self, comm: MPI.Comm, verbose: bool) -> None:
         super().__init__()
@@ -31,32 +39,37 @@ class Reporter(logging.Handler):
 
     @property
     def seconds(self) -> float:
+        """The time since the console was opened."""
         return time.perf_counter() - self._start
 
     def expect(self, dofs: int) -> None:
-        """A large problem shows progress from the start, as one step of it can take long."""
+        """Announce the number of unknowns, so that a large problem shows progress at once."""
         self._verbose |= dofs > _QUIET_DOFS
 
     def caveats(self) -> list[str]:
-        """Those of all ranks so far, each once. Collective."""
+        """Return the warnings collected so far on all ranks, without repeats. Collective."""
         return list(dict.fromkeys(self._comm.allreduce(self._caveats)))
 
     def mark(self) -> int:
+        """Return the current position in this rank's list of warnings, for `forget_since`."""
         return len(self._caveats)
 
     def forget_since(self, mark: int) -> None:
-        """Drop the caveats of an attempt that is given up."""
+        """Drop the warnings collected after `mark`, because that attempt was abandoned."""
         del self._caveats[mark:]
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Print a log record with the elapsed time, if progress is being shown."""
         if self._verbose or self.seconds > _QUIET_SECONDS:
             self.say(f"[{self.seconds:6.1f} s] {record.getMessage()}")
 
     def say(self, line: str) -> None:
+        """Print a line on stderr, on rank 0 only."""
         if self._comm.rank == 0:
             print(line, file=sys.stderr, flush=True)
 
-    def take_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
+    def collect_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
+        """Keep a `ModelWarning` for later, and show any other. Replaces `warnings.showwarning`."""
         if isinstance(message, ModelWarning):
             self._caveats.append(str(message))
         else:
@@ -64,16 +77,19 @@ class Reporter(logging.Handler):
 
 
 @contextmanager
-def reporting(comm: MPI.Comm, verbose: bool) -> Iterator[Reporter]:
-    """Caveats are printed when the block succeeds, so that a failure is a single line."""
-    reporter, logger = Reporter(comm, verbose), logging.getLogger("bayes_fem")
+def open_console(comm: MPI.Comm, verbose: bool) -> Iterator[Console]:
+    """Send the library's log and warnings to a new `Console` while the block runs. Collective.
+
+    The warnings are printed only if the block succeeds, so that a failure prints a single line.
+    """
+    console, logger = Console(comm, verbose), logging.getLogger("bayes_fem")
     logger.setLevel(logging.INFO)
-    logger.addHandler(reporter)
+    logger.addHandler(console)
     try:
         with warnings.catch_warnings(action="always", category=ModelWarning):
-            warnings.showwarning = reporter.take_warning  # type: ignore[assignment]
-            yield reporter
+            warnings.showwarning = console.collect_warning  # type: ignore[assignment]
+            yield console
     finally:
-        logger.removeHandler(reporter)
-    for caveat in reporter.caveats():
-        reporter.say(f"bayes-fem: warning: {caveat}")
+        logger.removeHandler(console)
+    for caveat in console.caveats():
+        console.say(f"bayes-fem: warning: {caveat}")

@@ -3,25 +3,25 @@
 from typing import Any
 
 from bayes_fem.app.problem_file.reader import ProblemFile
-from bayes_fem.app.reporting.report import Findings
+from bayes_fem.app.reporting.report import Report
 from bayes_fem.io.files import listed_names
-from bayes_fem.io.sources import Source
+from bayes_fem.io.sources import InputRecord
 
 # A raster can lack millions of points, which would swamp the summary.
 _MOST_LINES_KEPT = 1000
 _UNUSED_SHOWN = 6
 
 
-def put_inputs(file: ProblemFile, findings: Findings) -> None:
-    """Add `inputs` to the summary, and put a line for each file before the other lines.
+def put_inputs(file: ProblemFile, report: Report) -> None:
+    """Record the input files in the summary, and describe each at the start of the printed text.
 
     Call it after the problem's tables have been read. It does not communicate.
     """
-    findings.summary["inputs"] = {key: _entry(source) for key, source in file.sources.items()}
-    findings.lines[:0] = [line for each in file.sources.items() for line in _lines(*each)]
+    report.summary["inputs"] = {key: _entry(source) for key, source in file.sources.items()}
+    report.lines[:0] = [line for each in file.sources.items() for line in _lines(*each)]
 
 
-def _entry(source: Source) -> dict[str, Any]:
+def _entry(source: InputRecord) -> dict[str, Any]:
     return {
         "file": str(source.path),
         "rows": source.count,
@@ -35,7 +35,7 @@ def _entry(source: Source) -> dict[str, Any]:
     }
 
 
-def _lines(key: str, source: Source) -> list[str]:
+def _lines(key: str, source: InputRecord) -> list[str]:
     parts = [", ".join(f"{role} = {text!r}" for role, text in source.roles.items())]
     if source.trend:
         parts.append(f"trend {listed_names(source.trend)}")

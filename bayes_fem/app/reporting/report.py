@@ -1,4 +1,4 @@
-"""What `solve` has found, gathered for the results folder and the terminal."""
+"""The results of a run, collected for the results folder and the terminal."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -18,30 +18,44 @@ type Row = Mapping[str, Any]
 
 
 class Distribution(Protocol):
-    """A `Normal` or a mixture of them, of one number or of each of several."""
+    """A normal distribution or a mixture of normals, for one number or for each of several."""
 
     @property
-    def mean(self) -> ArrayLike: ...
+    def mean(self) -> ArrayLike:
+        """The mean of each number."""
+
     @property
-    def sd(self) -> ArrayLike: ...
-    def interval(self, level: float) -> tuple[ArrayLike, ArrayLike]: ...
-    def exceedance(self, threshold: float) -> NDArray: ...
+    def sd(self) -> ArrayLike:
+        """The standard deviation of each number."""
+
+    def interval(self, level: float) -> tuple[ArrayLike, ArrayLike]:
+        """Return the ends of the central interval that has the probability `level`."""
+
+    def exceedance(self, threshold: float) -> NDArray:
+        """Return the probability that each number is above `threshold`."""
 
 
-def described(distribution: Distribution, level: float) -> Row:
+def summarise(distribution: Distribution, level: float) -> Row:
+    """Return "mean", "std", and the "lower" and "upper" ends of the interval at `level`."""
     lower, upper = distribution.interval(level)
     return {"mean": distribution.mean, "std": distribution.sd, "lower": lower, "upper": upper}
 
 
 @dataclass
-class Findings:
-    """The same on every rank.
+class Report:
+    """Everything that a command will save or print. Each rank fills in its own copy alike.
+
+    No method communicates.
 
     Attributes:
-        tables: The columns of each CSV file.
-        samples: Drawn only as they are written, so they can be gone through once.
-        densities, draws: Of a hierarchical posterior.
-        lines: For the terminal.
+        summary: The contents of summary.json.
+        fields: The fields to save, by name.
+        tables: The columns of each CSV file, by file name and heading.
+        samples: Posterior samples. They are drawn as they are written, so iterate only once.
+        densities: For each hyperparameter of a hierarchical posterior, a grid of values and the
+            marginal density on it.
+        draws: Draws from a hierarchical posterior by name, of shape (chains, draws, ...).
+        lines: The text for the terminal.
     """
 
     summary: dict[str, Any] = field(default_factory=dict)
@@ -53,7 +67,7 @@ class Findings:
     lines: list[str] = field(default_factory=list)
 
     def put(self, key: str, value: object) -> None:
-        """Set a key of the summary, such as "spc.spread"."""
+        """Set an entry of the summary. A key with dots, such as "spc.total", names a nested one."""
         *parents, last = key.split(".")
         table = self.summary
         for parent in parents:
@@ -61,10 +75,14 @@ class Findings:
         table[last] = value
 
     def put_accuracy(self, key: str, accuracy: str) -> None:
+        """Record in the summary whether the result `key` is "exact" or "estimated"."""
         self.summary.setdefault("accuracy", {})[key] = accuracy
 
     def put_number(self, key: str, estimate: Estimate[float], title: str = "") -> None:
-        """With its standard error beside it; with a `title` it is also printed."""
+        """Put an estimate in the summary as `key`, and its standard error as `key`_error.
+
+        With a `title` it is also printed.
+        """
         self.put(key, float(estimate.value))
         self.put(f"{key}_error", float(estimate.error))
         self.put_accuracy(key, _accuracy(estimate))
@@ -72,13 +90,21 @@ class Findings:
             self.lines.append(f"{title}: {estimate!r}")
 
     def put_field(self, name: str, estimate: Estimate[fem.Function]) -> None:
+        """Add a field to be saved and, unless it is exact, its standard error as `name`_error."""
         self.fields[name] = estimate.value
         self.put_accuracy(name, _accuracy(estimate))
         if not estimate.exact:
             self.fields[f"{name}_error"] = estimate.error
 
     def put_named(self, key: str, rows: Mapping[str, Row], level: float, title: str = "") -> None:
-        """Numbers with exact intervals: in the summary, as a table, and printed."""
+        """Add named scalar results to the summary, to the table `key`.csv and to the text.
+
+        Args:
+            key: Their entry in the summary.
+            rows: For each name, the result of `summarise`.
+            level: The probability of the intervals.
+            title: Printed before each name.
+        """
         for name, row in rows.items():
             self.lines.append(
                 f"{title}{name}: {row['mean']:.6g}, sd {row['std']:.3g}, "
@@ -92,6 +118,7 @@ class Findings:
             table[column] = np.array([row[column] for row in rows.values()])
 
     def put_at_points(self, name: str, values: NDArray) -> None:
+        """Add one value for each output point, to the summary and as a column of points.csv."""
         self.put(f"points.{name}", values.tolist())
         if len(values):
             self.tables["points.csv"][name] = values

@@ -13,7 +13,7 @@ from bayes_fem.studies.slopes import Slope
 
 
 def text(rows: Sequence[Row]) -> str:
-    """Aligned columns under the keys of the rows; words to the left, numbers to the right."""
+    """Format rows as aligned columns under their keys, with words left and numbers right."""
     columns = []
     for name in rows[0]:
         cells = [name, *(_cell(row[name]) for row in rows)]
@@ -23,7 +23,7 @@ def text(rows: Sequence[Row]) -> str:
 
 
 def for_json(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    """With a slope as its value and its error, and None for a number that is not known."""
+    """Return the rows fit for JSON: a `Slope` becomes two entries, and NaN becomes None."""
     found: list[dict[str, Any]] = [{} for _ in rows]
     for name in rows[0] if rows else ():
         has_slopes = any(isinstance(row[name], Slope) for row in rows)
@@ -36,10 +36,12 @@ def for_json(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 
 def slope_entries(name: str, slope: Slope | None) -> dict[str, float | None]:
+    """Return a slope's value as `name` and its error as `name`_error; both None without one."""
     return {name: slope.value if slope else None, f"{name}_error": slope.error if slope else None}
 
 
 def save(folder: Path, tables: Mapping[str, Sequence[Row]]) -> None:
+    """Write each of the `tables` to `folder` as NAME.csv. Call it on one rank."""
     for name, rows in tables.items():
         plain = for_json(rows)
         columns = {key: np.array([row[key] for row in plain], dtype=object) for key in plain[0]}

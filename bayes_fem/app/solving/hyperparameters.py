@@ -1,4 +1,4 @@
-"""The values that a problem file leaves to the data, and the posterior that goes with them."""
+"""The hyperparameters that a problem file marks "fit": maximising or integrating over them."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ from scipy.special import ndtri
 import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.app.problem_file.values import FIT, fixed
-from bayes_fem.app.solving.prepared import Setting
+from bayes_fem.app.solving.prepared import PreparedProblem
 from bayes_fem.learning.data import Data, with_precision
 from bayes_fem.learning.hyperposterior import Distribution
 
@@ -21,17 +21,24 @@ _STATED_PROBABILITY = 0.95
 
 
 @dataclass(frozen=True)
-class Settled:
-    """What to condition on: the file's numbers, with values in place of "fit"."""
+class ConditioningInputs:
+    """The arguments of `InverseProblem.condition`, with a number for each value marked "fit".
+
+    Attributes:
+        problem: The inverse problem.
+        data: The observations; None when the first sensors are being placed.
+        n: The precision of the noise; None if the sensors have their own standard deviations.
+        tau: The scale of the prior.
+    """
 
     problem: bf.InverseProblem
     data: Data | None
-    """None for a first design."""
     n: float | None
     tau: float
 
     @classmethod
-    def of(cls, setting: Setting, fit: learning.Fit | None) -> Self:
+    def of(cls, setting: PreparedProblem, fit: learning.Fit | None) -> Self:
+        """Take the fitted values or, if `fit` is None, the numbers in the problem file."""
         if fit:
             return cls(fit.problem, fit.data, fit.n, fit.tau)
         given = setting.file.problem
@@ -40,8 +47,12 @@ class Settled:
 
     @classmethod
     def at_medians(
-        cls, setting: Setting, problem: bf.InverseProblem, posterior: learning.HierarchicalPosterior
+        cls,
+        setting: PreparedProblem,
+        problem: bf.InverseProblem,
+        posterior: learning.HierarchicalPosterior,
     ) -> Self:
+        """Take the posterior medians of the prior's scale and of the noise level."""
         given, data = setting.file.problem, _observed(setting)
         medians = {name: marginal.median for name, marginal in posterior.marginals.items()}
         tau, n = medians.pop("tau", given.prior.scale), given.noise.precision
@@ -50,8 +61,12 @@ class Settled:
         return cls(problem, data, n, fixed(tau))
 
 
-def maximise_evidence(setting: Setting) -> learning.Fit | None:
-    """None if nothing is left to it. Collective."""
+def maximise_evidence(setting: PreparedProblem) -> learning.Fit | None:
+    """Fit the values marked "fit" by maximising the marginal likelihood. Collective.
+
+    Returns:
+        The fit, or None if nothing is marked or `[hyperprior]` covers all that is.
+    """
     problem = setting.file.problem
     prior, noise = problem.prior, problem.noise
     shapes_fitted = set(prior.fitted) - {prior.scale_key}
@@ -81,8 +96,14 @@ def maximise_evidence(setting: Setting) -> learning.Fit | None:
         return method(setting.problem, data, tau=prior.tau, **common)
 
 
-def integrate(setting: Setting, problem: bf.InverseProblem) -> learning.HierarchicalPosterior:
-    """The posterior over the scale of the prior and the noise level, where those are "fit"."""
+def integrate(
+    setting: PreparedProblem, problem: bf.InverseProblem
+) -> learning.HierarchicalPosterior:
+    """Return the hierarchical posterior for the file's `[hyperprior]`. Collective.
+
+    It integrates over the prior's scale and the noise level, where those are marked "fit".
+    `problem` has the final values of the prior's other parameters.
+    """
     given = setting.file.problem
     prior, noise, table = given.prior, given.noise, given.hyperprior
     assert table is not None
@@ -98,13 +119,14 @@ def integrate(setting: Setting, problem: bf.InverseProblem) -> learning.Hierarch
         )
 
 
-def _observed(setting: Setting) -> Data:
-    """A file with anything to fit has data."""
+def _observed(setting: PreparedProblem) -> Data:
+    """Return the observations, which every file with a value to fit has."""
     assert setting.data.observed is not None
     return setting.data.observed
 
 
 def _hyperprior(interval: list[float] | None) -> Distribution | Literal["default"]:
+    """Return a log-normal with 95% in `interval`, or an exponential if that starts at zero."""
     if interval is None:
         return "default"
     # Importing it takes half a second, which other runs are spared.
@@ -113,5 +135,5 @@ def _hyperprior(interval: list[float] | None) -> Distribution | Literal["default
     low, high = interval
     if low == 0:
         return stats.expon(scale=-high / math.log1p(-_STATED_PROBABILITY))
-    spread = math.log(high / low) / 2 / ndtri((1 + _STATED_PROBABILITY) / 2)
-    return stats.lognorm(spread, scale=math.sqrt(low * high))
+    log_sd = math.log(high / low) / 2 / ndtri((1 + _STATED_PROBABILITY) / 2)
+    return stats.lognorm(log_sd, scale=math.sqrt(low * high))

@@ -9,13 +9,13 @@ from dolfinx import fem
 from numpy.typing import NDArray
 
 import bayes_fem as bf
-from bayes_fem.app.building.data import Data, build_data
+from bayes_fem.app.building.data import Dataset, build_data
 from bayes_fem.app.building.functionals import Functional, build_functionals
-from bayes_fem.app.building.model import Model, space_on
-from bayes_fem.app.building.point_inputs import Survey, Targets
+from bayes_fem.app.building.model import ModelBuilder, space_on
+from bayes_fem.app.building.point_inputs import PointInputs, TargetPoints
 from bayes_fem.app.problem_file.keys import OutputTable
 from bayes_fem.app.problem_file.reader import ProblemFile
-from bayes_fem.app.reporting.console import Reporter
+from bayes_fem.app.reporting.console import Console
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.results import check_sample_count
@@ -24,46 +24,59 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Setting:
-    """`problem` has first guesses for the keys of the prior that are to be fitted.
+class PreparedProblem:
+    """A problem file on one mesh, with all inputs read and checked but nothing inferred yet.
 
-    `probes` are noiseless sensors at the output points, if there are any.
+    Attributes:
+        file: The problem file.
+        point_inputs: Its sensors and output points.
+        tagged: The mesh and its groups.
+        space: The finite element space of u.
+        model: Builds the inverse problem for other values of the prior's parameters.
+        problem: The inverse problem, with first guesses for parameters that are to be fitted.
+        data: The observations.
+        functionals: The integrals that the file asks for.
+        probes: Noiseless sensors at the output points, or None if there are no such points.
     """
 
     file: ProblemFile
-    survey: Survey
+    point_inputs: PointInputs
     tagged: TaggedMesh
     space: bf.Space
-    model: Model
+    model: ModelBuilder
     problem: bf.InverseProblem
-    data: Data
+    data: Dataset
     functionals: list[Functional]
     probes: bf.Sensors | None
 
     @property
     def output(self) -> OutputTable:
+        """The `[output]` table of the problem file."""
         return self.file.problem.output
 
     @property
     def seed(self) -> int:
+        """The seed of all random numbers in the run."""
         return self.file.problem.data.seed
 
     @property
     def sensors(self) -> bf.Sensors | None:
+        """The sensors with their readings, or None if the data do not come from sensors."""
         return self.data.observed if isinstance(self.data.observed, bf.Sensors) else None
 
     @property
     def predicts(self) -> bool:
-        """Whether the unknown is the prediction: u plus a trend, seen without a forward operator.
+        """Whether the results describe u plus the trend, as in universal kriging.
 
-        The data then determine that sum far better than either part, and u is only its residual.
+        That is so if there is a trend and no forward operator. The data then determine the sum far
+        better than either part, and u is only the residual about the trend.
         """
         return bool(self.file.problem.prior.trend) and not self.file.problem.forward
 
     @property
     def covariate_fields(self) -> list[fem.Function] | None:
-        """Those of the trend, if it has any and they are known everywhere. Collective."""
-        if (expressions := self.survey.trend_fields) is None:
+        """The trend's covariates as Functions, or None unless known everywhere. Collective."""
+        if (expressions := self.point_inputs.trend_fields) is None:
             return None
         try:
             return [self.space.interpolate(each, repr(each.text)) for each in expressions]
@@ -73,25 +86,37 @@ class Setting:
 
     @property
     def has_padding(self) -> bool:
+        """Whether the mesh was generated with a layer of cells around the domain of interest."""
         return _has_padding(self.file, self.tagged)
 
     @property
     def cells_of_interest(self) -> NDArray[np.int32] | None:
-        """This rank's cells without the padding of a mesh that was made here. Collective."""
+        """This rank's cells outside the padding, or None if there is no padding. Collective."""
         return self.tagged.cells_in("domain") if self.has_padding else None
 
 
 def set_up(
     file: ProblemFile,
-    survey: Survey,
+    point_inputs: PointInputs,
     tagged: TaggedMesh,
     likely_range: float | None,
-    reporter: Reporter,
-) -> Setting:
-    """What the output needs is checked too, so that a slip there wastes no solve. Collective."""
-    with reporter.stage("space"):
+    console: Console,
+) -> PreparedProblem:
+    """Build the space, the model and the data on a mesh. Collective.
+
+    The requested outputs are checked too, so that a mistake in them does not waste a solve.
+
+    Args:
+        file: The problem file.
+        point_inputs: Its sensors and output points.
+        tagged: The mesh.
+        likely_range: The first guess of a range that is to be fitted. With None it is a third of
+            the domain's size.
+        console: Times the stages.
+    """
+    with console.stage("space"):
         space = space_on(file, tagged)
-    reporter.expect(space.dofs)
+    console.expect(space.dofs)
     _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
     with file.blaming("output.samples"):
         check_sample_count(file.problem.output.samples, space.dofs)
@@ -99,16 +124,18 @@ def set_up(
     start = {"smoothness": 1.0, "alpha": 2.0}
     if "range" in (fitted := file.problem.prior.fitted):
         start["range"] = likely_range or space.volume ** (1 / space.dimension) / 3
-    with reporter.stage("model"):
-        model = Model(file, space, tagged)
+    with console.stage("model"):
+        model = ModelBuilder(file, space, tagged)
         problem = model.problem(**{key: start[key] for key in start if key in fitted})
-    with reporter.stage("tables"):
-        survey.read()
-    with reporter.stage("data"):
-        data = build_data(file, space, problem, survey, tagged)
-    with reporter.stage("points"), file.blaming("output.points"):
-        probes = _probes(space, survey.targets)
-    return Setting(file, survey, tagged, space, model, problem, data, functionals, probes)
+    with console.stage("tables"):
+        point_inputs.read()
+    with console.stage("data"):
+        data = build_data(file, space, problem, point_inputs, tagged)
+    with console.stage("points"), file.blaming("output.points"):
+        probes = _probes(space, point_inputs.targets)
+    return PreparedProblem(
+        file, point_inputs, tagged, space, model, problem, data, functionals, probes
+    )
 
 
 def _has_padding(file: ProblemFile, tagged: TaggedMesh) -> bool:
@@ -117,7 +144,7 @@ def _has_padding(file: ProblemFile, tagged: TaggedMesh) -> bool:
 
 
 def _functionals(file: ProblemFile, tagged: TaggedMesh) -> list[Functional]:
-    """Those without a tag leave out any padding, unless an equation is solved there too."""
+    """Build the functionals. Untagged ones leave out the padding if there is no forward model."""
     functionals, tables = build_functionals(file, tagged), file.problem.output.functionals
     if not functionals or file.problem.forward or not _has_padding(file, tagged):
         return functionals
@@ -125,9 +152,9 @@ def _functionals(file: ProblemFile, tagged: TaggedMesh) -> list[Functional]:
     return [replace(f, cells=inside) if tables[f.name].tag is None else f for f in functionals]
 
 
-def _probes(space: bf.Space, targets: Targets) -> bf.Sensors | None:
+def _probes(space: bf.Space, targets: TargetPoints) -> bf.Sensors | None:
     if not len(targets.points):
         return None
-    # Locating them is output, which `seconds.mean` leaves out.
+    # Locating the output points is not part of the solve, so `seconds.mean` does not count it.
     with space.setup_time.paused():
         return bf.Sensors(space, targets.points, labels=targets.label)

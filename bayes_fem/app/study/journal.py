@@ -21,8 +21,14 @@ from bayes_fem.parallel import on_root
 _log = logging.getLogger(__name__)
 
 
-class Progress:
-    """A `Journal` in a file. Steps saved under another fingerprint are ignored. Collective."""
+class FileJournal:
+    """A `studies.journal.Journal` that saves each finished step in a JSON file. Collective.
+
+    Args:
+        path: The file, which need not exist yet.
+        fingerprint: Identifies the study's inputs. Steps saved under another one are ignored.
+        comm: The ranks of the job. Rank 0 reads and writes the file.
+    """
 
     def __init__(self, path: Path, fingerprint: str, comm: MPI.Comm) -> None:
         self._path, self._fingerprint, self._comm = path, fingerprint, comm
@@ -32,6 +38,10 @@ class Progress:
         """How many steps were taken from an earlier run."""
 
     def __call__[T](self, step: str, kind: type[T], work: Callable[[], T]) -> T:
+        """Return the saved result of `step`, or compute it by `work` and save it. Collective.
+
+        `kind` is the dataclass that `work` returns.
+        """
         with suppress(KeyError, ValidationError):
             found = TypeAdapter(kind).validate_python(self._steps[step])
             _log.info("resuming: %s is known from an interrupted run", step)
@@ -43,6 +53,7 @@ class Progress:
         return result
 
     def discard(self) -> None:
+        """Delete the file. Call it on one rank."""
         for path in (self._path, self._draft):
             path.unlink(missing_ok=True)
 
@@ -61,13 +72,20 @@ class Progress:
 @contextmanager
 def resumable(
     out: Path, file: ProblemFile, options: Mapping[str, Any], comm: MPI.Comm
-) -> Iterator[Progress]:
-    """For a study of this file with these options. The steps are dropped if the block ends well."""
+) -> Iterator[FileJournal]:
+    """Give the block a study's journal, which is deleted if the block succeeds. Collective.
+
+    Args:
+        out: The results folder. The journal is hidden in it, or in its nearest existing parent.
+        file: The problem file. Changing it, or a file that it names, starts the study afresh.
+        options: The command's options. Changing them also starts the study afresh.
+        comm: The ranks of the job.
+    """
     out = out.resolve()
     path = on_root(comm, lambda: nearest_existing(out) / f".{out.name}.bayes-fem-progress")
-    progress = Progress(path, on_root(comm, lambda: _fingerprint(file, options)), comm)
-    yield progress
-    on_root(comm, progress.discard)
+    journal = FileJournal(path, on_root(comm, lambda: _fingerprint(file, options)), comm)
+    yield journal
+    on_root(comm, journal.discard)
 
 
 def _fingerprint(file: ProblemFile, options: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
-from bayes_fem.app.problem_file.keys import Problem
+from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.errors import InputError
 from bayes_fem.fem.seams import accept_seams
@@ -26,13 +26,21 @@ _MOST_REFINEMENTS, _USUAL_LEVELS, _LEAST_LEVELS = 4, 4, 3
 _FEWEST_CELLS = 2
 
 
-def mesh_ladder(
-    space: Space, problem: Problem, coarser: int | None = None, finer: int | None = None
+def mesh_hierarchy(
+    space: Space, problem: ProblemSpec, coarser: int | None = None, finer: int | None = None
 ) -> tuple[list[Space], int]:
-    """Spaces from coarse to fine, each with half the h, and the place of `space` among them.
+    """Build spaces on a sequence of meshes, each with half the h of the one before. Collective.
 
-    Only a built-in box can be made coarser. By default there are at least three levels, and as
-    many refinements as are quick. Collective.
+    By default there are at least three levels, and as many refinements as are quick to solve.
+
+    Args:
+        space: The space on the problem file's own mesh.
+        problem: The contents of the problem file.
+        coarser: The number of coarser levels. Only a built-in box can have any.
+        finer: The number of finer levels.
+
+    Returns:
+        The spaces from coarse to fine, and the index of `space` among them.
     """
     table, forward = problem.mesh, problem.forward
     powers = [fixed(problem.prior.alpha)]
@@ -70,7 +78,7 @@ def mesh_ladder(
 
 
 def refined(mesh: Mesh) -> Mesh:
-    """With every edge halved. The domain stays as it is, curved cells too. Collective."""
+    """Return the mesh with every edge halved. Curved cells keep their shape. Collective."""
     if mesh.geometry.cmaps[0].degree > 1:
         return _refined_curved(mesh)
     for dimension in range(1, max(mesh.topology.dim, 2)):

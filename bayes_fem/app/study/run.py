@@ -1,4 +1,4 @@
-"""What the commands that run a study share: its surroundings, and how it is saved."""
+"""Setting up and saving a study, for the commands `refine` and `contraction`."""
 
 import argparse
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +12,10 @@ from mpi4py import MPI
 
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.reporting import tables
-from bayes_fem.app.reporting.console import Reporter, reporting
+from bayes_fem.app.reporting.console import Console, open_console
 from bayes_fem.app.reporting.inputs import put_inputs
-from bayes_fem.app.reporting.report import Findings
-from bayes_fem.app.study.journal import Progress, resumable
+from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.study.journal import FileJournal, resumable
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.results import writing_results
 from bayes_fem.io.results_folder.publishing import check_destination
@@ -26,11 +26,21 @@ _NOT_PART_OF_THE_STUDY = ("run", "verbose", "out", "problem")
 
 @dataclass(frozen=True)
 class StudyRun:
+    """A study in progress.
+
+    Attributes:
+        file: The problem file.
+        out: The results folder.
+        comm: The ranks of the job.
+        console: Shows progress and collects warnings.
+        journal: Saves each finished step, so that an interrupted study can resume.
+    """
+
     file: ProblemFile
     out: Path
     comm: MPI.Comm
-    reporter: Reporter
-    progress: Progress
+    console: Console
+    journal: FileJournal
 
     def publish(
         self,
@@ -39,12 +49,19 @@ class StudyRun:
         fields: Mapping[str, fem.Function],
         plot: Callable[[Path], None],
     ) -> None:
-        """Write the summary, a CSV file for each table, the fields and the plots."""
-        read = Findings()
-        put_inputs(self.file, read)
-        for line in read.lines:
+        """Write the results folder. Collective.
+
+        Args:
+            entries: Further entries for summary.json.
+            rows: The tables by name. Each goes into the summary and into NAME.csv.
+            fields: The fields to save.
+            plot: Saves the pictures in the folder that it is given. Only rank 0 calls it.
+        """
+        inputs = Report()
+        put_inputs(self.file, inputs)
+        for line in inputs.lines:
             print(line)
-        summary = self.file.description() | read.summary
+        summary = self.file.description() | inputs.summary
         summary |= {name: tables.for_json(table) for name, table in rows.items()}
         with writing_results(self.out, fields, summary) as staging:
             on_root(self.comm, lambda: tables.save(staging, rows))
@@ -52,21 +69,22 @@ class StudyRun:
                 on_root(self.comm, lambda: plot(staging))
             summary.update(
                 entries,
-                resumed_steps=self.progress.resumed,
-                warnings=self.reporter.caveats(),
-                seconds={"total": self.reporter.seconds},
+                resumed_steps=self.journal.resumed,
+                warnings=self.console.caveats(),
+                seconds={"total": self.console.seconds},
             )
 
 
 @contextmanager
-def studying(
+def running_study(
     file: ProblemFile, arguments: argparse.Namespace, comm: MPI.Comm
 ) -> Iterator[StudyRun]:
+    """Check the results folder, and open a console and a journal for the block. Collective."""
     on_root(comm, lambda: check_destination(arguments.out))
     options = {k: v for k, v in vars(arguments).items() if k not in _NOT_PART_OF_THE_STUDY}
     with (
-        reporting(comm, arguments.verbose) as reporter,
+        open_console(comm, arguments.verbose) as console,
         exclusive_form_cache(comm),
-        resumable(arguments.out, file, options, comm) as progress,
+        resumable(arguments.out, file, options, comm) as journal,
     ):
-        yield StudyRun(file, arguments.out, comm, reporter, progress)
+        yield StudyRun(file, arguments.out, comm, console, journal)

@@ -43,7 +43,7 @@ def load_gmsh(path: Path) -> MeshFile:
 
 
 def contents_of(model: "type[gmsh.model]", path: Path) -> MeshFile:
-    """The mesh of a gmsh model, which messages will call `path`."""
+    """Return the mesh of an open gmsh model. `path` only names it in messages."""
     numbers, points = _nodes(model)
     names = {
         (int(dim), int(tag)): name
@@ -87,7 +87,11 @@ def _checked_head(path: Path) -> bytes:
 
 @contextmanager
 def scratch_model(options: Mapping[str, float]) -> Iterator[ModuleType]:
-    """A silent, empty model. A caller's own use of gmsh, and Ctrl-C, are left as they were."""
+    """Yield the gmsh module with an empty, silent model and these numeric options set.
+
+    The caller's own gmsh session, and the handling of Ctrl-C, are left as they were. Not
+    collective.
+    """
     import gmsh
 
     with ExitStack() as undo:
@@ -105,7 +109,7 @@ def scratch_model(options: Mapping[str, float]) -> Iterator[ModuleType]:
 
 
 def _merge(gmsh: ModuleType, path: Path) -> None:
-    """gmsh runs any script NAME.msh.opt beside the mesh, so it gets a link in an empty folder."""
+    """Load a mesh through a link in an empty folder, or gmsh would run any NAME.msh.opt script."""
     with TemporaryDirectory() as folder:
         link = Path(folder, "mesh.msh")
         link.symlink_to(path.resolve())
@@ -116,7 +120,7 @@ def _merge(gmsh: ModuleType, path: Path) -> None:
 
 
 def _blocks(model: "type[gmsh.model]", node_numbers: NDArray[np.uint64]) -> Iterator[Block]:
-    """For each type of element a block in the file's order, then any for further groups."""
+    """Yield a block for each element type in file order, and more for overlapping groups."""
     parts = defaultdict(list)
     for dim, entity in model.getEntities():
         # The cuts between partitions inherit the tags of the entities that they cut through.

@@ -16,6 +16,7 @@ _ELEMENTS = re.compile(rb"\$Elements\s+(\d+)[ \t\r]*\n")
 
 
 def is_version_2(head: bytes) -> bool:
+    """Return whether the first bytes of a `.msh` file declare version 2 of the format."""
     header = _HEADER.match(head)
     return header is not None and header[1].startswith(b"2")
 
@@ -23,7 +24,7 @@ def is_version_2(head: bytes) -> bool:
 def elements(
     content: bytes, node_count: Callable[[int], int]
 ) -> Iterator[tuple[int, Numbers, Numbers]]:
-    """For each type of element: gmsh's number for it, rows of node numbers, and tags (0 for none).
+    """Yield for each element type: gmsh's number for it, rows of nodes, and tags (0 for none).
 
     Args:
         content: The whole file, text or binary, which gmsh has accepted.

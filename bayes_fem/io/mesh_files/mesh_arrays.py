@@ -57,10 +57,14 @@ class Block:
 
 @dataclass(frozen=True)
 class MeshFile:
-    """What a reader found.
+    """The contents of a mesh file, not yet checked.
 
     Attributes:
-        node_order: For a cell type and node count, where the file keeps each node of DOLFINx's.
+        path: The file, for messages.
+        points: The coordinates of the nodes, of shape (count, 1 to 3).
+        blocks: The elements of every dimension.
+        node_order: Given a cell type and a node count, returns the permutation from the file's
+            order of a cell's nodes to DOLFINx's.
         names: The name of each group that has one, by its dimension and tag.
         doubts: By dimension, a message if the file has several sets of tags that could be meant.
     """
@@ -93,7 +97,12 @@ class MeshArrays:
 
 
 def check_mesh(file: MeshFile) -> MeshArrays:
-    """Take the elements of the highest dimension as the mesh, or say why they are not one."""
+    """Take a file's elements of the highest dimension as its mesh, and check it. Not collective.
+
+    Raises:
+        InputError: If the cells are of mixed or unsupported types, degenerate or overlapping, or
+            form a curve or surface that is not flat.
+    """
     path = file.path
     blocks = [block for block in file.blocks if len(block.nodes) and block.shape != "point"]
     if not blocks:

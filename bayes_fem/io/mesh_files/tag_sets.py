@@ -14,7 +14,13 @@ _NOT_GROUPS = "gmsh:geometrical"
 
 @dataclass(frozen=True)
 class TagSet:
-    """A whole number for each element of one grid, which `grid` numbers."""
+    """An XDMF attribute with a whole number for each element, which may therefore be tags.
+
+    Attributes:
+        name: The attribute's name.
+        grid: The index, within the file, of the grid that it belongs to.
+        values: One number for each element of that grid.
+    """
 
     name: str
     grid: int
@@ -24,13 +30,18 @@ class TagSet:
 def choose_tag_set(
     path: Path, sets: Sequence[TagSet], keyword: str, wanted: str | None
 ) -> tuple[TagSet | None, str | None]:
-    """The set to take, if any, and a message for users of the groups if another could be meant.
+    """Choose the attribute that holds the groups of cells, or of facets.
 
     Unless one is `wanted`, the only set is taken, or else the only one that is stored as integers.
 
     Args:
-        sets: Those of one dimension. A name that repeats is told apart as "name (2)".
-        keyword: The argument through which the user gives `wanted`.
+        path: The file, for messages.
+        sets: The candidates, all of one dimension. A repeated name is told apart as "name (2)".
+        keyword: The argument through which the user gives `wanted`, for messages.
+        wanted: The name that the user gave, if any.
+
+    Returns:
+        The chosen set or None, and a message if another set could have been meant, or else None.
     """
     by_name: dict[str, TagSet] = {}
     for position, each in enumerate(sets):

@@ -27,7 +27,7 @@ _ARRAYS = "nodes", "cell_nodes", "cell_dofs", "values"
 
 
 def describe_space(V: fem.FunctionSpace) -> dict[str, Any]:
-    """What `read_pieces` needs to know besides the arrays, fit for JSON."""
+    """Describe the elements of `V` and of its mesh for JSON, as `read_pieces` needs them."""
     element, cell_map = V.element.basix_element, V.mesh.geometry.cmaps[0]
     return {
         "cell": V.mesh.topology.cell_name(),
@@ -39,6 +39,7 @@ def describe_space(V: fem.FunctionSpace) -> dict[str, Any]:
 
 
 def write_piece(path: Path, V: fem.FunctionSpace, fields: Mapping[str, fem.Function]) -> None:
+    """Save this rank's part of the mesh and of `fields`, all in `V`, as .npz. Not collective."""
     geometry, topology = V.mesh.geometry, V.mesh.topology
     owned_cells = topology.index_map(topology.dim).size_local
     owned_nodes, owned_dofs = geometry.index_map().size_local, V.dofmap.index_map.size_local
@@ -52,13 +53,20 @@ def write_piece(path: Path, V: fem.FunctionSpace, fields: Mapping[str, fem.Funct
 
 
 def append_sample(path: Path, sample: fem.Function) -> None:
+    """Append this rank's owned values to a file of little-endian doubles. Not collective."""
     owned = sample.x.array[: sample.function_space.dofmap.index_map.size_local]
     with path.open("ab") as file:
         file.write(owned.astype("<f8").tobytes())
 
 
 class SavedSamples(Sequence[fem.Function]):
-    """Samples that stay on the disk, and become Functions one at a time. Indexing is collective."""
+    """Samples that stay on disk and become Functions one at a time. Indexing is collective.
+
+    Args:
+        restore: Makes a named Function from the saved values that each rank has read.
+        pieces: The memory-mapped files that this rank reads, each of shape (count, saved dofs).
+        count: The number of samples.
+    """
 
     def __init__(self, restore: Restore, pieces: Sequence[NDArray], count: int) -> None:
         self._restore, self._pieces, self._numbers = restore, pieces, range(count)
@@ -85,9 +93,17 @@ def read_pieces(
     sample_count: int,
     comm: MPI.Comm,
 ) -> tuple[mesh.Mesh, dict[str, fem.Function], SavedSamples]:
-    """The mesh partitioned anew over `comm`, its fields and its samples. Collective.
+    """Load saved pieces and partition their mesh anew. Collective.
 
-    `paths` are the archive and the samples of each piece. Each piece is read by one rank.
+    Args:
+        paths: For each rank that wrote, its archive and its file of samples. One rank reads each.
+        space: The result of `describe_space`.
+        names: The names of the fields, in the order in which they were saved.
+        sample_count: The number of saved samples.
+        comm: The ranks that are to share the mesh.
+
+    Returns:
+        The mesh, the fields by name, and the samples.
     """
     pieces, samples = [], []
     with failing_together(comm):

@@ -44,11 +44,13 @@ class _EvenNodes:
         ).points
 
     def points(self) -> NDArray[np.float64]:
+        """Return the coordinates of the nodes, of shape (count, 3)."""
         geometry = self._V.mesh.geometry
         axes = [self._at_nodes(self._shape_element, x[geometry.dofmaps[0].T]) for x in geometry.x.T]
         return np.column_stack(axes)
 
     def values(self, field: fem.Function) -> NDArray[np.float64]:
+        """Return the field's value at each node."""
         if self._field_element.degree < 3 and not self.numbered_as_mesh:
             return field.x.array
         return self._at_nodes(self._field_element, field.x.array[self._V.dofmap.list.T])
@@ -62,7 +64,10 @@ class _EvenNodes:
 
 
 def write_piece(path: Path, V: fem.FunctionSpace, fields: Mapping[str, fem.Function]) -> None:
-    """Write this rank's cells as Lagrange cells, in which VTK interpolates as `V` does."""
+    """Write this rank's cells and `fields`, all in `V`, as a VTU file. Not collective.
+
+    The cells are VTK's Lagrange cells, in which it interpolates exactly as `V` does.
+    """
     nodes = _EvenNodes(V)
     topology, cell_types, _ = plot.vtk_mesh(V.mesh if nodes.numbered_as_mesh else V)  # type: ignore[arg-type]
     points, cell_count, nodes_per_cell = nodes.points(), len(cell_types), nodes.of_cells.shape[1]
@@ -87,7 +92,7 @@ def write_piece(path: Path, V: fem.FunctionSpace, fields: Mapping[str, fem.Funct
 
 
 def append_field(path: Path, name: str, field: fem.Function) -> None:
-    """Add to a piece without reading it, so that it can hold more fields than memory does."""
+    """Add a field to a file from `write_piece`, without reading that back. Not collective."""
     values = _EvenNodes(field.function_space).values(field)
     array = _add_array(Element("PointData"), "Float64", values, Name=name)
     with path.open("r+b") as file:
@@ -96,7 +101,10 @@ def append_field(path: Path, name: str, field: fem.Function) -> None:
 
 
 def write_index(path: Path, pieces: Iterable[str], names: list[str]) -> None:
-    """Write the `.pvtu` file that joins `pieces`, which are paths relative to it."""
+    """Write the `.pvtu` file that joins the pieces. Call it on one rank.
+
+    `pieces` are paths relative to that file, and `names` are the fields in them.
+    """
     document, grid = _document("PUnstructuredGrid", "1.0")
     SubElement(SubElement(grid, "PPoints"), "PDataArray", type="Float64", NumberOfComponents="3")
     point_data = SubElement(grid, "PPointData", Scalars=names[0])

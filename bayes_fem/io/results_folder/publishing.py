@@ -29,9 +29,10 @@ _COMPLETE = ".bayes-fem-complete"
 
 @contextmanager
 def publishing(folder: Path, summary: Mapping[str, Any], comm: MPI.Comm) -> Iterator[Path]:
-    """Give an empty folder; what the block puts there replaces the results in `folder`.
+    """Yield an empty folder whose files replace the results in `folder` at the end. Collective.
 
-    `summary` is written when the block ends, with the list of files added. Collective.
+    `summary` is written as summary.json when the block ends, with the list of files added. If the
+    block fails, `folder` is left as it was.
     """
     folder = folder.resolve()
     staging = on_root(comm, lambda: _new_staging(folder))
@@ -45,7 +46,10 @@ def publishing(folder: Path, summary: Mapping[str, Any], comm: MPI.Comm) -> Iter
 
 
 def check_destination(folder: Path) -> None:
-    """Refuse a folder that cannot take results; cheap enough to call before computing them."""
+    """Raise an `InputError` if `folder` cannot take results. Call it on one rank.
+
+    It is cheap enough to call before computing them. It also completes an interrupted replacement.
+    """
     existing = nearest_existing(folder.resolve())
     if not existing.is_dir():
         raise InputError(f"cannot write results to {folder}: {existing} is not a folder")
@@ -56,6 +60,7 @@ def check_destination(folder: Path) -> None:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
+    """Return a folder's summary.json, completing any interrupted replacement. For one rank."""
     _finish_moving_in(folder)
     return _parse_summary(folder / SUMMARY)
 
@@ -89,6 +94,7 @@ def _our_files(summary_path: Path) -> set[str]:
 
 
 def nearest_existing(folder: Path) -> Path:
+    """Return `folder` if it exists, and otherwise its nearest ancestor that does."""
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
@@ -135,7 +141,10 @@ def _plain(value: object) -> object:
 
 
 def _finish_moving_in(folder: Path) -> None:
-    """Safe to cut short and repeat. No summary is in place while old and new files are mixed."""
+    """Move committed files into place. This can safely be interrupted and repeated.
+
+    The folder has no summary while old and new files are mixed, so no reader takes it for complete.
+    """
     complete = folder / _COMPLETE
     if (complete / SUMMARY).exists():
         earlier_summary = complete / "earlier-summary.json"

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.files import listed_lines
-from bayes_fem.io.sources import Reason
+from bayes_fem.io.sources import SkipReason
 from bayes_fem.io.tabular.delimited import Table
 from bayes_fem.io.tabular.missing import KEEPING_CODES, find_codes
 from bayes_fem.io.tabular.numerals import is_number
@@ -24,7 +24,7 @@ _LONGEST_PLAIN_NUMBER = 2
 
 
 class Columns:
-    """The numbers of a table, with NaN for missing entries and for missing-value codes.
+    """Reads a table's columns as numbers, with NaN for missing entries and missing-value codes.
 
     Args:
         missing: The user's own codes, besides the usual ones. An empty list says there are none.
@@ -36,7 +36,7 @@ class Columns:
 
     def __init__(self, table: Table, missing: Sequence[float] | None = None) -> None:
         self.table, self._missing = table, missing
-        self.coded: dict[Reason, NDArray[np.bool_]] = {}
+        self.coded: dict[SkipReason, NDArray[np.bool_]] = {}
         self.caveats: list[str] = []
         self._numbers: dict[str, Column] = {}
 
@@ -48,11 +48,12 @@ class Columns:
     def evaluate(
         self, text: str, known: Mapping[str, Column] | None = None, *, is_coordinate: bool = False
     ) -> Column:
-        """A value for each row, NaN where an entry that it needs is missing.
+        """Return a column, or an expression of columns, with NaN where an entry is missing.
 
         Args:
             text: A heading or an expression, as `spelling` or `term_spelling` gives it.
             known: For a term of a trend, the coordinates. They hide columns of the same name.
+            is_coordinate: Take a number for a missing-value code only if it is far from the rest.
         """
         table, known = self.table, known or {}
         is_level = text == "1" and bool(known)
@@ -84,7 +85,7 @@ class Columns:
             for code in codes.missing:
                 what = f"the missing-value code {code:.7g} in {heading!r}"
                 is_own = code in (self._missing or ())
-                self.coded[Reason(what, "" if is_own else KEEPING_CODES)] = numbers == code
+                self.coded[SkipReason(what, "" if is_own else KEEPING_CODES)] = numbers == code
             self.caveats += [
                 f"{table.path}, {listed_lines(table.rows[numbers == code])}: {code:.7g} in "
                 f"{heading!r} is taken as a real number, since similar ones are there; set "
@@ -96,16 +97,20 @@ class Columns:
 
 
 def spelling(table: Table, text: str) -> str:
-    """The heading that `text` names, or the expression with its odd headings in backquotes."""
+    """Return the exact heading that `text` names, or `text` as an unambiguous expression.
+
+    In an expression, headings that are not valid names, such as PM2.5, are put in backquotes.
+    """
     if text in table or not _ARITHMETIC.search(text):
         return table.heading(text)
     return _with_quotes(table, text, ())
 
 
 def term_spelling(table: Table, text: str, axes: Sequence[str]) -> str:
-    """A term of a trend, written so that it means the same columns in any other table.
+    """Return a term of a trend, written so that it means the same columns in any other table.
 
-    The term "1" is the constant level, even if a column has that heading.
+    `axes` are the names of the coordinates. The term "1" is the constant, even if a column has that
+    heading.
     """
     if text == "1" or text in axes:
         return text
@@ -115,7 +120,7 @@ def term_spelling(table: Table, text: str, axes: Sequence[str]) -> str:
 
 
 def headings_in(table: Table, text: str) -> set[str]:
-    """Those of the columns that `text` needs; none if the table lacks one of them."""
+    """Return the headings that a heading or expression uses; none if the table lacks one."""
     try:
         if text in table:
             return {table.heading(text)}
@@ -162,7 +167,7 @@ def _quote(text: str, headings: Iterable[str]) -> str:
 
 
 def _parse(table: Table, text: str, known: Iterable[str]) -> tuple[Expression, dict[str, str]]:
-    """The expression, and the heading behind each name. That of "dist.m" is dist_m."""
+    """Parse an expression, and map each of its variables to a heading, as dist_m to "dist.m"."""
     names = {_as_name(heading): heading for heading in table.names}
     headings = {name: heading for name, heading in names.items() if name.isidentifier()}
     headings |= {word: word for word in _NAME.findall(text) if word in table}

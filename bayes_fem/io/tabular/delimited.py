@@ -50,7 +50,11 @@ class Table:
         return bool(self._matches(name))
 
     def heading(self, name: str) -> str:
-        """The header's spelling of `name`, which may differ in case or by a unit in brackets."""
+        """Return the header's spelling of `name`, which may differ in case or have a unit.
+
+        Raises:
+            InputError: If no column matches, or several do.
+        """
         matches = self._matches(name)
         if not matches:
             known = ", ".join(repr(heading) for heading in self.names if heading)
@@ -60,16 +64,16 @@ class Table:
         return matches[0]
 
     def unit(self, heading: str) -> str:
-        """A column's unit, from brackets in its heading or a row of units; "" if it has none."""
+        """Return a column's unit, from its heading or from a row of units; "" if it has none."""
         in_heading = _UNIT.search(heading)
         return (in_heading[1] if in_heading else self._units.get(heading, "")).strip("()[] ")
 
     def text(self, heading: str) -> Sequence[str]:
-        """A column's cells as the file has them."""
+        """Return the cells of the column with exactly this heading, as the file has them."""
         return self._cells[self.names.index(heading)]
 
     def column(self, name: str) -> NDArray[np.float64]:
-        """A column's numbers, with NaN where an entry is missing."""
+        """Return a column as a new array of numbers, with NaN where an entry is missing."""
         heading = self.heading(name)
         if heading not in self._parsed:
             self._parsed[heading] = self._parse(heading)
@@ -90,12 +94,12 @@ class Table:
 
     @property
     def numeric_names(self) -> tuple[str, ...]:
-        """The named columns that hold mostly numbers; a slip in one does not make it text."""
+        """The headings of the columns that hold mostly numbers, so that a typo is tolerated."""
         pairs = zip(self.names, self._cells, strict=True)
         return tuple(name for name, cells in pairs if name and _mostly_numbers(cells))
 
     def select(self, keep: NDArray[np.bool_]) -> "Table":
-        """The table of the rows where `keep` holds."""
+        """Return the table of the rows where the mask `keep` is true."""
         if keep.all():
             return self
         is_kept = keep.tolist()
@@ -112,7 +116,7 @@ class Table:
 
 
 def load_table(path: Path) -> Table:
-    """Read a table on this process alone."""
+    """Read a text table, finding its delimiter, header and decimal mark. Not collective."""
     lines = _lines_of(path)
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     sample = dict(itertools.islice(numbered, _SAMPLE_ROWS))
@@ -140,7 +144,10 @@ def load_table(path: Path) -> Table:
 
 
 def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
-    """A square matrix, perhaps under a header and beside labels, as R and pandas write them."""
+    """Read a matrix of shape (size, size) from a text file. Not collective.
+
+    It may have a header and row labels, as R and pandas write them.
+    """
     numbered = enumerate(_lines_of(path), 1)
     lines = {n: line for n, line in numbered if line.strip(" \t;,|") and not _is_comment(line)}
     sample = dict(list(lines.items())[-2:])
@@ -192,12 +199,12 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _is_comment(line: str) -> bool:
-    """Told apart from a row that starts with a spreadsheet's #N/A or a label such as #12."""
+    """Return whether a line is a comment, rather than a row that starts with #N/A or #12."""
     return line.startswith("#") and not re.match(r"#[^\s#].*[,;\t]", line)
 
 
 def _delimiter_of(sample: dict[int, str]) -> str:
-    """That which brings out the most numbers."""
+    """Return the delimiter that splits the sample lines into the most numbers."""
     lines = [line for line in sample.values() if not _is_comment(line)]
 
     def count_numbers(delimiter: str) -> int:
@@ -207,7 +214,7 @@ def _delimiter_of(sample: dict[int, str]) -> str:
 
 
 def _find_header(path: Path, sample: dict[int, str], delimiter: str) -> tuple[int, list[str]]:
-    """The header is the fullest line above the numbers; titles and notes are shorter."""
+    """Return the header's line number and headings. It is the fullest line above the numbers."""
     # NumPy's savetxt writes the header as a comment.
     rows = {n: _split(line.removeprefix("#"), delimiter) for n, line in sample.items()}
     patterns = {
@@ -288,6 +295,7 @@ def _is_footer(row: Sequence[str]) -> bool:
 
 
 def _even_out(path: Path, numbers: list[int], rows: list[tuple[str, ...]], width: int) -> None:
+    """Pad short rows in place to `width` cells, and refuse rows with more."""
     for index, row in enumerate(rows):
         if len(row) < width:
             rows[index] = row + (_ABSENT,) * (width - len(row))

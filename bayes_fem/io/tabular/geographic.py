@@ -19,7 +19,7 @@ _KILOMETRES_PER_DEGREE = 111.2
 
 
 def geographic_axes(table: Table) -> dict[str, str]:
-    """The headings for x and y in a table that has longitude and latitude in their place."""
+    """Map x and y to the headings of longitude and latitude; empty if the table has an x."""
     found = {
         axis: [heading for heading in table.names if names & set(words_of(heading))]
         for axis, names in _NAMES.items()
@@ -58,7 +58,7 @@ def _is_in_degrees(table: Table, heading: str) -> bool:
 
 
 def _repeats(table: Table, heading: str, numbers: Column, shifted: bool) -> bool:
-    """Whether `numbers` are that column again; if `shifted`, also as -lon or lon - 360 are."""
+    """Return whether `numbers` equal that column or, if `shifted`, do so up to sign and offset."""
     try:
         degrees = table.column(heading)
     except InputError:

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.io.tabular.delimited import Table
 
-# These name a label wherever they stand in a heading, as in "well_id" and "ID number".
+# These words mark an ID column wherever they stand in a heading, as in "well_id".
 _IDENTIFIER = re.compile(r"[fogu]?id|(object|station|site|well|point|sample|row|node)id|unnamed")
-# These may head readings too, so they name a label only above whole numbers that lead the row.
+# These words can also head readings, so they mark an ID only in a leading column of whole numbers.
 _LABELLED = re.compile(
     r"station|stn|site|well|bore(hole)?|hole|sensor|probe|gauge|sample|point|pt|node|vertex|"
     r"record|rec|row|name|label|key|plot|location|loc|serial"
@@ -37,12 +37,12 @@ _FEWEST_TO_COUNT = 5
 
 
 def words_of(heading: str) -> list[str]:
-    """Its words in lower case: "decimalLatitude (°)" has decimal, latitude and °."""
+    """Split a heading into lower-case words: "decimalLatitude (°)" gives decimal, latitude, °."""
     return [word.lower() for word in _WORD.findall(heading)]
 
 
 def is_label(table: Table, heading: str) -> bool:
-    """Whether the column names or numbers the rows, beyond reasonable doubt."""
+    """Return whether the column clearly names or numbers the rows, as an ID does."""
     if _is_identifier(heading):
         return True
     if heading.lower() in _SYMBOLS or (numbers := _whole_numbers(table, heading)) is None:
@@ -52,13 +52,13 @@ def is_label(table: Table, heading: str) -> bool:
 
 
 def is_time(table: Table, heading: str) -> bool:
-    """Whether the heading names a time, or the column starts with a date or a time of day."""
+    """Return whether the heading names a time, or the column starts with a date or a time."""
     is_named = any(map(_TIME.fullmatch, words_of(_BRACKETS.sub("", heading))))
     return is_named or _DATE_OR_CLOCK.match(table.text(heading)[0].strip()) is not None
 
 
 def doubt_about_values(table: Table, heading: str) -> str | None:
-    """What a numeric column looks like, if that is not measured values."""
+    """Return "labels", "times" or "errors" if a column looks like those, and otherwise None."""
     if heading.lower() in _SYMBOLS:
         return None
     words = words_of(_BRACKETS.sub("", heading))
@@ -71,9 +71,9 @@ def doubt_about_values(table: Table, heading: str) -> str | None:
 
 
 def unit_clashes(table: Table, roles: Mapping[str, str]) -> list[str]:
-    """A sentence if the coordinates have different units of length, or only sd is a percentage.
+    """Return warnings if the coordinates differ in unit, or only the sd is a percentage.
 
-    A role that is an expression has no known unit.
+    `roles` maps x, y, z, value and sd to headings. A role that is an expression has no known unit.
     """
     units = {role: table.unit(text).lower() for role, text in roles.items() if text in table.names}
     lengths = {axis: _LENGTH.fullmatch(units.get(axis, "")) for axis in "xyz"}

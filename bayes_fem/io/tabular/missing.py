@@ -27,8 +27,9 @@ _SINGLE_PRECISION = float(np.finfo(np.float32).eps)
 _SHORT = 100
 # Fill values such as 1e30 and 9.96921e36 are told by their size, and by how far the rest are below.
 _LEAST_FILL, _FILL_FACTOR, _MOST_FILLS = 1e20, 1e4, 10
-# These are shares of a code: how near a similar number is, if the code lies amid the numbers or
-# beyond them all, and how near a number must be to make the code no surprise at all.
+# Distances as fractions of a code. A number is similar to the code within _SIMILAR, or within
+# _SIMILAR_BEYOND if the code is outside the range of the data. Within _ADJACENT, the code is taken
+# as real without a warning.
 _SIMILAR, _SIMILAR_BEYOND, _ADJACENT = 0.25, 0.05, 0.002
 _FEW_NUMBERS, _NEIGHBOURS = 5, 5
 
@@ -47,10 +48,13 @@ class Codes:
 
 
 def find_codes(column: Numbers, listed: Sequence[float] | None, *, is_coordinate: bool) -> Codes:
-    """Find the usual codes and the `listed` ones in a column, which may hold NaN.
+    """Find the numbers in a column that stand for a missing value, such as -9999.
 
-    An empty list says that there are no codes at all. In a coordinate, any code counts only if
-    it lies far from the other numbers, so that listing 0 does not remove the edge of a grid.
+    Args:
+        column: The numbers, which may include NaN.
+        listed: The user's own codes, besides the usual ones. An empty list turns off all codes.
+        is_coordinate: Count a code only if it lies far from the other numbers, so that listing 0
+            does not remove the edge of a grid.
     """
     if listed is not None and not len(listed):
         return Codes([], [])
@@ -95,7 +99,7 @@ def _gap(code: float, others: Numbers) -> float:
 
 
 def _stands_apart(code: float, others: Numbers) -> bool:
-    """Whether none of the sorted `others` is similar. Beyond their ends that takes less."""
+    """Return whether no sorted `others` are near the code; outside their span, a small gap does."""
     gap = _gap(code, others)
     if gap > _SIMILAR * abs(code):
         return True

@@ -30,6 +30,7 @@ class NumeralError(ValueError):
 
 
 def is_missing(cell: str) -> bool:
+    """Return whether a cell is empty or holds a mark for a missing value, such as NA."""
     return cell.strip().lower() in _MISSING
 
 
@@ -44,15 +45,20 @@ def is_quantity(cell: str) -> bool:
 
 
 def proven_marks(cells: Iterable[str]) -> frozenset[str]:
-    """The decimal marks that these cells show beyond doubt: `0,5` does, `1,234` does not."""
+    """Return the decimal marks that these cells show beyond doubt: `0,5` does, `1,234` not."""
     numbers = (cell for cell in cells if is_number(cell))
     return frozenset(mark for cell in numbers if (mark := _proven_mark(cell)))
 
 
 def parse_column(cells: Sequence[str], table_marks: frozenset[str]) -> NDArray[np.float64]:
-    """The numbers of one column, with NaN for missing entries.
+    """Convert the cells of one column to numbers, with NaN for missing entries.
 
-    `table_marks` are the decimal marks of the rest of the table, which settle what `1,234` means.
+    Args:
+        cells: The text of each cell.
+        table_marks: The decimal marks in the rest of the table, which settle what `1,234` means.
+
+    Raises:
+        NumeralError: If a cell is not a finite number, or is ambiguous.
     """
     values = None if table_marks == {","} else _plain_numbers(cells)
     if values is None:

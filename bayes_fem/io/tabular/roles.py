@@ -21,12 +21,18 @@ def assign_roles(
     others: Sequence[str],
     trend: Sequence[str] = (),
 ) -> dict[str, str]:
-    """The heading or the expression for each coordinate, and for the `others` that are there.
+    """Decide which heading or expression gives each coordinate, the values and their sd.
 
     Args:
-        columns: Those that the user names.
-        others: Any of "value", which must be found, and "sd", which may be absent.
-        trend: Expressions of columns, none of which is then guessed to hold the values.
+        table: The table.
+        dim: The number of coordinates.
+        columns: The headings or expressions that the user gives, by role.
+        others: The roles wanted besides the coordinates: "value", which must be found, and "sd",
+            which may be absent.
+        trend: Expressions of columns. None of their columns is guessed to hold the values.
+
+    Returns:
+        The heading or expression for each role that was found, in the order of `ROLES`.
     """
     if unknown := [role for role in columns if role not in ROLES]:
         raise InputError(
@@ -55,11 +61,14 @@ def assign_roles(
 def dimension_of(
     numbers: Columns, columns: Mapping[str, str], trend: Sequence[str], *, values: bool | None
 ) -> int:
-    """The number of coordinates in a table of sensors, where `columns` names neither y nor z.
+    """Infer the number of coordinates in a table of sensors.
 
-    The last of the headings x, y and z holds the values if no other column can.
+    The last of the headings x, y and z is taken to hold the values if no other column can.
 
     Args:
+        numbers: The table's columns.
+        columns: The roles that the user gives, which include neither y nor z.
+        trend: The terms of the trend, whose columns do not hold the values.
         values: Whether the table must have values; None if it may have some that are not needed.
     """
     table = numbers.table
