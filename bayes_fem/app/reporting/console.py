@@ -1,0 +1,95 @@
+"""What a command prints on stderr besides errors: progress and warnings."""
+
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mpi4py import MPI
+
+from bayes_fem.errors import ModelWarning
+from bayes_fem.stopwatch import Stages
+
+_QUIET_SECONDS = 5.0
+_QUIET_DOFS = 200_000
+
+
+class Console(logging.Handler):
+    """A log handler that shows progress once a run proves long, and collects `ModelWarning`s.
+
+    Args:
+        comm: The ranks of the job. Only rank 0 prints.
+        verbose: Show progress from the start.
+
+    Attributes:
+        stage: `with console.stage(name)` adds the time of a block to the stage of that name.
+    """
+
+    def __init__(self, comm: MPI.Comm, verbose: bool) -> None:
+        super().__init__()
+        self.stage = Stages()
+        self._comm = comm
+        self._verbose = verbose
+        self._start = time.perf_counter()
+        self._caveats: list[str] = []
+        self._show_other_warning = warnings.showwarning
+
+    @property
+    def seconds(self) -> float:
+        """The time since the console was opened."""
+        return time.perf_counter() - self._start
+
+    def expect(self, dofs: int) -> None:
+        """Announce the number of unknowns, so that a large problem shows progress at once."""
+        self._verbose |= dofs > _QUIET_DOFS
+
+    def caveats(self) -> list[str]:
+        """Return the warnings collected so far on all ranks, without repeats. Collective."""
+        return list(dict.fromkeys(self._comm.allreduce(self._caveats)))
+
+    def mark(self) -> int:
+        """Return the current position in this rank's list of warnings, for `forget_since`."""
+        return len(self._caveats)
+
+    def forget_since(self, mark: int) -> None:
+        """Drop the warnings collected after `mark`, because that attempt was abandoned."""
+        del self._caveats[mark:]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Print a log record with the elapsed time, if progress is being shown."""
+        if self._verbose or self.seconds > _QUIET_SECONDS:
+            self.say(f"[{self.seconds:6.1f} s] {record.getMessage()}")
+
+    def say(self, line: str) -> None:
+        """Print a line on stderr, on rank 0 only."""
+        if self._comm.rank == 0:
+            print(line, file=sys.stderr, flush=True)
+
+    def collect_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
+        """Keep a `ModelWarning` for later, and show any other. Replaces `warnings.showwarning`."""
+        if isinstance(message, ModelWarning):
+            self._caveats.append(str(message))
+        else:
+            self._show_other_warning(message, *details, **more)
+
+
+@contextmanager
+def open_console(comm: MPI.Comm, verbose: bool) -> Iterator[Console]:
+    """Send the library's log and warnings to a new `Console` while the block runs. Collective.
+
+    The warnings are printed only if the block succeeds, so that a failure prints a single line.
+    """
+    console, logger = Console(comm, verbose), logging.getLogger("bayes_fem")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(console)
+    try:
+        with warnings.catch_warnings(action="always", category=ModelWarning):
+            warnings.showwarning = console.collect_warning  # type: ignore[assignment]
+            yield console
+    finally:
+        logger.removeHandler(console)
+    for caveat in console.caveats():
+        console.say(f"bayes-fem: warning: {caveat}")
