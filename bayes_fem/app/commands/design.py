@@ -74,18 +74,20 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
             caveat = "design takes the values with the highest evidence, without [hyperprior]"
             warnings.warn(caveat, ModelWarning, stacklevel=1)
             file = replace(file, problem=file.problem.model_copy(update={"hyperprior": None}))
-        setting, fit = prepare(
+        prepared, fit = prepare(
             file, comm, console, lambda point_inputs: [each.points for each in listed(point_inputs)]
         )
-        (places,) = listed(setting.point_inputs) or [_default_candidates(setting, arguments.add)]
-        title, goal = _goal(setting, places, arguments.goal)
-        design = _design(setting, ConditioningInputs.of(setting, fit), places, arguments.add, goal)
-        report = _build_report(setting, fit, places, design, title)
+        (places,) = listed(prepared.point_inputs) or [_default_candidates(prepared, arguments.add)]
+        title, goal = _goal(prepared, places, arguments.goal)
+        design = _design(
+            prepared, ConditioningInputs.of(prepared, fit), places, arguments.add, goal
+        )
+        report = _build_report(prepared, fit, places, design, title)
         with publishing(arguments.out, report.summary, comm) as staging:
             for name, columns in report.tables.items():
                 on_root(comm, partial(write_columns, staging / name, columns))
-            if setting.output.plots:
-                _plot(staging / "design.png", setting, places, design, title)
+            if prepared.output.plots:
+                _plot(staging / "design.png", prepared, places, design, title)
             report.summary.update(warnings=console.caveats(), seconds={"total": console.seconds})
     print(*report.lines, f"Results are in {arguments.out.resolve()}", sep="\n")
 
@@ -101,83 +103,87 @@ def _check(file: ProblemFile, arguments: argparse.Namespace) -> None:
         )
 
 
-def _default_candidates(setting: PreparedProblem, count: int) -> TargetPoints:
+def _default_candidates(prepared: PreparedProblem, count: int) -> TargetPoints:
     wanted = max(_USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR * count)
-    points = evenly_spaced_points(setting.space.mesh, setting.cells_of_interest, wanted)
-    with setting.file.blaming("--candidates"):
-        return setting.point_inputs.targets_at(points, lambda i: f"candidate {i + 1}")
+    points = evenly_spaced_points(prepared.space.mesh, prepared.cells_of_interest, wanted)
+    with prepared.file.blaming("--candidates"):
+        return prepared.point_inputs.targets_at(points, lambda i: f"candidate {i + 1}")
 
 
 def _goal(
-    setting: PreparedProblem, places: TargetPoints, name: str | None
+    prepared: PreparedProblem, places: TargetPoints, name: str | None
 ) -> tuple[str, dict[str, Any]]:
     """Return the variance to be reduced: its title, and the arguments for `learning.design`."""
-    for functional in setting.functionals:
+    for functional in prepared.functionals:
         if functional.name == name:
-            with setting.file.blaming(functional.key):
-                form = functional.form(setting.space.V)
+            with prepared.file.blaming(functional.key):
+                form = functional.form(prepared.space.V)
             goal = {"functional": form, "of": functional.of}
-            if not setting.predicts:
+            if not prepared.predicts:
                 return f"variance of {name}", goal
-            if (fields := setting.covariate_fields) is None:
+            if (fields := prepared.covariate_fields) is None:
                 return f"variance of {name} without the trend", goal
             return f"variance of {name}", goal | {"of": "state", "covariates": fields}
-    predicts = setting.predicts
-    if not predicts and not setting.has_padding:
+    predicts = prepared.predicts
+    if not predicts and not prepared.has_padding:
         return "total variance of u", {}
-    if predicts and setting.point_inputs.trend_fields is None:
+    if predicts and prepared.point_inputs.trend_fields is None:
         points, covariates = places.points, places.covariates
     else:
         points = evenly_spaced_points(
-            setting.space.mesh, setting.cells_of_interest, _USUAL_CANDIDATES
+            prepared.space.mesh, prepared.cells_of_interest, _USUAL_CANDIDATES
         )
-        covariates = setting.point_inputs.targets_at(points, str).covariates if predicts else None
-    over = bf.Sensors(setting.space, points, covariates=covariates)
+        covariates = prepared.point_inputs.targets_at(points, str).covariates if predicts else None
+    over = bf.Sensors(prepared.space, points, covariates=covariates)
     if predicts:
         return "mean variance of the prediction", {"over": over, "of": "state"}
     return "mean variance of u", {"over": over}
 
 
 def _design(
-    setting: PreparedProblem,
-    settled: ConditioningInputs,
+    prepared: PreparedProblem,
+    conditioning: ConditioningInputs,
     places: TargetPoints,
     count: int,
     goal: dict[str, Any],
 ) -> learning.Design:
-    problem, sd = setting.file.problem, places.sd
-    if sd is None and isinstance(settled.data, bf.Sensors) and settled.data.sd is not None:
-        sd = np.full(len(places.points), np.median(settled.data.sd))
+    problem, sd = prepared.file.problem, places.sd
+    if (
+        sd is None
+        and isinstance(conditioning.data, bf.Sensors)
+        and conditioning.data.sd is not None
+    ):
+        sd = np.full(len(places.points), np.median(conditioning.data.sd))
     if sd is None and not problem.data.sensors and problem.data.is_given:
         raise InputError(
             "the data are a field, so --candidates must give the new sensors a column sd"
         )
     _log.info("choosing %d of %s candidates", count, f"{len(places.points):,}")
     candidates = bf.Sensors(
-        setting.space, places.points, sd=sd, labels=places.label, covariates=places.covariates
+        prepared.space, places.points, sd=sd, labels=places.label, covariates=places.covariates
     )
     return learning.design(
-        settled.problem,
+        conditioning.problem,
         candidates,
         count,
-        data=settled.data,
-        n=settled.n,
-        tau=settled.tau,
+        data=conditioning.data,
+        n=conditioning.n,
+        tau=conditioning.tau,
         **goal,
     )
 
 
 def _build_report(
-    setting: PreparedProblem,
+    prepared: PreparedProblem,
     fit: learning.Fit | None,
     places: TargetPoints,
     design: learning.Design,
     goal: str,
 ) -> Report:
-    report, space, before = Report(), setting.space, float(design.variance.value)
-    report.summary |= setting.file.description()
+    report, space, before = Report(), prepared.space, float(design.variance.value)
+    report.summary |= prepared.file.description()
     report.summary.update(dofs=space.dofs, ranks=space.comm.size, versions=versions())
-    put_inputs(setting.file, report)
+    put_inputs(prepared.file, report)
     put_fit(fit, report)
     report.summary["design"] = {
         "goal": goal,
@@ -211,10 +217,10 @@ def _build_report(
 
 
 def _plot(
-    path: Path, setting: PreparedProblem, places: TargetPoints, design: learning.Design, goal: str
+    path: Path, prepared: PreparedProblem, places: TargetPoints, design: learning.Design, goal: str
 ) -> None:
-    domain = silhouette(setting.space.V, setting.cells_of_interest)
-    existing = None if setting.sensors is None else setting.sensors.points
+    domain = silhouette(prepared.space.V, prepared.cells_of_interest)
+    existing = None if prepared.sensors is None else prepared.sensors.points
 
     def draw() -> None:
         from bayes_fem.plot import figures, sensors
@@ -222,4 +228,4 @@ def _plot(
         figure = sensors.design_map(design, places.points, existing, domain, goal)
         figures.save_png(figure, path)
 
-    on_root(setting.space.comm, draw)
+    on_root(prepared.space.comm, draw)

@@ -47,11 +47,11 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     file = read_problem_file(arguments.problem, comm)
     on_root(comm, lambda: check_destination(arguments.out))
     with open_console(comm, arguments.verbose) as console, exclusive_form_cache(comm):
-        case = solve_problem(file, comm, console)
-        report = compute_outputs(case, console.stage)
-        _write(case, report, arguments.out, console)
+        solved = solve_problem(file, comm, console)
+        report = compute_outputs(solved, console.stage)
+        _write(solved, report, arguments.out, console)
     print(
-        f"Solved for {case.space.dofs:,} unknowns on {comm.size} rank(s) "
+        f"Solved for {solved.space.dofs:,} unknowns on {comm.size} rank(s) "
         f"in {report.summary['seconds']['total']:.1f} s.",
         *report.lines,
         f"Results are in {arguments.out.resolve()}",
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     )
 
 
-def _write(case: SolvedProblem, report: Report, out: Path, console: Console) -> None:
+def _write(solved: SolvedProblem, report: Report, out: Path, console: Console) -> None:
     later = iter(report.samples)
     shown = list(itertools.islice(later, _SAMPLES_SHOWN))
     _log.info("writing the results")
@@ -69,45 +69,45 @@ def _write(case: SolvedProblem, report: Report, out: Path, console: Console) -> 
             results = writing_results(out, report.fields, report.summary, samples)
             staging = publish.enter_context(results)
             for name, columns in report.tables.items():
-                on_root(case.space.comm, partial(write_columns, staging / name, columns))
+                on_root(solved.space.comm, partial(write_columns, staging / name, columns))
             if report.draws:
-                bf.write_draws(staging / "draws.nc", report.draws, case.space.comm)
-        if case.output.plots:
+                bf.write_draws(staging / "draws.nc", report.draws, solved.space.comm)
+        if solved.output.plots:
             with console.stage("plots"):
-                _plot(staging / "posterior.png", case, report.fields, shown)
-                on_root(case.space.comm, partial(_plot_checks, staging, case, report))
+                _plot(staging / "posterior.png", solved, report.fields, shown)
+                on_root(solved.space.comm, partial(_plot_checks, staging, solved, report))
         report.put("warnings", console.caveats())
         report.put("seconds.stages", console.stage.seconds)
         report.put("seconds.total", console.seconds)
 
 
-def _plot_checks(folder: Path, case: SolvedProblem, report: Report) -> None:
+def _plot_checks(folder: Path, solved: SolvedProblem, report: Report) -> None:
     from bayes_fem.plot import figures, sensors
 
-    if case.sensors is not None and "loo.csv" in report.tables:
-        figure = sensors.leave_one_out(case.sensors.points, report.tables["loo.csv"])
+    if solved.sensors is not None and "loo.csv" in report.tables:
+        figure = sensors.leave_one_out(solved.sensors.points, report.tables["loo.csv"])
         figures.save_png(figure, folder / "loo.png")
     if report.densities:
         figures.save_png(sensors.densities(report.densities), folder / "hyperparameters.png")
 
 
 def _plot(
-    path: Path, case: SolvedProblem, fields: dict[str, fem.Function], samples: list[fem.Function]
+    path: Path, solved: SolvedProblem, fields: dict[str, fem.Function], samples: list[fem.Function]
 ) -> None:
-    problem, sensors = case.file.problem, case.sensors
+    problem, sensors = solved.file.problem, solved.sensors
     readings, titles = None if sensors is None else sensors.values, {}
     # Without a forward operator, the state and the prediction would only repeat the mean.
     hidden: tuple[str, ...] = () if problem.forward else ("state", "prediction")
-    if case.prediction:
+    if solved.prediction:
         hidden += ("state", "residual")
-        titles = _PREDICTION_TITLES if case.predicts else {}
+        titles = _PREDICTION_TITLES if solved.predicts else {}
     elif sensors is not None and sensors.covariates is not None:
-        readings = readings - sensors.covariates @ case.posterior.coefficients.mean
-        hidden += ("truth",) * case.predicts
-        titles = _RESIDUAL_TITLES if case.predicts else _DETRENDED_TITLES
-    if case.predicts and case.output.threshold is not None:
-        titles = titles | {"exceedance": f"probability of a value > {case.output.threshold:g}"}
-    if case.predicts and "std" not in fields and "state_std" in fields:
+        readings = readings - sensors.covariates @ solved.posterior.coefficients.mean
+        hidden += ("truth",) * solved.predicts
+        titles = _RESIDUAL_TITLES if solved.predicts else _DETRENDED_TITLES
+    if solved.predicts and solved.output.threshold is not None:
+        titles = titles | {"exceedance": f"probability of a value > {solved.output.threshold:g}"}
+    if solved.predicts and "std" not in fields and "state_std" in fields:
         fields = {name.removeprefix("state_"): field for name, field in fields.items()}
     names = sorted(fields, key=lambda name: not name.startswith("prediction"))
     shown = {n: fields[n] for n in names if not n.startswith(hidden) and not n.endswith("_error")}
@@ -117,8 +117,8 @@ def _plot(
         None if sensors is None else sensors.points,
         readings,
         samples=samples,
-        level=case.output.level,
-        threshold=case.output.threshold,
-        cells=case.cells_of_interest,
+        level=solved.output.level,
+        threshold=solved.output.threshold,
+        cells=solved.cells_of_interest,
         titles=titles,
     )

@@ -31,66 +31,70 @@ _LEAST_SKEWNESS, _READINGS_TO_JUDGE_SKEW = 2.0, 20
 _LEAST_LOPSIDEDNESS = 2.5
 
 
-def check_data(case: SolvedProblem, report: Report) -> None:
+def check_data(solved: SolvedProblem, report: Report) -> None:
     """Report the misfit, and warn if it is too large or readings are outlying or skewed.
 
     The report must already hold the table of `predictions.at_sensors`. Collective.
     """
     _log.info("comparing the data with the model")
     try:
-        _check(case, report)
+        _check(solved, report)
     except ConvergenceError as cause:
         # The check needs more digits than the posterior, which is right without them.
         _warn(f"the data could not be fully checked against the model: {cause}")
 
 
-def _check(case: SolvedProblem, report: Report) -> None:
-    posterior, sensors = _gaussian_posterior(case), case.sensors
-    misfit = misfit_of(posterior, case.problem.options)
-    _put_misfit(case, misfit, report)
+def _check(solved: SolvedProblem, report: Report) -> None:
+    posterior, sensors = _gaussian_posterior(solved), solved.sensors
+    misfit = misfit_of(posterior, solved.problem.options)
+    _put_misfit(solved, misfit, report)
     worst = ""
     # Simulated readings have no outliers that a user could correct in a file.
-    if sensors is not None and case.data.truth is None:
-        screen, is_skewed = Screen(posterior, sensors), _warn_if_skewed(case, sensors)
+    if sensors is not None and solved.data.truth is None:
+        screen, is_skewed = Screen(posterior, sensors), _warn_if_skewed(solved, sensors)
         report.put("misfit.outliers", [])
-        if _is_suspicious(case, screen, misfit):
+        if _is_suspicious(solved, screen, misfit):
             from bayes_fem.learning.gross_errors import outliers_of
 
             _log.info("looking for outliers")
-            found = outliers_of(posterior, sensors, screen, case.problem.options, _is_fitted(case))
-            _put_outliers(case, found, is_skewed, report)
-        worst = _worst_reading(case, screen, report)
+            found = outliers_of(
+                posterior, sensors, screen, solved.problem.options, _is_fitted(solved)
+            )
+            _put_outliers(solved, found, is_skewed, report)
+        worst = _worst_reading(solved, screen, report)
     if misfit.is_too_large:
         _warn(
             f"the model cannot explain the data: they scatter {misfit.ratio:.3g} times as much as "
             f"it expects{worst}. The results and their intervals cannot be trusted; "
-            + _remedy(case, report)
+            + _remedy(solved, report)
         )
 
 
-def _gaussian_posterior(case: SolvedProblem) -> bf.Posterior:
+def _gaussian_posterior(solved: SolvedProblem) -> bf.Posterior:
     """The posterior or, if it is hierarchical, that for the medians of the hyperparameters."""
-    if case.gaussian:
-        return case.gaussian
-    settled = case.settled
+    if solved.gaussian:
+        return solved.gaussian
+    conditioning = solved.conditioning
     with warnings.catch_warnings(action="ignore", category=ModelWarning):
-        return settled.problem.condition(settled.data, n=settled.n, tau=settled.tau)
+        return conditioning.problem.condition(
+            conditioning.data, n=conditioning.n, tau=conditioning.tau
+        )
 
 
-def _is_fitted(case: SolvedProblem) -> bool:
-    return bool(case.file.problem.fitted)
+def _is_fitted(solved: SolvedProblem) -> bool:
+    return bool(solved.file.problem.fitted)
 
 
-def _is_suspicious(case: SolvedProblem, screen: Screen, misfit: Misfit) -> bool:
+def _is_suspicious(solved: SolvedProblem, screen: Screen, misfit: Misfit) -> bool:
     """Return whether to run the exact search for outliers. Rank 0 decides for all."""
-    is_free = _is_fitted(case) and len(screen.weighted) <= _FEW_FITTED
+    is_free = _is_fitted(solved) and len(screen.weighted) <= _FEW_FITTED
     is_unlikely = misfit.p_value < _SUSPICIOUS_P_VALUE
-    return case.space.comm.bcast(
+    return solved.space.comm.bcast(
         is_free or is_unlikely or len(screen.suspects(screen.weighted)) > 0
     )
 
 
-def _put_misfit(case: SolvedProblem, misfit: Misfit, report: Report) -> None:
+def _put_misfit(solved: SolvedProblem, misfit: Misfit, report: Report) -> None:
     report.summary["misfit"] = {
         "chi_squared": misfit.chi_squared,
         "degrees_of_freedom": misfit.degrees_of_freedom,
@@ -99,16 +103,18 @@ def _put_misfit(case: SolvedProblem, misfit: Misfit, report: Report) -> None:
         "too_large": misfit.is_too_large,
     }
     report.lines.append(
-        f"Misfit: {misfit.ratio:.3g} times what the {'fitted ' * _is_fitted(case)}model expects "
+        f"Misfit: {misfit.ratio:.3g} times what the {'fitted ' * _is_fitted(solved)}model expects "
         f"(chi-squared {misfit.chi_squared:.6g} on {misfit.degrees_of_freedom:,} "
         "degrees of freedom)"
     )
 
 
-def _put_outliers(case: SolvedProblem, found: "Outliers", is_skewed: bool, report: Report) -> None:
+def _put_outliers(
+    solved: SolvedProblem, found: "Outliers", is_skewed: bool, report: Report
+) -> None:
     if not len(found):
         return
-    table = case.point_inputs.sensors
+    table = solved.point_inputs.sensors
     assert table.values is not None
     rows = [
         {
@@ -137,31 +143,31 @@ def _put_outliers(case: SolvedProblem, found: "Outliers", is_skewed: bool, repor
         advice = "Skewed readings do this, so transform them before you remove any"
     else:
         advice = (
-            f"The results{' and the fitted values' * _is_fitted(case)} include "
+            f"The results{' and the fitted values' * _is_fitted(solved)} include "
             f"{'it' if len(rows) == 1 else 'them'}: check the value and the coordinates, "
             "and correct or remove what is wrong"
         )
     _warn(f"{count}{'' if found.is_complete else ', or more'}: {'; '.join(named)}. {advice}")
 
 
-def _worst_reading(case: SolvedProblem, screen: Screen, report: Report) -> str:
+def _worst_reading(solved: SolvedProblem, screen: Screen, report: Report) -> str:
     """Return a clause that names the worst-fitted reading, or "" if all are within 4 sd."""
     columns = report.tables["sensors.csv"]
     distances = np.abs(columns["value"] - columns["state_mean"]) * screen.root_precisions
     index = int(distances.argmax())
     if distances[index] < 4:
         return ""
-    label = case.point_inputs.sensors.label(index)
+    label = solved.point_inputs.sensors.label(index)
     return f", and the mean misses {label} by {distances[index]:.0f} times the sd of its error"
 
 
-def _remedy(case: SolvedProblem, report: Report) -> str:
-    problem = case.file.problem
+def _remedy(solved: SolvedProblem, report: Report) -> str:
+    problem = solved.file.problem
     if report.summary["misfit"].get("outliers"):
         return "see to the outliers first"
     scale = f"prior.{problem.prior.scale_key}"
     causes = ["the noise level and the prior may be too small"]
-    if case.sensors is not None:
+    if solved.sensors is not None:
         causes[0] += f' (noise.sd and {scale} can be "fit")'
         if not problem.prior.trend:
             causes.append('the readings may have a level of their own (prior.trend = ["1"])')
@@ -174,7 +180,7 @@ def _remedy(case: SolvedProblem, report: Report) -> str:
     return f"{', '.join(causes)}, or the mesh may be too coarse for the data"
 
 
-def _warn_if_skewed(case: SolvedProblem, sensors: bf.Sensors) -> bool:
+def _warn_if_skewed(solved: SolvedProblem, sensors: bf.Sensors) -> bool:
     """Suggest a transformation if the readings have a long upper tail; return whether they do.
 
     With a forward operator nothing is suggested, since transformed readings would no longer be
@@ -182,7 +188,7 @@ def _warn_if_skewed(case: SolvedProblem, sensors: bf.Sensors) -> bool:
     """
     values = sensors.values
     assert values is not None
-    if case.file.problem.forward or len(values) < _READINGS_TO_JUDGE_SKEW or values.min() < 0:
+    if solved.file.problem.forward or len(values) < _READINGS_TO_JUDGE_SKEW or values.min() < 0:
         return False
     skewness = _skewness(values)
     if sensors.covariates is not None:
@@ -194,7 +200,7 @@ def _warn_if_skewed(case: SolvedProblem, sensors: bf.Sensors) -> bool:
     if skewness < _LEAST_SKEWNESS or high - middle <= _LEAST_LOPSIDEDNESS * (middle - low):
         return False
     function, sign = ("log", "all positive") if values.min() > 0 else ("sqrt", "never negative")
-    column = case.point_inputs.sensors.roles["value"]
+    column = solved.point_inputs.sensors.roles["value"]
     # In an expression, a heading such as 2019 would be read as a number.
     column = f"`{column}`" if is_number(column) else column
     _warn(

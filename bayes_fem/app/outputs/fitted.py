@@ -42,51 +42,53 @@ def put_fit(fit: learning.Fit | None, report: Report, skipped: tuple[str, ...] =
     }
 
 
-def hyperparameters(case: SolvedProblem, report: Report) -> None:
+def hyperparameters(solved: SolvedProblem, report: Report) -> None:
     """Report the fitted values and any hierarchical posterior's marginals and draws. Collective."""
-    posterior, table = case.posterior, case.file.problem.hyperprior
+    posterior, table = solved.posterior, solved.file.problem.hyperprior
     if isinstance(posterior, bf.Posterior):
-        put_fit(case.fit, report)
+        put_fit(solved.fit, report)
         return
     assert table is not None
-    names = {"tau": case.file.problem.prior.scale_key}
+    names = {"tau": solved.file.problem.prior.scale_key}
     marginals = {names.get(name, name): each for name, each in posterior.marginals.items()}
-    put_fit(case.fit, report, skipped=tuple(marginals))
+    put_fit(solved.fit, report, skipped=tuple(marginals))
     for name, marginal in marginals.items():
-        level = case.output.level
+        level = solved.output.level
         _put_value(report, name, marginal.median, marginal.interval(level), level)
         report.put(f"fitted.methods.{name}", "posterior")
         report.densities[name] = marginal.density()
     for name, hyperprior in posterior.hyperpriors.items():
         assert hyperprior is not None
-        ends = hyperprior.interval(case.output.level)
+        ends = hyperprior.interval(solved.output.level)
         report.put(f"hyperprior.{names.get(name, name)}", list(map(float, ends)))
-    points, covariates = case.point_inputs.targets.points, case.point_inputs.targets.covariates
-    with case.file.blaming("hyperprior.draws"):
-        check_sample_count(table.draws if len(points) else 0, case.space.dofs)
+    points, covariates = solved.point_inputs.targets.points, solved.point_inputs.targets.covariates
+    with solved.file.blaming("hyperprior.draws"):
+        check_sample_count(table.draws if len(points) else 0, solved.space.dofs)
     _log.info("drawing from the hierarchical posterior")
-    draws = posterior.draws(table.draws, case.seed)
-    if case.probes is not None:
-        samples = posterior.sample(table.draws, case.seed)
-        at_points = {"u": samples.read_by(case.probes)}
-        if case.predicts and covariates is not None:
-            trend = coefficients_with(case, samples) @ covariates.T
+    draws = posterior.draws(table.draws, solved.seed)
+    if solved.probes is not None:
+        samples = posterior.sample(table.draws, solved.seed)
+        at_points = {"u": samples.read_by(solved.probes)}
+        if solved.predicts and covariates is not None:
+            trend = coefficients_with(solved, samples) @ covariates.T
             at_points = {"u": at_points["u"] + trend, "residual": at_points["u"]}
         by_chain = (*next(iter(draws.values())).shape, len(points))
         draws |= {name: values.reshape(by_chain) for name, values in at_points.items()}
     report.draws = {names.get(name, name): each for name, each in draws.items()}
 
 
-def leave_one_out_errors(case: SolvedProblem, report: Report) -> None:
+def leave_one_out_errors(solved: SolvedProblem, report: Report) -> None:
     """Report leave-one-out errors if asked, and warn if the sds are miscalibrated. Collective."""
-    if "loo" not in case.output.compute:
+    if "loo" not in solved.output.compute:
         return
     _log.info("leaving each sensor out in turn")
-    settled = case.settled
-    assert settled.data is not None
-    with case.file.blaming('output.compute: "loo"'):
-        loo = learning.leave_one_out(settled.problem, settled.data, n=settled.n, tau=settled.tau)
-    lower, upper = bf.Normal(0.0, 1.0).interval(case.output.level)
+    conditioning = solved.conditioning
+    assert conditioning.data is not None
+    with solved.file.blaming('output.compute: "loo"'):
+        loo = learning.leave_one_out(
+            conditioning.problem, conditioning.data, n=conditioning.n, tau=conditioning.tau
+        )
+    lower, upper = bf.Normal(0.0, 1.0).interval(solved.output.level)
     rms = float(np.sqrt(np.mean(loo.standardised**2)))
     coverage = float(np.mean((lower <= loo.standardised) & (loo.standardised <= upper)))
     report.put("loo", {"rmse": loo.rmse, "standardised_rms": rms, "coverage": coverage})
@@ -99,7 +101,7 @@ def leave_one_out_errors(case: SolvedProblem, report: Report) -> None:
     }
     report.lines.append(
         f"Leave-one-out RMSE: {loo.rmse:.4g}; {coverage:.0%} of the readings lie in their "
-        f"{100 * case.output.level:g}% intervals"
+        f"{100 * solved.output.level:g}% intervals"
     )
     if len(loo.sd) >= _SENSORS_TO_JUDGE and not 1 / _MISCALIBRATION < rms < _MISCALIBRATION:
         warnings.warn(

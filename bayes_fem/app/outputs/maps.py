@@ -14,24 +14,24 @@ from bayes_fem.fem.region import Region
 from bayes_fem.inference.equations import Quantity
 
 
-def means(case: SolvedProblem, report: Report) -> None:
+def means(solved: SolvedProblem, report: Report) -> None:
     """Report the posterior means of u and the state, and any prediction or residual. Collective."""
-    posterior, prediction = case.posterior, case.prediction
-    if case.maps_residual_only:
-        _explain_residual(case, report)
+    posterior, prediction = solved.posterior, solved.prediction
+    if solved.maps_residual_only:
+        _explain_residual(solved, report)
     else:
-        mean = case.mapped.mean
-        report.fields |= {"mean": mean, "state": mean if case.predicts else posterior.state}
-    report.summary[case.key("mean_l2_norm")] = case.space.norm(case.mapped.mean)
+        mean = solved.mapped.mean
+        report.fields |= {"mean": mean, "state": mean if solved.predicts else posterior.state}
+    report.summary[solved.key("mean_l2_norm")] = solved.space.norm(solved.mapped.mean)
     if prediction:
         report.fields["prediction"] = prediction.mean
-    if case.predicts:
+    if solved.predicts:
         report.fields["residual"] = posterior.mean
 
 
-def _explain_residual(case: SolvedProblem, report: Report) -> None:
+def _explain_residual(solved: SolvedProblem, report: Report) -> None:
     """Say what is missing where the trend cannot be mapped, and warn if it was asked for."""
-    output = case.output
+    output = solved.output
     cause = "the trend is not known everywhere, so the maps show only the residual about it"
     remedy = "output.points, as a table with the trend's columns, get the full prediction"
     report.lines.append(f"{cause.capitalize()}; {remedy}.")
@@ -40,89 +40,89 @@ def _explain_residual(case: SolvedProblem, report: Report) -> None:
         "the functionals are those of the residual": output.functionals,
         "the samples are those of the residual": output.samples,
         "the trace is that of the residual": "trace" in output.compute,
-        "the mean is not compared with the truth": case.data.truth is not None,
+        "the mean is not compared with the truth": solved.data.truth is not None,
     }
     if applying := [effect for effect, applies in effects.items() if applies]:
         warnings.warn(f"{cause}, and {', and '.join(applying)}; {remedy}", ModelWarning, 1)
 
 
-def truth(case: SolvedProblem, report: Report) -> None:
+def truth(solved: SolvedProblem, report: Report) -> None:
     """Report the true field of simulated data, and the mean's L² error. Collective."""
-    if (true := case.data.truth) is None:
+    if (true := solved.data.truth) is None:
         return
-    norm = report.summary["truth_l2_norm"] = _norm(case, true)
+    norm = report.summary["truth_l2_norm"] = _norm(solved, true)
     report.fields["truth"] = true
-    if case.maps_residual_only:
+    if solved.maps_residual_only:
         return
-    error = report.fields["error"] = case.space.combined([(1, case.mapped.mean), (-1, true)])
-    distance = report.summary["mean_l2_error"] = _norm(case, error)
+    error = report.fields["error"] = solved.space.combined([(1, solved.mapped.mean), (-1, true)])
+    distance = report.summary["mean_l2_error"] = _norm(solved, error)
     report.lines.append(
         f"L2 distance of the mean from the truth: {distance:.3g} (the truth's norm: {norm:.3g})"
     )
 
 
-def data(case: SolvedProblem, report: Report) -> None:
+def data(solved: SolvedProblem, report: Report) -> None:
     """Report the data among the fields, if they are a field on the whole mesh."""
-    if isinstance(case.data.observed, fem.Function):
-        report.fields["data"] = case.data.observed
+    if isinstance(solved.data.observed, fem.Function):
+        report.fields["data"] = solved.data.observed
 
 
-def stds(case: SolvedProblem, report: Report) -> None:
+def stds(solved: SolvedProblem, report: Report) -> None:
     """Report the sd fields, with their credible bands and exceedance probabilities. Collective."""
-    output, options = case.output, case.std_options
+    output, options = solved.output, solved.std_options
     asked = [of for of, prefix in PREFIXES.items() if f"{prefix}std" in output.compute]
-    if not case.maps_residual_only:
+    if not solved.maps_residual_only:
         for of in asked:
-            _put_std(case, report, of, PREFIXES[of])
-        if case.gaussian and "u" in asked and output.threshold is not None:
-            report.put_field("exceedance", case.mapped.exceedance(output.threshold, **options))
+            _put_std(solved, report, of, PREFIXES[of])
+        if solved.gaussian and "u" in asked and output.threshold is not None:
+            report.put_field("exceedance", solved.mapped.exceedance(output.threshold, **options))
     elif asked:
-        _put_std(case, report, "u", "residual_")
-    if case.prediction and ("state" in asked or (asked and case.predicts)):
-        report.put_field("prediction_std", case.prediction.std(**options))
-        if case.gaussian and output.threshold is not None:
-            above = case.prediction.exceedance(output.threshold, **options)
+        _put_std(solved, report, "u", "residual_")
+    if solved.prediction and ("state" in asked or (asked and solved.predicts)):
+        report.put_field("prediction_std", solved.prediction.std(**options))
+        if solved.gaussian and output.threshold is not None:
+            above = solved.prediction.exceedance(output.threshold, **options)
             report.put_field("prediction_exceedance", above)
-        if case.predicts:
-            report.put_field("residual_std", case.posterior.std(of="state", **options))
+        if solved.predicts:
+            report.put_field("residual_std", solved.posterior.std(of="state", **options))
 
 
-def _put_std(case: SolvedProblem, report: Report, of: Quantity, prefix: str) -> None:
-    name, mapped = f"{prefix}std", case.mapped
-    std = mapped.std(of=of, **case.std_options)
+def _put_std(solved: SolvedProblem, report: Report, of: Quantity, prefix: str) -> None:
+    name, mapped = f"{prefix}std", solved.mapped
+    std = mapped.std(of=of, **solved.std_options)
     report.put_field(name, std)
-    largest, error = _largest(case, std.value), _largest(case, std.error, std.value)
+    largest, error = _largest(solved, std.value), _largest(solved, std.error, std.value)
     report.summary |= {f"{name}_max": largest, f"{name}_relative_error": error}
     what = "u" if of == "u" else "the state"
-    if case.predicts:
-        what = "the residual" if case.maps_residual_only else "the prediction"
-    elif of == "state" and case.file.problem.prior.trend:
+    if solved.predicts:
+        what = "the residual" if solved.maps_residual_only else "the prediction"
+    elif of == "state" and solved.file.problem.prior.trend:
         what += " without the trend"
     accuracy = "exact" if std.exact else f"standard error at most {error:.1%}"
     line = f"Standard deviation of {what}: up to {largest:.3g} ({accuracy})"
     if line not in report.lines:
         report.lines.append(line)
-    if case.gaussian:
-        lower, upper = mapped.band(case.output.level, of=of, **case.std_options)
+    if solved.gaussian:
+        lower, upper = mapped.band(solved.output.level, of=of, **solved.std_options)
         report.put_field(f"{prefix}lower", lower)
         report.put_field(f"{prefix}upper", upper)
 
 
 def _largest(
-    case: SolvedProblem, field: fem.Function, relative_to: fem.Function | None = None
+    solved: SolvedProblem, field: fem.Function, relative_to: fem.Function | None = None
 ) -> float:
     """Return the maximum of a field, or of its ratio to another, outside any padding."""
     values = field.x.array
     if relative_to is not None:
         values = values / np.where(relative_to.x.array > 0, relative_to.x.array, np.inf)
-    if (cells := case.cells_of_interest) is not None:
-        values = values[case.space.V.dofmap.list[cells]]
-    return float(case.space.comm.allreduce(values.max(initial=0), op=MPI.MAX))
+    if (cells := solved.cells_of_interest) is not None:
+        values = values[solved.space.V.dofmap.list[cells]]
+    return float(solved.space.comm.allreduce(values.max(initial=0), op=MPI.MAX))
 
 
-def _norm(case: SolvedProblem, field: fem.Function) -> float:
+def _norm(solved: SolvedProblem, field: fem.Function) -> float:
     """The L² norm, without any padding: its width is arbitrary, and no data lie in it."""
-    if (cells := case.cells_of_interest) is None:
-        return case.space.norm(field)
-    inside = Region(case.space, cells)
-    return math.sqrt(case.space.comm.allreduce(inside.weights @ inside.read_field(field) ** 2))
+    if (cells := solved.cells_of_interest) is None:
+        return solved.space.norm(field)
+    inside = Region(solved.space, cells)
+    return math.sqrt(solved.space.comm.allreduce(inside.weights @ inside.read_field(field) ** 2))

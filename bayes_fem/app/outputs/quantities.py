@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 _SAMPLE_BYTES_PER_RANK = 2e8
 
 
-def compute_outputs(case: SolvedProblem, stage: Stages) -> Report:
+def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
     """Compute everything that the problem file asks for. Collective.
 
     Args:
@@ -49,81 +49,83 @@ def compute_outputs(case: SolvedProblem, stage: Stages) -> Report:
         ("uncertainty", _evidence),
     ):
         with stage(name):
-            step(case, report)
-    put_inputs(case.file, report)
-    if case.maps_residual_only:
+            step(solved, report)
+    put_inputs(solved.file, report)
+    if solved.maps_residual_only:
         report.put("samples_of", "residual")
-    report.samples = _samples(case, stage)
+    report.samples = _samples(solved, stage)
     return report
 
 
-def _solver_statistics(case: SolvedProblem, report: Report) -> None:
-    report.summary |= case.file.description()
-    if gaussian := case.gaussian:
+def _solver_statistics(solved: SolvedProblem, report: Report) -> None:
+    report.summary |= solved.file.description()
+    if gaussian := solved.gaussian:
         report.summary |= {"lambda": gaussian.lam, "iterations": gaussian.iterations}
         report.put("seconds.mean", gaussian.seconds)
 
 
-def _fitted(case: SolvedProblem, report: Report) -> None:
-    if case.file.problem.fitted:
+def _fitted(solved: SolvedProblem, report: Report) -> None:
+    if solved.file.problem.fitted:
         from bayes_fem.app.outputs import fitted
 
-        fitted.hyperparameters(case, report)
+        fitted.hyperparameters(solved, report)
 
 
-def _left_out(case: SolvedProblem, report: Report) -> None:
-    if "loo" in case.output.compute:
+def _left_out(solved: SolvedProblem, report: Report) -> None:
+    if "loo" in solved.output.compute:
         from bayes_fem.app.outputs import fitted
 
-        fitted.leave_one_out_errors(case, report)
+        fitted.leave_one_out_errors(solved, report)
 
 
-def _functionals(case: SolvedProblem, report: Report) -> None:
-    rows, level = {}, case.output.level
-    for functional in case.functionals:
+def _functionals(solved: SolvedProblem, report: Report) -> None:
+    rows, level = {}, solved.output.level
+    for functional in solved.functionals:
         _log.info("computing the functional %s", functional.name)
-        with case.file.blaming(functional.key):
-            found = case.mapped.functional(functional.form(case.space.V), of=functional.of)
+        with solved.file.blaming(functional.key):
+            found = solved.mapped.functional(functional.form(solved.space.V), of=functional.of)
         rows[functional.name] = {key: float(x) for key, x in summarise(found, level).items()}
     if rows:
-        title = "Without the trend, " * case.maps_residual_only
-        report.put_named(case.key("functionals"), rows, level, title)
+        title = "Without the trend, " * solved.maps_residual_only
+        report.put_named(solved.key("functionals"), rows, level, title)
 
 
-def _trace(case: SolvedProblem, report: Report) -> None:
-    if "trace" in case.output.compute:
+def _trace(solved: SolvedProblem, report: Report) -> None:
+    if "trace" in solved.output.compute:
         _log.info("computing the trace")
-        trace = case.mapped.trace(rtol=case.output.rtol.trace, seed=case.seed)
-        title = "Trace of the covariance" + " of the residual" * case.maps_residual_only
-        report.put_number(case.key("trace"), trace, title + ", padding included" * case.has_padding)
+        trace = solved.mapped.trace(rtol=solved.output.rtol.trace, seed=solved.seed)
+        title = "Trace of the covariance" + " of the residual" * solved.maps_residual_only
+        report.put_number(
+            solved.key("trace"), trace, title + ", padding included" * solved.has_padding
+        )
 
 
-def _spc(case: SolvedProblem, report: Report) -> None:
-    if "spc" not in case.output.compute or case.gaussian is None:
+def _spc(solved: SolvedProblem, report: Report) -> None:
+    if "spc" not in solved.output.compute or solved.gaussian is None:
         return
     _log.info("computing the squared posterior contraction")
-    spc = case.gaussian.spc(case.data.truth, rtol=case.output.rtol.spc, seed=case.seed)
+    spc = solved.gaussian.spc(solved.data.truth, rtol=solved.output.rtol.spc, seed=solved.seed)
     report.put_number("spc.bias_squared", bf.Estimate(spc.bias_squared, 0.0, True))
     report.put_number("spc.noise_variance", spc.noise_variance)
     report.put_number("spc.spread", spc.spread)
     report.put_number("spc.total", spc.total, "Squared posterior contraction")
 
 
-def _evidence(case: SolvedProblem, report: Report) -> None:
-    if "evidence" not in case.output.compute or case.gaussian is None:
+def _evidence(solved: SolvedProblem, report: Report) -> None:
+    if "evidence" not in solved.output.compute or solved.gaussian is None:
         return
     _log.info("computing the evidence")
-    rtol, posterior = case.output.rtol.evidence, case.gaussian
-    if case.sensors is None:
-        log_z = posterior.log_normaliser(rtol=rtol, seed=case.seed)
+    rtol, posterior = solved.output.rtol.evidence, solved.gaussian
+    if solved.sensors is None:
+        log_z = posterior.log_normaliser(rtol=rtol, seed=solved.seed)
         report.put_number("log_normaliser", log_z, "log Z")
     else:
-        evidence = posterior.log_evidence(rtol=rtol, seed=case.seed)
+        evidence = posterior.log_evidence(rtol=rtol, seed=solved.seed)
         report.put_number("log_evidence", evidence, "Log evidence")
 
 
-def _samples(case: SolvedProblem, stage: Stages) -> Iterator[fem.Function]:
-    count, space, gaussian = case.output.samples, case.space, case.gaussian
+def _samples(solved: SolvedProblem, stage: Stages) -> Iterator[fem.Function]:
+    count, space, gaussian = solved.output.samples, solved.space, solved.gaussian
     at_once = int(_SAMPLE_BYTES_PER_RANK * space.comm.size / (8 * space.dofs))
     # The samples of a hierarchical posterior cannot be drawn in parts.
     at_once = max(1, at_once if gaussian else count)
@@ -132,11 +134,11 @@ def _samples(case: SolvedProblem, stage: Stages) -> Iterator[fem.Function]:
         _log.info("drawing samples %d to %d of %d", first + 1, first + part, count)
         with stage("samples"):
             if gaussian:
-                drawn = gaussian.sample(part, case.seed, first=first)
+                drawn = gaussian.sample(part, solved.seed, first=first)
             else:
-                drawn = case.posterior.sample(part, case.seed)
+                drawn = solved.posterior.sample(part, solved.seed)
             fields: Iterable[fem.Function] = drawn
-            if case.predicts and case.prediction:
-                coefficients = predictions.coefficients_with(case, drawn, first)
-                fields = case.prediction.samples(drawn, coefficients)
+            if solved.predicts and solved.prediction:
+                coefficients = predictions.coefficients_with(solved, drawn, first)
+                fields = solved.prediction.samples(drawn, coefficients)
         yield from fields

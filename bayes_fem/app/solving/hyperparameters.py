@@ -37,23 +37,23 @@ class ConditioningInputs:
     tau: float
 
     @classmethod
-    def of(cls, setting: PreparedProblem, fit: learning.Fit | None) -> Self:
+    def of(cls, prepared: PreparedProblem, fit: learning.Fit | None) -> Self:
         """Take the fitted values or, if `fit` is None, the numbers in the problem file."""
         if fit:
             return cls(fit.problem, fit.data, fit.n, fit.tau)
-        given = setting.file.problem
+        given = prepared.file.problem
         n, tau = given.noise.precision, fixed(given.prior.scale)
-        return cls(setting.problem, setting.data.observed, n, tau)
+        return cls(prepared.problem, prepared.data.observed, n, tau)
 
     @classmethod
     def at_medians(
         cls,
-        setting: PreparedProblem,
+        prepared: PreparedProblem,
         problem: bf.InverseProblem,
         posterior: learning.HierarchicalPosterior,
     ) -> Self:
         """Take the posterior medians of the prior's scale and of the noise level."""
-        given, data = setting.file.problem, _observed(setting)
+        given, data = prepared.file.problem, _observed(prepared)
         medians = {name: marginal.median for name, marginal in posterior.marginals.items()}
         tau, n = medians.pop("tau", given.prior.scale), given.noise.precision
         for noise in medians.values():
@@ -61,68 +61,68 @@ class ConditioningInputs:
         return cls(problem, data, n, fixed(tau))
 
 
-def maximise_evidence(setting: PreparedProblem) -> learning.Fit | None:
+def maximise_evidence(prepared: PreparedProblem) -> learning.Fit | None:
     """Fit the values marked "fit" by maximising the marginal likelihood. Collective.
 
     Returns:
         The fit, or None if nothing is marked or `[hyperprior]` covers all that is.
     """
-    problem = setting.file.problem
+    problem = prepared.file.problem
     prior, noise = problem.prior, problem.noise
     shapes_fitted = set(prior.fitted) - {prior.scale_key}
     if not (shapes_fitted if problem.hyperprior else problem.fitted):
         return None
     _log.info("fitting %s", ", ".join(problem.fitted))
-    data = _observed(setting)
+    data = _observed(prepared)
     common: dict[str, Any] = {
         "n": FIT if noise.fitted else noise.precision,
-        "level": setting.output.level,
-        "seed": setting.seed,
+        "level": prepared.output.level,
+        "seed": prepared.seed,
     }
-    with setting.file.blaming():
+    with prepared.file.blaming():
         if prior.range is not None:
             return learning.fit_matern(
-                setting.space,
+                prepared.space,
                 data,
-                A=setting.model.A,
+                A=prepared.model.A,
                 range=prior.range,
                 sd=prior.scale,
                 smoothness=prior.smoothness,
-                **setting.model.matern_options,
-                **setting.model.solver_options,
+                **prepared.model.matern_options,
+                **prepared.model.solver_options,
                 **common,
             )
         method = learning.fit_alpha if prior.alpha == FIT else learning.fit
-        return method(setting.problem, data, tau=prior.tau, **common)
+        return method(prepared.problem, data, tau=prior.tau, **common)
 
 
 def integrate(
-    setting: PreparedProblem, problem: bf.InverseProblem
+    prepared: PreparedProblem, problem: bf.InverseProblem
 ) -> learning.HierarchicalPosterior:
     """Return the hierarchical posterior for the file's `[hyperprior]`. Collective.
 
     It integrates over the prior's scale and the noise level, where those are marked "fit".
     `problem` has the final values of the prior's other parameters.
     """
-    given = setting.file.problem
+    given = prepared.file.problem
     prior, noise, table = given.prior, given.noise, given.hyperprior
     assert table is not None
     _log.info("integrating over the hyperparameters")
-    with setting.file.blaming("hyperprior"):
+    with prepared.file.blaming("hyperprior"):
         return learning.hierarchical(
             problem,
-            _observed(setting),
+            _observed(prepared),
             tau=_hyperprior(table.tau or table.sd) if prior.scale == FIT else prior.scale,
             noise_sd=_hyperprior(table.noise_sd) if noise.fitted else None,
             n=noise.precision,
-            seed=setting.seed,
+            seed=prepared.seed,
         )
 
 
-def _observed(setting: PreparedProblem) -> Data:
+def _observed(prepared: PreparedProblem) -> Data:
     """Return the observations, which every file with a value to fit has."""
-    assert setting.data.observed is not None
-    return setting.data.observed
+    assert prepared.data.observed is not None
+    return prepared.data.observed
 
 
 def _hyperprior(interval: list[float] | None) -> Distribution | Literal["default"]:

@@ -48,8 +48,8 @@ def prepare(
         with console.stage("mesh"):
             tagged = build_mesh(file, comm)
         point_inputs = PointInputs(file, comm, tagged.mesh.geometry.dim)
-        setting = set_up(file, point_inputs, tagged, None, console)
-        return setting, _fit(setting, console)
+        prepared = set_up(file, point_inputs, tagged, None, console)
+        return prepared, _fit(prepared, console)
 
     with console.stage("tables"):
         point_inputs = PointInputs(file, comm, 2 if table.outline else None)
@@ -59,8 +59,8 @@ def prepare(
         console.forget_since(lasting)
         with console.stage("mesh"):
             tagged = auto_mesh.mesh(comm)
-        setting = set_up(file, point_inputs, tagged, auto_mesh.range, console)
-        fit = _fit(setting, console)
+        prepared = set_up(file, point_inputs, tagged, auto_mesh.range, console)
+        fit = _fit(prepared, console)
         if not fit or "range" not in fit.values or "range" in fit.flat:
             break
         if not (better := auto_mesh.improved(fit.values["range"])):
@@ -74,13 +74,13 @@ def prepare(
             ModelWarning,
             stacklevel=1,
         )
-    return setting, fit
+    return prepared, fit
 
 
-def _fit(setting: PreparedProblem, console: Console) -> "bf.Fit | None":
-    if not setting.file.problem.fitted:
+def _fit(prepared: PreparedProblem, console: Console) -> "bf.Fit | None":
+    if not prepared.file.problem.fitted:
         return None
     from bayes_fem.app.solving.hyperparameters import maximise_evidence
 
     with console.stage("fit"):
-        return maximise_evidence(setting)
+        return maximise_evidence(prepared)

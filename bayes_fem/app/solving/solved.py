@@ -33,7 +33,7 @@ class SolvedProblem(PreparedProblem):
     posterior: "bf.Posterior | HierarchicalPosterior"
 
     @cached_property
-    def settled(self) -> "ConditioningInputs":
+    def conditioning(self) -> "ConditioningInputs":
         """The data with one value for each hyperparameter: given, fitted or the median."""
         from bayes_fem.app.solving.hyperparameters import ConditioningInputs
 
@@ -74,21 +74,21 @@ class SolvedProblem(PreparedProblem):
 
 def solve_problem(file: ProblemFile, comm: MPI.Comm, console: Console) -> SolvedProblem:
     """Build the problem that `file` describes, fit it and condition on its data. Collective."""
-    setting, fit = prepare(file, comm, console)
+    prepared, fit = prepare(file, comm, console)
     with console.stage("posterior"):
-        return SolvedProblem(**vars(setting), fit=fit, posterior=_posterior(setting, fit))
+        return SolvedProblem(**vars(prepared), fit=fit, posterior=_posterior(prepared, fit))
 
 
 def _posterior(
-    setting: PreparedProblem, fit: "bf.Fit | None"
+    prepared: PreparedProblem, fit: "bf.Fit | None"
 ) -> "bf.Posterior | HierarchicalPosterior":
-    given, problem = setting.file.problem, (fit or setting).problem
+    given, problem = prepared.file.problem, (fit or prepared).problem
     if given.hyperprior:
         from bayes_fem.app.solving.hyperparameters import integrate
 
-        return integrate(setting, problem)
-    with setting.file.blaming():
+        return integrate(prepared, problem)
+    with prepared.file.blaming():
         if fit:
             return problem.condition(fit.data, n=fit.n, tau=fit.tau)
         tau = fixed(given.prior.scale)
-        return problem.condition(setting.data.observed, n=given.noise.precision, tau=tau)
+        return problem.condition(prepared.data.observed, n=given.noise.precision, tau=tau)
