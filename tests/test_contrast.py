@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import ufl
 from dense import box
 from dolfinx import fem
 from hard_models import PATTERNS, HardModel, Medium
@@ -74,3 +75,32 @@ def test_factors_that_have_lost_accuracy_are_noticed(slip, monkeypatch):
         model.check(method="direct")
     except bf.ConvergenceError:
         assert not 1e-2 <= slip <= 1e3
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+@pytest.mark.parametrize("smoothness", [1, 3])
+def test_sensors_whose_precisions_differ_by_ten_decades(smoothness, seed):
+    space = bf.Space(box("triangle", 24, warp=lambda x: x))
+    points = np.random.default_rng(seed).uniform(0.05, 0.95, (40, 2))
+    problem = bf.InverseProblem(prior=bf.matern(space, range=0.5, smoothness=smoothness))
+    sensors = bf.Sensors(space, points, points[:, 0], np.geomspace(1e-6, 0.1, 40))
+    nodes = space.V.tabulate_dof_coordinates()
+    # These few points get a solve each, which shares nothing with the selected inverse.
+    solved = [problem.condition(sensors).at(some).sd for some in np.array_split(nodes, 7)]
+    assert problem.condition(sensors).std().value.x.array == pytest.approx(np.hstack(solved), 1e-4)
+
+
+@pytest.mark.parametrize("sensors", [0, 30])
+def test_a_fractional_prior_beside_a_conductive_wall(sensors):
+    HardModel(Medium("triangle", 12, "holes", 1e8), "shared", 1e6, sensors, 0.7, 1.6).check()
+
+
+def test_a_fractional_prior_at_a_noise_far_below_it_against_a_closed_form():
+    """With insulated walls the constant is an eigenfunction, whatever the diffusivity."""
+    space, k, _ = layered_rod(400, 1e8)
+    A0 = space.laplacian(diffusivity=k, walls=bf.Neumann(), reaction=1.0)
+    posterior = bf.InverseProblem(A=A0, prior=bf.Gaussian(A0**-1.5)).condition(1.0, n=1e16)
+    assert space.norm(posterior.mean - 1) < 1e-6
+    assert posterior.functional(ufl.TestFunction(space.V) * ufl.dx).sd == pytest.approx(
+        1e-8, 1e-4, 0
+    )
