@@ -6,22 +6,13 @@ from typing import TYPE_CHECKING, Any
 from bayes_fem.errors import BayesFemError, ConvergenceError, InputError, ModelWarning
 
 if TYPE_CHECKING:
+    from bayes_fem.fem.boundary_conditions import Dirichlet as Dirichlet
+    from bayes_fem.fem.boundary_conditions import Neumann as Neumann
+    from bayes_fem.fem.boundary_conditions import Robin as Robin
     from bayes_fem.fem.matern import matern as matern
     from bayes_fem.fem.points import evaluate as evaluate
     from bayes_fem.fem.sensors import Sensors as Sensors
     from bayes_fem.fem.space import Space as Space
-    from bayes_fem.fem.boundary_conditions import Dirichlet as Dirichlet
-    from bayes_fem.fem.boundary_conditions import Neumann as Neumann
-    from bayes_fem.fem.boundary_conditions import Robin as Robin
-    from bayes_fem.posterior.contraction import Contraction as Contraction
-    from bayes_fem.posterior.estimate import Estimate as Estimate
-    from bayes_fem.posterior.estimate import Normal as Normal
-    from bayes_fem.posterior.gaussian import Gaussian as Gaussian
-    from bayes_fem.posterior.misfit import misfit as misfit
-    from bayes_fem.model.operators import Operator as Operator
-    from bayes_fem.posterior.posterior import Posterior as Posterior
-    from bayes_fem.posterior.problem import InverseProblem as InverseProblem
-    from bayes_fem.posterior.samples import Samples as Samples
     from bayes_fem.learning import Evidence as Evidence
     from bayes_fem.learning import Fit as Fit
     from bayes_fem.learning import Parameter as Parameter
@@ -33,9 +24,36 @@ if TYPE_CHECKING:
     from bayes_fem.learning import leave_one_out as leave_one_out
     from bayes_fem.learning import outliers as outliers
     from bayes_fem.learning import write_draws as write_draws
+    from bayes_fem.model.differential import LinearMap as LinearMap
+    from bayes_fem.model.forward import ForwardModel as ForwardModel
+    from bayes_fem.model.likelihood import Likelihood as Likelihood
+    from bayes_fem.model.matrices import Observations as Observations
+    from bayes_fem.model.observation import Observation as Observation
+    from bayes_fem.model.operators import Operator as Operator
+    from bayes_fem.model.prior import Prior as Prior
+    from bayes_fem.posterior.contraction import Contraction as Contraction
+    from bayes_fem.posterior.estimate import Estimate as Estimate
+    from bayes_fem.posterior.estimate import Normal as Normal
+    from bayes_fem.posterior.gaussian import Gaussian as Gaussian
+    from bayes_fem.posterior.misfit import misfit as misfit
+    from bayes_fem.posterior.posterior import Posterior as Posterior
+    from bayes_fem.posterior.problem import InverseProblem as InverseProblem
+    from bayes_fem.posterior.samples import Samples as Samples
+    from bayes_fem.solvers.equations import RightHandSide as RightHandSide
+    from bayes_fem.solvers.equations import Solution as Solution
+    from bayes_fem.solvers.solver import Solver as Solver
 
 # These are loaded on first use, so that `bayes_fem.theory` works without DOLFINx and MPI.
 _HOMES = {
+    "ForwardModel": "model.forward",
+    "LinearMap": "model.differential",
+    "Likelihood": "model.likelihood",
+    "Observation": "model.observation",
+    "Observations": "model.matrices",
+    "Prior": "model.prior",
+    "Solver": "solvers.solver",
+    "Solution": "solvers.equations",
+    "RightHandSide": "solvers.equations",
     "Contraction": "posterior.contraction",
     "Dirichlet": "fem.boundary_conditions",
     "Estimate": "posterior.estimate",

@@ -5,52 +5,61 @@ own solvers, set up for many products. Creating and applying them is collective.
 assembled matrix, each keeps the coefficients that it was made with.
 """
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 from petsc4py import PETSc
 from scipy.sparse.linalg import LinearOperator
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem.shell import Map
-from bayes_fem.posterior.gaussian import Gaussian
+from bayes_fem.linalg.matrix import Map, Matrix
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.shell import shell
+from bayes_fem.model.affine import Affine
+from bayes_fem.model.differential import LinearMap
+from bayes_fem.model.forward import InverseOperator, linear_part
+from bayes_fem.model.prior import Prior
+from bayes_fem.model.spaces import Discretisation
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
-from bayes_fem.linalg.matrix import Array, Matrix
-from bayes_fem.linalg.options import SolverOptions
 
 _PRODUCTS = 1000
-_OPTIONS = SolverOptions(rtol=1e-10)
+_OPTIONS = SolverOptions(rtol=1e-10, solves=_PRODUCTS)
 
 
 def forward_matrix(problem: InverseProblem) -> PETSc.Mat:
     """F, from u to the state. A known source and boundary values add `problem.forward(0)`."""
-    space, load, solve, solve_transposed = _pieces(problem)
-    return space.shell(lambda u: solve(load(u)), lambda force: load(solve_transposed(force)))
+    unknowns, states, forward = _on_whole_spaces(problem)
+    sizes = states.embedding.owned, unknowns.embedding.owned
+    return shell(states.comm, *sizes, forward.apply, forward.apply_adjoint)
 
 
 def adjoint_matrix(problem: InverseProblem) -> PETSc.Mat:
     """The adjoint of F in L², M⁻¹FᵀM. For the transpose, use `multTranspose` of F."""
-    space, load, solve, solve_transposed = _pieces(problem)
-    return space.shell(lambda z: solve_transposed(load(z)), lambda force: load(solve(force)))
+    unknowns, states, forward = _on_whole_spaces(problem)
+    return shell(
+        states.comm,
+        unknowns.embedding.owned,
+        states.embedding.owned,
+        lambda z: unknowns.solve_mass(forward.apply_adjoint(states.apply_mass(z))),
+        lambda dual: states.apply_mass(forward.apply(unknowns.solve_mass(dual))),
+    )
 
 
-def covariance_matrix(measure: Gaussian | Posterior) -> PETSc.Mat:
-    """The covariance of the nodal values. It is zero where they are pinned."""
+def covariance_matrix(measure: Prior | Posterior) -> PETSc.Mat:
+    """The covariance of the nodal values of a prior or posterior. It is zero where they are fixed."""
     if isinstance(measure, Posterior):
-        return measure.space.petsc_matrix(measure.covariance_action(_PRODUCTS), pinned_diagonal=0)
-    covariance = measure.covariance.current().frozen()
-    inverse = (covariance**-1).inverse(_OPTIONS, _PRODUCTS)
-    return covariance.space.petsc_matrix(inverse.solve, pinned_diagonal=0)
+        return measure.space.petsc_matrix(measure.covariance_action(_PRODUCTS), fixed_diagonal=0)
+    prior = measure.current().frozen()
+    return prior.space.petsc_matrix(prior.covariance_of_duals(_OPTIONS), fixed_diagonal=0)
 
 
-def precision_matrix(measure: Gaussian | Posterior) -> PETSc.Mat:
-    """The inverse of that covariance. As in DOLFINx, pinned nodes get rows of the identity."""
+def precision_matrix(measure: Prior | Posterior) -> PETSc.Mat:
+    """The inverse of that covariance. As in DOLFINx, fixed nodes get rows of the identity."""
     if isinstance(measure, Posterior):
         return measure.space.petsc_matrix(measure.precision_action(_PRODUCTS))
-    covariance = measure.covariance.current().frozen()
-    space, action = covariance.space, (covariance**-1).action(_OPTIONS, _PRODUCTS)
-    return space.petsc_matrix(lambda values: space.pencil.load(action(values)))
+    prior = measure.current().frozen()
+    return prior.space.petsc_matrix(prior.precision_to_duals(_OPTIONS))
 
 
 def as_linear_operator(matrix: PETSc.Mat) -> LinearOperator:
@@ -60,22 +69,30 @@ def as_linear_operator(matrix: PETSc.Mat) -> LinearOperator:
     wrapped = Matrix(matrix, matrix.comm.tompi4py())
     return LinearOperator(
         matrix.size,
-        matvec=lambda x: wrapped @ np.ravel(x),
-        rmatvec=lambda x: wrapped.transposed_times(np.ravel(x)),
+        matvec=partial(_on_each_part, wrapped.__matmul__),
+        rmatvec=partial(_on_each_part, wrapped.transposed_times),
         dtype=np.float64,
     )
 
 
-def _pieces(problem: InverseProblem) -> tuple[Any, Map, Map, Map]:
+def _on_each_part(multiply: Map, vector: np.ndarray) -> np.ndarray:
+    """A real matrix times a vector that may be complex."""
+    real = multiply(np.ravel(vector).real)
+    return real + 1j * multiply(np.ravel(vector).imag) if np.iscomplexobj(vector) else real
+
+
+def _on_whole_spaces(problem: InverseProblem) -> tuple[Discretisation, Discretisation, LinearMap]:
+    """The spaces of u and the state with no node fixed, and the linear forward map between them."""
     problem = problem.frozen()
-    space: Any = problem.A.space
-    inverse = problem.A.inverse(_OPTIONS, _PRODUCTS)
-
-    def on_all_nodes(solve: Map) -> Map:
-        def apply(loads: Array) -> Array:
-            return space.nodes.padded(solve(loads[space.nodes.owned]))
-
-        return apply
-
-    solves = on_all_nodes(inverse.solve), on_all_nodes(inverse.solve_transposed)
-    return space, space.unpinned.pencil.load, *solves
+    model, unknowns = problem.forward_model, problem.space.whole
+    if not model.is_linear:
+        raise InputError("a forward model that is not linear has no matrix")
+    if isinstance(model, InverseOperator):
+        # The values of u where the prior fixes them are sources too.
+        model = InverseOperator(model.operator, Affine(unknowns))
+    inner, states = linear_part(model, unknowns, _OPTIONS), model.range.embedding
+    forward = LinearMap(
+        lambda u: states.extend(inner.apply(u)),
+        lambda dual: inner.apply_adjoint(states.restrict(dual)),
+    )
+    return unknowns, model.range.whole, forward

@@ -11,10 +11,10 @@ import ufl
 from dolfinx import fem, mesh
 from scipy.sparse.linalg import LinearOperator, cg
 
-from bayes_fem.posterior.precision import precision_action
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.shifts import ShiftedSolves
+from bayes_fem.posterior.precision import precision_action
 from benchmarks.cases import Case, Grid, heading, report, smooth_q, timed
 
 ACCURACY = 1e-6

@@ -15,15 +15,15 @@ from scipy.optimize import minimize, minimize_scalar
 from survey import Survey
 
 import bayes_fem as bf
-from bayes_fem.model.batches import orthonormal_basis
-from bayes_fem.solvers.low_rank import LowRankSolver, thin_svd
-from bayes_fem.posterior.traces import FIRST_PROBES, Probes
 from bayes_fem.learning import cross_validation, curves
 from bayes_fem.learning.curves import AveragingMisleads, SpectralCurve, curve_of
 from bayes_fem.learning.data import with_precision
 from bayes_fem.learning.observed import Observed
 from bayes_fem.learning.sampled_spectrum import SampledSpectrum
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import orthonormal_basis
+from bayes_fem.posterior.traces import FIRST_PROBES, Probes
+from bayes_fem.solvers.low_rank import LowRankSolver, thin_svd
 from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.truth import truth_of_regularity
 

@@ -9,11 +9,11 @@ from scipy.special import kv
 from survey import Survey
 
 import bayes_fem as bf
-from bayes_fem.cli import main
-from bayes_fem.posterior.misfit import misfit
+from bayes_fem.app.cli import main
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.learning import gross_errors
 from bayes_fem.learning.gross_errors import outliers
+from bayes_fem.posterior.misfit import misfit
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 

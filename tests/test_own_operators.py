@@ -8,8 +8,8 @@ from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.fem import pde
-from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.solvers.low_rank import LowRankSolver
 
 pytestmark = [pytest.mark.parallel, pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")]
 CELLS = 28

@@ -15,12 +15,12 @@ from vtkmodules.vtkIOXML import vtkXMLPUnstructuredGridReader
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.points import evaluate
-from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.io.results import load_results, writing_results
 from bayes_fem.parallel import failing_together
 from bayes_fem.plot import plot_fields
 from bayes_fem.plot.raster import Raster
+from bayes_fem.posterior.estimate import Estimate
 
 WORLD, SELF = MPI.COMM_WORLD, MPI.COMM_SELF
 BOXES = [

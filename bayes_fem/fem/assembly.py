@@ -1,8 +1,8 @@
 """From UFL forms to matrices on the nodes that are free."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from dolfinx import fem, la, mesh
@@ -11,72 +11,44 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayes_fem.errors import InputError
-from bayes_fem.linalg.flux_form import FluxMatrix
+from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Matrix, lasting_communicator
 
 
-class FreeNodes:
-    """The unknowns: all nodes but those where functions are pinned to zero."""
+class FreeDofs(Embedding):
+    """The degrees of freedom of a space other than the `fixed` local ones. Collective.
 
-    def __init__(self, V: fem.FunctionSpace, wall: NDArray[np.int32]) -> None:
-        self.comm, index_map = lasting_communicator(V.mesh.comm), V.dofmap.index_map
-        self._all = index_map
-        is_free = np.ones(index_map.size_local, dtype=bool)
-        is_free[wall[wall < index_map.size_local]] = False
-        self.owned = np.flatnonzero(is_free)
-        """Their places among the local values of a Function."""
-        self.count = self.comm.allreduce(len(self.owned))
-        self._first = self.comm.scan(len(self.owned)) - len(self.owned)
-        if self.count == 0:
+    Attributes:
+        checksum: The same on all ranks, and different for different sets.
+    """
+
+    def __init__(self, V: fem.FunctionSpace, fixed: NDArray[np.int32]) -> None:
+        comm, owned = lasting_communicator(V.mesh.comm), V.dofmap.index_map.size_local
+        is_free = np.ones(owned, dtype=bool)
+        is_free[fixed[fixed < owned]] = False
+        super().__init__(np.flatnonzero(is_free), owned, comm)
+        self.checksum: int = comm.allreduce(zlib.crc32(is_free.data, comm.rank))
+        self._first = comm.scan(len(self.free)) - len(self.free)
+        if self.size == 0:
             raise InputError("the mesh has no interior node: refine it or raise the degree")
 
     def numbers(self, index_map: IndexMap) -> NDArray[np.int64]:
-        """The global number as an unknown of each local and ghost node, or −1."""
+        """The global number among the free ones of each local and ghost node, or −1. Collective."""
         numbers = la.vector(index_map, dtype=np.int64)
         numbers.array[:] = -1
-        numbers.array[self.owned] = self._first + np.arange(len(self.owned))
+        numbers.array[self.free] = self._first + np.arange(len(self.free))
         numbers.scatter_forward()
         return numbers.array.copy()
 
-    def padded(self, values: Array) -> Array:
-        """Values at the unknowns, with zeros at all other owned nodes."""
-        whole = np.zeros((*values.shape[:-1], self._all.size_local))
-        whole[..., self.owned] = values
-        return whole
 
-    def padded_matrix(self, matrix: Matrix) -> Matrix:
-        """A matrix among the unknowns, with zero rows and columns for all other nodes."""
-        choice = self._choice.petsc
-        padded = Matrix(matrix.petsc.ptap(choice).copy(), self.comm)
-        if not matrix.rounding:
-            return padded
-        return FluxMatrix(padded, self.padded(matrix.row_sums()), matrix.rounding)
-
-    def unpadded_matrix(self, matrix: Matrix) -> Matrix:
-        """The part of a matrix on all nodes that lies among the unknowns."""
-        return Matrix(matrix.petsc.ptap(self.embedding.petsc).copy(), self.comm)
-
-    @cached_property
-    def embedding(self) -> Matrix:
-        """From the unknowns to all nodes."""
-        return self._choice.transposed()
-
-    @cached_property
-    def _choice(self) -> Matrix:
-        first, stop = self._all.local_range
-        entries = np.ones(len(self.owned)), first + self.owned, np.arange(len(self.owned) + 1)
-        rows = sparse.csr_array(entries, (len(self.owned), self._all.size_global))
-        return Matrix.from_rows(rows, stop - first, self.comm)
-
-
-def wall_nodes(V: fem.FunctionSpace) -> NDArray[np.int32]:
-    facets = wall_facets(V.mesh)
+def boundary_dofs(V: fem.FunctionSpace) -> NDArray[np.int32]:
+    facets = boundary_facets(V.mesh)
     if V.mesh.comm.allreduce(len(facets)) == 0:
         raise InputError("the mesh has no boundary, so the Laplacian has no inverse on it")
     return fem.locate_dofs_topological(V, V.mesh.topology.dim - 1, facets)
 
 
-def wall_facets(domain: mesh.Mesh) -> NDArray[np.int32]:
+def boundary_facets(domain: mesh.Mesh) -> NDArray[np.int32]:
     """The owned facets with one cell.
 
     DOLFINx's `exterior_facet_indices` adds the points between ranks of a 1D mesh without ghosts.
@@ -92,7 +64,7 @@ def wall_facets(domain: mesh.Mesh) -> NDArray[np.int32]:
 
 
 @dataclass(frozen=True)
-class WallEntries:
+class BoundaryEntries:
     """The entries of a matrix whose row or column is on the boundary."""
 
     entries: sparse.coo_array
@@ -118,7 +90,7 @@ class WallEntries:
 class Assembler:
     """Assembles all forms on one sparsity pattern, so that their sums are cheap."""
 
-    def __init__(self, nodes: FreeNodes, example: fem.Form) -> None:
+    def __init__(self, nodes: FreeDofs, example: fem.Form) -> None:
         self._nodes = nodes
         pattern = fem.create_sparsity_pattern(example)
         pattern.finalize()
@@ -128,19 +100,19 @@ class Assembler:
         lengths = np.diff(self._starts)
         columns = numbers.astype(np.int32)[whole.indices[: self._starts[-1]]]
         is_kept = np.repeat(numbers[: len(lengths)] >= 0, lengths) & (columns >= 0)
-        self._on_wall = np.flatnonzero(~is_kept)
-        self._wall_rows = np.searchsorted(self._starts, self._on_wall, side="right") - 1
-        lengths -= np.bincount(self._wall_rows, minlength=len(lengths))
-        starts = np.concatenate([[0], lengths[nodes.owned].cumsum()]).astype(np.int32)
+        self._on_boundary = np.flatnonzero(~is_kept)
+        self._boundary_rows = np.searchsorted(self._starts, self._on_boundary, side="right") - 1
+        lengths -= np.bincount(self._boundary_rows, minlength=len(lengths))
+        starts = np.concatenate([[0], lengths[nodes.free].cumsum()]).astype(np.int32)
         self._places = sparse.csr_array(
             (np.flatnonzero(is_kept).astype(np.int32), columns[is_kept], starts),
-            (len(nodes.owned), nodes.count),
+            (len(nodes.free), nodes.size),
         )
         self._places.sort_indices()
 
     def assemble(
         self, form: fem.Form | Callable[[la.MatrixCSR], None], lumped: bool = False
-    ) -> tuple[Matrix, WallEntries]:
+    ) -> tuple[Matrix, BoundaryEntries]:
         """The matrix among the unknowns, and the rest: the entries that touch the boundary.
 
         In place of a form, a function may add this rank's cells to the matrix.
@@ -158,9 +130,9 @@ class Assembler:
             sums = np.bincount(rows, values, count)
             values = np.where(rows == whole.indices[: len(rows)], sums[rows], 0.0)
         inner = sparse.csr_array((values[places.data], places.indices, places.indptr), places.shape)
-        wall = sparse.coo_array(
-            (values[self._on_wall], (self._wall_rows, whole.indices[self._on_wall])),
+        rest = sparse.coo_array(
+            (values[self._on_boundary], (self._boundary_rows, whole.indices[self._on_boundary])),
             (count, whole.index_map(1).size_local + whole.index_map(1).num_ghosts),
         )
         matrix = Matrix.from_rows(inner, places.shape[0], self._nodes.comm)
-        return matrix, WallEntries(wall, whole.index_map(1))
+        return matrix, BoundaryEntries(rest, whole.index_map(1))

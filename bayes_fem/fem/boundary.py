@@ -8,7 +8,7 @@ import basix
 import numpy as np
 from dolfinx.mesh import Mesh
 
-from bayes_fem.fem.assembly import wall_facets
+from bayes_fem.fem.assembly import boundary_facets
 from bayes_fem.linalg.matrix import Array
 
 
@@ -32,7 +32,7 @@ class Boundary:
     def of(cls, mesh: Mesh, origin: Array, divisions: int) -> Self:
         """This rank's part, measured from `origin`, with edges cut in `divisions`. Collective."""
         topology, dim = mesh.topology, mesh.topology.dim
-        facets = wall_facets(mesh)
+        facets = boundary_facets(mesh)
         cells_of = topology.connectivity(dim - 1, dim)
         cells = cells_of.array[cells_of.offsets[facets]]
         element = mesh.ufl_domain().ufl_coordinate_element().basix_element

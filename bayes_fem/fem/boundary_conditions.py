@@ -1,18 +1,19 @@
 """Boundary conditions, and what they add to a weak form. n is the outward normal."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
 import ufl
-from dolfinx import fem, mesh
+from dolfinx import fem, la, mesh
 from numpy.typing import NDArray
 
+from bayes_fem.dolfinx_private import is_condition_on
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem import fields
-from bayes_fem.fem.assembly import wall_facets
+from bayes_fem.fem.assembly import boundary_facets
 from bayes_fem.fem.coefficients import Coefficients, Expression
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.tags import entry_of_each
@@ -45,7 +46,7 @@ type Walls = Wall | Mapping[int | str, Wall]
 """One condition for the whole boundary, or one for each facet tag and for the "others"."""
 
 
-class WallTerms:
+class BoundaryTerms:
     """Boundary facets that are not named are Neumann walls without flux.
 
     Groups that share a facet must give it the same condition, which then counts once.
@@ -61,7 +62,7 @@ class WallTerms:
         self.bilinear: ufl.Form | int = 0
         self.linear: ufl.Form | int = 0
 
-        facets, facet_dim = wall_facets(V.mesh), V.mesh.topology.dim - 1
+        facets, facet_dim = boundary_facets(V.mesh), V.mesh.topology.dim - 1
 
         def on_boundary(tag: int | str) -> NDArray[np.intp]:
             group = coefficients.tagged("facet", tag)
@@ -104,6 +105,18 @@ class WallTerms:
         if fields.is_python_function(field):
             return fields.interpolated(self._coefficients.V, field, name)
         return self._coefficients.scalar(field, name)
+
+
+def dirichlet_dofs(V: fem.FunctionSpace, bcs: Sequence[fem.DirichletBC]) -> NDArray[np.int32]:
+    """The local degrees of freedom that any of these conditions fixes. Collective."""
+    if not all(isinstance(each, fem.DirichletBC) and is_condition_on(each, V) for each in bcs):
+        raise InputError("bcs must be DOLFINx Dirichlet conditions on the function space space.V")
+    # A condition may name a node only on a rank that does not own it.
+    named = la.vector(V.dofmap.index_map, dtype=np.int32)
+    for condition in bcs:
+        named.array[condition.dof_indices()[0]] = 1
+    named.scatter_reverse(la.InsertMode.add)
+    return np.flatnonzero(named.array).astype(np.int32)
 
 
 def _is_zero(value: object) -> bool:

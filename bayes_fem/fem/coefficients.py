@@ -15,8 +15,8 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem import fields, forms
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.tags import entry_of_each, known_tags
-from bayes_fem.model.arrays import real_array
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.arrays import real_array
 from bayes_fem.parallel import failing_together
 
 type Expression = ufl.core.expr.Expr

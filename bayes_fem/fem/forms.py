@@ -9,11 +9,13 @@ import ufl
 from dolfinx import fem, la
 from dolfinx.mesh import Mesh
 from mpi4py import MPI
+from scipy import sparse
 
+from bayes_fem.dolfinx_private import kernel_form
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import require_real
 from bayes_fem.form_cache import exclusive_form_cache
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.matrix import Array, Matrix
 
 _POINTS_AT_ONCE = 100_000
 
@@ -22,6 +24,20 @@ def compiled(form: ufl.Form, comm: MPI.Comm) -> fem.Form:
     require_real(form, "a form or coefficient")
     with exclusive_form_cache(comm):
         return fem.form(form)
+
+
+def rectangular_matrix(form: ufl.Form, comm: MPI.Intracomm) -> Matrix:
+    """The matrix of a bilinear form on two spaces, with all their nodes. Collective."""
+    whole = fem.assemble_matrix(compiled(form, comm))
+    whole.scatter_reverse()
+    rows, columns = whole.index_map(0), whole.index_map(1)
+    numbers = columns.local_to_global(
+        np.arange(columns.size_local + columns.num_ghosts, dtype="i4")
+    )
+    starts = whole.indptr[: rows.size_local + 1]
+    entries = whole.data[: starts[-1]], numbers[whole.indices[: starts[-1]]], starts
+    owned = sparse.csr_array(entries, (rows.size_local, columns.size_global), copy=True)
+    return Matrix.from_rows(owned, columns.size_local, comm)
 
 
 def require_arguments(form: object, V: fem.FunctionSpace, count: int, name: str) -> None:
@@ -99,8 +115,6 @@ class SampledReaction:
 
     def add_to(self, matrix: la.MatrixCSR, q: Callable[[Array], Array]) -> None:
         mesh = self._V.mesh
-        kernel = self._compiled.ufcx_form.form_integrals[0].tabulate_tensor_float64
-        address = int(self._compiled.module.ffi.cast("uintptr_t", kernel))
         count = mesh.topology.index_map(mesh.topology.dim).size_local
         step = _POINTS_AT_ONCE // self._to_points.shape[1]
         axes = np.ascontiguousarray(mesh.geometry.x.T)
@@ -108,9 +122,5 @@ class SampledReaction:
             cells = np.arange(start, min(start + step, count), dtype=np.int32)
             points = axes.take(mesh.geometry.dofmaps[0][cells], axis=1) @ self._to_points
             values = q(points.reshape(3, -1)).reshape(len(cells), -1)
-            integrals = {fem.IntegralType.cell: [(0, address, cells, np.zeros(0, np.int8))]}
-            spaces = [self._V._cpp_object] * 2
-            form = fem.form_cpp_class(np.float64)(
-                spaces, integrals, [], [], False, [], mesh=mesh._cpp_object
-            )
-            fem.assemble_matrix(matrix, fem.Form(form), coeffs={(fem.IntegralType.cell, 0): values})
+            form = kernel_form(self._compiled, self._V, cells)
+            fem.assemble_matrix(matrix, form, coeffs={(fem.IntegralType.cell, 0): values})

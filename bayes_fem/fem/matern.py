@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 from scipy.special import hyp2f1
 
 from bayes_fem.errors import InputError, positive
+from bayes_fem.fem.boundary_conditions import Dirichlet, Neumann, Robin, Wall
 from bayes_fem.fem.coefficients import positive_definite
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.forms import along_mesh
 from bayes_fem.fem.space import Space
-from bayes_fem.fem.boundary_conditions import Dirichlet, Neumann, Robin, Wall
 from bayes_fem.posterior.gaussian import Gaussian
 
 type Boundary = Literal["robin", "neumann", "dirichlet"] | Wall

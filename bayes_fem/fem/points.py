@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
 from bayes_fem.errors import InputError
-from bayes_fem.model.arrays import real_array
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.arrays import real_array
 
 type Indices = NDArray[np.integer]
 type Labels = Callable[[int], str]

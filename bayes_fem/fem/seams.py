@@ -20,7 +20,7 @@ from dolfinx.mesh import Mesh
 from numpy.typing import NDArray
 
 from bayes_fem.errors import ModelWarning
-from bayes_fem.fem.assembly import wall_facets
+from bayes_fem.fem.assembly import boundary_facets
 from bayes_fem.fem.boundary import Boundary
 from bayes_fem.fem.box_search import BoxSearch
 from bayes_fem.linalg.matrix import Array
@@ -84,7 +84,7 @@ def find_seam(mesh: Mesh) -> str | None:
     seam = _search(mesh, low, high, divisions)
     if seam and dim > 1 and (divisions > 1 or mesh.topology.cell_name() == "hexahedron"):
         # Flat panels cut the corners of curved or warped facets, so finer ones must confirm it.
-        panels = comm.allreduce(len(wall_facets(mesh))) * divisions ** (dim - 1)
+        panels = comm.allreduce(len(boundary_facets(mesh))) * divisions ** (dim - 1)
         finer = min(int((_MOST_FINE_PANELS / panels) ** (1 / (dim - 1))), _MOST_FINER[dim])
         if finer:
             return _search(mesh, low, high, max(finer * divisions, 2))

@@ -9,22 +9,27 @@ import numpy as np
 import ufl
 from dolfinx import fem
 from dolfinx.mesh import Mesh, MeshTags
+from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem import forms
-from bayes_fem.fem.assembly import wall_nodes
+from bayes_fem.fem.advection_diffusion import advection_diffusion_forms
+from bayes_fem.fem.assembly import boundary_dofs
+from bayes_fem.fem.boundary_conditions import BoundaryTerms, Dirichlet, Walls, dirichlet_dofs
 from bayes_fem.fem.coefficients import Cells, Coefficients, Scalar, Tensor
 from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.evaluation import Quadrature
 from bayes_fem.fem.fields import FieldLike
-from bayes_fem.fem.pde import PDE, advection_diffusion, pinned_nodes
-from bayes_fem.fem.region import Region
+from bayes_fem.fem.laplacian import FiniteElementLaplacian, GeneralLaplacian
+from bayes_fem.fem.pde import PDE
 from bayes_fem.fem.seams import warn_of_seams
-from bayes_fem.fem.boundary_conditions import Dirichlet, Walls, WallTerms
+from bayes_fem.linalg.matrix import require_real_double_petsc
+from bayes_fem.model.data import FieldData
 from bayes_fem.model.live import Live
 from bayes_fem.model.operators import Operator
-from bayes_fem.linalg.matrix import require_real_double_petsc
 
 _CELLS = "interval", "triangle", "quadrilateral", "tetrahedron", "hexahedron"
+_NO_NODES = np.zeros(0, np.int32)
 
 
 class Space(FiniteElements):
@@ -58,8 +63,17 @@ class Space(FiniteElements):
             raise InputError(f"lumped mass needs degree 1, not degree {V.ufl_element().degree}")
         if not cracks:
             warn_of_seams(V.mesh)
-        coefficients = Coefficients(V, cell_tags, facet_tags)
-        super().__init__(coefficients, wall_nodes(V), forms.stiffness_form(V), mass == "lumped")
+        # Subspaces refer to a twin of this object, so that no reference cycle keeps matrices alive.
+        whole = FiniteElements(Coefficients(V, cell_tags, facet_tags), _NO_NODES, mass == "lumped")
+        super().__init__(whole.coefficients, _NO_NODES, whole.is_lumped, whole)
+        self._subspaces = {whole: whole}
+        self._plain_laplacians: dict[FiniteElements, FiniteElementLaplacian] = {}
+        self._default = self._plain_laplacian(self._subspace(boundary_dofs(V)))
+
+    def norm(self, field: FieldLike) -> float:
+        """The L² norm of a number, UFL expression, Function or function of x, once interpolated."""
+        # Most models assemble the mass matrix of this subspace anyway.
+        return self._default.space.norm(field)
 
     def laplacian(
         self,
@@ -80,30 +94,31 @@ class Space(FiniteElements):
             reaction: A field that is not negative. Neumann walls need it to be positive somewhere.
         """
         if walls is None and diffusivity is None and reaction is None:
-            return Operator(self, power=1.0)
+            return Operator(self._default, power=1.0)
 
         def build() -> Operator:
-            terms = WallTerms(self.coefficients, Dirichlet() if walls is None else walls)
+            terms = BoundaryTerms(self.coefficients, Dirichlet() if walls is None else walls)
             if terms.has_values:
                 raise InputError(
                     "A0 is linear, so its walls take no values: use advection_diffusion"
                 )
             tensor = self.coefficients.diffusivity(1.0 if diffusivity is None else diffusivity)
             stiffness = forms.stiffness_form(self.V, tensor) + terms.bilinear
-            variant = self.variant(pinned_nodes(self.V, terms.bcs), stiffness)
-            variant.make_elliptic(tensor, 0.0 if reaction is None else reaction)
-            return Operator(variant, power=1.0)
+            subspace = self._subspace(dirichlet_dofs(self.V, terms.bcs))
+            added = 0.0 if reaction is None else reaction
+            return Operator(GeneralLaplacian(subspace, stiffness, tensor, added), power=1.0)
 
         return self._following(build, walls, diffusivity, reaction)
 
     def identity(self) -> Operator:
-        return Operator(self, power=0.0)
+        """The identity, as an operator."""
+        return Operator(self._default, power=0.0)
 
     def operator(
         self, a: ufl.Form, bcs: Sequence[fem.DirichletBC] = (), source: ufl.Form | None = None
     ) -> PDE:
         """Your own A: the state z solves a(z, v) = ⟨u, v⟩ + source(v), with these conditions."""
-        return self._following(partial(PDE, self, a, bcs, source), a, bcs, source)
+        return self._following(partial(self._pde, a, bcs, source), a, bcs, source)
 
     def advection_diffusion(
         self,
@@ -120,15 +135,30 @@ class Space(FiniteElements):
         entry for each axis. Walls may have values, and are `Dirichlet(0)` by default.
         """
         terms = diffusivity, velocity, q, Dirichlet() if walls is None else walls, source
-        return self._following(partial(advection_diffusion, self, *terms), terms)
+        return self._following(lambda: self._pde(*advection_diffusion_forms(self, *terms)), terms)
 
-    def region(self, where: Cells = None) -> Region:
+    def region(self, where: Cells = None) -> FieldData:
         """A part of the domain on which the state is observed, with white noise.
 
         Args:
             where: Cell tags, or a function of x that is true at the centres of its cells.
         """
-        return Region(self, self.coefficients.cells(where))
+        return FieldData(Quadrature(self.whole, self.coefficients.cells(where)))
+
+    def _subspace(self, fixed: NDArray[np.int32]) -> FiniteElements:
+        """The functions that vanish at these nodes. Equal subspaces share their mass matrix."""
+        subspace = FiniteElements(self.coefficients, fixed, self.is_lumped, self.whole)
+        return self._subspaces.setdefault(subspace, subspace)
+
+    def _plain_laplacian(self, subspace: FiniteElements) -> FiniteElementLaplacian:
+        if subspace not in self._plain_laplacians:
+            self._plain_laplacians[subspace] = FiniteElementLaplacian(subspace)
+        return self._plain_laplacians[subspace]
+
+    def _pde(self, a: ufl.Form, bcs: Sequence[fem.DirichletBC], source: ufl.Form | None) -> PDE:
+        forms.require_arguments(a, self.V, 2, "the form of A")
+        laplacian = self._plain_laplacian(self._subspace(dirichlet_dofs(self.V, bcs)))
+        return PDE(laplacian, a, bcs, source)
 
     def _following[T: (Operator, PDE)](self, build: Callable[[], T], *inputs: object) -> T:
         """An operator that is built again whenever a Constant or Function in the inputs changes."""

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from scipy.linalg import solve_triangular
 
 from bayes_fem.errors import InputError
-from bayes_fem.model.batches import blocks, unit_vectors
-from bayes_fem.solvers.equations import NormalEquations
-from bayes_fem.solvers.low_rank import LowRankSolver
-from bayes_fem.posterior.problem import InverseProblem
-from bayes_fem.posterior.trend import fit_readings
 from bayes_fem.learning.data import Data, PointSensors, are_sensors
 from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import blocks, unit_vectors
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.trend import fit_readings
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.solvers.low_rank import LowRankSolver
 
 # Closer to 1 than this, a leverage has too few digits left in its distance from 1.
 _LEAST_SLACK = 1e-5

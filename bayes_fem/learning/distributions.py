@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize.elementwise import find_root
 
-from bayes_fem.posterior.estimate import Normal, quantile_of
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.posterior.estimate import Normal, quantile_of
 
 _TABLE_SIZE = 4000
 

@@ -11,10 +11,6 @@ import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.errors import InputError, ModelWarning, positive
-from bayes_fem.posterior.estimate import Estimate, quantile_of
-from bayes_fem.model.live import Live
-from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
 from bayes_fem.learning.curves import AveragingMisleads, Curve, curve_of
 from bayes_fem.learning.data import Data, frozen_data, known_precision, noise_name, with_precision
@@ -23,6 +19,10 @@ from bayes_fem.learning.search import Search
 from bayes_fem.learning.ties import without_ties
 from bayes_fem.learning.verdict import Maximum, Verdict
 from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.model.live import Live
+from bayes_fem.posterior.estimate import Estimate, quantile_of
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.problem import InverseProblem
 
 type Model = InverseProblem | Callable[..., InverseProblem]
 type Fitted = float | Literal["fit"]

@@ -14,12 +14,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.solvers.equations import Quantity
-from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
-from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import InverseProblem
-from bayes_fem.posterior.samples import Samples, check_count
-from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.learning.curves import curve_of
 from bayes_fem.learning.data import Data, frozen_data, known_precision, noise_name, with_precision
 from bayes_fem.learning.distributions import Mixture, Tabulated, quantiles
@@ -34,6 +28,12 @@ from bayes_fem.learning.quadrature import gauss_rule
 from bayes_fem.learning.ties import without_ties
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.types import Field, Functional, GivenField
+from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.samples import Samples, check_count
+from bayes_fem.solvers.equations import Quantity
 
 _NODES_IN_N = 6
 # Fewer draws than this takes would not tell their own error.

@@ -7,18 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.model.batches import paired
-from bayes_fem.solvers.equations import Forcing, NormalEquations, Solver
-from bayes_fem.posterior.gaussian import Stream
-from bayes_fem.model.data import Readings
-from bayes_fem.model.operators import Operator
-from bayes_fem.posterior.penalty import penalties
-from bayes_fem.posterior.problem import InverseProblem
-from bayes_fem.posterior.trend import reading_products
 from bayes_fem.learning.data import Data, are_sensors, has_own_sd
 from bayes_fem.learning.spectrum import Detrended
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import paired
+from bayes_fem.model.data import Readings
+from bayes_fem.model.operators import Operator
+from bayes_fem.posterior.gaussian import Stream
+from bayes_fem.posterior.penalty import penalties
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.trend import reading_products
+from bayes_fem.solvers.equations import Forcing, NormalEquations, Solver
 
 # Linear elements lose about as much variance as lies beyond this wavenumber, times the spacing.
 _FINEST_WAVE = 2.2

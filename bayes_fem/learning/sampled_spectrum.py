@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 
-from bayes_fem.model.batches import blocks, paired
-from bayes_fem.model.spaces import Discretisation
-from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.model.operators import Action, Operator
-from bayes_fem.posterior.traces import FIRST_PROBES, Probes
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import blocks, paired
+from bayes_fem.model.operators import Action, Operator
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.posterior.traces import FIRST_PROBES, Probes
 
 # The shifts are this far apart in the logarithm. With so many steps for each, the rules err far
 # less than the probes do, for functions as steep as log(1 + μ⁻⁸).

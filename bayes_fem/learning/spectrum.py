@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from bayes_fem.solvers.equations import NormalEquations
-from bayes_fem.solvers.low_rank import LowRankSolver, left_svd
-from bayes_fem.model.data import Readings
-from bayes_fem.posterior.trend import orthonormal_covariates
-from bayes_fem.solvers.whitened import Whitened
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.data import Readings
+from bayes_fem.posterior.trend import orthonormal_covariates
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.solvers.low_rank import LowRankSolver, left_svd
+from bayes_fem.solvers.whitened import Whitened
 
 # Up to so many sensors, solves for each of them cost less than sparse factors for many λ.
 FEW_SENSORS = 400

@@ -6,8 +6,8 @@ import numpy as np
 
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.sensors import Sensors
-from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.learning.data import Data
+from bayes_fem.posterior.problem import InverseProblem
 
 
 def without_ties(problem: InverseProblem, data: Data) -> Data:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
 from bayes_fem.linalg.costs import factor_bytes
+from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
 from bayes_fem.linalg.matrix import global_norm
 from bayes_fem.linalg.memory import MemoryBudget
 from bayes_fem.linalg.selected_inverse import SelectedInverses

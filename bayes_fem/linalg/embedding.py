@@ -23,12 +23,12 @@ class Embedding:
     """
 
     def __init__(self, free: NDArray[np.intp], owned: int, comm: MPI.Intracomm) -> None:
-        self.free, self.comm, self._owned = free, comm, owned
+        self.free, self.comm, self.owned = free, comm, owned
         self.size: int = comm.allreduce(len(free))
 
     def extend(self, vectors: Array) -> Array:
         """Vectors on the free degrees of freedom, with zeros put in for all others."""
-        whole = np.zeros((*vectors.shape[:-1], self._owned))
+        whole = np.zeros((*vectors.shape[:-1], self.owned))
         whole[..., self.free] = vectors
         return whole
 
@@ -54,7 +54,7 @@ class Embedding:
 
     @cached_property
     def _restriction(self) -> Matrix:
-        count, first = len(self.free), self.comm.scan(self._owned) - self._owned
+        count, first = len(self.free), self.comm.scan(self.owned) - self.owned
         entries = np.ones(count), first + self.free, np.arange(count + 1)
-        rows = sparse.csr_array(entries, (count, self.comm.allreduce(self._owned)))
-        return Matrix.from_rows(rows, self._owned, self.comm)
+        rows = sparse.csr_array(entries, (count, self.comm.allreduce(self.owned)))
+        return Matrix.from_rows(rows, self.owned, self.comm)

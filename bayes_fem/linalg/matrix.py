@@ -52,6 +52,11 @@ def lasting_communicator(comm: MPI.Intracomm) -> MPI.Intracomm:
     return lasting
 
 
+def free_dropped_objects(comm: MPI.Intracomm) -> None:
+    """Free the PETSc objects that Python has dropped, which in parallel stay. Collective."""
+    PETSc.garbage_cleanup(comm)
+
+
 def global_norm(comm: MPI.Comm, values: Array) -> float:
     """The Euclidean norm of all entries on all ranks."""
     return math.sqrt(comm.allreduce(float(np.vdot(values, values))))

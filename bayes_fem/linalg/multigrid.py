@@ -52,14 +52,15 @@ class Multigrid:
     @cached_property
     def resolutions(self) -> list[tuple[float, float]]:
         """For each level, the harmonic mean and the largest of K_ii / M_ii: about 1 / h²."""
-        resolutions = []
-        for level in range(len(self.sizes)):
-            volumes = self.projected(self.mass, level).diagonal
-            ratios = self.projected(self.stiffness, level).diagonal / volumes
-            sums = self.comm.allreduce(np.array([volumes.sum(), (volumes / ratios).sum()]))
-            largest = self.comm.allreduce(ratios.max(initial=0), op=MPI.MAX)
-            resolutions.append((float(sums[0] / sums[1]), float(largest)))
-        return resolutions
+        return [self.resolution_of(level) for level in range(len(self.sizes))]
+
+    def resolution_of(self, level: int) -> tuple[float, float]:
+        """One of the `resolutions`. That of the finest level needs no coarsening. Collective."""
+        volumes = self.projected(self.mass, level).diagonal
+        ratios = self.projected(self.stiffness, level).diagonal / volumes
+        sums = self.comm.allreduce(np.array([volumes.sum(), (volumes / ratios).sum()]))
+        largest = self.comm.allreduce(ratios.max(initial=0), op=MPI.MAX)
+        return float(sums[0] / sums[1]), float(largest)
 
     def projected(self, matrix: Matrix, level: int) -> Matrix:
         """The Galerkin projection of a matrix on a level."""

@@ -142,8 +142,12 @@ class SparsePencil:
     def matrix_function(
         self, symbol: Symbol, knee: float, options: SolverOptions
     ) -> MatrixFunction:
-        """See `MatrixFunction`. It is expected to be applied to `options.solves` columns in all."""
-        return MatrixFunction(self, symbol, knee, lambda: self._bank(options))
+        """A `MatrixFunction` of A0, to be applied to about `options.solves` columns in all."""
+
+        def bank(rounding: float) -> ShiftedSolves:
+            return self._bank(options.with_rtol(min(100 * rounding, options.acceptable)))
+
+        return MatrixFunction(self, symbol, knee, bank)
 
     def kernel(self, symbol: Symbol, options: SolverOptions) -> Kernel | None:
         """The kernel of a positive function of A0, on the pattern; None if it cannot be had."""
@@ -182,7 +186,9 @@ class SparsePencil:
         parts = [(1.0, self.grid.stiffness), (shift, self.grid.mass)]
         return parts + ([] if reaction is None else [(1.0, reaction)])
 
-    def log_determinant(self, shift: float, reaction: Matrix | None, budget: MemoryBudget) -> float | None:
+    def log_determinant(
+        self, shift: float, reaction: Matrix | None, budget: MemoryBudget
+    ) -> float | None:
         """Of that sum; None if rounding errors spoil it.
 
         It is kept, as a search over τ and the noise level needs it every time.

@@ -19,8 +19,8 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bayes_fem.linalg.dissection import Dissection, Front, Indices
 from bayes_fem.linalg.costs import factor_bytes
+from bayes_fem.linalg.dissection import Dissection, Front, Indices
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.memory import MemoryBudget
 
@@ -45,7 +45,9 @@ class SelectedInverses:
     the nodes. An elliptic problem does: it is the same problem on a smaller domain.
     """
 
-    def __init__(self, matrices: Sequence[Matrix], fields: int, dimension: int, budget: MemoryBudget) -> None:
+    def __init__(
+        self, matrices: Sequence[Matrix], fields: int, dimension: int, budget: MemoryBudget
+    ) -> None:
         self._comm = comm = matrices[0].comm
         rows = [each.rows() for each in matrices]
         pattern = sum(
@@ -57,9 +59,7 @@ class SelectedInverses:
         if any(each.rounding for each in matrices):
             sums = [self._tree.entries_of_diagonal(each.row_sums()) for each in matrices]
             self._row_sums = np.stack(sums, axis=1)
-        all_fit = (
-            factor_bytes(matrices[0].size, fields, dimension) < budget.optional_factors
-        )
+        all_fit = factor_bytes(matrices[0].size, fields, dimension) < budget.optional_factors
         self._largest_dropped = 0 if all_fit else 1.1 * pattern.shape[0] / _SUBTREES_WHEN_LARGE
 
     @staticmethod
@@ -138,8 +138,7 @@ class _Sweep:
             blocks[nodes, :, nodes] = 0
             blocks[nodes, :, nodes] = carried[:pivots, 0] - blocks[:pivots].sum(axis=2)
         dense, p, border = blocks.reshape(2 * [front.size * m]), pivots * m, front.size - pivots
-        inverse = _inverse(dense[:p, :p])
-        multipliers = inverse @ dense[:p, p:]
+        inverse, multipliers = _solve_with_pivots(dense[:p])
         own_blocks = inverse.reshape(pivots, m, pivots, m)[nodes, :, nodes]
         error = _ROUNDING * np.linalg.norm(carried[:pivots, 1] * own_blocks)
         # What has gone wrong in the fronts below shows as a lack of symmetry.
@@ -213,15 +212,22 @@ class _Sweep:
         ]
 
 
-def _inverse(matrix: NDArray) -> NDArray:
-    """Equilibrated first, or the rows of a conductive node would be everyone's pivots."""
-    roots = np.sqrt(np.abs(matrix).max(axis=1, initial=1e-300))
-    scales = 1 / np.outer(roots, roots)
+def _solve_with_pivots(rows: NDArray) -> list[NDArray]:
+    """The inverse of the square block that these rows begin with, and that times the rest.
+
+    Multiplying by the inverse would square the loss of digits that a precise sensor causes. The
+    block is equilibrated first, or the rows of a conductive node would be everyone's pivots.
+    """
+    count = len(rows)
+    scales = np.abs(rows[:, :count]).max(axis=1, initial=1e-300)[:, None] ** -0.5
+    right = scales * rows
+    pivots, right[:, :count] = right[:, :count] * scales.T, np.diag(scales[:, 0])
     try:
-        return scales * np.linalg.inv(scales * matrix)
+        solution = scales * np.linalg.solve(pivots, right)
     except np.linalg.LinAlgError:
         # Raising here would leave the other ranks waiting, so the error estimate tells of it.
-        return np.full(matrix.shape, np.nan)
+        solution = np.full(rows.shape, np.nan)
+    return np.hsplit(solution, [count])
 
 
 def _by_node(array: NDArray) -> NDArray:

@@ -11,13 +11,13 @@ from functools import cached_property
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.linalg.determinants import log_determinant
-from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
 from bayes_fem.linalg.costs import (
     factor_bytes,
     factor_seconds,
     iteration_seconds,
 )
+from bayes_fem.linalg.determinants import log_determinant
+from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
 from bayes_fem.linalg.krylov import MOST_ITERATIONS, Progress, gmres
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.linalg.multigrid import Multigrid

@@ -23,6 +23,11 @@ MOST_CORRELATED = 3000
 _MOST_NAMED = 5
 
 
+def sensor_label(index: int) -> str:
+    """The name of a sensor in messages, unless the user gives another."""
+    return f"sensor {index + 1}"
+
+
 class Data:
     """Measured values of the readings of an observation. All ranks pass the same arguments.
 
@@ -50,16 +55,20 @@ class Data:
         likelihood: Likelihood | None = None,
     ) -> None:
         self.observation = observation
-        self.label = labels or (lambda index: f"sensor {index + 1}")
+        self.label = labels or sensor_label
         if len(self) == 0:
             raise InputError("there are no sensors")
         self.values = None if values is None else self._one_each(values, "value")
-        self.covariates = None if covariates is None else self.checked_covariates(covariates)
+        self.covariates: Array | None = None
+        if covariates is not None:
+            self.covariates = checked_covariates(covariates, len(self), self.label)
         root = None if correlation is None else _correlation_root(correlation, len(self))
         self.likelihood: Likelihood = GaussianLikelihood(self._checked_sd(sd), root)
         if likelihood is not None:
             if not isinstance(likelihood, Likelihood) or sd is not None or root is not None:
-                raise InputError("give either a Likelihood, or the sd and correlation of the errors")
+                raise InputError(
+                    "give either a Likelihood, or the sd and correlation of the errors"
+                )
             self.likelihood = likelihood
         arrays = self.values, self.sd, self.covariates
         self._require_same_on_all_ranks(*(each for each in arrays if each is not None))
@@ -81,6 +90,11 @@ class Data:
         return self.observation.volumes is not None
 
     @property
+    def is_gaussian(self) -> bool:
+        """Whether the errors are Gaussian."""
+        return isinstance(self.likelihood, GaussianLikelihood)
+
+    @property
     def errors(self) -> GaussianLikelihood:
         """The likelihood, for work that needs Gaussian errors; any other is refused."""
         if not isinstance(self.likelihood, GaussianLikelihood):
@@ -95,7 +109,7 @@ class Data:
     @property
     def needs_precision(self) -> bool:
         """Whether the size of the errors is left to the precision n."""
-        return isinstance(self.likelihood, GaussianLikelihood) and self.sd is None
+        return self.is_gaussian and self.sd is None
 
     @property
     def owned_values(self) -> Array:
@@ -119,6 +133,10 @@ class Data:
     def with_owned_values(self, values: Array) -> Self:
         """The same sensors with other values, of which each rank gives its own. Collective."""
         return self.with_values(self.observation.gathered(values))
+
+    def with_zeros(self) -> Self:
+        """The same sensors with the values 0, for results that do not depend on the values."""
+        return self.with_owned_values(np.zeros(len(self.observation.owned)))
 
     def with_sd(self, sd: ArrayLike) -> Self:
         """The same sensors with other standard deviations: one number, or one for each."""
@@ -152,12 +170,6 @@ class Data:
         shares = observation.gathered(abs(observation.matrix.rows()).sum(axis=1))
         return np.flatnonzero(shares < 1e-7)
 
-    def checked_covariates(self, covariates: ArrayLike) -> Array:
-        """Covariates as a finite array of shape (readings, p)."""
-        numbers = real_array(covariates, "the covariates must be real numbers, a row for each point")
-        columns = np.atleast_2d(numbers.T)
-        return np.transpose([self._one_each(column, "covariate") for column in columns])
-
     def _require_same_on_all_ranks(self, *arrays: Array) -> None:
         summary = [(each.shape, each.sum()) for each in arrays]
         if any(other != summary for other in self.space.comm.allgather(summary)):
@@ -175,15 +187,7 @@ class Data:
         return sizes
 
     def _one_each(self, numbers: ArrayLike, name: str) -> Array:
-        array = real_array(numbers, f"each sensor's {name} must be a real number")
-        if array.shape != (len(self),):
-            raise InputError(
-                f"expected one {name} for each of the {len(self)} sensors, not shape {array.shape}"
-            )
-        if not np.isfinite(array).all():
-            first = int(np.argmin(np.isfinite(array)))
-            raise InputError(f"{self.label(first)}: the {name} is {array[first]}")
-        return array
+        return _one_each(numbers, name, len(self), self.label)
 
 
 class FieldData(Data):
@@ -199,6 +203,9 @@ class FieldData(Data):
         self.likelihood = GaussianLikelihood()
         self._owned_values: Array | None = None
         self._precision: float | None = None
+
+    def __repr__(self) -> str:
+        return f"FieldData({len(self)} quadrature points)"
 
     @property
     def values(self) -> Array | None:  # type: ignore[override]
@@ -248,7 +255,26 @@ class ObservedField:
     """
 
     field: Field
-    needs_precision = is_field = True
+    needs_precision = is_field = is_gaussian = True
+
+
+def checked_covariates(covariates: ArrayLike, count: int, label: Labels) -> Array:
+    """A user's covariates at `count` points, as a finite array of shape (count, p)."""
+    numbers = real_array(covariates, "the covariates must be real numbers, a row for each point")
+    columns = np.atleast_2d(numbers.T)
+    return np.transpose([_one_each(column, "covariate", count, label) for column in columns])
+
+
+def _one_each(numbers: ArrayLike, name: str, count: int, label: Labels) -> Array:
+    array = real_array(numbers, f"each sensor's {name} must be a real number")
+    if array.shape != (count,):
+        raise InputError(
+            f"expected one {name} for each of the {count} sensors, not shape {array.shape}"
+        )
+    if not np.isfinite(array).all():
+        first = int(np.argmin(np.isfinite(array)))
+        raise InputError(f"{label(first)}: the {name} is {array[first]}")
+    return array
 
 
 def _correlation_root(correlation: ArrayLike, count: int) -> Array:

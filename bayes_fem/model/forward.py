@@ -54,35 +54,40 @@ class InverseOperator(ForwardModel):
 
     Args:
         A: The differential operator. It may have other boundary conditions than u, or another
-            space on the same mesh.
+            space on the same mesh. None stands for the identity.
         fields: The possible fields u.
     """
 
     is_linear = True
 
-    def __init__(self, A: DifferentialOperator, fields: Affine) -> None:
-        self._A, self._fields, self.domain, self.range = A, fields, fields.space, A.space
-        self._is_identity = isinstance(A, Operator) and A.space == self.domain and not A.factors()
+    def __init__(self, A: DifferentialOperator | None, fields: Affine) -> None:
+        self._A, self._fields, self.domain = A, fields, fields.space
+        self.range = self.domain if A is None else A.space
+        is_identity = isinstance(A, Operator) and A.space == self.domain and not A.factors()
+        self._inverted = None if is_identity else A
+
+    def __repr__(self) -> str:
+        return repr(self._A or "I")
 
     @property
-    def operator(self) -> DifferentialOperator:
+    def operator(self) -> DifferentialOperator | None:
         return self._A
 
     def state(self, u: Field, options: SolverOptions) -> Field:
-        if self._is_identity:
+        if (A := self._inverted) is None:
             # Where the boundary values of u are given, they stay those of the prior mean.
             dual = self.domain.dual(self._fields.less(u), "u")
             return self._fields.field(self.domain.solve_mass(dual), "state")
-        response = self._A.inverse(options).apply(self.range.dual(u, "u"))
-        return Affine(self.range, self._A.particular_solution).field(response, "state")
+        response = A.inverse(options).apply(self.range.dual(u, "u"))
+        return Affine(self.range, A.particular_solution).field(response, "state")
 
     def state_at_zero(self, options: SolverOptions) -> Field | None:
-        return self._A.particular_solution
+        return None if self._A is None else self._A.particular_solution
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
-        if self._is_identity:
+        if (A := self._inverted) is None:
             return LinearMap(_same, _same)
-        inverse, domain, states = self._A.inverse(options), self.domain, self.range
+        inverse, domain, states = A.inverse(options), self.domain, self.range
         return LinearMap(
             lambda vectors: inverse.apply(states.duals_from(domain, vectors)),
             lambda duals: domain.duals_from(states, inverse.apply_adjoint(duals)),

@@ -1,6 +1,5 @@
 """The elliptic operator A0 whose powers make up the paper's models."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from bayes_fem.linalg.matrix import Array, Map
@@ -35,6 +34,22 @@ class Multiplier(Protocol):
     def __add__(self, other: Any) -> "Multiplier": ...
 
 
+class MatrixFunction(Protocol):
+    """A small matrix of functions of A0.
+
+    Attributes:
+        rounding_error: What rounding may have added to the error of the last result.
+    """
+
+    rounding_error: float
+
+    def __call__(self, duals: Array, atol: float, /) -> Array:
+        """From dual vectors (inputs, columns, entries) to vectors (outputs, columns, entries).
+
+        The error is about `atol` in the L² norm of the whole result. Collective.
+        """
+
+
 class Pencil(Protocol):
     """The stiffness and mass matrices (K, M) of A0 = M⁻¹K, and functions of A0. All collective."""
 
@@ -53,7 +68,7 @@ class Pencil(Protocol):
     def with_reaction(self, reaction: Reaction) -> "Pencil":
         """The pencil of A0 plus a multiplier's `excess`."""
 
-    def smoothed_norm(self, duals: Array, cutoff: float) -> float:
+    def smoothed_norm(self, duals: Array, cutoff: float, /) -> float:
         """About the L² norm of the part of a block with eigenvalues below `cutoff`."""
 
     def scalar_function(
@@ -70,13 +85,9 @@ class Pencil(Protocol):
         """
 
     def matrix_function(
-        self, symbol: Symbol, crossover: float, options: SolverOptions
-    ) -> Callable[[Array, float], Array]:
-        """A matrix of functions of A0, which change their behaviour near an eigenvalue.
-
-        The map takes dual vectors of shape (inputs, columns, entries) and an absolute tolerance,
-        and gives vectors of shape (outputs, columns, entries).
-        """
+        self, symbol: Symbol, crossover: float, options: SolverOptions, /
+    ) -> MatrixFunction:
+        """The matrix of functions of A0 that `symbol` gives, which bend near one eigenvalue."""
 
 
 class Laplacian(Protocol):

@@ -221,7 +221,11 @@ class _Readings:
     """The readings of an observation, with the Euclidean inner product."""
 
     def __init__(self, observation: Observation) -> None:
-        self._observation, self.comm, self.size = observation, observation.space.comm, len(observation)
+        self._observation, self.comm, self.size = (
+            observation,
+            observation.space.comm,
+            len(observation),
+        )
 
     @property
     def root_volumes(self) -> Array:

@@ -9,17 +9,17 @@ from numbers import Real
 import numpy as np
 
 from bayes_fem.errors import InputError, positive
+from bayes_fem.linalg.krylov import relaxed_gmres
+from bayes_fem.linalg.matrix import Array, Map, Matrix, as_rows, global_norm
 from bayes_fem.linalg.memory import MemoryBudget
 from bayes_fem.linalg.multigrid import Multigrid
+from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.pencil import SparsePencil
 from bayes_fem.model.differential import LinearMap
 from bayes_fem.model.laplacian import Laplacian, Multiplier
-from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.live import Live
+from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.types import GivenField, Reaction
-from bayes_fem.linalg.krylov import relaxed_gmres
-from bayes_fem.linalg.matrix import Array, Map, Matrix, as_rows, global_norm
-from bayes_fem.linalg.options import SolverOptions
 
 LARGEST_ORDER = 8
 
@@ -255,7 +255,9 @@ class Operator:
         knee, comm = 3 * pencil.lowest, self.space.comm
         peak = float(average.symbol(np.array([knee]))[0])
         response = pencil.matrix_function(
-            lambda mu: average.symbol(mu)[None, None] / peak, knee, options.for_solves(8 * options.solves)
+            lambda mu: average.symbol(mu)[None, None] / peak,
+            knee,
+            options.for_solves(8 * options.solves),
         )
 
         def operator(x: Array, relative: float) -> Array:

@@ -42,6 +42,16 @@ class Prior(ABC):
         root = self.covariance_root(options)
         return lambda duals: root(self.space.solve_mass(duals))
 
+    def covariance_of_duals(self, options: SolverOptions) -> Map:
+        """C0 as a map from dual vectors to vectors: the covariance matrix of the coefficients."""
+        first, second = self.covariance_root_of_duals(options), self.covariance_root(options)
+        return lambda duals: second(first(duals))
+
+    def precision_to_duals(self, options: SolverOptions) -> Map:
+        """C0⁻¹ as a map from vectors to dual vectors: the precision matrix of the coefficients."""
+        root = self.precision_root(options)
+        return lambda vectors: self.space.apply_mass(root(root(vectors)))
+
     @property
     def operator(self) -> Operator | None:
         """A capability: C0 as a power of an elliptic operator, which the fast solvers need."""
@@ -89,6 +99,13 @@ class OperatorPrior(Prior):
 
     def covariance_root_of_duals(self, options: SolverOptions) -> Map:
         return (self.covariance**0.5).action(options, of_duals=True)
+
+    def covariance_of_duals(self, options: SolverOptions) -> Map:
+        return self.covariance.action(options, of_duals=True)
+
+    def precision_to_duals(self, options: SolverOptions) -> Map:
+        action = (self.covariance**-1).action(options)
+        return lambda vectors: self.space.apply_mass(action(vectors))
 
     @property
     def operator(self) -> Operator:

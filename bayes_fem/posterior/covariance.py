@@ -1,4 +1,4 @@
-"""The posterior covariance C = (nB)⁻¹, which does not depend on the data."""
+"""The posterior covariance C = (nB)⁻¹ for known trend coefficients. It does not see the data."""
 
 import math
 from collections.abc import Callable
@@ -6,53 +6,48 @@ from functools import cached_property
 
 import numpy as np
 
-from bayes_fem.model.batches import blocks, paired
-from bayes_fem.solvers.equations import Forcing, NormalEquations, Quantity, Solution, Solver
-from bayes_fem.posterior.gaussian import Stream
-from bayes_fem.linalg.matrix import Array, global_norms
+from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import batches
+from bayes_fem.model.spaces import Stream
+from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
+from bayes_fem.solvers.plan import solver_for
+from bayes_fem.solvers.solver import Solver
 
 
 class Covariance:
-    """Holds a solver that is set up for about `solves` columns, until it is dropped."""
+    """Applies C to about `options.solves` vectors. It holds a solver until it is dropped.
 
-    def __init__(
-        self, equations: NormalEquations, n: float, options: SolverOptions, solves: int
-    ) -> None:
-        self.equations, self.n, self._space = equations, n, equations.space
-        self.options, self.solves = options.inner(), solves
+    Its methods are collective.
+    """
+
+    def __init__(self, equations: NormalEquations, n: float, options: SolverOptions) -> None:
+        self.equations, self.n, self.options = equations, n, options.inner()
 
     @cached_property
     def solver(self) -> Solver:
-        return self._space.solver(self.equations, self.options, self.solves)
+        """The solver of the normal equations, which is set up on first use."""
+        return solver_for(self.equations, self.options)
 
-    def respond(self, loads: Array, of: Quantity = "u") -> Solution:
-        """The covariances of u and the state with each of these functionals of `of`."""
-        # Solvers hold a whole block to one tolerance, so its rows must be of one size.
-        sizes = global_norms(
-            self._space.comm, loads / self.equations.space_of(of).pencil.root_volumes
-        )
-        units = loads / np.where(sizes > 0, sizes, 1)[:, None]
-        found = self.solver.solve(Forcing(on_u=units) if of == "u" else Forcing(on_state=units))
-        work = paired(self._space, units, found.of(of)) if found.work is None else found.work
-        scales = sizes[:, None] / self.n
-        variances = np.maximum(work, 0) * sizes**2 / self.n
-        return Solution(scales * found.u, scales * found.state, found.iterations, variances)
+    def respond(self, duals: Array, of: Quantity = "u") -> Solution:
+        """The covariances of u and the state with linear functionals of u or of the state.
 
-    def variances(self, loads: Callable[[range], Array], count: int, of: Quantity) -> Array:
-        """Of `count` functionals, whose loads are made a block at a time."""
-        parts = blocks(self._space, 0, count, "variances")
-        return np.concatenate([[], *(self.respond(loads(part), of).work for part in parts)])
+        The `quadratic_forms` of the result are the variances of the functionals.
+        """
+        found = self.solver.respond(duals, of)
+        assert found.quadratic_forms is not None
+        variances = found.quadratic_forms / self.n
+        return Solution(found.u / self.n, found.state / self.n, found.iterations, variances)
+
+    def variances(self, duals: Callable[[range], Array], count: int, of: Quantity) -> Array:
+        """The variances of `count` functionals, whose dual vectors are made a batch at a time."""
+        parts = batches(self.equations.space, 0, count, "variances")
+        forms = (self.solver.quadratic_forms(duals(part), of) for part in parts)
+        return np.concatenate([[], *forms]) / self.n
 
     def fluctuations(self, seed: int, draws: range) -> Solution:
         """Samples of N(0, C): the means that noise and a prior mean drawn at random would give."""
-        equations, space, sensors = self.equations, self._space, self.equations.sensors
-        tau = (self.n * equations.lam) ** -0.5
-        prior = tau * space.white_noise(seed, Stream.SAMPLE_PRIOR, draws)
-        if sensors is None:
-            noise = space.white_noise(seed, Stream.SAMPLE_NOISE, draws) / math.sqrt(self.n)
-            return self.solver.solve(Forcing(noise=noise, prior=prior))
-        errors = sensors.normals(seed, Stream.SAMPLE_NOISE, draws)
-        return self.solver.solve(
-            Forcing(data=errors / np.sqrt(self.n * equations.weights), prior=prior)
-        )
+        equations, tau = self.equations, (self.n * self.equations.lam) ** -0.5
+        prior = tau * equations.space.white_noise(seed, Stream.SAMPLE_PRIOR, draws)
+        noise = equations.misfit.noise_space.white_noise(seed, Stream.SAMPLE_NOISE, draws)
+        return self.solver.solve(RightHandSide(noise=noise / math.sqrt(self.n), prior=prior))

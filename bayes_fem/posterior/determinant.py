@@ -1,21 +1,30 @@
-"""log det(I + C0 H / λ): twice the information that the data are expected to give."""
+"""log det(C0 B / λ): twice the information that the data are expected to give.
+
+Where no solver gives it exactly, it is the integral over log λ of the *degrees of freedom*
+tr(B⁻¹H), the number of modes that the data determine. Here H = B − λC0⁻¹.
+"""
 
 import math
-from dataclasses import replace
 
 import numpy as np
+from numpy.polynomial import Polynomial
+from scipy.special import roots_legendre
 
-from bayes_fem.model.batches import blocks, orthonormal_basis, paired
-from bayes_fem.solvers.equations import Forcing, NormalEquations, Solver
-from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.solvers.low_rank import LowRankSolver, thin_svd
-from bayes_fem.posterior.traces import FIRST_PROBES, Probes, estimate_traces
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.orthonormal import thin_svd
+from bayes_fem.model.batches import batches, orthonormal_basis, paired
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.posterior.traces import FIRST_PROBES, estimate_traces
+from bayes_fem.solvers.equations import NormalEquations, RightHandSide
+from bayes_fem.solvers.plan import exact_solver_for, plan, solver_for
+from bayes_fem.solvers.solver import Solver
+from bayes_fem.solvers.whitened import WhitenedMaps, lam_for_modes
 
 _LARGEST_DENSE = 1000
-# The integrand is analytic within π of the real axis, so this rule errs by less than 1e-4.
-_PANEL_LENGTH, _NODES_PER_PANEL, _QUADRATURE_ERROR = 5.0, 4, 1e-4
+# The integrand is analytic within π of the real axis. With this spacing in log λ, cubics in its
+# logarithm integrate it to the relative error beside it.
+_SPACING, _QUADRATURE_ERROR = 2.5, 1e-3
 
 
 def log_determinant(
@@ -25,72 +34,101 @@ def log_determinant(
     seed: int,
     solver: Solver | None = None,
 ) -> Estimate[float]:
-    """A solver that has solved these equations may lend its factors."""
-    exact = equations.space.exact_log_determinant(equations, solver)
-    if exact is None and LowRankSolver.fits(equations):
-        exact = LowRankSolver(equations, options, solves=0).log_determinant
-    if (
-        exact is None
-        and equations.sensors is None
-        and equations.space.pencil.size <= _LARGEST_DENSE
-    ):
+    """The log determinant: exact where that is affordable, and else to a share rtol. Collective.
+
+    Args:
+        solver: One that has just solved these equations, and may still have its factors.
+    """
+    chosen = plan(equations, options.for_solves(0), "determinant").solver
+    if solver is None or chosen is None or solver.name != chosen.name:
+        solver = exact_solver_for(equations, options, "determinant")
+    exact = None if solver is None else solver.log_determinant()
+    if exact is None and equations.space.size <= _LARGEST_DENSE:
         exact = _from_basis(equations, options)
-    return (
-        _by_quadrature(equations, options, rtol, seed)
-        if exact is None
-        else Estimate(exact, 0.0, True)
-    )
+    if exact is not None:
+        return Estimate(exact, 0.0, True)
+    return IntegratedDeterminant(equations, options, seed, rtol)(math.log(equations.lam))
+
+
+class IntegratedDeterminant:
+    """The log determinant as a function of log λ, from degrees of freedom on a lattice.
+
+    Args:
+        rtol: The standard error allowed, as a share of the result. Without it, every estimate uses
+            the same few probes. The result is then smooth in λ and in the parameters of the model,
+            and its error is nearly the same at neighbouring values, as a search needs.
+
+    All its methods are collective.
+    """
+
+    def __init__(
+        self,
+        equations: NormalEquations,
+        options: SolverOptions,
+        seed: int,
+        rtol: float | None = None,
+    ) -> None:
+        self._equations, self._options, self._seed, self._rtol = equations, options, seed, rtol
+        # The rule's error falls like the fourth power of the spacing, and must be well below rtol.
+        finer = 1.0 if rtol is None else min(rtol / 4 / _QUADRATURE_ERROR, 1) ** 0.25
+        self._spacing, self._quadrature_error = finer * _SPACING, finer**4 * _QUADRATURE_ERROR
+        self._top = math.log(lam_for_modes(equations, options)(0)) + 2 * _SPACING
+        self._lattice: list[Estimate[float]] = []
+
+    def __call__(self, log_lam: float) -> Estimate[float]:
+        place = (self._top - log_lam) / self._spacing
+        while (index := len(self._lattice)) < max(place + 2, 1):
+            seed = self._seed if self._rtol is None else 1000 * self._seed + index
+            self._lattice.append(self.degrees_of_freedom(self._top - self._spacing * index, seed))
+        value = self._integral([each.value for each in self._lattice], place)
+        errors = [each.error for each in self._lattice]
+        if self._rtol is None:
+            # Errors that come from the same probes add up.
+            error = self._integral(errors, place) if all(errors) else 0.0
+        else:
+            weights = self._spacing * np.clip(place + 1 - np.arange(len(errors)), 0, 1)
+            weights[0] = weights[0] / 2 + math.exp(self._spacing * min(place, 0))
+            error = float(np.linalg.norm(weights * errors))
+        return Estimate(value, math.hypot(error, self._quadrature_error * value), False)
+
+    def degrees_of_freedom(self, log_lam: float, seed: int) -> Estimate[float]:
+        """tr(B⁻¹H) at one λ, from the probes of a seed."""
+        equations, rtol = self._equations.with_lam(math.exp(log_lam)), self._rtol or 1e-3
+        probes = equations.misfit.noise_space
+        loose = self._options.with_rtol(max(self._options.rtol, rtol / 100)).for_solves(
+            FIRST_PROBES
+        )
+        solver, whiten = solver_for(equations, loose), equations.misfit.whitening(loose)
+
+        def form(noise: Array) -> tuple[Array, Array]:
+            images = whiten(solver.solve(RightHandSide(noise=noise)).state)
+            return paired(probes, probes.apply_mass(noise), images)[:, None], images
+
+        # A value may also err by a small share of those before it, to which it is added.
+        before = rtol * sum(each.value for each in self._lattice) / (2 * len(self._lattice) + 1)
+        atol = math.inf if self._rtol is None else before
+        return estimate_traces(probes, form, loose, rtol, seed, atol)[0]
+
+    def _integral(self, values: list[float], place: float) -> float:
+        """Up to a place on the lattice. Before the lattice, the values fall like 1/λ."""
+        logs = np.log(np.maximum([values[0] * math.exp(-self._spacing), *values], 1e-300))
+        total, (nodes, weights) = values[0] * math.exp(self._spacing * min(place, 0)), _GAUSS_RULE
+        for node in range(math.ceil(place)):
+            cubic = Polynomial.fit(np.arange(-1, 3), logs[node : node + 4], 3)
+            half = min(place - node, 1) / 2
+            total += self._spacing * half * weights @ np.exp(cubic(half * (nodes + 1)))
+        return float(total)
+
+
+_GAUSS_RULE = roots_legendre(5)
 
 
 def _from_basis(equations: NormalEquations, options: SolverOptions) -> float:
-    space, pencil = equations.space, equations.space.pencil
-    vectors = np.vstack(
-        [orthonormal_basis(space, each) for each in blocks(space, 0, pencil.size, "modes")]
-    )
-    for operator in (equations.C1**-0.5, equations.A**-1, equations.C0**0.5):
-        vectors = operator.action(options.tighter(1e-4), pencil.size)(vectors)
-    gains = thin_svd(space, vectors)[1]
-    return float(np.log1p(gains**2 / equations.lam).sum())
-
-
-def _by_quadrature(
-    equations: NormalEquations, options: SolverOptions, rtol: float, seed: int
-) -> Estimate[float]:
-    """Integrate the degrees of freedom tr(B⁻¹H), its derivative, over log λ up to infinity."""
-    # Beyond this the data determine no mode, and the integrand falls like 1/λ.
-    length = max(math.log(equations.mean_density / equations.weight_for_modes(0.25)), 0) + 5
-    panels = math.ceil(length / _PANEL_LENGTH)
-    nodes, weights = np.polynomial.legendre.leggauss(_NODES_PER_PANEL)
-    offsets = (np.arange(panels)[:, None] + (nodes + 1) / 2).ravel() * length / panels
-    total, variance = 0.0, 0.0
-    rule = zip(
-        [*offsets, length], [*np.tile(weights, panels) * length / panels / 2, 1.0], strict=True
-    )
-    for index, (offset, weight) in enumerate(rule):
-        weaker = replace(equations, lam=equations.lam * math.exp(offset))
-        share = rtol * total / (2 * weight * math.sqrt(len(offsets)))
-        freedom = degrees_of_freedom(weaker, options, rtol, share, seed * 1000 + index)
-        total += weight * freedom.value
-        variance += (weight * freedom.error) ** 2
-    return Estimate(total, math.hypot(math.sqrt(variance), _QUADRATURE_ERROR * total), False)
-
-
-def degrees_of_freedom(
-    equations: NormalEquations, options: SolverOptions, rtol: float, atol: float, seed: int
-) -> Estimate[float]:
-    """tr(B⁻¹H): the number of modes that the data determine."""
-    space, sensors = equations.space, equations.sensors
-    loose = SolverOptions(max(options.rtol, rtol / 100), options.method)
-    solver = space.solver(equations, loose, FIRST_PROBES)
-    whiten = (equations.C1**-0.5).action(loose, FIRST_PROBES)
-    probes = Probes.of_fields(space, seed) if sensors is None else Probes.of_readings(sensors, seed)
-
-    def form(block: Array) -> tuple[Array, Array]:
-        if sensors is None:
-            image = whiten(solver.solve(Forcing(noise=block)).state)
-        else:
-            roots = np.sqrt(equations.weights)
-            image = roots * sensors.read(solver.solve(Forcing(data=block / roots)).state)
-        return paired(space, probes.load(block), image)[:, None], image
-
-    return estimate_traces(probes, form, rtol, atol)[0]
+    """From the singular values of the whitened map, which is applied to a whole basis."""
+    space, noise = equations.space, equations.misfit.noise_space
+    maps = WhitenedMaps(equations, options.for_solves(space.size))
+    whiten = equations.misfit.whitening(maps.options)
+    basis = (orthonormal_basis(space, each) for each in batches(space, 0, space.size, "modes"))
+    rows = np.vstack([whiten(maps.fields(each)[1]) for each in basis])
+    values = thin_svd(rows, noise.apply_mass, space.comm).values
+    return float(np.log1p(values**2 / equations.lam).sum())

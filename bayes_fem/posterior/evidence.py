@@ -1,78 +1,77 @@
-"""The potential Φ, and what follows from it by Gaussian integration."""
+"""The marginal likelihood. For m data beyond those that a trend takes,
+
+    log p(y | n, λ) = constant + (m log n − n Q(λ) − D(λ)) / 2.
+
+Q is the least sum of misfit and penalty, over n. D is log det(C0 B / λ), plus the log determinant
+that integrating out the trend leaves.
+"""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from bayes_fem.model.batches import paired
-from bayes_fem.posterior.determinant import log_determinant
-from bayes_fem.solvers.equations import Forcing, NormalEquations
-from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.model.forward import ForwardMap
-from bayes_fem.posterior.penalty import penalties
-from bayes_fem.posterior.trend import fit_readings
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.posterior.determinant import log_determinant
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.posterior.linear_problem import LinearProblem
+from bayes_fem.posterior.trend import DetrendedData, data_products, eliminate_trend
+from bayes_fem.solvers.plan import solver_for
+from bayes_fem.solvers.solver import Solver
+
+type Numbers = float | Array
 
 
-@dataclass(frozen=True)
-class Likelihood:
-    equations: NormalEquations
-    n: float
-    data: Array
-    """The load of y, or this rank's readings."""
-    options: SolverOptions
+class EvidenceTerms(NamedTuple):
+    """Q and D, at one λ or at each of several."""
 
-    def potential(self, u: Array) -> float:
-        """Φ(u) = (n/2) ‖C1^(−1/2) A⁻¹u‖² − n ⟨C1^(−1/2) y, C1^(−1/2) A⁻¹u⟩."""
-        return self._potential_of_state(
-            ForwardMap(self.equations.A, self.equations.space, self._tight, 1)(u)
-        )
+    square: Numbers
+    determinant: Numbers
 
-    def log_normaliser(self, rtol: float, seed: int) -> Estimate[float]:
-        """log Z = log ∫ exp(−Φ) d(prior)."""
-        equations, space = self.equations, self.equations.space
-        found = space.solver(equations, self._tight, solves=1).solve(Forcing(data=self.data[None]))
-        penalty = self.n * penalties(equations, self.data[None], found, self._tight)[0, 0] / 2
-        return self._integrated(
-            self._potential_of_state(found.state[0]) + float(penalty), rtol, seed
-        )
 
-    def log_evidence(self, rtol: float, seed: int, log_volume: float = 0.0) -> Estimate[float]:
-        """The log density of the readings. Its terms are all small, unlike those of log Z."""
-        equations, sensors = self.equations, self.equations.sensors
-        assert sensors is not None
-        square = self.n * fit_readings(equations, self.data[None], self.options)[1][0, 0]
-        scales = equations.space.comm.allreduce(np.log(self.n * sensors.weights / math.tau).sum())
-        least = (square - scales) / 2 - sensors.log_jacobian - log_volume
-        return self._integrated(float(least), rtol, seed)
+def evidence_solver(problem: LinearProblem, lam: float) -> Solver:
+    """A solver for `solved_terms`. It gets extra digits, as Q is a small rest of larger terms."""
+    options = problem.options.tighter(1e-4).for_solves(len(problem.data.covariates) + 1)
+    return solver_for(problem.equations.with_lam(lam), options)
 
-    def hellinger(self, other_data: Array) -> float:
-        # Solving for the difference keeps its digits when the data sets are close.
-        difference, space = other_data - self.data, self.equations.space
-        solver = space.solver(self.equations, self._tight, solves=1)
-        state = solver.solve(Forcing(data=difference[None])).state[0]
-        separation = self.n * max(float(paired(space, difference, self._weighted(state)[1])), 0)
-        return math.sqrt(-math.expm1(-separation / 8))
 
-    @property
-    def _tight(self) -> SolverOptions:
-        """These quantities are small differences of terms as large as n."""
-        return self.options.tighter(1e-4)
+def solved_terms(solver: Solver, data: DetrendedData) -> EvidenceTerms:
+    """Q, and the trend's part of D, at the solver's λ. Collective."""
+    rhs = data.rows
+    assert rhs.data is not None
+    left = eliminate_trend(data_products(solver, rhs.data, solver.solve(rhs)), len(data.basis))
+    return EvidenceTerms(data.scale**2 * float(left.products[0, 0]), left.log_determinant)
 
-    def _weighted(self, state: Array) -> tuple[Array, Array]:
-        """The state in the form of the data, and times the precision of the noise over n."""
-        equations = self.equations
-        if equations.sensors is None:
-            return equations.space.pencil.load(state), (equations.C1**-1).action(self._tight)(state)
-        readings = equations.sensors.read(state)
-        return readings, equations.weights * readings
 
-    def _potential_of_state(self, state: Array) -> float:
-        seen, weighted = self._weighted(state)
-        return self.n * float(paired(self.equations.space, seen / 2 - self.data, weighted))
+class LogDensity:
+    """log p(y | n, λ) as a function of Q, D and log n. Creating it is collective, but calls are not.
 
-    def _integrated(self, minimum: float, rtol: float, seed: int) -> Estimate[float]:
-        determinant = log_determinant(self.equations, self.options, rtol, seed)
-        return Estimate(-minimum - determinant.value / 2, determinant.error / 2, determinant.exact)
+    A field has a density only relative to that of pure noise; the logarithm of that is log Z.
+    """
+
+    def __init__(self, problem: LinearProblem) -> None:
+        data = problem.detrended
+        self.count, self._total = data.count, data.total if problem.data.is_field else None
+        of_weights = problem.data.term.log_precision - data.count * math.log(math.tau)
+        self._constant = of_weights / 2 - data.log_volume
+
+    def __call__(self, terms: EvidenceTerms, log_n: Numbers) -> Numbers:
+        """For a field, this is right only up to a term that depends on n and the data alone."""
+        exponent = self.count * log_n - np.exp(log_n) * terms.square - terms.determinant
+        return self._constant + exponent / 2
+
+    def estimate(self, terms: EvidenceTerms, log_n: float, error: float) -> Estimate[float]:
+        """The log evidence, or log Z for a field, given the standard `error` of D."""
+        value = self(terms, log_n)
+        if self._total is not None:
+            value = (math.exp(log_n) * (self._total - terms.square) - terms.determinant) / 2
+        return Estimate(float(value), error / 2, error == 0)
+
+
+def log_evidence(problem: LinearProblem, rtol: float, seed: int) -> Estimate[float]:
+    """The log evidence, or log Z for a field. `rtol` is for an estimated determinant. Collective."""
+    solver = evidence_solver(problem, problem.equations.lam)
+    square, of_trend = solved_terms(solver, problem.detrended)
+    determinant = log_determinant(problem.equations, problem.options, rtol, seed, solver)
+    terms = EvidenceTerms(square, determinant.value + of_trend)
+    return LogDensity(problem).estimate(terms, math.log(problem.n), determinant.error)

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtrc
 
-from bayes_fem.model.batches import paired
-from bayes_fem.solvers.equations import Forcing, NormalEquations, Solution
-from bayes_fem.model.data import Readings
-from bayes_fem.posterior.penalty import penalties
-from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import InverseProblem
-from bayes_fem.model.types import GivenField
 from bayes_fem.linalg.krylov import gmres
 from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import paired
+from bayes_fem.model.data import Readings
+from bayes_fem.model.types import GivenField
+from bayes_fem.posterior.penalty import penalties
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.solvers.equations import Forcing, NormalEquations, Solution
 
 # With very many readings any model is rejected, so the excess must also be large enough to matter.
 _SIGNIFICANCE, _LEAST_RATIO = 1e-4, math.sqrt(2)

@@ -1,86 +1,86 @@
 """The Gaussian posterior."""
 
-import logging
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from petsc4py import PETSc
 
 from bayes_fem.errors import InputError
-from bayes_fem.model.affine import Affine
+from bayes_fem.linalg import random
+from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.model.batches import paired
+from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.posterior.contraction import Contraction, contraction
-from bayes_fem.solvers.equations import Forcing, NormalEquations, Quantity
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
-from bayes_fem.posterior.likelihood import Likelihood
+from bayes_fem.posterior.evidence import log_evidence
+from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.marginal import Marginal
-from bayes_fem.model.operators import Action
 from bayes_fem.posterior.precision import precision_action
 from bayes_fem.posterior.samples import Samples
-from bayes_fem.posterior.variances import Spread
 from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.posterior.trend import Trend
-from bayes_fem.model.types import Field, Functional, GivenField
-from bayes_fem.linalg import random
-from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.options import SolverOptions
-
-logger = logging.getLogger("bayes_fem")
+from bayes_fem.posterior.variances import Variances
+from bayes_fem.solvers.equations import Quantity, RightHandSide
+from bayes_fem.solvers.plan import solver_for
 
 
 class Posterior:
     """N(m, C) with C = (nB)⁻¹, from `InverseProblem.condition`. All its methods are collective.
 
-    `of` chooses between u and the state A⁻¹u. `rtol` is the standard error allowed in an estimate,
-    as a share of its value; where an exact result is affordable, that is returned instead.
-    It stays the posterior of the data and coefficients as they were when it was made.
+    `of` chooses between u and the state. `rtol` is the standard error allowed in an estimate, as a
+    share of its value; where an exact result is affordable, that is returned instead. It stays the
+    posterior of the data and coefficients as they were when it was made.
 
     Attributes:
         mean: The posterior mean m of u.
-        state: A⁻¹m.
+        state: The state of m.
         coefficients: The distribution of the coefficients of the sensors' covariates.
-        trend: Those coefficients with their effect on the fields, for `bayes_fem.learning`.
+        trend: Those coefficients with their effect on the fields.
         lam: λ = 1 / (nτ²).
-        iterations: Of the outer solver, for the mean.
+        solver: The name of the solver that gave the mean.
+        iterations: Those of the outer solver, for the mean.
         seconds: For the mean: its solve, and all assembly and set-up on the space so far.
+        is_gaussian: False if this is the Laplace approximation of another posterior.
+        problem: The equations and the weighted data.
+        condition_on_more: What `condition` calls, with the further data and their n.
     """
 
-    def __init__(
-        self,
-        equations: NormalEquations,
-        forcing: Forcing,
-        n: float,
-        options: SolverOptions,
-        affines: Mapping[Quantity, Affine],
-    ) -> None:
-        assert forcing.data is not None
-        self.space, self.n, self.lam = equations.space, n, equations.lam
-        self.tau = (n * self.lam) ** -0.5
-        self.equations, self._options = equations, options
+    condition_on_more: Callable[[Any, float | None], "Posterior"]
+
+    def __init__(self, problem: LinearProblem, is_gaussian: bool = True) -> None:
+        self.problem, self.equations, self.is_gaussian = problem, problem.equations, is_gaussian
+        self.space, self.n, self.lam = self.equations.space, problem.n, self.equations.lam
+        self.tau = (self.n * self.lam) ** -0.5
         start, earlier_setup = time.perf_counter(), self.space.setup_time.seconds
-        logger.info("solving for the posterior mean")
-        if equations.sensors is None or equations.sensors.covariates is None:
-            means = self.space.solver(equations, options, solves=1).solve(forcing)
-            trend = Trend.absent(means, forcing.data[0])
-        else:
-            trend = Trend.fit(equations, n, options)
-        self.trend, self._spread = trend, Spread(equations, n, options)
-        self._likelihood = Likelihood(equations, n, trend.residuals, options)
-        self._marginals = {
-            of: Marginal(of, affine, trend, self._spread) for of, affine in affines.items()
-        }
-        self.coefficients = Normal(trend.mean, np.linalg.norm(trend.root, axis=0))
-        self.mean = self._marginals["u"].mean_field("mean")
-        self.state = self._marginals["state"].mean_field("state")
-        self.iterations = trend.means.iterations
+        options = problem.options
+        if count := len(problem.data.covariates):
+            # The coefficients come from small differences between the solutions for all rows.
+            options = options.tighter(1e-4).for_solves(count + 1)
+        solver = solver_for(self.equations, options, log=True)
+        self.trend = Trend.fit(solver, problem.detrended, self.n)
+        self.solver, self.iterations = solver.name, self.trend.means.iterations
+        self._variances = Variances(self.equations, self.n, problem.options)
+        self.coefficients = Normal(self.trend.mean, np.linalg.norm(self.trend.root, axis=0))
+        self.mean = self._of("u").mean_field("mean")
+        self.state = self._of("state").mean_field("state")
         self.seconds = time.perf_counter() - start + earlier_setup
 
     def __repr__(self) -> str:
-        return f"Posterior(n={self.n:g}, tau={self.tau:g}, on {self.space})"
+        kind = "" if self.is_gaussian else "Laplace approximation, "
+        return f"Posterior({kind}n={self.n:g}, tau={self.tau:g}, on {self.space})"
+
+    def condition(self, data: Any, *, n: float | None = None) -> "Posterior":
+        """The posterior given further data, whose errors are independent of the earlier ones.
+
+        `data` and `n` are as for `InverseProblem.condition`; the earlier data keep their noise.
+        """
+        return self.condition_on_more(data, n)
 
     def sample(
         self, count: int, seed: int | None = None, *, of: Quantity = "u", first: int = 0
@@ -92,8 +92,8 @@ class Posterior:
         return self._of(of).sample(count, random.chosen_seed(seed, self.space.comm), first)
 
     def covariance(self, field: GivenField) -> Field:
-        """The field C f."""
-        image = self.covariance_action(solves=1)(self.space.load(field, "the field"))
+        """The field C f, for a field f."""
+        image = self.covariance_action(solves=1)(self.space.dual(field, "the field"))
         return self.space.function(image, "covariance")
 
     def at(
@@ -101,7 +101,7 @@ class Posterior:
     ) -> Normal:
         """The exact distribution of the value at each of the points, of shape (count, dimension).
 
-        With the `covariates` at the points, the trend is added to the state.
+        With the `covariates` at the points, of shape (count, p), the trend is added to the state.
         """
         return self._of(of).at(points, covariates)
 
@@ -137,76 +137,105 @@ class Posterior:
 
     def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:
         """tr C: the integral of the variance of u."""
-        found, effects = self._spread.trace(rtol, seed), self.trend.effects.u
-        added = paired(self.space, self.space.pencil.load(effects), effects).sum()
+        found, effects = self._variances.trace(rtol, seed), self.trend.effects.u
+        added = paired(self.space, self.space.apply_mass(effects), effects).sum()
         return replace(found, value=found.value + float(added))
 
     def spc(self, truth: GivenField, *, rtol: float = 0.005, seed: int = 0) -> Contraction:
         """The squared posterior contraction if the data came from this truth, and its parts."""
-        covariance, mean = self._spread.covariance(USUAL_PROBES), self._of("u").affine.base
-        return contraction(covariance, truth, rtol, seed, mean)
+        self._require_plain("the squared posterior contraction")
+        covariance = self._variances.covariance(USUAL_PROBES)
+        return contraction(covariance, truth, rtol, seed, self.problem.fields.base)
 
     def potential(self, u: GivenField) -> float:
         """Φ(u, y): relative to the prior, the posterior has the density exp(−Φ) / Z."""
-        load = self.space.load(self._of("u").affine.less(u), "u")
-        return self._without_trend("Φ").potential(self.space.pencil.unload(load))
+        self._require_plain("Φ")
+        misfit, options = self.equations.misfit, self.problem.options.tighter(1e-4)
+        vector = self.space.solve_mass(self.space.dual(self.problem.fields.less(u), "u"))
+        state = self.equations.forward_map(options).apply(vector)
+        halfway = misfit.apply(state) / 2 - self.problem.data.values
+        return self.n * float(paired(self.space, misfit.weighted_response(options)(state), halfway))
 
     def log_normaliser(self, *, rtol: float = 0.01, seed: int = 0) -> Estimate[float]:
-        """log Z. `rtol` applies to the log determinant in it."""
-        return self._without_trend("log Z").log_normaliser(checked_rtol(rtol), seed)
+        """log Z = log ∫ exp(−Φ) d(prior). `rtol` applies to the log determinant in it."""
+        self._require_plain("log Z")
+        relative_to_noise = replace(self.problem, data=replace(self.problem.data, is_field=True))
+        return log_evidence(relative_to_noise, checked_rtol(rtol), seed)
 
     def log_evidence(self, *, rtol: float = 0.01, seed: int = 0) -> Estimate[float]:
         """The log marginal likelihood of the sensors' readings. `rtol` is as for log Z.
 
         A trend's coefficients are integrated out with the prior density 1.
         """
-        if self.equations.sensors is None or self.equations.sensors.is_field:
+        self._require_gaussian("the evidence")
+        if self.problem.data.is_field:
             raise InputError(
                 "a field has no marginal likelihood, only one relative to pure noise: "
                 "use log_normaliser"
             )
-        return self._likelihood.log_evidence(checked_rtol(rtol), seed, self.trend.log_volume)
+        return log_evidence(self.problem, checked_rtol(rtol), seed)
 
     def hellinger(self, other: "Posterior") -> float:
         """The exact Hellinger distance to the posterior of the same model for other data."""
-        if not (
-            isinstance(other, Posterior)
-            and self.n == other.n
-            and self.equations.has_operator_of(other.equations)
-            and self._of("u").affine.has_base_of(other._of("u").affine)
-        ):
+        self._require_plain("the Hellinger distance")
+        if not isinstance(other, Posterior) or not self._differs_only_in_data(other):
             raise InputError(
                 "the Hellinger distance needs two posteriors of one problem, with the same n, "
                 "tau, prior mean, sensors and errors: only the data may differ"
             )
-        return self._without_trend("the Hellinger distance").hellinger(other._likelihood.data)
+        # Solving for the difference keeps its digits when the data sets are close.
+        difference = other.problem.data.values - self.problem.data.values
+        options = self.problem.options.tighter(1e-4)
+        state = (
+            solver_for(self.equations, options).solve(RightHandSide(data=difference[None])).state
+        )
+        weighted = self.equations.misfit.weighted_response(options)(state[0])
+        separation = self.n * max(float(paired(self.space, weighted, difference)), 0)
+        return math.sqrt(-math.expm1(-separation / 8))
 
     @cached_property
     def B(self) -> PETSc.Mat:
         """B = A⁻¹C1⁻¹A⁻¹ + λC0⁻¹ as a symmetric PETSc matrix: the matrix of the form ⟨Bu, v⟩."""
-        return self.space.petsc_matrix(precision_action(self.equations, self._options, solves=100))
+        options = self.problem.options.for_solves(100)
+        return self.space.petsc_matrix(precision_action(self.equations, options))
 
-    def covariance_action(self, solves: int) -> Action:
-        """C, from a load to a vector, for `bayes_fem.backend`."""
-        covariance, effects = self._spread.covariance(solves), self.trend.effects.u
+    def covariance_action(self, solves: int) -> Map:
+        """C as a map from one dual vector to a vector, set up for about so many calls."""
+        covariance, effects = self._variances.covariance(solves), self.trend.effects.u
 
-        def apply(load: Array) -> Array:
-            return covariance.respond(load[None]).u[0] + paired(self.space, load, effects) @ effects
+        def apply(dual: Array) -> Array:
+            return covariance.respond(dual[None]).u[0] + paired(self.space, dual, effects) @ effects
 
         return apply
 
-    def precision_action(self, solves: int) -> Action:
-        """nB, from a vector to a load, for `bayes_fem.backend`."""
-        self._without_trend("the precision")
-        action = precision_action(self.equations, self._options.tighter(1e-4), solves)
+    def precision_action(self, solves: int) -> Map:
+        """nB as a map from a vector to a dual vector, set up for about so many calls."""
+        if len(self.trend.mean):
+            raise InputError("the precision is not defined for sensors with a trend")
+        options = self.problem.options.tighter(1e-4).for_solves(solves)
+        action = precision_action(self.equations, options)
         return lambda vector: self.n * action(vector)
 
     def _of(self, of: Quantity) -> Marginal:
-        if of not in self._marginals:
-            raise InputError(f"`of` must be 'u' or 'state', not {of!r}")
-        return self._marginals[of]
+        return Marginal(of, self.problem.affine(of), self.trend, self._variances)
 
-    def _without_trend(self, what: str) -> Likelihood:
+    def _differs_only_in_data(self, other: "Posterior") -> bool:
+        own, theirs = self.equations, other.equations
+
+        def parts(posterior: Posterior) -> tuple[object, ...]:
+            forward, prior = posterior.equations.forward, posterior.equations.prior
+            return forward.operator or forward, prior.operator or prior, posterior.n, posterior.lam
+
+        if parts(self) != parts(other) or len(other.trend.mean) or not other.is_gaussian:
+            return False
+        is_alike = own.misfit.ratio_to(theirs.misfit) == 1
+        return is_alike and self.problem.fields.has_base_of(other.problem.fields)
+
+    def _require_gaussian(self, what: str) -> None:
+        if not self.is_gaussian:
+            raise InputError(f"{what} is not available for a Laplace approximation")
+
+    def _require_plain(self, what: str) -> None:
+        self._require_gaussian(what)
         if len(self.trend.mean):
             raise InputError(f"{what} is not defined for sensors with a trend")
-        return self._likelihood

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import paired
-from bayes_fem.solvers.equations import Quantity
+from bayes_fem.model.types import Field, Functional
 from bayes_fem.posterior.estimate import Estimate, Normal, quantile_of
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.model.types import Field, Functional
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.solvers.equations import Quantity
 
 
 class Prediction:
@@ -61,12 +61,12 @@ class Prediction:
 
     def functional(self, form: Functional, *, of: Quantity = "u") -> Any:
         space = self._components[0].equations.space_of("state")
-        load = space.functional(form)
+        dual = space.functional(form)
         integrals = np.array([space.functional_of(form, each) for each in self._covariates])
         normals = []
         for part in self._components:
             alone, trend = part.functional(form, of="state"), part.trend
-            effects = paired(space, load, trend.effects.state)
+            effects = paired(space, dual, trend.effects.state)
             known = max(alone.sd**2 - effects @ effects, 0)
             together = effects + trend.root @ integrals
             mean = alone.mean + integrals @ trend.mean

@@ -1,153 +1,152 @@
-"""The model y = A⁻¹u + ξ/√n, and conditioning it on data."""
+"""The inverse problem: a prior and a forward model, to be conditioned on data."""
 
 import copy
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 from bayes_fem.errors import InputError, ModelWarning, positive
+from bayes_fem.linalg import random
+from bayes_fem.linalg.options import Method, SolverOptions
 from bayes_fem.model.affine import Affine
+from bayes_fem.model.composite_observations import WhitenedField
+from bayes_fem.model.data import Data, FieldData, ObservedField
+from bayes_fem.model.differential import DifferentialOperator
+from bayes_fem.model.forward import ForwardModel, InverseOperator
+from bayes_fem.model.matrices import MatrixModel, UserMatrix
+from bayes_fem.model.misfit_terms import WeightedData
+from bayes_fem.model.operators import Operator
+from bayes_fem.model.prior import OperatorPrior, Prior
+from bayes_fem.model.spaces import Discretisation, Stream
+from bayes_fem.model.types import Field, GivenField
 from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.covariance import Covariance
-from bayes_fem.solvers.equations import Forcing, NormalEquations
-from bayes_fem.model.forward import Differential
-from bayes_fem.posterior.gaussian import Gaussian, Stream
-from bayes_fem.model.data import Readings
-from bayes_fem.model.operators import Operator
+from bayes_fem.posterior.gauss_newton import GaussNewton
+from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.resolution import warn_if_too_coarse, warn_of_readings_on_walls
-from bayes_fem.posterior.samples import Samples
+from bayes_fem.posterior.resolution import warn_if_too_coarse, warn_of_readings_on_boundary
+from bayes_fem.posterior.samples import Samples, prior_samples
 from bayes_fem.posterior.traces import USUAL_PROBES
-from bayes_fem.model.types import Field, GivenField
-from bayes_fem.linalg import random
-from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.options import Method, SolverOptions
+from bayes_fem.solvers.decompositions import Decompositions
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.solvers.plan import candidates
+from bayes_fem.solvers.whitened import require_adjoints
 from bayes_fem.theory.exponents import Exponents, OutsideTheory
+
+type GivenData = GivenField | Data | Sequence[GivenField | Data]
+"""An observed field, `Sensors`, `Observations`, a region with values, or a list of these."""
+type DataSet = Data | ObservedField
 
 
 class InverseProblem:
-    """Recover u ~ N(0, τ²C0) from y = A⁻¹u + ξ/√n with ξ ~ N(0, C1), or from sensors.
+    """Recover u ~ N(mean, τ²C0) from noisy data about the state, such as y = A⁻¹u + ξ/√n.
+
+    Creating it and calling its methods is collective.
 
     Args:
         A: The differential operator, built from `space.laplacian()`, or a PDE from `space.operator`
-            or `space.advection_diffusion`. The data see its inverse. None means they see u itself.
-        prior: N(mean, C0).
-        noise: N(0, C1), for field data. None means white noise.
+            or `space.advection_diffusion`. The state is A⁻¹u. Without A or `forward` it is u.
+        forward: In place of A, a `ForwardModel`, or a matrix from the nodal values of u to those
+            of the state: a PETSc matrix or, on one rank, a SciPy matrix or `LinearOperator`.
+        state_space: The `Space` of the state for such a matrix, if it is not that of u.
+        prior: N(mean, C0): a `Gaussian`, or another `Prior`.
+        noise: The distribution N(0, C1) of ξ, for an observed field. None means white noise.
         rtol: The relative L² error allowed in the posterior mean, against exact arithmetic.
-        method: "direct" factorises, "iterative" uses multigrid, "auto" takes the quicker.
+        solver: The name or class of a solver to use in place of the quickest.
+        method: For elliptic systems: "direct" factorises, "iterative" uses multigrid, and "auto"
+            takes the quicker.
+        memory: The budget in GB for each rank. By default, the machine's memory is shared out.
         petsc_options: For the outer Krylov solver, such as {"ksp_monitor": None}.
         petsc_options_prefix: That solver also reads PETSc's global options with this prefix.
+
+    Attributes:
+        space: The space of u, without the nodes at which the prior fixes it.
+        forward_model: The map from u to the state, however it was given.
+        fields: The possible u: the prior mean plus a vector.
     """
 
     def __init__(
         self,
         *,
-        A: Differential | None = None,
-        prior: Gaussian,
-        noise: Gaussian | None = None,
+        A: DifferentialOperator | None = None,
+        forward: ForwardModel | UserMatrix | None = None,
+        state_space: Discretisation | None = None,
+        prior: Prior,
+        noise: OperatorPrior | None = None,
         rtol: float = 1e-6,
+        solver: str | type | None = None,
         method: Method = "auto",
+        memory: float | None = None,
         petsc_options: Mapping[str, object] | None = None,
         petsc_options_prefix: str = "bayes_fem_",
     ) -> None:
-        if not isinstance(prior, Gaussian) or not isinstance(noise, Gaussian | None):
+        if not isinstance(prior, Prior) or not isinstance(noise, OperatorPrior | None):
             raise InputError(
                 "prior and noise must be Gaussians, such as Gaussian(covariance=A0**-2)"
             )
-        self.options = SolverOptions(rtol, method, dict(petsc_options or {}), petsc_options_prefix)
-        if not hasattr(A, "current") and A is not None:
-            raise InputError("A must be built from space.laplacian(), or be a PDE of the space")
-        self._given: tuple[Differential | None, Gaussian, Gaussian | None] | None = A, prior, noise
+        if not isinstance(A, DifferentialOperator | None):
+            raise InputError(
+                "A must be built from space.laplacian(), or be a PDE of the space; "
+                "give a matrix or a ForwardModel as `forward`"
+            )
+        if A is not None and forward is not None:
+            raise InputError("give A or forward, not both")
+        if forward is not None and not isinstance(forward, ForwardModel):
+            forward = MatrixModel(forward, prior.space, state_space or prior.space)
+        elif state_space is not None:
+            raise InputError("state_space goes with a matrix as `forward`")
+        if noise is not None and noise.mean is not None:
+            raise InputError("the noise must have the mean zero: subtract it from the data")
+        candidates(solver)
+        petsc = dict(petsc_options or {})
+        self.options = SolverOptions(
+            rtol, method, petsc, petsc_options_prefix, memory=memory, solver=solver
+        )
+        self._given, self._is_frozen = (A, forward, prior, noise), False
         self._seen: object = None
         self.refresh()
 
-    def refresh(self) -> object:
-        """Take over the values that the model's Constants and Functions have now. Collective.
-
-        Every method does this first. So must a function that works with the attributes. What is
-        returned compares equal for as long as the model stays the same.
-        """
-        if self._given is None:
-            return self._seen
-        A, prior, noise = self._given
-        A, prior, noise = A and A.current(), prior.current(), noise and noise.current()
-        mean = prior.covariance.space.fingerprint(prior.mean)
-        seen = A and A.frozen(), prior.covariance, mean, noise and noise.covariance
-        if seen != self._seen:
-            self._adopt(A, prior, noise)
-            self._seen = seen
-        return seen
-
-    def frozen(self) -> "InverseProblem":
-        """The problem as it is now, unaffected by later changes to its inputs. Collective."""
-        self.refresh()
-        fixed = copy.copy(self)
-        fixed._given, fixed.A = None, self.A.frozen()
-        fixed.prior = Gaussian(self.prior.covariance.frozen(), self.fields.base, self.prior.range)
-        fixed.noise = Gaussian(self.noise.covariance.frozen())
-        return fixed
-
-    def _adopt(self, A: Differential | None, prior: Gaussian, noise: Gaussian | None) -> None:
-        self.space, self.prior = prior.covariance.space, prior
-        self.fields = prior.affine()
-        """The possible fields u: the prior mean, plus a vector."""
-        self.__dict__.pop("states", None)
-        identity = Operator(self.space, power=0.0)
-        self.A: Any = self._checked(identity if A is None else A)
-        self.noise = Gaussian(self._checked(identity if noise is None else noise.covariance))
-        if self.A.order < 0:
-            raise InputError(
-                f"A = {self.A} has a negative power: the data see A⁻¹u, so give A itself"
-            )
-        if self._is_coloured and not (self.A.space is self.noise.covariance.space is self.space):
-            raise InputError("for coloured noise, build A, the prior and the noise from one A0")
-        if noise is not None and noise.mean is not None:
-            raise InputError("the noise must have the mean zero: subtract it from the data")
-        alpha, least = -prior.covariance.order, self.space.dimension / 2
-        if alpha <= least:
-            raise InputError(
-                f"alpha = {alpha:g} gives no prior on L² in {self.space.dimension}D: its draws "
-                f"would have infinite variance; alpha must be above d/2 = {least:g}"
-            )
-
     def __repr__(self) -> str:
-        return (
-            f"InverseProblem(A={self.A}, C0={self.prior.covariance}, "
-            f"C1={self.noise.covariance}, on {self.space})"
-        )
+        forward = self.forward_model if self.A is None else self.A
+        C0, C1 = self._prior.operator or type(self.prior).__name__, self._C1 or "I"
+        return f"InverseProblem(A={forward}, C0={C0}, C1={C1}, on {self.space})"
 
-    def condition(
-        self, data: GivenField | Readings, *, n: float | None = None, tau: float = 1.0
-    ) -> Posterior:
-        """The posterior, with its mean solved for. Collective.
+    def condition(self, data: GivenData, *, n: float | None = None, tau: float = 1.0) -> Posterior:
+        """The posterior, with its mean solved for.
 
         Args:
-            data: The observed field (a Function, UFL expression or function of x), or `Sensors`.
-            n: The precision of the noise. Leave it out for sensors that have their own sd.
+            data: The observed field (a Function, UFL expression or function of x), `Sensors`,
+                `Observations`, `region.observing(field)`, or a list of these with independent
+                errors. An empty list gives the prior.
+            n: The precision of the noise of all data that have no sd of their own.
             tau: The scale of the prior.
         """
-        self.refresh()
-        if not isinstance(data, Readings):
-            self._warn_without_rate()
-            if self.A.space is not self.space:
-                data = self.space.everywhere().observing(data)
-        if isinstance(data, Readings):
-            equations, n = self.equations(n, tau, self.less_known_state(data))
-            assert equations.sensors is not None
-            warn_of_readings_on_walls(data.on(self.A.space))
-            forcing = Forcing(data=equations.sensors.owned_values[None])
+        problem = self.frozen()
+        sets = problem._data_sets(data)
+        n = _precision(n, sets)
+        if problem.forward_model.is_linear and all(each.is_gaussian for each in sets):
+            posterior = Posterior(problem._linear_problem(sets, n, tau, problem.forward_model))
         else:
-            equations, n = self.equations(n, tau)
-            field = self.states.less(self.space.interpolate(data, "the observed field"))
-            load, vector = self.space.load(field, ""), self.space.vector(field, "")
-            forcing = Forcing(data=load[None], likely_state=vector[None])
-        warn_if_too_coarse(equations, self.prior.range)
-        return Posterior(
-            equations, forcing, n, self.options, {"u": self.fields, "state": self.states}
-        )
+            posterior = problem._laplace_approximation(problem._with_own_sd(sets, n), tau)
+        posterior.condition_on_more = partial(problem._condition_on_more, sets, n, tau)
+        problem._warn_of_doubts(sets, posterior)
+        return posterior
+
+    def linear_problem(
+        self, data: GivenData, *, n: float | None = None, tau: float = 1.0
+    ) -> LinearProblem:
+        """The equations and the weighted data behind `condition`, with nothing solved.
+
+        The model must be linear, and the errors Gaussian.
+        """
+        self.refresh()
+        if not self.forward_model.is_linear:
+            raise InputError("this needs a linear forward model")
+        sets = self._data_sets(data)
+        return self._linear_problem(sets, _precision(n, sets), tau, self.forward_model)
 
     def spc(
         self,
@@ -155,37 +154,36 @@ class InverseProblem:
         *,
         n: float | None = None,
         tau: float = 1.0,
-        sensors: Readings | None = None,
+        sensors: Data | None = None,
         rtol: float = 0.005,
         seed: int = 0,
     ) -> Contraction:
-        """As `Posterior.spc`, which needs no data."""
-        self.refresh()
-        equations, n = self.equations(n, tau, sensors)
-        return contraction(
-            Covariance(equations, n, self.options, USUAL_PROBES), truth, rtol, seed, self.prior.mean
+        """The squared posterior contraction if a field, or the `sensors`, observed this truth.
+
+        It needs no data. `rtol` is the standard error allowed in an estimated trace, as a share.
+        """
+        if sensors is not None and sensors.covariates is not None:
+            raise InputError(
+                "the squared posterior contraction is not defined for sensors with a trend"
+            )
+        problem = self.linear_problem(
+            0.0 if sensors is None else sensors.with_zeros(), n=n, tau=tau
         )
+        covariance = Covariance(problem.equations, problem.n, self.options.for_solves(USUAL_PROBES))
+        return contraction(covariance, truth, rtol, seed, self.fields.base)
 
     def sample_prior(self, count: int, seed: int | None = None, *, tau: float = 1.0) -> Samples:
         """Exact, independent samples of N(mean, τ²C0); fresh ones without a seed."""
         self.refresh()
-        covariance = positive(tau, "tau") ** 2 * self.prior.covariance
-        return Gaussian(covariance, self.prior.mean).sample(count, seed)
+        samples = prior_samples(self._prior, count, seed, 0, positive(tau, "tau"), self.options)
+        samples.affine = self.fields
+        return samples
 
     def forward(self, u: GivenField) -> Field:
-        """The state A⁻¹u, with any known source and boundary values."""
+        """The state that a field u causes, with any known source and boundary values."""
         self.refresh()
-        return self.states.field(self._response(self.fields.less(u)), "state")
-
-    @cached_property
-    def states(self) -> Affine:
-        """The possible states: that of the prior mean, plus a vector."""
-        known, mean = Affine(self.A.space, self.A.particular), self.fields.base
-        if mean is None:
-            return known
-        if not self.A.factors():
-            return Affine(self.space, mean)
-        return Affine(self.A.space, known.field(self._response(mean), "state"))
+        # Inversion amplifies errors in simulated data, so they get more digits than the mean.
+        return self.forward_model.state(self.space.interpolate(u, "u"), self.options.tighter(1e-4))
 
     def simulate(
         self,
@@ -193,79 +191,228 @@ class InverseProblem:
         *,
         n: float | None = None,
         seed: int | None = None,
-        sensors: Readings | None = None,
+        sensors: Data | None = None,
     ) -> Any:
-        """Noisy data from a true u: a field, or the given sensors with values.
+        """Noisy data from a true u: a field, or the given sensors or region with values.
 
         One seed gives the same noise on any number of ranks. Without one the noise is fresh.
         """
-        self.refresh()
-        n, space = self._precision(n, sensors), self.A.space
-        seed = random.chosen_seed(seed, space.comm)
-        state = self._response(self.fields.less(truth))
-        if sensors is None:
-            noise = space.white_noise(seed, Stream.DATA_NOISE, [0])[0]
-            if self._is_coloured:
-                noise = (self.noise.covariance**0.5).action(self.options)(noise)
-            return self.states.field(state + noise / math.sqrt(n), "data")
-        exact = self.states.owned_readings(sensors.on(space), state)
-        return sensors.with_owned_values(exact + sensors.errors(n, seed, Stream.DATA_NOISE))
-
-    def less_known_state(self, sensors: Readings) -> Readings:
-        """The readings without what the prior mean, known sources and boundary values explain."""
-        values = sensors.owned_values
-        if self.states.base is None:
-            return sensors
-        known = sensors.on(self.A.space).read_field(self.states.base)
-        return sensors.with_owned_values(values - known)
-
-    def equations(
-        self, n: float | None, tau: float, sensors: Readings | None = None
-    ) -> tuple[NormalEquations, float]:
-        """What the solvers are given, and n, which is 1 for sensors that have their own sd."""
-        n, tau = self._precision(n, sensors), positive(tau, "tau")
-        if not 1e-200 < n * tau * tau < 1e200:
-            raise InputError(f"n·tau² = {n * tau * tau:g} is outside the limits 1e-200 to 1e200")
+        state = self.forward(self.space.interpolate(truth, "the truth"))
+        space, seed = self.forward_model.range, random.chosen_seed(seed, self.space.comm)
+        n = _precision(n, [ObservedField(state) if sensors is None else sensors])
         if sensors is not None:
-            sensors = sensors.on(self.A.space).decorrelated()
-        elif self.A.space is not self.space:
-            sensors = self.space.everywhere().on(self.A.space)
-        operators = self.A.frozen(), self.prior.covariance.frozen(), self.noise.covariance.frozen()
-        return NormalEquations(*operators, 1 / (n * tau**2), sensors), n
+            self._require_field_for_noise([sensors])
+            exact = sensors.observation.on(space).apply_to_field(state)
+            return sensors.with_owned_values(
+                exact + sensors.draw_errors(n, seed, Stream.DATA_NOISE)
+            )
+        noise = space.white_noise(seed, Stream.DATA_NOISE, [0])[0]
+        if self._C1 is not None:
+            noise = (self._C1**0.5).action(self.options)(noise)
+        return Affine(space, state).field(noise / math.sqrt(n), "data")
+
+    def refresh(self) -> object:
+        """Take over the values that the model's Constants and Functions have now.
+
+        Every method does this first, and so must a function that works with the attributes. What
+        is returned compares equal for as long as the model stays the same.
+        """
+        if self._is_frozen:
+            return self._seen
+        A, forward, prior, noise = self._given
+        A, prior, noise = A and A.current(), prior.current(), noise and noise.current()
+        mean = prior.space.fingerprint(prior.mean)
+        seen = A and A.frozen(), prior.operator, mean, noise and noise.covariance
+        if seen != self._seen:
+            self._adopt(A, forward, prior, noise)
+            self._seen = seen
+        return seen
+
+    def frozen(self) -> "InverseProblem":
+        """The problem as it is now, which later changes to its inputs do not reach."""
+        self.refresh()
+        fixed = copy.copy(self)
+        fixed._is_frozen, fixed.A, fixed.prior = True, self.A and self.A.frozen(), self._prior
+        fixed.noise = self.noise and self.noise.frozen()
+        if isinstance(self._prior, OperatorPrior):
+            fixed.prior = replace(self._prior, mean=self.fields.base)
+        return fixed
+
+    def with_options(self, **changes: Any) -> "InverseProblem":
+        """The frozen problem with other values for fields of its `SolverOptions`, such as rtol."""
+        changed = self.frozen()
+        changed.options, changed._states = replace(self.options, **changes), []
+        return changed
 
     @property
-    def _is_coloured(self) -> bool:
-        return bool((self.noise.covariance**-1).factors())
+    def states(self) -> Affine:
+        """The possible states of a linear model: that of the prior mean, plus a vector."""
+        if not self._states:
+            self._states.append(self._states_of(self.forward_model))
+        return self._states[0]
 
-    def _checked(self, operator: Any) -> Any:
-        if not self.space.has_nodes_of(operator.space):
-            raise InputError("A, the prior and the noise must be built on the same space")
-        if not isinstance(operator, Operator):
-            return operator
-        operator.check("A")
-        # A multiple of the identity has no walls of its own.
-        is_multiple = operator.order == 0 and operator.variable is None
-        return replace(operator.frozen(), space=self.space) if is_multiple else operator
+    def _adopt(
+        self,
+        A: DifferentialOperator | None,
+        forward: ForwardModel | None,
+        prior: Prior,
+        noise: OperatorPrior | None,
+    ) -> None:
+        """Check the parts, and drop whatever was found for the earlier ones."""
+        self.space, self.prior, self._prior = prior.space, prior, prior.frozen()
+        self.fields, C0 = prior.support(), self._prior.operator
+        self.A: Any = A
+        self.noise: Any = noise
+        if C0 is not None:
+            _require_finite_trace(C0)
+            # A multiple of the identity has no boundary conditions, so it takes the prior's.
+            if forward is None:
+                self.A = _on_laplacian_of(C0, A or C0**0)
+            self.noise = OperatorPrior(_on_laplacian_of(C0, noise.covariance if noise else C0**0))
+        if forward is None:
+            forward = InverseOperator(self.A and _checked(self.A.frozen(), self.space), self.fields)
+        elif forward.domain.whole != self.space.whole:
+            raise InputError("the domain of the forward model must be the space of the prior")
+        self.forward_model = forward
+        C1 = self.noise and self.noise.covariance.frozen()
+        self._C1: Operator | None = C1 if C1 and (C1**-1).factors() else None
+        if self._C1 and not (
+            self._shared_laplacian and self._C1.laplacian is self._shared_laplacian
+        ):
+            raise InputError("for coloured noise, build A, the prior and the noise from one A0")
+        # Frozen copies share these two caches.
+        self._decompositions = Decompositions()
+        self._states: list[Affine] = []
 
-    def _response(self, u: GivenField) -> Array:
-        # Inversion amplifies errors in simulated data, so they get more digits than the mean.
-        inverse = self.A.frozen().inverse(self.options.tighter(1e-4), 1)
-        return inverse.solve(self.A.space.load(u, "the truth"))
+    @property
+    def _shared_laplacian(self) -> object:
+        """The A0 that both A and the prior are built from, if there is one."""
+        A, C0 = self.forward_model.operator, self._prior.operator
+        is_shared = isinstance(A, Operator) and C0 is not None and A.laplacian is C0.laplacian
+        return C0.laplacian if C0 is not None and is_shared else None
 
-    def _precision(self, n: float | None, sensors: Readings | None) -> float:
-        if sensors is not None:
-            if self._is_coloured:
-                raise InputError("coloured noise is for fields; sensors take a correlation matrix")
-            if sensors.sd is not None:
-                if n is not None:
-                    raise InputError("the sensors have their own sd, so n must be left out")
-                return 1.0
+    def _states_of(self, model: ForwardModel) -> Affine:
+        options, mean = self.options.tighter(1e-4), self.fields.base
+        known = model.state_at_zero(options) if mean is None else model.state(mean, options)
+        return Affine(model.range, known)
+
+    def _data_sets(self, data: GivenData) -> list[DataSet]:
+        """Copies of the data, which later changes to the user's arrays do not reach."""
+        space = self.forward_model.range
+        sets: list[DataSet] = [
+            each.with_owned_values(each.owned_values)
+            if isinstance(each, Data)
+            else ObservedField(space.interpolate(each, "the observed field"))
+            for each in (data if isinstance(data, list | tuple) else [data])
+        ]
+        self._require_field_for_noise(sets)
+        return sets
+
+    def _require_field_for_noise(self, sets: Sequence[DataSet]) -> None:
+        has_field = any(
+            isinstance(each, ObservedField) or isinstance(each.observation, WhitenedField)
+            for each in sets
+        )
+        if self._C1 is not None and sets and not has_field:
+            raise InputError("coloured noise is for fields; sensors take a correlation matrix")
+
+    def _as_readings(self, data: DataSet) -> Data:
+        if isinstance(data, Data):
+            return data
+        space, C0 = self.forward_model.range, self._prior.operator
+        observation = space.quadrature() if self._C1 is None else None
+        if observation is None:
+            assert C0 is not None
+            tight = self.options.tighter(1e-4).for_solves(USUAL_PROBES)
+            observation = WhitenedField(space, self._C1 or C0**0, tight)
+        return FieldData(observation).observing(data.field)
+
+    def _with_own_sd(self, sets: Sequence[DataSet], n: float) -> list[Data]:
+        readings = map(self._as_readings, sets)
+        return [each.with_sd(n**-0.5) if each.needs_precision else each for each in readings]
+
+    def _linear_problem(
+        self, sets: Sequence[DataSet], n: float, tau: float, model: ForwardModel
+    ) -> LinearProblem:
+        if not 1e-200 < (strength := n * positive(tau, "tau") * tau) < 1e200:
+            raise InputError(f"n·tau² = {strength:g} is outside the limits 1e-200 to 1e200")
+        is_own = model is self.forward_model
+        states = self.states if is_own else self._states_of(model)
+        if len(sets) == 1 and isinstance(sets[0], ObservedField) and self._shared_laplacian:
+            data = WeightedData.of_field(sets[0].field, states, self.noise.covariance.frozen())
+        else:
+            data = WeightedData.of_readings(list(map(self._as_readings, sets)), states, n)
+        cache = self._decompositions if is_own else Decompositions()
+        equations = NormalEquations(model, self._prior, data.term, 1 / (n * tau**2), cache)
+        if sets and equations.structure is None:
+            require_adjoints(equations, self.options)
+        return LinearProblem(equations, data, n, self.fields, states, self.options)
+
+    def _laplace_approximation(self, data: list[Data], tau: float) -> Posterior:
+        def condition(model: ForwardModel, gaussian: list[Data]) -> Posterior:
+            return Posterior(self._linear_problem(gaussian, 1.0, tau, model), is_gaussian=False)
+
+        parts = self.forward_model, self._prior, self.fields, positive(tau, "tau")
+        return GaussNewton(*parts, data, self.options, condition).posterior()
+
+    def _condition_on_more(
+        self, sets: Sequence[DataSet], n: float, tau: float, more: GivenData, more_n: float | None
+    ) -> Posterior:
+        added = more if isinstance(more, list | tuple) else [more]
+        return self.condition([*self._with_own_sd(sets, n), *added], n=more_n, tau=tau)
+
+    def _warn_of_doubts(self, sets: Sequence[DataSet], posterior: Posterior) -> None:
+        for each in sets:
+            if isinstance(each, Data):
+                warn_of_readings_on_boundary(each, self.forward_model.range)
+        warn_if_too_coarse(posterior.equations)
+        if not posterior.is_gaussian:
+            warnings.warn(
+                "the posterior is not Gaussian, so this is its Laplace approximation, whose error "
+                "is not measured: its mean is the mode, and its sd comes from the curvature there",
+                ModelWarning,
+                stacklevel=3,
+            )
+        elif posterior.equations.structure and any(isinstance(x, ObservedField) for x in sets):
+            try:
+                Exponents.of(self).require_rate()
+            except OutsideTheory as reason:
+                warnings.warn(f"{reason}; the posterior is valid all the same", ModelWarning, 3)
+
+
+def _precision(n: float | None, sets: Sequence[DataSet]) -> float:
+    """The n of the normal equations: the one given, or 1 if all data have their own errors."""
+    if any(each.needs_precision for each in sets):
         if n is None:
             raise InputError("n, the precision of the noise, is missing")
         return positive(n, "n")
+    if n is not None and sets:
+        raise InputError("the sensors have their own sd, so n must be left out")
+    return 1.0
 
-    def _warn_without_rate(self) -> None:
-        try:
-            Exponents.of(self).require_rate()
-        except OutsideTheory as reason:
-            warnings.warn(f"{reason}; the posterior is valid all the same", ModelWarning, 3)
+
+def _require_finite_trace(C0: Operator) -> None:
+    alpha, dimension = -C0.order, C0.space.dimension
+    if alpha <= dimension / 2:
+        raise InputError(
+            f"alpha = {alpha:g} gives no prior on L² in {dimension}D: its draws "
+            f"would have infinite variance; alpha must be above d/2 = {dimension / 2:g}"
+        )
+
+
+def _on_laplacian_of(C0: Operator, operator: Any) -> Any:
+    """A multiple of the identity on the same nodes as built from the prior's A0; others as given."""
+    if not isinstance(operator, Operator) or operator.space.whole != C0.space.whole:
+        return operator
+    is_multiple = operator.is_multiple_of_identity
+    return replace(operator.frozen(), laplacian=C0.laplacian) if is_multiple else operator
+
+
+def _checked(A: DifferentialOperator, space: Discretisation) -> DifferentialOperator:
+    if not space.has_domain_of(A.space):
+        raise InputError("A, the prior and the noise must be built on the same space, or its mesh")
+    if isinstance(A, Operator):
+        A.check("A")
+    if A.order < 0:
+        raise InputError(f"A = {A} has a negative power: the data see A⁻¹u, so give A itself")
+    return A

@@ -5,23 +5,26 @@ import warnings
 import numpy as np
 
 from bayes_fem.errors import ModelWarning
+from bayes_fem.model.data import Data
+from bayes_fem.model.spaces import Discretisation
 from bayes_fem.solvers.equations import NormalEquations
-from bayes_fem.model.data import Readings
 
 _NODES_PER_RANGE = 5
 
 
-def warn_if_too_coarse(equations: NormalEquations, prior_range: float | None) -> None:
-    space, sensors = equations.space, equations.sensors
-    spacing = None if sensors is None else sensors.node_spacing
-    spacing = spacing or (space.volume / space.pencil.size) ** (1 / space.dimension)
-    # A wave with the wavenumber 1/h has 2π nodes.
-    candidates = spacing * 2.0 ** -np.arange(0, 30, 0.25)
-    with np.errstate(over="ignore"):
-        weights = equations.weight_needed(candidates**-2)
+def warn_if_too_coarse(equations: NormalEquations) -> None:
+    """Warn if the mesh cannot hold the waves that the data or the prior call for. Collective."""
+    space, readings, prior_range = equations.space, equations.readings, equations.prior.range
+    spacing = None if readings is None else readings.observation.node_spacing
+    spacing = spacing or (space.volume / space.size) ** (1 / space.dimension)
     needs = {}
-    if weights[0] < equations.density:
-        needs["the noise level"] = candidates[np.argmax(weights >= equations.density) or -1]
+    if (structure := equations.structure) is not None:
+        # A wave with the wavenumber 1/h has 2π nodes.
+        candidates = spacing * 2.0 ** -np.arange(0, 30, 0.25)
+        with np.errstate(over="ignore"):
+            densities = structure.density_needed(candidates**-2)
+        if densities[0] < structure.density:
+            needs["the noise level"] = candidates[np.argmax(densities >= structure.density) or -1]
     if prior_range is not None and spacing > prior_range / _NODES_PER_RANGE:
         needs["the range of the prior"] = prior_range / _NODES_PER_RANGE
     if needs:
@@ -33,13 +36,13 @@ def warn_if_too_coarse(equations: NormalEquations, prior_range: float | None) ->
         )
 
 
-def warn_of_readings_on_walls(sensors: Readings) -> None:
-    """Name the sensors that lie where the state is prescribed. Collective."""
-    if len(blind := sensors.on_walls()):
+def warn_of_readings_on_boundary(data: Data, states: Discretisation) -> None:
+    """Name the sensors that lie where the space of the state prescribes its value. Collective."""
+    if len(blind := data.on_dirichlet_boundary(states)):
         warnings.warn(
-            f"{sensors.listed(blind)}: on a Dirichlet wall the state is given, so the model cannot "
+            f"{data.listed(blind)}: on a Dirichlet wall the state is given, so the model cannot "
             "follow a reading there, and learns nothing of u from it. If the wall's value is not "
             "known, use other walls or a Matérn prior",
             ModelWarning,
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -1,9 +1,9 @@
-"""The posterior variance at every node, where no sparse factorisation gives it exactly.
+"""The posterior variance at every node, from samples.
 
-Plain sampling needs 1 / (2 rtol²) draws. With q and r replaced by their means, the covariance is
-a function of A0, whose diagonal follows exactly from a few scalar factorisations. Samples of that
-posterior and of the true one, from the same random numbers, are nearly proportional, so few of
-them are needed to find the ratio of the variances.
+Plain sampling needs 1 / (2 rtol²) draws. For an observed field, the covariance with q and r
+replaced by their means is a function of A0, whose kernel is known exactly. Samples of that
+posterior and of the true one, from the same random numbers, are nearly proportional. So with the
+former as a control variate, few are needed to find the ratio of the variances.
 """
 
 import math
@@ -11,23 +11,22 @@ import math
 import numpy as np
 from mpi4py import MPI
 
-from bayes_fem.model.batches import blocks, orthonormal_basis
-from bayes_fem.posterior.covariance import Covariance
-from bayes_fem.solvers.equations import STATE, NormalEquations, Quantity
-from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.solvers.low_rank import LowRankSolver
-from bayes_fem.model.data import Readings
-from bayes_fem.solvers.responses import Responses
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import batches
+from bayes_fem.posterior.covariance import Covariance
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.solvers.equations import NormalEquations, Quantity
 
-# A variance from factors counts as exact if it errs by less than this share.
-EXACT_RTOL = 1e-5
-_PRIOR_RTOL, _UNRESOLVED = 1e-10, 1e-8
 _FIRST_DRAWS = 32
 
 
-def estimate_variance(
+def draws_for(rtol: float) -> int:
+    """How many independent draws give an sd with the relative standard error rtol."""
+    return math.ceil(0.5 / rtol**2)
+
+
+def sampled_variance(
     equations: NormalEquations,
     n: float,
     of: Quantity,
@@ -35,124 +34,49 @@ def estimate_variance(
     rtol: float,
     seed: int,
 ) -> Estimate[Array]:
-    """Until the standard error of the sd, at every node, is at most rtol times the sd."""
-    plain_draws = math.ceil(0.5 / rtol**2)
-    space = equations.space_of(of)
-    if space.pencil.size <= plain_draws:
-        return _from_basis(equations, n, of, options)
+    """The variance at this rank's free nodes, with the sd to a share rtol at each. Collective."""
     # The solver's error need only be small next to that of sampling.
-    loose = SolverOptions(max(options.rtol, rtol / 30), options.method)
-    control = _averaged_variance(
-        equations, of, min(options.rtol, 1e-6) if equations.is_diagonal else loose.rtol / 10
-    )
-    if control is not None and equations.is_diagonal:
-        estimate = from_factors(control[0] / n, control[1] / n, rtol, space.comm)
-        if estimate is not None:
-            return estimate
-    elif control is not None and space.comm.allreduce(
-        (control[1] <= rtol / 10 * control[0]).all(), op=MPI.LAND
-    ):
-        estimate = _from_ratio(equations, n, of, loose, rtol, seed, control[0] / n)
-        if estimate is not None:
-            return estimate
-    covariance = Covariance(equations, n, loose, plain_draws)
+    loose = options.with_rtol(max(options.rtol, rtol / 30))
+    if estimate := _with_control_variate(equations, n, of, loose, rtol, seed):
+        return estimate
+    space, draws = equations.space_of(of), draws_for(rtol)
+    covariance = Covariance(equations, n, loose.for_solves(draws))
     squares = sum(
-        (space.nodal_values(covariance.fluctuations(seed, block).of(of)) ** 2).sum(axis=0)
-        for block in blocks(space, 0, plain_draws, "samples")
+        (space.nodal_values(covariance.fluctuations(seed, batch).of(of)) ** 2).sum(axis=0)
+        for batch in batches(space, 0, draws, "samples")
     )
-    variance = np.asarray(squares) / plain_draws
-    return Estimate(variance, variance * math.sqrt(2 / plain_draws), False)
+    variance = np.asarray(squares) / draws
+    return Estimate(variance, variance * math.sqrt(2 / draws), False)
 
 
-def from_factors(
-    variance: Array, error: Array, rtol: float, comm: MPI.Comm
-) -> Estimate[Array] | None:
-    """A variance with a bound on its error: exact, an estimate, or None if it misses rtol."""
-    if comm.allreduce((error <= EXACT_RTOL * variance).all(), op=MPI.LAND):
-        return Estimate(variance, np.zeros(len(variance)), True)
-    # Sampling would do no better where the variance is so far below its largest value.
-    floor = _UNRESOLVED * comm.allreduce(variance.max(initial=0), op=MPI.MAX)
-    is_useful = comm.allreduce((error <= rtol * variance + floor).all(), op=MPI.LAND)
-    return Estimate(variance, error, False) if is_useful else None
-
-
-def from_prior_kernel(
-    equations: NormalEquations, probes: Readings, of: Quantity, options: SolverOptions
-) -> tuple[Array, Array] | None:
-    """n times the variance at each point, and a bound on its error, without a solve for each.
-
-    It applies if the covariance is a function of A0, less what few sensors explain.
-    """
-    A, C0, space = equations.A, equations.C0, equations.space
-    if equations.is_diagonal:
-        found = _averaged_variance(equations, of, options.rtol / 2, probes)
-        return found and (probes.gathered(found[0]), probes.gathered(found[1]))
-    is_function = C0.variable is None and (of == "u" or not (equations.is_mixed or A.variable))
-    # Each sensor costs half as much here as a point costs in a solve of its own.
-    is_quicker = LowRankSolver.fits(equations) and 2 * len(probes) > len(equations.sensors or ())
-    if not (is_function and is_quicker):
-        return None
-
-    def symbol(mu: Array) -> Array:
-        return C0.symbol(mu) / equations.lam / (1.0 if of == "u" else A.symbol(mu) ** 2)
-
-    if (found := space.exact_diagonal(symbol, _PRIOR_RTOL, probes)) is None:
-        return None
-    prior, error = map(probes.gathered, found)
-    explained = LowRankSolver(equations, options, solves=0).explained_variances(probes, of)
-    return prior - explained, error + _PRIOR_RTOL * prior
-
-
-def _from_basis(
-    equations: NormalEquations, n: float, of: Quantity, options: SolverOptions
-) -> Estimate[Array]:
-    space, total = equations.space_of(of), np.zeros(())
-    covariance = Covariance(equations, n, options, space.pencil.size)
-    for block in blocks(space, 0, space.pencil.size, "basis vectors"):
-        basis = orthonormal_basis(space, block)
-        images = covariance.respond(space.pencil.load(basis), of).of(of)
-        total = total + (space.nodal_values(basis) * space.nodal_values(images)).sum(axis=0)
-    return Estimate(np.maximum(total, 0), np.zeros(len(total)), True)
-
-
-def _averaged_variance(
-    equations: NormalEquations, of: Quantity, rtol: float, probes: Readings | None = None
-) -> tuple[Array, Array] | None:
-    if equations.sensors is not None:
-        return None
-    responses = Responses(equations)
-
-    def symbol(mu: Array) -> Array:
-        if of == "state":
-            return responses(STATE, equations.state_source, mu)
-        return responses(equations.u_node, equations.u_source, mu) / -equations.lam
-
-    return equations.space.exact_diagonal(symbol, rtol, probes)
-
-
-def _from_ratio(
+def _with_control_variate(
     equations: NormalEquations,
     n: float,
     of: Quantity,
     options: SolverOptions,
     rtol: float,
     seed: int,
-    control: Array,
 ) -> Estimate[Array] | None:
-    """None if the two posteriors are so unlike that plain sampling is quicker."""
-    space = equations.space
-    pair = [
-        Covariance(each, n, options, _FIRST_DRAWS) for each in (equations, equations.averaged())
-    ]
+    """None if there is no control variate, or it is so poor that plain sampling is quicker."""
+    space, averaged = equations.space, equations.averaged()
+    if averaged is None or (structure := averaged.structure) is None or equations.is_diagonal:
+        return None
+    kernel = structure.laplacian.kernel_diagonal(
+        lambda mu: structure.inverse_symbol(mu, of_state=of == "state"),
+        options.with_rtol(options.rtol / 10),
+    )
+    if kernel is None or space.comm.allreduce((kernel[1] > rtol / 10 * kernel[0]).any(), MPI.LOR):
+        return None
+    control = kernel[0] / n
+    pair = [Covariance(each, n, options.for_solves(_FIRST_DRAWS)) for each in (equations, averaged)]
     products, drawn, wanted = np.zeros((3, len(control))), 0, _FIRST_DRAWS
-    while 2 * wanted <= max(0.5 / rtol**2, 2 * _FIRST_DRAWS):
-        for block in blocks(space, drawn, wanted, "pairs of samples"):
-            true, averaged = (
-                space.nodal_values(each.fluctuations(seed, block).of(of)) for each in pair
+    while 2 * wanted <= max(draws_for(rtol), 2 * _FIRST_DRAWS):
+        for batch in batches(space, drawn, wanted, "pairs of samples"):
+            true, known = (
+                space.nodal_values(each.fluctuations(seed, batch).of(of)) for each in pair
             )
             products += [
-                (a * b).sum(axis=0)
-                for a, b in ((true, true), (true, averaged), (averaged, averaged))
+                (a * b).sum(axis=0) for a, b in ((true, true), (true, known), (known, known))
             ]
         drawn = wanted
         # Regress one sample on the other: the slope and what is left give an unbiased variance.

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from scipy.linalg import solve_triangular
 from scipy.spatial import KDTree
 
-from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.posterior.posterior import Posterior
 
 type Indices = NDArray[np.intp]
 

@@ -1,34 +1,52 @@
-"""The variances of a posterior for known trend coefficients, each by the quickest route."""
+"""The variances of a posterior for known trend coefficients: exact where affordable, or sampled.
+
+There are three exact routes. The planned solver may give a selected inverse. A covariance that is a
+function of A0, less what a few readings explain, has a kernel from scalar factorisations. And any
+one variance takes one solve.
+"""
 
 import logging
 from functools import cached_property
 
 import numpy as np
+from mpi4py import MPI
 
-from bayes_fem.posterior import contraction
-from bayes_fem.model.batches import unit_vectors
-from bayes_fem.posterior.covariance import Covariance
-from bayes_fem.solvers.equations import Diagonals, NormalEquations, Quantity
-from bayes_fem.posterior.estimate import Estimate, checked_rtol
-from bayes_fem.model.data import Readings
-from bayes_fem.posterior.traces import USUAL_PROBES
-from bayes_fem.posterior.sampled_variance import (
-    EXACT_RTOL,
-    estimate_variance,
-    from_factors,
-    from_prior_kernel,
-)
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.rational import Symbol
+from bayes_fem.model.batches import unit_vectors
+from bayes_fem.model.observation import Observation
+from bayes_fem.model.operators import Operator
+from bayes_fem.posterior.contraction import exact_traces
+from bayes_fem.posterior.covariance import Covariance
+from bayes_fem.posterior.estimate import Estimate, checked_rtol
+from bayes_fem.posterior.sampled_variance import draws_for, sampled_variance
+from bayes_fem.posterior.traces import USUAL_PROBES, estimate_traces
+from bayes_fem.solvers.equations import NormalEquations, Quantity
+from bayes_fem.solvers.low_rank import LowRankSolver
+from bayes_fem.solvers.plan import candidates, exact_solver_for
+from bayes_fem.solvers.solver import SelectedInverse
 
 logger = logging.getLogger("bayes_fem")
 
-# Solves for so many points cost about as much as the exact variance everywhere.
-_POINTS_PER_SELECTED_INVERSE = 100
+type Bounded = tuple[Array, Array]
+"""Values, and a bound on the error of each."""
+
+# Solves for so many points cost about as much as a route that serves all points.
+_POINTS_PER_FACTORISATION = 100
+# A variance from factors counts as exact if it errs by less than this share.
+_EXACT = 1e-5
+# Sampling cannot resolve a variance that is this far below the largest, so no route needs to.
+_UNRESOLVED = 1e-8
+# What readings explain is subtracted from the prior's variance, so that needs this many digits.
+_PRIOR_RTOL = 1e-10
 
 
-class Spread:
-    """It keeps results, but no solver: factors are large, and use up MPI's communicators."""
+class Variances:
+    """Chooses the route to each variance, and keeps the results. Its methods are collective.
+
+    It keeps no solver, since factors are large and use up MPI's communicators.
+    """
 
     def __init__(self, equations: NormalEquations, n: float, options: SolverOptions) -> None:
         self._equations, self._n, self._options = equations, n, options
@@ -36,54 +54,115 @@ class Spread:
         self._at_nodes: dict[tuple[Quantity, float, int], Estimate[Array]] = {}
 
     def covariance(self, solves: int, pointwise: bool = False) -> Covariance:
+        """A new `Covariance` for so many solves, with extra digits if single values are wanted."""
         # Solvers control the error in L², and one value of the solution may be far below its norm.
         options = self._options.tighter(1e-2) if pointwise else self._options
-        return Covariance(self._equations, self._n, options, solves)
+        return Covariance(self._equations, self._n, options.for_solves(solves))
 
     def at_nodes(self, of: Quantity, rtol: float, seed: int) -> Estimate[Array]:
+        """The variance at this rank's free nodes, with the sd to a share rtol if it is sampled."""
         if (of, checked_rtol(rtol), seed) not in self._at_nodes:
             logger.info("computing the standard deviation of %s", "u" if of == "u" else "the state")
-            found = None
-            if (diagonals := self._diagonals) is not None:
-                values = getattr(diagonals, of) / self._n
-                found = from_factors(values, diagonals.error * np.abs(values), rtol, self._comm)
-            self._at_nodes[of, rtol, seed] = found or estimate_variance(
-                self._equations, self._n, of, self._options, rtol, seed
-            )
+            self._at_nodes[of, rtol, seed] = self._nodal(of, rtol, seed)
         return self._at_nodes[of, rtol, seed]
 
-    def at_points(self, probes: Readings, of: Quantity) -> Array:
-        """Each to the solver's tolerance, whichever route gives it."""
-        variances, unknown = np.zeros(len(probes)), np.arange(len(probes))
-        if (found := self._at_all_points(probes, of)) is not None:
-            variances, errors = (each / self._n for each in found)
+    def at_points(self, evaluation: Observation, of: Quantity) -> Array:
+        """The variance at all points, on every rank, each to the solver's tolerance."""
+        variances, unknown, found = np.zeros(len(evaluation)), np.arange(len(evaluation)), None
+        are_many = len(evaluation) > _POINTS_PER_FACTORISATION
+        if (are_many or "_selected_inverse" in vars(self)) and self._selected_inverse:
+            found = self._selected_inverse.kernels[of].variances(evaluation.matrix)
+        elif are_many:
+            found = self._from_kernel(of, evaluation)
+        if found is not None:
+            variances, errors = (evaluation.gathered(each) / self._n for each in found)
             # Next to a precise sensor the variance is a small difference of large terms.
             unknown = np.flatnonzero(~(errors <= 2 * self._options.rtol * variances))
         variances[unknown] = self.covariance(len(unknown), pointwise=True).variances(
-            lambda block: probes.spread(unit_vectors(unknown[block], probes.owned)),
+            lambda batch: evaluation.apply_adjoint(unit_vectors(unknown[batch], evaluation.owned)),
             len(unknown),
             of,
         )
         return variances
 
     def trace(self, rtol: float, seed: int) -> Estimate[float]:
-        # Where the exact variances are affordable, they cost less than the probes would.
-        if (
-            not self._equations.space.exact_traces(self._equations)
-            and self._diagonals
-            and self._diagonals.error <= EXACT_RTOL
-        ):
-            return Estimate(self._diagonals.trace / self._n, 0.0, True)
-        return contraction.trace(self.covariance(USUAL_PROBES), rtol, seed)
+        """tr C, to a share rtol if it has to be estimated."""
+        if exact := exact_traces(self._equations):
+            return Estimate(exact[0] / self._n, 0.0, True)
+        # Where a selected inverse is affordable, it costs less than the probes would.
+        if self._selected_inverse and self._selected_inverse.error <= _EXACT:
+            return Estimate(self._selected_inverse.trace / self._n, 0.0, True)
+        space, covariance = self._equations.space, self.covariance(USUAL_PROBES)
 
-    def _at_all_points(self, probes: Readings, of: Quantity) -> tuple[Array, Array] | None:
-        """n times the variances, and bounds on their errors, if that is quicker than solving."""
-        are_many = len(probes) > _POINTS_PER_SELECTED_INVERSE
-        if (are_many or "_diagonals" in vars(self)) and self._diagonals and self._diagonals.at:
-            values, errors = self._diagonals.at(probes, of)
-            return probes.gathered(values), probes.gathered(errors)
-        return from_prior_kernel(self._equations, probes, of, self._options) if are_many else None
+        def form(probes: Array) -> tuple[Array, Array]:
+            found = covariance.respond(space.apply_mass(probes))
+            return np.reshape(np.asarray(found.quadratic_forms), (-1, 1)), found.u
+
+        return estimate_traces(space, form, self._options, rtol, seed)[0]
+
+    def _nodal(self, of: Quantity, rtol: float, seed: int) -> Estimate[Array]:
+        space, inverse = self._equations.space_of(of), self._selected_inverse
+        if inverse and (found := self._judged(inverse.kernels[of].variances(), rtol)):
+            return found
+        if space.size <= draws_for(rtol):
+            count = len(space.root_volumes)
+            owned = self._comm.scan(count) - count + np.arange(count)
+            # The map to the nodal values is symmetric, so it also gives the duals of point values.
+            variances = self.covariance(space.size, pointwise=True).variances(
+                lambda batch: space.nodal_values(unit_vectors(batch, owned)), space.size, of
+            )
+            return Estimate(variances[owned], np.zeros(count), True)
+        if (kernel := self._from_kernel(of, None)) and (found := self._judged(kernel, rtol)):
+            return found
+        return sampled_variance(self._equations, self._n, of, self._options, rtol, seed)
+
+    def _judged(self, found: Bounded, rtol: float) -> Estimate[Array] | None:
+        """Variances times n as exact, as an estimate with their errors, or None past rtol."""
+        variances, errors = (each / self._n for each in found)
+        if self._comm.allreduce((errors <= _EXACT * variances).all(), op=MPI.LAND):
+            return Estimate(variances, np.zeros(len(variances)), True)
+        floor = _UNRESOLVED * self._comm.allreduce(variances.max(initial=0), op=MPI.MAX)
+        is_useful = self._comm.allreduce((errors <= rtol * variances + floor).all(), op=MPI.LAND)
+        return Estimate(variances, errors, False) if is_useful else None
+
+    def _from_kernel(self, of: Quantity, evaluation: Observation | None) -> Bounded | None:
+        """n times the variances at this rank's points, or without any at its nodes, or None."""
+        equations, options, C0 = self._equations, self._options, self._equations.prior.operator
+        readings, symbol = equations.readings, self._kernel_symbol(of)
+        if symbol is None or C0 is None:
+            return None
+        if readings is None or not len(readings):
+            accuracy = options.with_rtol(min(options.rtol, _EXACT) / 2)
+            return C0.laplacian.kernel_diagonal(symbol, accuracy, evaluation)
+        # Each reading costs half as much here as a point costs in a solve of its own.
+        if evaluation is None or len(readings) >= 2 * len(evaluation):
+            return None
+        is_allowed = LowRankSolver in candidates(options.solver)
+        if not is_allowed or LowRankSolver.obstacle(equations, options, "solve"):
+            return None
+        prior = C0.laplacian.kernel_diagonal(symbol, options.with_rtol(_PRIOR_RTOL), evaluation)
+        if prior is None:
+            return None
+        explained = LowRankSolver(equations, options.inner()).explained_variances(evaluation, of)
+        return prior[0] - explained, prior[1] + _PRIOR_RTOL * prior[0]
+
+    def _kernel_symbol(self, of: Quantity) -> Symbol | None:
+        """n times the covariance before any readings, if that is a function of the prior's A0."""
+        equations, structure = self._equations, self._equations.structure
+        A, C0 = equations.forward.operator, equations.prior.operator
+        if equations.readings is None:
+            if structure is None or not structure.is_diagonal:
+                return None
+            return lambda mu: structure.inverse_symbol(mu, of_state=of == "state")
+        if C0 is None or C0.variable is not None:
+            return None
+        if of == "u":
+            return lambda mu: C0.symbol(mu) / equations.lam
+        if not isinstance(A, Operator) or A.laplacian is not C0.laplacian or A.variable:
+            return None
+        return lambda mu: C0.symbol(mu) / equations.lam / A.symbol(mu) ** 2
 
     @cached_property
-    def _diagonals(self) -> Diagonals | None:
-        return self._equations.space.exact_variances(self._equations)
+    def _selected_inverse(self) -> SelectedInverse | None:
+        solver = exact_solver_for(self._equations, self._options, "selected inverse")
+        return None if solver is None else solver.selected_inverse()

@@ -1,132 +1,164 @@
-"""The fast solver for whole powers and white noise or sensors.
+"""The fast solvers for whole powers, with white noise or sensors.
 
-When A and C0⁻¹ are products of second-order operators E_k = A0 + q_k, the normal equations are a
-chain without inverses: x_1 is the state, E_k x_k = g_k x_(k+1), and the last equation closes the
-loop with the data.
+When A and C0⁻¹ are products of second-order operators E_k, the normal equations are a mixed block
+system without inverses. Its first field x_1 is the state, E_k x_k = g_k x_(k+1) for constants g_k,
+and the last equation ties the last field to the misfit of the first.
 """
 
+import math
 from collections import Counter
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.solvers.balance import Balance
-from bayes_fem.solvers.block_systems import chain_system
-from bayes_fem.solvers.equations import Diagonals, Forcing, NormalEquations, Quantity, Solution
-from bayes_fem.model.operators import Operator
-from bayes_fem.solvers.sources import Sources
+from bayes_fem.linalg.costs import factor_bytes, factor_seconds, iteration_seconds
 from bayes_fem.linalg.kernel import Kernel
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.pencil import SparsePencil
 from bayes_fem.linalg.refinement import refine
 from bayes_fem.linalg.selected_inverse import SelectedInverses
+from bayes_fem.solvers.balance import Balance
+from bayes_fem.solvers.block_systems import block_system
+from bayes_fem.solvers.costs import is_past_double_precision
+from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
+from bayes_fem.solvers.solver import SelectedInverse, Solver, Task
+from bayes_fem.solvers.sources import Sources
+
+# The costs of `linalg.costs` are those of the hard cases. With one A0 and noisy data the system
+# takes a quarter of their iterations, and needs no refinement.
+_PLAIN_DISCOUNT = 0.25
 
 
-class ChainSolver:
-    def __init__(
-        self, pencil: SparsePencil, equations: NormalEquations, options: SolverOptions, solves: int
-    ) -> None:
-        self._pencil, self._equations, self._options = pencil, equations, options
-        self._sources, self._u = Sources(equations, options, solves), len(equations.forward)
-        self._balance = Balance(equations)
-        self._system = chain_system(pencil, equations, self._balance, options, solves)
-        # The places of each field's own nodes among those of the system.
+class BlockSolver(Solver):
+    """What the two solvers of the block system share. They differ in how they start."""
+
+    starts_with_factors: bool
+
+    @classmethod
+    def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
+        structure = equations.structure
+        if structure is None or structure.sparse_factors is None:
+            return "it needs whole powers, and white noise or independent point readings"
+        budget = options.budget(equations.space.comm)
+        too_large = factor_bytes(*_size(equations)) > budget.necessary_factors
+        if too_large and not all(each.hierarchy for each in structure.sparse_factors):
+            return "the PDE has no multigrid, and its factors are past the memory budget"
+        return None
+
+    @classmethod
+    def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:
+        structure = equations.structure
+        assert structure is not None
+        if is_past_double_precision(equations):
+            return math.inf
+        seconds = factor_seconds(*_size(equations))
+        if not cls.starts_with_factors:
+            iterating = options.solves * iteration_seconds(*_size(equations))
+            # With precise sensors the iteration mostly ends in factorising the system.
+            share = 0.9 if structure.has_precise_sensors else 0.0
+            seconds = share * seconds + (1 - share) * iterating
+        is_plain = task == "solve" and structure.shared_A and not structure.has_precise_sensors
+        return seconds * (_PLAIN_DISCOUNT if is_plain else 1)
+
+    def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
+        super().__init__(equations, options)
+        structure = equations.structure
+        assert structure is not None and structure.sparse_factors is not None
+        self._structure, self._factors = structure, structure.sparse_factors
+        self._sources, self._u = Sources(structure, options), structure.forward_count
+        self._balance = Balance(structure)
+        self._system = block_system(structure, self._balance, options, self.starts_with_factors)
+        # Fields with different boundary conditions are all extended to the whole space.
         self._places = [
-            each.space.nodes.owned if equations.is_mixed else slice(None)
-            for each in equations.penalty
+            slice(None) if structure.shared_A else each.laplacian.space.embedding.free
+            for each in self._factors
         ]
 
-    @property
-    def has_factors(self) -> bool:
-        return self._system.has_factors
-
-    def solve(self, forcing: Forcing) -> Solution:
+    def solve(self, rhs: RightHandSide) -> Solution:
         balance, system, places = self._balance, self._system, self._places
-        loads = np.zeros((len(places), forcing.columns, len(system.root_volumes)))
-        for (branch, position), load in self._sources(forcing).items():
-            row = -1 if branch == "data" else position - 1
-            weight = balance.closing if branch == "data" else -balance.row_scales[row]
-            loads[row][:, places[row]] += weight * load
-        unknowns = np.zeros(loads.shape)
-        if self._equations.sensors is not None:
-            readings = 0.0 if forcing.data is None else forcing.data
-            iterations = self._refine(loads, readings, unknowns)
+        duals = np.zeros((len(places), rhs.columns, len(system.root_volumes)))
+        for (side, position), source in self._sources(rhs).items():
+            row = -1 if side == "data" else position - 1
+            weight = balance.misfit_weight if side == "data" else -balance.row_scales[row]
+            duals[row][:, places[row]] += weight * source
+        unknowns = np.zeros(duals.shape)
+        if (readings := self._structure.readings) is not None:
+            data = rhs.noisy_data(readings, self.options)
+            iterations = self._refine(duals, 0.0 if data is None else data, unknowns)
         else:
+            watched, lowest = [0, self._u], self._structure.laplacian.pencil.lowest
             # At small λ the state is far larger than the other fields, and close to the data.
-            watched = [0, self._u]
-            if forcing.likely_state is not None and balance.shift > 100 * self._pencil.lowest:
-                unknowns[0], watched = forcing.likely_state, [self._u] if self._u else []
-                loads -= system.without_corner(unknowns)
-            step, iterations = self._solve(loads, unknowns, watched or None)
+            if rhs.likely_state is not None and balance.crossover > 100 * lowest:
+                unknowns[0], watched = rhs.likely_state, [self._u] if self._u else []
+                duals -= system.without_corner(unknowns)
+            step, iterations = self._solve(duals, unknowns, watched or None)
             unknowns += step
+        if system.is_factorised:
+            self.name = BlockFactors.name
         u, state = (self._values(unknowns, field) for field in (self._u, 0))
-        penalty = self._penalty(unknowns) if forcing.is_data_alone else None
+        penalty = self._penalty(unknowns) if rhs.is_data_alone else None
         return Solution(u, state, iterations, penalty=penalty)
 
-    def diagonals(self) -> Diagonals:
-        """By selected inversion."""
-        equations, balance, terms = self._equations, self._balance, self._system.terms()
-        dimension, count = equations.space.dimension, len(balance.gains)
-        inverses = SelectedInverses([matrix for _, matrix in terms], count, dimension)
+    def selected_inverse(self) -> SelectedInverse:
+        equations, balance, terms = self.equations, self._balance, self._system.terms()
+        space, (_, count, dimension) = equations.space, _size(equations)
+        budget, matrices = self.options.budget(space.comm), [matrix for _, matrix in terms]
         smalls = np.array([balance.mixing @ small for small, _ in terms])
-        scales = balance.units / balance.units[::-1] / equations.lam
         fields: dict[Quantity, int] = {"u": self._u, "state": 0}
+        inverses = SelectedInverses(matrices, count, dimension, budget)
         blocks, error = inverses(smalls, [*fields.values()])
-        kernels = {}
+        scales, kernels = balance.units / balance.units[::-1] / equations.lam, {}
         for (name, field), block in zip(fields.items(), blocks, strict=True):
-            if equations.is_mixed:
-                block = equations.penalty[field].space.nodes.unpadded_matrix(block)
+            if not self._structure.shared_A:
+                block = equations.space_of(name).embedding.restrict_matrix(block)
             block.petsc.scale(scales[field])
-            kernels[name] = block
-
-        def at(probes: Any, of: Quantity) -> tuple[Array, Array]:
-            return Kernel.with_relative_error(kernels[of], error).variances(probes.matrix)
-
-        trace = self._pencil.comm.allreduce(
-            (kernels["u"].rows() * self._pencil.grid.mass.rows()).sum()
-        )
-        return Diagonals(kernels["u"].diagonal, kernels["state"].diagonal, float(trace), at, error)
+            kernels[name] = Kernel.with_relative_error(block, error)
+        assert space.mass is not None
+        trace = space.comm.allreduce((kernels["u"].values.rows() * space.mass.rows()).sum())
+        return SelectedInverse(kernels, float(trace), error)
 
     def log_determinant(self) -> float | None:
-        """log det(I + C0 H / λ); None if rounding errors spoil it."""
-        total = self._system.log_determinant()
+        total, budget = (
+            self._system.log_determinant(),
+            self.options.budget(self.equations.space.comm),
+        )
         # Without the data the system would be block triangular.
-        for factor, count in Counter(self._equations.penalty).items():
-            if total is None or (part := _log_determinant_of(factor)) is None:
+        for factor, count in Counter(self._factors).items():
+            if total is None or (part := factor.log_determinant(budget)) is None:
                 return None
             total -= count * part
         return total
 
     def _values(self, unknowns: Array, field: int) -> Array:
+        """One field of the solutions, in the user's units and on its own space."""
         return self._balance.units[field] * unknowns[field][:, self._places[field]]
 
     def _penalty(self, unknowns: Array) -> Array | None:
-        """From the fields halfway through the factors of C0⁻¹, if there are two or more."""
-        count = len(self._equations.prior)
+        """⟨u, C0⁻¹u′⟩, from the fields halfway through the factors of C0⁻¹, if it has several."""
+        count, space = len(self._structure.prior_factors), self.equations.space
         if count < 2:
             return None
         left, right = (self._values(unknowns, self._u + n) for n in (count // 2, (count + 1) // 2))
-        return self._pencil.comm.allreduce(self._pencil.load(left) @ right.T)
+        return space.comm.allreduce(space.apply_mass(left) @ right.T)
 
-    def _refine(self, loads: Array, readings: Array | float, unknowns: Array) -> int:
-        """Precise sensors put huge entries in the matrix, whose rounding errors act as forces.
+    def _refine(self, duals: Array, data: Array | float, unknowns: Array) -> int:
+        """Solve in place for data that are readings, and count the iterations.
 
-        A residual formed from the misfit at the sensors has none, so it can correct them.
+        Precise sensors put huge entries in the matrix, whose rounding errors act as sources. A
+        residual formed from the misfit at the sensors has none, so it can correct them.
         """
-        system, options, iterations = self._system, self._options, 0
-        sensors, weights = self._equations.sensors, self._balance.closing * self._equations.weights
-        assert sensors is not None
-        # A load next to a precise sensor is all but cancelled by it, which leaves rounding error.
-        rounding = 1e-14 * system.norm(loads / system.root_volumes**2) / self._balance.gains[-1]
+        system, options, readings = self._system, self.options, self._structure.readings
+        assert readings is not None
+        weights, iterations = self._balance.misfit_weight * readings.weights, 0
+        # A source next to a precise sensor is all but cancelled by it, which leaves rounding error.
+        rounding = 1e-14 * system.norm(duals / system.root_volumes**2) / self._balance.couplings[-1]
 
         def correction(found: Array) -> Array:
             nonlocal iterations
-            residual = loads - system.without_corner(found)
-            misfit = readings - sensors.read(found[0][:, self._places[0]])
-            residual[-1][:, self._places[-1]] += sensors.spread(weights * misfit)
+            residual = duals - system.without_corner(found)
+            errors = data - readings.apply(found[0][:, self._places[0]])
+            residual[-1][:, self._places[-1]] += readings.apply_adjoint(weights * errors)
             step, count = self._solve(residual, found)
             iterations += count
             return step
@@ -143,30 +175,69 @@ class ChainSolver:
         return iterations
 
     def _solve(
-        self, loads: Array, found: Array, watched: list[int] | None = None
+        self, duals: Array, found: Array, watched: list[int] | None = None
     ) -> tuple[Array, int]:
-        """Solve for a correction to the unknowns found so far."""
+        """Solve for a correction to the unknowns found so far, and count the iterations."""
         system = self._system
         # A user's PETSc options are for a Krylov solver, so they get one even around factors.
-        if system.is_factorised and not self._options.petsc:
-            if self._equations.sensors is not None:
-                return system.factors.solve(loads), 1
-            return system.solve_by_factors(loads, watched), 1
-        steps, iterations = np.empty(loads.shape), 0
-        for column in range(loads.shape[1]):
+        if system.is_factorised and not self.options.petsc:
+            if self._structure.readings is not None:
+                return system.factors.solve(duals), 1
+            return system.solve_by_factors(duals, watched), 1
+        steps, iterations = np.empty(duals.shape), 0
+        for column in range(duals.shape[1]):
             allowed = partial(self._allowed, known=found[self._u, column])
-            steps[:, column], count = system.iterate(loads[:, column], allowed)
+            steps[:, column], count = system.iterate(duals[:, column], allowed)
             iterations = max(iterations, count)
         return steps, iterations
 
-    def _allowed(self, unknowns: Array, known: Array | float = 0.0) -> float:
+    def _allowed(self, unknowns: Array, known: Array) -> float:
         """The error allowed in u, if these unknowns are added to the part of u that is known."""
-        return self._options.rtol * self._system.norm(known + unknowns[self._u])
+        return self.options.rtol * self._system.norm(known + unknowns[self._u])
 
 
-def _log_determinant_of(factor: Any) -> float | None:
-    """Of a factor divided by its scale."""
-    if not isinstance(factor, Operator):
-        return factor.log_determinant
-    pencil: Any = factor.space.pencil
-    return pencil.log_determinant(factor.minimum, factor.excess)
+class BlockFactors(BlockSolver):
+    """A sparse factorisation of the block system, which also gives variances and determinants."""
+
+    name, starts_with_factors = "block-factors", True
+    tasks = "solve", "selected inverse", "determinant"
+
+    @classmethod
+    def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
+        if general := super().obstacle(equations, options, task):
+            return general
+        size, budget = _size(equations), options.budget(equations.space.comm)
+        if task == "solve":
+            if options.method == "iterative":
+                return 'the method is "iterative"'
+            is_asked_for = options.method == "direct" or options.solver is not None
+            fits = is_asked_for or factor_bytes(*size) < budget.optional_factors
+        elif is_past_double_precision(equations):
+            return "the sensors are too precise for its factors"
+        elif task == "determinant":
+            fits = factor_bytes(*size) < budget.largest_factors
+        else:
+            fits = SelectedInverses.fits(*size, budget)
+        return None if fits else "its factors are past the memory budget"
+
+
+class BlockMultigrid(BlockSolver):
+    """GMRES on the block system, with multigrid and an exact solve on a coarse level.
+
+    If that converges slowly, the exact solve moves to finer levels, and at the last to the mesh.
+    """
+
+    name, starts_with_factors = "block-multigrid", False
+
+    @classmethod
+    def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
+        if options.method == "direct":
+            return 'the method is "direct"'
+        return super().obstacle(equations, options, task)
+
+
+def _size(equations: NormalEquations) -> tuple[int, int, int]:
+    """The nodes, the fields and the dimension of the block system."""
+    structure, space = equations.structure, equations.space
+    assert structure is not None and structure.sparse_factors is not None
+    return space.size, len(structure.sparse_factors), space.dimension

@@ -1,70 +1,67 @@
-"""The matrix of a chain: for factors that share one A0, or for any that are of second order."""
+"""The matrix of the block system: for factors that share one A0, or for any of second order."""
 
 import math
 
 import numpy as np
 
-from bayes_fem.solvers.balance import Balance, crossover
-from bayes_fem.solvers.equations import NormalEquations
-from bayes_fem.model.operators import Operator
 from bayes_fem.linalg.coupled import CoupledSystem, Field
 from bayes_fem.linalg.direct import Term
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.pencil import SparsePencil
 from bayes_fem.linalg.triangular import Link, TriangularSystem
-from bayes_fem.linalg.two_level import TwoLevelSystem, prefers_factors
+from bayes_fem.linalg.two_level import TwoLevelSystem
+from bayes_fem.model.laplacian import eigenvalue_at
+from bayes_fem.model.operators import Operator
+from bayes_fem.solvers.balance import Balance, crossover
+from bayes_fem.solvers.structure import EllipticStructure
 
 
-def chain_system(
-    pencil: SparsePencil,
-    equations: NormalEquations,
-    balance: Balance,
-    options: SolverOptions,
-    solves: int,
+def block_system(
+    structure: EllipticStructure, balance: Balance, options: SolverOptions, factorise: bool
 ) -> TwoLevelSystem:
-    sensors, corner, finest_shift = equations.sensors, None, balance.shift
-    if sensors is not None:
-        corner = sensors.gram(balance.closing * equations.weights)
-        finest_shift = crossover(equations, equations.mean_density)[0]
-    build = _padded if equations.is_mixed else _coupled
-    system = build(pencil, equations, balance, corner, finest_shift, options, solves)
-    if sensors is not None and equations.has_precise_sensors:
-        # Each pins the state. Without a few coarse nodes for each, iterating takes far longer.
-        space, strength = equations.space, equations.sensor_strength
-        nodes_per_volume = min(1.3 + math.log10(strength), 5) * len(sensors) / space.volume
+    """The balanced system, factorised or with a coarse level that suits the data. Collective."""
+    readings, misfit_block, finest_shift = structure.readings, None, balance.crossover
+    if readings is not None:
+        misfit_block = readings.sparse_hessian(balance.misfit_weight)
+        finest_shift = crossover(structure, structure.mean_density)[0]
+    build = _on_one_space if structure.shared_A else _on_whole_space
+    system = build(structure, balance, misfit_block, finest_shift, options, factorise)
+    if readings is not None and structure.has_precise_sensors:
+        # Each sensor pins the state. Without a few coarse nodes for each, iterating takes long.
+        space, strength = structure.space, structure.sensor_strength
+        nodes_per_volume = min(1.3 + math.log10(strength), 5) * len(readings) / space.volume
         # On a coarse level with nodes h apart, K_ii / M_ii is about 1.5 (d / h)².
         square = 1.5 * (space.dimension * nodes_per_volume ** (1 / space.dimension)) ** 2
-        resolution = space.eigenvalue_at(square)
-        system.resolve(resolution, effort=4.5 * strength**0.3 * max(solves, 1))
-    elif sensors is not None:
+        resolution = eigenvalue_at(structure.laplacian, square)
+        system.resolve(resolution, effort=4.5 * strength**0.3 * max(options.solves, 1))
+    elif readings is not None:
         system.resolve(finest_shift, effort=1.0)
     return system
 
 
-def _coupled(
-    pencil: SparsePencil,
-    equations: NormalEquations,
+def _on_one_space(
+    structure: EllipticStructure,
     balance: Balance,
-    corner: Matrix | None,
+    misfit_block: Matrix | None,
     finest_shift: float,
     options: SolverOptions,
-    solves: int,
+    factorise: bool,
 ) -> CoupledSystem:
-    factors = equations.penalty
-    coupling = np.diag([each.minimum for each in factors]) - np.diag(balance.gains[:-1], 1)
-    if corner is None:
-        coupling[-1, 0] += balance.closing
+    """For factors that are all built from the prior's A0, and so share its multigrid hierarchy."""
+    factors, lowest = structure.factors["penalty"], structure.laplacian.pencil.lowest
+    coupling = np.diag([each.minimum for each in factors]) - np.diag(balance.couplings[:-1], 1)
+    if misfit_block is None:
+        coupling[-1, 0] += balance.misfit_weight
     return CoupledSystem(
-        pencil.grid,
+        structure.C0.hierarchy,
         coupling,
-        [_field(factor, balance.shift, pencil.lowest) for factor in factors],
+        [_field(factor, balance.crossover, lowest) for factor in factors],
         options,
-        factorise=prefers_factors(pencil.grid, len(factors), solves, options),
+        factorise=factorise,
         mixing=balance.mixing,
-        corner=corner,
-        # Sensors cluster, and each makes a kink: resolve more than their mean density needs.
-        finest_shift=finest_shift if corner is None else 4 * finest_shift,
+        corner=misfit_block,
+        # Sensors cluster, and each makes a kink, so resolve more than their mean density needs.
+        finest_shift=finest_shift if misfit_block is None else 4 * finest_shift,
     )
 
 
@@ -76,25 +73,23 @@ def _field(factor: Operator, shift: float, lowest: float) -> Field:
     return Field(shift + factor.minimum, factor.excess)
 
 
-def _padded(
-    pencil: SparsePencil,
-    equations: NormalEquations,
+def _on_whole_space(
+    structure: EllipticStructure,
     balance: Balance,
-    corner: Matrix | None,
+    misfit_block: Matrix | None,
     finest_shift: float,
     options: SolverOptions,
-    solves: int,
+    factorise: bool,
 ) -> TriangularSystem:
-    """For an A that is a PDE of its own, or has other walls than the prior.
+    """For an A that is a PDE of its own, or has other boundary conditions than the prior.
 
-    The fields then live on different nodes. Each is padded with zeros to all the nodes, which
+    The fields then have different free nodes. Each is extended by zeros to all the nodes, which
     makes the system a sum of Kronecker products again.
     """
-    assert corner is not None
-    factors, count = equations.penalty, len(equations.penalty)
-    spaces = [factor.space for factor in factors]
-    whole = max(spaces, key=lambda space: space.nodes.count).unpinned.pencil
-    is_free = [space.nodes.padded(np.ones(len(space.nodes.owned))) for space in spaces]
+    factors, whole = structure.sparse_factors, structure.space.whole
+    assert misfit_block is not None and factors is not None and whole.mass is not None
+    embeddings, count = [each.laplacian.space.embedding for each in factors], len(factors)
+    is_free = [each.extend(np.ones(len(each.free))) for each in embeddings]
 
     def unit(row: int, column: int, value: float) -> Array:
         small = np.zeros((count, count))
@@ -103,35 +98,29 @@ def _padded(
 
     terms: list[Term] = []
     links = []
-    for index, (factor, space) in enumerate(zip(factors, spaces, strict=True)):
-        gain, nodes = balance.gains[index], space.nodes
-        if isinstance(factor, Operator):
-            grid, excess = space.pencil.grid, factor.excess
-            parts = space.pencil.parts(factor.minimum, excess)
-        else:
-            grid, excess = factor.grid, None
-            parts = [(1 / factor.scale, factor.transposed if index else factor.matrix)]
+    for index, (factor, embedding) in enumerate(zip(factors, embeddings, strict=True)):
+        coupling = balance.couplings[index]
         terms += [
-            (unit(index, index, weight), nodes.padded_matrix(part))
-            for weight, part in parts
+            (unit(index, index, weight), embedding.extend_matrix(matrix))
+            for weight, matrix in factor.matrices(transposed=index >= structure.forward_count)
             if weight
         ]
         # Once the equations are reversed this is on the diagonal, so no variance is zero by design.
-        padding = Matrix.from_diagonal(1 - is_free[index], space.comm)
-        terms.append((unit(count - 1 - index, index, 1.0), padding))
+        fixed = Matrix.from_diagonal(1 - is_free[index], whole.comm)
+        terms.append((unit(count - 1 - index, index, 1.0), fixed))
         if index + 1 < count:
-            terms.append(
-                (unit(index, index + 1, -gain), whole.grid.mass.scaled(*is_free[index : index + 2]))
-            )
-        links.append(Link(grid, (gain + factor.minimum) / 2, excess, nodes.owned, nodes.embedding))
+            mass = whole.mass.scaled(*is_free[index : index + 2])
+            terms.append((unit(index, index + 1, -coupling), mass))
+        shift, hierarchy = (coupling + factor.minimum) / 2, None if factorise else factor.hierarchy
+        links.append(Link(hierarchy, shift, factor.excess, embedding.free, embedding.matrix))
     return TriangularSystem(
-        pencil.grid,
+        structure.C0.hierarchy,
         finest_shift,
         terms,
         links,
         whole.root_volumes,
         options,
-        solves,
+        factorise,
         balance.mixing,
-        spaces[0].nodes.padded_matrix(corner),
+        embeddings[0].extend_matrix(misfit_block),
     )

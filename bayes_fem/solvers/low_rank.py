@@ -1,142 +1,99 @@
-"""The solver for a moderate number of sensors, however precise, and any exponents.
+"""The solver for a moderate number of readings, however precise, and any model.
 
-It decomposes the X of `whitened`. The singular values of X span half as many decades as the
-eigenvalues of the sensors' covariance matrix, which is never formed.
+It finds the singular value decomposition of the X of `whitened`. The singular values span half as
+many decades as the eigenvalues of the readings' covariance matrix, which is never formed.
 """
-
-import math
 
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.model.batches import blocks, paired, unit_vectors
-from bayes_fem.model.spaces import Discretisation
-from bayes_fem.solvers.equations import Forcing, NormalEquations, Quantity, Solution
-from bayes_fem.model.data import Readings
-from bayes_fem.solvers.whitened import Whitened
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.orthonormal import thin_svd
+from bayes_fem.model.batches import batches, paired, unit_vectors
+from bayes_fem.model.observation import Observation
+from bayes_fem.solvers.costs import decomposition_seconds
+from bayes_fem.solvers.decompositions import Decomposition
+from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
+from bayes_fem.solvers.solver import Solver, Task
+from bayes_fem.solvers.whitened import WhitenedMaps
 
-_BYTES_PER_RANK = 1e9
-_MOST_SENSORS = 3000
-# Below this share of the largest, a singular value is rounding error: a sensor is repeated.
-_RANK_TOLERANCE = 1e-13
-# Each pass over the rows resolves seven decades of singular values, and one more mends the last.
-_MOST_PASSES = 6
-_COLUMNS_AT_ONCE, _ROWS_AT_ONCE = 4096, 256
+# Every rank holds and decomposes a dense matrix with a row and a column for each reading.
+_MOST_READINGS = 3000
 
 
-class LowRankSolver:
-    """Xᵀ = patterns · diag(gains) · modes, none of which depends on λ.
+class LowRankSolver(Solver):
+    """Solves with X* = U · diag(σ) · V, which takes a solve for each reading and serves every λ.
 
-    So the readings have the covariance W^(−1/2) (I + patterns · diag(gains² / λ) · patternsᵀ)
-    W^(−1/2) / n.
+    The readings have the covariance W^(−1/2) (I + U · diag(σ² / λ) · Uᵀ) W^(−1/2) / n.
+
+    Attributes:
+        left_vectors: U, of shape (readings, rank), on all ranks.
+        singular_values: σ, falling.
     """
 
-    @staticmethod
-    def fits(equations: NormalEquations) -> bool:
-        space, count = equations.space, len(equations.sensors or ())
-        needed = 8 * count * space.pencil.size
-        return 0 < count <= _MOST_SENSORS and needed < _BYTES_PER_RANK * space.comm.size
+    name, tasks = "low-rank", ("solve", "determinant")
 
-    def __init__(self, equations: NormalEquations, options: SolverOptions, solves: int) -> None:
-        sensors, space = equations.sensors, equations.space
-        assert sensors is not None
-        self._space, self._sensors = space, sensors
-        self._lam, self._options = equations.lam, options
-        self._maps = Whitened(equations, options, 2 * solves + len(sensors))
-        # The decomposition is kept with the sensors. A common factor in W only scales the gains.
-        size = math.sqrt(equations.mean_density)
-        shape = sensors.gathered(equations.weights) / size**2
-        memory = {} if sensors.memory is None else sensors.memory
-        rtol, known_shape, factors = memory.get((equations.A, equations.C0), (1.0, 0.0, None))
-        if rtol > self._maps.rtol or not np.allclose(shape, known_shape, 1e-13, 0):
-            memory.clear()
-            units = unit_vectors(range(len(sensors)), sensors.owned)
-            factors = thin_svd(space, self._maps.from_many_readings(units / size))
-            memory[equations.A, equations.C0] = self._maps.rtol, shape, factors
-        self.patterns, self.gains, self._modes = factors[0], size * factors[1], factors[2]
+    @classmethod
+    def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
+        if (readings := equations.readings) is None:
+            return "the data are a field"
+        if len(readings) > _MOST_READINGS:
+            return f"there are over {_MOST_READINGS:,} readings"
+        space = equations.space
+        if 8 * len(readings) * space.size > options.budget(space.comm).dense_vectors:
+            return "a vector for each reading is past the memory budget"
+        return None
 
-    @property
+    @classmethod
+    def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:
+        return decomposition_seconds(equations, equations.misfit.noise_space.size)
+
+    def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
+        super().__init__(equations, options)
+        readings, space, cache = equations.readings, equations.space, equations.decompositions
+        assert readings is not None
+        self._space, self._readings, self._roots = space, readings, np.sqrt(readings.weights)
+        self._maps = WhitenedMaps(equations, options.for_solves(2 * options.solves + len(readings)))
+        if (known := cache.find(readings, self._maps.options.rtol)) is None:
+            units = self._roots * unit_vectors(range(len(readings)), readings.observation.owned)
+            svd = thin_svd(self._maps.from_many_weighted(units), space.apply_mass, space.comm)
+            known = cache.keep(readings, Decomposition(svd, self._maps.options.rtol))
+        self.left_vectors, self.singular_values, self._modes = known.svd
+
     def log_determinant(self) -> float:
-        """log det(I + C0 H / λ)."""
-        return float(np.log1p(self.gains**2 / self._lam).sum())
+        return float(np.log1p(self.singular_values**2 / self.equations.lam).sum())
 
-    def solve(self, forcing: Forcing) -> Solution:
-        lam, gains = self._lam, self.gains
-        span = gains.max(initial=0) / np.hypot(gains, lam**0.5).min(initial=np.inf)
-        if span * 1e-15 > self._options.acceptable:
+    def solve(self, rhs: RightHandSide) -> Solution:
+        lam, values, space = self.equations.lam, self.singular_values, self._space
+        span = values.max(initial=0) / np.hypot(values, lam**0.5).min(initial=np.inf)
+        if span * 1e-15 > self.options.acceptable:
             raise ConvergenceError(
                 "the sensors are too precise and too close, next to the prior, for double "
                 "precision: use a larger noise level or a larger rtol"
             )
-        seen, unseen = self._split(self._maps.right_hand_side(forcing, lam))
-        # Once more, or rounding errors along the modes would be divided by λ.
+        seen, unseen = self._split(self._maps.right_hand_side(rhs))
+        # Rounding errors along the modes would be divided by λ, so they are split off once more.
         unseen = self._split(unseen)[1]
-        loads = self._space.pencil.load(unseen)
-        amplitudes = seen / (gains**2 + lam)
-        work = np.vecdot(seen, amplitudes) + paired(self._space, loads, unseen) / lam
-        if forcing.data is not None:
-            readings = self._sensors.gathered(self._maps.root_weights * forcing.data)
-            amplitudes += readings @ self.patterns * (gains / (gains**2 + lam))
+        amplitudes = seen / (values**2 + lam)
+        forms = np.vecdot(seen, amplitudes) + paired(space, space.apply_mass(unseen), unseen) / lam
+        if (data := rhs.noisy_data(self._readings, self.options)) is not None:
+            whitened = self._readings.observation.gathered(self._roots * data)
+            amplitudes += whitened @ self.left_vectors * (values / (values**2 + lam))
         u, state = self._maps.fields(amplitudes @ self._modes + unseen / lam)
-        penalty = amplitudes @ amplitudes.T if forcing.is_data_alone else None
-        return Solution(u, state, iterations=1, work=work, penalty=penalty)
+        penalty = amplitudes @ amplitudes.T if rhs.is_data_alone else None
+        return Solution(u, state, iterations=1, quadratic_forms=forms, penalty=penalty)
 
-    def explained_variances(self, probes: Readings, of: Quantity) -> Array:
-        """n times what the sensors take from the prior variance at each point, on all ranks."""
-        shares = self.gains**2 / (self.gains**2 + self._lam) / self._lam
-        total = np.zeros(len(probes.owned))
-        for block in blocks(self._space, 0, len(shares), "modes"):
-            u, state = self._maps.fields(self._modes[block])
-            total += shares[block] @ probes.read(u if of == "u" else state) ** 2
-        return probes.gathered(total)
+    def explained_variances(self, evaluation: Observation, of: Quantity) -> Array:
+        """n times what the data take from the prior variance at each of this rank's points."""
+        squares, lam = self.singular_values**2, self.equations.lam
+        shares, total = squares / (squares + lam) / lam, np.zeros(len(evaluation.owned))
+        for batch in batches(self._space, 0, len(shares), "modes"):
+            u, state = self._maps.fields(self._modes[batch])
+            total += shares[batch] @ evaluation.apply(u if of == "u" else state) ** 2
+        return total
 
     def _split(self, rows: Array) -> tuple[Array, Array]:
-        along = self._space.comm.allreduce(self._space.pencil.load(rows) @ self._modes.T)
+        """The components of vectors along the right singular vectors, and the rest."""
+        along = self._space.comm.allreduce(self._space.apply_mass(rows) @ self._modes.T)
         return along, rows - along @ self._modes
-
-
-def thin_svd(space: Discretisation, rows: Array) -> tuple[Array, Array, Array]:
-    """rows = left · diag(values) · right, where `right` is orthonormal in L² and replaces `rows`.
-
-    Diagonalising the Gram matrix of the rows, again and again, is as accurate as a QR
-    factorisation. It needs no root of the mass matrix, and the ranks share only that small matrix.
-    """
-    mixing, largest = np.eye(len(rows)), 0.0
-    for _ in range(_MOST_PASSES):
-        squares, rotation = np.linalg.eigh(_gram(space, rows))
-        sizes = np.sqrt(np.maximum(squares, 1e-15 * squares[-1]))
-        mixing, largest = mixing @ (rotation * sizes), largest or sizes[-1]
-        kept = np.linalg.norm(mixing, axis=0) > _RANK_TOLERANCE * largest / 10
-        mixing, step = mixing[:, kept], (rotation[:, kept] / sizes[kept]).T
-        if (sizes[kept] > sizes[-1] / 10).all():
-            left, values, turn = np.linalg.svd(mixing, full_matrices=False)
-            kept = values > _RANK_TOLERANCE * largest
-            return left[:, kept], values[kept], _mixed_in_place(turn[kept] @ step, rows)
-        rows = _mixed_in_place(step, rows)
-    raise ConvergenceError("the responses to the sensors could not be made orthogonal")
-
-
-def left_svd(space: Discretisation, rows: Array) -> tuple[Array, Array]:
-    """`thin_svd` without its last factor, and with five digits or more of each value."""
-    squares, left = np.linalg.eigh(_gram(space, rows))
-    if squares[0] > 1e-10 * squares[-1]:
-        return left, np.sqrt(squares)
-    return thin_svd(space, rows)[:2]
-
-
-def _gram(space: Discretisation, rows: Array) -> Array:
-    """Only its lower triangle, which is all that `eigh` reads."""
-    lower = np.zeros((len(rows), len(rows)))
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        stop = start + _ROWS_AT_ONCE
-        lower[start:stop, :stop] = space.pencil.load(rows[start:stop]) @ rows[:stop].T
-    return space.comm.allreduce(lower)
-
-
-def _mixed_in_place(weights: Array, rows: Array) -> Array:
-    for start in range(0, rows.shape[1], _COLUMNS_AT_ONCE):
-        some = rows[:, start : start + _COLUMNS_AT_ONCE]
-        some[: len(weights)] = weights @ some
-    return rows[: len(weights)]

@@ -1,19 +1,95 @@
-"""The choice among the solvers that work on any discretisation."""
+"""The one place that chooses a solver: the cheapest that can do the task within the memory budget."""
 
-from bayes_fem.solvers.equations import NormalEquations, Solver
-from bayes_fem.solvers.low_rank import LowRankSolver
-from bayes_fem.solvers.rational import SymbolSolver
-from bayes_fem.solvers.whitened import PriorPreconditionedSolver
+import logging
+from dataclasses import dataclass
+
+from bayes_fem.errors import InputError
+from bayes_fem.linalg.matrix import free_dropped_objects
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.solvers.block import BlockFactors, BlockMultigrid
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.solvers.general import GeneralSolver
+from bayes_fem.solvers.low_rank import LowRankSolver
+from bayes_fem.solvers.rational import RationalSolver
+from bayes_fem.solvers.solver import Solver, Task
+
+logger = logging.getLogger("bayes_fem")
+
+# Of two that cost the same, the earlier is taken.
+SOLVERS: tuple[type[Solver], ...] = (
+    BlockFactors,
+    BlockMultigrid,
+    LowRankSolver,
+    RationalSolver,
+    GeneralSolver,
+)
 
 
-def general_solver(equations: NormalEquations, options: SolverOptions, solves: int) -> Solver:
-    sensors = equations.sensors
-    if sensors is None:
-        return SymbolSolver(equations, options, solves)
-    has_symbol = sensors.is_local and not equations.is_mixed
-    # An iteration takes some 20 steps a column for noisy sensors, and very many for precise ones.
-    iterates_well = has_symbol and not equations.has_precise_sensors and len(sensors) > 5 * solves
-    if LowRankSolver.fits(equations) and not iterates_well:
-        return LowRankSolver(equations, options, solves)
-    return (SymbolSolver if has_symbol else PriorPreconditionedSolver)(equations, options, solves)
+@dataclass(frozen=True)
+class Plan:
+    """The solver for a task.
+
+    Attributes:
+        solver: Its class; None if no solver can do the task.
+        reason: In words, with the cost or the obstacle of each candidate.
+    """
+
+    solver: type[Solver] | None
+    reason: str
+
+
+def plan(equations: NormalEquations, options: SolverOptions, task: Task = "solve") -> Plan:
+    """Compare the solvers, or check the one that `options.solver` asks for. Collective."""
+    costs, notes = {}, []
+    for solver in candidates(options.solver):
+        if task not in solver.tasks:
+            continue
+        if obstacle := solver.obstacle(equations, options, task):
+            notes.append(f"{solver.name}: {obstacle}")
+        else:
+            costs[solver] = solver.cost(equations, options, task)
+    # Ranks may round differently, and must not part ways over a tie.
+    costs = dict(zip(costs, equations.space.comm.bcast(list(costs.values())), strict=True))
+    ranking = sorted(costs, key=costs.__getitem__)
+    if ranking and options.solver is not None:
+        return Plan(ranking[0], "it was asked for")
+    reason = "; ".join([*(f"{each.name}: cost {costs[each]:.2g}" for each in ranking), *notes])
+    return Plan(ranking[0] if ranking else None, reason)
+
+
+def solver_for(equations: NormalEquations, options: SolverOptions, log: bool = False) -> Solver:
+    """The planned solver, set up for `options.solves` right-hand sides. Collective.
+
+    The plan is logged at the level DEBUG, or with `log` at INFO.
+    """
+    chosen = plan(equations, options)
+    if chosen.solver is None:
+        raise InputError(f"the solver that was asked for cannot solve this model; {chosen.reason}")
+    level = logging.INFO if log else logging.DEBUG
+    logger.log(level, "solving by %s (%s)", chosen.solver.name, chosen.reason)
+    free_dropped_objects(equations.space.comm)
+    return chosen.solver(equations, options)
+
+
+def exact_solver_for(
+    equations: NormalEquations, options: SolverOptions, task: Task
+) -> Solver | None:
+    """The planned solver of an exact task; None if the result has to be estimated. Collective."""
+    options = options.inner().for_solves(0)
+    chosen = plan(equations, options, task)
+    name = "an estimate" if chosen.solver is None else chosen.solver.name
+    logger.debug("the %s is left to %s (%s)", task, name, chosen.reason)
+    return None if chosen.solver is None else chosen.solver(equations, options)
+
+
+def candidates(wanted: str | type | None) -> tuple[type[Solver], ...]:
+    """The solvers to choose from: all, or the one that a user has given by its name or class."""
+    if wanted is None:
+        return SOLVERS
+    if isinstance(wanted, type) and issubclass(wanted, Solver):
+        return (wanted,)
+    named = tuple(solver for solver in SOLVERS if solver.name == wanted)
+    if not named:
+        names = ", ".join(solver.name for solver in SOLVERS)
+        raise InputError(f"the solver must be one of {names}, not {wanted!r}")
+    return named

@@ -1,104 +1,115 @@
-"""Solvers for sensors that need only to apply the forward map and the root of the prior.
+"""The normal equations in whitened coordinates, which need only the four contracts.
 
-With u = C0^(1/2) v the equations are (X Xᵀ + λ) v = ..., where X = C0^(1/2) A⁻ᵀ Gᵀ W^(1/2) has a
-column for each sensor.
+With u = C0^(1/2) v they are (X X* + λ) v = g. Here X* = W^(1/2) G F C0^(1/2) takes white noise to
+whitened data, and its singular values say how well the data determine each mode.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
 
 import numpy as np
 
-from bayes_fem.model.batches import blocks
-from bayes_fem.solvers.equations import Forcing, NormalEquations, Solution
-from bayes_fem.model.forward import ForwardMap
-from bayes_fem.linalg.krylov import gmres
-from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.errors import InputError
+from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import batches, paired
+from bayes_fem.model.spaces import Stream
+from bayes_fem.solvers.equations import NormalEquations, RightHandSide
 
 
-class Whitened:
-    """Its maps are accurate to `rtol`: by default, enough for a posterior with these options."""
+class WhitenedMaps:
+    """The maps between v, u, the state and the data, on blocks. All are collective.
+
+    Args:
+        options: Those of the posterior that the maps are for, with the number of vectors.
+        rtol: An accuracy that is enough, if it is less than that posterior would need.
+
+    Attributes:
+        options: Those of the maps themselves.
+    """
 
     def __init__(
-        self,
-        equations: NormalEquations,
-        options: SolverOptions,
-        solves: int,
-        rtol: float | None = None,
+        self, equations: NormalEquations, options: SolverOptions, rtol: float | None = None
     ) -> None:
-        assert equations.sensors is not None
-        self._space, self._pencil = equations.space, equations.space.pencil
-        self._sensors = equations.sensors
+        self._equations, self._space, structure = equations, equations.space, equations.structure
         # Precise sensors amplify an error in these maps by the span of the singular values of X.
-        factor = 1e-6 if equations.sensor_strength > 100 else 1e-4
-        tight = SolverOptions(options.needed or options.rtol, options.method).tighter(factor)
-        tight = replace(tight, rtol=max(tight.rtol, rtol or 0))
-        self.rtol = tight.rtol
-        self._forward = ForwardMap(equations.A, equations.space, tight, solves)
-        self._root = (equations.C0**0.5).action(tight, solves, of_loads=True)
-        self.root_weights = np.sqrt(equations.sensors.weights)
+        is_mild = structure is not None and structure.sensor_strength <= 100
+        tight = options.with_rtol(options.acceptable).tighter(1e-4 if is_mild else 1e-6)
+        self.options = tight if rtol is None or rtol < tight.rtol else options.with_rtol(rtol)
+        self._forward = equations.forward_map(self.options)
+        self._root = equations.prior.covariance_root_of_duals(self.options)
+
+    def unknown(self, v: Array) -> Array:
+        """u = C0^(1/2) v."""
+        return self._root(self._space.apply_mass(v))
 
     def fields(self, v: Array) -> tuple[Array, Array]:
         """u and the state."""
-        u = self._root(self._pencil.load(v))
-        return u, self._forward(u)
+        u = self.unknown(v)
+        return u, self._forward.apply(u)
 
-    def from_readings(self, values: Array) -> Array:
-        """X times this rank's values."""
-        return self._root(self._forward.pull_back(self._sensors.spread(self.root_weights * values)))
+    def from_weighted(self, weighted: Array) -> Array:
+        """The vectors C0^(1/2) Fᵀ Gᵀ `weighted`, for weighted data such as W y."""
+        duals = self._equations.misfit.apply_adjoint(weighted)
+        return self._root(self._forward.apply_adjoint(duals))
 
-    def from_many_readings(self, values: Array) -> Array:
-        """The same, a block at a time."""
-        rows = np.empty((len(values), len(self._pencil.root_volumes)))
-        for block in blocks(self._space, 0, len(values), "sensors"):
-            rows[block] = self.from_readings(values[block])
+    def from_many_weighted(self, weighted: Array) -> Array:
+        """`from_weighted` for more rows than should be solved for at once."""
+        rows = np.empty((len(weighted), len(self._space.root_volumes)))
+        for batch in batches(self._space, 0, len(weighted), "sensors"):
+            rows[batch] = self.from_weighted(weighted[batch])
         return rows
 
-    def right_hand_side(self, forcing: Forcing, lam: float) -> Array:
-        """Without the data."""
-        pencil = self._pencil
-        loads = np.zeros((forcing.columns, len(pencil.root_volumes)))
-        if forcing.on_u is not None:
-            loads += forcing.on_u
-        if forcing.on_state is not None:
-            loads += self._forward.pull_back(forcing.on_state)
-        rhs = loads if forcing.on_u is None and forcing.on_state is None else self._root(loads)
-        if forcing.prior is not None:
-            rhs += lam * forcing.prior
-        return rhs
+    def right_hand_side(self, rhs: RightHandSide) -> Array:
+        """The vectors g, without the part that the data and their noise give."""
+        duals = np.zeros((rhs.columns, len(self._space.root_volumes)))
+        if rhs.on_u is not None:
+            duals += rhs.on_u
+        if rhs.on_state is not None:
+            duals += self._forward.apply_adjoint(rhs.on_state)
+        vectors = duals if rhs.on_u is None and rhs.on_state is None else self._root(duals)
+        return vectors if rhs.prior is None else vectors + self._equations.lam * rhs.prior
 
 
-class PriorPreconditionedSolver:
-    """The textbook method, for models that have no structure to use and too many sensors.
+def lam_for_modes(equations: NormalEquations, options: SolverOptions) -> Callable[[float], float]:
+    """A function from a number of modes to about the λ at which the data determine so many.
 
-    It takes about as many steps as there are modes that the data determine.
+    It gives at most the λ at which they determine the first. Collective.
     """
+    if (structure := equations.structure) is not None:
+        # The symbol of a PDE knows nothing of its boundary, and vanishes on the longest waves.
+        least = 0.0 if structure.shared_A else 0.25
+        weight = equations.lam * structure.mean_density
+        return lambda modes: weight / structure.density_for_modes(max(modes, least))
+    space, maps = equations.space, WhitenedMaps(equations, options.for_solves(8), rtol=1e-4)
+    respond = equations.misfit.weighted_response(maps.options)
+    v, largest = space.white_noise(0, Stream.PROBE, [0]), 0.0
+    for _ in range(4):
+        v = maps.from_weighted(respond(maps.fields(v)[1]))
+        largest = float(paired(space, space.apply_mass(v), v)[0]) ** 0.5
+        v /= largest or 1.0
+    # Power iteration gives the first eigenvalue, and the rest are taken to fall as Example 1's do.
+    return lambda modes: (largest or 1.0) / max(modes, 1) ** 4
 
-    def __init__(self, equations: NormalEquations, options: SolverOptions, solves: int) -> None:
-        self._equations, self._options = equations, options
-        self._maps = Whitened(equations, options, 100 * solves)
 
-    def solve(self, forcing: Forcing) -> Solution:
-        equations, maps, comm = self._equations, self._maps, self._equations.space.comm
-        sensors, lam = equations.sensors, equations.lam
-        assert sensors is not None
-        rhs = maps.right_hand_side(forcing, lam)
-        if forcing.data is not None:
-            rhs += maps.from_readings(maps.root_weights * forcing.data)
-        # GMRES minimises a Euclidean norm, which these weights make about that of L².
-        weights = equations.space.pencil.root_volumes
-
-        def operator(scaled: Array) -> Array:
-            readings = sensors.read(maps.fields(scaled / weights)[1])
-            return scaled + weights * maps.from_readings(maps.root_weights * readings) / lam
-
-        scaled, progress = gmres(
-            operator,
-            weights * rhs / lam,
-            # u is smoother than v, so its relative error may be the larger.
-            lambda v: self._options.rtol / 30 * global_norm(comm, v),
-            comm,
-            self._options,
-        )
-        progress.require_convergence("the posterior solve")
-        return Solution(*maps.fields(scaled / weights), progress.iterations)
+def require_adjoints(equations: NormalEquations, options: SolverOptions) -> None:
+    """Refuse a user's own part whose adjoint is wrong, which would spoil all results. Collective."""
+    space, misfit, tight = equations.space, equations.misfit, options.tighter(1e-4)
+    forward, root = equations.forward_map(tight), equations.prior.covariance_root(tight)
+    noise = space.white_noise(0, Stream.PROBE, [0])
+    u = root(noise)
+    state = forward.apply(u)
+    data = misfit.apply(state)
+    on_state = misfit.apply_adjoint(weighted := misfit.weighting(tight)(data))
+    on_u = forward.apply_adjoint(on_state)
+    on_noise = space.apply_mass(root(space.solve_mass(on_u)))
+    pairs = (weighted, data), (on_state, state), (on_u, u), (on_noise, noise)
+    square, *products = (float(paired(space, *pair)[0]) for pair in pairs)
+    if not np.isfinite(square):
+        raise InputError("the prior, the forward model or the observation gives NaN or infinity")
+    names = "the observation", "the forward model", "the prior's covariance_root"
+    for name, product in zip(names, products, strict=True):
+        if not abs(product - square) <= 10 * options.acceptable * square:
+            raise InputError(
+                f"{name} does not agree with its adjoint: ⟨Ax, y⟩ = {square:.8g} but "
+                f"⟨x, A*y⟩ = {product:.8g}"
+            )

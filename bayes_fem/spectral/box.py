@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from scipy import fft
 
 from bayes_fem.errors import InputError
-from bayes_fem.model.arrays import real_array
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.arrays import real_array
 
 type PointFunction = Callable[[Array], Array]
 """Of coordinates of shape (3, count)."""

@@ -1,17 +1,15 @@
-"""Functions of A0 in its own orthonormal eigenbasis, where loads are vectors."""
+"""Functions of A0 in its own orthonormal eigenbasis, where duals are vectors."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, gmres
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.model.spaces import Symbol
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.rational import split_power
+from bayes_fem.linalg.rational import Symbol, split_power
 from bayes_fem.spectral.multiplier import SineMultiplier
 
 
@@ -21,20 +19,11 @@ class DiagonalPencil:
         self.lowest = float(eigenvalues.min())
         self.highest = max(float(eigenvalues.max()), 4 * self.lowest)
 
-    @cached_property
-    def root_volumes(self) -> Array:
-        return np.ones(self.size)
-
     def with_reaction(self, reaction: SineMultiplier) -> "ReactionPencil":
         return ReactionPencil(self.eigenvalues, reaction)
 
-    def load(self, vectors: Array) -> Array:
-        return vectors.copy()
-
-    unload = whiten = load
-
-    def smoothed_norm(self, loads: Array, knee: float) -> float:
-        return float(np.linalg.norm(loads * (knee / (knee + self.eigenvalues))))
+    def smoothed_norm(self, duals: Array, cutoff: float) -> float:
+        return float(np.linalg.norm(duals * (cutoff / (cutoff + self.eigenvalues))))
 
     def scalar_function(
         self,
@@ -42,17 +31,27 @@ class DiagonalPencil:
         order: float,
         shift: float,
         options: SolverOptions,
-        solves: float,
-        of_loads: bool = False,
+        of_duals: bool = False,
     ) -> Callable[[Array], Array]:
         values = symbol(self.eigenvalues)
         return lambda vectors: values * vectors
 
     def matrix_function(
-        self, symbol: Symbol, knee: float, options: SolverOptions, solves: float
-    ) -> Callable[[Array, float], Array]:
-        values = symbol(self.eigenvalues)
-        return lambda loads, _: np.einsum("oik,ick->ock", values, loads)
+        self, symbol: Symbol, crossover: float, options: SolverOptions
+    ) -> "DiagonalMatrixFunction":
+        return DiagonalMatrixFunction(symbol(self.eigenvalues))
+
+
+class DiagonalMatrixFunction:
+    """A `MatrixFunction` with these values, of shape (outputs, inputs, modes). It is exact."""
+
+    rounding_error = 0.0
+
+    def __init__(self, values: Array) -> None:
+        self._values = values
+
+    def __call__(self, duals: Array, atol: float) -> Array:
+        return np.einsum("oik,ick->ock", self._values, duals)
 
 
 class ReactionPencil(DiagonalPencil):
@@ -69,8 +68,7 @@ class ReactionPencil(DiagonalPencil):
         order: float,
         shift: float,
         options: SolverOptions,
-        solves: float,
-        of_loads: bool = False,
+        of_duals: bool = False,
     ) -> Callable[[Array], Array]:
         whole, fractions = split_power(
             symbol, order, shift, lambda: (self.lowest, self.highest), options.rtol
@@ -90,19 +88,19 @@ class ReactionPencil(DiagonalPencil):
 
         return apply
 
-    def _solve(self, shift: complex, loads: Array, rtol: float) -> NDArray:
+    def _solve(self, shift: complex, duals: Array, rtol: float) -> NDArray:
         diagonal = self._diagonal + (shift if shift.imag else shift.real)
 
         def scaled(flat: NDArray) -> NDArray:
-            x = flat.reshape(loads.shape)
+            x = flat.reshape(duals.shape)
             product = self._deviation(x.real)
             product = product + 1j * self._deviation(x.imag) if shift.imag else product
             return (x + product / diagonal).ravel()
 
-        operator = LinearOperator((loads.size, loads.size), scaled, dtype=diagonal.dtype)
+        operator = LinearOperator((duals.size, duals.size), scaled, dtype=diagonal.dtype)
         solution, failed = gmres(
-            operator, (loads / diagonal).ravel(), rtol=rtol, restart=50, maxiter=40
+            operator, (duals / diagonal).ravel(), rtol=rtol, restart=50, maxiter=40
         )
         if failed:
             raise ConvergenceError("the solve with A0 + q in the sine basis did not converge")
-        return solution.reshape(loads.shape)
+        return solution.reshape(duals.shape)

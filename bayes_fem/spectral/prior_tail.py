@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.model.operators import Operator
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.operators import Operator
 from bayes_fem.spectral.box import Box
 
 # The trapezoidal rule in log t is exact to rounding with this step.

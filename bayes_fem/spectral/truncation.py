@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 from scipy import linalg
 
 from bayes_fem.errors import InputError
-from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.precision import precision_action
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.precision import precision_action
 from bayes_fem.spectral.prior_tail import whole_variance
 from bayes_fem.spectral.space import SineSpace
 
@@ -35,8 +35,12 @@ class TruncatedPosterior:
         if not isinstance(posterior.space, SineSpace):
             raise InputError("only a posterior on a SineSpace can be truncated")
         equations = posterior.equations
-        self._posterior, self._space, self._prior = posterior, posterior.space, equations.C0
-        self._apply = precision_action(equations, SolverOptions(1e-11), solves=100)
+        self._posterior, self._space, self._prior = (
+            posterior,
+            posterior.space,
+            equations.prior.operator,
+        )
+        self._apply = precision_action(equations, SolverOptions(1e-11, solves=100))
         self.count = self._space.dofs if count is None else count
         if not isinstance(self.count, int | np.integer) or not 1 <= self.count <= self._space.dofs:
             raise InputError(f"count must be from 1 to {self._space.dofs}, not {count!r}")
@@ -60,8 +64,8 @@ class TruncatedPosterior:
     def variance(self, points: ArrayLike) -> Array:
         """Of u at points of shape (count, dimension)."""
         space, posterior = self._space, self._posterior
-        probes = space.probes(points)
-        values = probes.spread(np.eye(len(probes)))[:, self._kept]
+        probes = space.evaluation(points)
+        values = probes.apply_adjoint(np.eye(len(probes)))[:, self._kept]
         whole = whole_variance(self._prior, space.box, probes.points)
         unresolved = whole - values**2 @ self._prior.symbol(space.eigenvalues[self._kept])
         resolved = (values * self._solve(values)).sum(axis=1) / posterior.n
@@ -89,7 +93,7 @@ class TruncatedPosterior:
 
 def unresolved_trace(posterior: Posterior, kept: np.ndarray | slice = slice(None)) -> float:
     """τ² tr QC0Q, for a posterior on a `SineSpace`: by default, of the modes beyond the space."""
-    space, prior = posterior.space, posterior.equations.C0
+    space, prior = posterior.space, posterior.equations.prior.operator
     assert isinstance(space, SineSpace)
     rest = whole_variance(prior, space.box) - prior.symbol(space.eigenvalues[kept]).sum()
     return posterior.tau**2 * max(float(rest), 0.0)

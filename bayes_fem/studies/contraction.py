@@ -13,16 +13,16 @@ from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.fem import fields
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.spaces import Discretisation
 from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.covariance import Covariance
-from bayes_fem.model.spaces import Discretisation
-from bayes_fem.solvers.equations import Forcing, NormalEquations
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
 from bayes_fem.posterior.gaussian import Stream
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.traces import FIRST_PROBES
-from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.solvers.equations import Forcing, NormalEquations
 from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.distances import finely_interpolated, sobolev_norms
 from bayes_fem.studies.journal import Journal, no_journal

@@ -1,0 +1,231 @@
+"""Choose where to put the next sensors."""
+
+import argparse
+import logging
+import warnings
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+import bayes_fem as bf
+from bayes_fem import learning
+from bayes_fem.app.building.candidates import evenly_spaced_points
+from bayes_fem.app.building.point_inputs import PointInputs, TargetPoints
+from bayes_fem.app.commands import arguments as shared
+from bayes_fem.app.outputs.fitted import put_fit
+from bayes_fem.app.problem_file.keys import DesignSpec
+from bayes_fem.app.problem_file.reader import ProblemFile, read_problem_file
+from bayes_fem.app.reporting import tables
+from bayes_fem.app.reporting.console import open_console
+from bayes_fem.app.reporting.inputs import put_inputs
+from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.solving.hyperparameters import ConditioningInputs
+from bayes_fem.app.solving.preparation import prepare
+from bayes_fem.app.solving.prepared import PreparedProblem
+from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.form_cache import exclusive_form_cache
+from bayes_fem.io.results import coordinate_columns, write_columns
+from bayes_fem.io.results_folder.publishing import check_destination, publishing
+from bayes_fem.io.versions import versions
+from bayes_fem.parallel import on_root
+from bayes_fem.plot.fields import silhouette
+
+_log = logging.getLogger(__name__)
+
+_MOST_SENSORS = 1000
+_USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR = 800, 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `bayes-fem design`."""
+    shared.add_problem(parser)
+    parser.add_argument("--add", type=int, required=True, metavar="K", help="how many sensors")
+    parser.add_argument(
+        "--candidates",
+        type=Path,
+        metavar="FILE",
+        help="a table of the possible places; by default they are spread over the mesh",
+    )
+    parser.add_argument(
+        "--goal",
+        metavar="NAME",
+        help="reduce the variance of this entry of output.functionals, not the total variance of u",
+    )
+    shared.add_output(parser)
+
+
+def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
+    """Choose the new sensors, save them in `arguments.out` and print them. Collective."""
+    file = read_problem_file(arguments.problem, comm, DesignSpec)
+    _check(file, arguments)
+    on_root(comm, lambda: check_destination(arguments.out))
+
+    @cache
+    def listed(point_inputs: PointInputs) -> list[TargetPoints]:
+        path = arguments.candidates
+        return [point_inputs.candidates(path)] if path else []
+
+    with open_console(comm, arguments.verbose) as console, exclusive_form_cache(comm):
+        if file.problem.hyperprior:
+            caveat = "design takes the values with the highest evidence, without [hyperprior]"
+            warnings.warn(caveat, ModelWarning, stacklevel=1)
+            file = replace(file, problem=file.problem.model_copy(update={"hyperprior": None}))
+        prepared, fit = prepare(
+            file, comm, console, lambda point_inputs: [each.points for each in listed(point_inputs)]
+        )
+        (places,) = listed(prepared.point_inputs) or [_default_candidates(prepared, arguments.add)]
+        title, goal = _goal(prepared, places, arguments.goal)
+        design = _design(
+            prepared, ConditioningInputs.of(prepared, fit), places, arguments.add, goal
+        )
+        report = _build_report(prepared, fit, places, design, title)
+        with publishing(arguments.out, report.summary, comm) as staging:
+            for name, columns in report.tables.items():
+                on_root(comm, partial(write_columns, staging / name, columns))
+            if prepared.output.plots:
+                _plot(staging / "design.png", prepared, places, design, title)
+            report.summary.update(warnings=console.caveats(), seconds={"total": console.seconds})
+    print(*report.lines, f"Results are in {arguments.out.resolve()}", sep="\n")
+
+
+def _check(file: ProblemFile, arguments: argparse.Namespace) -> None:
+    if not 1 <= arguments.add <= _MOST_SENSORS:
+        raise InputError(f"--add must be from 1 to {_MOST_SENSORS:,}, not {arguments.add}")
+    names = list(file.problem.output.functionals)
+    if arguments.goal is not None and arguments.goal not in names:
+        raise InputError(
+            f"--goal {arguments.goal!r} is not in the [output.functionals] of {file.path}"
+            + (f", which has {', '.join(map(repr, names))}" if names else "")
+        )
+
+
+def _default_candidates(prepared: PreparedProblem, count: int) -> TargetPoints:
+    wanted = max(_USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR * count)
+    points = evenly_spaced_points(prepared.space.mesh, prepared.cells_of_interest, wanted)
+    with prepared.file.blaming("--candidates"):
+        return prepared.point_inputs.targets_at(points, lambda i: f"candidate {i + 1}")
+
+
+def _goal(
+    prepared: PreparedProblem, places: TargetPoints, name: str | None
+) -> tuple[str, dict[str, Any]]:
+    """Return the variance to be reduced: its title, and the arguments for `learning.design`."""
+    for functional in prepared.functionals:
+        if functional.name == name:
+            with prepared.file.blaming(functional.key):
+                form = functional.form(prepared.space.V)
+            goal = {"functional": form, "of": functional.of}
+            if not prepared.predicts:
+                return f"variance of {name}", goal
+            if (fields := prepared.covariate_fields) is None:
+                return f"variance of {name} without the trend", goal
+            return f"variance of {name}", goal | {"of": "state", "covariates": fields}
+    predicts = prepared.predicts
+    if not predicts and not prepared.has_padding:
+        return "total variance of u", {}
+    if predicts and prepared.point_inputs.trend_fields is None:
+        points, covariates = places.points, places.covariates
+    else:
+        points = evenly_spaced_points(
+            prepared.space.mesh, prepared.cells_of_interest, _USUAL_CANDIDATES
+        )
+        covariates = prepared.point_inputs.targets_at(points, str).covariates if predicts else None
+    over = bf.Sensors(prepared.space, points, covariates=covariates)
+    if predicts:
+        return "mean variance of the prediction", {"over": over, "of": "state"}
+    return "mean variance of u", {"over": over}
+
+
+def _design(
+    prepared: PreparedProblem,
+    conditioning: ConditioningInputs,
+    places: TargetPoints,
+    count: int,
+    goal: dict[str, Any],
+) -> learning.Design:
+    problem, sd = prepared.file.problem, places.sd
+    if (
+        sd is None
+        and isinstance(conditioning.data, bf.Sensors)
+        and conditioning.data.sd is not None
+    ):
+        sd = np.full(len(places.points), np.median(conditioning.data.sd))
+    if sd is None and not problem.data.sensors and problem.data.is_given:
+        raise InputError(
+            "the data are a field, so --candidates must give the new sensors a column sd"
+        )
+    _log.info("choosing %d of %s candidates", count, f"{len(places.points):,}")
+    candidates = bf.Sensors(
+        prepared.space, places.points, sd=sd, labels=places.label, covariates=places.covariates
+    )
+    return learning.design(
+        conditioning.problem,
+        candidates,
+        count,
+        data=conditioning.data,
+        n=conditioning.n,
+        tau=conditioning.tau,
+        **goal,
+    )
+
+
+def _build_report(
+    prepared: PreparedProblem,
+    fit: learning.Fit | None,
+    places: TargetPoints,
+    design: learning.Design,
+    goal: str,
+) -> Report:
+    report, space, before = Report(), prepared.space, float(design.variance.value)
+    report.summary |= prepared.file.description()
+    report.summary.update(dofs=space.dofs, ranks=space.comm.size, versions=versions())
+    put_inputs(prepared.file, report)
+    put_fit(fit, report)
+    report.summary["design"] = {
+        "goal": goal,
+        "candidates": len(places.points),
+        "points": design.points.tolist(),
+        "gains": design.gains.tolist(),
+        "remaining": design.remaining.tolist(),
+    }
+    report.put_number("design.variance", design.variance)
+    chosen = report.tables["design.csv"] = {
+        "order": np.arange(1, len(design.points) + 1),
+        **coordinate_columns(design.points),
+        "gain": design.gains,
+        "remaining": design.remaining,
+    }
+    report.tables["candidates.csv"] = coordinate_columns(places.points) | {
+        "first_gain": design.first_gains,
+        "last_gain": design.last_gains,
+    }
+    # Map coordinates need more digits than the other columns.
+    shown = chosen | {
+        a: [f"{x:.7g}" for x in v] for a, v in coordinate_columns(design.points).items()
+    }
+    rows = [dict(zip(shown, row, strict=True)) for row in zip(*shown.values(), strict=True)]
+    report.lines += [
+        tables.text(rows),
+        f"These lower the {goal} from {before:.4g} to {design.remaining[-1]:.4g}, "
+        f"by {design.gains.sum() / before:.1%}.",
+    ]
+    return report
+
+
+def _plot(
+    path: Path, prepared: PreparedProblem, places: TargetPoints, design: learning.Design, goal: str
+) -> None:
+    domain = silhouette(prepared.space.V, prepared.cells_of_interest)
+    existing = None if prepared.sensors is None else prepared.sensors.points
+
+    def draw() -> None:
+        from bayes_fem.plot import figures, sensors
+
+        figure = sensors.design_map(design, places.points, existing, domain, goal)
+        figures.save_png(figure, path)
+
+    on_root(prepared.space.comm, draw)

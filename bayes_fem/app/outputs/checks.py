@@ -1,0 +1,222 @@
+"""Diagnostics of whether the model explains the data: misfit, outliers and skewness."""
+
+import logging
+import warnings
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+import bayes_fem as bf
+from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.solving.solved import SolvedProblem
+from bayes_fem.errors import ConvergenceError, ModelWarning
+from bayes_fem.io.tabular.numerals import is_number
+from bayes_fem.posterior.misfit import Misfit, misfit_of
+from bayes_fem.posterior.screening import Screen
+
+# The learning package is slow to import, and most runs do not need it.
+if TYPE_CHECKING:
+    from bayes_fem.learning.gross_errors import Outliers
+
+_log = logging.getLogger(__name__)
+
+_OUTLIERS_SHOWN = 10
+# A misfit this unlikely may come from one outlier, so it is worth the exact search.
+_SUSPICIOUS_P_VALUE = 0.01
+# A fit to so few readings has solved for each of them, which makes the exact search free.
+_FEW_FITTED = 100
+_LEAST_SKEWNESS, _READINGS_TO_JUDGE_SKEW = 2.0, 20
+# Readings count as skewed only if (90% quantile - median) / (median - 10% quantile) is above this.
+_LEAST_LOPSIDEDNESS = 2.5
+
+
+def check_data(solved: SolvedProblem, report: Report) -> None:
+    """Report the misfit, and warn if it is too large or readings are outlying or skewed.
+
+    The report must already hold the table of `predictions.at_sensors`. Collective.
+    """
+    _log.info("comparing the data with the model")
+    try:
+        _check(solved, report)
+    except ConvergenceError as cause:
+        # The check needs more digits than the posterior, which is right without them.
+        _warn(f"the data could not be fully checked against the model: {cause}")
+
+
+def _check(solved: SolvedProblem, report: Report) -> None:
+    posterior, sensors = _gaussian_posterior(solved), solved.sensors
+    misfit = misfit_of(posterior, solved.problem.options)
+    _put_misfit(solved, misfit, report)
+    worst = ""
+    # Simulated readings have no outliers that a user could correct in a file.
+    if sensors is not None and solved.data.truth is None:
+        screen, is_skewed = Screen(posterior, sensors), _warn_if_skewed(solved, sensors)
+        report.put("misfit.outliers", [])
+        if _is_suspicious(solved, screen, misfit):
+            from bayes_fem.learning.gross_errors import outliers_of
+
+            _log.info("looking for outliers")
+            found = outliers_of(
+                posterior, sensors, screen, solved.problem.options, _is_fitted(solved)
+            )
+            _put_outliers(solved, found, is_skewed, report)
+        worst = _worst_reading(solved, screen, report)
+    if misfit.is_too_large:
+        _warn(
+            f"the model cannot explain the data: they scatter {misfit.ratio:.3g} times as much as "
+            f"it expects{worst}. The results and their intervals cannot be trusted; "
+            + _remedy(solved, report)
+        )
+
+
+def _gaussian_posterior(solved: SolvedProblem) -> bf.Posterior:
+    """The posterior or, if it is hierarchical, that for the medians of the hyperparameters."""
+    if solved.gaussian:
+        return solved.gaussian
+    conditioning = solved.conditioning
+    with warnings.catch_warnings(action="ignore", category=ModelWarning):
+        return conditioning.problem.condition(
+            conditioning.data, n=conditioning.n, tau=conditioning.tau
+        )
+
+
+def _is_fitted(solved: SolvedProblem) -> bool:
+    return bool(solved.file.problem.fitted)
+
+
+def _is_suspicious(solved: SolvedProblem, screen: Screen, misfit: Misfit) -> bool:
+    """Return whether to run the exact search for outliers. Rank 0 decides for all."""
+    is_free = _is_fitted(solved) and len(screen.weighted) <= _FEW_FITTED
+    is_unlikely = misfit.p_value < _SUSPICIOUS_P_VALUE
+    return solved.space.comm.bcast(
+        is_free or is_unlikely or len(screen.suspects(screen.weighted)) > 0
+    )
+
+
+def _put_misfit(solved: SolvedProblem, misfit: Misfit, report: Report) -> None:
+    report.summary["misfit"] = {
+        "chi_squared": misfit.chi_squared,
+        "degrees_of_freedom": misfit.degrees_of_freedom,
+        "ratio": misfit.ratio,
+        "p_value": misfit.p_value,
+        "too_large": misfit.is_too_large,
+    }
+    report.lines.append(
+        f"Misfit: {misfit.ratio:.3g} times what the {'fitted ' * _is_fitted(solved)}model expects "
+        f"(chi-squared {misfit.chi_squared:.6g} on {misfit.degrees_of_freedom:,} "
+        "degrees of freedom)"
+    )
+
+
+def _put_outliers(
+    solved: SolvedProblem, found: "Outliers", is_skewed: bool, report: Report
+) -> None:
+    if not len(found):
+        return
+    table = solved.point_inputs.sensors
+    assert table.values is not None
+    rows = [
+        {
+            "line": int(table.rows[index]),
+            "value": float(table.values[index]),
+            "prediction": None if np.isnan(prediction) else float(prediction),
+            "score": float(score),
+        }
+        for index, prediction, score in zip(
+            found.indices, found.predictions, found.scores, strict=True
+        )
+    ]
+    report.put("misfit.outliers", rows)
+    named = [
+        f"{table.label(index)} reads {row['value']:.7g}, {abs(found.scores[place]):,.0f} sd from "
+        + "what the others predict"
+        + ("" if row["prediction"] is None else f" ({row['prediction']:.6g})")
+        for place, (index, row) in enumerate(
+            zip(found.indices, rows[:_OUTLIERS_SHOWN], strict=False)
+        )
+    ]
+    if len(rows) > len(named):
+        named.append("misfit.outliers in summary.json has the rest")
+    count = "a gross outlier" if len(rows) == 1 else f"{len(rows)} gross outliers"
+    if is_skewed:
+        advice = "Skewed readings do this, so transform them before you remove any"
+    else:
+        advice = (
+            f"The results{' and the fitted values' * _is_fitted(solved)} include "
+            f"{'it' if len(rows) == 1 else 'them'}: check the value and the coordinates, "
+            "and correct or remove what is wrong"
+        )
+    _warn(f"{count}{'' if found.is_complete else ', or more'}: {'; '.join(named)}. {advice}")
+
+
+def _worst_reading(solved: SolvedProblem, screen: Screen, report: Report) -> str:
+    """Return a clause that names the worst-fitted reading, or "" if all are within 4 sd."""
+    columns = report.tables["sensors.csv"]
+    distances = np.abs(columns["value"] - columns["state_mean"]) * screen.root_precisions
+    index = int(distances.argmax())
+    if distances[index] < 4:
+        return ""
+    label = solved.point_inputs.sensors.label(index)
+    return f", and the mean misses {label} by {distances[index]:.0f} times the sd of its error"
+
+
+def _remedy(solved: SolvedProblem, report: Report) -> str:
+    problem = solved.file.problem
+    if report.summary["misfit"].get("outliers"):
+        return "see to the outliers first"
+    scale = f"prior.{problem.prior.scale_key}"
+    causes = ["the noise level and the prior may be too small"]
+    if solved.sensors is not None:
+        causes[0] += f' (noise.sd and {scale} can be "fit")'
+        if not problem.prior.trend:
+            causes.append('the readings may have a level of their own (prior.trend = ["1"])')
+    else:
+        causes[0] += f' ({scale} can be "fit")'
+    if problem.forward:
+        causes.insert(0, "the equation or its boundary conditions may not hold")
+    elif not problem.prior.is_matern:
+        causes.append("the prior may be wrong to fix u on the boundary")
+    return f"{', '.join(causes)}, or the mesh may be too coarse for the data"
+
+
+def _warn_if_skewed(solved: SolvedProblem, sensors: bf.Sensors) -> bool:
+    """Suggest a transformation if the readings have a long upper tail; return whether they do.
+
+    With a forward operator nothing is suggested, since transformed readings would no longer be
+    linear in u.
+    """
+    values = sensors.values
+    assert values is not None
+    if solved.file.problem.forward or len(values) < _READINGS_TO_JUDGE_SKEW or values.min() < 0:
+        return False
+    skewness = _skewness(values)
+    if sensors.covariates is not None:
+        # A skewed covariate can account for it.
+        basis = np.linalg.qr(sensors.covariates).Q
+        skewness = min(skewness, _skewness(values - basis @ (basis.T @ values)))
+    # A few outliers raise the skewness too, but leave the quantiles as they are.
+    low, middle, high = np.quantile(values, [0.1, 0.5, 0.9])
+    if skewness < _LEAST_SKEWNESS or high - middle <= _LEAST_LOPSIDEDNESS * (middle - low):
+        return False
+    function, sign = ("log", "all positive") if values.min() > 0 else ("sqrt", "never negative")
+    column = solved.point_inputs.sensors.roles["value"]
+    # In an expression, a heading such as 2019 would be read as a number.
+    column = f"`{column}`" if is_number(column) else column
+    _warn(
+        f"the readings are {sign} and strongly skewed (skewness {_skewness(values):.2g}), which a "
+        "Gaussian model does not describe: its intervals are too wide among low readings and too "
+        f"narrow among high ones. Transform them in [data], as in columns = "
+        f'{{value = "{function}({column})"}}'
+    )
+    return True
+
+
+def _skewness(values: NDArray) -> float:
+    centred = values - values.mean()
+    centred = centred / (np.abs(centred).max() or 1.0)
+    return float(np.mean(centred**3) / (np.mean(centred**2) ** 1.5 or 1.0))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ModelWarning, stacklevel=1)

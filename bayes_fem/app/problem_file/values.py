@@ -1,0 +1,132 @@
+"""The kinds of value that the keys of a problem file hold."""
+
+import math
+from typing import Annotated, Final, Literal, TypeGuard
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag
+
+from bayes_fem.errors import InputError
+from bayes_fem.io.expressions import Expression
+
+FIT: Final = "fit"
+# pydantic puts these labels of a union's members into an error's location, among the real keys.
+UNION_LABELS = ("", "(file)", "(list)", "(table)")
+
+_BOUNDARY_CONDITION_KEYS = ({"dirichlet"}, {"neumann"}, {"robin"}, {"robin", "value"})
+
+
+def listed(value: object) -> object:
+    """Wrap a single value in a list, so that the file may leave out the brackets."""
+    return value if isinstance(value, list) else [value]
+
+
+def fixed(value: float | Literal["fit"]) -> float:
+    """Return `value` as a number, or raise an `InputError` if it is "fit"."""
+    if value == FIT:
+        raise InputError('a number is needed here, not "fit"')
+    return value
+
+
+def _is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _number_or_text(value: object) -> float | str:
+    if isinstance(value, str) or _is_number(value):
+        return value
+    raise ValueError(f"should be a number or an expression in quotes, not {value!r:.60}")
+
+
+def _formula(value: object) -> object:
+    Expression(_number_or_text(value))
+    return value
+
+
+def _positive_or_fit(value: object) -> object:
+    if value != FIT and not (_is_number(value) and 0 < value < math.inf):
+        raise ValueError(f'should be greater than 0 and finite, or "fit", not {value!r:.60}')
+    return value
+
+
+def _interval(value: object) -> object:
+    if isinstance(value, list) and len(value) == 2 and all(map(_is_number, value)):
+        low, high = value
+        if 0 <= low < high / 1.01 and 1e-150 < high < 1e150:
+            return value
+    raise ValueError(f"should be [low, high] with 0 ≤ low < high, not {value!r:.60}")
+
+
+def _petsc_option(value: object) -> object:
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"should be text, a number, true or false, not {value!r}")
+    return value
+
+
+def _cell_tag(value: object) -> object:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f"should be the number or the name of a group of cells, not {value!r}")
+    return value
+
+
+def _boundary_condition(value: object) -> object:
+    if value in ("dirichlet", "neumann"):
+        return {value: 0}
+    if not isinstance(value, dict) or set(value) not in _BOUNDARY_CONDITION_KEYS:
+        raise ValueError(
+            'a wall is "dirichlet", "neumann", {dirichlet = VALUE}, {neumann = FLUX} or '
+            f"{{robin = COEFFICIENT, value = VALUE}}, not {value!r:.60}"
+        )
+    return value
+
+
+def _boundary_conditions(value: object) -> object:
+    """Turn a single boundary condition into a table that applies it to the whole boundary."""
+    return (
+        value
+        if isinstance(value, dict) and set(value) not in _BOUNDARY_CONDITION_KEYS
+        else {"others": value}
+    )
+
+
+def _label_if(kind: type, label: str) -> Discriminator:
+    """Choose the union's member `label` for values of type `kind`, and otherwise the member ""."""
+
+    def label_of(value: object) -> str:
+        return label if isinstance(value, kind) else ""
+
+    return Discriminator(label_of)
+
+
+Formula = Annotated[float | str, BeforeValidator(_formula)]
+# Its names are checked against a table's columns when that is read.
+ColumnFormula = Annotated[str, BeforeValidator(lambda value: str(_number_or_text(value)))]
+Fittable = Annotated[float | Literal["fit"], BeforeValidator(_positive_or_fit)]
+Interval = Annotated[list[float], BeforeValidator(_interval)]
+Length = Annotated[float, Field(gt=0)]
+Power = Annotated[float, Field(ge=0)]
+Tolerance = Annotated[float, Field(ge=1e-6, lt=1)]
+PetscOption = Annotated[str | bool | int | float, BeforeValidator(_petsc_option)]
+FileName = Annotated[str, Field(min_length=1)]
+Point = Annotated[list[float], BeforeValidator(listed)]
+Matrix = list[list[float]]
+CellTags = Annotated[
+    list[Annotated[int | str, BeforeValidator(_cell_tag)]],
+    BeforeValidator(listed),
+    Field(min_length=1),
+]
+PointsOrFile = Annotated[
+    Annotated[list[Point], Tag("")] | Annotated[FileName, Tag("(file)")], _label_if(str, "(file)")
+]
+FormulaOrMatrix = Annotated[
+    Annotated[Formula, Tag("")] | Annotated[Matrix, Tag("(list)")], _label_if(list, "(list)")
+]
+Vector = Annotated[list[Formula], BeforeValidator(listed)]
+BoundaryCondition = Annotated[dict[str, Formula], BeforeValidator(_boundary_condition)]
+BoundaryConditions = Annotated[
+    dict[str, BoundaryCondition], BeforeValidator(_boundary_conditions), Field(min_length=1)
+]
+
+type ByTag[T] = Annotated[
+    Annotated[T, Tag("")] | Annotated[dict[str, T], Field(min_length=1), Tag("(table)")],
+    _label_if(dict, "(table)"),
+]

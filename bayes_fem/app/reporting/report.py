@@ -1,0 +1,128 @@
+"""The results of a run, collected for the results folder and the terminal."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from dolfinx import fem
+from numpy.typing import ArrayLike, NDArray
+
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.solvers.equations import Quantity
+
+PREFIXES: dict[Quantity, str] = {"u": "", "state": "state_"}
+
+type Row = Mapping[str, Any]
+
+
+class Distribution(Protocol):
+    """A normal distribution or a mixture of normals, for one number or for each of several."""
+
+    @property
+    def mean(self) -> ArrayLike:
+        """The mean of each number."""
+
+    @property
+    def sd(self) -> ArrayLike:
+        """The standard deviation of each number."""
+
+    def interval(self, level: float) -> tuple[ArrayLike, ArrayLike]:
+        """Return the ends of the central interval that has the probability `level`."""
+
+    def exceedance(self, threshold: float) -> NDArray:
+        """Return the probability that each number is above `threshold`."""
+
+
+def summarise(distribution: Distribution, level: float) -> Row:
+    """Return "mean", "std", and the "lower" and "upper" ends of the interval at `level`."""
+    lower, upper = distribution.interval(level)
+    return {"mean": distribution.mean, "std": distribution.sd, "lower": lower, "upper": upper}
+
+
+@dataclass
+class Report:
+    """Everything that a command will save or print. Each rank fills in its own copy alike.
+
+    No method communicates.
+
+    Attributes:
+        summary: The contents of summary.json.
+        fields: The fields to save, by name.
+        tables: The columns of each CSV file, by file name and heading.
+        samples: Posterior samples. They are drawn as they are written, so iterate only once.
+        densities: For each hyperparameter of a hierarchical posterior, a grid of values and the
+            marginal density on it.
+        draws: Draws from a hierarchical posterior by name, of shape (chains, draws, ...).
+        lines: The text for the terminal.
+    """
+
+    summary: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, fem.Function] = field(default_factory=dict)
+    tables: dict[str, dict[str, NDArray]] = field(default_factory=lambda: defaultdict(dict))
+    samples: Iterable[fem.Function] = ()
+    densities: dict[str, tuple[NDArray, NDArray]] = field(default_factory=dict)
+    draws: dict[str, NDArray] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)
+
+    def put(self, key: str, value: object) -> None:
+        """Set an entry of the summary. A key with dots, such as "spc.total", names a nested one."""
+        *parents, last = key.split(".")
+        table = self.summary
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        table[last] = value
+
+    def put_accuracy(self, key: str, accuracy: str) -> None:
+        """Record in the summary whether the result `key` is "exact" or "estimated"."""
+        self.summary.setdefault("accuracy", {})[key] = accuracy
+
+    def put_number(self, key: str, estimate: Estimate[float], title: str = "") -> None:
+        """Put an estimate in the summary as `key`, and its standard error as `key`_error.
+
+        With a `title` it is also printed.
+        """
+        self.put(key, float(estimate.value))
+        self.put(f"{key}_error", float(estimate.error))
+        self.put_accuracy(key, _accuracy(estimate))
+        if title:
+            self.lines.append(f"{title}: {estimate!r}")
+
+    def put_field(self, name: str, estimate: Estimate[fem.Function]) -> None:
+        """Add a field to be saved and, unless it is exact, its standard error as `name`_error."""
+        self.fields[name] = estimate.value
+        self.put_accuracy(name, _accuracy(estimate))
+        if not estimate.exact:
+            self.fields[f"{name}_error"] = estimate.error
+
+    def put_named(self, key: str, rows: Mapping[str, Row], level: float, title: str = "") -> None:
+        """Add named scalar results to the summary, to the table `key`.csv and to the text.
+
+        Args:
+            key: Their entry in the summary.
+            rows: For each name, the result of `summarise`.
+            level: The probability of the intervals.
+            title: Printed before each name.
+        """
+        for name, row in rows.items():
+            self.lines.append(
+                f"{title}{name}: {row['mean']:.6g}, sd {row['std']:.3g}, "
+                f"{100 * level:g}% interval {row['lower']:.6g} to {row['upper']:.6g}"
+            )
+        self.put(key, rows)
+        self.put_accuracy(key, "exact")
+        table = self.tables[f"{key}.csv"]
+        table["name"] = np.array(list(rows))
+        for column in ("mean", "std", "lower", "upper"):
+            table[column] = np.array([row[column] for row in rows.values()])
+
+    def put_at_points(self, name: str, values: NDArray) -> None:
+        """Add one value for each output point, to the summary and as a column of points.csv."""
+        self.put(f"points.{name}", values.tolist())
+        if len(values):
+            self.tables["points.csv"][name] = values
+
+
+def _accuracy(estimate: Estimate[Any]) -> str:
+    return "exact" if estimate.exact else "estimated"

@@ -1,0 +1,47 @@
+"""The cache of the one low-rank decomposition that a problem last needed."""
+
+import math
+from dataclasses import dataclass, replace
+
+from bayes_fem.linalg.orthonormal import SVD
+from bayes_fem.model.misfit_terms import MisfitTerm
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """Singular values and vectors of the whitened map from the prior to the data.
+
+    Attributes:
+        rtol: The accuracy of the solves that it was made with.
+        cutoff: Singular values below about this are missing. It is 0 if none is.
+    """
+
+    svd: SVD
+    rtol: float
+    cutoff: float = 0.0
+
+
+class Decompositions:
+    """An `InverseProblem` owns one, for as long as its forward model and prior stay the same."""
+
+    def __init__(self) -> None:
+        self._last: tuple[MisfitTerm, Decomposition] | None = None
+
+    def find(self, misfit: MisfitTerm, rtol: float, cutoff: float = 0.0) -> Decomposition | None:
+        """The decomposition for these data, if the one kept is good enough. Collective.
+
+        If it is not, it is dropped, to make room for its successor.
+        """
+        if self._last is not None and (ratio := misfit.ratio_to(self._last[0])) is not None:
+            # A common factor in the weights only scales the singular values.
+            kept, scale = self._last[1], math.sqrt(ratio)
+            if kept.rtol <= rtol and scale * kept.cutoff <= cutoff:
+                svd = kept.svd._replace(values=scale * kept.svd.values)
+                return replace(kept, svd=svd, cutoff=scale * kept.cutoff)
+        self._last = None
+        return None
+
+    def keep(self, misfit: MisfitTerm, decomposition: Decomposition) -> Decomposition:
+        """Keep a decomposition for these data, and return it."""
+        self._last = misfit, decomposition
+        return decomposition

@@ -1,0 +1,98 @@
+"""What a solver of the normal equations offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from bayes_fem.linalg.kernel import Kernel
+from bayes_fem.linalg.matrix import Array, global_norms
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import paired
+from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
+
+type Task = Literal["solve", "selected inverse", "determinant"]
+"""Solving for right-hand sides, or one of the exact results that only some solvers give."""
+
+
+@dataclass(frozen=True)
+class SelectedInverse:
+    """The entries of B⁻¹ and of F B⁻¹ Fᵀ between neighbouring nodes.
+
+    Attributes:
+        kernels: The former under "u", and the latter under "state".
+        trace: tr B⁻¹.
+        error: The largest relative error of a diagonal entry, from rounding.
+    """
+
+    kernels: Mapping[Quantity, Kernel]
+    trace: float
+    error: float
+
+
+class Solver(ABC):
+    """Solves the normal equations for about `options.solves` right-hand sides. All is collective.
+
+    A subclass sets `name`, and implements `solve`. To compete in the plan it also needs `cost`.
+
+    Attributes:
+        name: As the manual and the results give it.
+        tasks: What it can do. Any but "solve" needs the method of that name.
+    """
+
+    name: str
+    tasks: tuple[Task, ...] = ("solve",)
+
+    def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
+        self.equations, self.options = equations, options
+
+    @classmethod
+    def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
+        """Why it cannot do one of its tasks for these equations, in a few words; None if it can."""
+        return None
+
+    @classmethod
+    def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:
+        """The seconds that the task would take, roughly, if there is no obstacle."""
+        return np.inf
+
+    @abstractmethod
+    def solve(self, rhs: RightHandSide) -> Solution:
+        """The solutions, to `options.rtol` in the L² norm of the whole block of u.
+
+        Raises:
+            ConvergenceError: If that accuracy is out of reach.
+        """
+
+    def respond(self, duals: Array, of: Quantity) -> Solution:
+        """The solutions for linear functionals of u or of the state, each to its own tolerance.
+
+        Their `quadratic_forms` are n times the posterior variances of the functionals.
+        """
+        space = self.equations.space_of(of)
+        # One tolerance holds for a whole block, so its rows must be of one size.
+        sizes = global_norms(space.comm, duals / space.root_volumes)[:, None]
+        units = duals / np.where(sizes > 0, sizes, 1)
+        found = self.solve(
+            RightHandSide(on_u=units) if of == "u" else RightHandSide(on_state=units)
+        )
+        forms = found.quadratic_forms
+        forms = paired(space, units, found.of(of)) if forms is None else forms
+        forms = np.maximum(forms, 0) * sizes[:, 0] ** 2
+        return Solution(sizes * found.u, sizes * found.state, found.iterations, forms)
+
+    def quadratic_forms(self, duals: Array, of: Quantity) -> Array:
+        """The `quadratic_forms` of `respond` alone, which some solvers find more accurately."""
+        forms = self.respond(duals, of).quadratic_forms
+        assert forms is not None
+        return forms
+
+    def selected_inverse(self) -> SelectedInverse:
+        """The task "selected inverse"."""
+        raise NotImplementedError
+
+    def log_determinant(self) -> float | None:
+        """The task "determinant": log det(C0 B / λ), or None if rounding errors spoil it."""
+        raise NotImplementedError
