@@ -164,8 +164,8 @@ def test_xdmf_attributes_are_not_taken_by_position(folder, storage):
     converted = {"gmsh:geometrical": [[2, 1]], "porosity": [[0.1, 0.3]], "gmsh:physical": [[1, 2]]}
     assert sizes(kite(converted), "cells", 1, 2) == [0.5, 1.5]
     both = {"conductivity": [[2.0, 1.0]], "material": [[1, 2]]}
-    with pytest.warns(ModelWarning, match="'conductivity', 'material', and 'material' is taken"):
-        assert sizes(kite(both), "cells", 1, 2) == [0.5, 1.5]
+    with pytest.raises(InputError, match=r"say with cell_tags .* 'conductivity', 'material'"):
+        sizes(kite(both), "cells", 1, 2)
     assert sizes(kite(both, cell_tags="conductivity"), "cells", 1, 2) == [1.5, 0.5]
     with pytest.raises(InputError, match=r"'rock' names no set.*'conductivity', 'material'"):
         kite(both, cell_tags="rock")

@@ -69,6 +69,7 @@ FAULTY = {
     "double nodes": side_by_side,
     "nodes that do not match": lambda kind: side_by_side(kind, 3),
     "a gap from rounding": lambda kind: side_by_side(kind, 3, 1e-7),
+    "a gap far thinner than the cells": lambda kind: side_by_side(kind, 3, 1e-4),
     "an overlap from rounding": lambda kind: side_by_side(kind, 2, -1e-7),
     "soup": soup,
     "overlap by whole cells": lambda kind: with_unit_box(kind, 2, [0.5, 0, 0], [1.5, 1, 1]),
@@ -87,7 +88,7 @@ FAULTY_FROM_2D = {
 }
 SOUND = {
     "joined": lambda kind: fused(*side_by_side(kind)),
-    "a narrow slot": lambda kind: side_by_side(kind, 3, 1e-4),
+    "a narrow slot": lambda kind: side_by_side(kind, 3, 2e-3),
     "a piece in a cavity": hollow,
     "graded": lambda kind: mapped(box(kind, 4, [0, 0, 0], [1, 1, 1]), lambda x: x**7),
     "a thin layer": lambda kind: box(kind, 3, [0, 0, 0], [1e-6, 1, 1]),
@@ -137,6 +138,17 @@ def test_sound_meshes_raise_no_alarm(shared_tmp_path, make, kind):
     points, cells = make(kind)
     for placed in placements(points):
         read_mesh(write_cells(shared_tmp_path / "mesh.xdmf", placed, cells))
+
+
+def test_a_flat_hole_is_told_from_a_hanging_node(shared_tmp_path):
+    def with_hole(height):
+        points = np.array([[0, 0], [1, 0], [0.5, height], [0.5, -1], [0.5, 1]])
+        cells = np.array([[0, 1, 3], [0, 2, 4], [2, 1, 4]])
+        return write_cells(shared_tmp_path / "mesh.xdmf", points, cells)
+
+    read_mesh(with_hole(0.16))
+    with pytest.raises(InputError, match="hanging nodes on a curve do, or a very flat hole"):
+        read_mesh(with_hole(0.03))
 
 
 @pytest.mark.parametrize("kind", KINDS)

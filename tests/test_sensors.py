@@ -9,6 +9,7 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import bayes_fem as bf
+from bayes_fem.io.meshes import box_mesh
 
 pytestmark = pytest.mark.parallel
 
@@ -49,6 +50,17 @@ def test_a_sensor_just_outside_a_slanted_edge_is_refused(scale, offset):
     assert len(bf.Sensors(space, scale * on_edge + offset)) == 3
     with pytest.raises(bf.InputError, match=r"sensor 3: .* lies outside the mesh"):
         bf.Sensors(space, scale * (on_edge + np.array([1e-6, 0])) + offset)
+
+
+@pytest.mark.parametrize(
+    "cells", [[4], [4, 4], pytest.param([3, 3, 3], marks=pytest.mark.parallel)]
+)
+def test_a_sensor_outside_is_told_how_far_and_what_to_do(cells):
+    space, inside = bf.Space(box_mesh(cells)), [0.4, 0.45][: len(cells) - 1]
+    with pytest.raises(bf.InputError, match=r"outside the mesh by about 0\.002\. .* inward"):
+        bf.Sensors(space, [[1.002, *inside]])
+    with pytest.raises(bf.InputError, match=r"by about 3, and so do 1 more\. Check the coord"):
+        bf.Sensors(space, [[-3, *inside], [9, *inside]])
 
 
 def test_a_point_in_a_long_cell_far_from_its_centre_is_found():

@@ -11,6 +11,9 @@ from dolfinx.mesh import Mesh
 from bayes_fem.fem.assembly import wall_facets
 from bayes_fem.linalg.matrix import Array
 
+_SHAPES = "interval", "triangle", "quadrilateral", "tetrahedron", "hexahedron"
+_DIVISIONS_OF_CURVES = 8
+
 
 @dataclass(frozen=True)
 class Boundary:
@@ -71,6 +74,29 @@ class Boundary:
         normals = normals_of(self.panels) * self.outward[:, None, None]
         lengths = np.linalg.norm(normals, axis=-1, keepdims=True)
         return normals / np.maximum(lengths, np.finfo(float).tiny)
+
+
+def has_panels(mesh: Mesh) -> bool:
+    """Whether `Boundary` can describe the mesh: it fills its space, with facets of one shape."""
+    return mesh.geometry.dim == mesh.topology.dim and mesh.topology.cell_name() in _SHAPES
+
+
+def distance_to_boundary(mesh: Mesh, point: Array) -> tuple[float, float]:
+    """A point's distance from the boundary, and the depth of the nearest cell. Collective."""
+    divisions = 1 if mesh.geometry.cmaps[0].degree == 1 else _DIVISIONS_OF_CURVES
+    boundary, dim = Boundary.of(mesh, point, divisions), mesh.geometry.dim
+    starts = boundary.panels
+    edges = np.roll(starts, -1, axis=2) - starts
+    squares = np.maximum(np.vecdot(edges, edges), np.finfo(float).tiny)
+    shares = np.clip(-np.vecdot(starts, edges) / squares, 0, 1)
+    distances = np.linalg.norm(starts + shares[..., None] * edges, axis=-1).min(axis=2)
+    if dim == 3:
+        turns = np.vecdot(np.cross(starts, edges), boundary.normals[:, :, None])
+        is_over = (turns > 0).all(axis=2) | (turns < 0).all(axis=2)
+        heights = np.abs(np.vecdot(starts[:, :, 0], boundary.normals))
+        distances = np.where(is_over, heights, distances)
+    nearest = zip(distances.min(axis=1).tolist(), boundary.depths.tolist(), strict=True)
+    return min(mesh.comm.allgather(min(nearest, default=(np.inf, 0.0))))
 
 
 def basis_at(element: basix.finite_element.FiniteElement, points: Array) -> Array:

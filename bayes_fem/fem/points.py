@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.boundary import distance_to_boundary, has_panels
 from bayes_fem.inference.arrays import real_array
 from bayes_fem.linalg.matrix import Array
 
@@ -94,7 +95,7 @@ def locate(space: fem.FunctionSpace, points: Array, labels: Labels | None = None
     while (missing := np.flatnonzero(owners == comm.size)).size:
         search = next(remaining, None)
         if search is None:
-            raise InputError(_outside(points, missing, labels))
+            raise InputError(_outside(mesh, points, missing, labels))
         which, *found = found_by(search, mesh, points[missing])
         cells[missing[which]], reference[missing[which]] = found
         owners[missing[which]] = comm.rank
@@ -117,12 +118,23 @@ def found_by(search: Search, mesh: Mesh, points: Array) -> tuple[Indices, Indice
     return found, cells[found], reference[found]
 
 
-def _outside(points: Array, missing: Indices, labels: Labels | None) -> str:
+def _outside(mesh: Mesh, points: Array, missing: Indices, labels: Labels | None) -> str:
+    """A message on the first `missing` point: how far outside it is, and what to do. Collective."""
     first = int(missing[0])
     name = f"point {first + 1}" if labels is None else labels(first)
     place = ", ".join(f"{coordinate:.12g}" for coordinate in points[first])
     others = f", and so do {len(missing) - 1} more" if len(missing) > 1 else ""
-    return f"{name}: ({place}) lies outside the mesh{others}"
+    start = f"{name}: ({place}) lies outside the mesh"
+    if not has_panels(mesh):
+        return start + others
+    distance, depth = distance_to_boundary(mesh, points[first])
+    remedy = "Check the coordinates and their unit, or use a mesh that reaches that far"
+    if distance < depth / 4:
+        remedy = (
+            "Coordinates are rounded and cells cut the corners of a curved boundary, so move a "
+            "point on the boundary inward by a little more than that"
+        )
+    return f"{start} by about {distance:.2g}{others}. {remedy}"
 
 
 def searches(mesh: Mesh) -> Iterator[Search]:

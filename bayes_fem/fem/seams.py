@@ -8,7 +8,8 @@ A ray leaves each of them, and a sound mesh passes three tests:
 - No two facets cross, which finds overlaps too small for a ray to start in.
 
 Both sides of a curved seam have their nodes on one curve. So either they cross, or a coarse facet
-has all its corners on the finer side, with a sliver between them; the rays find that too.
+has all its corners on the finer side, with a sliver between them; the rays find that too. A single
+sliver with steep sides is taken for a hole.
 """
 
 import warnings
@@ -21,25 +22,26 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.assembly import wall_facets
-from bayes_fem.fem.boundary import Boundary
+from bayes_fem.fem.boundary import Boundary, has_panels
 from bayes_fem.fem.box_search import BoxSearch
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import on_root
 
 type Indices = NDArray[np.integer]
 
-# A gap is put down to rounding if coordinates saved to six digits could explain it, and if it is
-# also far thinner than the cells on both sides.
-_GAP_PER_EXTENT, _GAP_PER_DEPTH = 2e-6, 1e-3
+# A gap is a seam if it is this much thinner than the cells on both sides. Points count as one if,
+# besides, coordinates saved to six digits could explain their distance.
+_GAP_PER_DEPTH, _GAP_PER_EXTENT = 1e-3, 2e-6
 # The cosine of the largest angle between the two sides of a seam, 26 degrees.
 _PARALLEL = 0.9
+# A sliver that adjoins no other is a hole, unless its angles are below 10 degrees.
+_FLAT = 0.985
 # Where a ray starts on its panel. No regular mesh has an edge in line with such a point.
 _RAY_START = np.sqrt([2.0, 3.0, 5.0])
 # Panels are shrunk by this share before crossings are sought, so that neighbours do not meet.
 _SHRINKAGE = 1e-4
 # A second look at curved facets cuts them this many times finer, within a budget of panels.
 _MOST_FINER, _MOST_FINE_PANELS = {2: 32, 3: 4}, 200_000
-_SHAPES = "interval", "triangle", "quadrilateral", "tetrahedron", "hexahedron"
 
 _TOUCH = (
     "parts of the mesh touch without sharing nodes near {}, so the seam would act as a boundary. "
@@ -48,6 +50,11 @@ _TOUCH = (
 _OVERLAP = (
     "parts of the mesh overlap near {}, or meet along a curve without sharing nodes, so each would "
     "be solved on its own. Join them with matching nodes (in gmsh: BooleanFragments)"
+)
+_SLIVER = (
+    "parts of the mesh touch without sharing nodes near {}, as hanging nodes on a curve do, or a "
+    "very flat hole is there; either would act as a boundary. Join the parts with matching nodes "
+    "(in gmsh: BooleanFragments). For a real hole, use several facets on each side"
 )
 
 _accepted: WeakSet[Mesh] = WeakSet()
@@ -73,7 +80,7 @@ def find_seam(mesh: Mesh) -> str | None:
     Curves and surfaces that lie in a space of higher dimension are not examined.
     """
     comm, dim = mesh.comm, mesh.topology.dim
-    if mesh.geometry.dim != dim or mesh.topology.cell_name() not in _SHAPES:
+    if not has_panels(mesh):
         return None
     x = mesh.geometry.x[:, :dim]
     low = comm.allreduce(np.array([along.min(initial=np.inf) for along in x.T]), op=np.minimum)
@@ -120,6 +127,9 @@ class _Panels:
         self.axes = np.abs(self.normals).argmax(axis=1)
         gaps = np.minimum(_GAP_PER_EXTENT * extent, _GAP_PER_DEPTH * boundary.depths)
         self.gaps = np.repeat(np.maximum(gaps, roundoff), self.per_facet)
+        # A slot that the facets along it resolve is meant, however deep their cells are.
+        widths = np.ptp(self.corners, axis=1).max(axis=1) if self.dim > 1 else np.inf
+        self.slits = np.repeat(_GAP_PER_DEPTH * np.minimum(boundary.depths, widths), self.per_facet)
         lows, highs = _bounds(self.vertices)
         self.boxes, self.bounds = BoxSearch(lows, highs), (lows.min(axis=0), highs.max(axis=0))
 
@@ -131,6 +141,7 @@ class _Panels:
         far_ends = np.clip(starts + 2 * self.extent * directions, *self.bounds)
         ends = starts - 2 * self.gaps[:, None] * directions, far_ends
         is_matched = np.zeros(self.corners.shape[:2], dtype=bool)
+        is_steep = np.zeros(len(self.corners), dtype=bool)
         for rays, hit in self.boxes.meeting(np.minimum(*ends), np.maximum(*ends)):
             rays, hit = rays[rays != hit], hit[rays != hit]
             slopes = _dot(directions[rays], self.normals[hit])
@@ -140,16 +151,37 @@ class _Panels:
             cosines = _dot(self.normals[rays], self.normals[hit])
             is_near = np.abs(distances * slopes) <= np.minimum(self.gaps[rays], self.gaps[hit])
             faces = cosines < -_PARALLEL
-            if (touching := rays[is_near & faces]).size:
+            is_slit = np.abs(distances * slopes) <= np.minimum(self.slits[rays], self.slits[hit])
+            # The two sides of a sharp notch come as close as that, next to its tip.
+            is_slit[is_slit] = ~self._share_a_corner(rays[is_slit], hit[is_slit])
+            if (touching := rays[(is_near | is_slit) & faces]).size:
                 return _TOUCH, starts[touching.min()]
             is_ahead = (distances > 0) | (is_near & (cosines > _PARALLEL))
             exits = np.bincount(rays[is_ahead], np.sign(slopes[is_ahead]))
             if (inside := np.flatnonzero(exits > 0)).size:
                 return _OVERLAP, starts[inside[0]]
-            self._match_corners(rays[faces & is_ahead], hit[faces & is_ahead], is_matched)
-        if (spanned := np.flatnonzero(is_matched.all(axis=1))).size:
-            return _TOUCH, self.corners[spanned[0]].mean(axis=0)
-        return None
+            across = faces & is_ahead
+            meet = self._match_corners(rays[across], hit[across], is_matched)
+            is_steep[hit[across][meet & (cosines[across] > -_FLAT)] // self.per_facet] = True
+        return self._sliver(np.flatnonzero(is_matched.all(axis=1)), is_steep)
+
+    def _sliver(self, spanned: Indices, is_steep: NDArray[np.bool_]) -> tuple[str, Array] | None:
+        """Among the facets whose corners finer ones meet, find one that is not the side of a hole.
+
+        The slivers of a curved seam adjoin each other, or else are very flat.
+        """
+        corners = self.corners[spanned]
+        _, which, counts = np.unique(
+            corners.reshape(-1, self.dim), axis=0, return_inverse=True, return_counts=True
+        )
+        adjoins = (counts[which] > 1).reshape(corners.shape[:2]).any(axis=1)
+        seams = corners[adjoins | ~is_steep[spanned]]
+        return (_SLIVER, seams[0].mean(axis=0)) if len(seams) else None
+
+    def _share_a_corner(self, own: Indices, other: Indices) -> NDArray[np.bool_]:
+        """Whether the facets of each pair of panels have a corner in common."""
+        first, second = (self.corners[each // self.per_facet] for each in (own, other))
+        return np.asarray((first[:, :, None] == second[:, None]).all(axis=3).any(axis=(1, 2)))
 
     def crossing(self) -> tuple[str, Array] | None:
         """Look for an edge of one panel that passes through another panel."""
@@ -181,12 +213,22 @@ class _Panels:
         turns = u * np.roll(v, 1, axis=1) - v * np.roll(u, 1, axis=1)
         return (turns > 0).all(axis=1) | (turns < 0).all(axis=1)
 
-    def _match_corners(self, own: Indices, other: Indices, is_matched: NDArray[np.bool_]) -> None:
-        """Mark the corners of the other panels' facets at which the own panels have a vertex."""
+    def _match_corners(
+        self, own: Indices, other: Indices, is_matched: NDArray[np.bool_]
+    ) -> NDArray[np.bool_]:
+        """Mark the corners of the other panels' facets at which the own panels have a vertex.
+
+        Returns:
+            For each pair of panels, whether it marked a corner.
+        """
         facets, gaps = other // self.per_facet, np.minimum(self.gaps[own], self.gaps[other])
+        meet = np.zeros(len(own), dtype=bool)
         for corner in range(self.corners.shape[1]):
             apart = np.abs(self.vertices[own] - self.corners[facets, corner, None]).max(axis=2)
-            is_matched[facets[apart.min(axis=1) <= gaps], corner] = True
+            is_there = apart.min(axis=1) <= gaps
+            is_matched[facets[is_there], corner] = True
+            meet |= is_there
+        return meet
 
 
 def _bounds(vertices: Array) -> tuple[Array, Array]:

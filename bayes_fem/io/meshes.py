@@ -163,7 +163,7 @@ def mesh_from_root(make: Callable[[], MeshFile], comm: MPI.Comm) -> TaggedMesh:
         if local is None:
             return UnchosenTags(mesh, dim, doubts[dim]) if dim in doubts else None
         named = {tag: name for (of_dim, tag), name in names.items() if of_dim == dim}
-        return GroupTags(mesh, dim, *local, named, doubts.get(dim))
+        return GroupTags(mesh, dim, *local, named)
 
     return TaggedMesh(
         mesh,

@@ -32,7 +32,7 @@ def choose_tag_set(
 ) -> tuple[TagSet | None, str | None]:
     """Choose the attribute that holds the groups of cells, or of facets.
 
-    Unless one is `wanted`, the only set is taken, or else the only one that is stored as integers.
+    Unless one is `wanted`, the only set is taken. Among several, none is guessed.
 
     Args:
         path: The file, for messages.
@@ -41,7 +41,7 @@ def choose_tag_set(
         wanted: The name that the user gave, if any.
 
     Returns:
-        The chosen set or None, and a message if another set could have been meant, or else None.
+        The chosen set or None, and a message if there are sets but none was chosen, or else None.
     """
     by_name: dict[str, TagSet] = {}
     for position, each in enumerate(sets):
@@ -60,9 +60,4 @@ def choose_tag_set(
         return likely[0], None
     if not sets:
         return None, None
-    doubt = f"{path}: say with {keyword} which set of tags holds the groups; it has {listed}"
-    integers = [name for name, each in by_name.items() if each.values.dtype.kind in "iu"]
-    integers = [name for name in integers if by_name[name].name != _NOT_GROUPS]
-    if len(integers) == 1:
-        return by_name[integers[0]], f"{doubt}, and {integers[0]!r} is taken, being of integers"
-    return None, doubt
+    return None, f"{path}: say with {keyword} which set of tags holds the groups; it has {listed}"
