@@ -165,6 +165,30 @@ def test_a_number_that_may_be_a_column_is_a_question(read_inputs, value):
         read_inputs(YEARS, f'columns.value = "{value}"')
 
 
+@pytest.mark.parametrize("value", ["2020-2018", "`2020` - 2018", "(2021 + 2020)/2"])
+def test_a_year_that_the_table_lacks_is_not_a_number(read_inputs, value):
+    with pytest.raises(InputError, match=r"20(18|21) looks like a column"):
+        read_inputs(YEARS, f'columns.value = "{value}"')
+    found = read_inputs(YEARS, 'columns.value = "1000*2019 - 2018e0"')
+    assert found.sensors.values == pytest.approx(1000 * HEADS - 2018)
+
+
+@pytest.mark.parametrize(
+    ("x", "unit"), [pytest.param("east", 1, marks=pytest.mark.parallel), ("(east - 5)/1000", 1000)]
+)
+def test_a_trend_of_the_coordinates_columns_is_known_everywhere(read_inputs, folder, x, unit):
+    write(folder / "at.csv", "x,y\n2,3\n")
+    found = read_inputs(
+        {"east": X, "north (m)": Y, "value": HEADS},
+        f'columns = {{x = "{x}", y = "north"}}',
+        prior=PRIOR.replace('"1"', '"1", "east", "north**2"'),
+        output='points = "at.csv"',
+    )
+    expected = [1, 2 if unit == 1 else 2005, 9]
+    assert found.targets.covariates[0] == pytest.approx(expected)
+    assert found.targets_at(np.array([[2.0, 3.0]]), str).covariates[0] == pytest.approx(expected)
+
+
 def test_a_year_in_a_trend_is_a_column_in_every_table(read_inputs, folder):
     keys = {"keys": "columns.value = 2019", "prior": PRIOR.replace('"1"', '1, 2020, "x**2"')}
     expected = np.column_stack([np.ones(COUNT), 3 * HEADS, X**2])
@@ -257,6 +281,68 @@ def test_a_code_is_told_from_a_real_number(read_inputs, values, keys, skipped, w
     assert words in found.said if words else not found.said
 
 
+@pytest.mark.parametrize("column", ["value", "d"])
+@pytest.mark.parametrize(
+    "codes",
+    [
+        [-9999, -9998, -9997],
+        [997, 998, 999] * 4,
+        [97, 98, 99],
+        [-3276.8] * 13,
+        [1e15] * 13,
+        [-1000, -1000, 5000, 5000],
+    ],
+)
+def test_neighbouring_and_unlisted_codes_are_skipped(read_inputs, column, codes):
+    columns = {"x": X, "y": Y, "value": HEADS, "d": HEADS[::-1]}
+    columns[column] = changed(columns[column], slice(len(codes)), codes)
+    found = read_inputs(columns, prior=PRIOR.replace('"1"', '"d"'))
+    assert found.sensors.skipped == tuple(range(2, 2 + len(codes)))
+
+
+@pytest.mark.parametrize("number", [1e15, -3276.8, -1000, 71000])
+def test_one_absurd_covariate_is_skipped(read_inputs, number):
+    columns = {"x": X, "y": Y, "value": HEADS, "d": changed(450 + 0.6 * X, 7, number)}
+    assert read_inputs(columns, prior=PRIOR.replace('"1"', '"d"')).sensors.skipped == (9,)
+
+
+def test_a_covariate_with_a_heavy_tail_is_kept(read_inputs):
+    columns = {"x": X, "y": Y, "value": HEADS, "d": changed(np.exp(X / 200), 7, 900)}
+    assert read_inputs(columns, prior=PRIOR.replace('"1"', '"log(d)"')).said == ""
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"value": 997 + np.arange(COUNT) % 4},
+        {"value": np.where(X < 500, HEADS, 200 + HEADS.round())},
+        {"value": np.where(X < 500, 0, 5 * HEADS - 50)},
+        {"value": np.exp(-((np.arange(COUNT) - 19.5) ** 2) / 3)},
+        {"value": HEADS, "sd": np.where(X < 200, 50, HEADS / 100)},
+    ],
+)
+def test_real_numbers_that_repeat_are_no_codes(read_inputs, columns):
+    assert read_inputs({"x": X, "y": Y} | columns).said == ""
+
+
+def test_a_number_far_outside_a_grid_is_named_or_refused(folder):
+    x, y = (each.ravel() for each in np.meshgrid(*[np.linspace(0, 1, 6)] * 2))
+    space = bf.Space(box_mesh([5, 5])).V
+    write_csv(folder / "grid.csv", x=x, y=y, value=changed(5 + x + np.sin(y), 7, -3276.8))
+    with pytest.raises(InputError, match=r"no value for the node.*-3276\.8 in 'value': line 9"):
+        read_field(folder / "grid.csv", space)
+    write_csv(folder / "grid.csv", x=x, y=y, value=changed(5 + x + np.sin(y), 7, 20))
+    with pytest.warns(ModelWarning, match="line 9: 20 .* far outside all the others"):
+        read_field(folder / "grid.csv", space)
+
+
+def test_output_points_are_judged_beside_the_sensors(read_inputs, folder):
+    write_csv(folder / "at.csv", x=[100, 110, 999, 120], y=[1, 2, 3, 4], d=[600, 700, 999, -9999])
+    columns = {"x": X, "y": Y, "value": HEADS, "d": 500 + Y}
+    found = read_inputs(columns, prior=PRIOR.replace('"1"', '"d"'), output='points = "at.csv"')
+    assert found.targets.covariates.ravel().tolist() == [600, 700, 999]
+
+
 def test_a_coordinate_that_equals_a_code_among_its_like_stays(read_inputs):
     columns = {"x": changed(10 * X, 0, 9999), "y": changed(Y, [1, 2, 3], 0), "value": HEADS}
     assert read_inputs(columns, "missing = [0]").said == ""
@@ -304,6 +390,34 @@ def test_replicates_stay_and_a_correlation_matrix_stays_in_step(read_inputs, fol
     assert read_inputs(text, "replicates = true").sensors.rows.tolist() == [2, 3, 4, 6]
 
 
+@pytest.mark.parametrize("count", [1, COUNT])
+@pytest.mark.parametrize("columns", [[0, 1], [2], [0, 1, 2]])
+@pytest.mark.parametrize("rounded", [np.float32, lambda numbers: numbers.round(1)])
+def test_a_copy_that_differs_by_rounding_counts_once(read_inputs, count, columns, rounded):
+    rows = np.column_stack([PLACES + UTM + 0.37, HEADS + 0.003])
+    copies = rows[:count].copy()
+    copies[:, columns] = rounded(copies[:, columns])
+    table = dict(zip(("east", "y", "h"), np.vstack([rows, copies]).T, strict=True))
+    found = read_inputs(table, 'columns = {x = "east - 512000", value = "log(h)"}')
+    assert found.sensors.rows.tolist() == list(range(2, 2 + COUNT))
+    assert "up to rounding: line 42" in found.said
+
+
+def test_equal_readings_down_a_borehole_are_no_copies(read_inputs):
+    rows, z = np.repeat(range(COUNT), 10), np.tile(np.arange(10) / 10, COUNT)
+    assert read_inputs({"x": X[rows], "y": Y[rows], "z": z, "value": HEADS[rows]}).said == ""
+
+
+@pytest.mark.parametrize("visits", [2, 12])
+def test_several_times_are_named_although_the_positions_scatter(read_inputs, visits):
+    rng, rows = np.random.default_rng(2), np.tile(range(COUNT), visits)
+    columns = {"month": np.repeat(range(visits), COUNT), "value": rng.normal(size=len(rows))}
+    x, y = (PLACES[rows] + rng.normal(0, 1.5, (len(rows), 2))).round(1).T
+    assert "read at several times" in read_inputs(columns | {"x": x, "y": y}).said
+    x, y = rng.uniform(0, 1000, (2, len(rows)))
+    assert read_inputs(columns | {"x": x, "y": y}).said == ""
+
+
 def test_rounded_replicates_that_agree_by_chance_stay(read_inputs):
     rows = np.repeat(range(COUNT), 3)
     values = (HEADS[rows] + 0.8 * np.random.default_rng(1).normal(size=len(rows))).round()
@@ -348,6 +462,12 @@ def test_a_stray_that_the_mesh_can_hold_is_named_and_used(run):
     summary = run({"x": places[:, 0], "y": places[:, 1], "value": HEADS})
     assert summary["points"]["state_mean"] == pytest.approx(kriged(places, HEADS), abs=0.1)
     assert any("line 9 at (5120, 400): far" in line for line in summary["warnings"])
+
+
+def test_stray_sensors_are_named_once(run):
+    x, y = np.vstack([500 + PLACES[:37] / 50, [[805, 808], [515, 286], [54, 383]]]).T
+    said = run({"x": x, "y": y, "value": HEADS})["warnings"]
+    assert sum("far from the other points" in line for line in said) == 1
 
 
 def test_a_dense_cluster_in_a_wide_network_is_no_stray(read_inputs):
@@ -409,6 +529,12 @@ def test_an_outline_that_cannot_serve_is_refused(refusal, folder, site, words):
         ("Lng,Lat", 'columns = {x = "lng - 360", y = "-lat"}'),
         ("long,lat", 'columns = {x = "23*long", y = "lat"}'),
         ("decimalLongitude,decimalLatitude", ""),
+        ("Laengengrad,Breitengrad", 'columns = {x = "Laengengrad", y = "Breitengrad"}'),
+        ("LÄNGE,BREITE", ""),
+        ("L\N{REPLACEMENT CHARACTER}nge,Breite", ""),
+        ("longitudine,latitudine", ""),
+        ("długość geogr.,szerokość geogr.", ""),
+        ("Долгота,Широта", ""),
         ("x (°E),y (°N)", ""),
         ("X [deg],Y [deg]", ""),
         ("x,y", ""),
@@ -420,6 +546,12 @@ def test_degrees_are_not_lengths_unless_the_user_says_so(read_inputs, header, ke
     with pytest.raises(InputError, match=r"are not lengths.*data\.plane = true"):
         read_inputs(text, keys)
     assert read_inputs(text, f"{keys}\nplane = true").sensors.points.shape == (3, 2)
+
+
+@pytest.mark.parametrize("scale", [1, 0.01])
+def test_the_length_and_width_of_a_part_are_not_degrees(read_inputs, scale):
+    columns = {"Länge": scale * X, "Breite": scale * Y, "value": HEADS}
+    assert read_inputs(columns, 'columns = {x = "Länge", y = "Breite"}').said == ""
 
 
 def test_columns_in_different_units_are_named(read_inputs):

@@ -196,7 +196,9 @@ def _load(
         return _Contents(given, partial(MeshField.of, file, values, dim), source)
 
     roles = {**columns, "value": name} if name else columns
-    table = select_points(load_table(path), dim, roles, values=True, missing=missing, plane=plane)
+    table = select_points(
+        load_table(path), dim, roles, values=True, missing=missing, plane=plane, is_field=True
+    )
     assert table.values is not None
     given = PointValues.distinct(table.points, table.values, table.label)
     grid = GridField.of(given)
@@ -207,14 +209,12 @@ def _without_codes(
     path: Path, points: Array, values: Array, missing: Sequence[float] | None
 ) -> tuple[Array, tuple[str, ...]]:
     """A mesh file's values with NaN for missing-value codes, and a sentence on each code."""
-    codes = find_codes(values, missing, is_coordinate=False)
-    meanings = dict.fromkeys(codes.missing, f"a missing value; {KEEPING_CODES}")
-    meanings |= dict.fromkeys(
-        codes.doubtful, "a real number; if it is not, list it in data.missing"
-    )
+    codes = find_codes(values, missing, "field")
+    meanings = dict.fromkeys(codes.missing, f"is taken as a missing value; {KEEPING_CODES}")
+    meanings |= codes.doubts()
     caveats = tuple(
         f"{path}: {code:.7g} at {np.sum(values == code):,} point(s), the first at "
-        f"{place(points[np.argmax(values == code)])}, is taken as {meaning}"
+        f"{place(points[np.argmax(values == code)])}, {meaning}"
         for code, meaning in meanings.items()
     )
     return np.where(np.isin(values, codes.missing), np.nan, values), caveats

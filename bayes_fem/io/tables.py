@@ -16,7 +16,7 @@ from bayes_fem.io.tabular.columns import Columns, term_spelling
 from bayes_fem.io.tabular.delimited import Table, load_table
 from bayes_fem.io.tabular.geographic import refuse_degrees
 from bayes_fem.io.tabular.headings import unit_clashes
-from bayes_fem.io.tabular.missing import KEEPING_CODES
+from bayes_fem.io.tabular.missing import KEEPING_CODES, Kind
 from bayes_fem.io.tabular.roles import ROLES, assign_roles
 from bayes_fem.parallel import on_root
 
@@ -132,22 +132,29 @@ def select_points(
     covariates: Sequence[str] = (),
     missing: Sequence[float] | None = None,
     plane: bool = False,
+    is_field: bool = False,
+    like: Columns | None = None,
 ) -> PointTable:
     """Take the points from a table, as `read_points` does, but without warning or communicating.
 
     Args:
         errors: Read a column sd even without values.
         covariates: Expressions of the columns and of the coordinates x, y and z.
+        is_field: The values are those of a field, in which no later check looks for outliers.
+        like: Another table's columns, which show what numbers are usual under the same headings.
     """
     axes, others = ROLES[:dim], ["value"] * values + ["sd"] * (values or errors)
     roles = assign_roles(table, dim, columns or {}, others, covariates)
-    reader = Columns(table, missing)
-    numbers = {role: reader.evaluate(roles[role], is_coordinate=role in axes) for role in roles}
+    reader = Columns(table, missing, like)
+    kinds: dict[str, Kind] = {"value": "field" if is_field else "reading", "sd": "error"}
+    numbers = {
+        role: reader.evaluate(roles[role], kind=kinds.get(role, "coordinate")) for role in roles
+    }
     coordinates = {axis: numbers[axis] for axis in axes}
     if not plane:
         refuse_degrees(table, roles, coordinates)
     terms = tuple(term_spelling(table, term, axes) for term in covariates)
-    extra = [reader.evaluate(term, coordinates) for term in terms]
+    extra = [reader.evaluate(term, coordinates, kind="covariate") for term in terms]
 
     is_incomplete = np.any(np.isnan([*numbers.values(), *extra]), axis=0)
     if is_incomplete.all():

@@ -144,8 +144,12 @@ class AutoMesh:
                     f"{strays}. One mesh around them all would be too coarse; correct or delete "
                     "these points, or give a mesh file if they are right"
                 )
-        # Stray sensors were already reported when their table was read.
-        if is_stray[count:].any():
+        # Stray sensors were reported when their table was read, which covers the points among them.
+        sensors = self.points[:count]
+        is_among = (self.points >= sensors.min(axis=0)) & (self.points <= sensors.max(axis=0))
+        rows = np.flatnonzero(~(is_stray & is_among.all(axis=1) & is_stray[:count].any()))
+        if is_stray[rows].any():
+            strays = describe_strays(self.points[rows], is_stray[rows], lambda i: label(rows[i]))
             warnings.warn(strays, ModelWarning, stacklevel=2)
 
     @property

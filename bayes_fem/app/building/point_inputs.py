@@ -19,7 +19,7 @@ from bayes_fem.io.expressions import Expression
 from bayes_fem.io.files import listed_lines
 from bayes_fem.io.sources import InputRecord
 from bayes_fem.io.tables import PointTable, select_points
-from bayes_fem.io.tabular.columns import Columns, headings_in, spelling
+from bayes_fem.io.tabular.columns import Columns, headings_in, in_coordinates, spelling
 from bayes_fem.io.tabular.delimited import Table, load_matrix, load_table
 from bayes_fem.io.tabular.roles import dimension_of
 from bayes_fem.parallel import on_root
@@ -154,15 +154,22 @@ class PointInputs:
         sensors = self.sensors.source if self._problem.data.sensors else None
         inherited = sensors.roles if sensors else {}
         trend = sensors.trend if sensors else self._problem.prior.trend
+        fields = self.trend_fields if sensors else None
 
         def read() -> tuple[PointTable, NDArray[np.float64] | None]:
             table = load_table(path)
             roles = {role: text for role, text in inherited.items() if headings_in(table, text)}
             roles |= columns
-            found = self._select(table, roles, trend, values=False, errors=errors)
+            terms = list(trend)
+            for index, field in enumerate(fields or ()):
+                if not headings_in(table, terms[index]):
+                    terms[index] = field.text
+            like = Columns(self._sensor_file, self._problem.data.missing) if sensors else None
+            found = self._select(table, roles, terms, values=False, errors=errors, like=like)
             if errors or "value" not in roles:
                 return found.without_text(), None
-            found, measured = _with_measured(found, roles["value"], self._problem.data.missing)
+            reader = Columns(found.table, self._problem.data.missing, like)
+            found, measured = _with_measured(found, roles["value"], reader)
             return found.without_text(), None if np.isnan(measured).all() else measured
 
         table, measured = on_root(self.comm, read)
@@ -177,6 +184,7 @@ class PointInputs:
         *,
         values: bool,
         errors: bool,
+        like: Columns | None = None,
     ) -> PointTable:
         data = self._problem.data
         return select_points(
@@ -188,6 +196,7 @@ class PointInputs:
             covariates=trend,
             missing=data.missing,
             plane=data.plane,
+            like=like,
         )
 
     def _recorded(self, key: str, table: PointTable) -> PointTable:
@@ -198,17 +207,22 @@ class PointInputs:
     @cached_property
     def trend_fields(self) -> list[Expression] | None:
         """The trend's terms as functions of x, y and z; None without a trend of that kind."""
-        try:
-            fields = [
-                Expression(term, "xyz"[: self.dimension]) for term in self._problem.prior.trend
-            ]
-        except InputError:
+        if not self._problem.prior.trend or self.sensors.covariates is None:
             return None
-        if not fields or self.sensors.covariates is None:
+        source, covariates = self.sensors.source, self.sensors.covariates
+        axes = {axis: source.roles[axis] for axis in "xyz"[: self.dimension]}
+        terms = on_root(
+            self.comm,
+            lambda: [in_coordinates(self._sensor_file, term, axes) for term in source.trend],
+        )
+        try:
+            fields = [Expression(term, axes) for term in terms]
+        except InputError:
             return None
         # A column can have the name of a constant, such as e.
         at_sensors = np.column_stack([field(self.sensors.points.T) for field in fields])
-        return fields if np.allclose(at_sensors, self.sensors.covariates, atol=0) else None
+        rounding = 1e-9 * np.abs(covariates).max(axis=0)
+        return fields if np.allclose(at_sensors, covariates, atol=rounding) else None
 
     @cached_property
     def _sensor_file(self) -> Table:
@@ -228,12 +242,12 @@ class PointInputs:
 
 
 def _with_measured(
-    points: PointTable, value: str, missing: Sequence[float] | None
+    points: PointTable, value: str, reader: Columns
 ) -> tuple[PointTable, NDArray[np.float64]]:
     """Read the measured values of output points. A point that lacks one stays, with NaN."""
     table, source = points.table, points.source
-    reader, text = Columns(table, missing), spelling(table, value)
-    measured = reader.evaluate(text)
+    text = spelling(table, value)
+    measured = reader.evaluate(text, kind="reading")
     unused = tuple(name for name in source.unused if name not in reader.used)
     source = replace(source, roles={**source.roles, "value": text}, unused=unused)
     left_out = (

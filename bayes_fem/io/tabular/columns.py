@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.io.expressions import Expression
-from bayes_fem.io.files import listed_lines
+from bayes_fem.io.files import listed_lines, listed_names
 from bayes_fem.io.sources import SkipReason
 from bayes_fem.io.tabular.delimited import Table
-from bayes_fem.io.tabular.missing import KEEPING_CODES, find_codes
+from bayes_fem.io.tabular.missing import KEEPING_CODES, Kind, find_codes
 from bayes_fem.io.tabular.numerals import is_number
 
 type Column = NDArray[np.float64]
@@ -21,6 +21,9 @@ _ARITHMETIC = re.compile(r"[-+*/(<>`]")
 _QUOTED = re.compile(r"`([^`]+)`")
 # In an expression a number this short is a number, as in x**2, even if it is a heading too.
 _LONGEST_PLAIN_NUMBER = 2
+_WHOLE_NUMBER = re.compile(r"(?<![\w.])\d{3,}(?![\w.])")
+# A number within this share of a heading that is a number may be meant as a heading too.
+_LIKE_A_HEADING = 0.25
 
 
 class Columns:
@@ -28,14 +31,17 @@ class Columns:
 
     Args:
         missing: The user's own codes, besides the usual ones. An empty list says there are none.
+        like: Another table's columns, which show what numbers are usual under the same headings.
 
     Attributes:
         coded: For each code that was met in a column, the rows that have it.
-        caveats: A sentence for each usual code that was taken as a real number.
+        caveats: A sentence for each suspect number that was taken as a real number.
     """
 
-    def __init__(self, table: Table, missing: Sequence[float] | None = None) -> None:
-        self.table, self._missing = table, missing
+    def __init__(
+        self, table: Table, missing: Sequence[float] | None = None, like: "Columns | None" = None
+    ) -> None:
+        self.table, self._missing, self._like = table, missing, like
         self.coded: dict[SkipReason, NDArray[np.bool_]] = {}
         self.caveats: list[str] = []
         self._numbers: dict[str, Column] = {}
@@ -46,22 +52,22 @@ class Columns:
         return list(self._numbers)
 
     def evaluate(
-        self, text: str, known: Mapping[str, Column] | None = None, *, is_coordinate: bool = False
+        self, text: str, known: Mapping[str, Column] | None = None, *, kind: Kind
     ) -> Column:
         """Return a column, or an expression of columns, with NaN where an entry is missing.
 
         Args:
             text: A heading or an expression, as `spelling` or `term_spelling` gives it.
             known: For a term of a trend, the coordinates. They hide columns of the same name.
-            is_coordinate: Take a number for a missing-value code only if it is far from the rest.
+            kind: What the columns hold, which decides how missing-value codes are told.
         """
         table, known = self.table, known or {}
         is_level = text == "1" and bool(known)
         if text not in known and text in table and not is_level:
-            return self._read(table.heading(text), is_coordinate)
+            return self._read(text, kind)
         expression, headings = _parse(table, text, known)
         used = {
-            name: known[name] if name in known else self._read(headings[name], is_coordinate)
+            name: known[name] if name in known else self._read(headings[name], kind)
             for name in sorted(expression.names)
         }
         values = np.broadcast_to(expression.evaluate(used), len(table))
@@ -77,23 +83,29 @@ class Columns:
             )
         return np.where(is_missing, np.nan, values)
 
-    def _read(self, name: str, is_coordinate: bool) -> Column:
+    def _read(self, name: str, kind: Kind) -> Column:
         table, heading = self.table, self.table.heading(name)
         if heading not in self._numbers:
             numbers = table.column(heading)
-            codes = find_codes(numbers, self._missing, is_coordinate=is_coordinate)
+            codes = find_codes(numbers, self._missing, kind, self._familiar(name, kind))
             for code in codes.missing:
                 what = f"the missing-value code {code:.7g} in {heading!r}"
                 is_own = code in (self._missing or ())
                 self.coded[SkipReason(what, "" if is_own else KEEPING_CODES)] = numbers == code
             self.caveats += [
                 f"{table.path}, {listed_lines(table.rows[numbers == code])}: {code:.7g} in "
-                f"{heading!r} is taken as a real number, since similar ones are there; set "
-                f"data.missing = [{code:.7g}] if it marks a missing value, or [] if nothing does"
-                for code in codes.doubtful
+                f"{heading!r} {doubt}"
+                for code, doubt in codes.doubts().items()
             ]
             self._numbers[heading] = np.where(np.isin(numbers, codes.missing), np.nan, numbers)
         return self._numbers[heading]
+
+    def _familiar(self, name: str, kind: Kind) -> Column | None:
+        """The other table's numbers under this name, if it has such a column."""
+        try:
+            return self._like._read(name, kind) if self._like else None
+        except InputError:
+            return None
 
 
 def spelling(table: Table, text: str) -> str:
@@ -130,6 +142,45 @@ def headings_in(table: Table, text: str) -> set[str]:
         return set()
 
 
+def in_coordinates(table: Table, term: str, axes: Mapping[str, str]) -> str:
+    """Return a term of a trend, with x, y and z in place of the columns that they are read from.
+
+    Args:
+        term: The term, as `term_spelling` gives it.
+        axes: The heading or expression of each coordinate. An expression is undone only if it
+            scales and shifts one column, as east/1000 does.
+    """
+
+    def parsed(text: str, known: Iterable[str]) -> tuple[Expression, dict[str, str]]:
+        is_heading = text in table and text not in known and text != "1"
+        return _parse(table, f"`{text}`" if is_heading else text, known)
+
+    inverses = {}
+    for axis, text in axes.items():
+        expression, headings = parsed(text, ())
+        if inverse := _inverse(expression, axis):
+            inverses[table.heading(headings[min(expression.names)])] = inverse
+    expression, headings = parsed(term, axes)
+    changes = {
+        name: inverses.get(table.heading(headings[name]), name)
+        for name in expression.names.difference(axes)
+    }
+    return _NAME.sub(lambda word: changes.get(word[0], word[0]), expression.text).strip()
+
+
+def _inverse(expression: Expression, result: str) -> str | None:
+    """The variable of an expression in terms of its `result`, if it only scales and shifts one."""
+    if len(expression.names) != 1:
+        return None
+    probes = np.array([0, 1, -3, 2.0**20])
+    at = np.asarray(expression.evaluate({min(expression.names): probes}))
+    if not np.isfinite(at).all() or not (slope := (at[-1] - at[0]) / probes[-1]):
+        return None
+    if not np.allclose(at, at[0] + slope * probes, rtol=1e-12, atol=1e-12 * abs(slope)):
+        return None
+    return result if slope == 1 and at[0] == 0 else f"(({result} - {at[0]})/{slope})"
+
+
 def _with_quotes(table: Table, text: str, known: Iterable[str]) -> str:
     """Put backquotes around headings such as PM2.5, 2019 and e, which read as something else."""
     text = _quote(text, [name for name in ("e", "pi") if name in table])
@@ -147,7 +198,21 @@ def _with_quotes(table: Table, text: str, known: Iterable[str]) -> str:
                 f"{table.path}: in {text!r}, {number} could be a number or the column of that "
                 f"name; write `{number}` for the column, or {number}e0 for the number"
             )
+    _refuse_absent_headings(table, text)
     return text
+
+
+def _refuse_absent_headings(table: Table, text: str) -> None:
+    """Refuse a number that stands beside a heading like it, as 2019 does in `2020` - 2019."""
+    used = [name for name in _QUOTED.findall(text) if _WHOLE_NUMBER.fullmatch(name)]
+    for number in _WHOLE_NUMBER.findall(_QUOTED.sub(" ", text)):
+        is_like = any(abs(int(number) - int(name)) <= _LIKE_A_HEADING * int(name) for name in used)
+        # Powers of ten convert units.
+        if is_like and number.rstrip("0") != "1":
+            raise InputError(
+                f"{table.path}: in {text!r}, {number} looks like a column, but the header has "
+                f"only {listed_names(filter(None, table.names))}; write {number}e0 for the number"
+            )
 
 
 def _names_a_column(table: Table, text: str, known: Iterable[str]) -> bool:

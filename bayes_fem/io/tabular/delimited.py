@@ -172,7 +172,7 @@ def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
         raise InputError(f"{path}, line {line}: {cells[error.index][:40]!r} {error}") from None
     if (gaps := np.flatnonzero(np.isnan(numbers))).size:
         raise InputError(f"{path}, line {list(body)[gaps[0] // size]}: an entry is missing")
-    if codes := find_codes(numbers, None, is_coordinate=False).missing:
+    if codes := find_codes(numbers, None, "error").missing:
         line = list(body)[int(np.argmax(numbers == codes[0])) // size]
         raise InputError(f"{path}, line {line}: {codes[0]:.7g} marks an entry that is missing")
     return numbers.reshape(size, size)

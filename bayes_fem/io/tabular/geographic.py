@@ -1,32 +1,23 @@
 """Longitude and latitude, which must not be taken for lengths."""
 
+import unicodedata
 from collections.abc import Mapping
 
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.tabular.columns import Column, headings_in
+from bayes_fem.io.tabular.columns import Column, Columns, headings_in
 from bayes_fem.io.tabular.delimited import Table
 from bayes_fem.io.tabular.headings import words_of
+from bayes_fem.io.tabular.languages import ANGLES, ANGLES_OR_SIZES, DEGREES
 
-_NAMES = {
-    "x": {"lon", "long", "lng", "longitude", "longitud", "londd", "longdd", "xlon", "xlong"},
-    "y": {"lat", "latitude", "latitud", "latdd", "xlat", "ylat"},
-}
-_DEGREES = {"°", "º", "deg", "degree", "degrees", "dd", "decdeg", "wgs"}
 _LENGTHS = {"m", "km", "cm", "mm", "ft", "feet", "mi", "meters", "metres", "utm"}
 _KILOMETRES_PER_DEGREE = 111.2
 
 
 def geographic_axes(table: Table) -> dict[str, str]:
     """Map x and y to the headings of longitude and latitude; empty if the table has an x."""
-    found = {
-        axis: [heading for heading in table.names if names & set(words_of(heading))]
-        for axis, names in _NAMES.items()
-    }
-    if "x" in table or not all(found.values()):
-        return {}
-    return {axis: headings[0] for axis, headings in found.items()}
+    return {} if "x" in table else _named_pair(table)
 
 
 def refuse_degrees(
@@ -38,8 +29,9 @@ def refuse_degrees(
         roles: The heading or the expression that each coordinate was read from.
         coordinates: The numbers of x, y and z, as far as there are such.
     """
+    pair = _named_pair(table).values()
     for heading in table.names:
-        if not _is_in_degrees(table, heading):
+        if not _is_in_degrees(table, heading, is_named=heading in pair):
             continue
         for axis, numbers in coordinates.items():
             is_source = headings_in(table, roles[axis]) == {heading}
@@ -52,9 +44,43 @@ def refuse_degrees(
                 )
 
 
-def _is_in_degrees(table: Table, heading: str) -> bool:
-    words = {*words_of(heading), *words_of(table.unit(heading))}
-    return bool(words & (_NAMES["x"] | _NAMES["y"] | _DEGREES)) and not words & _LENGTHS
+def _words(text: str) -> set[str]:
+    """The words of a heading or a unit, in lower case and without accents."""
+    # An 8-bit encoding loses the second letter of a word such as Länge.
+    letters = unicodedata.normalize("NFD", text.replace("\N{REPLACEMENT CHARACTER}", "a"))
+    return set(words_of("".join(each for each in letters if not unicodedata.combining(each))))
+
+
+def _named_pair(table: Table) -> dict[str, str]:
+    """Map x and y to the headings of longitude and latitude; empty unless the table has both."""
+    for names in (ANGLES, ANGLES_OR_SIZES):
+        found = {
+            axis: next((heading for heading in table.names if words & _words(heading)), "")
+            for axis, words in names.items()
+        }
+        if all(found.values()) and (names is ANGLES or _could_be_degrees(table, **found)):
+            return found
+    return {}
+
+
+def _could_be_degrees(table: Table, x: str, y: str) -> bool:
+    """Whether two columns have the range of a region on the globe, and not of a part's sizes."""
+    try:
+        reader = Columns(table)
+        east, north = (np.abs(reader.evaluate(name, kind="coordinate")) for name in (x, y))
+    except InputError:
+        return False
+    if not (is_known := ~np.isnan(east + north)).any():
+        return False
+    # Positions across a part start near zero, unlike the latitudes of most regions.
+    low, high = np.quantile(north[is_known], [0.05, 0.95], method="nearest")
+    return bool(np.median(east[is_known]) <= 360 and high / 3 < low and high <= 90)
+
+
+def _is_in_degrees(table: Table, heading: str, is_named: bool) -> bool:
+    words = _words(heading) | _words(table.unit(heading))
+    is_angle = is_named or bool(words & (ANGLES["x"] | ANGLES["y"] | DEGREES))
+    return is_angle and not words & _LENGTHS
 
 
 def _repeats(table: Table, heading: str, numbers: Column, shifted: bool) -> bool:
@@ -75,13 +101,10 @@ def _repeats(table: Table, heading: str, numbers: Column, shifted: bool) -> bool
 
 def _projection(table: Table) -> str:
     """An example of columns in kilometres, about the table's middle latitude, if it has both."""
-    found = [
-        next((heading for heading in table.numeric_names if names & set(words_of(heading))), None)
-        for names in _NAMES.values()
-    ]
-    longitude, latitude = found
-    if not (longitude and latitude):
+    pair = _named_pair(table)
+    if not pair or not set(pair.values()) <= set(table.numeric_names):
         return ""
+    longitude, latitude = pair.values()
     shrinkage = np.cos(np.radians(np.nanmedian(table.column(latitude))))
     x, y = (name if name.isidentifier() else f"`{name}`" for name in (longitude, latitude))
     return (

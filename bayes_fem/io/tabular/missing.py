@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bayes_fem.io.tabular.extremes import remoteness
+
 type Numbers = NDArray[np.float64]
+type Counts = NDArray[np.intp]
+type Kind = Literal["coordinate", "reading", "error", "covariate", "field"]
 
 KEEPING_CODES = "if such numbers are real, set data.missing = []"
 
@@ -32,6 +37,11 @@ _LEAST_FILL, _FILL_FACTOR, _MOST_FILLS = 1e20, 1e4, 10
 # as real without a warning.
 _SIMILAR, _SIMILAR_BEYOND, _ADJACENT = 0.25, 0.05, 0.002
 _FEW_NUMBERS, _NEIGHBOURS = 5, 5
+# The relatives of a code, as -9998 and -9997 are of -9999, lie within this distance of it and
+# within this share of its size.
+_FAMILY_REACH, _FAMILY_SHARE, _MOST_RELATIVES = 4, 0.03, 4
+# From this remoteness a number is absurd, and not just far from the others.
+_ABSURD = 25
 
 
 @dataclass(frozen=True)
@@ -41,24 +51,45 @@ class Codes:
     Attributes:
         missing: The numbers that stand for a missing value.
         doubtful: Those that are usual codes, but are taken as real since similar ones are there.
+        remote: Those that are taken as real, although they lie far outside all the others.
     """
 
     missing: list[float]
     doubtful: list[float]
+    remote: list[float]
+
+    def doubts(self) -> dict[float, str]:
+        """Return, for each suspect number that is kept, a phrase that says so and what to do."""
+        reasons = dict.fromkeys(self.doubtful, "since similar ones are there")
+        reasons |= dict.fromkeys(self.remote, "although it lies far outside all the others")
+        return {
+            code: f"is taken as a real number, {reason}; set data.missing = [{code:.7g}] if it "
+            "marks a missing value, or [] if nothing does"
+            for code, reason in reasons.items()
+        }
 
 
-def find_codes(column: Numbers, listed: Sequence[float] | None, *, is_coordinate: bool) -> Codes:
+def find_codes(
+    column: Numbers, listed: Sequence[float] | None, kind: Kind, familiar: Numbers | None = None
+) -> Codes:
     """Find the numbers in a column that stand for a missing value, such as -9999.
 
     Args:
         column: The numbers, which may include NaN.
         listed: The user's own codes, besides the usual ones. An empty list turns off all codes.
-        is_coordinate: Count a code only if it lies far from the other numbers, so that listing 0
-            does not remove the edge of a grid.
+        kind: What the column holds. In a coordinate a code counts only if it lies far from the
+            other numbers, so that listing 0 does not remove the edge of a grid. In readings,
+            covariates and fields, a number can be a code just by lying far from the others.
+        familiar: Real numbers of the same quantity from another table, which may include NaN.
     """
     if listed is not None and not len(listed):
-        return Codes([], [])
+        return Codes([], [], [])
     numbers, counts = np.unique(column[np.isfinite(column)], return_counts=True)
+    known = np.empty(0) if familiar is None else np.unique(familiar[np.isfinite(familiar)])
+    added = np.setdiff1d(known, numbers, assume_unique=True) if len(known) else known
+    at = np.searchsorted(numbers, added)
+    numbers, counts = np.insert(numbers, at, added), np.insert(counts, at, 0)
+
     is_listed = np.zeros(len(numbers), dtype=bool)
     for code in listed or ():
         is_listed |= np.abs(numbers - code) <= _SINGLE_PRECISION * abs(code)
@@ -66,24 +97,101 @@ def find_codes(column: Numbers, listed: Sequence[float] | None, *, is_coordinate
         is_usual = np.isin(numbers.astype(np.float32), _USUAL_CODES)
     is_fill = np.abs(numbers) >= _least_fill(numbers)
     is_plain = ~(is_listed | is_usual | is_fill)
-    others, their_counts = numbers[is_plain], counts[is_plain]
+    others = _Others(numbers[is_plain], counts[is_plain], kind, known)
 
     missing, doubtful = numbers[is_fill].tolist(), []
-    for index in np.flatnonzero(~is_plain & ~is_fill):
+    for index in np.flatnonzero(~is_plain & ~is_fill & (counts > 0)):
         code = float(numbers[index])
-        if is_coordinate:
-            is_missing = _is_off_the_map(code, others)
-        elif is_listed[index]:
-            is_missing = True
-        elif abs(code) < _SHORT:
-            is_missing = _is_short_code(code, others)
+        if is_listed[index] and kind != "coordinate":
+            missing.append(code)
+        elif found := others.codes_with(code, counts[index]):
+            missing += found
+        elif kind != "coordinate" and abs(code) >= _SHORT:
+            doubtful += [code] * (_gap(code, others.numbers) > _ADJACENT * abs(code))
+    remote: list[float] = []
+    if kind not in ("coordinate", "error"):
+        rest = ~np.isin(numbers, missing)
+        absurd, remote = _far_numbers(numbers[rest], counts[rest], kind, is_alone=not len(known))
+        missing += absurd
+    doubtful = [code for code in doubtful if code not in missing]
+    return Codes(list(dict.fromkeys(missing)), doubtful, remote)
+
+
+@dataclass(frozen=True)
+class _Others:
+    """The distinct, sorted numbers of a column that are no usual codes, and how often each occurs.
+
+    They include the `familiar` numbers of another table, with a count of 0.
+    """
+
+    numbers: Numbers
+    counts: Counts
+    kind: Kind
+    familiar: Numbers
+
+    def codes_with(self, code: float, count: int) -> list[float]:
+        """Return a usual code and its relatives if they mark missing values, or else nothing."""
+        reach = min(_FAMILY_REACH, _FAMILY_SHARE * abs(code))
+        is_kin = (np.abs(self.numbers - code) <= reach) & (self.counts > 0)
+        kin = self.numbers[is_kin].tolist()
+        if 0 < len(kin) <= _MOST_RELATIVES and len(self.numbers) > 2 * len(kin):
+            rest = _Others(self.numbers[~is_kin], self.counts[~is_kin], self.kind, self.familiar)
+            rarest = int(self.counts[is_kin].min(initial=count))
+            are_many = len(rest.numbers) >= 2 * _NEIGHBOURS
+            if rest._excludes(code) or (are_many and rest._are_rarer(code, rarest)):
+                return [code, *kin]
+        return [code] if self._excludes(code) or self._are_rarer(code, count) else []
+
+    def _excludes(self, code: float) -> bool:
+        """Whether the code lies where these numbers do not."""
+        if len(self.familiar) and self.familiar[0] <= code <= self.familiar[-1]:
+            return False
+        if self.kind == "coordinate":
+            return _is_off_the_map(code, self.numbers)
+        return (_is_short_code if abs(code) < _SHORT else _stands_apart)(code, self.numbers)
+
+    def _are_rarer(self, code: float, count: int) -> bool:
+        """Whether the code, which occurs `count` times, is far more frequent than those near it."""
+        numbers, counts = self.numbers[self.counts > 0], self.counts[self.counts > 0]
+        if self.kind == "coordinate" or abs(code) < _SHORT or not len(numbers):
+            return False
+        middle = int(np.searchsorted(numbers, code))
+        near = slice(max(middle - _NEIGHBOURS, 0), middle + _NEIGHBOURS)
+        # Numbers with decimals hardly ever repeat by chance.
+        factor = 2 if (numbers[near] % 1).any() else 3
+        return bool(count >= factor * counts[near].max())
+
+
+def _far_numbers(
+    numbers: Numbers, counts: Counts, kind: Kind, is_alone: bool
+) -> tuple[list[float], list[float]]:
+    """Among the numbers far outside the rest, those that are codes and those that are only suspect.
+
+    `is_alone` says that the column is not judged beside that of another table.
+    """
+    distances = remoteness(numbers)
+    far = np.flatnonzero((distances > 0) & (counts > 0))
+    missing, suspect = [], []
+    for index in far:
+        number, distance = float(numbers[index]), distances[index]
+        is_close = np.abs(distances[far] - distance) < _SIMILAR * distance
+        is_close &= (numbers[far] > numbers[len(numbers) // 2]) == (2 * index > len(numbers))
+        lone_ones = np.sum(counts[far][is_close] == 1)
+        if counts[index] > 1 and not lone_ones:
+            # Zero is often a real value that repeats, as on a wall or on a dry day.
+            is_code = number != 0 or distance > _ABSURD
+        elif kind == "reading":
+            # The model judges a single reading better, since it knows the neighbours.
+            continue
+        elif is_close.sum() > 1:
+            # Several different numbers that lie together may be a second population.
+            is_code = False
         else:
-            is_frequent = _is_too_frequent(code, counts[index], others, their_counts)
-            is_missing = _stands_apart(code, others) or is_frequent
-            is_surprising = _gap(code, others) > _ADJACENT * abs(code)
-            doubtful += [code] * (is_surprising and not is_missing)
-        missing += [code] * bool(is_missing)
-    return Codes(missing, doubtful)
+            # One sensor with a wild covariate would decide the trend, and is small loss.
+            is_code = distance > _ABSURD or (kind == "covariate" and is_alone)
+        missing += [number] * bool(is_code)
+        suspect += [number] * (not is_code)
+    return missing, suspect
 
 
 def _least_fill(numbers: Numbers) -> float:
@@ -105,15 +213,6 @@ def _stands_apart(code: float, others: Numbers) -> bool:
         return True
     is_beyond = not others[0] < code < others[-1]
     return is_beyond and gap > max(_SIMILAR_BEYOND * abs(code), float(np.ptp(others)) / 10)
-
-
-def _is_too_frequent(code: float, count: int, others: Numbers, counts: NDArray[np.intp]) -> bool:
-    """Whether it occurs far more often than the sorted `others` next to it, with their `counts`."""
-    middle = int(np.searchsorted(others, code))
-    near = slice(max(middle - _NEIGHBOURS, 0), middle + _NEIGHBOURS)
-    # Numbers with decimals hardly ever repeat by chance.
-    factor = 2 if (others[near] % 1).any() else 3
-    return bool(count >= factor * counts[near].max(initial=0))
 
 
 def _is_off_the_map(code: float, others: Numbers) -> bool:

@@ -92,7 +92,7 @@ def dimension_of(
     if is_value or most == 2:
         return most - is_value
     # Programs that think in 3D pad the coordinates with a constant.
-    heights = numbers.evaluate(last, is_coordinate=True)
+    heights = numbers.evaluate(last, kind="coordinate")
     return 2 if len(np.unique(heights[~np.isnan(heights)])) <= 1 else 3
 
 
