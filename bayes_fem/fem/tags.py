@@ -27,7 +27,6 @@ class GroupTags(MeshTags):
         entities: Local cells or facets, each as often as it has tags.
         values: The tag of each entry.
         names: The name of each tag that has one.
-        doubt: A message for whoever uses the tags, if the file has others that could be meant.
     """
 
     def __init__(
@@ -37,7 +36,6 @@ class GroupTags(MeshTags):
         entities: Entities,
         values: NDArray[np.int32],
         names: Mapping[int, str],
-        doubt: str | None = None,
     ) -> None:
         order = np.argsort(entities, kind="stable")
         self._entities, self._values = entities[order], values[order]
@@ -45,7 +43,7 @@ class GroupTags(MeshTags):
         single = meshtags(mesh, dim, self._entities[first], self._values[first])
         super().__init__(wrapped_tags(single))
         self._listed = single if dim == mesh.topology.dim else None
-        self.names, self._doubt = names, doubt
+        self.names = names
 
     @property
     def indices(self) -> Entities:
@@ -57,8 +55,6 @@ class GroupTags(MeshTags):
 
     def find(self, value: int) -> Entities:
         """This rank's entities that have the tag `value`, in ascending order."""
-        if self._doubt:
-            warnings.warn(self._doubt, ModelWarning, stacklevel=1)
         return np.unique(self._entities[self._values == value])
 
     def local_tags(self) -> NDArray[np.int32]:
