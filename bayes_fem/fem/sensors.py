@@ -42,7 +42,7 @@ class Sensors(Data):
             raise InputError(f"Sensors need a Space, not {type(space).__name__}")
         with space.setup_time.running():
             evaluation = PointEvaluation(space.whole, points, labels or sensor_label)
-        self.points = evaluation.points
+        self.points, self._space = evaluation.points, space
         super().__init__(
             evaluation,
             values,
@@ -63,7 +63,7 @@ class Sensors(Data):
             for each in (self.values, self.sd, self.covariates, self.errors.correlation_root)
         )
         return Sensors(
-            self.observation.space.whole,
+            self._space,
             self.points[indices],
             values,
             sd,

@@ -139,7 +139,8 @@ class FieldTerm(MisfitTerm):
     def apply(self, states: Array) -> Array:
         return self.space.apply_mass(states)
 
-    apply_adjoint = apply
+    def apply_adjoint(self, weighted: Array) -> Array:
+        return self.space.apply_mass(weighted)
 
     def weighting(self, options: SolverOptions) -> Map:
         return (self.noise**-1).action(options, of_duals=True)

@@ -56,7 +56,8 @@ class GeneralSolver(Solver):
     def solve(self, rhs: RightHandSide) -> Solution:
         space, maps, options, misfit = self._space, self._maps, self.options, self.equations.misfit
         given, data = maps.right_hand_side(rhs), rhs.noisy_data(misfit, maps.options)
-        v, counts = np.zeros(given.shape), []
+        v = np.zeros(given.shape)
+        counts: list[int] = []
 
         def correction(v: Array) -> Array:
             # Formed from the misfit, the residual has no large terms that cancel.
