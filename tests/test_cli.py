@@ -12,7 +12,6 @@ from scipy.stats import norm
 
 from bayes_fem.app.cli import main
 from bayes_fem.app.outputs import quantities
-from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.io.results import load_results
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -140,13 +139,11 @@ def test_an_estimated_field_comes_with_its_error(folder):
 
 
 @pytest.mark.parametrize("has_exact_field", [True, False])
-def test_the_sd_at_a_point_does_not_depend_on_what_else_is_asked(
-    folder, monkeypatch, has_exact_field
-):
-    if not has_exact_field:
-        monkeypatch.setattr(FiniteElements, "exact_variances", lambda *_: None)
+def test_the_sd_at_a_point_does_not_depend_on_what_else_is_asked(folder, has_exact_field):
+    # Only the block solvers give a selected inverse.
+    solver = "" if has_exact_field else 'name = "low-rank"'
     write(folder / "wells.csv", "x,y,value\n0.21,0.3,0.01\n0.5,0.8,0.03\n0.7,0.4,0.02\n")
-    model = {"forward": "q = 3", "noise": "sd = 1e-4", "data": WELLS}
+    model = {"forward": "q = 3", "noise": "sd = 1e-4", "data": WELLS, "solver": solver}
     output = "rtol = {std = 0.2}\nplots = false\n"
     many, one = (
         solved(
@@ -157,6 +154,36 @@ def test_the_sd_at_a_point_does_not_depend_on_what_else_is_asked(
     for name in ("std", "state_std"):
         assert many["accuracy"][f"points.{name}"] == "exact"
         assert many["points"][name] == pytest.approx(one["points"][name] * 501, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["block-factors", "block-multigrid", "low-rank", "rational", "general"]
+)
+def test_each_solver_can_be_forced_and_gives_the_same_results(folder, capsys, name):
+    write(folder / "wells.csv", "x,y,value\n0.21,0.3,0.01\n0.5,0.8,0.03\n0.7,0.4,0.02\n")
+    output = "points = [[0.4, 0.5]]\ncompute = ['point_std', 'evidence']\nplots = false"
+    model = {"noise": "sd = 1e-3", "data": WELLS, "output": output}
+    planned, forced = solved(folder, **model), solved(folder, **model, solver=f'name = "{name}"')
+    assert forced["solver"] == forced["problem"]["solver"]["name"] == name
+    assert f"Solver: {name}\n" in capsys.readouterr().out
+    for key in ("mean", "std"):
+        assert forced["points"][key] == pytest.approx(planned["points"][key], rel=1e-5)
+    assert forced["misfit"]["ratio"] == pytest.approx(planned["misfit"]["ratio"], rel=1e-4)
+
+
+def test_a_small_memory_budget_rules_out_factors(folder):
+    model = {"mesh": "cells = [40, 40]", "output": "rtol = {std = 0.2}\nplots = false"}
+    roomy, tight = solved(folder, **model), solved(folder, **model, solver="memory = 1e-4")
+    assert (roomy["accuracy"]["std"], tight["accuracy"]["std"]) == ("exact", "estimated")
+    assert tight["solver"] == "block-multigrid"
+    assert tight["mean_l2_norm"] == pytest.approx(roomy["mean_l2_norm"], rel=1e-5)
+
+
+@pytest.mark.parametrize("hyperprior", [None, ""])
+def test_a_forced_solver_also_serves_fitted_values(folder, hyperprior):
+    write(folder / "wells.csv", "x,y,value\n0.21,0.3,0.01\n0.5,0.8,0.03\n0.7,0.4,0.02\n")
+    model = {"prior": 'tau = "fit"', "noise": "sd = 1e-3", "data": WELLS, "hyperprior": hyperprior}
+    assert solved(folder, **model, solver='name = "low-rank"')["solver"] == "low-rank"
 
 
 def test_samples_are_the_same_when_drawn_in_parts(folder, monkeypatch):

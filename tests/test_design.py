@@ -77,6 +77,18 @@ def test_designed_sensors_beat_the_best_of_100_random_layouts():
     assert designed < min(random)
 
 
+def test_a_list_of_data_gives_the_design_of_them_all():
+    survey = Survey(count=6)
+    candidates = bf.Sensors(survey.dense.space, GRID, covariates=survey.covariates(GRID))
+    halves = [survey.sensors.subset(each) for each in np.split(np.arange(6), 2)]
+    whole, split = (
+        bf.design(survey.problem, candidates, 3, data=data, n=1e4, tau=TAU)
+        for data in (survey.sensors, halves)
+    )
+    assert split.indices.tolist() == whole.indices.tolist()
+    assert split.gains == pytest.approx(whole.gains, rel=1e-5)
+
+
 def test_bad_designs_name_their_cause():
     survey = Survey(count=6)
     plain, unknown = (bf.Sensors(survey.dense.space, GRID, sd=sd) for sd in (1, None))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from problem_files import SOLVE, WELLS, solved, summary_in, write_csv, write_problem
-from scipy import stats
+from scipy import sparse, stats
 from scipy.spatial.distance import cdist
 from scipy.special import kv
 from survey import Survey
@@ -13,7 +13,8 @@ from bayes_fem.app.cli import main
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.learning import gross_errors
 from bayes_fem.learning.gross_errors import outliers
-from bayes_fem.posterior.misfit import misfit
+from bayes_fem.posterior.misfit import misfit, misfit_of
+from bayes_fem.posterior.screening import Screen
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 
@@ -84,6 +85,59 @@ def test_the_misfit_of_draws_from_the_model_is_chi_squared(kind):
     assert {each.degrees_of_freedom for each in found} == {freedom}
     assert stats.kstest([each.p_value for each in found], "uniform").pvalue > 0.01
     assert not any(each.is_too_large for each in found)
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize("trend", [False, True])
+def test_the_misfit_of_a_list_of_sensors_is_that_of_them_all(trend):
+    survey = Survey(noise=0.01, trend=trend)
+    halves = [survey.sensors.subset(each) for each in np.split(np.arange(40), [15])]
+    found = misfit(survey.problem, [halves[0], halves[1].with_sd(0.01)], n=1e4, tau=300)
+    expected = survey.y @ dense_precision(survey, 0.01) @ survey.y
+    assert found.chi_squared == pytest.approx(expected, rel=1e-4)
+    assert found.degrees_of_freedom == 40 - 2 * trend
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize("kind", ["field", "coloured", "region"])
+def test_the_misfit_of_a_field_beside_sensors_is_chi_squared(kind):
+    space = bf.Space(box_mesh([30]))
+    A0, region = space.laplacian(), space.region(lambda x: x[0] > 0.5) if kind == "region" else None
+    noise = bf.Gaussian((A0**0.25 + 1) ** -2) if kind == "coloured" else None
+    problem = bf.InverseProblem(A=A0, prior=bf.Gaussian(A0**-2), noise=noise)
+    white = bf.InverseProblem(A=A0, prior=problem.prior)
+    sensors = bf.Sensors(space, np.linspace(0.1, 0.9, 12)[:, None], sd=0.01, covariates=np.ones(12))
+    found = []
+    for seed, u in enumerate(problem.sample_prior(30, 0, tau=30)):
+        field = problem.simulate(u, n=1e6, seed=seed, sensors=region)
+        readings = white.simulate(u, seed=100 + seed, sensors=sensors)
+        found.append(misfit(problem, [readings, field], n=1e6, tau=30))
+    assert {each.degrees_of_freedom for each in found} == {11 + (15 if kind == "region" else 29)}
+    assert stats.kstest([each.p_value for each in found], "uniform").pvalue > 0.01
+
+
+@pytest.mark.parametrize("sd", [0.1, 1e-5])
+def test_a_matrix_as_forward_model_has_the_misfit_of_the_operator_it_equals(sd):
+    space, rng = bf.Space(box_mesh([30])), np.random.default_rng(0)
+    prior = bf.Gaussian(space.laplacian() ** -2)
+    sensors = bf.Sensors(space, np.linspace(0.1, 0.9, 9)[:, None], rng.normal(size=9), sd=sd)
+    own = bf.InverseProblem(forward=2 * sparse.eye_array(space.dofs), prior=prior)
+    expected = misfit(bf.InverseProblem(prior=prior), sensors, tau=60)
+    assert misfit(own, sensors, tau=30).chi_squared == pytest.approx(expected.chi_squared, rel=1e-4)
+
+
+def test_the_misfit_and_the_screen_refuse_what_they_cannot_judge():
+    survey = Survey(count=6, trend=False)
+    sensors = survey.sensors.with_sd(0.01)
+    with pytest.raises(bf.InputError, match="needs data"):
+        misfit(survey.problem, [])
+    with pytest.raises(bf.InputError, match="one set of Sensors"):
+        Screen(survey.problem.condition([sensors, sensors]), sensors)
+    laplace = bf.Posterior(survey.problem.linear_problem(sensors), is_gaussian=False)
+    with pytest.raises(bf.InputError, match="Gaussian errors"):
+        misfit_of(laplace)
+    with pytest.raises(bf.InputError, match="Gaussian errors"):
+        Screen(laplace, sensors)
 
 
 @pytest.mark.parallel

@@ -111,8 +111,8 @@ def test_samples_have_the_distribution_of_the_prediction(folder, monkeypatch, co
     noise = "sd = 0.5" + "\ncorrelation_length = 0.3" * correlated
     solved(folder, **WIDE | {"noise": noise}, output="compute = []\nsamples = 600\nplots = false")
     results, places = load_results("out"), np.array([0.1, 0.5, 0.7])
-    probes = bf.Space(results.fields["mean"].function_space).probes(places[:, None])
-    drawn = probes.gathered(np.array([probes.read_field(each) for each in results.samples]))
+    probes = bf.Space(results.fields["mean"].function_space).evaluation(places[:, None])
+    drawn = probes.gathered(np.array([probes.apply_to_field(each) for each in results.samples]))
     errors = 0.25 * np.exp(-np.abs(X[:, None] - X) / 0.3) if correlated else None
     mean, covariance = kriged(places, errors=errors)
     scores = np.linalg.solve(np.linalg.cholesky(covariance), (drawn - mean).T)

@@ -265,6 +265,14 @@ SENSED = {"data": WELLS, "noise": "sd = 1"}
         ({"mesh": None}, "only sensors can do without"),
         ({"mesh": "cells = [4, 4]\npadding = 1"}, "padding goes with outline, not with cells"),
         (SENSED | {"mesh": "size = 1e-9"}, "mesh.size"),
+        ({"solver": "memory = 0"}, "solver.memory: should be greater than 0"),
+        ({"solver": "memory = inf"}, "solver.memory: should be a finite number"),
+        ({"solver": 'memory = "2 GB"'}, "solver.memory: should be a valid number"),
+        ({"solver": 'name = "lu"'}, "solver.name: the solver must be one of block-factors, "),
+        ({"solver": "name = 1"}, "solver.name: should be a valid string"),
+        ({"solver": 'name = "low-rank"'}, "low-rank: the data are a field"),
+        ({"solver": 'name = "low-rank"', "prior": 'tau = "fit"'}, "low-rank: the data are a field"),
+        ({"solver": 'name = "block-factors"\nmethod = "iterative"'}, 'the method is "iterative"'),
     ],
 )
 def test_a_bad_value_gets_one_line(folder, capsys, changes, words):

@@ -4,37 +4,26 @@ A reading at c lowers the covariance by a term of rank one, and the variance of 
 ‖cov(target, reading)‖² / var(reading). So after one solve for each candidate, a choice costs few.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.learning.data import (
-    Data,
-    PointSensors,
-    are_sensors,
-    has_own_sd,
-    known_precision,
-)
-from bayes_fem.learning.targets import Target, target_of
+from bayes_fem.errors import InputError, positive
+from bayes_fem.learning.targets import PointSensors, Target, are_point_sensors, target_of
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.model.batches import blocks, unit_vectors
-from bayes_fem.model.data import Readings
-from bayes_fem.model.types import Field, Functional
+from bayes_fem.model.batches import batches, unit_vectors
+from bayes_fem.model.data import Data
+from bayes_fem.model.observation import Indices
+from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.problem import GivenData, InverseProblem
 from bayes_fem.posterior.samples import check_count
 from bayes_fem.solvers.equations import Quantity, Solution
 
-type Indices = NDArray[np.intp]
-
-# Updates are differences. What has shrunk to this share has few digits, and is solved for again.
+# Updates subtract, so a value that has shrunk to this share has few digits and is solved for again.
 _LEAST_SHARE = 1e-5
 
 
@@ -71,7 +60,7 @@ def design(
     candidates: PointSensors,
     count: int,
     *,
-    data: Data | None = None,
+    data: GivenData | None = None,
     n: float | None = None,
     tau: float = 1.0,
     functional: Functional | None = None,
@@ -82,20 +71,28 @@ def design(
     """Choose `count` of the candidates, each time the one that removes most variance. Collective.
 
     Args:
+        problem: The prior and a linear forward model.
         candidates: `Sensors`, which need no values. Their errors are independent, with their own
             sd or else the precision n. If the data have a trend, they need its covariates.
-        data: The sensors there are, whose values are not needed; or a field; or None.
+        count: How many to choose. None is chosen twice.
+        data: The data so far, with Gaussian errors, as for `InverseProblem.condition`. Sensors
+            need no values. With None, the design starts from the prior.
         n, tau: As for `InverseProblem.condition`.
         functional: A linear form whose variance is the target. By default, the total variance.
         over: `Sensors` at whose points the mean variance is the target instead. For the state,
             their covariates add the trend.
         of: Whether the target concerns "u" or the "state".
         covariates: A Function for each, to add the trend to a functional of the state.
+
+    Returns:
+        The chosen candidates and the variance that each removes, the same on all ranks.
     """
-    noise = _noise_variances(candidates, count, data, n)
-    posterior = _posterior_so_far(problem, candidates, data, n, tau)
+    sets = [] if data is None else list(data) if isinstance(data, list | tuple) else [data]
+    _check_candidates(candidates, count, sets)
+    noise = _noise_variances(candidates, sets, n)
+    posterior = _posterior_so_far(problem, sets, n, tau)
     target = target_of(posterior, functional, over, of, covariates)
-    greedy = _Greedy(posterior, problem.options.tighter(1e-3), candidates, noise, target)
+    greedy = _Greedy(posterior, candidates, noise, target)
     first_gains, gains = greedy.gains, []
     indices: list[int] = []
     for _ in range(count):
@@ -107,67 +104,67 @@ def design(
     return Design(chosen, points, np.array(gains), target.variance, first_gains, greedy.gains)
 
 
-def _noise_variances(
-    candidates: PointSensors, count: int, data: Data | None, n: float | None
-) -> Array:
-    if not are_sensors(candidates):
+def _check_candidates(
+    candidates: PointSensors, count: int, sets: Sequence[Data | GivenField]
+) -> None:
+    if not are_point_sensors(candidates):
         raise InputError("the candidates must be Sensors, such as Sensors(space, points, sd=0.1)")
     check_count(count, "the number of sensors to add")
     if not 0 < count <= len(candidates):
         raise InputError(f"cannot choose {count} of {len(candidates)} candidates")
-    if candidates.correlation_root is not None:
+    if candidates.errors.correlation_root is not None:
         raise InputError("the errors of the candidates must be independent")
-    trends = [np.shape(getattr(each, "covariates", 0))[1:] for each in (candidates, data)]
-    if trends[0] != trends[1]:
+    if _covariate_count(candidates) != max(map(_covariate_count, sets), default=0):
         raise InputError(
             "the candidates need the covariates of the sensors there are, and no others: "
             "a trend that no sensor determines yet has infinite variance"
         )
+
+
+def _covariate_count(data: Data | GivenField) -> int:
+    return data.covariates.shape[1] if isinstance(data, Data) and data.covariates is not None else 0
+
+
+def _noise_variances(
+    candidates: PointSensors, sets: Sequence[Data | GivenField], n: float | None
+) -> Array:
+    """The variance of each candidate's error: from its own sd, or else from the precision n."""
     if candidates.sd is not None:
         return candidates.sd**2
-    precision = known_precision(candidates, n, False) if data is None or are_sensors(data) else None
-    if precision is None or has_own_sd(data):
+    # The n of a field is a precision per unit volume, which says nothing of a sensor.
+    has_field = any(not isinstance(each, Data) or each.is_field for each in sets)
+    if n is None or has_field:
         raise InputError("the noise of the candidates is not known: give them an sd")
-    return np.full(len(candidates), 1 / precision)
+    return np.full(len(candidates), 1 / positive(n, "n"))
 
 
 def _posterior_so_far(
-    problem: InverseProblem,
-    candidates: PointSensors,
-    data: Data | None,
-    n: float | None,
-    tau: float,
+    problem: InverseProblem, sets: Sequence[Data | GivenField], n: float | None, tau: float
 ) -> Posterior:
-    if data is not None:
-        if isinstance(data, Readings):
-            # Variances do not depend on the values, and there may be none yet.
-            data = data.with_owned_values(np.zeros(len(data.owned)))
-        return problem.condition(data, n=n, tau=tau)
-    # One sensor so noisy that it changes no digit gives the prior the methods of a posterior.
-    sd = float(n or 1) ** -0.5 if candidates.sd is None else candidates.sd[0]
-    blind = candidates.space.probes(candidates.points[:1]).with_values([0.0]).with_sd(1e30 * sd)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ModelWarning)
-        return problem.condition(blind, tau=tau)
+    """A posterior with the covariance that these data leave; for no data, the prior."""
+    is_gaussian = all(each.is_gaussian for each in sets if isinstance(each, Data))
+    if not (problem.forward_model.is_linear and is_gaussian):
+        raise InputError("a design needs a linear forward model and Gaussian errors")
+    # Variances do not depend on the values, and there may be none yet.
+    blank = [each.with_zeros() if isinstance(each, Data) else each for each in sets]
+    return problem.condition(blank, n=n, tau=tau)
 
 
 class _Greedy:
-    """The covariance is that for known trend coefficients, plus and minus terms of rank one.
+    """The gains of all candidates, kept up to date as they are chosen. All is collective.
 
+    The covariance is that for known trend coefficients, plus and minus terms of rank one.
     A term is kept as its effects on the target and on the readings of all candidates.
     """
 
     def __init__(
-        self,
-        posterior: Posterior,
-        options: SolverOptions,
-        candidates: PointSensors,
-        noise: Array,
-        target: Target,
+        self, posterior: Posterior, candidates: PointSensors, noise: Array, target: Target
     ) -> None:
         self._space, self._noise, self._target = posterior.space, noise, target
-        self._candidates, trend = candidates.on(posterior.equations.A.space), posterior.trend
-        self._covariance = Covariance(posterior.equations, posterior.n, options, len(candidates))
+        equations, trend = posterior.equations, posterior.trend
+        self._observation = candidates.observation.on(equations.space_of("state"))
+        options = posterior.problem.options.tighter(1e-3).for_solves(len(candidates))
+        self._covariance = Covariance(equations, posterior.n, options)
         self._on_target, self._on_readings = target.values(trend.effects), self._read(trend.effects)
         if target.covariates is not None:
             self._on_target += trend.root @ target.covariates.T
@@ -185,6 +182,7 @@ class _Greedy:
 
     @property
     def gains(self) -> Array:
+        """The variance of the target that each candidate would remove now."""
         return self._parts[0] / self._parts[1]
 
     def choose(self, taken: list[int]) -> tuple[int, float]:
@@ -210,22 +208,22 @@ class _Greedy:
     def _linked(self, values: Array) -> Array:
         """The covariance of each candidate's reading with the product of the target and these."""
         target = self._target
-        found = self._covariance.respond(target.loads(values[None]), target.of)
+        found = self._covariance.respond(target.duals(values[None]), target.of)
         shares = self._signs * target.product(values, self._on_target)
         return self._read(found)[0] + shares @ self._on_readings
 
     def _solve_for(self, indices: Indices) -> None:
-        for block in blocks(self._space, 0, len(indices), "candidates"):
-            some = indices[block]
+        for batch in batches(self._space, 0, len(indices), "candidates"):
+            some = indices[batch]
             effects, readings = self._covariances(some)
             variances = np.maximum(readings[range(len(some)), some], 0) + self._noise[some]
             found = self._target.product(effects, effects), variances
             self._parts[:, some] = self._as_solved[:, some] = found
 
     def _covariances(self, some: Indices) -> tuple[Array, Array]:
-        """Of some candidates' readings with the target, and with all candidates' readings."""
-        loads = self._candidates.spread(unit_vectors(some, self._candidates.owned))
-        found = self._covariance.respond(loads, "state")
+        """The covariances of some candidates' readings with the target and with all readings."""
+        duals = self._observation.apply_adjoint(unit_vectors(some, self._observation.owned))
+        found = self._covariance.respond(duals, "state")
         shares = self._on_readings[:, some].T * self._signs
         return (
             self._target.values(found) + shares @ self._on_target,
@@ -233,4 +231,4 @@ class _Greedy:
         )
 
     def _read(self, found: Solution) -> Array:
-        return self._candidates.gathered(self._candidates.read(found.state))
+        return self._observation.gathered(self._observation.apply(found.state))

@@ -7,21 +7,22 @@ model, so it has a chi-squared distribution if the model is right.
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc
 
+from bayes_fem.errors import InputError
 from bayes_fem.linalg.krylov import gmres
 from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import paired
-from bayes_fem.model.data import Readings
-from bayes_fem.model.types import GivenField
+from bayes_fem.model.composite_observations import Stack
+from bayes_fem.model.misfit_terms import ReadingsTerm
 from bayes_fem.posterior.penalty import penalties
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import InverseProblem
-from bayes_fem.solvers.equations import Forcing, NormalEquations, Solution
+from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.solvers.equations import RightHandSide
+from bayes_fem.solvers.plan import solver_for
 
 # With very many readings any model is rejected, so the excess must also be large enough to matter.
 _SIGNIFICANCE, _LEAST_RATIO = 1e-4, math.sqrt(2)
@@ -59,88 +60,95 @@ class Misfit:
 
 
 def misfit(
-    problem: InverseProblem,
-    data: GivenField | Readings,
-    *,
-    n: float | None = None,
-    tau: float = 1.0,
+    problem: InverseProblem, data: GivenData, *, n: float | None = None, tau: float = 1.0
 ) -> Misfit:
-    """Test whether the model can explain the data. Collective.
+    """Test whether a linear model with Gaussian errors can explain the data. Collective.
 
-    The arguments are those of `problem.condition`. If n or tau were fitted to these data, the fit
-    has already brought the ratio near 1.
+    If n or tau were fitted to these data, the fit has already brought the ratio near 1.
+
+    Args:
+        problem: The prior and the forward model.
+        data: A field, sensors, a region with values, or a list of these.
+        n: The precision of the noise of all data that have no sd of their own.
+        tau: The scale of the prior.
     """
-    return misfit_of(problem.condition(data, n=n, tau=tau), problem.options)
+    return misfit_of(problem.condition(data, n=n, tau=tau))
 
 
-def misfit_of(posterior: Posterior, options: SolverOptions) -> Misfit:
-    """The `misfit` behind a posterior whose mean was solved for with these options. Collective.
+def misfit_of(posterior: Posterior) -> Misfit:
+    """Test whether the model of a Gaussian posterior can explain its data. Collective.
 
-    It costs no solve, unless the error of the mean would show in the statistic.
+    It costs no solve, unless the solver's error in the mean would show in the statistic.
     """
     equations, trend, n = posterior.equations, posterior.trend, posterior.n
-    sensors, data = equations.sensors, trend.residuals
-    if sensors is None:
-        data, count = equations.space.pencil.unload(data), equations.space.pencil.size
-    elif sensors.is_field:
-        data, count = _projected(sensors, data)
-    else:
-        count = len(sensors) - len(trend.mean)
-    if trend.chi_squared is not None:
+    term, space, options = equations.misfit, equations.space, posterior.problem.options
+    if not posterior.is_gaussian:
+        raise InputError("the misfit test needs a linear forward model and Gaussian errors")
+    if not term.noise_space.size:
+        raise InputError("the misfit test needs data")
+    data, count = _resolved_data(posterior)
+    if trend.chi_squared is not None and not posterior.problem.data.is_field:
         return Misfit(trend.chi_squared, count)
 
     # At the minimum the statistic is the product of the weighted data with the residuals.
-    weighted = _weighted(equations, data, options)
-    residuals = _residuals(equations, data, trend.means)
-    square, value = (n * float(paired(equations.space, weighted, x)) for x in (data, residuals))
+    weigh, means = term.weighting(options.tighter(1e-2)), trend.means
+    weighted, residuals = weigh(data), data - term.apply(means.state[0])
+    square, value = (n * float(paired(space, weighted, x)) for x in (data, residuals))
     allowed = _ACCURACY * math.sqrt(max(count, 1))
     if options.rtol * square <= allowed:
         return Misfit(max(value, 0.0), count)
-    # The sum itself feels the error of the mean only squared, but most on the shortest waves.
-    means, space = trend.means, equations.space
-    steepest = n * equations.lam / equations.C0.symbol(np.array([space.pencil.highest]))[0]
-    square += steepest * float(paired(space, space.pencil.load(means.u[0]), means.u[0]))
-    forcing = Forcing(data=data[None])
-    if sensors is None:
-        forcing = Forcing(data=space.pencil.load(data)[None], likely_state=data[None])
-    if options.rtol**2 * square > allowed:
+    # The sum of misfit and penalty has only the square of the mean's relative error.
+    if options.rtol**2 * (square + _largest_penalty(posterior)) > allowed:
         options = options.tighter(1e-4)
-        means = space.solver(equations, options, 1).solve(forcing)
-        residuals = _residuals(equations, data, means)
-    assert forcing.data is not None
-    penalty = penalties(equations, forcing.data, means, options)[0, 0]
-    total = paired(space, _weighted(equations, residuals, options), residuals) + penalty
-    return Misfit(n * float(total), count)
+        likely = None if equations.readings is not None else space.solve_mass(data)[None]
+        rhs = RightHandSide(data=data[None], likely_state=likely)
+        means = solver_for(equations, options).solve(rhs)
+        residuals = data - term.apply(means.state[0])
+    penalty = penalties(equations, data[None], means, options)[0, 0]
+    return Misfit(n * float(paired(space, weigh(residuals), residuals) + penalty), count)
 
 
-def _residuals(equations: NormalEquations, data: Array, means: Solution) -> Array:
-    state, sensors = means.state[0], equations.sensors
-    return data - (state if sensors is None else sensors.read(state))
+def _largest_penalty(posterior: Posterior) -> float:
+    """A bound on the prior's penalty for any field as large as the mean; infinite if unknown."""
+    if (covariance := posterior.equations.prior.operator) is None:
+        return math.inf
+    space, mean = posterior.space, posterior.trend.means.u[0]
+    least_variance = covariance.symbol(np.array([covariance.laplacian.pencil.highest]))[0]
+    return float(paired(space, space.apply_mass(mean), mean) / least_variance) / posterior.tau**2
 
 
-def _weighted(equations: NormalEquations, data: Array, options: SolverOptions) -> Array:
-    """The data times the precision of their noise over n; for a field, as a dual vector."""
-    if equations.sensors is not None:
-        return equations.weights * data
-    return equations.space.pencil.load((equations.C1**-1).action(options.tighter(1e-2))(data))
+def _resolved_data(posterior: Posterior) -> tuple[Array, int]:
+    """This rank's data less the trend, with fields projected, and the degrees of freedom."""
+    equations, trend = posterior.equations, posterior.trend
+    if (term := equations.readings) is None:
+        return trend.residuals, equations.misfit.noise_space.size
+    whole = term.observation
+    pieces, count, start = [], -len(trend.mean), 0
+    for part in whole._parts if isinstance(whole, Stack) else [whole]:
+        own = slice(start, start + len(part.owned))
+        values, size = trend.residuals[own], len(part)
+        if part.volumes is not None and part.matrix is not None:
+            values, size = _projected(ReadingsTerm(part, term.weights[own]), values)
+        pieces.append(values)
+        count, start = count + size, own.stop
+    return np.concatenate(pieces), count
 
 
-def _projected(region: Readings, values: Array) -> tuple[Array, int]:
+def _projected(region: ReadingsTerm, values: Array) -> tuple[Array, int]:
     """The L² projection of a region's data on the finite elements there, and their number.
 
     A region has more quadrature points than nodes. What the projection leaves out has no effect on
     the posterior, and its size under the model depends on how the data were sampled.
     """
-    comm = region.space.comm
-    mass: Any = region.gram(region.weights)
+    comm, mass = region.space.comm, region.sparse_hessian(1.0)
     is_inside = mass.diagonal > 0
     scales = is_inside / np.sqrt(np.where(is_inside, mass.diagonal, 1))
-    load = scales * region.spread(region.weights * values)
+    dual = scales * region.apply_adjoint(region.weights * values)
     count = int(comm.allreduce(is_inside.sum()))
-    if not (size := global_norm(comm, load)):
+    if not (size := global_norm(comm, dual)):
         return np.zeros(len(values)), count
     found, progress = gmres(
-        lambda x: scales * (mass @ (scales * x)), load, 1e-10 * size, comm, SolverOptions()
+        lambda x: scales * (mass @ (scales * x)), dual, 1e-10 * size, comm, SolverOptions()
     )
     progress.require_convergence("the projection of the data")
-    return region.read(scales * found), count
+    return region.apply(scales * found), count

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import solve_triangular
 from scipy.spatial import KDTree
 
+from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.posterior.posterior import Posterior
 
@@ -43,27 +43,34 @@ def least_outlier_score(count: int) -> float:
 
 
 def robust_sd(deviations: Array) -> Array:
-    """Along the last axis, from the median size of normal deviations from zero."""
+    """The sd of normal deviations from zero, from their median size along the last axis."""
     return np.median(np.abs(deviations), axis=-1) / 0.6745
 
 
 class Screen:
-    """Rough outlier scores for the point sensors that a posterior was conditioned on. Collective.
+    """Rough outlier scores for point sensors. Creating it is collective; its methods are not.
+
+    Args:
+        posterior: A Gaussian posterior, conditioned on these sensors alone.
+        sensors: Data with `points`, such as `Sensors`.
 
     Attributes:
-        weighted: P y.
+        weighted: P y, with an entry for each sensor.
         root_precisions: One over the sd of each reading's error.
     """
 
     def __init__(self, posterior: Posterior, sensors: Any) -> None:
-        whitened, trend = posterior.equations.sensors, posterior.trend
-        assert whitened is not None
-        self._correlation_root, self._points = sensors.correlation_root, sensors.points
+        if not posterior.is_gaussian:
+            raise InputError("the search for outliers needs a linear model and Gaussian errors")
+        term, trend = posterior.equations.readings, posterior.trend
+        if term is None or not hasattr(sensors, "points") or len(term) != len(sensors):
+            raise InputError("the search for outliers needs one set of Sensors, and no other data")
+        self._errors, self._points = sensors.errors, sensors.points
         self._tree = KDTree(self._points, balanced_tree=False)
-        self.root_precisions = np.sqrt(posterior.n * whitened.gathered(whitened.weights))
-        owned = trend.residuals - whitened.read(trend.means.state[0])
-        residuals = self.root_precisions * whitened.gathered(owned)
-        self.weighted = self.whitened(residuals, transposed=True)
+        gathered = term.observation.gathered
+        self.root_precisions = np.sqrt(posterior.n * gathered(term.weights))
+        residuals = gathered(trend.residuals - term.apply(trend.means.state[0]))
+        self.weighted = self.whitened(self.root_precisions * residuals, transposed=True)
         self._detrended = sensors.values
         if sensors.covariates is not None:
             self._detrended = sensors.values - sensors.covariates @ trend.mean
@@ -74,9 +81,7 @@ class Screen:
 
     def whitened(self, columns: Array, transposed: bool = False) -> Array:
         """L⁻¹, or its transpose, times the columns, where LLᵀ is the correlation of the errors."""
-        if self._correlation_root is None:
-            return columns
-        return solve_triangular(self._correlation_root, columns, trans=int(transposed), lower=True)
+        return self._errors.decorrelated(columns, transposed)
 
     def typical_sizes(self, weighted: Array) -> Array:
         """For each reading, a robust sd of P y among the sensors with a like spacing."""

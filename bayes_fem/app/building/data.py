@@ -16,9 +16,10 @@ from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.fem.region import Region
+from bayes_fem.fem.evaluation import Quadrature
 from bayes_fem.io.fields import field_and_source
 from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.model.data import FieldData
 
 _READINGS_PER_PARAMETER = 3
 
@@ -32,7 +33,7 @@ class Dataset:
         truth: The field u that the data were simulated from, or None for real data.
     """
 
-    observed: fem.Function | bf.Sensors | Region | None
+    observed: fem.Function | bf.Sensors | FieldData | None
     truth: fem.Function | None = None
 
 
@@ -69,7 +70,7 @@ def build_data(
     if table.region:
         with file.blaming("data.region"):
             cells = _cells_of(table.region, space, tagged or TaggedMesh(space.mesh, None, None, {}))
-            region = Region(space, cells)
+            region = FieldData(Quadrature(space, cells))
     if table.truth is not None:
         n = noise.precision if table.noise_sd is None else table.noise_sd**-2
         with file.blaming("data.truth"):

@@ -94,7 +94,13 @@ class ModelBuilder:
     def solver_options(self) -> dict[str, Any]:
         """The `[solver]` table as keyword arguments of `InverseProblem`."""
         table = self._file.problem.solver
-        return {"rtol": table.rtol, "method": table.method, "petsc_options": table.petsc}
+        return {
+            "rtol": table.rtol,
+            "solver": table.name,
+            "method": table.method,
+            "memory": table.memory,
+            "petsc_options": table.petsc,
+        }
 
     @cached_property
     def matern_options(self) -> dict[str, Any]:

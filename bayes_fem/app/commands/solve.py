@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     print(
         f"Solved for {solved.space.dofs:,} unknowns on {comm.size} rank(s) "
         f"in {report.summary['seconds']['total']:.1f} s.",
+        f"Solver: {report.summary['solver']}",
         *report.lines,
         f"Results are in {arguments.out.resolve()}",
         sep="\n",

@@ -46,7 +46,7 @@ def check_data(solved: SolvedProblem, report: Report) -> None:
 
 def _check(solved: SolvedProblem, report: Report) -> None:
     posterior, sensors = _gaussian_posterior(solved), solved.sensors
-    misfit = misfit_of(posterior, solved.problem.options)
+    misfit = misfit_of(posterior)
     _put_misfit(solved, misfit, report)
     worst = ""
     # Simulated readings have no outliers that a user could correct in a file.

@@ -68,7 +68,7 @@ def hyperparameters(solved: SolvedProblem, report: Report) -> None:
     draws = posterior.draws(table.draws, solved.seed)
     if solved.probes is not None:
         samples = posterior.sample(table.draws, solved.seed)
-        at_points = {"u": samples.read_by(solved.probes)}
+        at_points = {"u": samples.at(points)}
         if solved.predicts and covariates is not None:
             trend = coefficients_with(solved, samples) @ covariates.T
             at_points = {"u": at_points["u"] + trend, "residual": at_points["u"]}

@@ -10,7 +10,7 @@ from mpi4py import MPI
 from bayes_fem.app.reporting.report import PREFIXES, Report
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
-from bayes_fem.fem.region import Region
+from bayes_fem.fem.evaluation import Quadrature
 from bayes_fem.solvers.equations import Quantity
 
 
@@ -124,5 +124,6 @@ def _norm(solved: SolvedProblem, field: fem.Function) -> float:
     """The L² norm, without any padding: its width is arbitrary, and no data lie in it."""
     if (cells := solved.cells_of_interest) is None:
         return solved.space.norm(field)
-    inside = Region(solved.space, cells)
-    return math.sqrt(solved.space.comm.allreduce(inside.weights @ inside.read_field(field) ** 2))
+    inside = Quadrature(solved.space, cells)
+    squares = inside.apply_to_field(field) ** 2
+    return math.sqrt(solved.space.comm.allreduce(inside.volumes @ squares))

@@ -90,8 +90,8 @@ def coefficients_with(solved: SolvedProblem, samples: bf.Samples, first: int = 0
     The model must have no forward operator.
 
     Args:
-        case: The problem and its posterior.
-        samples: Posterior samples of u, drawn with `case.seed`.
+        solved: The problem and its posterior.
+        samples: Posterior samples of u, drawn with `solved.seed`.
         first: The index of the first of them among all the samples of that seed.
 
     Returns:
@@ -113,7 +113,9 @@ def coefficients_with(solved: SolvedProblem, samples: bf.Samples, first: int = 0
 
 
 def _values(field: fem.Function, sensors: bf.Sensors | None) -> NDArray:
-    return np.empty(0) if sensors is None else sensors.gathered(sensors.read_field(field))
+    if sensors is None:
+        return np.empty(0)
+    return sensors.observation.gathered(sensors.observation.apply_to_field(field))
 
 
 def _readings(

@@ -22,7 +22,7 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
     """Compute everything that the problem file asks for. Collective.
 
     Args:
-        case: The problem and its posterior.
+        solved: The problem and its posterior.
         stage: Times each step.
 
     Returns:
@@ -62,6 +62,7 @@ def _solver_statistics(solved: SolvedProblem, report: Report) -> None:
     if gaussian := solved.gaussian:
         report.summary |= {"lambda": gaussian.lam, "iterations": gaussian.iterations}
         report.put("seconds.mean", gaussian.seconds)
+    report.put("solver", solved.solver)
 
 
 def _fitted(solved: SolvedProblem, report: Report) -> None:

@@ -21,6 +21,7 @@ from bayes_fem.app.problem_file.values import (
     Point,
     PointsOrFile,
     Power,
+    SolverName,
     Tolerance,
     Vector,
     listed,
@@ -321,10 +322,12 @@ class OutputTable(TomlTable):
 
 
 class SolverTable(TomlTable):
-    """`[solver]`: the tolerance, the method and the PETSc options of the linear solves."""
+    """`[solver]`: how accurately, by what means and in how much memory to solve."""
 
     rtol: float = 1e-6
+    name: SolverName | None = None
     method: Method = "auto"
+    memory: Annotated[float, Field(gt=0)] | None = None
     petsc: dict[str, PetscOption] = {}
 
 

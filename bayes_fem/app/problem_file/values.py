@@ -3,10 +3,11 @@
 import math
 from typing import Annotated, Final, Literal, TypeGuard
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from bayes_fem.errors import InputError
 from bayes_fem.io.expressions import Expression
+from bayes_fem.solvers.plan import candidates
 
 FIT: Final = "fit"
 # pydantic puts these labels of a union's members into an error's location, among the real keys.
@@ -62,6 +63,11 @@ def _petsc_option(value: object) -> object:
     return value
 
 
+def _solver_name(name: str) -> str:
+    candidates(name)
+    return name
+
+
 def _cell_tag(value: object) -> object:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError(f"should be the number or the name of a group of cells, not {value!r}")
@@ -106,6 +112,7 @@ Length = Annotated[float, Field(gt=0)]
 Power = Annotated[float, Field(ge=0)]
 Tolerance = Annotated[float, Field(ge=1e-6, lt=1)]
 PetscOption = Annotated[str | bool | int | float, BeforeValidator(_petsc_option)]
+SolverName = Annotated[str, AfterValidator(_solver_name)]
 FileName = Annotated[str, Field(min_length=1)]
 Point = Annotated[list[float], BeforeValidator(listed)]
 Matrix = list[list[float]]

@@ -46,6 +46,13 @@ class SolvedProblem(PreparedProblem):
         """The posterior if it is Gaussian, or None if it is hierarchical."""
         return self.posterior if isinstance(self.posterior, bf.Posterior) else None
 
+    @property
+    def solver(self) -> str:
+        """The name of the solver that gave the mean or, of a mixture, its heaviest component's."""
+        if isinstance(posterior := self.posterior, bf.Posterior):
+            return posterior.solver
+        return posterior.components[int(posterior.weights.argmax())].solver
+
     @cached_property
     def prediction(self) -> Prediction | None:
         """The posterior of state plus trend; None unless the trend can be mapped. Collective."""
