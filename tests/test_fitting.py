@@ -15,15 +15,21 @@ from scipy.optimize import minimize, minimize_scalar
 from survey import Survey
 
 import bayes_fem as bf
-from bayes_fem.learning import cross_validation, curves
-from bayes_fem.learning.curves import AveragingMisleads, SpectralCurve, curve_of
+from bayes_fem.learning import marginal_likelihood as methods
 from bayes_fem.learning.data import with_precision
-from bayes_fem.learning.observed import Observed
+from bayes_fem.learning.marginal_likelihood import (
+    AveragingMisleads,
+    LowRankEvidence,
+    marginal_likelihood,
+)
 from bayes_fem.learning.sampled_spectrum import SampledSpectrum
+from bayes_fem.learning.unit_problem import UnitProblem
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.orthonormal import thin_svd
 from bayes_fem.model.batches import orthonormal_basis
-from bayes_fem.posterior.traces import FIRST_PROBES, Probes
-from bayes_fem.solvers.low_rank import LowRankSolver, thin_svd
+from bayes_fem.model.spaces import Stream
+from bayes_fem.posterior.traces import FIRST_PROBES
+from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.truth import truth_of_regularity
 
@@ -31,10 +37,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 WORLD = MPI.COMM_WORLD
 
 
-@pytest.fixture(params=["spectrum", "factors"])
-def route(request, monkeypatch):
-    if request.param == "factors":
-        monkeypatch.setattr(LowRankSolver, "fits", lambda _: False)
+@pytest.fixture(params=[None, "block-factors"], ids=["low rank", "factors"])
+def solver(request):
+    """Left to itself, a fit to few sensors takes the low-rank solver."""
+    return request.param
 
 
 def maximum(log_density, *start):
@@ -50,14 +56,14 @@ def table(path):
 
 
 @pytest.mark.parallel
-def test_tau_and_noise_maximise_the_dense_evidence_and_have_its_curvature(route):
+def test_tau_and_noise_maximise_the_dense_evidence_and_have_its_curvature(solver):
     survey = Survey(own_sd=True, noise=0.003)
-    fit = bf.fit(survey.problem, survey.sensors, n="fit")
-    best, height = maximum(survey.log_evidence, 300, 0.003)
+    fit = bf.fit(survey.problem.with_options(solver=solver), survey.sensors, n="fit")
+    best, largest = maximum(survey.log_evidence, 300, 0.003)
     assert list(fit.values) == ["tau", "noise_factor"]
     assert list(fit.values.values()) == pytest.approx(best, 1e-3)
-    assert fit.log_evidence.value == pytest.approx(height, abs=1e-5)
-    assert fit.posterior.log_evidence().value == pytest.approx(height, abs=1e-5)
+    assert fit.log_evidence.value == pytest.approx(largest, abs=1e-5)
+    assert fit.posterior.log_evidence().value == pytest.approx(largest, abs=1e-5)
     steps = 1e-3 * np.eye(2)
     hessian = [
         [
@@ -77,10 +83,11 @@ def test_tau_and_noise_maximise_the_dense_evidence_and_have_its_curvature(route)
     assert not fit.notes
 
 
-def test_either_of_tau_and_noise_can_be_known(route):
+def test_either_of_tau_and_noise_can_be_known(solver):
     survey = Survey()
-    tau = bf.fit(survey.problem, survey.sensors, n=2e4).values
-    noise = bf.fit(survey.problem, survey.sensors, tau=100.0).values
+    problem = survey.problem.with_options(solver=solver)
+    tau = bf.fit(problem, survey.sensors, n=2e4).values
+    noise = bf.fit(problem, survey.sensors, tau=100.0).values
     expected = maximum(lambda x: survey.log_evidence(x, 2e4**-0.5), 300)[0][0]
     assert tau == pytest.approx({"tau": expected}, 1e-3)
     expected = maximum(lambda x: survey.log_evidence(100, x), 0.01)[0][0]
@@ -114,19 +121,19 @@ def test_other_values_of_tau_and_noise_need_no_solves(monkeypatch):
 @pytest.mark.parametrize("count", [12, 100], ids=["few", "more than nodes"])
 def test_the_later_models_of_a_search_have_the_dense_evidence_too(count):
     survey = Survey(count, own_sd=True, correlated=True, alpha=1.7)
-    curve = SpectralCurve(Observed(survey.problem, survey.sensors), for_posterior=False)
+    evidence = LowRankEvidence(UnitProblem(survey.problem, survey.sensors), for_posterior=False)
     for tau, noise in [(300, 0.01), (1e4, 1e-3)]:
-        found = curve.estimate(2 * np.log(noise / tau), -2 * np.log(noise))
+        found = evidence.estimate(2 * np.log(noise / tau), -2 * np.log(noise))
         assert found.value == pytest.approx(survey.log_evidence(tau, noise), abs=1e-4)
 
 
-def test_a_parameter_of_the_pde_is_fitted_with_the_scales(route):
+def test_a_parameter_of_the_pde_is_fitted_with_the_scales(solver):
     survey = Survey(noise=0.001)
     dense, A0 = survey.dense, survey.dense.space.laplacian()
     observe = survey.model.observe
 
     def model(q):
-        return bf.InverseProblem(A=A0 + q, prior=bf.Gaussian(A0**-2))
+        return bf.InverseProblem(A=A0 + q, prior=bf.Gaussian(A0**-2), solver=solver)
 
     def log_evidence(q, tau, noise):
         survey.seen = observe / ((dense.eigenvalues + q) * dense.eigenvalues)
@@ -152,12 +159,12 @@ def test_a_limit_and_a_flat_direction_are_reported():
     assert "lower limit" in fit.notes[0]
 
 
-def test_exact_readings_put_the_noise_at_zero_and_are_interpolated(route):
+def test_exact_readings_put_the_noise_at_zero_and_are_interpolated(solver):
     space = bf.Space(box("interval", 200))
     points = np.linspace(0.05, 0.95, 25)
     sensors = bf.Sensors(space, points, np.sin(5 * points))
     with pytest.warns(bf.ModelWarning, match="noise_sd → 0"):
-        fit = bf.fit_matern(space, sensors, range=0.5, smoothness=1.5)
+        fit = bf.fit_matern(space, sensors, range=0.5, smoothness=1.5, solver=solver)
     assert fit.intervals["noise_sd"][0] == 0
     assert fit.values["noise_sd"] < fit.intervals["noise_sd"][1] < 0.05
     assert fit.posterior.at(points).mean == pytest.approx(sensors.values, abs=1e-5)
@@ -183,9 +190,21 @@ def test_range_smoothness_and_sd_are_those_of_the_matern_covariance_function():
         signal = sd**2 * matern_covariance(sensors.points[:, 0], distance, nu)
         return stats.multivariate_normal(cov=signal + np.diag(sensors.sd**2)).logpdf(sensors.values)
 
-    best, height = maximum(log_density, 0.2, 1.5, 1)
+    best, largest = maximum(log_density, 0.2, 1.5, 1)
     assert list(fit.values.values()) == pytest.approx(best, 0.02)
-    assert fit.log_evidence.value == pytest.approx(height, abs=0.05)
+    assert fit.log_evidence.value == pytest.approx(largest, abs=0.05)
+
+
+def test_a_search_over_powers_does_not_rely_on_the_factors_of_a_whole_start():
+    space = bf.Space(box("interval", 80))
+    points, rng = np.linspace(0.02, 0.98, 150), np.random.default_rng(0)
+    sensors = bf.Sensors(space, points, np.sin(9 * points) + rng.normal(0, 0.1, 150))
+    whole, fractional = (
+        bf.fit_matern(space, sensors, range=0.5, smoothness=bf.Parameter(start, 1, 3))
+        for start in (1.5, 1.6)
+    )
+    assert whole.values == pytest.approx(fractional.values, 0.02)
+    assert whole.evaluations < 1.5 * fractional.evaluations
 
 
 def test_the_matern_fit_does_not_depend_on_the_units():
@@ -198,12 +217,13 @@ def test_the_matern_fit_does_not_depend_on_the_units():
 
 
 @pytest.mark.parallel
-def test_a_region_that_is_the_whole_domain_gives_the_tau_of_the_field(route):
+def test_a_region_that_is_the_whole_domain_gives_the_tau_of_the_field(solver):
     model = Model(Dense("interval", 40))
     space = model.dense.space
     field = space.function(space.vector(data_field, ""), "")
     whole, part = (
-        bf.fit(model.problem(), data, n=1e7) for data in (field, space.region().observing(field))
+        bf.fit(model.problem().with_options(solver=solver), data, n=1e7)
+        for data in (field, space.region().observing(field))
     )
     assert part.values == pytest.approx(whole.values, 1e-2)
     assert part.log_evidence.value == pytest.approx(whole.log_evidence.value, abs=2e-3)
@@ -212,11 +232,11 @@ def test_a_region_that_is_the_whole_domain_gives_the_tau_of_the_field(route):
 @pytest.mark.parametrize(("noise_power", "r"), [(None, 0.0), (0.25, 1.0)])
 def test_tau_for_a_field_maximises_the_dense_normaliser(noise_power, r):
     model = Model(Dense("interval", 120), lam=1.0, noise_power=noise_power, r=r)
-    left, gains, _ = model.svd
+    left, singular, _ = model.svd
     n, squares = 1e7, (left.T @ model.y) ** 2
 
     def log_normaliser(tau):
-        ratios = n * tau**2 * gains**2
+        ratios = n * tau**2 * singular**2
         return (n * squares * ratios / (1 + ratios) - np.log1p(ratios)).sum() / 2
 
     fit = bf.fit(model.problem(), data_field, n=n)
@@ -233,12 +253,13 @@ def test_tau_for_a_field_maximises_the_dense_normaliser(noise_power, r):
 @pytest.mark.parametrize(("cell", "count"), [("interval", 300), ("interval", 4), ("triangle", 14)])
 def test_the_sampled_spectrum_gives_the_quadratic_forms_of_its_probes(cell, count):
     dense = Dense(cell, count)
-    space, sampled = dense.space, SampledSpectrum(dense.space, SolverOptions(), seed=0)
-    probes = Probes.of_fields(space, 0).draw(range(FIRST_PROBES))
+    A0 = dense.space.laplacian()
+    space, sampled = A0.space, SampledSpectrum(A0.laplacian, SolverOptions(), seed=0)
+    probes = space.white_noise(0, Stream.PROBE, range(FIRST_PROBES))
     squares = np.mean([dense.of(space.function(probe, "")) ** 2 for probe in probes], axis=0)
-    for knee, power in [(30, 2), (500, 4), (3000, 8)]:
-        found = sampled.trace(np.log1p((knee / sampled.eigenvalues) ** power))
-        values = np.log1p((knee / dense.eigenvalues) ** power)
+    for crossover, power in [(30, 2), (500, 4), (3000, 8)]:
+        found = sampled.trace(np.log1p((crossover / sampled.eigenvalues) ** power))
+        values = np.log1p((crossover / dense.eigenvalues) ** power)
         assert abs(found.value - squares @ values) < found.error / 30
         assert abs(found.value - values.sum()) < 3 * found.error
 
@@ -248,18 +269,20 @@ def test_the_sampled_spectrum_gives_the_quadratic_forms_of_its_probes(cell, coun
 )
 def test_a_varying_q_is_averaged_in_the_search_only_where_that_is_harmless(q, is_averaged):
     model = Model(Dense("interval", 140), lam=1e-11, q=q, alpha=1.6)
-    curve = curve_of(Observed(model.problem(), data_field), seed=0, may_average=True)
+    evidence = marginal_likelihood(
+        UnitProblem(model.problem(), data_field), seed=0, may_average=True
+    )
     if not is_averaged:
         with pytest.raises(AveragingMisleads):
-            curve.estimate(np.log(model.lam), 0.0)
+            evidence.estimate(np.log(model.lam), 0.0)
         return
-    left, gains, _ = model.svd
-    explained = (left.T @ model.y) ** 2 @ (gains**2 / (gains**2 + model.lam))
-    found = curve.estimate(np.log(model.lam), 0.0)
+    left, singular, _ = model.svd
+    explained = (left.T @ model.y) ** 2 @ (singular**2 / (singular**2 + model.lam))
+    found = evidence.estimate(np.log(model.lam), 0.0)
     assert abs(found.value - (explained - model.log_determinant) / 2) < 3 * found.error
     other = Model(model.dense, q=lambda x: 2 * q(x), alpha=1.6)
     with pytest.raises(AveragingMisleads):
-        curve.for_other(Observed(other.problem(), data_field))
+        evidence.for_other(UnitProblem(other.problem(), data_field))
 
 
 def test_a_search_that_starts_again_without_averaging_finds_the_same_alpha(monkeypatch):
@@ -267,7 +290,7 @@ def test_a_search_that_starts_again_without_averaging_finds_the_same_alpha(monke
     problem = bf.InverseProblem(A=A0 + q_field, prior=bf.Gaussian(A0**-1.6))
     data = problem.simulate(problem.sample_prior(1, 0)[0], seed=0, n=1e13)
     averaged = bf.fit_alpha(problem, data, n=1e13).values
-    monkeypatch.setattr(curves, "_HARMLESS_SHIFT", 0.0)
+    monkeypatch.setattr(methods, "_HARMLESS_SHIFT", 0.0)
     again = bf.fit_alpha(problem, data, n=1e13).values
     assert again != averaged
     assert again == pytest.approx(averaged, 0.02)
@@ -383,12 +406,11 @@ def test_spdetoy_agrees_with_r_inla(shared_data):
         ({}, 1e-7, False),
     ],
 )
-def test_leaving_one_out_agrees_with_predicting_from_the_others(kind, noise, few, monkeypatch):
-    if not few:
-        monkeypatch.setattr(cross_validation, "FEW_SENSORS", 0)
+def test_leaving_one_out_agrees_with_predicting_from_the_others(kind, noise, few):
     survey = Survey(count=25, noise=noise, degree=2, **kind)
     sensors, n = with_precision(survey.sensors, noise**-2)
-    found = bf.leave_one_out(survey.problem, sensors, n=n, tau=300)
+    problem = survey.problem.with_options(solver=None if few else "block-factors")
+    found = bf.leave_one_out(problem, sensors, n=n, tau=300)
     total, X, expected = survey.covariance(300, noise), survey.X, []
     for left_out, others in enumerate(~np.eye(25, dtype=bool)):
         corner = np.zeros((X.shape[1],) * 2)
@@ -407,16 +429,16 @@ def test_leaving_one_out_agrees_with_predicting_from_the_others(kind, noise, few
 @pytest.mark.parametrize("count", [15, 60])
 def test_the_singular_values_of_fields_keep_their_digits_over_twelve_decades(count):
     dense, rng = Dense("interval", 31), np.random.default_rng(0)
-    space, expected = dense.space, np.geomspace(1, 1e-12, 10)
+    space, expected = dense.space.laplacian().space, np.geomspace(1, 1e-12, 10)
     left = np.linalg.qr(rng.normal(size=(count, 10))).Q
     rows = left * expected @ np.linalg.qr(rng.normal(size=(30, 10))).Q.T
     rows = rows @ orthonormal_basis(space, range(30))
-    patterns, values, modes = thin_svd(space, rows.copy())
+    vectors, values, modes = thin_svd(rows.copy(), space.apply_mass, WORLD)
     assert values == pytest.approx(expected, rel=1e-9, abs=1e-14)
-    assert WORLD.allreduce(space.pencil.load(modes) @ modes.T) == pytest.approx(
+    assert WORLD.allreduce(space.apply_mass(modes) @ modes.T) == pytest.approx(
         np.eye(10), abs=1e-13
     )
-    assert patterns * values @ modes == pytest.approx(rows, abs=1e-13)
+    assert vectors * values @ modes == pytest.approx(rows, abs=1e-13)
 
 
 REFUSED = {
@@ -430,6 +452,7 @@ REFUSED = {
     "lower ≤ start": lambda p, s: bf.Parameter(5, 1, 3),
     "cannot be fitted to 1": lambda p, s: bf.fit(p, bf.Sensors(s.space, [[0.5, 0.5]], [1])),
     "see nothing": lambda p, s: bf.fit(p, bf.Sensors(s.space, [[0, 0], [0, 1], [1, 1]], [1, 2, 3])),
+    "one data set": lambda p, s: bf.fit(p, [s, s]),
     "not a field": lambda p, s: bf.leave_one_out(p, 1.0, n=1),
     "sensor 1 alone": lambda p, s: bf.leave_one_out(
         p, bf.Sensors(s.space, s.points, s.values, 1, covariates=np.eye(len(s))[0])

@@ -7,7 +7,6 @@ from scipy import stats
 from survey import Survey
 
 import bayes_fem as bf
-from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.spectral import SineSpace
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
@@ -65,12 +64,11 @@ CASES = {
     "case",
     [pytest.param("known noise", marks=pytest.mark.parallel), "uniform", "known tau", "lognormal"],
 )
-def test_it_matches_dense_quadrature(case, monkeypatch):
-    if case == "lognormal":
-        monkeypatch.setattr(LowRankSolver, "fits", lambda _: False)
+def test_it_matches_dense_quadrature(case):
     survey, (tau, noise, limits) = Survey(), CASES[case]
+    problem = survey.problem.with_options(solver="block-factors" if case == "lognormal" else None)
     found = bf.hierarchical(
-        survey.problem, survey.sensors, tau=tau or 200.0, noise_sd=noise, n=None if noise else 1e4
+        problem, survey.sensors, tau=tau or 200.0, noise_sd=noise, n=None if noise else 1e4
     )
     dense, space = DenseQuadrature(survey, tau, noise, limits), survey.dense.space
     at_points, rows = found.at(POINTS), survey.u_at(POINTS)

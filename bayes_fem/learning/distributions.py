@@ -22,13 +22,20 @@ def cumulative(places: Array, masses: Array) -> tuple[Array, Array]:
 
 
 def quantiles(places: Array, masses: Array, probabilities: Array) -> Array:
-    """Of masses that are spread evenly over their cells."""
+    """The quantiles of masses that are uniform within even cells with these midpoints."""
     edges, below = cumulative(places, masses)
     return np.interp(probabilities * below[-1], below, edges)
 
 
 class Tabulated:
-    """The distribution of a positive number, from rows of even cells in its logarithm."""
+    """The distribution of a positive number, from rows of even cells in its logarithm.
+
+    Args:
+        logs, masses: The midpoints of the cells and their probabilities, of shape (rows, cells).
+
+    Attributes:
+        mean, sd, median: Those of the number itself.
+    """
 
     def __init__(self, logs: Array, masses: Array) -> None:
         self.mean = float((masses * np.exp(logs)).sum())
@@ -45,6 +52,7 @@ class Tabulated:
         return "{:.4g} (95%: {:.4g} to {:.4g})".format(self.median, *self.interval())
 
     def quantile(self, probability: ArrayLike) -> Array:
+        """The value that has this much probability below it."""
         return np.exp(np.interp(np.asarray(probability), self._below, self._logs))
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
@@ -75,10 +83,12 @@ class Mixture:
 
     @property
     def mean(self) -> Any:
+        """The mean of each number."""
         return self.parts.mean @ self.weights
 
     @property
     def sd(self) -> Any:
+        """The standard deviation of each number."""
         apart = self.parts.mean - np.expand_dims(self.mean, -1)
         return np.sqrt((self.parts.sd**2 + apart**2) @ self.weights)
 
@@ -92,7 +102,7 @@ class Mixture:
         return self._exceeded((1 + level) / 2, lows), self._exceeded((1 - level) / 2, highs)
 
     def _exceeded(self, probability: float, of_parts: Array) -> Any:
-        """It lies between the values that the parts exceed with that probability."""
+        """The value that is exceeded with a probability. Those of the parts bracket it."""
         means, sds, ends = (
             np.reshape(each, (-1, len(self.weights)))
             for each in (self.parts.mean, self.parts.sd, of_parts)
@@ -104,5 +114,5 @@ class Mixture:
 
         low, high = ends.min(axis=1), ends.max(axis=1)
         found = find_root(excess, (low, high), args=(np.arange(len(ends)),))
-        # Where all the parts agree, as on a wall, there is no bracket.
+        # Where all the parts agree, as on a Dirichlet boundary, there is no bracket.
         return np.where(found.success, found.x, low).reshape(of_parts.shape[:-1])[()]

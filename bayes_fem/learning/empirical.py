@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
@@ -12,20 +12,37 @@ from mpi4py import MPI
 
 from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
-from bayes_fem.learning.curves import AveragingMisleads, Curve, curve_of
-from bayes_fem.learning.data import Data, frozen_data, known_precision, noise_name, with_precision
-from bayes_fem.learning.observed import Observed, checked_problem
+from bayes_fem.learning.data import (
+    frozen_data,
+    known_precision,
+    noise_name,
+    require_one_set,
+    with_precision,
+)
+from bayes_fem.learning.diagnostics import Diagnostics, Maximum
+from bayes_fem.learning.marginal_likelihood import (
+    AveragingMisleads,
+    MarginalLikelihood,
+    marginal_likelihood,
+)
 from bayes_fem.learning.search import Search
 from bayes_fem.learning.ties import without_ties
-from bayes_fem.learning.verdict import Maximum, Verdict
+from bayes_fem.learning.unit_problem import UnitProblem, checked_problem
 from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.model.forward import ForwardModel
 from bayes_fem.model.live import Live
+from bayes_fem.model.operators import Operator
+from bayes_fem.model.prior import Prior
 from bayes_fem.posterior.estimate import Estimate, quantile_of
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.problem import GivenData, InverseProblem
 
-type Model = InverseProblem | Callable[..., InverseProblem]
+type ProblemOrFactory = InverseProblem | Callable[..., InverseProblem]
 type Fitted = float | Literal["fit"]
+
+# The optimiser needs only one or two λ for each value of the parameters. Their sparse factors cost
+# as much as solves for so many sensors, by dimension.
+_FEW_SENSORS_WITH_PARAMETERS = {1: 100, 2: 200, 3: 500}
 
 
 @dataclass(frozen=True)
@@ -72,7 +89,7 @@ class Fit:
     notes: tuple[str, ...]
     evaluations: int
     problem: InverseProblem
-    data: Data
+    data: GivenData
     n: float | None
     tau: float
 
@@ -85,11 +102,11 @@ class Fit:
 
     @cached_property
     def posterior(self) -> Posterior:
-        """With the fitted values plugged in. Collective."""
+        """The posterior for the fitted values. Collective."""
         return self.problem.condition(self.data, n=self.n, tau=self.tau)
 
     def leave_one_out(self) -> LeaveOneOut:
-        """With the values that were fitted to all the sensors. Collective."""
+        """Cross-validation with the values that were fitted to all the sensors. Collective."""
         return leave_one_out(self.problem, self.data, n=self.n, tau=self.tau)
 
 
@@ -97,29 +114,35 @@ class Evidence:
     """The log evidence of sensors, or log Z of a field, for any τ and noise level. Collective.
 
     What depends on neither is done once, and again if a Constant or Function has changed.
+
+    Args:
+        data: One data set, as for `InverseProblem.condition`.
+        seed: For the probes of a determinant that no factorisation gives.
     """
 
-    def __init__(self, problem: InverseProblem, data: Data, *, seed: int = 0) -> None:
-        def build() -> Curve:
-            return curve_of(Observed(problem, data), seed)
+    def __init__(self, problem: InverseProblem, data: GivenData, *, seed: int = 0) -> None:
+        require_one_set(data)
+
+        def build() -> MarginalLikelihood:
+            return marginal_likelihood(UnitProblem(problem, data), seed)
 
         def look() -> object:
-            return checked_problem(problem).refresh(), problem.space.fingerprint(data)
+            return checked_problem(problem).refresh(), problem.forward_model.range.fingerprint(data)
 
-        self._data, self._curve = data, Live(build(), look(), build, look)
+        self._data, self._evidence = data, Live(build(), look(), build, look)
 
     def __call__(self, *, tau: float = 1.0, n: float | None = None) -> Estimate[float]:
-        """Sensors' own sd are divided by √n, if n is given."""
+        """The value with its standard error. Sensors' own sd are divided by √n, if n is given."""
         n = known_precision(self._data, None, False) if n is None else positive(n, "n")
         if n is None:
             raise InputError("n, the precision of the noise, is missing")
         log_lam = -math.log(n * positive(tau, "tau") ** 2)
-        return self._curve.current().estimate(log_lam, math.log(n))
+        return self._evidence.current().estimate(log_lam, math.log(n))
 
 
 def fit(
-    model: Model,
-    data: Data,
+    model: ProblemOrFactory,
+    data: GivenData,
     *,
     tau: Fitted = "fit",
     n: Fitted | None = None,
@@ -132,11 +155,12 @@ def fit(
 
     Args:
         model: A problem, or a function that makes one from the `parameters`, as keywords.
-        data: As for `InverseProblem.condition`.
+        data: One data set, as for `InverseProblem.condition`.
         tau: The scale of the prior, or "fit".
         n: The precision of the noise, which a field needs. Without it, the noise level is fitted
             unless the sensors have their own sd; "fit" then fits a common factor on those.
-        level: Of the intervals.
+        parameters: The positive keywords of `model` that are to be fitted, by name.
+        level: The probability of the intervals.
         seed: For the probes of a determinant that no factorisation gives.
         tau_name: What τ is called in the results.
     """
@@ -150,59 +174,75 @@ def fit(
         raise InputError('there is nothing to fit: set tau or n to "fit", or give parameters')
     first_noise: list[Array] = []
 
-    def problem_at(shape: tuple[float, ...]) -> InverseProblem:
-        values = {name: math.exp(log) for name, log in zip(parameters, shape, strict=True)}
+    def problem_at(theta: tuple[float, ...]) -> InverseProblem:
+        values = {name: math.exp(log) for name, log in zip(parameters, theta, strict=True)}
         problem = model(**values) if callable(model) else model
         return checked_problem(problem)
 
-    def observe(shape: tuple[float, ...]) -> Observed:
-        observed = Observed(problem_at(shape), data)
+    def unit_problem_at(theta: tuple[float, ...]) -> UnitProblem:
+        unit = UnitProblem(problem_at(theta), data)
         if parameters:
-            noise = observed.noise_response()
+            noise = unit.noise_response()
             first_noise[:] = first_noise or [noise]
-            _require_same_noise(first_noise[0], noise, observed)
-        if observed.count < is_fitted.sum():
+            _require_same_noise(first_noise[0], noise, unit)
+        if unit.count < is_fitted.sum():
             raise InputError(
-                f"{is_fitted.sum()} values cannot be fitted to {observed.count} reading(s), "
+                f"{is_fitted.sum()} values cannot be fitted to {unit.count} reading(s), "
                 "not counting one for each covariate"
             )
-        return observed
+        return unit
 
     logs = np.log([[each.start, each.lower, each.upper] for each in parameters.values()])
     start, limits = logs.reshape(-1, 3)[:, 0], logs.reshape(-1, 3)[:, 1:]
-    # A whole power has other solvers than its neighbours, and the first model chooses the method.
-    start = start + 1e-3 * (limits @ [0.499, 0.501] - start)
 
     if known_n is None:
         data = without_ties(problem_at(tuple(start)), data)
 
-    def searched(may_average: bool) -> Verdict:
-        search = Search(observe, start, limits, known_tau, known_n, seed, may_average)
-        return Verdict(search, names, is_fitted, limits, quantile)
+    def method(first: UnitProblem, may_average: bool) -> MarginalLikelihood:
+        if not parameters:
+            return marginal_likelihood(first, seed)
+        # One method must serve every model of the search, not only the first.
+        nearby = start + 0.02 * np.ptp(limits, axis=1) * np.where(
+            start < limits.mean(axis=1), 1, -1
+        )
+        other = problem_at(tuple(nearby))
+        return marginal_likelihood(
+            first,
+            seed,
+            few_sensors=_FEW_SENSORS_WITH_PARAMETERS[first.space.dimension],
+            powers_vary=_powers(first.equations.forward, first.equations.prior)
+            != _powers(other.forward_model, other.prior),
+            may_average=may_average,
+        )
+
+    def searched(may_average: bool) -> Diagnostics:
+        chosen = partial(method, may_average=may_average)
+        search = Search(unit_problem_at, chosen, start, limits, known_tau, known_n)
+        return Diagnostics(search, names, is_fitted, limits, quantile)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ModelWarning)
         try:
-            verdict = searched(may_average=bool(parameters))
+            found = searched(may_average=True)
         except AveragingMisleads:
-            verdict = searched(may_average=False)
-    for note in verdict.notes:
+            found = searched(may_average=False)
+    for note in found.notes:
         warnings.warn(note, ModelWarning, stacklevel=2)
-    best = verdict.best
-    problem = problem_at(best.shape).frozen()
-    data = frozen_data(data, problem.space)
+    best = found.best
+    problem = problem_at(best.theta).frozen()
+    data = frozen_data(data, problem)
     data, precision = with_precision(data, known_n or math.exp(best.log_n))
     return Fit(
-        verdict.values,
-        verdict.intervals,
-        verdict.methods,
+        found.values,
+        found.intervals,
+        found.methods,
         level,
-        verdict.log_evidence,
-        tuple(verdict.at_boundary),
-        tuple(verdict.flat),
-        verdict.other_maxima,
-        tuple(verdict.notes),
-        verdict.evaluations,
+        found.log_evidence,
+        tuple(found.at_boundary),
+        tuple(found.flat),
+        found.other_maxima,
+        tuple(found.notes),
+        found.evaluations,
         problem,
         data,
         precision,
@@ -210,17 +250,23 @@ def fit(
     )
 
 
-def _require_same_noise(first: Array, other: Array, observed: Observed) -> None:
+def _powers(forward: ForwardModel, prior: Prior) -> list[tuple[float, float]]:
+    """The exponents in A and in the prior, on which it depends whether they have sparse factors."""
+    operators = forward.operator, prior.operator
+    return [(each.power, each.outer) for each in operators if isinstance(each, Operator)]
+
+
+def _require_same_noise(first: Array, other: Array, unit: UnitProblem) -> None:
     """Fields with different noises have no common reference, so their evidences do not compare."""
-    comm = observed.space.comm
+    comm = unit.space.comm
     if comm.allreduce(first.shape == other.shape, op=MPI.LAND):
-        allowed = observed.options.rtol / 10 + 1e-10
+        allowed = unit.options.rtol / 10 + 1e-10
         if global_norm(comm, first - other) <= allowed * global_norm(comm, first):
             return
     raise InputError("the covariance of the noise must not depend on the parameters")
 
 
-def _check(model: Model, parameters: Mapping[str, Parameter], names: list[str]) -> None:
+def _check(model: ProblemOrFactory, parameters: Mapping[str, Parameter], names: list[str]) -> None:
     if parameters and not callable(model):
         raise InputError("with parameters, the model must be a function that makes a problem")
     for name, parameter in parameters.items():

@@ -1,11 +1,11 @@
 """Gross outliers among the readings of sensors, by exact deletion diagnostics.
 
 Suspects are left out one after another, the worst first, so that none can mask the next. Each is
-then compared with its prediction from the readings that are left, and the innocent are taken back.
+then compared with its prediction from the readings that are left, and those that agree return.
 The scale of the comparison also comes from those readings. So an outlier shows even if it has
 inflated a fitted noise level, and a rough part of the field is not taken for a set of outliers.
 
-As in `inference.screening`, P is the precision matrix of the readings y with the trend integrated
+As in `posterior.screening`, P is the precision matrix of the readings y with the trend integrated
 out, and each reading is in units of the sd of its own error.
 """
 
@@ -17,27 +17,26 @@ import numpy as np
 from scipy.special import stdtrit
 
 from bayes_fem.errors import InputError
-from bayes_fem.learning.data import Data, PointSensors, are_sensors
-from bayes_fem.learning.spectrum import FEW_SENSORS, Detrended, contrasts
+from bayes_fem.learning.data import PointSensors, are_sensors
+from bayes_fem.learning.whitened_readings import FEW_SENSORS, WhitenedReadings, can_decompose
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import unit_vectors
+from bayes_fem.model.likelihood import GaussianLikelihood
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.problem import GivenData, InverseProblem
 from bayes_fem.posterior.screening import Indices, Screen, least_outlier_score, robust_sd
-from bayes_fem.posterior.trend import fit_readings
-from bayes_fem.solvers.low_rank import LowRankSolver
 
 # Few readings give a rough scale, so Student's t sets the limit, for this chance of a false alarm.
 _FALSE_ALARMS = 1e-4
 # However quiet the other readings are, the sd is at least this share of what a given model says.
 _LEAST_GIVEN_SCALE = 0.5
-# Readings times unknowns: the limits on solving for all readings, and for suspects in one round.
+# Readings times unknowns may be this large to solve for all readings, or for a round of suspects.
 _ENTRIES_FOR_ALL, _ENTRIES_FOR_SUSPECTS = 3e6, 4e6
 # The root mean square of clean residuals is at most this many times their robust sd.
 _HEAVIEST_TAILS = 3.0
 _ROUNDING = 1e-12
 _FIRST_SUSPECTS, _MOST_ROUNDS = 12, 4
-# Rough scores, as multiples of an outlier's. Once one is high, solves go to mild ones too.
+# These are rough scores over that of an outlier. Once one is high, mild ones are solved for too.
 _MILDLY_SUSPICIOUS, _CERTAINLY_SUSPICIOUS = 0.5, 2.0
 
 
@@ -47,7 +46,7 @@ class Outliers:
 
     Attributes:
         indices: Their places among the sensors.
-        predictions: Of each, from the readings that are not outliers; NaN if lost to rounding.
+        predictions: From the readings that are not outliers; NaN where rounding hides one.
         scores: Each reading less its prediction, in standard deviations of that difference.
         is_complete: False if there may be more, which will show once these are gone.
     """
@@ -93,7 +92,7 @@ class _Deletion:
 
 def outliers(
     problem: InverseProblem,
-    sensors: Data,
+    sensors: GivenData,
     *,
     n: float | None = None,
     tau: float = 1.0,
@@ -109,18 +108,17 @@ def outliers(
     if not are_sensors(sensors):
         raise InputError("outliers are sought among sensors, not in a field")
     posterior = problem.condition(sensors, n=n, tau=tau)
-    return outliers_of(posterior, sensors, Screen(posterior, sensors), problem.options, fitted)
+    return outliers_of(posterior, sensors, Screen(posterior, sensors), fitted)
 
 
 def outliers_of(
     posterior: Posterior,
     sensors: PointSensors,
     screen: Screen,
-    options: SolverOptions,
     fitted: bool,
 ) -> Outliers:
     """`outliers` for a posterior at hand, with its sensors and their screen. Collective."""
-    comm, unknowns = posterior.space.comm, posterior.space.pencil.size
+    comm, unknowns = posterior.space.comm, posterior.space.size
     freedom = len(sensors) - len(posterior.trend.mean)
 
     def examine(precision: _Precision) -> _Deletion:
@@ -129,11 +127,11 @@ def outliers_of(
         return comm.bcast(_examine(precision, screen, freedom, least_scale))
 
     is_few = len(sensors) <= FEW_SENSORS and len(sensors) * unknowns <= _ENTRIES_FOR_ALL
-    if is_few and LowRankSolver.fits(posterior.equations):
-        found = examine(_of_all(posterior, screen, options))
+    if is_few and can_decompose(posterior.problem):
+        found = examine(_of_all(posterior, sensors.errors))
         is_complete = len(found.indices) < max(_most_outliers(freedom), 2)
     else:
-        found, is_complete = _in_rounds(posterior, screen, options, examine)
+        found, is_complete = _in_rounds(posterior, sensors.errors, screen, examine)
     assert sensors.values is not None
     order = np.argsort(-np.abs(found.scores), kind="stable")
     indices = found.indices[order]
@@ -147,12 +145,12 @@ def outliers_of(
 
 def _in_rounds(
     posterior: Posterior,
+    errors: GaussianLikelihood,
     screen: Screen,
-    options: SolverOptions,
     examine: Callable[[_Precision], _Deletion],
 ) -> tuple[_Deletion, bool]:
-    """Solve for a few suspects, and for more only while outliers turn up. Say if that ended."""
-    comm, unknowns = posterior.space.comm, posterior.space.pencil.size
+    """The outliers, and whether they are all. More suspects are solved for while any turn up."""
+    comm, unknowns = posterior.space.comm, posterior.space.size
     most = int(np.clip(_ENTRIES_FOR_SUSPECTS / unknowns, _FIRST_SUSPECTS, FEW_SENSORS))
     found = _Deletion.of_nothing(screen.weighted)
     # Many outliers would hide each other if only a few of them were left out.
@@ -164,50 +162,38 @@ def _in_rounds(
         suspects = screen.suspects(found.weighted, _MILDLY_SUSPICIOUS)
         suspects = suspects[~np.isin(suspects, found.indices)][: min(2 * new + 2, allowed)]
         some, earlier = comm.bcast(np.append(found.indices, suspects)), found
-        found = examine(_of_some(posterior, screen, some, found.weighted, options))
+        found = examine(_of_some(posterior, errors, some, screen.typical_sizes(found.weighted)))
         if len(found.indices) <= len(earlier.indices):
             return found, True
         tried, allowed = np.union1d(tried, some), most
     return found, False
 
 
-def _of_all(posterior: Posterior, screen: Screen, options: SolverOptions) -> _Precision:
-    """From the decomposition of the readings' covariance, which a fit has often made already."""
-    equations = posterior.equations
-    assert equations.sensors is not None
-    readings = Detrended(equations.sensors)
-    columns, gains = contrasts(equations, readings, options)
-    root = columns / np.sqrt(1 + gains**2 / equations.lam)
-    amplitudes = math.sqrt(posterior.n) * readings.rest @ root
-    bordered = np.vstack([screen.whitened(root, transposed=True), amplitudes])
+def _of_all(posterior: Posterior, errors: GaussianLikelihood) -> _Precision:
+    """P among all readings, from their decomposition, which a fit has often made already."""
+    readings = WhitenedReadings(posterior.problem)
+    root = readings.precision_root()
+    amplitudes = math.sqrt(posterior.n) * readings.residuals @ root
+    bordered = np.vstack([errors.decorrelated(root, transposed=True), amplitudes])
     products = bordered @ bordered.T
     sizes = np.sqrt(np.maximum(products.diagonal()[:-1], 1e-300))
     return _Precision(np.arange(len(root)), products, products[:, :-1], sizes)
 
 
 def _of_some(
-    posterior: Posterior, screen: Screen, some: Indices, weighted: Array, options: SolverOptions
+    posterior: Posterior, errors: GaussianLikelihood, some: Indices, sizes: Array
 ) -> _Precision:
-    """From a solve for each of some readings. `weighted` is P y without the known outliers."""
-    equations, sensors = posterior.equations, posterior.equations.sensors
-    assert sensors is not None
-    readings = Detrended(sensors)
-    units = np.zeros((len(sensors), len(some)))
-    units[some, range(len(some))] = 1
-    size, trends = np.linalg.norm(readings.rest) or 1.0, readings.basis.shape[1]
-    given = np.vstack([readings.basis.T, screen.whitened(units).T, readings.rest / size])
-    found, products = fit_readings(equations, (given / readings.roots)[:, sensors.owned], options)
-    residuals = given - readings.roots * sensors.gathered(sensors.read(found.state))
-    # These combinations take the best trend out of each row, and restore the size of the data.
-    slopes = np.linalg.solve(products[:trends, :trends], products[:trends, trends:])
-    mixing = np.hstack([-slopes.T, np.eye(len(some) + 1)])
-    mixing[-1] *= size * math.sqrt(posterior.n)
-    rows = screen.whitened((mixing @ residuals).T, transposed=True).T
-    return _Precision(some, mixing @ products @ mixing.T, rows, screen.typical_sizes(weighted))
+    """P among some readings, from a solve for each. `sizes` are those of `_Precision`."""
+    readings = WhitenedReadings(posterior.problem)
+    units = errors.decorrelated(unit_vectors(some, np.arange(len(sizes))).T).T
+    products, images = readings.precision_products(units[:, readings.owned])
+    scales = np.append(np.ones(len(some)), math.sqrt(posterior.n))
+    rows = errors.decorrelated(scales * readings.gathered(images).T, transposed=True).T
+    return _Precision(some, np.outer(scales, scales) * products, rows, sizes)
 
 
 def _most_outliers(freedom: int) -> int:
-    """Beyond a quarter of the readings, it is the model that is wrong."""
+    """The most that may be outliers: beyond a quarter of the readings, the model is at fault."""
     return (freedom + 1) // 4
 
 

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.learning.curves import curve_of
-from bayes_fem.learning.data import Data, frozen_data, known_precision, noise_name, with_precision
+from bayes_fem.learning.data import frozen_data, known_precision, noise_name, with_precision
 from bayes_fem.learning.distributions import Mixture, Tabulated, quantiles
 from bayes_fem.learning.hyperposterior import (
     Distribution,
@@ -23,26 +22,27 @@ from bayes_fem.learning.hyperposterior import (
     Hyperprior,
     default_scales,
 )
-from bayes_fem.learning.observed import Observed, checked_problem
+from bayes_fem.learning.marginal_likelihood import marginal_likelihood
 from bayes_fem.learning.quadrature import gauss_rule
 from bayes_fem.learning.ties import without_ties
+from bayes_fem.learning.unit_problem import UnitProblem, checked_problem
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.problem import GivenData, InverseProblem
 from bayes_fem.posterior.samples import Samples, check_count
 from bayes_fem.solvers.equations import Quantity
 
 _NODES_IN_N = 6
-# Fewer draws than this takes would not tell their own error.
+# A looser tolerance would take too few random draws to estimate their own error.
 _LOOSEST_RTOL = 0.2
 
 
 def hierarchical(
     problem: InverseProblem,
-    data: Data,
+    data: GivenData,
     *,
     tau: Distribution | float | Literal["default"] = "default",
     noise_sd: Distribution | Literal["default"] | None = None,
@@ -55,7 +55,7 @@ def hierarchical(
     at which the prior alone, or the noise alone, would account for the size of the data.
 
     Args:
-        data: As for `InverseProblem.condition`.
+        data: One data set, as for `InverseProblem.condition`.
         tau: A hyperprior, or a known value.
         noise_sd: A hyperprior; for sensors with their own sd, that of a common factor on those.
             Without it, the default is taken unless n or the sensors' own sd give the noise.
@@ -66,19 +66,22 @@ def hierarchical(
     if known_n is None:
         data = without_ties(checked_problem(problem), data)
     given = [tau, known_n**-0.5 if known_n else "default" if noise_sd is None else noise_sd]
-    curve, names = curve_of(Observed(problem, data), seed), ["tau", noise_name(data)]
+    evidence, names = (
+        marginal_likelihood(UnitProblem(problem, data), seed),
+        ["tau", noise_name(data)],
+    )
     if "default" in given:
-        # It takes most of a second to import.
+        # scipy.stats takes most of a second to import.
         from scipy.stats import halfcauchy
 
-        pairs = zip(given, default_scales(curve), strict=True)
+        pairs = zip(given, default_scales(evidence), strict=True)
         given = [halfcauchy(scale=scale) if each == "default" else each for each, scale in pairs]
     priors = {name: Hyperprior(each, name) for name, each in zip(names, given, strict=True)}
     if all(prior.is_known for prior in priors.values()):
         raise InputError("τ and the noise level are both known: use problem.condition")
-    if curve.observed.count < 3:
+    if evidence.problem.count < 3:
         raise InputError("a hierarchical posterior needs three readings more than covariates")
-    grid = Hyperposterior(curve, *priors.values())
+    grid = Hyperposterior(evidence, *priors.values())
     if grid.is_cut_off:
         warnings.warn(
             "the posterior reaches noise levels too small to solve for, and is cut off there: "
@@ -86,24 +89,25 @@ def hierarchical(
             ModelWarning,
             stacklevel=2,
         )
-    return HierarchicalPosterior(problem.frozen(), frozen_data(data, problem.space), grid, priors)
+    return HierarchicalPosterior(problem.frozen(), frozen_data(data, problem), grid, priors)
 
 
 class HierarchicalPosterior:
-    """From `hierarchical`. Its methods are collective, and are documented in `Posterior`.
+    """The result of `hierarchical`: a mixture of Gaussian posteriors. Its methods are collective.
+
+    Those that `Posterior` also has take the same arguments.
 
     Attributes:
         marginals: The posterior of each hyperparameter, by name.
         hyperpriors: The distribution that each was given.
-        weights: Of the `components`.
+        weights: The probability of each of the `components`.
         quadrature_error: The relative error of those in the means of τ² and the noise variance.
-        mean, state: The posterior means of u and of A⁻¹u.
     """
 
     def __init__(
         self,
         problem: InverseProblem,
-        data: Data,
+        data: GivenData,
         grid: Hyperposterior,
         priors: dict[str, Hyperprior],
     ) -> None:
@@ -138,24 +142,29 @@ class HierarchicalPosterior:
 
     @cached_property
     def mean(self) -> Field:
+        """The posterior mean of u."""
         terms = zip(self.weights, (part.mean for part in self.components), strict=True)
         return self.space.combined(list(terms), "mean")
 
     @cached_property
     def state(self) -> Field:
+        """The posterior mean of the state."""
         terms = zip(self.weights, (part.state for part in self.components), strict=True)
-        return self.space.combined(list(terms), "state")
+        return self._problem.forward_model.range.combined(list(terms), "state")
 
     @cached_property
     def coefficients(self) -> Mixture:
+        """The distribution of the coefficients of the sensors' covariates."""
         return self.mixture([part.coefficients for part in self.components])
 
     def at(
         self, points: ArrayLike, *, of: Quantity = "u", covariates: ArrayLike | None = None
     ) -> Mixture:
+        """The distribution of the value at each of the points, of shape (count, dimension)."""
         return self.mixture([p.at(points, of=of, covariates=covariates) for p in self.components])
 
     def functional(self, form: Functional, *, of: Quantity = "u") -> Mixture:
+        """The distribution of a linear functional."""
         return self.mixture([part.functional(form, of=of) for part in self.components])
 
     def std(
@@ -166,8 +175,9 @@ class HierarchicalPosterior:
         seed: int = 0,
         covariates: Sequence[GivenField] | None = None,
     ) -> Estimate[Field]:
+        """The standard deviation, as a field."""
         parts, fields, means = self.components, covariates or (), []
-        spreads = [
+        stds = [
             part.std(of=of, rtol=own_rtol, seed=own_seed, covariates=covariates)
             for part, own_rtol, own_seed in self._sharing_out(rtol, seed)
         ]
@@ -179,22 +189,23 @@ class HierarchicalPosterior:
         def mixed(values: Callable[[Field], Array]) -> tuple[Array, Array]:
             centres, sds, errors = (
                 np.stack([values(field) for field in each], axis=-1)
-                for each in (means, [s.value for s in spreads], [s.error for s in spreads])
+                for each in (means, [s.value for s in stds], [s.error for s in stds])
             )
             sd = Mixture(self.weights, Normal(centres, sds)).sd
             error = np.linalg.norm(sds * errors * self.weights, axis=-1)
             return sd, error / np.where(sd > 0, sd, 1)
 
         sd, error = mixed(lambda field: space.nodal_values(space.vector(field, "")))
-        on_wall = mixed(space.wall_values)[0] if fields else 0.0
+        on_boundary = mixed(space.boundary_values)[0] if fields else 0.0
         name = "std" if of == "u" else "state_std"
         return Estimate(
-            space.nodal_function(sd, name, on_wall),
+            space.nodal_function(sd, name, on_boundary),
             space.nodal_function(error, f"{name}_error", 0.0),
-            all(spread.exact for spread in spreads),
+            all(std.exact for std in stds),
         )
 
     def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:
+        """The integral of the variance of u."""
         space = self.space
         traces = [
             part.trace(rtol=own_rtol, seed=own_seed)
@@ -267,7 +278,10 @@ class HierarchicalPosterior:
         return {name: logs for name, logs in both if name in self.hyperpriors}
 
     def mixture(self, normals: Sequence[Normal]) -> Mixture:
-        """Each component is split by the noise level, which makes its tails heavier."""
+        """The distribution of a quantity, from its distribution under each of the `components`.
+
+        Each component is split by the noise level, which makes its tails heavier.
+        """
         weights, means, sds = [], [], []
         for index, normal in enumerate(normals):
             log_n, shares = gauss_rule(self._log_n[index], self._masses[index], _NODES_IN_N)

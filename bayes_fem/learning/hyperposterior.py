@@ -7,13 +7,14 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from bayes_fem.errors import InputError, positive
-from bayes_fem.learning.curves import Curve, Terms
+from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
 from bayes_fem.learning.quadrature import DEPTH, fine_rule, panel_rule
 from bayes_fem.learning.search import likely_log_lam, scan_lam
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.posterior.evidence import EvidenceTerms
 
 _LAM_CELLS, _N_CELLS = 500, 128
-# How far log n may be from where the data alone put it.
+# The grid in log n reaches at most this far from where the data alone put it.
 _REACH_OF_N = 60.0
 # Conditional moments are analytic within π of the real log λ axis.
 _PANEL_LENGTH, _NODES_PER_PANEL, _RULE_TOLERANCE = 5.0, (4, 6, 9, 13, 20), 3e-4
@@ -33,7 +34,11 @@ class Distribution(Protocol):
 
 
 class Hyperprior:
-    """A known number, or a frozen SciPy distribution, as the law of the number's logarithm."""
+    """A known number, or a frozen SciPy distribution, as the law of the number's logarithm.
+
+    Attributes:
+        low, middle, high: The logarithms of the ends of its support, and of its median.
+    """
 
     def __init__(self, given: Distribution | float | str, name: str) -> None:
         self.distribution = given if isinstance(given, Distribution) else None
@@ -57,9 +62,11 @@ class Hyperprior:
 
     @property
     def is_known(self) -> bool:
+        """Whether it is a number."""
         return self.distribution is None
 
     def log_density(self, logs: Array) -> Array:
+        """The log density of the logarithm, at these logarithms; 0 for a known number."""
         if self.distribution is None:
             return np.zeros(np.shape(logs))
         with np.errstate(all="ignore"):
@@ -69,33 +76,36 @@ class Hyperprior:
 
 
 class Hyperposterior:
-    """The evidence is needed at few λ, however fine the grid.
+    """The joint posterior of τ and the noise level, on a grid. Creating it is collective.
+
+    The evidence is evaluated at few λ and interpolated, however fine the grid.
 
     Attributes:
-        log_lam: The cells of its marginal, of shape (cells,).
-        log_n, masses: Of shape (cells, cells of n). The masses sum to 1.
+        log_lam: The midpoints of the cells in log λ, of shape (cells,).
+        log_n, masses: For each of those, the midpoints of the cells in log n and their
+            probabilities, of shape (cells, cells of n). The masses sum to 1.
         is_cut_off: Whether it has mass beyond the λ that can be solved for.
     """
 
-    def __init__(self, curve: Curve, tau: Hyperprior, noise: Hyperprior) -> None:
-        self._curve, self._tau, self._noise = curve, tau, noise
+    def __init__(self, evidence: MarginalLikelihood, tau: Hyperprior, noise: Hyperprior) -> None:
+        self._evidence, self._tau, self._noise = evidence, tau, noise
         allowed = np.array([2 * (noise.low - tau.high), 2 * (noise.high - tau.low)])
         known_n = math.exp(-2 * noise.middle) if noise.is_known else None
         # Beyond the scales of the problem the evidence is constant, and the hyperpriors decide.
-        low, high = curve.limits(math.exp(tau.middle), known_n, margin=2 * DEPTH)
+        low, high = evidence.limits(math.exp(tau.middle), known_n, margin=2 * DEPTH)
         high = max(high, 2 * (noise.middle - tau.middle + DEPTH))
         limits = max(low, allowed[0]), min(high, allowed[1])
         if limits[0] >= limits[1]:
             raise InputError("the hyperpriors allow only noise too small, next to τ, to solve for")
-        places, heights = scan_lam(
-            curve,
-            lambda place: float(self._log_marginal(curve.terms(place), np.array(place))),
-            likely_log_lam(curve),
+        places, log_densities = scan_lam(
+            evidence,
+            lambda place: float(self._log_marginal(evidence.terms(place), np.array(place))),
+            likely_log_lam(evidence),
             limits,
         )
-        inside = np.flatnonzero(heights > heights.max() - DEPTH)
+        inside = np.flatnonzero(log_densities > log_densities.max() - DEPTH)
         ends = places[max(inside[0] - 1, 0)], places[min(inside[-1] + 1, len(places) - 1)]
-        self._terms = curve.tabulated(*ends)
+        self._terms = evidence.tabulated(*ends)
         self.log_lam = fine_rule(
             lambda places: self._log_marginal(self._terms(places), places),
             np.array(ends[0]),
@@ -105,7 +115,7 @@ class Hyperposterior:
         self.log_n, logs = self._given(self._terms(self.log_lam), self.log_lam)
         self.masses = softmax(logs)
         self.is_cut_off = bool(
-            low > allowed[0] and places[0] == low and heights[0] > heights.max() - 5
+            low > allowed[0] and places[0] == low and log_densities[0] > log_densities.max() - 5
         )
 
     def given(self, log_lam: Array) -> tuple[Array, Array]:
@@ -126,7 +136,7 @@ class Hyperposterior:
         parts, marginal = moments(self.log_lam, self.log_n, self.masses), self.masses.sum(axis=1)
         exact = parts.sum(axis=1)
         shares = marginal + (1 / exact) @ parts
-        # The corners of the hyperpriors' support.
+        # The marginal has a kink where a line of constant λ meets a corner of the support.
         kinks = 2 * (self._noise.low - self._tau.low), 2 * (self._noise.high - self._tau.high)
         for count in _NODES_PER_PANEL:
             nodes, weights = panel_rule(self.log_lam, marginal, shares, _PANEL_LENGTH, count, kinks)
@@ -138,31 +148,34 @@ class Hyperposterior:
                 break
         return nodes, weights, float(error)
 
-    def _log_marginal(self, terms: Terms, log_lam: Array) -> Array:
+    def _log_marginal(self, terms: EvidenceTerms, log_lam: Array) -> Array:
         return logsumexp(self._given(terms, log_lam)[1], axis=-1)
 
-    def _given(self, terms: Terms, log_lam: Array) -> tuple[Array, Array]:
+    def _given(self, terms: EvidenceTerms, log_lam: Array) -> tuple[Array, Array]:
         tau, noise = self._tau, self._noise
         square, determinant = (np.expand_dims(each, -1) for each in terms)
         column = np.expand_dims(log_lam, -1)
 
         def log_density(log_n: Array) -> Array:
             priors = tau.log_density(-(column + log_n) / 2) + noise.log_density(-log_n / 2)
-            return self._curve.log_density((square, determinant), log_n) + priors
+            return (
+                self._evidence.problem.log_density(EvidenceTerms(square, determinant), log_n)
+                + priors
+            )
 
         if noise.is_known or tau.is_known:
             log_n = 0 * column - 2 * noise.middle if noise.is_known else -column - 2 * tau.middle
             return log_n, log_density(log_n)
         least = np.maximum(-2 * noise.high, -log_lam - 2 * tau.high)
         most = np.maximum(np.minimum(-2 * noise.low, -log_lam - 2 * tau.low), least + 1e-12)
-        likely = np.clip(np.log(self._curve.observed.count / square[..., 0]), least, most)
+        likely = np.clip(np.log(self._evidence.problem.count / square[..., 0]), least, most)
         low, high = np.maximum(least, likely - _REACH_OF_N), np.minimum(most, likely + _REACH_OF_N)
         return fine_rule(log_density, np.asarray(low), np.asarray(high), _N_CELLS)
 
 
-def default_scales(curve: Curve) -> tuple[float, float]:
+def default_scales(evidence: MarginalLikelihood) -> tuple[float, float]:
     """The τ with which the prior alone would explain the size of the data, and that noise level."""
-    seen, weak = curve.observed, curve.scales[1] + 4
-    # Far out, λ D is the sum of the variances that the prior gives the readings.
-    signal = math.exp(weak) * curve.terms(weak)[1]
-    return math.sqrt(seen.total / signal), math.sqrt(seen.total / seen.count)
+    problem, weak = evidence.problem, evidence.scales[1] + 4
+    # For large λ, λ D is the sum of the variances that the prior gives the readings.
+    signal = math.exp(weak) * evidence.terms(weak).determinant
+    return math.sqrt(problem.total / signal), math.sqrt(problem.total / problem.count)

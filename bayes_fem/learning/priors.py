@@ -12,20 +12,22 @@ from bayes_fem.fem.coefficients import positive_definite
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.matern import Boundaries, matern
 from bayes_fem.fem.space import Space
-from bayes_fem.learning.data import Data, are_sensors
+from bayes_fem.learning.data import are_sensors
 from bayes_fem.learning.empirical import Fit, Fitted, Parameter, fit
-from bayes_fem.model.forward import Differential
+from bayes_fem.model.data import Data
+from bayes_fem.model.differential import DifferentialOperator
 from bayes_fem.model.operators import LARGEST_ORDER
-from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.model.prior import OperatorPrior
+from bayes_fem.posterior.problem import GivenData, InverseProblem
 
 _SMOOTHNESS = Parameter(1.0, 0.25, 4.0)
 
 
 def fit_matern(
     space: Space,
-    data: Data,
+    data: GivenData,
     *,
-    A: Differential | None = None,
+    A: DifferentialOperator | None = None,
     range: Fitted | Parameter = "fit",
     sd: Fitted = "fit",
     smoothness: Fitted | Parameter = 1.0,
@@ -37,10 +39,19 @@ def fit_matern(
     seed: int = 0,
     **options: Any,
 ) -> Fit:
-    """`fit` for the prior of `matern`. The fitted problem has sd = 1, and its τ is the sd.
+    """Fit a Matérn prior and the noise level by maximising the evidence. Collective.
 
-    "fit" seeks the range between two cells and ten times the extent of the sensors, and the
-    smoothness between 1/4 and 4; a `Parameter` sets other limits. `options` go to `InverseProblem`.
+    The fitted problem has sd = 1, and the τ of the result is the sd.
+
+    Args:
+        data, n, level, seed: As for `fit`.
+        A: The differential operator. Without it, the data observe u itself.
+        range, smoothness: A known value, "fit", or a `Parameter` with other limits. "fit" seeks
+            the range between two cells and ten times the extent of the sensors, and the
+            smoothness between 1/4 and 4.
+        sd: A known value, or "fit".
+        boundary, anisotropy, mean: As for `matern`.
+        options: Further arguments of `InverseProblem`.
     """
     given = {
         "range": _range_of(space, data, anisotropy) if range == "fit" else range,
@@ -60,16 +71,21 @@ def fit_matern(
 
 def fit_alpha(
     problem: InverseProblem,
-    data: Data,
+    data: GivenData,
     *,
     tau: Fitted = "fit",
     n: Fitted | None = None,
     level: float = 0.95,
     seed: int = 0,
 ) -> Fit:
-    """`fit` for the exponent of a prior N(mean, τ²A0^−α), starting from that of the problem."""
+    """Fit the exponent α of a prior N(mean, τ²A0^−α) by maximising the evidence. Collective.
+
+    The search starts from the exponent of the problem. The other arguments are as for `fit`.
+    """
     problem = problem.frozen()
     prior, options = problem.prior, problem.options
+    if not isinstance(prior, OperatorPrior):
+        raise InputError("fitting α needs a prior whose covariance is a power of A0")
     start, least = -prior.covariance.order, problem.space.dimension / 2
     if prior.range is not None:
         raise InputError("for a Matérn prior, fit the smoothness with fit_matern")
@@ -78,10 +94,13 @@ def fit_alpha(
     def model(alpha: float) -> InverseProblem:
         return InverseProblem(
             A=problem.A,
+            forward=problem.forward_model if problem.A is None else None,
             prior=replace(prior, covariance=prior.covariance.scale * unscaled ** (alpha / start)),
             noise=problem.noise,
             rtol=options.rtol,
+            solver=options.solver,
             method=options.method,
+            memory=options.memory,
             petsc_options=options.petsc,
             petsc_options_prefix=options.prefix,
         )
@@ -91,9 +110,11 @@ def fit_alpha(
     return fit(model, data, tau=tau, n=n, parameters={"alpha": alpha}, level=level, seed=seed)
 
 
-def _range_of(space: Space, data: Data, anisotropy: ArrayLike | None) -> Parameter:
+def _range_of(space: Space, data: GivenData, anisotropy: ArrayLike | None) -> Parameter:
+    """The start and the limits of the search for a range, from the mesh and the sensors."""
     d = space.dimension
-    spacing = getattr(data, "node_spacing", None) or (space.volume / space.dofs) ** (1 / d)
+    spacing = data.observation.node_spacing if isinstance(data, Data) else None
+    spacing = spacing or (space.volume / space.dofs) ** (1 / d)
     extent = np.linalg.norm(np.ptp(data.points, axis=0)) if are_sensors(data) else 0.0
     extent = max(extent or space.volume ** (1 / d), 2 * spacing)
     stretch = 1.0

@@ -10,7 +10,7 @@ from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.matrix import Array
 
 DEPTH = 16.0
-"""How far below its peak a log density is followed."""
+"""A log density is followed this far below its maximum."""
 _MOST_ZOOMS = 20
 
 

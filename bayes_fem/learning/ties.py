@@ -6,16 +6,15 @@ import numpy as np
 
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.sensors import Sensors
-from bayes_fem.learning.data import Data
-from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.problem import GivenData, InverseProblem
 
 
-def without_ties(problem: InverseProblem, data: Data) -> Data:
+def without_ties(problem: InverseProblem, data: GivenData) -> GivenData:
     """The data from which to learn a noise level. Collective.
 
-    A *tie* is a reading that equals another at the same place, or the value of the Dirichlet wall
-    that it lies on. If no such comparison shows a difference, the evidence grows without bound as
-    the noise vanishes, so the ties are left out. A `ModelWarning` names them.
+    A *tie* is a reading that equals another at the same place, or the value of the Dirichlet
+    boundary that it lies on. If no such comparison shows a difference, the evidence grows without
+    bound as the noise vanishes, so the ties are left out. A `ModelWarning` names them.
     """
     if not isinstance(data, Sensors) or data.values is None:
         return data
@@ -23,10 +22,14 @@ def without_ties(problem: InverseProblem, data: Data) -> Data:
     is_repeat, is_tie = _are_repeats(places), _are_repeats(np.column_stack([places, data.values]))
     if data.covariates is None:
         problem.refresh()
-        on_walls = data.on(problem.A.space).on_walls()
-        rest = data.gathered(problem.less_known_state(data).owned_values)[on_walls]
-        is_repeat[on_walls] = True
-        is_tie[on_walls] |= np.abs(rest) <= 1e-12 * np.abs(data.values[on_walls])
+        states = problem.states
+        on_boundary = data.on_dirichlet_boundary(states.space)
+        observation = data.observation.on(states.space)
+        rest = observation.gathered(data.owned_values - states.known_readings(observation))[
+            on_boundary
+        ]
+        is_repeat[on_boundary] = True
+        is_tie[on_boundary] |= np.abs(rest) <= 1e-12 * np.abs(data.values[on_boundary])
     ties, differences = np.flatnonzero(is_tie), np.count_nonzero(is_repeat & ~is_tie)
     if len(ties) <= differences or is_tie.all():
         return data

@@ -1,11 +1,11 @@
-"""What a search found: values, intervals, and in words what the user should know about them."""
+"""The diagnostics of a fit: intervals for its values, and notes on what makes them doubtful."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from bayes_fem.learning.curves import Curve
+from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
 from bayes_fem.learning.search import Point, Search
 from bayes_fem.linalg.matrix import Array
 
@@ -16,14 +16,20 @@ _IRRELEVANT = 10.0
 
 @dataclass(frozen=True)
 class Maximum:
-    """A local maximum of the evidence."""
+    """A local maximum of the evidence: the fitted values by name, and its logarithm there."""
 
     values: dict[str, float]
     log_evidence: float
 
 
-class Verdict:
-    """`names` and `is_fitted` run over the parameters, τ and the noise level. See `Fit`."""
+class Diagnostics:
+    """Runs a search, and examines its maxima. Collective. The attributes become those of a `Fit`.
+
+    Args:
+        names, is_fitted: An entry for each parameter, for τ and for the noise level.
+        limits: A row (lower, upper) for the logarithm of each parameter.
+        quantile: The half-width of an interval, in standard errors.
+    """
 
     def __init__(
         self, search: Search, names: list[str], is_fitted: Array, limits: Array, quantile: float
@@ -31,7 +37,7 @@ class Verdict:
         self._names, self._is_fitted = names, is_fitted
         (best, *others), covariance = search.maxima()
         self.best, self.values = best, self._values_at(best)
-        self.log_evidence = search.curve(best.shape).estimate(best.log_lam, best.log_n)
+        self.log_evidence = search.evidence(best.theta).estimate(best.log_lam, best.log_n)
         self.intervals: dict[str, tuple[float, float]] = {}
         self.methods = dict.fromkeys(self.values, "curvature")
         self.at_boundary: list[str] = []
@@ -42,25 +48,25 @@ class Verdict:
             if name in self.values:
                 self.intervals[name] = math.exp(log - width), math.exp(log + width)
                 self.flat += [name] * bool(width > math.log(_FLAT_FACTOR))
-        for name, log, ends in zip(names, best.shape, limits, strict=False):
-            self._judge_parameter(name, log, ends)
+        for name, log, ends in zip(names, best.theta, limits, strict=False):
+            self._check_parameter(name, log, ends)
         if best.end:
-            self._judge_end(search.profile_end(best, quantile**2 / 2))
+            self._check_end(search.profile_end(best, quantile**2 / 2))
         if self.flat:
             self.notes.append(
                 f"the evidence is flat in {' and '.join(self.flat)}: the data leave a factor of "
                 f"more than {_FLAT_FACTOR:g} open, so give a value, or more data"
             )
-        self._judge_mesh(search.curve(best.shape), quantile)
+        self._check_mesh(search.evidence(best.theta), quantile)
         self.evaluations = search.evaluations
-        offset = self.log_evidence.value - best.height
-        rivals = [point for point in others if point.height > best.height - _IRRELEVANT]
-        self.other_maxima = tuple(Maximum(self._values_at(p), p.height + offset) for p in rivals)
+        offset = self.log_evidence.value - best.objective
+        rivals = [point for point in others if point.objective > best.objective - _IRRELEVANT]
+        self.other_maxima = tuple(Maximum(self._values_at(p), p.objective + offset) for p in rivals)
         for point in rivals:
             place = ", ".join(f"{name} = {x:.3g}" for name, x in self._values_at(point).items())
             self.notes.append(
                 f"the evidence has another maximum at {place}, lower by "
-                f"{best.height - point.height:.2g} in its logarithm: the data allow that "
+                f"{best.objective - point.objective:.2g} in its logarithm: the data allow that "
                 "explanation too, and a hierarchical posterior weighs both"
             )
 
@@ -68,7 +74,7 @@ class Verdict:
         entries = zip(self._names, point.logs, self._is_fitted, strict=True)
         return {name: math.exp(log) for name, log, is_fitted in entries if is_fitted}
 
-    def _judge_parameter(self, name: str, log: float, ends: Array) -> None:
+    def _check_parameter(self, name: str, log: float, ends: Array) -> None:
         lower, upper = (math.exp(end) for end in ends)
         is_at_limit = np.abs(ends - log).min() <= 1e-3
         low, high = self.intervals[name]
@@ -85,21 +91,24 @@ class Verdict:
         if self.best.end > 0 or is_at_limit:
             self.intervals[name], self.methods[name] = (lower, upper), "bounds"
 
-    def _judge_mesh(self, curve: Curve, quantile: float) -> None:
-        """The readings fix the variance of their errors of prediction to √(2/m) of itself."""
-        seen, log_lam = curve.observed, self.best.log_lam
-        if seen.is_field or self.best.end > 0:
+    def _check_mesh(self, evidence: MarginalLikelihood, quantile: float) -> None:
+        """Note a coarse mesh, if the data can tell the variance that it leaves out from none."""
+        problem, log_lam = evidence.problem, self.best.log_lam
+        if problem.linear.data.is_field or self.best.end > 0:
             return
-        share = seen.unresolved_variance(log_lam) / math.exp(curve.terms(log_lam)[1] / seen.count)
-        if share > quantile * math.sqrt(2 / seen.count):
+        share = problem.unresolved_variance(log_lam) / math.exp(
+            evidence.terms(log_lam).determinant / problem.count
+        )
+        # m readings fix that variance to √(2/m) of itself.
+        if share > quantile * math.sqrt(2 / problem.count):
             self.notes.append(
                 f"waves too short for the mesh make up about {share / (1 + share):.0%} of the "
                 "variance of a reading given the others, which can shift the fitted values beyond "
                 "their intervals: refine the mesh, and fit again"
             )
 
-    def _judge_end(self, crossing: Point | None) -> None:
-        """The maximum is at the largest or the smallest λ."""
+    def _check_end(self, crossing: Point | None) -> None:
+        """Describe a maximum at a limit of λ, whose profile interval ends at `crossing`."""
         vanishing, other = (-2, -1) if self.best.end > 0 else (-1, -2)
         index = vanishing if self._is_fitted[vanishing] else other
         name = self._names[index]

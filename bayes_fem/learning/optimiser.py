@@ -1,4 +1,4 @@
-"""Maxima of a smooth log density, in few evaluations. Coordinates are logarithms."""
+"""Maximising a smooth log density in few evaluations. All coordinates are logarithms."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,53 +11,59 @@ from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.matrix import Array
 
 NEGLIGIBLE = 2e-3
-"""A difference of log densities that means nothing."""
+"""A difference of log densities that is too small to prefer either."""
 _MOST_EVALUATIONS, _MOST_NEWTON_STEPS = 150, 40
 _DIFFERENCE_STEP = 0.05
 _LEAST_CURVATURE = 1e-4
 
 
-def walk(
-    height: Callable[[float], float],
+def scan(
+    objective: Callable[[float], float],
     start: float,
     limits: tuple[float, float],
     step: float,
     depth: float,
 ) -> tuple[Array, Array]:
-    """Places and heights on both sides, up to the limits or to `depth` below the highest."""
+    """Evaluate in even steps to both sides of `start`, and return the sorted places and values.
+
+    Each side ends at its limit, or where the objective has fallen `depth` below its largest value.
+    """
     start = float(np.clip(start, *limits))
-    found = {start: height(start)}
+    found = {start: objective(start)}
     for limit in reversed(limits):
         place = start
         while place != limit:
             last = place
             place += np.copysign(step, limit - place)
             place = limit if abs(limit - last) < 1.5 * step else place
-            found[place] = height(place)
+            found[place] = objective(place)
             if found[place] < min(max(found.values()) - depth, found[last]):
                 break
     places = sorted(found)
     return np.array(places), np.array([found[place] for place in places])
 
 
-def peaks(heights: Sequence[float] | Array) -> list[int]:
-    """The local maxima, highest first. A plateau that reaches an end counts as that end."""
+def local_maxima(values: Sequence[float] | Array) -> list[int]:
+    """The indices of the local maxima, largest first. A plateau up to an end counts as that end."""
     found = set()
-    for index, height in enumerate(heights):
+    for index, value in enumerate(values):
         first = last = index
-        while first > 0 and heights[first - 1] > height - NEGLIGIBLE:
+        while first > 0 and values[first - 1] > value - NEGLIGIBLE:
             first -= 1
-        while last < len(heights) - 1 and heights[last + 1] > height - NEGLIGIBLE:
+        while last < len(values) - 1 and values[last + 1] > value - NEGLIGIBLE:
             last += 1
-        if index == first + np.argmax(heights[first : last + 1]):
-            found.add(last if last == len(heights) - 1 else 0 if first == 0 else index)
-    return sorted(found, key=lambda index: -heights[index])
+        if index == first + np.argmax(values[first : last + 1]):
+            found.add(last if last == len(values) - 1 else 0 if first == 0 else index)
+    return sorted(found, key=lambda index: -values[index])
 
 
-def climb(height: Callable[[Array], float], start: Array, limits: Array) -> Array:
-    """Close to a local maximum, by quadratic models in a trust region."""
+def maximise(objective: Callable[[Array], float], start: Array, limits: Array) -> Array:
+    """A place close to a local maximum, found with quadratic models in a trust region.
+
+    `limits` has a row (lower, upper) for each coordinate.
+    """
     result = minimize(
-        lambda x: -height(x),
+        lambda x: -objective(x),
         start,
         method="COBYQA",
         bounds=Bounds(*limits.T),
@@ -72,13 +78,17 @@ def climb(height: Callable[[Array], float], start: Array, limits: Array) -> Arra
     return result.x
 
 
-def summit(
+def refine_maximum(
     measure: Callable[[Array], Array], start: Array, limits: Array, free: NDArray[np.bool_]
 ) -> tuple[Array, Array]:
-    """Finish a climb with Newton's method, in the `free` coordinates that are not at a limit.
+    """Newton's method from near a maximum, in the `free` coordinates that are not at a limit.
 
-    `measure` gives the height, and then other quantities. The result is the place, and the
-    covariance of those quantities by the curvature there.
+    Args:
+        measure: Gives the objective at a place, followed by other quantities.
+        limits: A row (lower, upper) for each coordinate.
+
+    Returns:
+        The maximiser, and the covariance of the other quantities from the curvature there.
     """
     place, here = start, measure(start)
     metric: Array | None = None
@@ -114,7 +124,7 @@ def summit(
 
 
 def _stencil(metric: Array | None, axes: NDArray[np.intp], room: Array) -> Array:
-    """Steps for differences, as rows: along the axes, or those of a known curvature."""
+    """Steps for differences, as rows: along the coordinates, or the principal axes of `metric`."""
     steps = _DIFFERENCE_STEP * np.eye(len(room))[axes]
     if metric is not None:
         curvatures, directions = np.linalg.eigh(steps @ metric @ steps.T)
@@ -126,7 +136,7 @@ def _stencil(metric: Array | None, axes: NDArray[np.intp], room: Array) -> Array
 def _derivatives(
     measure: Callable[[Array], Array], place: Array, here: Array, steps: Array
 ) -> tuple[Array, Array]:
-    """Of all quantities, and the second ones of the first quantity, in units of the steps."""
+    """The gradients of all quantities and the Hessian of the first, in units of the steps."""
     ahead, behind = np.swapaxes([[measure(place + s), measure(place - s)] for s in steps], 0, 1)
     second = np.diag(ahead[:, 0] + behind[:, 0] - 2 * here[0])
     for i, j in itertools.combinations(range(len(steps)), 2):
