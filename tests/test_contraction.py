@@ -44,7 +44,7 @@ def test_on_a_disc_and_in_other_norms():
     assert list(study.mean_errors) == [-1, 0, 0.5]
 
 
-def test_with_other_walls_and_a_diffusivity():
+def test_with_other_boundary_conditions_and_a_diffusivity():
     A0 = boxes(1, [256])[0].laplacian(walls=bf.Neumann(), diffusivity=0.01, reaction=0.1)
     problem = bf.InverseProblem(A=A0, prior=bf.Gaussian(A0**-2))
     study = contraction_study(problem, 2, n=4, etas=[])
@@ -113,7 +113,7 @@ def test_built_in_truth_has_its_regularity_on_any_ranks():
 
 
 def test_unresolved_points_are_marked_and_left_out():
-    """32 cells hold a knee of 16, which is reached at n = (16π)¹¹ = 5e18."""
+    """32 cells hold a crossover of 16, which is reached at n = (16π)¹¹ = 5e18."""
     problem, levels = example(1)(*boxes(1, [32])), np.geomspace(1e10, 1e28, 10)
     with pytest.warns(bf.ModelWarning, match="too coarse for 5 of the 10"):
         study = contraction_study(problem, 1.5, n=levels, etas=[])

@@ -133,16 +133,16 @@ def test_the_size_that_the_verdict_names_just_suffices():
 
 
 @pytest.mark.parallel
-def test_projected_noise_has_the_same_loads_on_the_coarse_mesh():
-    spaces = coarse, fine = boxes(2, (3, 6))
-    load = fine.pencil.load(fine.white_noise(0, 0, [0])[0])
+def test_projected_noise_has_the_same_dual_vector_on_the_coarse_mesh():
+    spaces = coarse, fine = [space.laplacian().space for space in boxes(2, (3, 6))]
+    dual = fine.apply_mass(fine.white_noise(0, 0, [0])[0])
     test = coarse.function(coarse.vector(lambda x: np.cos(5 * x[0] + x[1]), ""), "")
     same = interpolated(test, fine)
     assert fine.norm(same) == pytest.approx(coarse.norm(test))
     products = [
-        space.comm.allreduce(space.load(field, "") @ vector)
+        space.comm.allreduce(space.dual(field, "") @ vector)
         for space, field, vector in zip(
-            spaces, (test, same), projections(spaces, load), strict=True
+            spaces, (test, same), projections(spaces, dual), strict=True
         )
     ]
     assert products[0] == pytest.approx(products[1])
@@ -160,7 +160,7 @@ def test_a_function_moves_exactly_between_meshes_that_the_ranks_share_differentl
         interpolated(source, bf.Space(box_mesh([4, 4], [[0, 0], [1, 1.01]])))
 
 
-def test_a_pde_with_boundary_values_and_a_prior_with_other_walls_and_a_mean():
+def test_a_pde_with_boundary_values_and_a_prior_with_other_boundary_conditions_and_a_mean():
     def model(space):
         A = space.advection_diffusion(velocity=[3.0], walls=bf.Dirichlet(0.2))
         A0 = space.laplacian(walls=bf.Neumann(), reaction=9.0)
@@ -218,7 +218,7 @@ def test_refining_curved_cells_keeps_the_domain(shape):
         MPI.COMM_WORLD, cells[own], ufl.Mesh(element), points[own], partitioner
     )
     coarse, fine = bf.Space(mesh), bf.Space(refined(mesh))
-    assert (fine.dofs, fine.nodes.count) == (5**dimension, 3**dimension)
+    assert (fine.dofs, fine.laplacian().space.size) == (5**dimension, 3**dimension)
     assert fine.volume == pytest.approx(coarse.volume, 1e-12)
 
 

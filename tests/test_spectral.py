@@ -135,7 +135,7 @@ def test_powers_of_an_operator_with_a_varying_field(outer):
     assert np.linalg.norm(found - expected) < 1e-8 * np.linalg.norm(expected)
 
 
-def test_projection_of_a_field_that_does_not_vanish_on_the_walls():
+def test_projection_of_a_field_that_does_not_vanish_on_the_boundary():
     space = SineSpace([50, 3], extent=[[0, 0], [2, 1]])
     j, k = np.arange(1, 51)[:, None], np.arange(1, 4)
     along_x, along_y = -4 * (-1.0) ** j / (np.pi * j), np.sqrt(2) * (1 - (-1.0) ** k) / (np.pi * k)
@@ -149,7 +149,7 @@ def test_series_gives_the_same_values_on_a_grid_and_at_scattered_points():
     grid = np.reshape(np.meshgrid(*[np.linspace(0.1, 0.9, 4)] * 3), (3, -1))
     scattered = np.random.default_rng(0).uniform(size=(3, 50))
     for x in (grid, scattered):
-        assert series(x) == pytest.approx(space.probes(x.T).read(series.coefficients.ravel()))
+        assert series(x) == pytest.approx(space.evaluation(x.T).apply(series.coefficients.ravel()))
 
 
 def test_noise_of_a_mode_does_not_depend_on_the_number_of_modes():
@@ -182,7 +182,7 @@ def test_prior_variance_of_all_modes():
         (lambda: SineSpace([4, 4], extent=[[0, 0], [1, 0]]), "corners"),
         (lambda: SineSpace(4).interpolate("x"), "function of x"),
         (lambda: SineSpace(4).interpolate(lambda x: np.where(x[0] > 0.5, np.nan, 0)), "nan"),
-        (lambda: SineSpace(4).probes([1.5]), "outside"),
+        (lambda: SineSpace(4).evaluation([1.5]), "outside"),
         (lambda: TruncatedPosterior(posterior_of(CASES["ex1-1d"], 8), 9), "count"),
     ],
 )

@@ -10,7 +10,7 @@ import bayes_fem as bf
 from bayes_fem.spectral import SineSpace, TruncatedPosterior
 from bayes_fem.studies import constants_study, galerkin_study, growth_study
 from bayes_fem.studies.constants import constants_of
-from bayes_fem.studies.levels import Level
+from bayes_fem.studies.hierarchy import Level
 
 
 def level_of(problem, n=1e8):
@@ -91,7 +91,7 @@ def test_a_constant_that_grows_is_named_and_only_then():
 def test_sensors_have_a_coercive_form_but_no_assumptions():
     model = Model(Dense("interval", 12), lam=1e-5, sensors=4)
     posterior = model.posterior(rtol=1e-10)
-    found = constants_of(Level(model.problem(), posterior.equations.sensors, posterior))
+    found = constants_of(Level(model.problem(), None, posterior))
     assert found.coercivity.value == pytest.approx(model.lam, 1e-6)
     root = model.prior_root
     assert found.continuity.value == pytest.approx(linalg.eigvalsh(root @ model.B @ root)[-1])
@@ -129,9 +129,12 @@ def test_galerkin_solution_in_the_sine_basis_is_the_truncated_mean():
 
 def test_galerkin_orthogonality_for_coarser_meshes_under_one_form():
     def hat(cells, node):
-        return fine.vector(lambda x: np.maximum(1 - np.abs(cells * x[0] - node), 0), "a hat")
+        return interior.vector(
+            lambda x: np.maximum(1 - np.abs(cells * x[0] - node), 0), "a hat"
+        )
 
     fine = bf.Space(box("interval", 32, warp=lambda x: x))
+    interior = fine.laplacian().space
     hats = [np.array([hat(cells, node) for node in range(1, cells)]) for cells in (4, 8, 16)]
     level = level_of(example_2(fine, lambda x: 1 + x[0]))
     for step in galerkin_study(level, hats):

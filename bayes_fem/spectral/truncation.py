@@ -9,6 +9,7 @@ from scipy import linalg
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.operators import Operator
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.precision import precision_action
 from bayes_fem.spectral.prior_tail import whole_variance
@@ -35,24 +36,18 @@ class TruncatedPosterior:
         if not isinstance(posterior.space, SineSpace):
             raise InputError("only a posterior on a SineSpace can be truncated")
         equations = posterior.equations
-        self._posterior, self._space, self._prior = (
-            posterior,
-            posterior.space,
-            equations.prior.operator,
-        )
+        self._posterior, self._space, self._prior = posterior, posterior.space, _prior_of(posterior)
         self._apply = precision_action(equations, SolverOptions(1e-11, solves=100))
         self.count = self._space.dofs if count is None else count
         if not isinstance(self.count, int | np.integer) or not 1 <= self.count <= self._space.dofs:
             raise InputError(f"count must be from 1 to {self._space.dofs}, not {count!r}")
-        if self._prior.variable is not None:
-            raise InputError("the sines are not the eigenfunctions of a prior with a varying field")
         self._is_diagonal = equations.is_diagonal
         if not self._is_diagonal and self.count > _MOST_COUPLED_MODES:
             raise InputError(f"unless B is diagonal, count must be at most {_MOST_COUPLED_MODES}")
         self._kept = np.argsort(self._space.eigenvalues, kind="stable")[: self.count]
         mean = np.zeros(self._space.dofs)
-        load = self._apply(posterior.mean.coefficients.ravel())
-        mean[self._kept] = self._solve(load[self._kept])
+        rhs = self._apply(posterior.mean.coefficients.ravel())
+        mean[self._kept] = self._solve(rhs[self._kept])
         self.mean = self._space.function(mean)
 
     def trace(self) -> float:
@@ -64,15 +59,15 @@ class TruncatedPosterior:
     def variance(self, points: ArrayLike) -> Array:
         """Of u at points of shape (count, dimension)."""
         space, posterior = self._space, self._posterior
-        probes = space.evaluation(points)
-        values = probes.apply_adjoint(np.eye(len(probes)))[:, self._kept]
-        whole = whole_variance(self._prior, space.box, probes.points)
+        evaluation = space.evaluation(points)
+        values = evaluation.apply_adjoint(np.eye(len(evaluation)))[:, self._kept]
+        whole = whole_variance(self._prior, space.box, evaluation.points)
         unresolved = whole - values**2 @ self._prior.symbol(space.eigenvalues[self._kept])
         resolved = (values * self._solve(values)).sum(axis=1) / posterior.n
         return resolved + posterior.tau**2 * np.maximum(unresolved, 0)
 
-    def _solve(self, loads: Array) -> Array:
-        return loads * self._inverse if self._is_diagonal else loads @ self._inverse
+    def _solve(self, duals: Array) -> Array:
+        return duals * self._inverse if self._is_diagonal else duals @ self._inverse
 
     @cached_property
     def _inverse(self) -> Array:
@@ -93,7 +88,16 @@ class TruncatedPosterior:
 
 def unresolved_trace(posterior: Posterior, kept: np.ndarray | slice = slice(None)) -> float:
     """τ² tr QC0Q, for a posterior on a `SineSpace`: by default, of the modes beyond the space."""
-    space, prior = posterior.space, posterior.equations.prior.operator
+    space, prior = posterior.space, _prior_of(posterior)
     assert isinstance(space, SineSpace)
     rest = whole_variance(prior, space.box) - prior.symbol(space.eigenvalues[kept]).sum()
     return posterior.tau**2 * max(float(rest), 0.0)
+
+
+def _prior_of(posterior: Posterior) -> Operator:
+    """The prior covariance C0, which must have the sines as its eigenfunctions."""
+    if (C0 := posterior.equations.prior.operator) is None:
+        raise InputError("truncation needs a prior whose covariance is built from the Laplacian")
+    if C0.variable is not None:
+        raise InputError("the sines are not the eigenfunctions of a prior with a varying field")
+    return C0

@@ -9,19 +9,20 @@ from functools import partial
 
 from bayes_fem.errors import ModelWarning
 from bayes_fem.model.operators import Operator
-from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.studies.hierarchy import Level
 from bayes_fem.studies.journal import Journal, no_journal
-from bayes_fem.studies.levels import Level
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms
 from bayes_fem.studies.orders import observed_order
-from bayes_fem.studies.resolution import finest_wave
+from bayes_fem.studies.resolution import highest_wavenumber
 from bayes_fem.studies.scale import Scale
+from bayes_fem.studies.scope import PaperModel, paper_model
 from bayes_fem.studies.weak_form import WeakForm
 from bayes_fem.theory import Exponents, Inequality, inequalities, lipschitz_indices
 
 logger = logging.getLogger("bayes_fem")
 
-# The least a in h^−a that counts as growth: from two levels, and from three that keep rising.
+# A constant ∝ h^−a counts as growing above the first a on two levels, or above the second on three
+# levels over which it keeps rising.
 _CLEAR_GROWTH, _STEADY_GROWTH = 0.15, 0.03
 
 
@@ -52,14 +53,15 @@ class ConstantsStudy:
 
 def constants_study(levels: Sequence[Level], journal: Journal = no_journal) -> ConstantsStudy:
     """For the levels of a `RefinementStudy`, or the first few. Warns of growth. Collective."""
+    problem = levels[0].problem
+    model = paper_model(problem, "a study of the constants")
     found = [
         journal(f"the constants of level {index}", Constants, partial(constants_of, level))
         for index, level in enumerate(levels)
     ]
-    sizes, growing = [1 / finest_wave(level.problem.space) for level in levels], {}
-    problem = levels[0].problem
+    sizes, growing = [1 / highest_wavenumber(level.problem.space) for level in levels], {}
     for inequality in inequalities(Exponents.of(problem)) if found[0].assumptions else []:
-        name, limit = inequality.name, _on_short_waves(problem, inequality)
+        name, limit = inequality.name, _high_mode_limit(model, inequality)
         if growth := _growth(sizes, [each.assumptions[name] for each in found], limit):
             growing[name] = growth
             warnings.warn(
@@ -72,14 +74,14 @@ def constants_study(levels: Sequence[Level], journal: Journal = no_journal) -> C
 
 
 def constants_of(level: Level) -> Constants:
-    logger.info("the constants on %s unknowns", f"{level.problem.space.pencil.size:,}")
+    logger.info("the constants on %s unknowns", f"{level.problem.space.size:,}")
     form, posterior, exponents = WeakForm(level), level.posterior, Exponents.of(level.problem)
-    weight, equations = form.scale.weight, posterior.equations
-    is_field = equations.sensors is None
+    weight, model = form.scale.weight, form.model
+    is_field = posterior.equations.readings is None
     products = [Product([weight(1)], [weight(1)])]
     if is_field and exponents.has_rate:
         data_index, mean_index = lipschitz_indices(exponents)
-        to_rhs = [form.scale.action(each**-1) for each in (equations.A, equations.C1)]
+        to_rhs = [form.scale.action(each**-1) for each in (model.A, model.C1)]
         to_rhs.append(weight(-data_index))
         products += [Product([weight(mean_index)], to_rhs), Product(to_rhs[::-1], to_rhs)]
     inverse, *by_data = product_norms(form.space, products, form.inverse)
@@ -94,19 +96,19 @@ def constants_of(level: Level) -> Constants:
         inverse.power(-1),
         form.continuity,
         float(posterior.lam * mean_norm / rhs_norm) if rhs_norm else 0.0,
-        _assumption_constants(level, exponents) if is_field else {},
+        _assumption_constants(level, model, exponents) if is_field else {},
         lipschitz,
     )
 
 
-def _assumption_constants(level: Level, exponents: Exponents) -> dict[str, Norm]:
+def _assumption_constants(level: Level, model: PaperModel, exponents: Exponents) -> dict[str, Norm]:
     problem, found = level.problem, {}
     for each in inequalities(exponents):
-        # Few digits nearly always do, but a large power of C0 amplifies the errors.
+        # The loose tolerance nearly always suffices, but a large power of C0 amplifies the errors.
         for rtol in (1e-4, 1e-10):
-            # A scale for each, so that the factorisations of all of them are never held at once.
+            # Each inequality gets its own scale, so that its factorisations are freed after it.
             scale = Scale(problem, rtol, solves=200)
-            factors = [scale.action(factor) for factor in _factors(problem, each)]
+            factors = [scale.action(factor) for factor in _factors(model, each)]
             product = Product([scale.weight(each.target), *factors, scale.weight(-each.source)])
             found[each.name] = product_norms(problem.space, [product])[0]
             if not math.isnan(found[each.name].value):
@@ -114,15 +116,15 @@ def _assumption_constants(level: Level, exponents: Exponents) -> dict[str, Norm]
     return found
 
 
-def _factors(problem: InverseProblem, inequality: Inequality) -> list[Operator]:
-    operators = {"A": problem.A, "C1": problem.noise.covariance}
+def _factors(model: PaperModel, inequality: Inequality) -> list[Operator]:
+    operators = {"A": model.A, "C1": model.C1}
     return [operators[name] ** power for name, power in inequality.factors]
 
 
-def _on_short_waves(problem: InverseProblem, inequality: Inequality) -> float:
+def _high_mode_limit(model: PaperModel, inequality: Inequality) -> float:
     """The ratio of the two sides once q and r no longer count. A constant may creep up to it."""
-    weight = problem.prior.covariance.scale ** ((inequality.source - inequality.target) / 2)
-    return math.prod((factor.scale for factor in _factors(problem, inequality)), start=weight)
+    weight = model.C0.scale ** ((inequality.source - inequality.target) / 2)
+    return math.prod((factor.scale for factor in _factors(model, inequality)), start=weight)
 
 
 def _growth(sizes: Sequence[float], constants: Sequence[Norm], limit: float) -> float | None:

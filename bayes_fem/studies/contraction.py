@@ -14,21 +14,19 @@ from bayes_fem.fem import fields
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.spaces import Discretisation, Stream
 from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
-from bayes_fem.posterior.gaussian import Stream
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.traces import FIRST_PROBES
-from bayes_fem.solvers.equations import Forcing, NormalEquations
+from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.distances import finely_interpolated, sobolev_norms
 from bayes_fem.studies.journal import Journal, no_journal
 from bayes_fem.studies.resolution import Resolution
 from bayes_fem.studies.scale import Scale, check_indices
-from bayes_fem.studies.scope import require_in_theory
+from bayes_fem.studies.scope import field_equations, paper_model
 from bayes_fem.studies.slopes import LEAST_POINTS, Slope, decay
 from bayes_fem.studies.truth import truth_of_regularity
 from bayes_fem.theory import Exponents, GeneralRate, OutsideTheory, Rate
@@ -37,11 +35,11 @@ logger = logging.getLogger("bayes_fem")
 
 _NOISE_DRAWS, _LEAST_PROBES = 4, 4
 _CHEAP_UNKNOWNS = 10_000
-# Each part is solved for directly, so it needs only the digits that a slope does.
+# No part of the contraction is a difference of large terms, so four digits suffice for a slope.
 _SOLVER_RTOL = 1e-4
-# Below this share of the truth, an error would be that of the arithmetic.
+# An error below this share of the truth's norm would be lost in rounding.
 _SMALLEST_ERROR = 1e-7
-# The error of holding the truth on the mesh may be this share of √SPC.
+# Interpolating the truth may cause an error of this share of √SPC.
 _TRUTH_ERROR_SHARE = 0.5
 
 
@@ -51,7 +49,7 @@ class Point:
 
     n: float
     tau: float
-    knee: float
+    crossover: float
     """The wave number k* up to which the data inform u."""
     is_resolved: bool
     bias_squared: float
@@ -93,10 +91,10 @@ def contraction_study(
     seed: int = 0,
     journal: Journal = no_journal,
 ) -> ContractionStudy:
-    """The three parts of the contraction over a range of n, with τ(n) from the theory. Collective.
+    """Measure the contraction over a range of n, with τ(n) from the theory. Collective.
 
     Args:
-        problem: On a `Space` or a `SineSpace`.
+        problem: The paper's model, on a `Space` or a `SineSpace`.
         gamma: The regularity of the truth.
         truth: A field in X^γ. By default, `truth_of_regularity`.
         n: The noise levels, or how many of them to choose within what the space resolves.
@@ -105,12 +103,16 @@ def contraction_study(
             covers and one halfway to the strongest. The error in L² is always given.
         rtol: The standard error allowed in each trace. It hardly affects an exponent, since n
             spans many decades.
+        seed: For the built-in truth, the noise and the probes of the traces.
         journal: Keeps each noise level's results, for a run that is resumed.
+
+    Raises:
+        OutsideTheory: If the theory does not cover the model, or gives no rate for it.
     """
     positive(gamma, "gamma")
     checked_rtol(rtol)
     problem = problem.frozen()
-    require_in_theory(problem, "a study of contraction")
+    alpha = -paper_model(problem, "a study of contraction").C0.order
     exponents, resolution = Exponents.of(problem), Resolution(problem)
     rate = rate or GeneralRate.for_truth(exponents, gamma)
     if etas is None:
@@ -118,14 +120,13 @@ def contraction_study(
     check_indices(etas)
 
     size, truth_error, tau_factor = 1.0, 0.0, 1.0
-    # With the built-in truth and τ = n^−p exactly, √SPC falls like this power of the knee.
-    alpha = -problem.prior.covariance.order
+    # With the built-in truth and τ = n^−p exactly, √SPC falls like this power of the crossover.
     steepness = 2 * alpha * exponents.delta * rate.exponent / rate.lam_exponent
     if truth is None:
         logger.info("making a truth of regularity %g", gamma)
         truth = truth_of_regularity(problem, gamma, seed)
     else:
-        size, truth_error = problem.space.norm(truth), _error_of_holding(problem.space, truth)
+        size, truth_error = problem.space.norm(truth), _interpolation_error(problem.space, truth)
         if size == 0:
             raise InputError("the truth is zero")
         # A constant factor changes no exponent. This one balances the variance against the bias.
@@ -133,30 +134,32 @@ def contraction_study(
         tau_factor = (size / usual_size) ** rate.lam_exponent
     if isinstance(n, int):
         smallest = max(_SMALLEST_ERROR, truth_error / _TRUTH_ERROR_SHARE / size)
-        knees = resolution.knee_range(max(n, 0), resolution.longest * smallest ** (-1 / steepness))
-        levels = (resolution.lam(knees) * tau_factor**2) ** (-1 / rate.lam_exponent)
+        crossovers = resolution.crossover_range(
+            max(n, 0), resolution.lowest * smallest ** (-1 / steepness)
+        )
+        levels = (resolution.lam(crossovers) * tau_factor**2) ** (-1 / rate.lam_exponent)
         n = [float(f"{level:.2e}") for level in levels]
     if len(set(n)) < max(len(n), LEAST_POINTS) or not all(0 < level < math.inf for level in n):
         raise InputError(f"a fit needs {LEAST_POINTS} or more different, positive values of n")
 
     scale = Scale(problem, _SOLVER_RTOL, solves=len(n) * (_NOISE_DRAWS + 1))
-    options = SolverOptions(_SOLVER_RTOL, problem.options.method)
+    options = problem.options.with_rtol(_SOLVER_RTOL)
     white = problem.space.white_noise(seed, Stream.DATA_NOISE, range(_NOISE_DRAWS))
 
     def measure(level: float) -> Point:
         logger.info("n = %.3g", level)
         tau = tau_factor * rate.tau(level)
-        equations, _ = problem.equations(level, tau)
-        knee = float(resolution.knees(np.array(equations.lam)))
-        probes = _first_probes(equations, knee, rtol)
-        covariance = Covariance(equations, level, options, probes + _NOISE_DRAWS + 1)
+        equations = field_equations(problem, level, tau)
+        crossover = float(resolution.crossovers(np.array(equations.lam)))
+        probes = _first_probes(problem.space, resolution.modes_below(crossover), rtol)
+        covariance = Covariance(equations, level, options.for_solves(probes + _NOISE_DRAWS + 1))
         parts = contraction(covariance, truth, rtol, seed, first_probes=probes)
-        holds_truth = truth_error <= _TRUTH_ERROR_SHARE * math.sqrt(parts.total.value)
+        resolves_truth = truth_error <= _TRUTH_ERROR_SHARE * math.sqrt(parts.total.value)
         return Point(
             level,
             tau,
-            knee,
-            resolution.resolves(knee) and holds_truth,
+            crossover,
+            resolution.resolves(crossover) and resolves_truth,
             parts.bias_squared,
             parts.noise_variance,
             parts.spread,
@@ -182,12 +185,10 @@ def contraction_study(
     )
 
 
-def _first_probes(equations: NormalEquations, knee: float, rtol: float) -> int:
+def _first_probes(space: Discretisation, informed: float, rtol: float) -> int:
     """One errs by about √(2/N) if the data inform N modes. Where they are cheap, take more."""
-    space = equations.space
-    if space.pencil.size <= _CHEAP_UNKNOWNS:
+    if space.size <= _CHEAP_UNKNOWNS:
         return FIRST_PROBES
-    informed = equations.modes_below(space.eigenvalue_at(np.array(math.pi * knee) ** 2))
     return int(np.clip(2 / (informed * rtol**2), _LEAST_PROBES, FIRST_PROBES))
 
 
@@ -198,8 +199,8 @@ def _mean_errors(
     space, noise = scale.space, parts.noise_variance
     found = {0.0: Estimate(parts.bias_squared + noise.value, noise.error, noise.exact)}
     if others := [eta for eta in etas if eta != 0]:
-        draws = covariance.solver.solve(Forcing(noise=white / math.sqrt(covariance.n))).u
-        bias = space.pencil.unload(space.load(parts.bias, "the bias"))
+        draws = covariance.solver.solve(RightHandSide(noise=white / math.sqrt(covariance.n))).u
+        bias = space.solve_mass(space.dual(parts.bias, "the bias"))
         for eta in others:
             of_bias, *of_noise = scale.norms(np.vstack([bias, draws]), eta) ** 2
             error = np.std(of_noise, ddof=1) / math.sqrt(len(of_noise))
@@ -207,7 +208,7 @@ def _mean_errors(
     return dict(sorted(found.items()))
 
 
-def _error_of_holding(space: Discretisation, truth: FieldLike) -> float:
+def _interpolation_error(space: Discretisation, truth: FieldLike) -> float:
     """The L² distance of a user's truth from what stands for it in the space."""
     if isinstance(space, SineSpace):
         # The last octave of modes is taken as a measure of those beyond it.
@@ -243,9 +244,9 @@ def _warn_of_range(points: Sequence[Point], resolution: Resolution) -> None:
             f"the mesh or basis is too coarse for {len(points) - left} of the {len(points)} "
             f"noise levels, so {outcome}"
         )
-    if resolution.is_early(points[0].knee):
+    if resolution.is_preasymptotic(points[0].crossover):
         caveats.append(
-            f"at n = {points[0].n:g} the data inform only the longest waves, where no power law "
+            f"at n = {points[0].n:g} the data inform only the lowest modes, where no power law "
             "has set in: the fitted exponent may be off"
         )
     for caveat in caveats:

@@ -10,7 +10,6 @@ from dolfinx import fem
 from bayes_fem.fem import fields, forms
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.fields import FieldLike
-from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
 
 _EXTRA_DEGREES = 2
@@ -37,8 +36,3 @@ def finely_interpolated(space: FiniteElements, field: FieldLike, name: str) -> f
     with failing_together(space.comm):
         result.x.array[:] = fields.sampled(field, points, name)
     return result
-
-
-def exact_load(space: FiniteElements, function: fem.Function) -> Array:
-    """Of a function of any degree on the mesh of the space."""
-    return space.functional(function * ufl.TestFunction(space.V) * ufl.dx)

@@ -14,8 +14,8 @@ from scipy import linalg
 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.spectral import SineSpace
-from bayes_fem.studies.levels import Level
-from bayes_fem.studies.long_waves import long_waves
+from bayes_fem.studies.hierarchy import Level
+from bayes_fem.studies.low_modes import low_modes
 from bayes_fem.studies.scale import gram
 from bayes_fem.studies.weak_form import WeakForm
 
@@ -42,25 +42,25 @@ def galerkin_study(level: Level, bases: Sequence[Array] | None = None) -> list[G
     """For the spans of blocks of vectors; by default, of the longest waves. Collective."""
     form, space, mean = WeakForm(level), level.problem.space, level.mean
     if bases is None:
-        count = min(_DIMENSIONS[-1], max(space.pencil.size // 2, 1))
+        count = min(_DIMENSIONS[-1], max(space.size // 2, 1))
         if isinstance(space, SineSpace):
             first = np.argsort(space.eigenvalues, kind="stable")[:count]
-            waves = np.equal.outer(first, np.arange(space.dofs)).astype(float)
+            modes = np.equal.outer(first, np.arange(space.dofs)).astype(float)
         else:
-            waves = long_waves(space, count)
-        bases = [waves[:size] for size in sorted({min(size, count) for size in _DIMENSIONS})]
+            modes = low_modes(form.model.C0.laplacian, count)
+        bases = [modes[:size] for size in sorted({min(size, count) for size in _DIMENSIONS})]
     factor = math.sqrt(form.continuity.value / level.posterior.lam)
-    energy = math.sqrt(gram(space, mean, form.loads(mean)))
+    energy = math.sqrt(gram(space, mean, form.apply(mean)))
     weighted_mean, steps = form.scale.weight(1)(mean), []
     for basis in bases:
-        matrix = gram(space, basis, form.loads(basis))
-        error = mean - _solved(matrix, gram(space, basis, space.pencil.load(form.rhs))) @ basis
-        residuals = gram(space, basis, form.loads(error))
+        matrix = gram(space, basis, form.apply(basis))
+        error = mean - _solved(matrix, gram(space, basis, space.apply_mass(form.rhs))) @ basis
+        residuals = gram(space, basis, form.apply(error))
         orthogonality = math.sqrt(abs(residuals @ _solved(matrix, residuals))) / (energy or 1)
 
         weighted = form.scale.weight(1)(basis)
-        loads = space.pencil.load(weighted)
-        best = _solved(gram(space, weighted, loads), gram(space, weighted_mean, loads)) @ basis
+        duals = space.apply_mass(weighted)
+        best = _solved(gram(space, weighted, duals), gram(space, weighted_mean, duals)) @ basis
         found, least = form.scale.norms(np.array([error, mean - best]), 1).tolist()
         steps.append(GalerkinStep(len(basis), orthogonality, found, least, factor * least))
     return steps

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.posterior.contraction import trace
-from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.problem import InverseProblem
-from bayes_fem.posterior.traces import FIRST_PROBES
+from bayes_fem.posterior.variances import Variances
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms
 from bayes_fem.studies.resolution import Resolution
 from bayes_fem.studies.scale import Scale
-from bayes_fem.studies.scope import require_in_theory
+from bayes_fem.studies.scope import field_equations, paper_model
 from bayes_fem.studies.slopes import Slope, decay
 from bayes_fem.studies.weak_form import inverse_of_B
 from bayes_fem.theory import Exponents, inverse_growth, trace_growth
@@ -21,9 +18,10 @@ from bayes_fem.theory import Exponents, inverse_growth, trace_growth
 logger = logging.getLogger("bayes_fem")
 
 # A slope needs each norm to a few percent only.
-_STEPS, _TRACE_RTOL = 4, 0.05
-# Further up, the rows of a block differ too much in size for one tolerance.
-_LARGEST_KNEE = 16.0
+_STEPS, _RTOL, _TRACE_RTOL = 4, 1e-4, 0.05
+# Beyond this multiple of the lowest wavenumber, the vectors that are solved for together differ too
+# much in size for one tolerance.
+_LARGEST_CROSSOVER = 16.0
 
 
 @dataclass(frozen=True)
@@ -45,23 +43,24 @@ class GrowthStudy:
 def growth_study(problem: InverseProblem, count: int = 4) -> GrowthStudy:
     """For field data, at `count` values of λ that the space resolves. Collective."""
     problem = problem.frozen()
-    require_in_theory(problem, "a study of the growth of B⁻¹")
+    paper_model(problem, "a study of the growth of B⁻¹")
     exponents, resolution = Exponents.of(problem), Resolution(problem)
     exponents.require_rate()
-    weakest, method = exponents.weakest_index, problem.options.method
+    weakest, options = exponents.weakest_index, problem.options.with_rtol(_RTOL)
     s = (max(exponents.s0, weakest) + 1) / 2
     pairs = [(weakest, weakest), (1, weakest), *[(0, 0), (1, 0)] * (weakest < 0), (s, s), (1, 1)]
-    scale = Scale(problem, rtol=1e-4, solves=200)
+    scale = Scale(problem, _RTOL, solves=200)
     products = [Product([scale.weight(target)], [scale.weight(source)]) for source, target in pairs]
-    knees = resolution.knee_range(count, _LARGEST_KNEE * resolution.longest)
-    lams = resolution.lam(np.array([knee for knee in knees if resolution.resolves(knee)]))
+    crossovers = resolution.crossover_range(count, _LARGEST_CROSSOVER * resolution.lowest)
+    lams = resolution.lam(
+        np.array([crossover for crossover in crossovers if resolution.resolves(crossover)])
+    )
     rows = []
     for lam in lams:
         logger.info("the norms of the inverse at lambda = %.3g", lam)
-        equations, _ = problem.equations(1 / lam, 1.0)
-        norms = product_norms(problem.space, products, inverse_of_B(equations, method), _STEPS)
-        loose = Covariance(equations, 1.0, SolverOptions(1e-4, method), FIRST_PROBES)
-        total = trace(loose, _TRACE_RTOL, seed=0)
+        equations = field_equations(problem, 1 / lam, 1.0)
+        norms = product_norms(problem.space, products, inverse_of_B(equations, options), _STEPS)
+        total = Variances(equations, 1.0, options).trace(_TRACE_RTOL, seed=0)
         rows.append([*norms, Norm(total.value, total.error)])
     bounds = {
         f"X^{0 - source:.3g} to X^{target:.3g}": inverse_growth(exponents, source, target)

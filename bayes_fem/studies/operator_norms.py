@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from bayes_fem.linalg.matrix import Array
-from bayes_fem.model.operators import Action
-from bayes_fem.model.spaces import Discretisation
-from bayes_fem.posterior.gaussian import Stream
-from bayes_fem.studies.scale import gram, inner
+from bayes_fem.linalg.matrix import Array, Map
+from bayes_fem.linalg.orthonormal import without_components
+from bayes_fem.model.spaces import Discretisation, Stream
+from bayes_fem.studies.scale import gram, l2_norms
 
 STEPS = 8
-# The operator and its transpose may disagree by this share of the norm.
+# A norm is given up if the operator and its transpose disagree by more than this share of it.
 _LOST_IN_ROUNDING = 0.05
 
 
@@ -21,8 +20,8 @@ _LOST_IN_ROUNDING = 0.05
 class Product:
     """left · shared · right, of self-adjoint maps that are written as in a formula."""
 
-    left: Sequence[Action] = ()
-    right: Sequence[Action] = ()
+    left: Sequence[Map] = ()
+    right: Sequence[Map] = ()
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Norm:
 def product_norms(
     space: Discretisation,
     products: Sequence[Product],
-    shared: Action | None = None,
+    shared: Map | None = None,
     steps: int = STEPS,
 ) -> list[Norm]:
     """By Lanczos's method on TᵀT.
@@ -58,27 +57,29 @@ def product_norms(
         block = _in_turn(before, block)
         if shared is not None:
             # A block is solved to one tolerance, so its rows must be alike in size.
-            sizes = np.sqrt(inner(space, block, block))[:, None] + 1e-300
+            sizes = l2_norms(space, block)[:, None] + 1e-300
             block = sizes * shared(block / sizes)
         return _in_turn(after, block)
 
-    steps = min(steps, space.pencil.size)
+    steps = min(steps, space.size)
     block = np.repeat(space.white_noise(0, Stream.DRAW, [0]), len(products), axis=0)
-    bases, images, returns = (np.zeros((len(products), steps, block.shape[1])) for _ in range(3))
+    bases, images, round_trips = (
+        np.zeros((len(products), steps, block.shape[1])) for _ in range(3)
+    )
     for step in range(steps):
         bases[:, step] = [
             _new_direction(space, basis[:step], vector)
             for basis, vector in zip(bases, block, strict=True)
         ]
         images[:, step] = apply(bases[:, step], transposed=False)
-        returns[:, step] = block = apply(images[:, step], transposed=True)
-    return [_ritz_norm(space, *each) for each in zip(bases, images, returns, strict=True)]
+        round_trips[:, step] = block = apply(images[:, step], transposed=True)
+    return [_ritz_norm(space, *each) for each in zip(bases, images, round_trips, strict=True)]
 
 
-def _in_turn(actions: Sequence[Sequence[Action]], block: Array) -> Array:
+def _in_turn(actions: Sequence[Sequence[Map]], block: Array) -> Array:
     rows = []
-    for chain, row in zip(actions, block, strict=True):
-        for action in chain:
+    for maps, row in zip(actions, block, strict=True):
+        for action in maps:
             row = action(row)
         rows.append(row)
     return np.array(rows)
@@ -86,20 +87,21 @@ def _in_turn(actions: Sequence[Sequence[Action]], block: Array) -> Array:
 
 def _new_direction(space: Discretisation, basis: Array, vector: Array) -> Array:
     """Orthonormal to the basis, or zero if the vector adds nothing to it."""
-    size = np.sqrt(inner(space, vector, vector))
+    size = l2_norms(space, vector)
+    # The second pass removes what rounding left of the basis.
     for _ in range(2):
-        vector = vector - gram(space, basis, space.pencil.load(vector)) @ basis
-    rest = np.sqrt(inner(space, vector, vector))
+        vector = without_components(vector, basis, space.apply_mass, space.comm)
+    rest = l2_norms(space, vector)
     return vector / rest if rest > 1e-12 * size else 0 * vector
 
 
-def _ritz_norm(space: Discretisation, basis: Array, images: Array, returns: Array) -> Norm:
-    squares = gram(space, images, space.pencil.load(images))
+def _ritz_norm(space: Discretisation, basis: Array, images: Array, round_trips: Array) -> Norm:
+    squares = gram(space, images, space.apply_mass(images))
     early, last = (
         float(np.sqrt(linalg.eigvalsh(squares[:count, :count])[-1]))
         for count in (max(2 * len(basis) // 3, 1), len(basis))
     )
-    by_transpose = gram(space, basis, space.pencil.load(returns))
+    by_transpose = gram(space, basis, space.apply_mass(round_trips))
     mismatch = float(np.abs(by_transpose - squares).max()) / last
     if mismatch > _LOST_IN_ROUNDING * last:
         return Norm(np.nan, np.nan)

@@ -1,7 +1,8 @@
-"""Which waves the data inform at a given λ, and which of them a discretisation can hold.
+"""Which modes the data inform at a given λ, and which of them a discretisation resolves.
 
-A wave with the eigenvalue μ of A0 has the wave number k = √μ / π: on a box, the number of
-half-waves in a unit of length.
+A mode with the eigenvalue μ of the Laplacian has the *wavenumber* k = √μ / π here: on a box, that
+is the number of half-waves in a unit of length. The *crossover* k* is the wavenumber at which the
+data and the prior weigh the same.
 """
 
 import math
@@ -11,27 +12,30 @@ from mpi4py import MPI
 
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.laplacian import eigenvalue_at
 from bayes_fem.model.spaces import Discretisation
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.spectral import SineSpace
-from bayes_fem.studies.long_waves import lowest_eigenvalue
+from bayes_fem.studies.low_modes import lowest_eigenvalue
+from bayes_fem.studies.scope import field_equations
 
-# In units of the domain's longest wave. Below the first no power law has set in.
-_LEAST_KNEE, _LARGEST_KNEE = 2.0, 32.0
+# These are multiples of the lowest wavenumber. Below the first, no power law has set in.
+_LEAST_CROSSOVER, _LARGEST_CROSSOVER = 2.0, 32.0
+# These bound the ratio of the last crossover of a range to its first.
 _SHORTEST_SPAN, _LONGEST_SPAN = 1.75, 4.0
-# The finest wave over the knee: what a range is chosen for, and what a fit still accepts.
-_AMPLE, _ENOUGH = 4.0, 2.0
+# The highest wavenumber is this many times the crossover: in a chosen range, and at least in a fit.
+_AMPLE_MARGIN, _LEAST_MARGIN = 4.0, 2.0
 
 
 def mesh_size(space: FiniteElements) -> float:
-    """h: the largest diameter of a cell."""
+    """The largest diameter h of a cell. Collective."""
     cells = np.arange(space.mesh.topology.index_map(space.dimension).size_local, dtype=np.int32)
     diameters = space.mesh.h(space.dimension, cells)
     return space.comm.allreduce(float(diameters.max(initial=0)), op=MPI.MAX)
 
 
-def finest_wave(space: Discretisation) -> float:
-    """The wave number up to which a discretisation has modes in every part and direction."""
+def highest_wavenumber(space: Discretisation) -> float:
+    """The wavenumber up to which a space has modes everywhere and in all directions. Collective."""
     if isinstance(space, SineSpace):
         return float(min(np.divide(space.modes, space.box.sides)))
     assert isinstance(space, FiniteElements)
@@ -39,40 +43,57 @@ def finest_wave(space: Discretisation) -> float:
 
 
 class Resolution:
-    """The *knee* k* is the wave number at which the data and the prior weigh the same."""
+    """Relates λ to the crossover wavenumber, for an observed field. Creating it is collective.
+
+    The fields q and r are replaced by their means.
+
+    Args:
+        problem: One that the theory covers.
+
+    Attributes:
+        lowest: The wavenumber of the first mode, scaled so that it is 1 on a unit box.
+        highest: The `highest_wavenumber` of the space.
+        lowest_eigenvalue: That of A0.
+    """
 
     def __init__(self, problem: InverseProblem) -> None:
-        self._problem, self.finest = problem, finest_wave(problem.space)
-        self.lowest_eigenvalue = lowest_eigenvalue(problem.space)
-        square = self.lowest_eigenvalue / problem.space.dispersion[1]
-        self.longest = math.sqrt(square / problem.space.dimension) / math.pi
-        """The unit of wave numbers for this domain: 1 on a unit box."""
+        structure = field_equations(problem, n=1.0, tau=1.0).structure
+        assert structure is not None
+        self._structure, self.highest = structure, highest_wavenumber(problem.space)
+        self.lowest_eigenvalue = lowest_eigenvalue(structure.laplacian)
+        square = self.lowest_eigenvalue / structure.laplacian.dispersion[1]
+        self.lowest = math.sqrt(square / problem.space.dimension) / math.pi
 
-    def lam(self, knees: Array) -> Array:
-        """The λ that gives these knees, with q and r replaced by their means."""
-        equations, _ = self._problem.equations(n=1.0, tau=1.0)
-        return 1 / equations.weight_needed((math.pi * knees) ** 2)
+    def lam(self, crossovers: Array) -> Array:
+        """The λ that gives each of these crossovers."""
+        return 1 / self._structure.density_needed((math.pi * crossovers) ** 2)
 
-    def knees(self, lam: Array) -> Array:
-        """The inverse of `lam`."""
-        knees = np.geomspace(1e3 * self.finest, 1e-2 * self.longest, 1000)
+    def crossovers(self, lam: Array) -> Array:
+        """The crossover for each λ."""
+        table = np.geomspace(1e3 * self.highest, 1e-2 * self.lowest, 1000)
         with np.errstate(divide="ignore", over="ignore"):
-            weights = np.maximum.accumulate(np.log(self.lam(knees)))
-        return np.exp(np.interp(np.log(lam), weights, np.log(knees)))
+            log_lams = np.maximum.accumulate(np.log(self.lam(table)))
+        return np.exp(np.interp(np.log(lam), log_lams, np.log(table)))
 
-    def resolves(self, knee: float) -> bool:
-        return _ENOUGH * knee <= 1.01 * self.finest
+    def modes_below(self, wavenumber: float) -> float:
+        """About how many modes have a lower wavenumber."""
+        eigenvalue = eigenvalue_at(self._structure.laplacian, np.array(math.pi * wavenumber) ** 2)
+        return float(self._structure.modes_below(eigenvalue))
 
-    def is_early(self, knee: float) -> bool:
-        """Whether the data inform too few modes for a power law."""
-        return 1.01 * knee < _LEAST_KNEE * self.longest
+    def resolves(self, crossover: float) -> bool:
+        """Whether the space is fine enough for a fit to use a result with this crossover."""
+        return _LEAST_MARGIN * crossover <= 1.01 * self.highest
 
-    def knee_range(self, count: int, limit: float = math.inf) -> Array:
-        """Knees over which a power law can show: as high as is amply resolved, up to `limit`.
+    def is_preasymptotic(self, crossover: float) -> bool:
+        """Whether the data inform too few modes for a power law to hold."""
+        return 1.01 * crossover < _LEAST_CROSSOVER * self.lowest
 
-        On a mesh too coarse for any such range, the last of them are not resolved.
+    def crossover_range(self, count: int, limit: float = math.inf) -> Array:
+        """`count` crossovers for fitting a power law: as high as is well resolved, up to `limit`.
+
+        On a mesh that is too coarse for any such range, the last of them are not resolved.
         """
-        least = _LEAST_KNEE * self.longest
-        top = min(self.finest / _AMPLE, _LARGEST_KNEE * self.longest, limit)
+        least = _LEAST_CROSSOVER * self.lowest
+        top = min(self.highest / _AMPLE_MARGIN, _LARGEST_CROSSOVER * self.lowest, limit)
         top = max(top, _SHORTEST_SPAN * least)
         return np.geomspace(max(least, top / _LONGEST_SPAN), top, count)

@@ -14,14 +14,14 @@ from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.solvers.responses import Responses
 from bayes_fem.spectral import SineSensors, SineSeries, SineSpace, TruncatedPosterior
 from bayes_fem.spectral.truncation import unresolved_trace
-from bayes_fem.studies.levels import RTOL, Data, Level, Model
-from bayes_fem.studies.resolution import finest_wave
-from bayes_fem.studies.scale import with_rtol
+from bayes_fem.studies.hierarchy import RTOL, Level, Observed, ProblemFactory
+from bayes_fem.studies.resolution import highest_wavenumber
+from bayes_fem.studies.scope import field_equations, paper_model
 
-# Along each side of a cube of the same volume.
+# The reference has so many modes along each side of a cube of the domain's volume.
 _MODES = {1: 4096, 2: 192, 3: 48}
-# The data change the variance of modes this far beyond the knee by parts in a hundred thousand.
-_TRACE_MODES_PER_KNEE = 4.0
+# At this multiple of the crossover wavenumber, the data change a mode's variance by about 1e-5.
+_TRACE_MODES_PER_CROSSOVER = 4.0
 _LARGEST_DENSE_WORK = 2e6
 
 
@@ -37,12 +37,12 @@ def sine_space_like(space: Space, modes: int | None = None) -> SineSpace:
 
 
 class SpectralReference:
-    def __init__(self, finest: Space, model: Model, n: float | None, tau: float) -> None:
+    def __init__(self, finest: Space, model: ProblemFactory, n: float | None, tau: float) -> None:
         self._finest, self._model, self._n, self._tau = finest, model, n, tau
         self._space = sine_space_like(finest)
-        self._problem = with_rtol(model(self._space), RTOL / 10)
+        self._problem = model(self._space).with_options(rtol=RTOL / 10)
 
-    def mean(self, data: Data) -> SineSeries:
+    def mean(self, data: Observed) -> SineSeries:
         converted = _for_sines(data, self._space)
         return Level.of(self._problem, converted, self._n, self._tau).posterior.mean
 
@@ -50,32 +50,40 @@ class SpectralReference:
         """The data and the noise in them, which has no waves that the finest mesh would alias."""
         space = self._space
         noise = self._problem.simulate(space.function(np.zeros(space.dofs)), n=self._n, seed=seed)
-        is_held = space.eigenvalues <= (math.pi * finest_wave(self._finest) / 2) ** 2
-        held = noise.coefficients.ravel() * is_held
+        is_resolved = space.eigenvalues <= (math.pi * highest_wavenumber(self._finest) / 2) ** 2
+        resolved = noise.coefficients.ravel() * is_resolved
         state = self._problem.forward(_for_sines(truth, space)).coefficients.ravel()
-        return space.function(state + held), space.function(held)
+        return space.function(state + resolved), space.function(resolved)
 
     def manufactured(self) -> tuple[SineSeries, SineSeries]:
         """A sum of two sines m, and the data A⁻¹m + λ C1 A C0⁻¹m whose posterior mean it is."""
         space, options = self._space, self._problem.options
-        equations, _ = self._problem.equations(self._n, self._tau)
+        A, C0, C1 = paper_model(self._problem, "a manufactured solution")
+        lam = field_equations(self._problem, self._n, self._tau).lam
         mean = np.zeros(space.modes)
         mean[(0,) * space.dimension], mean[(1,) + (0,) * (space.dimension - 1)] = 1.0, 0.3
         penalty = mean = mean.ravel()
-        for operator in (equations.C0**-1, equations.A, equations.C1):
+        for operator in (C0**-1, A, C1):
             penalty = operator.action(options)(penalty)
-        data = (equations.A**-1).action(options)(mean) + equations.lam * penalty
+        data = (A**-1).action(options)(mean) + lam * penalty
         return space.function(data), space.function(mean)
 
     def trace(self, given: Sensors | None, rtol: float) -> Estimate[float]:
         """The modes that the data inform, and the prior variance of all others (Lemma 5.4)."""
-        sensors = None if given is None else _sine_sensors(given, self._space)
-        knee = Responses(self._problem.equations(self._n, self._tau, sensors)[0]).knee
-        cutoff = _TRACE_MODES_PER_KNEE**2 * max(knee, 4 * self._space.pencil.lowest)
+        if given is None:
+            equations = field_equations(self._problem, self._n, self._tau)
+        else:
+            sensors = _sine_sensors(given, self._space)
+            equations = self._problem.linear_problem(sensors, n=self._n, tau=self._tau).equations
+        assert equations.structure is not None
+        crossover = Responses(equations.structure).crossover
+        cutoff = _TRACE_MODES_PER_CROSSOVER**2 * max(
+            crossover, 4 * equations.structure.laplacian.pencil.lowest
+        )
         dimension = self._space.dimension
         modes = math.sqrt(cutoff) / math.pi * self._space.volume ** (1 / dimension)
-        # Cheap modes to spare, and more for sensors, whose effect reaches the shortest waves.
-        spare = {1: 8.0, 2: 1.5, 3: 1.0}[dimension] * (1 if sensors is None else 2)
+        # Spare modes are added where they are cheap, and more for sensors, which affect all modes.
+        spare = {1: 8.0, 2: 1.5, 3: 1.0}[dimension] * (1 if given is None else 2)
         space = sine_space_like(self._finest, min(math.ceil(spare * modes), _MODES[dimension]))
         problem = self._model(space)
         observed = space.interpolate(0.0) if given is None else _sine_sensors(given, space)
@@ -87,12 +95,12 @@ class SpectralReference:
 
 
 def _sine_sensors(sensors: Sensors, space: SineSpace) -> SineSensors:
-    if sensors.correlation_root is not None:
+    if sensors.errors.correlation_root is not None:
         raise InputError("the sine basis takes no sensors with correlated errors")
     return SineSensors(space, sensors.points, sensors.values, sensors.sd)
 
 
-def _for_sines(data: Data, space: SineSpace) -> Data:
+def _for_sines(data: Observed, space: SineSpace) -> Observed:
     if isinstance(data, Sensors):
         return _sine_sensors(data, space)
     if isinstance(data, fem.Function):

@@ -7,21 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.posterior.contraction import trace
-from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.posterior.traces import USUAL_PROBES
+from bayes_fem.posterior.variances import Variances
+from bayes_fem.studies.hierarchy import Level
 from bayes_fem.studies.journal import Journal
-from bayes_fem.studies.levels import Level
 from bayes_fem.studies.orders import Convergence
 
 logger = logging.getLogger("bayes_fem")
 
-# The unknowns up to which an exact trace is worth its cost: from factors, and from a whole basis.
-_LARGEST_BY_FACTORS = {1: 1_000_000, 2: 250_000, 3: 6_000}
+# Up to this many unknowns, an exact trace is worth one solve for each.
 _LARGEST_BY_BASIS = 300
-# A gap gives an order only if it is above this many standard errors, and the solver's error.
+# A difference of traces gives an order only above so many standard errors plus the solver's error.
 _STANDARD_ERRORS, _SOLVER_ERROR = 4.0, 1e-5
 
 
@@ -60,13 +56,9 @@ def trace_study(
 def _trace(level: Level, rtol: float, seed: int) -> Estimate[float]:
     """Exact where that is affordable, since sampling errors would hide those of the mesh."""
     posterior, space = level.posterior, level.problem.space
-    logger.info("the trace on %s unknowns", f"{space.pencil.size:,}")
-    if space.pencil.size <= _LARGEST_BY_FACTORS[space.dimension] and (
-        exact := space.exact_variances(posterior.equations)
-    ):
-        return Estimate(float(exact.trace / posterior.n), 0.0, True)
-    if space.pencil.size <= _LARGEST_BY_BASIS:
-        # No number of probes short of a whole basis reaches this.
+    logger.info("the trace on %s unknowns", f"{space.size:,}")
+    if space.size <= _LARGEST_BY_BASIS:
+        # Probes cannot reach this accuracy, so the trace is summed over a whole basis.
         rtol = _SOLVER_ERROR
-    options = SolverOptions(rtol / 30, level.problem.options.method)
-    return trace(Covariance(posterior.equations, posterior.n, options, USUAL_PROBES), rtol, seed)
+    options = level.problem.options.with_rtol(rtol / 30)
+    return Variances(posterior.equations, posterior.n, options).trace(rtol, seed)

@@ -1,4 +1,4 @@
-"""Moving functions and loads between two meshes of one domain, however the ranks share them."""
+"""Moving functions and duals between two meshes of one domain, however the ranks share them."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -28,20 +28,22 @@ class Transfer:
         result.x.scatter_forward()
         return result
 
-    def restrict(self, coarse: FiniteElements, fine: FiniteElements, loads: Array) -> Array:
-        """From loads on the free nodes of the target to those of the source."""
-        return self._matrix.transposed_times(fine.nodes.padded(loads))[..., coarse.nodes.owned]
+    def restrict(self, coarse: FiniteElements, fine: FiniteElements, duals: Array) -> Array:
+        """From duals on the free nodes of the target to those of the source."""
+        return coarse.embedding.restrict(
+            self._matrix.transposed_times(fine.embedding.extend(duals))
+        )
 
 
-def projections(spaces: Sequence[FiniteElements], load: Array) -> list[Array]:
-    """The L² projections on ever finer spaces, of the function that has this load on the last.
+def projections(spaces: Sequence[FiniteElements], dual: Array) -> list[Array]:
+    """The L² projections on ever finer spaces, of the function that has this dual on the last.
 
     They turn white noise on the finest into white noise on each.
     """
-    loads = [load]
+    duals = [dual]
     for coarse, fine in reversed(list(pairwise(spaces))):
-        loads.insert(0, Transfer(coarse.V, fine.V).restrict(coarse, fine, loads[0]))
-    return [space.pencil.unload(each) for space, each in zip(spaces, loads, strict=True)]
+        duals.insert(0, Transfer(coarse.V, fine.V).restrict(coarse, fine, duals[0]))
+    return [space.solve_mass(each) for space, each in zip(spaces, duals, strict=True)]
 
 
 def interpolated(function: fem.Function, space: FiniteElements) -> fem.Function:

@@ -4,14 +4,15 @@ import numpy as np
 from dolfinx import fem
 
 from bayes_fem.errors import positive
-from bayes_fem.posterior.gaussian import Stream
+from bayes_fem.model.spaces import Stream
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.spectral import SineSeries, SineSpace
-from bayes_fem.studies.long_waves import long_waves
+from bayes_fem.studies.low_modes import low_modes
 from bayes_fem.studies.scale import Scale, gram
+from bayes_fem.studies.scope import prior_covariance
 from bayes_fem.theory import Exponents
 
-# Beyond this many, an octave holds so many modes that random sizes average out.
+# So many modes get the coefficient 1. Beyond them, an octave holds enough modes to average out.
 _EVENED_MODES = {1: 96, 2: 24, 3: 24}
 
 
@@ -26,13 +27,14 @@ def truth_of_regularity(
     """
     positive(gamma, "gamma")
     problem = problem.frozen()
-    space = problem.space
+    space, C0 = problem.space, prior_covariance(problem, "a truth of known regularity")
     if isinstance(space, SineSpace):
         flat = np.ones(space.dofs)
     else:
-        count = max(min(_EVENED_MODES[space.dimension], space.pencil.size // 2), 1)
-        waves = long_waves(space, count, seed)
+        count = max(min(_EVENED_MODES[space.dimension], space.size // 2), 1)
+        modes = low_modes(C0.laplacian, count, seed)
         noise = space.white_noise(seed, Stream.DRAW, [0])
-        flat = noise[0] + (1 - gram(space, waves, space.pencil.load(noise))[:, 0]) @ waves
-    smooth = Scale(problem, rtol=1e-8, solves=1).weight(-gamma - Exponents.of(problem).s0)
+        flat = noise[0] + (1 - gram(space, modes, space.apply_mass(noise))[:, 0]) @ modes
+    s0 = Exponents.of_powers(space.dimension, -C0.order).s0
+    smooth = Scale(problem, rtol=1e-8, solves=1).weight(-gamma - s0)
     return space.function(smooth(flat), "truth")

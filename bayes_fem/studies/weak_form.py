@@ -2,61 +2,66 @@
 
 from functools import cached_property
 
-from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.options import Method, SolverOptions
-from bayes_fem.model.operators import Action
+from bayes_fem.linalg.matrix import Array, Map
+from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.precision import precision_action
 from bayes_fem.solvers.equations import NormalEquations
-from bayes_fem.studies.levels import Level
+from bayes_fem.studies.hierarchy import Level
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms
 from bayes_fem.studies.scale import Scale
-from bayes_fem.studies.scope import require_in_theory
+from bayes_fem.studies.scope import paper_model
 
-# The norm of X¹ amplifies the errors that solvers leave on short waves.
+# The norm of X¹ amplifies the errors that solvers leave in high modes.
 _RTOL = 1e-8
 _SOLVES = 200
 
 
-def inverse_of_B(equations: NormalEquations, method: Method) -> Action:
-    """From vectors to vectors, for blocks."""
-    covariance = Covariance(equations, 1.0, SolverOptions(_RTOL, method), _SOLVES)
-    return lambda vectors: covariance.respond(equations.space.pencil.load(vectors)).u
+def inverse_of_B(equations: NormalEquations, options: SolverOptions) -> Map:
+    """B⁻¹ as a map between blocks of vectors, accurate enough for norms in X¹. Collective."""
+    covariance = Covariance(equations, 1.0, options.with_rtol(_RTOL).for_solves(_SOLVES))
+    return lambda vectors: covariance.respond(equations.space.apply_mass(vectors)).u
 
 
 class WeakForm:
-    """That of one discretisation. With finite elements it is not the continuous form on a subspace.
+    """The form b and the right-hand side f of one level. All its members are collective.
 
-    Each of A⁻¹, C1⁻¹ and C0⁻¹ is discretised by itself, which makes B a mixed discretisation:
-    for α = 2, continuous elements do not even lie in X¹.
+    With finite elements, b is not the continuous form on a subspace. Each of A⁻¹, C1⁻¹ and C0⁻¹ is
+    discretised by itself, which makes B a mixed discretisation: for α = 2, continuous elements do
+    not even lie in X¹.
+
+    Attributes:
+        model: The operators A, C0 and C1.
+        scale: The norms of the spaces X^t.
+        apply: B, as a map from vectors to dual vectors.
     """
 
     def __init__(self, level: Level) -> None:
-        require_in_theory(level.problem, "a study of the weak form")
+        self.model = paper_model(level.problem, "a study of the weak form")
         self._level, self._equations = level, level.posterior.equations
-        self.space, self._method = level.problem.space, level.problem.options.method
-        self.scale = Scale(level.problem, _RTOL, _SOLVES)
-        self.loads = precision_action(self._equations, SolverOptions(_RTOL, self._method), _SOLVES)
-        """B, from vectors to loads."""
+        self._options = level.problem.options.with_rtol(_RTOL).for_solves(_SOLVES)
+        self.space, self.scale = level.problem.space, Scale(level.problem, _RTOL, _SOLVES)
+        self.apply = precision_action(self._equations, self._options)
 
     @cached_property
     def rhs(self) -> Array:
-        """The vector f = A⁻¹C1⁻¹y, from the data."""
-        equations, space, sensors = self._equations, self.space, self._equations.sensors
-        if sensors is None:
-            load = space.load(self._level.data, "the observed field")
+        """The vector f = A⁻¹C1⁻¹y, or A⁻¹GᵀWy for readings."""
+        misfit = self._equations.misfit
+        if self._equations.readings is None:
+            values = self.space.dual(self._level.data, "the observed field")
         else:
-            load = sensors.spread(equations.weights * sensors.owned_values)
-        weighted = self.scale.action(equations.C1**-1)(space.pencil.unload(load))
-        return self.scale.action(equations.A**-1)(weighted)
+            values = self._level.posterior.problem.data.values
+        on_state = misfit.apply_adjoint(misfit.weighting(self._options)(values))
+        return self.model.A.inverse(self._options).apply_adjoint(on_state)
 
     @cached_property
-    def inverse(self) -> Action:
-        return inverse_of_B(self._equations, self._method)
+    def inverse(self) -> Map:
+        """B⁻¹, as a map between blocks of vectors."""
+        return inverse_of_B(self._equations, self._options)
 
     @cached_property
     def continuity(self) -> Norm:
         """The least M with b(u, v) ≤ M ‖u‖₁ ‖v‖₁."""
-        root, unload = self.scale.weight(-1), self.space.pencil.unload
-        whole = Product([root, lambda vectors: unload(self.loads(vectors)), root])
+        root, solve_mass = self.scale.weight(-1), self.space.solve_mass
+        whole = Product([root, lambda vectors: solve_mass(self.apply(vectors)), root])
         return product_norms(self.space, [whole])[0]

@@ -25,23 +25,23 @@ class _Operator(Protocol):
 
 class _Gaussian(Protocol):
     @property
-    def covariance(self) -> _Operator: ...
+    def operator(self) -> _Operator | None: ...
 
 
-class Model(Protocol):
+class _Problem(Protocol):
     """What the theory reads from an `InverseProblem`."""
 
     @property
     def space(self) -> _Space: ...
 
     @property
-    def A(self) -> _Operator: ...
+    def A(self) -> _Operator | None: ...
 
     @property
     def prior(self) -> _Gaussian: ...
 
     @property
-    def noise(self) -> _Gaussian: ...
+    def noise(self) -> _Gaussian | None: ...
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,16 @@ class Exponents:
         return cls(dimension / (2 * alpha), forward_power / alpha, abs(2 * noise_power) / alpha)
 
     @classmethod
-    def of(cls, problem: Model) -> Self:
-        return cls.of_powers(
-            problem.space.dimension,
-            -problem.prior.covariance.order,
-            problem.A.order,
-            -problem.noise.covariance.order / 2,
-        )
+    def of(cls, problem: _Problem) -> Self:
+        A, C0 = problem.A, problem.prior.operator
+        C1 = None if problem.noise is None else problem.noise.operator
+        if C0 is None or C1 is None:
+            raise OutsideTheory("the theory needs a prior covariance built from a Laplacian A0")
+        if A is None:
+            raise OutsideTheory(
+                "the theory needs a differential operator A, not another forward model"
+            )
+        return cls.of_powers(problem.space.dimension, -C0.order, A.order, -C1.order / 2)
 
     @property
     def delta(self) -> float:

@@ -22,8 +22,8 @@ from bayes_fem.spectral import SineSpace
 from bayes_fem.studies import ContractionStudy, contraction_study
 from bayes_fem.studies.contraction import Point
 from bayes_fem.studies.journal import Journal
-from bayes_fem.studies.resolution import finest_wave
-from bayes_fem.studies.scope import require_plain
+from bayes_fem.studies.resolution import highest_wavenumber
+from bayes_fem.studies.scope import field_equations, require_sine_basis
 from bayes_fem.studies.slopes import LEAST_POINTS
 from bayes_fem.studies.spectral_reference import sine_space_like
 from bayes_fem.theory import DiagonalRate, Exponents
@@ -110,9 +110,9 @@ def _study(
     """Run the study, and return it with the number of unknowns in the basis that it used."""
     basis: Space | SineSpace = space
     if arguments.spectral is not None:
-        require_plain(model.build_inverse_problem(file, space), space)
+        require_sine_basis(model.build_inverse_problem(file, space), space)
         side = space.volume ** (1 / space.dimension)
-        modes = arguments.spectral or math.ceil(finest_wave(space) * side - 1e-6)
+        modes = arguments.spectral or math.ceil(highest_wavenumber(space) * side - 1e-6)
         basis = sine_space_like(space, modes)
     problem, rate, truth = model.build_inverse_problem(file, basis), None, None
     if file.problem.data.sensors:
@@ -120,7 +120,7 @@ def _study(
         warnings.warn(caveat, ModelWarning, stacklevel=1)
     if arguments.rate != "general":
         rate = DiagonalRate(Exponents.of(problem), arguments.gamma, arguments.rate == "fixed-tau")
-        if not problem.equations(1.0, 1.0)[0].is_diagonal:
+        if not field_equations(problem, 1.0, 1.0).is_diagonal:
             caveat = "q or r varies, and the diagonal rates are proved only if neither does"
             warnings.warn(caveat, ModelWarning, stacklevel=1)
     if arguments.truth is not None:
@@ -153,7 +153,7 @@ def _row(point: Point) -> dict[str, Any]:
     row = {
         "n": point.n,
         "tau": point.tau,
-        "knee": point.knee,
+        "knee": point.crossover,
         "resolved": point.is_resolved,
         "bias_squared": point.bias_squared,
     }

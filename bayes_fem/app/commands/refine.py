@@ -141,9 +141,9 @@ def _well_posedness(
         return None
     small = sum(space.dofs <= _LARGEST_FOR_CONSTANTS[space.dimension] for space in spaces)
     levels = study.levels[: max(small, 2)]
-    large = (level for level in levels if level.problem.space.pencil.size >= _ENOUGH_FOR_GROWTH)
+    large = (level for level in levels if level.problem.space.size >= _ENOUGH_FOR_GROWTH)
     level, growth = next(large, levels[-1]), None
-    if level.posterior.equations.sensors is None and Exponents.of(level.problem).has_rate:
+    if level.posterior.equations.readings is None and Exponents.of(level.problem).has_rate:
         work = partial(studies.growth_study, level.problem)
         growth = journal("the growth of the inverse", studies.GrowthStudy, work)
     return _WellPosedness(

@@ -1,4 +1,4 @@
-"""One problem, with one realisation of the noise, on a ladder of meshes."""
+"""One problem, with one realisation of the noise, on a hierarchy of meshes."""
 
 import logging
 import math
@@ -7,30 +7,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 from dolfinx import fem
 
 from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.model.data import Readings
+from bayes_fem.model.data import Data
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.studies.resolution import mesh_size
-from bayes_fem.studies.scale import with_rtol
 from bayes_fem.studies.transfer import interpolated, projections
 
 logger = logging.getLogger("bayes_fem")
 
-type Data = Readings | FieldLike
-type Model = Callable[[Any], InverseProblem]
+type Observed = Data | FieldLike
+"""The data of one level: readings, or a field that is observed everywhere."""
+type ProblemFactory = Callable[[Any], InverseProblem]
 """Builds the same problem on any space that it is given: a `Space`, or a `SineSpace`."""
 
 RTOL = 1e-10
-"""The solver's error must stay far below that of the finest mesh."""
+"""The solver's tolerance, which keeps its error far below that of the finest mesh."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ class Level:
     """A posterior, and what it was made from."""
 
     problem: InverseProblem
-    data: Data
+    data: Observed
     posterior: Posterior
 
     @classmethod
-    def of(cls, problem: InverseProblem, data: Data, n: float | None, tau: float) -> "Level":
+    def of(cls, problem: InverseProblem, data: Observed, n: float | None, tau: float) -> "Level":
         """Without the warning of a coarse mesh: a study measures what that only guesses."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the mesh is too coarse", ModelWarning)
@@ -53,25 +54,26 @@ class Level:
         return self.problem.space.vector(self.posterior.mean, "the mean")
 
 
-class Ladder:
+class Hierarchy:
     """Spaces on one domain, from the coarsest to the finest, and the problem on each."""
 
-    def __init__(self, spaces: Sequence[Space], model: Model) -> None:
+    def __init__(self, spaces: Sequence[Space], model: ProblemFactory) -> None:
         self.spaces, self.sizes = list(spaces), [mesh_size(space) for space in spaces]
         if len(spaces) < 2 or any(fine >= coarse for coarse, fine in pairwise(self.sizes)):
             raise InputError("a study needs two or more meshes, each finer than the last")
         if not all(math.isclose(space.volume, spaces[0].volume, rel_tol=1e-6) for space in spaces):
             raise InputError("the meshes of a refinement study must cover the same domain")
-        problems = [model(space).frozen() for space in spaces]
-        self.problems = [with_rtol(each, min(each.options.rtol, RTOL)) for each in problems]
-        self.states = [problem.A.space for problem in problems]
-        """The spaces of the state, whose walls may differ from those of u."""
+        self.problems = [
+            problem.with_options(rtol=min(problem.options.rtol, RTOL))
+            for problem in map(model, spaces)
+        ]
+        self.states = [cast(FiniteElements, each.forward_model.range) for each in self.problems]
 
-    def sensors(self, data: Readings) -> list[Sensors]:
+    def sensors(self, data: object) -> list[Sensors]:
         """The same sensors on each level."""
         if not isinstance(data, Sensors) or data.covariates is not None:
             raise InputError("a refinement study takes a field, or sensors without a trend")
-        root = data.correlation_root
+        root = data.errors.correlation_root
         correlation = None if root is None else root @ root.T
         return [
             Sensors(space, data.points, data.values, data.sd, correlation=correlation)
@@ -83,18 +85,18 @@ class Ladder:
         if not isinstance(data, fem.Function):
             return [data] * len(self.spaces)
         # Interpolation on a coarser mesh would alias the noise in measured data.
-        load = self.states[-1].load(interpolated(data, self.spaces[-1]), "the observed field")
+        dual = self.states[-1].dual(interpolated(data, self.spaces[-1]), "the observed field")
         own_dofs = data.function_space.dofmap.index_map.size_global
         return [
             interpolated(data, space) if space.dofs >= own_dofs else space.function(vector, "data")
-            for space, vector in zip(self.states, projections(self.states, load), strict=True)
+            for space, vector in zip(self.states, projections(self.states, dual), strict=True)
         ]
 
     def noise(self, n: float | None, seed: int) -> Array:
         """The load of one realisation on the finest level."""
         finest, space = self.problems[-1], self.states[-1]
         terms = [(1.0, finest.simulate(0.0, n=n, seed=seed)), (-1.0, finest.forward(0.0))]
-        return space.load(space.combined(terms), "the noise")
+        return space.dual(space.combined(terms), "the noise")
 
     def simulated(self, truth: FieldLike, noise: Array) -> list[fem.Function]:
         """Each level's own A⁻¹u†, plus its projection of the noise with this load on the finest."""
@@ -106,7 +108,7 @@ class Ladder:
             )
         ]
 
-    def conditioned(self, data: Sequence[Data], n: float | None, tau: float) -> list[Level]:
+    def conditioned(self, data: Sequence[Observed], n: float | None, tau: float) -> list[Level]:
         levels = []
         for space, problem, observed in zip(self.spaces, self.problems, data, strict=True):
             logger.info("the level with %s unknowns", f"{space.dofs:,}")
