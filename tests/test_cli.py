@@ -162,7 +162,8 @@ def test_the_sd_at_a_point_does_not_depend_on_what_else_is_asked(folder, has_exa
 def test_each_solver_can_be_forced_and_gives_the_same_results(folder, capsys, name):
     write(folder / "wells.csv", "x,y,value\n0.21,0.3,0.01\n0.5,0.8,0.03\n0.7,0.4,0.02\n")
     output = "points = [[0.4, 0.5]]\ncompute = ['point_std', 'evidence']\nplots = false"
-    model = {"noise": "sd = 1e-3", "data": WELLS, "output": output}
+    # On a small mesh, multigrid would solve exactly on the finest level.
+    model = {"mesh": "cells = [80, 80]", "noise": "sd = 1e-2", "data": WELLS, "output": output}
     planned, forced = solved(folder, **model), solved(folder, **model, solver=f'name = "{name}"')
     assert forced["solver"] == forced["problem"]["solver"]["name"] == name
     assert f"Solver: {name}\n" in capsys.readouterr().out
@@ -372,4 +373,4 @@ def test_a_job_killed_while_compiling_does_not_break_the_next(folder, start_pyth
 def test_progress_goes_to_stderr(folder, capsys):
     write_problem(folder)
     assert main([*SOLVE, "--verbose"]) == 0
-    assert "s] solving for the posterior mean" in capsys.readouterr().err
+    assert "s] solving by block-factors" in capsys.readouterr().err

@@ -85,7 +85,7 @@ def test_walls_on_groups_that_overlap(folder):
     space = bf.Space(tagged.mesh, 2, facet_tags=tagged.facet_tags)
 
     def state(walls):
-        return space.advection_diffusion(source=1.0, walls=walls).particular.x.array
+        return space.advection_diffusion(source=1.0, walls=walls).particular_solution.x.array
 
     assert state({2: bf.Dirichlet()}) == pytest.approx(state(bf.Dirichlet()))
     assert state({1: bf.Robin(2, 1), 2: bf.Robin(2, 1)}) == pytest.approx(state(bf.Robin(2, 1)))
@@ -207,7 +207,7 @@ def test_coefficients_on_groups_that_overlap(folder):
     space = bf.Space(tagged.mesh, 2, cell_tags=tagged.cell_tags)
 
     def state(source):
-        return space.advection_diffusion(source=source).particular.x.array
+        return space.advection_diffusion(source=source).particular_solution.x.array
 
     in_west = ufl.conditional(ufl.SpatialCoordinate(tagged.mesh)[0] < 0.5, 1.0, 0.0)
     assert state({2: 1.0, "others": 0.0}) == pytest.approx(state(in_west))

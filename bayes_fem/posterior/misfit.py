@@ -124,7 +124,7 @@ def _resolved_data(posterior: Posterior) -> tuple[Array, int]:
         return trend.residuals, equations.misfit.noise_space.size
     whole = term.observation
     pieces, count, start = [], -len(trend.mean), 0
-    for part in whole._parts if isinstance(whole, Stack) else [whole]:
+    for part in whole.parts if isinstance(whole, Stack) else [whole]:
         own = slice(start, start + len(part.owned))
         values, size = trend.residuals[own], len(part)
         if part.volumes is not None and part.matrix is not None:

@@ -57,9 +57,7 @@ def _check(solved: SolvedProblem, report: Report) -> None:
             from bayes_fem.learning.gross_errors import outliers_of
 
             _log.info("looking for outliers")
-            found = outliers_of(
-                posterior, sensors, screen, solved.problem.options, _is_fitted(solved)
-            )
+            found = outliers_of(posterior, sensors, screen, _is_fitted(solved))
             _put_outliers(solved, found, is_skewed, report)
         worst = _worst_reading(solved, screen, report)
     if misfit.is_too_large:

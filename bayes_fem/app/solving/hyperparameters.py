@@ -11,8 +11,9 @@ import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.app.problem_file.values import FIT, fixed
 from bayes_fem.app.solving.prepared import PreparedProblem
-from bayes_fem.learning.data import Data, with_precision
+from bayes_fem.learning.data import with_precision
 from bayes_fem.learning.hyperposterior import Distribution
+from bayes_fem.posterior.problem import GivenData
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class ConditioningInputs:
     """
 
     problem: bf.InverseProblem
-    data: Data | None
+    data: GivenData | None
     n: float | None
     tau: float
 
@@ -119,7 +120,7 @@ def integrate(
         )
 
 
-def _observed(prepared: PreparedProblem) -> Data:
+def _observed(prepared: PreparedProblem) -> GivenData:
     """Return the observations, which every file with a value to fit has."""
     assert prepared.data.observed is not None
     return prepared.data.observed
