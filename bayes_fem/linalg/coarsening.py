@@ -11,15 +11,19 @@ _ROWS_SAMPLED = 100
 
 
 def interpolations(stiffness: Matrix, dimension: int) -> list[Matrix]:
-    """Entry l carries vectors from level l + 1 to level l."""
+    """The interpolation matrices of a multigrid hierarchy for a stiffness matrix. Collective.
+
+    Entry l carries vectors from level l + 1 to level l, and level 0 is the finest. The list is
+    empty for a matrix with at most `COARSEST_SIZE` rows. `dimension` is that of the domain.
+    """
     if stiffness.size <= COARSEST_SIZE:
         return []
-    # A plain step would only halve a five-point stencil, and keep wide stencils in 3D.
+    # Ordinary coarsening only halves a five-point stencil's nodes, and gives wide stencils in 3D.
     aggressive = dimension == 3 or (dimension == 2 and _neighbours(stiffness) < 4.5)
     boomeramg = {
         "coarsen_type": "HMIS",
         "interp_type": "ext+i",
-        # Above 1/4, the ratio of the weak to the strong entries on long, thin quadrilaterals.
+        # This must exceed 1/4, the ratio of weak to strong entries on long, thin quadrilaterals.
         "strong_threshold": 0.3 if dimension < 3 else 0.4,
         # Cutting weights by their size keeps a stencil symmetric; cutting to a count does not.
         "truncfactor": 0.3,
@@ -51,7 +55,7 @@ def _neighbours(stiffness: Matrix) -> float:
     """The mean number of clearly negative entries in a row."""
     start, stop = stiffness.petsc.getOwnershipRange()
     rows = range(start, stop, (stop - start) // _ROWS_SAMPLED + 1)
-    pulls = [-stiffness.petsc.getRow(row)[1] for row in rows]
-    found = sum(np.count_nonzero(pull > 0.15 * pull.max()) for pull in pulls)
+    negated_rows = [-stiffness.petsc.getRow(row)[1] for row in rows]
+    found = sum(np.count_nonzero(row > 0.15 * row.max()) for row in negated_rows)
     found, sampled = stiffness.comm.allreduce(np.array([found, len(rows)]))
     return found / sampled

@@ -1,13 +1,13 @@
-"""Elliptic equations coupled through their mass terms, solved all at once.
+"""Elliptic equations that share one stiffness matrix and are coupled through mass terms.
 
-The system is I⊗K + C⊗M for a small matrix C, with a reaction matrix in each equation and one more
-matrix in the corner. One field is a shifted solve, two are a complex shift, and a chain of m
-fields is an operator of order 2m without any inverse in it.
+The system is I⊗K + C⊗M for a small matrix C, plus a reaction matrix in each equation and perhaps a
+misfit block. With one field it is a shifted solve, and with two a complex shift. With m fields it
+is the mixed form of an operator of order 2m, and has no inverse in it.
 
 The preconditioner changes the last row of C so that its eigenvalues become given positive shifts.
-In a Krylov basis that C is bidiagonal, so the changed system is solved by one multigrid cycle a
-field. An exact solve on a coarse level comes first, and takes care of the long waves, which feel
-jumps in the reactions and gaps between sensors.
+In a Krylov basis that C is bidiagonal, so the changed system is solved by one multigrid cycle for
+each field. An exact solve on a coarse level comes first. It takes care of the low modes, which are
+the ones affected by jumps in the reactions and by gaps between sensors.
 """
 
 from collections.abc import Sequence
@@ -25,22 +25,40 @@ from bayes_fem.linalg.two_level import Tolerance, TwoLevelSystem
 
 @dataclass(frozen=True)
 class Field:
-    """One unknown and its equation."""
+    """One field of a `CoupledSystem`, and how its equation is preconditioned.
+
+    Attributes:
+        shift: The σ of its multigrid cycle, which inverts K + reaction + σM.
+        reaction: A matrix that is added to its equation.
+        reaction_is_small: Whether the multigrid cycle leaves the reaction out.
+        reaction_is_negligible: Whether the coarse solve leaves it out too.
+    """
 
     shift: float
     reaction: Matrix | None = None
     reaction_is_small: bool = False
-    """If so, the multigrid cycle leaves it out."""
     reaction_is_negligible: bool = False
-    """If so, the coarse solve does too."""
 
     @property
     def inverted(self) -> tuple[float, Matrix | None]:
-        """The preconditioner inverts K + reaction + shift M for this field."""
+        """The shift and the reaction of K + reaction + shift M, which the cycle inverts."""
         return self.shift, None if self.reaction_is_small else self.reaction
 
 
 class CoupledSystem(TwoLevelSystem):
+    """The system I⊗K + C⊗M plus reactions, on one multigrid hierarchy. All is collective.
+
+    `TwoLevelSystem` describes `options`, `mixing` and the misfit block.
+
+    Args:
+        grid: The hierarchy of K and M.
+        coupling: C, of shape (fields, fields).
+        fields: The reaction and the preconditioner's shift of each equation.
+        factorise: Whether to factorise the whole system from the start, and not iterate.
+        finest_shift: The largest eigenvalue of M⁻¹K that the coarse solve should resolve. With 0,
+            the iteration starts without a coarse solve.
+    """
+
     def __init__(
         self,
         grid: Multigrid,
@@ -53,15 +71,16 @@ class CoupledSystem(TwoLevelSystem):
         corner: Matrix | None = None,
         finest_shift: float = 0.0,
     ) -> None:
-        """`finest_shift` is the σ of the shortest waves that the coarse solve should resolve."""
         symmetry = Symmetry.DEFINITE if len(fields) == 1 else Symmetry.INDEFINITE
         super().__init__(grid, len(fields), options, symmetry, mixing, corner)
         self._coupling, self._fields, self.root_volumes = coupling, fields, grid.root_volumes
-        self._basis, self._gains = _bidiagonalise(coupling, [field.shift for field in fields])
+        self._basis, self._superdiagonal = _bidiagonalise(
+            coupling, [field.shift for field in fields]
+        )
         self._inverse_basis = np.linalg.inv(self._basis)
         self._level = 0 if factorise else self._first_coarse_level(finest_shift)
 
-    def _terms_without_corner(self, coarse: bool) -> list[Term]:
+    def _terms_without_misfit(self, coarse: bool) -> list[Term]:
         terms = [(np.eye(self._count), self._grid.stiffness), (self._coupling, self._grid.mass)]
         for reaction in dict.fromkeys(
             field.reaction
@@ -82,33 +101,33 @@ class CoupledSystem(TwoLevelSystem):
             and (self._coupling[0, 0], first.reaction) == first.inverted
         ):
             return self._grid.cycle(*first.inverted).matrices[0] @ unknowns
-        loads = self._grid.mass @ np.tensordot(self._coupling, unknowns, 1)
-        loads += stiffness.times(unknowns, rounding)
-        for field, unknown, load in zip(self._fields, unknowns, loads, strict=True):
+        duals = self._grid.mass @ np.tensordot(self._coupling, unknowns, 1)
+        duals += stiffness.times(unknowns, rounding)
+        for field, unknown, dual in zip(self._fields, unknowns, duals, strict=True):
             if field.reaction is not None:
-                load += field.reaction @ unknown
-        return loads
+                dual += field.reaction @ unknown
+        return duals
 
     def _krylov(
-        self, loads: Array, allowed: Tolerance, budget: int, last_resort: bool
+        self, duals: Array, allowed: Tolerance, budget: int, last_resort: bool
     ) -> tuple[Array, Progress]:
-        is_plain = self._count == 1 and self._level is None and self._corner is None
+        is_plain = self._count == 1 and self._level is None and self._misfit_block is None
         if not is_plain or self.options.petsc:
-            return super()._krylov(loads, allowed, budget, last_resort)
+            return super()._krylov(duals, allowed, budget, last_resort)
         cycle, comm = self._grid.cycle(*self._fields[0].inverted), self._grid.comm
         progress = Progress(amplification=self._amplification)
         return conjugate_gradients(
-            self.without_corner, cycle, loads, allowed, self.root_volumes, comm, budget, progress
+            self.without_corner, cycle, duals, allowed, self.root_volumes, comm, budget, progress
         )
 
-    def _sweep(self, loads: Array) -> Array:
-        parts = self._basis @ loads
+    def _sweep(self, duals: Array) -> Array:
+        parts = self._basis @ duals
         for index, field in reversed(list(enumerate(self._fields))):
-            if index < len(self._gains):
-                parts[index] += self._gains[index] * (self._grid.mass @ parts[index + 1])
+            if index < len(self._superdiagonal):
+                parts[index] += self._superdiagonal[index] * (self._grid.mass @ parts[index + 1])
             slot = [each.inverted for each in self._fields].index(field.inverted)
             parts[index] = self._grid.cycle(*field.inverted, slot)(parts[index])
-        return np.matmul(self._inverse_basis, parts, out=loads)
+        return np.matmul(self._inverse_basis, parts, out=duals)
 
     def _coarse_factors(self, level: int) -> Factorisation:
         terms = self.terms(coarse=True)
@@ -116,16 +135,16 @@ class CoupledSystem(TwoLevelSystem):
             [(small, self._grid.projected(each, level)) for small, each in terms]
         )
 
-    def _coarse_solution(self, loads: Array, level: int) -> Array:
-        coarse_loads = self._grid.restrict(loads, level)
-        return self._grid.prolong(self.factors.solve(coarse_loads[:, None])[:, 0], level)
+    def _coarse_solution(self, duals: Array, level: int) -> Array:
+        coarse_duals = self._grid.restrict(duals, level)
+        return self._grid.prolong(self.factors.solve(coarse_duals[:, None])[:, 0], level)
 
     def _first_coarse_level(self, shift: float) -> int | None:
-        """The coarsest level that resolves the shift well, or a cheap one that still sees it."""
+        """The coarsest level that resolves the shift well, else the finest cheap one, or None."""
         if not shift:
             return None
         grid, chosen, margin = self._grid, None, 1.0
-        if self._corner is None and all(each.inverted[1] is None for each in self._fields):
+        if self._misfit_block is None and all(each.inverted[1] is None for each in self._fields):
             # Without sensors or a large q, a level that barely helps costs more than it saves.
             margin = 1.4 if grid.dimension < 3 else 3.0
         for level in reversed(range(1, len(grid.sizes))):
@@ -137,7 +156,7 @@ class CoupledSystem(TwoLevelSystem):
         return chosen
 
     def _helps(self, level: int, margin: float) -> bool:
-        """A level too coarse for the preconditioner's own shift would do harm."""
+        """Whether a level resolves the least shift of the cycles. A coarser one would do harm."""
         return self._grid.resolutions[level][0] >= margin * min(each.shift for each in self._fields)
 
     def _may_move_to(self, level: int) -> bool:
@@ -145,10 +164,10 @@ class CoupledSystem(TwoLevelSystem):
 
 
 def _bidiagonalise(coupling: Array, shifts: Sequence[float]) -> tuple[Array, list[float]]:
-    """Rows b_k and gains g_k with b_k C = shift_k b_k − g_k b_(k+1), for all k but the last."""
-    rows, gains = [np.eye(len(shifts))[0]], []
+    """Rows b_k and numbers g_k with b_k C = shift_k b_k − g_k b_(k+1), for all k but the last."""
+    rows, superdiagonal = [np.eye(len(shifts))[0]], []
     for shift in shifts[:-1]:
         following = shift * rows[-1] - rows[-1] @ coupling
-        gains.append(float(np.linalg.norm(following)))
-        rows.append(following / gains[-1])
-    return np.array(rows), gains
+        superdiagonal.append(float(np.linalg.norm(following)))
+        rows.append(following / superdiagonal[-1])
+    return np.array(rows), superdiagonal

@@ -26,15 +26,21 @@ def log_determinant(
     mixing: np.ndarray | None = None,
     factors: Factorisation | None = None,
 ) -> float | None:
-    """log |det| of a sum of terms that is symmetric after `mixing`. Collective.
+    """log |det| of a sum of Kronecker products, or None if rounding spoils it. Collective.
 
-    The `factors` are used if they are at hand. Where factors are inexact or too large to keep, the
-    system is eliminated front by front. None means that rounding spoils that result too.
+    It comes from sparse factors. Where those are inexact or too large to keep, the system is
+    eliminated front by front instead.
+
+    Args:
+        dimension: That of the domain.
+        symmetry: That of the system, once its equations are multiplied by `mixing`.
+        mixing: A matrix of shape (fields, fields); None stands for the identity.
+        factors: Those of the system, if they have been made already.
     """
     matrices, fields = [matrix for _, matrix in terms], len(terms[0][0])
     nodes = matrices[0].size
-    fit = factors or factor_bytes(nodes, fields, dimension) < budget.optional_factors
-    if fit:
+    factors_fit = factors or factor_bytes(nodes, fields, dimension) < budget.optional_factors
+    if factors_fit:
         with contextlib.suppress(ConvergenceError):
             factors = factors or Factorisation(terms, dimension, symmetry, mixing)
             if _error_of(factors, terms) <= _SOLVE_TOLERANCE:
@@ -43,16 +49,17 @@ def log_determinant(
     smalls = np.array([mixing @ small for small, _ in terms])
     fronts = SelectedInverses(matrices, fields, dimension, budget)
     value, error = fronts.log_determinant(smalls)
-    if fit:
-        # Factors have failed, so take a second opinion: rescaled fields get other pivots.
+    if factors_fit:
+        # The factors were inexact, so this may be too. Rescaling the fields changes the pivots,
+        # and the difference between the two results shows the rounding error.
         scales = 7.0 ** (np.arange(fields) - (fields - 1) / 2)
         error += 10 * abs(value - fronts.log_determinant(smalls * np.outer(scales, scales))[0])
     return value - nodes * np.linalg.slogdet(mixing).logabsdet if error <= _TOLERANCE else None
 
 
 def _error_of(factors: Factorisation, terms: Sequence[Term]) -> float:
-    """In solving for a constant, which holds the long waves that rounding changes most."""
-    loads = np.sum([np.outer(small.sum(axis=1), each.row_sums()) for small, each in terms], axis=0)
+    """The relative error of a solve for a constant, whose low modes rounding changes most."""
+    rhs = np.sum([np.outer(small.sum(axis=1), each.row_sums()) for small, each in terms], axis=0)
     matrix = terms[0][1]
-    error = global_norm(matrix.comm, factors.solve(loads[:, None]) - 1)
-    return error / (len(loads) * matrix.size) ** 0.5
+    error = global_norm(matrix.comm, factors.solve(rhs[:, None]) - 1)
+    return error / (len(rhs) * matrix.size) ** 0.5

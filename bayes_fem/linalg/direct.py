@@ -33,15 +33,26 @@ _MANTISSA, _EXPONENT = 12, 34
 
 
 class Symmetry(Enum):
+    """Whether a matrix is nonsymmetric, symmetric, or symmetric and positive definite."""
+
     NONE = auto()
     INDEFINITE = auto()
     DEFINITE = auto()
 
 
 class Factorisation:
-    """The factors of a sum of terms, which has this `symmetry` after `mixing` its equations.
+    """The sparse factors of a sum of Kronecker products. Creating and using it is collective.
 
-    Its solves are not checked: `TwoLevelSystem.solve_by_factors` does that.
+    They come from CHOLMOD, SuperLU or MUMPS, whichever suits. Solves are not checked for accuracy
+    here: `TwoLevelSystem.solve_by_factors` does that.
+
+    Args:
+        dimension: That of the domain, which guides the order of elimination.
+        symmetry: That of the system, once its equations are multiplied by `mixing`.
+        mixing: A matrix of shape (fields, fields); None stands for the identity.
+
+    Raises:
+        ConvergenceError: If the system is singular to working precision, or memory runs out.
     """
 
     def __init__(
@@ -58,7 +69,7 @@ class Factorisation:
         if symmetry is Symmetry.INDEFINITE and (is_small or comm.size > 1):
             symmetry, mixing = Symmetry.NONE, None
         self._mixing = np.eye(fields) if mixing is None else mixing
-        rows = interleaved_rows([(self._mixing @ small, matrix) for small, matrix in terms])
+        rows = _interleaved_rows([(self._mixing @ small, matrix) for small, matrix in terms])
         self._factors: _SuperLU | _Cholmod | _Mumps
         if symmetry is Symmetry.DEFINITE and comm.size == 1:
             self._factors = _Cholmod(rows)
@@ -67,24 +78,24 @@ class Factorisation:
         else:
             self._factors = _Mumps(rows, comm, symmetry, _ordering(nodes, fields, dimension, comm))
 
-    def solve(self, loads: Array) -> Array:
-        """Solve for loads of shape (fields, columns, nodes)."""
-        fields, columns, nodes = loads.shape
-        mixed = loads.reshape(fields, columns * nodes).T @ self._mixing.T
+    def solve(self, rhs: Array) -> Array:
+        """The solutions for right-hand sides of shape (fields, columns, nodes), in that shape."""
+        fields, columns, nodes = rhs.shape
+        mixed = rhs.reshape(fields, columns * nodes).T @ self._mixing.T
         solution = self._factors.solve(mixed.reshape(columns, nodes * fields))
         return np.ascontiguousarray(solution.reshape(columns, nodes, fields).transpose(2, 0, 1))
 
-    def solve_one_field(self, loads: Array) -> Array:
-        """Solve for a block of any shape."""
-        return self.solve(as_rows(loads)[None]).reshape(loads.shape)
+    def solve_one_field(self, rhs: Array) -> Array:
+        """For a system of one field, the solutions for right-hand sides of shape (..., nodes)."""
+        return self.solve(as_rows(rhs)[None]).reshape(rhs.shape)
 
     def log_determinant(self) -> float:
-        """log |det|."""
+        """log |det| of the system as it was given, without the mixing."""
         of_mixing = self._nodes * np.linalg.slogdet(self._mixing).logabsdet
         return float(self._factors.log_determinant() - of_mixing)
 
 
-def interleaved_rows(terms: Sequence[Term]) -> sparse.csr_array:
+def _interleaved_rows(terms: Sequence[Term]) -> sparse.csr_array:
     """This rank's rows of the sum of the terms, with the fields of a node next to each other."""
     count, (owned, nodes) = len(terms[0][0]), terms[0][1].petsc.sizes[0]
     parts = []
@@ -119,6 +130,8 @@ def _failure(rows: sparse.csr_array) -> ConvergenceError:
 
 
 class _SuperLU:
+    """LU factors of a small system, of which every rank keeps a whole copy."""
+
     def __init__(self, rows: sparse.csr_array, comm: MPI.Intracomm) -> None:
         self._comm = comm
         start = comm.scan(rows.shape[0]) - rows.shape[0]
@@ -129,8 +142,8 @@ class _SuperLU:
         except RuntimeError as error:
             raise _failure(rows) from error
 
-    def solve(self, loads: Array) -> Array:
-        whole = np.hstack(self._comm.allgather(loads)) if self._comm.size > 1 else loads
+    def solve(self, rhs: Array) -> Array:
+        whole = np.hstack(self._comm.allgather(rhs)) if self._comm.size > 1 else rhs
         return self._factors.solve(whole.T).T[:, self._owned]
 
     def log_determinant(self) -> float:
@@ -138,20 +151,24 @@ class _SuperLU:
 
 
 class _Cholmod:
+    """Cholesky factors on one rank."""
+
     def __init__(self, rows: sparse.csr_array) -> None:
         try:
             self._factors = cholmod.cho_factor(rows.T)
         except cholmod.CholmodError as error:
             raise _failure(rows) from error
 
-    def solve(self, loads: Array) -> Array:
-        return self._factors.solve(loads.T).T
+    def solve(self, rhs: Array) -> Array:
+        return self._factors.solve(rhs.T).T
 
     def log_determinant(self) -> float:
         return self._factors.logdet()
 
 
 class _Mumps:
+    """Distributed LU, LDLᵀ or Cholesky factors."""
+
     def __init__(
         self,
         rows: sparse.csr_array,
@@ -177,12 +194,12 @@ class _Mumps:
         if comm.allreduce(pc.getFailedReason() != 0, op=MPI.LOR):
             raise _failure(rows)
 
-    def solve(self, loads: Array) -> Array:
-        solution = np.empty(loads.shape)
-        sizes = self._layout, (PETSc.DECIDE, len(loads))
+    def solve(self, rhs: Array) -> Array:
+        solution = np.empty(rhs.shape)
+        sizes = self._layout, (PETSc.DECIDE, len(rhs))
         source, image = (
             PETSc.Mat().createDense(sizes, array=values.ravel(), comm=self._comm)
-            for values in (loads, solution)
+            for values in (rhs, solution)
         )
         self._pc.getFactorMatrix().matSolve(source, image)
         source.destroy()

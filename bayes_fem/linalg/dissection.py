@@ -1,8 +1,9 @@
 """The tree of dense fronts into which nested dissection breaks a distributed sparse matrix.
 
-Each rank dissects its own nodes, but for those that have a neighbour on a lower rank. What that
-leaves is joined in pairs of neighbouring ranks, then of groups, and a node is eliminated as soon
-as all ranks that touch it have been joined. So no rank sees more than the borders between others.
+Each rank dissects its own nodes, except those with a neighbour on a lower rank. The remaining nodes
+are merged between pairs of neighbouring ranks, then between groups of ranks, and a node is
+eliminated as soon as all ranks that touch it have been merged. So a rank sees no more of the others
+than their borders.
 """
 
 import math
@@ -21,7 +22,12 @@ type Indices = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class Entries:
-    """Some of the matrix's entries, and their places in a front."""
+    """The entries of a sparse matrix that belong to one front.
+
+    Attributes:
+        span: Their positions in the array from `Dissection.entries_of`.
+        rows, columns: Their places in the front's dense matrix.
+    """
 
     span: slice = field(default_factory=lambda: slice(0))
     rows: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
@@ -32,25 +38,33 @@ class Entries:
 class Front:
     """A separator or a leaf, whose nodes are eliminated together, and the later nodes it touches.
 
-    Within a front its own nodes, the `pivots`, come first, then its border.
+    Its own nodes come first. The later ones follow, and are its *border*.
+
+    Attributes:
+        pivots: The number of its own nodes.
+        size: The number of its nodes, with the border.
     """
 
     pivots: int
     size: int
     children: list[tuple["Front | int", Indices]]
-    """Each a front, or the rank that holds it, with the places that its border has in this one."""
+    """Each child, or the rank that holds it, with the places of its border in this front."""
     entries: Entries = field(default_factory=Entries)
-    """Those that no earlier front has used."""
+    """The entries of the matrix that are added in at this front."""
     descendants: float = math.inf
     """How many nodes it and the fronts below it eliminate; infinite if other ranks need it."""
 
 
 class Dissection:
-    """For a symmetric pattern, of which each rank gives its own rows. Collective.
+    """The elimination tree of a symmetric sparsity pattern. Creating it is collective.
+
+    Args:
+        pattern: This rank's rows, with columns numbered globally.
+        leaf_size: Sets of up to about so many nodes are not dissected further.
 
     Attributes:
         root: This rank's last front.
-        parent: The rank that has it as a child; None for the root of the whole tree.
+        parent: The rank that has that front as a child; None for the root of the whole tree.
     """
 
     def __init__(self, pattern: sparse.csr_array, comm: MPI.Intracomm, leaf_size: int) -> None:
@@ -83,16 +97,16 @@ class Dissection:
                 border, counts = self._join(border, counts, sender)
 
     def entries_of(self, rows: sparse.csr_array) -> Array:
-        """The values of a matrix at the entries that the fronts refer to."""
+        """From this rank's rows of a matrix, its values in the order that the fronts refer to."""
         return rows[self._entries] if len(self._entries[0]) else np.zeros(0)
 
     def entries_of_diagonal(self, diagonal: Array) -> Array:
-        """The same for a diagonal matrix, given by this rank's part of its diagonal."""
+        """`entries_of` for a diagonal matrix, given by this rank's part of its diagonal."""
         rows, columns = self._entries
         return np.where(self._first + rows == columns, diagonal[rows], 0.0)
 
     def matrix_of(self, values: Array) -> Matrix:
-        """The symmetric matrix with these values at those entries."""
+        """The inverse of `entries_of`: the symmetric matrix with these values. Collective."""
         rows, columns = self._entries
         halves = values / (1 + (self._first + rows == columns))
         half = sparse.csr_array((halves, self._entries), self._shape)

@@ -25,7 +25,12 @@ _NEGLIGIBLE = 1e-11
 
 
 class FluxMatrix(Matrix):
-    """A square matrix whose row sums are known better than its entries tell them."""
+    """A square matrix with exact row sums, whose `times` uses the flux form where that matters.
+
+    Args:
+        row_sums: Those of this rank's rows, more accurate than the sums of the rounded entries.
+        rounding: About the relative error that plain products would cause in a solution.
+    """
 
     def __init__(self, matrix: Matrix, row_sums: Array, rounding: float) -> None:
         super().__init__(matrix.petsc, matrix.comm)
@@ -43,7 +48,7 @@ class FluxMatrix(Matrix):
 
     @cached_property
     def _edges(self) -> tuple[Matrix, Matrix]:
-        """From x to x_j − x_i for each entry, or to x_i on the diagonal; and from those to K x."""
+        """Two matrices: from x to x_j − x_i for each entry (x_i on the diagonal), and on to K x."""
         rows, comm = self.rows(), self.comm
         count, owned = rows.nnz, rows.shape[0]
         local = np.repeat(np.arange(owned), np.diff(rows.indptr))
@@ -63,11 +68,11 @@ def in_flux_form(
 ) -> Matrix:
     """The stiffness matrix, as a `FluxMatrix` if rounding could matter. Collective.
 
-    `row_sums` gives the exact ones, and is called only then.
+    `row_sums` gives the exact sums of this rank's rows, and is called only in that case.
     """
     diagonal, comm = np.abs(stiffness.diagonal), stiffness.comm
     total, absorbed = comm.allreduce(np.array([diagonal.sum(), stiffness.row_sums().sum()]))
-    # The second number is large if little leaves the domain, as through nearly insulating walls.
+    # The second estimate is large if little flux leaves the domain, as with a weak Robin condition.
     condition = max(
         contrast(stiffness, mass, dimension) * stiffness.size ** (2 / dimension),
         total / max(abs(absorbed), 1e-18 * total),

@@ -27,17 +27,23 @@ _FIRST_RATE = 0.4
 
 @dataclass
 class Progress:
-    """Where an iteration stands. An inexact operator may read it to choose its accuracy."""
+    """The state of an iteration. An inexact operator may read it to choose its accuracy.
+
+    Attributes:
+        residual: The norm of the preconditioned residual.
+        allowed: The absolute error that is allowed in the solution.
+        amplification: The error for a residual of 1, estimated as the inverse of the least singular
+            value met so far.
+    """
 
     iterations: int = 0
     residual: float = math.inf
     allowed: float = 0.0
-    """The error that is allowed in the solution."""
     amplification: float = 1.0
-    """The error for a residual of 1: the inverse of the least singular value met so far."""
     converged: bool = False
 
     def require_convergence(self, what: str) -> None:
+        """Raise `ConvergenceError`, with `what` as the solve's name, unless it has converged."""
         if not self.converged:
             raise ConvergenceError(
                 f"{what} did not converge in {self.iterations} iterations: the estimated error is "
@@ -57,11 +63,16 @@ def gmres(
     most_iterations: int = MOST_ITERATIONS,
     progress: Progress | None = None,
 ) -> tuple[Array, Progress]:
-    """Solve operator(x) = rhs for an array of any shape, starting from zero.
+    """Solve operator(x) = rhs for an array of any shape, starting from zero. Collective.
 
-    The operator includes its preconditioner and scaling, so that the Euclidean norm is the one
-    that matters. `allowed_error` may depend on the current iterate. The caller checks
-    `Progress.converged`.
+    Args:
+        operator: With its preconditioner and scaling, so that the Euclidean norm is the right one.
+        allowed_error: The absolute error to stop at, or a function that gives it for an iterate.
+        options: Only its PETSc options and prefix are used.
+        progress: A record to update, which may hold the amplification from an earlier solve.
+
+    Returns:
+        The last iterate and the record. The caller must check `Progress.converged`.
     """
     progress = progress or Progress()
     solution = np.zeros(rhs.shape)
@@ -103,19 +114,26 @@ def gmres(
 def conjugate_gradients(
     matrix: Callable[[Array], Array],
     precondition: Callable[[Array], Array],
-    load: Array,
+    rhs: Array,
     allowed_error: float | Callable[[Array], float],
     weights: Array,
     comm: MPI.Intracomm,
     most_iterations: int,
     progress: Progress,
 ) -> tuple[Array, Progress]:
-    """For a preconditioner that is nearly exact; errors are Euclidean after scaling by `weights`.
+    """Solve matrix(x) = rhs by CG with a nearly exact preconditioner, from zero. Collective.
 
     PETSc's methods spend their last preconditioning on confirming convergence. This one predicts
     the error from the size of the last step, which saves one of the two to five that a solve takes.
+
+    Args:
+        allowed_error: The absolute error to stop at, or a function that gives it for an iterate.
+        weights: The error is the Euclidean norm after multiplying by these.
+
+    Returns:
+        The last iterate and the updated `progress`. The caller must check `Progress.converged`.
     """
-    solution, residual = np.zeros(load.shape), load.copy()
+    solution, residual = np.zeros(rhs.shape), rhs.copy()
     direction, last_energy, last_size = solution, math.inf, math.inf
     rate = _FIRST_RATE
     while not progress.converged and progress.iterations < most_iterations:
@@ -130,7 +148,7 @@ def conjugate_gradients(
         size = math.sqrt(square)
         if progress.iterations:
             guess += (energy / last_energy) * direction
-            # One lucky step says little of the next.
+            # One step that converges unusually fast must not make the estimate too hopeful.
             rate = max(size / last_size, rate / 2)
         direction, last_energy, last_size = guess, energy, size
         image = matrix(direction)
@@ -157,17 +175,27 @@ def relaxed_gmres(
     options: SolverOptions,
     expected_amplification: float,
 ) -> tuple[Array, Progress]:
-    """GMRES for an operator that takes the error it may make, as a share of the norm of x.
+    """GMRES for an inexact operator, which is asked for fewer digits as it converges. Collective.
 
-    A Krylov vector enters the solution with a factor about the current residual, so later products
-    need fewer digits for their errors to add up to `accuracy`. None may be so rough that it could
-    make the operator singular.
+    A Krylov vector enters the solution with a factor of about the current residual, so later
+    products may be less accurate. None may be so inaccurate that it could make the operator
+    singular.
+
+    Args:
+        operator: Takes x and the error that it may make, as a share of the norm of x.
+        accuracy: The absolute error that all products together may leave in the residual.
+        allowed_error: Gives the absolute error to stop at, for an iterate.
+        expected_amplification: The `Progress.amplification` that `accuracy` allows for. Products
+            become more accurate if the true one proves larger.
+
+    Returns:
+        The last iterate and its `Progress`. The caller must check `Progress.converged`.
     """
     progress, start = Progress(), global_norm(comm, rhs)
 
     def relaxed(x: Array) -> Array:
         norm = global_norm(comm, x)
-        # Krylov vectors have the norm 1. Any other is an iterate, whose residual a restart needs.
+        # Krylov vectors have the norm 1. Any other x is an iterate, passed in at a restart.
         weight = min(progress.residual, start) if abs(norm - 1) < 1e-10 else norm
         surprise = max(progress.amplification / expected_amplification, 1)
         relative = min(accuracy / (2 * weight * surprise), 0.07 / progress.amplification)
@@ -179,6 +207,7 @@ def relaxed_gmres(
 
 
 def _configure(ksp: PETSc.KSP, options: SolverOptions) -> None:
+    """Apply the user's PETSc options, and refuse those that have no effect."""
     with petsc_options(options.prefix, options.petsc):
         try:
             ksp.setFromOptions()
@@ -194,6 +223,8 @@ def _configure(ksp: PETSc.KSP, options: SolverOptions) -> None:
 
 
 class _Shell:
+    """The context of a PETSc shell matrix, which keeps any exception that its operator raises."""
+
     def __init__(self, operator: Callable[[Array], Array], shape: tuple[int, ...]) -> None:
         self._operator, self._shape = operator, shape
         self.failure: BaseException | None = None
@@ -208,6 +239,8 @@ class _Shell:
 
 
 class _ErrorTest:
+    """A KSP convergence test on the estimated error: the residual times the amplification."""
+
     def __init__(
         self, progress: Progress, allowed_error: float | Callable[[Array], float], rhs: Array
     ) -> None:
@@ -236,7 +269,7 @@ class _ErrorTest:
         return reasons.CONVERGED_RTOL if state.converged else reasons.ITERATING
 
     def _update_allowed_error(self, ksp: PETSc.KSP) -> None:
-        """Forming the iterate costs as much as a step, so do it only when it may matter."""
+        """Update it only near convergence or after a large gain: the iterate costs a step."""
         state = self._progress
         if callable(self._allowed_error) and (
             state.residual * state.amplification <= state.allowed

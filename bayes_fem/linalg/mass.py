@@ -18,25 +18,34 @@ _BYTES_IN_CACHE = 2**21
 
 
 class MassPowers:
+    """The inverse and the square roots of a mass matrix M. All methods are collective.
+
+    They take a block of shape (..., nodes), and return one of that shape to the relative error
+    rtol.
+
+    Args:
+        is_diagonal: Whether M is lumped, so that no polynomial is needed.
+    """
+
     def __init__(self, mass: Matrix, is_diagonal: bool) -> None:
         self._mass, self._is_diagonal = mass, is_diagonal
         self._scaling = mass.diagonal**-0.5
 
-    def solve(self, loads: Array, rtol: float) -> Array:
-        """M⁻¹ loads."""
-        return self._scaling * self._power(-1, self._scaling * loads, rtol)
+    def solve(self, duals: Array, rtol: float) -> Array:
+        """M⁻¹ times a block of dual vectors."""
+        return self._scaling * self._power(-1, self._scaling * duals, rtol)
 
     def whiten(self, normals: Array, rtol: float) -> Array:
         """Turn independent standard normals into vectors with the covariance M⁻¹."""
         return self._scaling * self._power(-0.5, normals, rtol)
 
     def unwhiten(self, vectors: Array, rtol: float) -> Array:
-        """The inverse of `whiten`."""
+        """Turn vectors with the covariance M⁻¹ into standard normals: the inverse of `whiten`."""
         return self._power(0.5, vectors / self._scaling, rtol)
 
     @cached_property
     def bounds(self) -> tuple[float, float]:
-        """An interval around the eigenvalues of M scaled by its diagonal."""
+        """A lower and an upper bound on the eigenvalues of M scaled by its diagonal."""
         if self._is_diagonal:
             return 1.0, 1.0
         ksp = PETSc.KSP().create(self._mass.comm)
@@ -47,10 +56,10 @@ class MassPowers:
         ksp.setComputeSingularValues(True)
         # CG cannot converge this far on a random vector and miss an end of the spectrum.
         ksp.setTolerances(rtol=1e-9, atol=0)
-        solution, load = self._mass.petsc.createVecs()
+        solution, rhs = self._mass.petsc.createVecs()
         generator = np.random.default_rng(self._mass.comm.rank)
-        load.array_w[:] = generator.standard_normal(len(self._scaling)) / self._scaling
-        ksp.solve(load, solution)
+        rhs.array_w[:] = generator.standard_normal(len(self._scaling)) / self._scaling
+        ksp.solve(rhs, solution)
         converged, (largest, least) = ksp.is_converged, ksp.computeExtremeSingularValues()
         ksp.destroy()
         if not converged:

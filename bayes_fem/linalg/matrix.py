@@ -29,6 +29,7 @@ _lasting_communicators: list[tuple[MPI.Intracomm, PETSc.Vec]] = []
 
 
 def require_real_double_petsc() -> None:
+    """Raise `InputError` unless PETSc was built for real numbers in double precision."""
     if np.dtype(PETSc.ScalarType) != np.float64:
         raise InputError(
             f"bayes_fem needs PETSc with real numbers in double precision, but this build has "
@@ -37,10 +38,10 @@ def require_real_double_petsc() -> None:
 
 
 def lasting_communicator(comm: MPI.Intracomm) -> MPI.Intracomm:
-    """A communicator with the ranks of `comm` that outlives it.
+    """A duplicate of `comm` that is never freed: one for each group of ranks. Collective.
 
-    In parallel, PETSc frees dropped objects only when asked through their communicator. That of
-    a mesh is gone with the mesh, and whatever was built on it would stay for ever.
+    In parallel, PETSc frees dropped objects only when asked through their communicator. A mesh's
+    communicator is freed with the mesh, so objects that were built on it would stay for ever.
     """
     for known, _ in _lasting_communicators:
         if MPI.Comm.Compare(comm, known) in (MPI.IDENT, MPI.CONGRUENT):
@@ -58,33 +59,43 @@ def free_dropped_objects(comm: MPI.Intracomm) -> None:
 
 
 def global_norm(comm: MPI.Comm, values: Array) -> float:
-    """The Euclidean norm of all entries on all ranks."""
+    """The Euclidean norm of all entries on all ranks. Collective."""
     return math.sqrt(comm.allreduce(float(np.vdot(values, values))))
 
 
 def global_norms(comm: MPI.Comm, block: Array) -> Array:
-    """The Euclidean norm of each vector of a block."""
+    """The Euclidean norm of each vector of a block, of shape (..., nodes). Collective."""
     return np.sqrt(comm.allreduce(np.vecdot(block, block)))
 
 
 def gram(comm: MPI.Comm, blocks: Array) -> Array:
-    """The Euclidean inner products among the blocks along the first axis."""
+    """The matrix of Euclidean inner products between blocks[i] and blocks[j]. Collective."""
     rows = blocks.reshape(len(blocks), math.prod(blocks.shape[1:]))
     return comm.allreduce(rows @ rows.T)
 
 
 def as_rows(block: Array) -> Array:
-    """View a block with one vector in each row. A rank that owns no entries keeps the count."""
+    """Reshape a block from (..., nodes) to (vectors, nodes), even if this rank owns no nodes."""
     return block.reshape(math.prod(block.shape[:-1]), block.shape[-1])
 
 
 def borrowing_vector(sizes: tuple[int, int], comm: MPI.Intracomm) -> PETSc.Vec:
-    """A vector whose own array takes no memory until it is written to, as with `placeArray`."""
+    """A PETSc vector for use with `placeArray`, of the given (local, global) sizes. Collective.
+
+    Its own array takes no memory until it is written to.
+    """
     return PETSc.Vec().createWithArray(np.empty(sizes[0]), sizes, comm=comm)
 
 
 class Matrix:
-    """A PETSc matrix, with `matrix @ block` for the product with every vector of a block."""
+    """A distributed PETSc matrix that multiplies blocks of NumPy vectors.
+
+    `matrix @ block` takes the shape (..., this rank's columns) to (..., this rank's rows).
+    Everything but `size` and `rows` is collective.
+
+    Attributes:
+        petsc: The PETSc matrix, which is shared and not copied.
+    """
 
     rounding = 0.0
     """About the relative error that the rounding of its entries causes in a solution."""
@@ -97,7 +108,10 @@ class Matrix:
 
     @classmethod
     def from_rows(cls, rows: sparse.csr_array, owned_columns: int, comm: MPI.Intracomm) -> "Matrix":
-        """Build from each rank's own rows, whose columns are numbered globally."""
+        """The matrix of which each rank gives its own rows, with columns numbered globally.
+
+        `owned_columns` is the number of entries that this rank owns of a vector to be multiplied.
+        """
         rows.sort_indices()
         sizes = (rows.shape[0], PETSc.DECIDE), (owned_columns, rows.shape[1])
         starts, columns = (
@@ -109,12 +123,13 @@ class Matrix:
 
     @classmethod
     def from_diagonal(cls, values: Array, comm: MPI.Intracomm) -> "Matrix":
+        """The diagonal matrix of which each rank gives its own values."""
         count, first = len(values), comm.scan(len(values)) - len(values)
         entries = values, first + np.arange(count), np.arange(count + 1)
         return cls.from_rows(sparse.csr_array(entries, (count, comm.allreduce(count))), count, comm)
 
     def scaled(self, rows: Array, columns: Array | None = None) -> "Matrix":
-        """diag(rows) times this matrix, times diag(columns)."""
+        """A new matrix: diag(rows) times this one, times diag(columns) if those are given."""
         result = self.petsc.copy()
         right, left = result.createVecs()
         left.array_w[:], right.array_w[:] = rows, 1.0 if columns is None else columns
@@ -125,6 +140,7 @@ class Matrix:
         return Matrix.from_rows(abs(self.rows()), self._source.local_size, self.comm)
 
     def transposed(self) -> "Matrix":
+        """The transpose, as a new matrix."""
         return Matrix(self.petsc.copy().transpose(), self.comm)
 
     def add(self, weight: float, other: "Matrix") -> None:
@@ -139,6 +155,7 @@ class Matrix:
 
     @cached_property
     def diagonal(self) -> Array:
+        """This rank's part of the diagonal."""
         return self.petsc.getDiagonal().array_r.copy()
 
     def rows(self) -> sparse.csr_array:
@@ -147,10 +164,11 @@ class Matrix:
         return sparse.csr_array((values, columns, starts), (len(starts) - 1, self.petsc.size[1]))
 
     def row_sums(self) -> Array:
+        """The sum of each of this rank's rows."""
         return self @ np.ones(self._source.local_size)
 
     def times(self, block: Array, rtol: float) -> Array:
-        """The product, formed so that rounding changes a solution by a share of at most rtol."""
+        """`self @ block`, formed so that rounding changes a solution by a share of at most rtol."""
         return self @ block
 
     def __matmul__(self, block: Array) -> Array:
@@ -163,7 +181,7 @@ class Matrix:
         return products.reshape(*block.shape[:-1], products.shape[1])
 
     def times_each(self, block: Array) -> Array:
-        """The product with one vector at a time, which every type of PETSc matrix can form."""
+        """`self @ block`, one vector at a time, which every type of PETSc matrix supports."""
         return _each_vector(self.petsc.mult, block, self._source, self._image)
 
     def _times_bundle(self, rows: Array) -> Array:
@@ -178,6 +196,7 @@ class Matrix:
         return self.petsc.matMult(source, image).getDenseArray(readonly=True).T
 
     def transposed_times(self, block: Array) -> Array:
+        """The product of the transpose with every vector of a block."""
         return _each_vector(self.petsc.multTranspose, block, self._image, self._source)
 
 

@@ -16,8 +16,12 @@ _machine_bytes: dict[int, float] = {}
 class MemoryBudget:
     """The bytes that all ranks together may use, and the shares into which they are divided.
 
-    The shares are compared with rough estimates, and several kinds of work may be alive at once,
-    so each is well below the whole.
+    The shares are compared with rough estimates, and several kinds of work may be alive at once, so
+    each is well below the whole.
+
+    Attributes:
+        total: The bytes for all ranks together.
+        ranks: The number of ranks.
     """
 
     total: float
@@ -35,22 +39,22 @@ class MemoryBudget:
 
     @property
     def optional_factors(self) -> float:
-        """For sparse factors that only save time."""
+        """The bytes for sparse factors that only save time."""
         return self.total / 10
 
     @property
     def necessary_factors(self) -> float:
-        """For sparse factors without which an iteration would be very slow."""
+        """The bytes for sparse factors without which an iteration would be very slow."""
         return 3 * self.optional_factors
 
     @property
     def largest_factors(self) -> float:
-        """For factors that are dropped as they are made, or that nothing can replace."""
+        """The bytes for factors that are dropped as they are made, or that nothing can replace."""
         return 6 * self.optional_factors
 
     @property
     def dense_vectors(self) -> float:
-        """For a basis of vectors: singular vectors, or those of a Krylov method."""
+        """The bytes for a basis of vectors: singular vectors, or those of a Krylov method."""
         return self.total / 24
 
 

@@ -22,9 +22,17 @@ _SAME_PATTERN = PETSc.Mat.Structure.SAME_NONZERO_PATTERN
 
 
 class Multigrid:
-    """The levels of a stiffness matrix K and a mass matrix M; level 0 is the finest.
+    """The multigrid hierarchy of a stiffness matrix K and a mass matrix M. All is collective.
 
-    K, M and every reaction matrix share one sparsity pattern.
+    Level 0 is the finest. The others are built on first use. K, M and every reaction matrix must
+    share one sparsity pattern.
+
+    Args:
+        dimension: That of the domain.
+        setup_time: Counts the time that building the levels takes.
+
+    Attributes:
+        root_volumes: Weights that make a vector's Euclidean norm about its L² norm.
     """
 
     def __init__(
@@ -34,28 +42,32 @@ class Multigrid:
         self.stiffness, self.mass, self.dimension = stiffness, mass, dimension
         self.comm = mass.comm
         self.root_volumes = np.sqrt(mass.diagonal)
-        """Multiplied by these, a vector's Euclidean norm is about its L² norm."""
         self._projections: WeakKeyDictionary[Matrix, list[Matrix]] = WeakKeyDictionary()
         self._dense: WeakKeyDictionary[Matrix, Array] = WeakKeyDictionary()
         self._cycles: dict[int, _Cycle] = {}
 
     @cached_property
     def interpolations(self) -> list[Matrix]:
-        """Entry l carries vectors from level l + 1 to level l."""
+        """The interpolation matrices. Entry l carries vectors from level l + 1 to level l."""
         with self._setup_time.running():
             return coarsening.interpolations(self.stiffness, self.dimension)
 
     @cached_property
     def sizes(self) -> list[int]:
+        """The number of nodes on each level, on all ranks together."""
         return [self.mass.size, *(step.petsc.size[1] for step in self.interpolations)]
 
     @cached_property
     def resolutions(self) -> list[tuple[float, float]]:
-        """For each level, the harmonic mean and the largest of K_ii / M_ii: about 1 / h²."""
+        """`resolution_of` for each level."""
         return [self.resolution_of(level) for level in range(len(self.sizes))]
 
     def resolution_of(self, level: int) -> tuple[float, float]:
-        """One of the `resolutions`. That of the finest level needs no coarsening. Collective."""
+        """The harmonic mean and the largest of K_ii / M_ii on a level.
+
+        These are about 1 / h², the largest eigenvalue that the level resolves. Asking for level 0
+        does not build the other levels.
+        """
         volumes = self.projected(self.mass, level).diagonal
         ratios = self.projected(self.stiffness, level).diagonal / volumes
         sums = self.comm.allreduce(np.array([volumes.sum(), (volumes / ratios).sum()]))
@@ -63,7 +75,7 @@ class Multigrid:
         return float(sums[0] / sums[1]), float(largest)
 
     def projected(self, matrix: Matrix, level: int) -> Matrix:
-        """The Galerkin projection of a matrix on a level."""
+        """The Galerkin projection of a matrix on a level. It is kept while the matrix lives."""
         if level == 0:
             return matrix
         coarse = self._projections.setdefault(matrix, [])
@@ -74,21 +86,23 @@ class Multigrid:
                 coarse.append(Matrix(finer.petsc.ptap(step.petsc).copy(), self.comm))
         return coarse[level - 1]
 
-    def restrict(self, loads: Array, level: int) -> Array:
+    def restrict(self, duals: Array, level: int) -> Array:
+        """Carry a block of dual vectors from level 0 to a coarser level."""
         for step in self.interpolations[:level]:
-            loads = step.transposed_times(loads)
-        return loads
+            duals = step.transposed_times(duals)
+        return duals
 
     def prolong(self, vectors: Array, level: int) -> Array:
+        """Carry a block of vectors from a coarser level to level 0."""
         for step in reversed(self.interpolations[:level]):
             vectors = step @ vectors
         return vectors
 
     def cycle(self, shift: float, reaction: Matrix | None, slot: int = 0) -> "_Cycle":
-        """An approximate inverse of K + reaction + shift M.
+        """A V-cycle: an approximate inverse of K + reaction + shift M, for one dual vector a call.
 
-        It is valid until another is asked for in the same slot: the slot's matrices are
-        reused, so that memory does not grow with the number of shifts.
+        It is valid until another is asked for in the same slot. The slot's matrices are reused, so
+        that memory does not grow with the number of shifts.
         """
         if slot not in self._cycles:
             masses = [self.projected(self.mass, level) for level in range(len(self.sizes))]
@@ -101,7 +115,7 @@ class Multigrid:
     def _form(self, cycle: "_Cycle", shift: float, reaction: Matrix | None) -> None:
         added = [(shift, self.mass)] + ([] if reaction is None else [(1.0, reaction)])
         cycle.formed_for, cycle.coarsest_factor = (shift, reaction), None
-        cycle.is_massive = shift > self.resolutions[0][0] / 10
+        cycle.mass_dominates = shift > self.resolutions[0][0] / 10
         for level, total in enumerate(cycle.matrices):
             cycle.depth = level
             self.projected(self.stiffness, level).petsc.copy(total.petsc, _SAME_PATTERN)
@@ -131,7 +145,7 @@ class _Cycle:
         ]
         self.formed_for: tuple[float, Matrix | None] | None = None
         self.depth = 0
-        self.is_massive = False
+        self.mass_dominates = False
         """Whether the mass term dominates parts of the mesh, where smoothing does all the work."""
         self.coarsest_factor: tuple[Array, bool] | None = None
         self._interpolations = interpolations
@@ -140,10 +154,10 @@ class _Cycle:
             for each in patterns
         ]
 
-    def __call__(self, load: Array) -> Array:
-        load, solution = np.require(load, requirements=["C", "W"]), np.empty(load.shape)
+    def __call__(self, rhs: Array) -> Array:
+        rhs, solution = np.require(rhs, requirements=["C", "W"]), np.empty(rhs.shape)
         b, x, _ = self._work[0]
-        b.placeArray(load)
+        b.placeArray(rhs)
         x.placeArray(solution)
         self._visit(0)
         b.resetArray()
@@ -164,7 +178,7 @@ class _Cycle:
             )
             return
         # Coarse levels are cheap, and sweeping them both ways makes up for aggressive coarsening.
-        one_way = level == 0 and not self.is_massive
+        one_way = level == 0 and not self.mass_dominates
         down = _SOR.LOCAL_FORWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
         up = _SOR.LOCAL_BACKWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
         matrix.SOR(b, x, sortype=down | _SOR.ZERO_INITIAL_GUESS)

@@ -1,4 +1,4 @@
-"""What a user may say about the solvers."""
+"""The options that every solve is given."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -62,15 +62,15 @@ class SolverOptions:
         return MemoryBudget.of(self.memory, comm)
 
     def inner(self) -> "SolverOptions":
-        """The options of solves inside another, which the user's PETSc options do not reach."""
+        """The options for a solve inside another: these, without the user's PETSc options."""
         return replace(self, petsc={}, prefix=_INNER_PREFIX)
 
     def tighter(self, factor: float) -> "SolverOptions":
-        """The options of inner solves whose errors will be amplified by about 1 / factor."""
+        """The options for an inner solve with `factor` times the tolerance, if rounding allows."""
         return replace(self.inner(), rtol=max(self.rtol * factor, 1e-12), needed=self.acceptable)
 
     def with_rtol(self, rtol: float) -> "SolverOptions":
-        """The options of inner solves that need this accuracy, whatever the user asked for."""
+        """The options for an inner solve that needs this tolerance, whatever the user asked for."""
         return replace(self.inner(), rtol=max(rtol, 1e-12), needed=0.0)
 
     def for_solves(self, solves: float) -> "SolverOptions":
@@ -80,7 +80,7 @@ class SolverOptions:
 
 @contextmanager
 def petsc_options(prefix: str, values: Mapping[str, object]) -> Iterator[None]:
-    """Put options in PETSc's global database, and leave it as it was found."""
+    """Put options in PETSc's global database for a `with` block, and restore it afterwards."""
     database = PETSc.Options(prefix)
     earlier = {name: database[name] for name in values if name in database}
     for name, value in values.items():

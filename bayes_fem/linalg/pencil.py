@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Callable
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -15,7 +14,7 @@ from bayes_fem.linalg.determinants import log_determinant
 from bayes_fem.linalg.direct import Symmetry
 from bayes_fem.linalg.kernel import Kernel
 from bayes_fem.linalg.mass import MassPowers
-from bayes_fem.linalg.matrix import Array, Matrix, as_rows, gram
+from bayes_fem.linalg.matrix import Array, Map, Matrix, as_rows, gram
 from bayes_fem.linalg.matrix_function import MatrixFunction
 from bayes_fem.linalg.memory import MemoryBudget
 from bayes_fem.linalg.multigrid import Multigrid
@@ -28,9 +27,17 @@ _COLUMNS_SMOOTHED = 4
 
 
 class SparsePencil:
-    """A0, or A0 plus a reaction, on vectors of nodal values.
+    """The operator A0 = M⁻¹K, perhaps plus a reaction, and functions of it. All is collective.
 
-    A *load* is M times a vector: the integrals of a function against the basis.
+    Args:
+        grid: The multigrid hierarchy of K and M.
+        mass: The powers of M.
+        reaction: A positive semidefinite matrix that is added to K.
+        floor: A lower bound of the eigenvalues, if one is known beforehand.
+
+    Attributes:
+        size: The number of nodes on all ranks together.
+        eigenvalues: None, as the nodal basis is not that of the eigenfunctions.
     """
 
     eigenvalues = None
@@ -38,7 +45,6 @@ class SparsePencil:
     def __init__(
         self, grid: Multigrid, mass: MassPowers, reaction: Matrix | None = None, floor: float = 0.0
     ) -> None:
-        """`floor` is a lower bound of the eigenvalues that is known beforehand."""
         self._floor = floor
         self.grid, self.comm, self.size = grid, grid.comm, grid.mass.size
         self.root_volumes = grid.root_volumes
@@ -47,27 +53,34 @@ class SparsePencil:
         self._determinants = WeakKeyDictionary()
 
     def with_reaction(self, reaction: Matrix) -> "SparsePencil":
+        """The pencil (K + reaction, M), which shares the multigrid hierarchy."""
         return SparsePencil(self.grid, self._mass, reaction)
 
     def apply_mass(self, vectors: Array) -> Array:
+        """M times a block of vectors: their dual vectors."""
         return self.grid.mass @ vectors
 
-    def solve_mass(self, loads: Array, rtol: float = 1e-14) -> Array:
-        return self._mass.solve(loads, rtol)
+    def solve_mass(self, duals: Array, rtol: float = 1e-14) -> Array:
+        """M⁻¹ times a block of dual vectors, to the relative error rtol."""
+        return self._mass.solve(duals, rtol)
 
-    def smoothed_norm(self, loads: Array, knee: float) -> float:
-        """About the L² norm of the part of the functions with eigenvalues below `knee`."""
-        return math.sqrt(self.smoothed_gram(as_rows(loads)[None], knee)[0, 0])
+    def smoothed_norm(self, duals: Array, cutoff: float) -> float:
+        """About the L² norm of the modes with eigenvalues below `cutoff`, in a block of duals."""
+        return math.sqrt(self.smoothed_gram(as_rows(duals)[None], cutoff)[0, 0])
 
-    def smoothed_gram(self, loads: Array, knee: float) -> Array:
-        """The inner products of that part, for loads of shape (inputs, columns, nodes)."""
-        if (columns := loads.shape[1]) > _COLUMNS_SMOOTHED:
+    def smoothed_gram(self, duals: Array, cutoff: float) -> Array:
+        """About the L² inner products of some inputs, in their modes below an eigenvalue.
+
+        `duals` has the shape (inputs, columns, nodes). The result is summed over the columns, and
+        has the shape (inputs, inputs).
+        """
+        if (columns := duals.shape[1]) > _COLUMNS_SMOOTHED:
             # A few random sums of the columns have the same inner products, on average.
             mixing = np.random.default_rng(0).standard_normal((_COLUMNS_SMOOTHED, columns))
-            loads = mixing @ loads / math.sqrt(_COLUMNS_SMOOTHED)
-        cycle = self.grid.cycle(knee, self._reaction)
-        smoothed = np.array([[cycle(load) for load in block] for block in loads])
-        return knee**2 * gram(self.comm, smoothed * self.root_volumes)
+            duals = mixing @ duals / math.sqrt(_COLUMNS_SMOOTHED)
+        cycle = self.grid.cycle(cutoff, self._reaction)
+        smoothed = np.array([[cycle(dual) for dual in block] for block in duals])
+        return cutoff**2 * gram(self.comm, smoothed * self.root_volumes)
 
     @cached_property
     def lowest(self) -> float:
@@ -108,56 +121,63 @@ class SparsePencil:
         shift: float,
         options: SolverOptions,
         of_duals: bool = False,
-    ) -> Callable[[Array], Array]:
-        """Apply a positive function that behaves like (μ + shift)^order, mode by mode to rtol."""
+    ) -> Map:
+        """symbol(A0) as a map on blocks, with the relative error `options.rtol` in every mode.
+
+        The symbol must be positive, and behave like (μ + shift)^order. The map takes vectors, or
+        with `of_duals` dual vectors, and gives vectors.
+        """
         # A whole power needs no spectrum, which a singular A0 would not have.
         whole, fractions = split_power(
             symbol, order, shift, lambda: (self.lowest, self.highest), options.rtol
         )
-        bank = self._bank(options)
-        # A rough function is far larger than its long waves, which decide a smoothed result.
+        solves = self._shifted_solves(options)
+        # A rough input is far larger than its low modes, and these decide a smoothed result.
         rtol = max(options.rtol * 1e-3, 1e-13)
 
         def apply(given: Array) -> Array:
             block, steps = as_rows(given), whole
-            # A first solve takes the loads as they are, which saves one with the mass matrix.
+            # A shifted solve takes dual vectors, so doing one first saves a mass solve.
             if of_duals and steps < 0:
-                block, steps = bank.solve(shift, block, rtol=rtol).real, steps + 1
+                block, steps = solves.solve(shift, block, rtol=rtol).real, steps + 1
             elif of_duals:
                 block = self.solve_mass(block)
             for _ in range(steps):
                 parts = self.parts(shift, self._reaction)
                 terms = [weight * each.times(block, options.rounding) for weight, each in parts]
                 block = self.solve_mass(np.sum(terms, axis=0))
-            loads = self.apply_mass(block) if len(fractions.shifts) else block
+            duals = self.apply_mass(block) if len(fractions.shifts) else block
             block = fractions.constant * block
             for pole, (residue,) in zip(fractions.shifts, fractions.residues, strict=True):
-                block += (residue * bank.solve(pole, loads, rtol=rtol)).real
+                block += (residue * solves.solve(pole, duals, rtol=rtol)).real
             for _ in range(-steps):
-                block = bank.solve(shift, self.apply_mass(block), rtol=rtol).real
+                block = solves.solve(shift, self.apply_mass(block), rtol=rtol).real
             return block.reshape(given.shape)
 
         return apply
 
     def matrix_function(
-        self, symbol: Symbol, knee: float, options: SolverOptions
+        self, symbol: Symbol, crossover: float, options: SolverOptions
     ) -> MatrixFunction:
         """A `MatrixFunction` of A0, to be applied to about `options.solves` columns in all."""
 
-        def bank(rounding: float) -> ShiftedSolves:
-            return self._bank(options.with_rtol(min(100 * rounding, options.acceptable)))
+        def make_solves(rounding: float) -> ShiftedSolves:
+            return self._shifted_solves(options.with_rtol(min(100 * rounding, options.acceptable)))
 
-        return MatrixFunction(self, symbol, knee, bank)
+        return MatrixFunction(self, symbol, crossover, make_solves)
 
     def kernel(self, symbol: Symbol, options: SolverOptions) -> Kernel | None:
-        """The kernel of a positive function of A0, on the pattern; None if it cannot be had."""
+        """The entries of symbol(A0) M⁻¹ between neighbouring nodes, for a positive symbol.
+
+        The result is None if the factors exceed the memory budget, or no rational function fits.
+        """
         rtol, budget, grid = options.rtol, options.budget(self.comm), self.grid
-        # A complex number takes the room of √2 fields.
+        # Complex factors take twice the room of real ones, and room grows as the fields squared.
         if not SelectedInverses.fits(self.size, math.sqrt(2), grid.dimension, budget):
             return None
         mu = sample_points(self.lowest, self.highest)
         values = symbol(mu)
-        # Rounding decides whether a fit reaches the tightest of these floors.
+        # Rounding may keep the fit from the smallest absolute error, so larger ones are tried next.
         for floor in np.array([1e-14, 1e-12, 1e-10]) * values.max():
             with contextlib.suppress(ConvergenceError):
                 fractions = fit(mu, values[None], (rtol * values + floor)[None])
@@ -189,9 +209,9 @@ class SparsePencil:
     def log_determinant(
         self, shift: float, reaction: Matrix | None, budget: MemoryBudget
     ) -> float | None:
-        """Of that sum; None if rounding errors spoil it.
+        """log det(K + shift M + reaction), or None if rounding errors spoil it.
 
-        It is kept, as a search over τ and the noise level needs it every time.
+        The result is kept, as a search over τ and the noise level needs it at every step.
         """
         known = self._determinants.setdefault(reaction or self.grid.mass, {})
         if shift not in known:
@@ -199,5 +219,5 @@ class SparsePencil:
             known[shift] = log_determinant(terms, self.grid.dimension, budget, Symmetry.DEFINITE)
         return known[shift]
 
-    def _bank(self, options: SolverOptions) -> ShiftedSolves:
+    def _shifted_solves(self, options: SolverOptions) -> ShiftedSolves:
         return ShiftedSolves(self.grid, self._reaction, options.inner())

@@ -28,20 +28,27 @@ _MOST_DISTANT_POLES = 10
 
 @dataclass(frozen=True)
 class PartialFractions:
-    """The functions constant + Re Σ residue / (x + shift). A complex shift stands for a pair."""
+    """Several functions constant + Re Σ residue / (x + shift), which share their shifts.
+
+    Calling it with points x gives the values, of shape (functions, points).
+
+    Attributes:
+        constant: Of shape (functions,).
+        shifts: A complex one stands for a conjugate pair. The smallest come first, as their solves
+            gain most from factors, and memory for factors is given out in this order.
+        residues: Of shape (shifts, functions).
+    """
 
     constant: Array
     shifts: ComplexArray
-    """The smallest first: they gain most from factors, and so get the room for them."""
     residues: ComplexArray
-    """Of shape (shifts, functions)."""
 
     def __call__(self, x: Array) -> Array:
         return self.constant[:, None] + (self.residues.T @ (1 / (x + self.shifts[:, None]))).real
 
 
 def sample_points(lowest: float, highest: float) -> Array:
-    """Points evenly spread in the logarithm, and closer at the ends, where errors oscillate."""
+    """Points of a positive interval to fit on: even in the logarithm, but closer at the ends."""
     span = np.log(highest / lowest)
     even = np.linspace(0, 1, max(int(_POINTS_PER_DECADE * span / np.log(10)), 60))
     ends = even[1] * np.array([0.1, 0.3, 0.6, 1.5, 2.5])
@@ -49,7 +56,15 @@ def sample_points(lowest: float, highest: float) -> Array:
 
 
 def fit(x: Array, values: Array, allowed: Array) -> PartialFractions:
-    """Match `values`, of shape (functions, points), to within `allowed` at each of the points x."""
+    """Partial fractions that match some functions at the rising, positive points x.
+
+    Args:
+        values: Those of the functions, of shape (functions, points).
+        allowed: The absolute error allowed in each value.
+
+    Raises:
+        ConvergenceError: If no fit is that accurate.
+    """
     centre = np.sqrt(x[0] * x[-1])
     support: list[int] = []
     excess = np.abs(values) / allowed
@@ -62,14 +77,15 @@ def fit(x: Array, values: Array, allowed: Array) -> PartialFractions:
         if excess.max() >= 30:
             continue
         shifts = _usable(-centre * _poles(x[support] / centre, weights))
-        # A function that grows like a polynomial has poles at infinity. Distant ones stand in.
+        # A function that grows like a polynomial has poles at infinity. Distant poles mimic them.
         for distant in range(_MOST_DISTANT_POLES + 1 if excess.max() < 0.01 else 1):
             added = np.append(shifts, x[-1] * np.geomspace(100, 3, distant))
             added = added[np.argsort(np.abs(added))]
             fractions = _with_best_residues(x, values, allowed, added)
             if (np.abs(fractions(x) - values) <= allowed).all():
                 return fractions
-    # On a very wide spectrum, rounding can spoil the best poles. Twice as many plain ones will do.
+    # On a very wide spectrum, rounding can spoil AAA's poles. Geometrically spaced ones then serve,
+    # at about twice the number.
     for spacing in (1.0, 0.7, 0.5):
         shifts = np.exp(np.arange(np.log(x[0]) - 6, np.log(x[-1]) + 6, spacing))
         fractions = _with_best_residues(x, values, allowed, shifts.astype(complex))
@@ -89,9 +105,14 @@ def split_power(
     spectrum: Callable[[], tuple[float, float]],
     rtol: float,
 ) -> tuple[int, PartialFractions]:
-    """A positive function like (μ + shift)^order, as a whole power of that times partial fractions.
+    """Write a symbol as (μ + shift)^whole times partial fractions, and return both parts.
 
     What the whole power leaves falls no faster than 1/μ, so its fractions do not cancel.
+
+    Args:
+        symbol: A positive function that behaves like (μ + shift)^order.
+        spectrum: Gives bounds on μ. It is not called if the symbol is a multiple of a whole power.
+        rtol: The relative error allowed at each μ.
     """
     whole = math.ceil(order - 1e-12)
 

@@ -25,7 +25,8 @@ from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.memory import MemoryBudget
 
 _LEAF_UNKNOWNS = 128
-# With so many subtrees, the factors of the fronts above them are a small share of the whole.
+# If memory is short, the factors of about so many subtrees on each rank are dropped and made again.
+# Those of the fronts above them are kept, and are a small share of the whole.
 _SUBTREES_WHEN_LARGE = 16
 _ROUNDING = np.finfo(float).eps
 # True errors were up to so many times the estimate, on systems that were badly scaled on purpose.
@@ -39,10 +40,18 @@ The latter has the shape (nodes, 2, fields, fields), for the row sum and the siz
 
 
 class SelectedInverses:
-    """For symmetric sums of small matrices ⊗ the given sparse ones.
+    """Selected inverses and determinants of symmetric systems Σ_t smalls[t] ⊗ matrices[t].
 
-    No pivots are exchanged between fronts, so the system must stay solvable on every subset of
-    the nodes. An elliptic problem does: it is the same problem on a smaller domain.
+    The sparse matrices are analysed once, and each call gives the small ones, which couple the
+    fields. Creating and using it is collective.
+
+    No pivots are exchanged between fronts, so the system must stay solvable on every subset of the
+    nodes. An elliptic problem does: it is the same problem on a smaller domain.
+
+    Args:
+        fields: The number of rows of each small matrix.
+        dimension: That of the domain.
+        budget: If the factors exceed its share for optional ones, most are dropped and made again.
     """
 
     def __init__(
@@ -70,9 +79,15 @@ class SelectedInverses:
         return factor_bytes(nodes, fields, dimension) < room
 
     def __call__(self, smalls: NDArray, fields: Sequence[int]) -> tuple[list[Matrix], float]:
-        """The real parts of some fields' own blocks of the inverse, on the pattern. Collective.
+        """Some diagonal blocks of the inverse, on the pattern of the sparse matrices.
 
-        With them comes an estimate of the largest relative error on their diagonals.
+        Args:
+            smalls: Real or complex, of shape (matrices, fields, fields).
+            fields: The indices of the fields whose blocks are wanted.
+
+        Returns:
+            The real part of each block, and the estimated largest relative error on their
+                diagonals.
         """
         comm, root, parent = self._comm, self._tree.root, self._tree.parent
         sweep = self._sweep_up(smalls, list(fields), self._largest_dropped)
@@ -86,7 +101,7 @@ class SelectedInverses:
         return [self._tree.matrix_of(values) for values in sweep.selected.T], _MARGIN * error
 
     def log_determinant(self, smalls: NDArray) -> tuple[float, float]:
-        """log |det| and an estimate of its error, without keeping any factors. Collective."""
+        """log |det| for these small matrices, and its estimated error. No factors are kept."""
         sweep = self._sweep_up(smalls, [], largest_dropped=math.inf)
         squares = sum(error**2 for error in sweep.errors.values())
         value, squares = self._comm.allreduce(np.array([sweep.log_determinant, squares]))
@@ -141,7 +156,7 @@ class _Sweep:
         inverse, multipliers = _solve_with_pivots(dense[:p])
         own_blocks = inverse.reshape(pivots, m, pivots, m)[nodes, :, nodes]
         error = _ROUNDING * np.linalg.norm(carried[:pivots, 1] * own_blocks)
-        # What has gone wrong in the fronts below shows as a lack of symmetry.
+        # Rounding errors from the fronts below show as a lack of symmetry.
         error += np.linalg.norm((dense[:p, :p] - dense[:p, :p].T) * inverse)
         self.errors[front] = error if np.isfinite(error) else math.inf
         if not self._wanted:
@@ -169,7 +184,7 @@ class _Sweep:
             carried[entries.rows[is_diagonal], 0] = sums.reshape(-1, m, m)
         while updates:
             (update, passed), places = updates.pop()
-            # Two moves along one axis each are far quicker than one along both.
+            # Scattering along one axis at a time is far quicker than along both at once.
             widened = np.zeros((len(update), size, m), update.dtype)
             _by_node(widened)[:, places] = _by_node(update.reshape(len(update), len(places), m))
             blocks[places] += widened.reshape(len(places), m, size, m)
@@ -216,7 +231,7 @@ def _solve_with_pivots(rows: NDArray) -> list[NDArray]:
     """The inverse of the square block that these rows begin with, and that times the rest.
 
     Multiplying by the inverse would square the loss of digits that a precise sensor causes. The
-    block is equilibrated first, or the rows of a conductive node would be everyone's pivots.
+    block is equilibrated first, or a highly conductive node would supply all the pivots.
     """
     count = len(rows)
     scales = np.abs(rows[:, :count]).max(axis=1, initial=1e-300)[:, None] ** -0.5

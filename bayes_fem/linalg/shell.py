@@ -22,7 +22,10 @@ def shell(
 
 
 def shell_on_subset(embedding: Embedding, action: Map, fixed_diagonal: float) -> PETSc.Mat:
-    """A symmetric map on the free entries, and `fixed_diagonal` times the identity on the rest."""
+    """A symmetric PETSc matrix on all degrees of freedom, from a map on the free ones. Collective.
+
+    On the Dirichlet degrees of freedom it is `fixed_diagonal` times the identity.
+    """
 
     def apply(values: Array) -> Array:
         image = fixed_diagonal * values

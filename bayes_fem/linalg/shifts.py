@@ -14,7 +14,11 @@ from bayes_fem.linalg.two_level import prefers_factors
 
 
 class ShiftedSolves:
-    """For about `options.solves` columns at each shift. What a shift sets up is kept, if it fits."""
+    """Solves with K + reaction + shift M, for any number of shifts. All is collective.
+
+    Each shift is expected to get about `options.solves` right-hand sides. It is factorised if that
+    is quicker than multigrid, and the factors are kept as far as the memory budget allows.
+    """
 
     def __init__(self, grid: Multigrid, reaction: Matrix | None, options: SolverOptions) -> None:
         self._grid, self._reaction, self._options = grid, reaction, options
@@ -23,14 +27,19 @@ class ShiftedSolves:
 
     @property
     def keeps_factors(self) -> bool:
+        """Whether the system of any shift so far is solved by factors that are kept."""
         return any(system.is_factorised for system in self._systems.values())
 
     def solve(
-        self, shift: complex, loads: NDArray, atol: float = 0.0, rtol: float = 0.0
+        self, shift: complex, duals: NDArray, atol: float = 0.0, rtol: float = 0.0
     ) -> NDArray:
-        """Solve for loads of shape (columns, nodes). They may be complex if the shift is."""
+        """The solutions for dual vectors of shape (columns, nodes), complex only if the shift is.
+
+        Their error in the L² norm is about `atol`, plus `rtol` times their size.
+        """
         grid, options, fields = self._grid, self._options, 2 if shift.imag else 1
-        # Iterations grow with the digits asked for. A pair of fields takes half as many as a chain.
+        # Iterations grow with the digits asked for. A complex shift takes half as many as the cost
+        # model expects of two fields.
         effort = (max(-math.log10(rtol) / 5, 1) if rtol else 1) / fields
         if shift not in self._systems:
             # The factors of a real shift are one triangle.
@@ -43,13 +52,13 @@ class ShiftedSolves:
             self._systems[shift] = self._system(shift, factorise)
         system = self._systems[shift]
         if not system.is_factorised and prefers_factors(
-            grid, fields, options.for_solves(effort * len(loads))
+            grid, fields, options.for_solves(effort * len(duals))
         ):
-            # There is no room to keep them, but this block alone pays for them.
+            # There is no room to keep factors, but this block alone is worth making them for.
             system = self._system(shift, factorise=True)
         if not shift.imag:
-            return system.solve(loads[None], atol, rtol)[0]
-        real, imaginary = system.solve(np.array([loads.real, loads.imag]), atol, rtol)
+            return system.solve(duals[None], atol, rtol)[0]
+        real, imaginary = system.solve(np.array([duals.real, duals.imag]), atol, rtol)
         return real + 1j * imaginary
 
     def _system(self, shift: complex, factorise: bool) -> CoupledSystem:
@@ -62,6 +71,6 @@ class ShiftedSolves:
             self._options,
             factorise=factorise,
             mixing=np.diag([1.0, -1.0][:count]),
-            # With a negative real part the equation has waves, which a coarse solve removes.
+            # With a negative real part the low modes are indefinite, and need a coarse solve.
             finest_shift=abs(shift) if shift.real < 0 else 0,
         )

@@ -1,8 +1,8 @@
-"""A chain of any elliptic operators, each with nodes and a multigrid hierarchy of its own.
+"""A block system of any elliptic operators, each with its own nodes and multigrid hierarchy.
 
-On waves much shorter than those that the data determine, the corner hardly matters, so the system
-is block triangular there and one cycle a field solves it. The coarse level must resolve all the
-longer waves. Where none does, the system is factorised.
+On modes far above those that the data determine, the misfit block hardly matters. There the system
+is block triangular, and one cycle for each field solves it. The coarse level must resolve all the
+lower modes. If no level does, the system is factorised.
 """
 
 import math
@@ -20,28 +20,39 @@ from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.two_level import TwoLevelSystem
 
-# A level's resolution over the shift: enough for a quick solve, and the least that is of use.
+# Ratios of a level's resolution to the shift: for a quick solve, a fair one, and one at all.
 _GOOD_RESOLUTION, _FAIR_RESOLUTION, _LEAST_RESOLUTION = 10.0, 2.0, 0.3
 
 
 @dataclass(frozen=True)
 class Link:
-    """One field. A cycle for K + reaction + shift M on its grid stands for its own equation."""
+    """The preconditioner of one field's equation: a cycle for K + reaction + shift M.
+
+    Attributes:
+        grid: The hierarchy of K and M; None if multigrid does not suit the equation.
+        places: Those of the hierarchy's nodes among the system's. The field is zero on the others.
+        embedding: The same map as a matrix; None if the nodes are the same.
+    """
 
     grid: Multigrid | None
-    """None if multigrid does not suit the equation."""
     shift: float
     reaction: Matrix | None = None
     places: NDArray[np.intp] | slice = field(default_factory=lambda: slice(None))
-    """Of the grid's nodes among the system's. The field is zero on the others."""
     embedding: Matrix | None = None
-    """The same as a matrix, from the grid's nodes to the system's."""
 
 
 class TriangularSystem(TwoLevelSystem):
-    """A sum of terms that is upper triangular but for the corner.
+    """A system that is block upper triangular, except for its misfit block. All is collective.
 
-    `shift` is the eigenvalue on `grid` of the shortest waves that the corner matters for.
+    `TwoLevelSystem` describes `options`, `mixing` and `misfit_block`.
+
+    Args:
+        grid: The hierarchy by whose levels the size of the coarse solve is chosen.
+        shift: The largest eigenvalue, on that hierarchy, for which the misfit block matters.
+        terms: The Kronecker products whose sum is the system without the misfit block.
+        links: The preconditioner of each field.
+        root_volumes: Weights that make a vector's Euclidean norm about its L² norm.
+        factorise: Whether to factorise the whole system from the start, and not iterate.
     """
 
     def __init__(
@@ -54,32 +65,32 @@ class TriangularSystem(TwoLevelSystem):
         options: SolverOptions,
         factorise: bool,
         mixing: Array | None = None,
-        corner: Matrix | None = None,
+        misfit_block: Matrix | None = None,
     ) -> None:
         symmetry = Symmetry.NONE if mixing is None else Symmetry.INDEFINITE
-        super().__init__(grid, len(links), options, symmetry, mixing, corner)
+        super().__init__(grid, len(links), options, symmetry, mixing, misfit_block)
         self._terms, self._links, self.root_volumes = terms, links, root_volumes
         factorise = factorise or not self._has_cycles()
         self._level = 0 if factorise else self._first_coarse_level(shift)
 
     def without_corner(self, unknowns: Array) -> Array:
-        loads = np.zeros(unknowns.shape)
+        duals = np.zeros(unknowns.shape)
         for row, column, weight, matrix in _blocks(self._terms):
-            loads[row] += weight * matrix.times(unknowns[column], self.options.rounding)
-        return loads
+            duals[row] += weight * matrix.times(unknowns[column], self.options.rounding)
+        return duals
 
-    def _terms_without_corner(self, coarse: bool) -> list[Term]:
+    def _terms_without_misfit(self, coarse: bool) -> list[Term]:
         return list(self._terms)
 
-    def _sweep(self, loads: Array) -> Array:
-        solution, blocks = np.zeros(loads.shape), _blocks(self._terms)
+    def _sweep(self, duals: Array) -> Array:
+        solution, blocks = np.zeros(duals.shape), _blocks(self._terms)
         for index, link in reversed(list(enumerate(self._links))):
             assert link.grid is not None
             for row, column, weight, matrix in blocks:
                 if index == row < column:
-                    loads[row] -= weight * (matrix @ solution[column])
+                    duals[row] -= weight * (matrix @ solution[column])
             cycle = link.grid.cycle(link.shift, link.reaction)
-            solution[index, link.places] = cycle(loads[index, link.places])
+            solution[index, link.places] = cycle(duals[index, link.places])
         return solution
 
     def _coarse_factors(self, level: int) -> Factorisation:
@@ -98,15 +109,15 @@ class TriangularSystem(TwoLevelSystem):
         whole = Matrix(PETSc.Mat().createNest(nested, comm=comm).convert("aij"), comm)
         return Factorisation([(np.eye(1), whole)], self._grid.dimension, Symmetry.NONE)
 
-    def _coarse_solution(self, loads: Array, level: int) -> Array:
+    def _coarse_solution(self, duals: Array, level: int) -> Array:
         factors, steps = self.factors, self._prolongations
-        parts = [step.transposed_times(load) for step, load in zip(steps, loads, strict=True)]
+        parts = [step.transposed_times(dual) for step, dual in zip(steps, duals, strict=True)]
         ends = np.cumsum([len(part) for part in parts])
         parts = np.split(factors.solve_one_field(np.concatenate(parts)), ends[:-1])
         return np.array([step @ part for step, part in zip(steps, parts, strict=True)])
 
     def _may_move_to(self, level: int) -> bool:
-        """A coarse system is not symmetric, so it may cost more to factorise than the whole."""
+        """A coarse system is not symmetric, so it is refused if it costs half of the whole."""
         if level == 0 or self.options.method == "iterative" or not self._fits(0):
             return True
         return 2 * self._factor_cost(level) + 1 < self._factor_cost(0)
@@ -123,7 +134,7 @@ class TriangularSystem(TwoLevelSystem):
             return False
 
     def _first_coarse_level(self, shift: float) -> int:
-        """The coarsest that resolves the shift well, or fairly if the next is costly."""
+        """The coarsest level that resolves the shift well, or fairly if the next one is costly."""
         grid = self._grid
         for level in reversed(range(1, len(grid.sizes))):
             resolution = grid.resolutions[level][0] / shift
@@ -148,7 +159,7 @@ def _blocks(terms: Sequence[Term]) -> list[tuple[int, int, float, Matrix]]:
 
 
 def _prolongation(link: Link, size: int) -> Matrix:
-    """To the system's nodes, from the coarse level of the link whose size is closest to this."""
+    """The interpolation to the system's nodes from the field's level that is closest to a size."""
     assert link.grid is not None
     level = 1 + int(np.argmin([abs(math.log(each / size)) for each in link.grid.sizes[1:]]))
     steps = [link.embedding, *link.grid.interpolations[:level]]
