@@ -148,25 +148,25 @@ def forward_solve_seconds(grid: Grid) -> float:
     bilinear = ufl.inner(ufl.grad(u), ufl.grad(v)) + smooth_q(space.mesh) * u * v
     a, L = fem.form(bilinear * ufl.dx(degree=2 * grid.degree + 2)), fem.form(v * ufl.dx)
     facets = mesh.exterior_facet_indices(space.mesh.topology)
-    wall = fem.dirichletbc(0.0, fem.locate_dofs_topological(V, grid.dimension - 1, facets), V)
+    bc = fem.dirichletbc(0.0, fem.locate_dofs_topological(V, grid.dimension - 1, facets), V)
     tuning = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "agg_nl": 1}
     options = {"ksp_type": "cg", "ksp_rtol": 1e-8, "pc_type": "hypre"}
     if grid.dimension == 3:
         options |= {f"pc_hypre_boomeramg_{name}": value for name, value in tuning.items()}
 
     def solve() -> None:
-        matrix, load = petsc.assemble_matrix(a, [wall]), petsc.assemble_vector(L)
+        matrix, rhs = petsc.assemble_matrix(a, [bc]), petsc.assemble_vector(L)
         matrix.assemble()
-        load.ghostUpdate(PETSc.InsertMode.ADD, PETSc.ScatterMode.REVERSE)
-        wall.set(load.array_w)
-        ksp, solution = PETSc.KSP().create(space.comm), load.duplicate()
+        rhs.ghostUpdate(PETSc.InsertMode.ADD, PETSc.ScatterMode.REVERSE)
+        bc.set(rhs.array_w)
+        ksp, solution = PETSc.KSP().create(space.comm), rhs.duplicate()
         ksp.setOptionsPrefix("unit_")
         ksp.setOperators(matrix)
         with petsc_options("unit_", options):
             ksp.setFromOptions()
-        ksp.solve(load, solution)
+        ksp.solve(rhs, solution)
         assert ksp.is_converged
-        for each in (ksp, solution, load, matrix):
+        for each in (ksp, solution, rhs, matrix):
             each.destroy()
 
     return min(timed(solve)[0] for _ in range(3))

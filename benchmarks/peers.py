@@ -65,7 +65,7 @@ def _prior_preconditioned_cg(race: Race, space: Any, B: Any, prior: Any, rhs: Ar
         rtol=0,
         maxiter=10**6,
         M=preconditioner,
-        callback=lambda u: race.check(space.nodes.padded(u)),
+        callback=lambda u: race.check(space.embedding.extend(u)),
     )
 
 
@@ -74,50 +74,50 @@ def textbook(race: Race) -> None:
     space = race.case.grid.space()
     race.restart_clock()
     problem, options = race.case.problem(space), SolverOptions(1e-10)
-    equations, _ = problem.equations(race.case.n, 1.0)
-    rhs = space.pencil.load(problem.A.inverse(options, 1).solve(space.load(race.data, "")))
-    prior = (equations.C0**-1).inverse(options, 100).solve
-    _prior_preconditioned_cg(race, space, precision_action(equations, options, 100), prior, rhs)
+    equations = problem.linear_problem(race.data, n=race.case.n).equations
+    free, many = problem.space, options.for_solves(100)
+    rhs = free.apply_mass(problem.A.inverse(options).apply(free.dual(race.data, "")))
+    prior = problem.prior.covariance_of_duals(many)
+    _prior_preconditioned_cg(race, free, precision_action(equations, many), prior, rhs)
 
 
 def sinc(race: Race) -> None:
     """The same for Example 2, with A0^(1/4) by sinc quadrature (Bonito and Pasciak)."""
     space = race.case.grid.space()
     race.restart_clock()
-    problem, options, pencil = race.case.problem(space), SolverOptions(1e-10), space.pencil
+    problem, options = race.case.problem(space), SolverOptions(1e-10)
+    free, pencil, many = problem.space, problem.A.laplacian.pencil, options.for_solves(100)
     noise, s = problem.noise.covariance, 0.75
     # The error is about exp(−π²/step): this is the largest step that can reach the accuracy.
     step = np.pi**2 / np.log(1 / ACCURACY)
     logs = step * np.arange(
         -np.ceil(np.log(1 / ACCURACY) / (1 - s) / step), np.ceil(np.log(1 / ACCURACY) / s / step)
     )
-    shifts, bank = pencil.lowest * np.exp(logs), ShiftedSolves(pencil.grid, None, options, True)
+    shifts, solves = pencil.lowest * np.exp(logs), ShiftedSolves(pencil.grid, None, options)
     shifts = np.append(
         shifts,
         shifts[-1] * np.exp(step * np.arange(1, np.log(pencil.highest / pencil.lowest) / step)),
     )
 
     def whiten(vector: Array) -> Array:
-        load = pencil.grid.stiffness @ vector[None]
-        total = sum(shift ** (1 - s) * bank.solve(shift, load)[0] for shift in shifts)
-        r = noise.variable.mean * vector + pencil.unload(noise.variable.deviation(vector))
+        rhs = pencil.grid.stiffness @ vector[None]
+        total = sum(shift ** (1 - s) * solves.solve(shift, rhs)[0] for shift in shifts)
+        r = noise.variable.mean * vector + free.solve_mass(noise.variable.deviation(vector))
         return step * np.sin(np.pi * s) / np.pi * total + r
 
     forward, precision = (
-        each.action(options, 100) for each in (problem.A**-1, problem.prior.covariance**-1)
+        each.action(many) for each in (problem.A**-1, problem.prior.covariance**-1)
     )
 
     def B(u: Array) -> Array:
-        return pencil.load(forward(whiten(whiten(forward(u)))) + race.case.lam * precision(u))
+        return free.apply_mass(forward(whiten(whiten(forward(u)))) + race.case.lam * precision(u))
 
-    rhs = pencil.load(forward(whiten(whiten(space.vector(race.data, "")))))
-    _prior_preconditioned_cg(
-        race, space, B, (problem.prior.covariance**-1).inverse(options, 100).solve, rhs
-    )
+    rhs = free.apply_mass(forward(whiten(whiten(free.vector(race.data, "")))))
+    _prior_preconditioned_cg(race, free, B, problem.prior.covariance_of_duals(many), rhs)
 
 
 def hippylibx(race: Race) -> None:
-    """Its own model classes and CG. Its prior has no Dirichlet walls, so a penalty stands in."""
+    """Its own model classes and CG. A penalty stands in for the prior's Dirichlet condition."""
     import hippylibX as hpx
     from hippylibX.algorithms.cgsolverSteihaug import (
         CGSolverSteihaug,
@@ -128,22 +128,22 @@ def hippylibx(race: Race) -> None:
     V, n = race.data.function_space, race.case.n
     q, dx = smooth_q(V.mesh), ufl.dx(degree=4)
     nodes = fem.locate_dofs_topological(V, 1, mesh.exterior_facet_indices(V.mesh.topology))
-    walls = [fem.dirichletbc(0.0, nodes, V)]
+    bcs = [fem.dirichletbc(0.0, nodes, V)]
     precision, penalty = fem.Constant(V.mesh, n), 1e14
 
     def build() -> tuple[Any, Any]:
         pde = hpx.PDEVariationalProblem(
             [V] * 3,
             lambda z, u, p: (ufl.inner(ufl.grad(z), ufl.grad(p)) + (q * z - u) * p) * dx,
-            walls,
-            walls,
+            bcs,
+            bcs,
             is_fwd_linear=True,
         )
         prior = SqrtPrecisionPDE_Prior(
             V, lambda u, v: ufl.inner(ufl.grad(u), ufl.grad(v)) * ufl.dx + penalty * u * v * ufl.ds
         )
         misfit = hpx.NonGaussianContinuousMisfit(
-            [V] * 3, lambda z, _: precision / 2 * (z - race.data) ** 2 * dx, walls
+            [V] * 3, lambda z, _: precision / 2 * (z - race.data) ** 2 * dx, bcs
         )
         model = hpx.Model(pde, prior, misfit)
         x, gradient = model.generate_vector(), model.generate_vector(hpx.PARAMETER)

@@ -15,11 +15,13 @@ from petsc4py import PETSc
 from bayes_fem.linalg import matrix
 from benchmarks.cases import WORLD, Case, Grid, heading, report, truth
 
+# The default budget depends on the machine, and the counts of `ranks` must not.
+GIGABYTES_PER_RANK = 25.0
 
-def _job(
-    ranks: int, dimension: int, unknowns: int, example: int, lam: float, sd: bool = False
-) -> dict[str, float]:
-    arguments = json.dumps([dimension, unknowns, example, lam, sd])
+
+def _job(ranks: int, *case: float, **options: float) -> dict[str, float]:
+    """`_measure` with these arguments, in a new job on so many ranks."""
+    arguments = json.dumps([case, options])
     command = ["mpirun", "-n", str(ranks), sys.executable, "-m", __name__, arguments]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
@@ -54,7 +56,7 @@ def ranks(large: bool) -> None:
     columns = "Ranks", "Iterations", "Collective calls", "Largest rank, MB", "With the exact sd"
     heading(f"One mean of Example 1 on {Grid(2, size)} at λ = 1e-14", *columns)
     for count in (1, 2, 4, 8):
-        job = _job(count, 2, size, 1, 1e-14, sd=not large)
+        job = _job(count, 2, size, 1, 1e-14, sd=not large, memory=GIGABYTES_PER_RANK)
         memory = (round(job[key] / 1e6) for key in ("bytes", "bytes_with_sd") if key in job)
         report(count, job["iterations"], job["collectives"], *memory)
 
@@ -84,7 +86,14 @@ def _peak_bytes() -> int:
     return max(WORLD.allgather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
 
 
-def _measure(dimension: int, unknowns: int, example: int, lam: float, sd: bool) -> dict[str, float]:
+def _measure(
+    dimension: int,
+    unknowns: int,
+    example: int,
+    lam: float,
+    sd: bool = False,
+    memory: float | None = None,
+) -> dict[str, float]:
     PETSc.Log.begin()
     counting = _Counting(WORLD.Dup())
     matrix._lasting_communicators.append((counting, PETSc.Vec().create(counting)))
@@ -95,7 +104,7 @@ def _measure(dimension: int, unknowns: int, example: int, lam: float, sd: bool) 
         lambda x: truth(x) / 30 + noise(size=x.shape[1]) * (lam * unknowns) ** 0.5
     )
     before = _collectives_so_far()
-    posterior = case.posterior(data)
+    posterior = case.posterior(data, memory=memory)
     result = {"iterations": posterior.iterations, "collectives": _collectives_so_far() - before}
     result["bytes"] = _peak_bytes()
     if sd:
@@ -107,6 +116,7 @@ def _measure(dimension: int, unknowns: int, example: int, lam: float, sd: bool) 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    measured = _measure(*json.loads(sys.argv[1]))
+    case, options = json.loads(sys.argv[1])
+    measured = _measure(*case, **options)
     if WORLD.rank == 0:
         print(json.dumps(measured))

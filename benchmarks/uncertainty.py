@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 import bayes_fem as bf
-from bayes_fem.posterior.sampled_variance import estimate_variance
+from bayes_fem.posterior.sampled_variance import sampled_variance
 from benchmarks.cases import WORLD, Case, Grid, forward_solve_seconds, heading, report, timed
 
 # A draw's square has a relative sd of √2, and the worst of 65,000 nodes is 4.3 sd out.
@@ -81,7 +81,7 @@ def variance_designs(large: bool) -> None:
         exact = space.vector(sd.value, "")
         report(f"{lam:g}", "selected inversion", seconds / mean, "exact")
         arguments = posterior.equations, posterior.n, "u", case.problem(space).options, 0.005, 0
-        seconds, variance = timed(partial(estimate_variance, *arguments))
+        seconds, variance = timed(partial(sampled_variance, *arguments))
         error = np.abs(np.sqrt(variance.value) / exact - 1).max()
         report(f"{lam:g}", "samples with a control variate", seconds / mean, f"{error:.1%}")
         few, many = (timed(partial(posterior.sample, count))[0] for count in (64, 192))

@@ -8,6 +8,7 @@ from scipy import sparse
 from bayes_fem.linalg import direct, selected_inverse
 from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.matrix import Matrix
+from bayes_fem.linalg.memory import MemoryBudget
 
 pytestmark = pytest.mark.parallel
 WORLD = MPI.COMM_WORLD
@@ -34,13 +35,14 @@ def distributed(matrix, owned):
 @pytest.mark.parametrize("seed", range(8))
 def test_selected_entries_are_those_of_the_dense_inverse(seed, monkeypatch):
     monkeypatch.setattr(selected_inverse, "_LEAF_UNKNOWNS", 16)
-    if seed >= 4:
-        monkeypatch.setattr(selected_inverse, "FACTOR_BYTES_PER_RANK", 1)
+    # With no room for the factors, they are dropped and made again.
+    budget = MemoryBudget.of(1.0 if seed < 4 else 1e-9, WORLD)
     matrix, owned = random_graph(seed)
     parts = matrix, np.eye(len(matrix))
     smalls = np.array([[[0, 1], [1, 0]], [[2, 0], [0, -1 + 1j * (seed % 3)]]])
     inverse = np.linalg.inv(sum(map(np.kron, parts, smalls))).real
-    inverses = selected_inverse.SelectedInverses([distributed(p, owned) for p in parts], 2, 2)
+    matrices = [distributed(part, owned) for part in parts]
+    inverses = selected_inverse.SelectedInverses(matrices, 2, 2, budget)
     blocks, error = inverses(smalls, [0, 1])
     assert error < 1e-9
     whole = np.linalg.slogdet(sum(map(np.kron, parts, smalls))).logabsdet
@@ -68,9 +70,9 @@ def test_every_library_solves_and_gives_the_determinant(
     parts, smalls = (matrix, np.eye(len(matrix))), (np.eye(count), np.array(small))
     dense = sum(map(np.kron, smalls, parts))
     terms = [(each, distributed(part, owned)) for each, part in zip(smalls, parts, strict=True)]
-    loads = np.random.default_rng(0).standard_normal((count, 3, len(matrix)))
-    expected = np.linalg.solve(dense, np.hstack(loads).T).reshape(count, -1, 3).mT
-    found = Factorisation(terms, 2, symmetry, mixing).solve(loads[..., owned])
+    rhs = np.random.default_rng(0).standard_normal((count, 3, len(matrix)))
+    expected = np.linalg.solve(dense, np.hstack(rhs).T).reshape(count, -1, 3).mT
+    found = Factorisation(terms, 2, symmetry, mixing).solve(rhs[..., owned])
     assert found == pytest.approx(expected[..., owned], abs=1e-11)
     determinant = Factorisation(terms, 2, symmetry, mixing).log_determinant()
     assert determinant == pytest.approx(np.linalg.slogdet(dense).logabsdet, 1e-12)
