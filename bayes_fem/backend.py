@@ -47,7 +47,7 @@ def adjoint_matrix(problem: InverseProblem) -> PETSc.Mat:
 
 
 def covariance_matrix(measure: Prior | Posterior) -> PETSc.Mat:
-    """The covariance of the nodal values of a prior or posterior. It is zero where they are fixed."""
+    """The covariance of the nodal values of a prior or posterior; zero where they are fixed."""
     if isinstance(measure, Posterior):
         return measure.space.petsc_matrix(measure.covariance_action(_PRODUCTS), fixed_diagonal=0)
     prior = measure.current().frozen()

@@ -26,9 +26,9 @@ def square():
 
 
 def applied(dense, operator, field, options):
-    vector = dense.space.vector(field, "f")
+    vector = operator.space.vector(field, "f")
     image = operator.action(options)(vector)
-    return (bf.evaluate(dense.space.function(each, "f"), dense.nodes) for each in (vector, image))
+    return (bf.evaluate(operator.space.function(x, "f"), dense.nodes) for x in (vector, image))
 
 
 def rough(x):
@@ -61,7 +61,7 @@ def test_operators_with_a_field(square, power, outer):
 )
 def test_the_bounds_enclose_the_spectrum_closely(shape):
     dense = Dense(*shape)
-    pencil, eigenvalues = dense.space.pencil, dense.eigenvalues
+    pencil, eigenvalues = dense.space.laplacian().laplacian.pencil, dense.eigenvalues
     assert eigenvalues[0] / 5 < pencil.lowest < eigenvalues[0]
     assert eigenvalues[-1] < pencil.highest < 20 * eigenvalues[-1]
 

@@ -9,7 +9,6 @@ from mpi4py import MPI
 import bayes_fem as bf
 from bayes_fem.fem import pde
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.solvers.low_rank import LowRankSolver
 
 pytestmark = [pytest.mark.parallel, pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")]
 CELLS = 28
@@ -64,7 +63,6 @@ def dense_answer(name, sensors, values, lam):
     ],
 )
 def test_the_mean_and_the_forward_map(name, lam, iterates, monkeypatch):
-    monkeypatch.setattr(LowRankSolver, "fits", lambda _: False)
     rng = np.random.default_rng(0)
     points = np.unique(rng.integers(1, CELLS, (80, 2)), axis=0) / CELLS
     values = np.sin(3 * points[:, 0]) * points[:, 1] + 0.01 * rng.standard_normal(len(points))
@@ -75,7 +73,7 @@ def test_the_mean_and_the_forward_map(name, lam, iterates, monkeypatch):
     monkeypatch.setattr(pde, "_ROUGH", SolverOptions(1e-3, "iterative"))
     monkeypatch.setattr(pde, "_EXACT", SolverOptions(1e-12, "iterative"))
     A, prior = space.operator(form_on(space.V, name)), bf.Gaussian(space.laplacian() ** -2)
-    problem = bf.InverseProblem(A=A, prior=prior, method="iterative")
+    problem = bf.InverseProblem(A=A, prior=prior, method="iterative", solver="block-multigrid")
     posterior = problem.condition(bf.Sensors(space, points, values), n=1 / lam)
     assert iterates in (None, posterior.iterations > 4)
     for found, exact in ((posterior.mean, mean), (problem.forward(posterior.mean), state)):

@@ -11,8 +11,6 @@ from scipy.special import gamma, kv
 from scipy.stats import multivariate_normal
 
 import bayes_fem as bf
-from bayes_fem.fem import shortcuts
-from bayes_fem.solvers.low_rank import LowRankSolver
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 
@@ -100,7 +98,7 @@ def test_diffusivity_by_tag_gives_the_flux_of_two_layers():
     space = tagged_square(6)
     walls = {LEFT: bf.Dirichlet(0.0), RIGHT: bf.Dirichlet(1.0)}
     A = space.advection_diffusion(diffusivity={EAST: 3.0, "others": 1.0}, walls=walls)
-    assert bf.evaluate(A.particular, [[0.5, 0.3]]) == pytest.approx(0.75)
+    assert bf.evaluate(A.particular_solution, [[0.5, 0.3]]) == pytest.approx(0.75)
 
 
 class Plume:
@@ -144,15 +142,16 @@ class Plume:
             columns.append(bf.evaluate(function, points))
         return np.transpose(columns)
 
-    def problem(self):
+    def problem(self, solver=None):
         space = self.dense.space
         inlet = fem.locate_dofs_geometrical(space.V, lambda x: x[0] < 1e-9)
         source = 3 * ufl.TestFunction(space.V) * ufl.dx
         A = space.operator(self.form(space.V), [fem.dirichletbc(2.0, inlet, space.V)], source)
         A0 = space.laplacian(walls=bf.Neumann(), reaction=10.0)
-        return bf.InverseProblem(A=A, prior=bf.Gaussian(A0**-self.alpha, mean=lambda x: x[1]))
+        prior = bf.Gaussian(A0**-self.alpha, mean=lambda x: x[1])
+        return bf.InverseProblem(A=A, prior=prior, solver=solver)
 
-    def posterior(self):
+    def posterior(self, solver=None):
         sensors = bf.Sensors(
             self.dense.space,
             self.points,
@@ -161,7 +160,7 @@ class Plume:
             correlation=self.correlation,
             covariates=self.X,
         )
-        return self.problem().condition(sensors, tau=20.0)
+        return self.problem(solver).condition(sensors, tau=20.0)
 
     def expected(self):
         """The mean and covariance of (u, β), and the log evidence."""
@@ -183,17 +182,15 @@ class Plume:
         )
 
 
-ROUTES = {"factors": (2, False), "low rank": (1.6, True), "iteration": (2, True)}
+# The power of the prior, and whether the errors are correlated.
+MODELS = {"block-factors": (2, False), "low-rank": (1.6, True), "general": (2, True)}
 
 
 @pytest.mark.parallel
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_model_with_everything_agrees_with_dense_formulas(route, monkeypatch):
-    if route == "iteration":
-        monkeypatch.setattr(LowRankSolver, "fits", lambda _: False)
-    monkeypatch.setattr(shortcuts, "_low_rank_is_better", lambda *_: False)
-    plume = Plume(*ROUTES[route])
-    posterior, (mean, covariance, evidence) = plume.posterior(), plume.expected()
+@pytest.mark.parametrize("solver", MODELS)
+def test_a_model_with_everything_agrees_with_dense_formulas(solver):
+    plume = Plume(*MODELS[solver])
+    posterior, (mean, covariance, evidence) = plume.posterior(solver), plume.expected()
     C, F = covariance[:-2, :-2], plume.F
     assert relative_error(bf.evaluate(posterior.mean, plume.nodes), plume.u0 + mean[:-2]) < 1e-7
     assert (
@@ -212,8 +209,6 @@ def test_a_model_with_everything_agrees_with_dense_formulas(route, monkeypatch):
     assert (total.mean, total.sd**2) == pytest.approx(
         (weights @ (plume.u0 + mean[:-2]), weights @ C @ weights), 1e-6
     )
-    if route == "iteration":
-        return
 
     for of, expected in (("u", C), ("state", F @ C @ F.T)):
         sd = bf.evaluate(posterior.std(of=of).value, plume.nodes)

@@ -31,7 +31,7 @@ def test_white_noise_is_white_and_the_same_on_any_ranks(name, degree):
         space = bf.Space(mesh_of("triangle", nodes, cells, comm), degree, cracks=True)
         A0 = bf.matern(space, range=0.3, anisotropy=anisotropy).covariance
         draws = (bf.Gaussian(A0**0).sample(400, seed=1)).vectors
-        squares.append(comm.allreduce(A0.space.pencil.load(draws) @ draws.T))
+        squares.append(comm.allreduce(A0.space.apply_mass(draws) @ draws.T))
     assert squares[1] == pytest.approx(squares[0], abs=1e-5)
     # Twin nodes with one random number would span fewer dimensions than there are nodes.
     assert np.linalg.matrix_rank(squares[0], tol=1e-3) == space.dofs

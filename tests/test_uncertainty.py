@@ -8,8 +8,8 @@ from models import Model, data_field, q_field, r_field
 from mpi4py import MPI
 
 import bayes_fem as bf
-from bayes_fem.linalg import selected_inverse
-from bayes_fem.posterior import contraction, determinant
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.posterior import determinant
 from bayes_fem.posterior.covariance import Covariance
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
@@ -78,11 +78,9 @@ def test_exact_quantities(small, kind, lam):
 @pytest.mark.parallel
 @pytest.mark.parametrize("sensors", [0, 60])
 @pytest.mark.parametrize("short_of_memory", [False, True])
-def test_selected_inversion_over_many_fronts(square, sensors, short_of_memory, monkeypatch):
-    if short_of_memory:
-        monkeypatch.setattr(selected_inverse, "FACTOR_BYTES_PER_RANK", 1.2e6)
+def test_selected_inversion_over_many_fronts(square, sensors, short_of_memory):
     model = Model(square, lam=1e-14, sensors=sensors)
-    posterior = model.posterior()
+    posterior = model.posterior(memory=0.012 if short_of_memory else None)
     sd, trace = posterior.std(), posterior.trace()
     assert sd.exact
     assert trace.exact
@@ -93,7 +91,7 @@ def test_selected_inversion_over_many_fronts(square, sensors, short_of_memory, m
 @pytest.mark.parallel
 def test_a_determinant_from_distributed_factors():
     model = Model(Dense("triangle", 30), lam=1e-9)
-    found = determinant.log_determinant(model.posterior().equations, None, 0.01, 0)
+    found = determinant.log_determinant(model.posterior().equations, SolverOptions(), 0.01, 0)
     assert found.exact
     assert found.value == pytest.approx(model.log_determinant, 1e-9)
 
@@ -122,8 +120,9 @@ def test_the_error_of_an_estimated_sd_is_honest(square, kind):
 @pytest.mark.parametrize(("lam", "rtol"), [(1e-8, 0.005), (1e-14, 0.01)])
 def test_the_error_of_a_trace_is_honest_over_many_seeds(square, lam, rtol):
     model = Model(square, lam=lam)
-    covariance = Covariance(model.posterior().equations, 1 / lam, model.problem().options, 1000)
-    estimates = [contraction.trace(covariance, rtol, seed) for seed in range(40)]
+    equations, options = model.posterior().equations, SolverOptions().for_solves(1000)
+    covariance = Covariance(equations, 1 / lam, options)
+    estimates = [covariance.estimated_trace(rtol, seed) for seed in range(40)]
     assert all(0 < each.error <= rtol * each.value for each in estimates)
     scores = np.array([(each.value - np.sum(model.root**2)) / each.error for each in estimates])
     assert abs(scores.mean()) < 0.5
@@ -134,7 +133,9 @@ def test_the_error_of_a_trace_is_honest_over_many_seeds(square, lam, rtol):
 def test_a_determinant_by_quadrature(square, sensors):
     model = Model(square, lam=1e-11, sensors=sensors)
     posterior = model.posterior()
-    found = determinant._by_quadrature(posterior.equations, model.problem().options, 0.01, 0)
+    found = determinant.IntegratedDeterminant(posterior.equations, SolverOptions(), 0, 0.01)(
+        np.log(1e-11)
+    )
     assert found.error < 0.01 * found.value
     assert found.value == pytest.approx(model.log_determinant, abs=3 * found.error)
 

@@ -131,16 +131,16 @@ class FiniteElements:
         extended = other.embedding.extend(vectors)
         if other.whole == self.whole:
             return self.embedding.restrict(self.whole.apply_mass(extended))
-        return self.embedding.restrict(self.whole.coupling_to(other.V) @ extended)
+        return self.embedding.restrict(self.whole.coupling_to(other.whole) @ extended)
 
-    def coupling_to(self, V: fem.FunctionSpace) -> Matrix:
-        """The matrix of ∫ u v, for u in another space on the same mesh and v in the whole space."""
-        if V not in self._couplings:
-            form = ufl.TrialFunction(V) * ufl.TestFunction(self.V) * ufl.dx
-            self._couplings[V] = forms.rectangular_matrix(form, self.comm)
-        return self._couplings[V]
+    def coupling_to(self, other: "FiniteElements") -> Matrix:
+        """The matrix of ∫ u v, for u in another whole space on the same mesh and v in this one."""
+        if other not in self._couplings:
+            form = ufl.TrialFunction(other.V) * ufl.TestFunction(self.V) * ufl.dx
+            self._couplings[other] = forms.rectangular_matrix(form, self.comm)
+        return self._couplings[other]
 
-    def vector(self, field: FieldLike, name: str) -> Array:
+    def vector(self, field: FieldLike, name: str = "the field") -> Array:
         return self.interpolate(field, name).x.array[self.embedding.free]
 
     def dual(self, field: FieldLike, name: str) -> Array:
@@ -224,7 +224,7 @@ class FiniteElements:
         return id(self.V), self.size, self.embedding.checksum, self.is_lumped
 
     @cached_property
-    def _couplings(self) -> dict[fem.FunctionSpace, Matrix]:
+    def _couplings(self) -> dict["FiniteElements", Matrix]:
         return {}
 
     @cached_property

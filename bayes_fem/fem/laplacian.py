@@ -72,7 +72,7 @@ class FiniteElementLaplacian:
         return kernel.variances(None if evaluation is None else evaluation.matrix)
 
     def _assemble(self, added: list[tuple[float, Matrix]], floor: float) -> SparsePencil:
-        """The pencil of the form plus some weighted matrices, which has no eigenvalue below floor."""
+        """The pencil of the form plus weighted matrices, which has no eigenvalue below floor."""
         space = self.space
         with space.setup_time.running():
             mass, (stiffness, rest) = space.mass, space.assemble(self._compiled)

@@ -33,7 +33,7 @@ class MatrixMultiplier:
         return cls(weighted, mass, minimum, float(mean), maximum)
 
     def deviation(self, vectors: Array) -> Array:
-        """The loads of (q − mean) times the vectors."""
+        """The dual vectors of (q − mean) times the vectors."""
         return self.excess @ vectors - (self.mean - self.minimum) * (self.mass @ vectors)
 
     def __add__(self, other: "MatrixMultiplier") -> "MatrixMultiplier":

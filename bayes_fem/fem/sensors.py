@@ -56,6 +56,11 @@ class Sensors(Data):
     def __repr__(self) -> str:
         return f"Sensors({len(self)} points{'' if self.values is None else ', with values'})"
 
+    @property
+    def space(self) -> FiniteElements:
+        """The `Space` that the sensors were made for."""
+        return self._space
+
     def subset(self, indices: Indices) -> "Sensors":
         """Some of the sensors with Gaussian errors, under their old names. Collective."""
         values, sd, covariates, root = (

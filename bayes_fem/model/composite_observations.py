@@ -22,47 +22,47 @@ class Stack(Observation):
     """The readings of several observations on one space, one after the other; or of none."""
 
     def __init__(self, space: Discretisation, parts: Sequence[Observation]) -> None:
-        self.space, self._parts = space, parts
+        self.space, self.parts = space, parts
         firsts = np.cumsum([0, *map(len, parts)])
         places = [first + part.owned for first, part in zip(firsts, parts, strict=False)]
         self.owned = np.concatenate([np.zeros(0, np.intp), *places])
         self.reads_points = bool(parts) and all(part.reads_points for part in parts)
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts))
+        return sum(map(len, self.parts))
 
     def apply(self, vectors: Array) -> Array:
-        return np.concatenate([vectors[..., :0], *(p.apply(vectors) for p in self._parts)], axis=-1)
+        return np.concatenate([vectors[..., :0], *(p.apply(vectors) for p in self.parts)], axis=-1)
 
     def apply_adjoint(self, readings: Array) -> Array:
         duals = np.zeros((*readings.shape[:-1], len(self.space.root_volumes)))
-        ends = np.cumsum([len(part.owned) for part in self._parts], dtype=int)
-        for part, own in zip(self._parts, np.split(readings, ends, axis=-1), strict=False):
+        ends = np.cumsum([len(part.owned) for part in self.parts], dtype=int)
+        for part, own in zip(self.parts, np.split(readings, ends, axis=-1), strict=False):
             duals += part.apply_adjoint(own)
         return duals
 
     @property
     def is_local(self) -> bool:
-        return bool(self._parts) and all(part.is_local for part in self._parts)
+        return bool(self.parts) and all(part.is_local for part in self.parts)
 
     @cached_property
     def matrix(self) -> Matrix | None:
-        matrices = [part.matrix for part in self._parts if part.matrix is not None]
-        if not matrices or len(matrices) < len(self._parts):
+        matrices = [part.matrix for part in self.parts if part.matrix is not None]
+        if not matrices or len(matrices) < len(self.parts):
             return None
         rows = sparse.vstack([each.rows() for each in matrices], format="csr")
         return Matrix.from_rows(rows, len(self.space.root_volumes), self.space.comm)
 
     def is_same_as(self, other: Observation) -> bool:
-        if not isinstance(other, Stack) or len(other._parts) != len(self._parts):
+        if not isinstance(other, Stack) or len(other.parts) != len(self.parts):
             return False
-        return all(a.is_same_as(b) for a, b in zip(self._parts, other._parts, strict=True))
+        return all(a.is_same_as(b) for a, b in zip(self.parts, other.parts, strict=True))
 
     def normals(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
         draws = list(draws)
         parts = (
             part.normals(seed, stream + _STREAMS_PER_PART * index, draws)
-            for index, part in enumerate(self._parts)
+            for index, part in enumerate(self.parts)
         )
         return np.hstack([np.zeros((len(draws), 0)), *parts])
 

@@ -183,7 +183,7 @@ class WeightedData:
 
     @classmethod
     def of_field(cls, field: Field, states: Affine, noise: Operator) -> "WeightedData":
-        """From a field that is observed everywhere, with the noise N(0, `noise` / n). Collective."""
+        """From a field observed everywhere, with the noise N(0, `noise` / n). Collective."""
         rest = states.less(field)
         dual, vector = states.space.dual(rest, ""), states.space.vector(rest, "")
         return cls(FieldTerm(noise), dual, np.zeros((0, len(dual))), True, vector)

@@ -252,17 +252,17 @@ class Operator:
             forward = average.action(options)
             return lambda vectors: forward(vectors) + self.space.solve_mass(deviation(vectors))
         inverse, weights = average.action(options), self.space.root_volumes
-        knee, comm = 3 * pencil.lowest, self.space.comm
-        peak = float(average.symbol(np.array([knee]))[0])
+        crossover, comm = 3 * pencil.lowest, self.space.comm
+        peak = float(average.symbol(np.array([crossover]))[0])
         response = pencil.matrix_function(
             lambda mu: average.symbol(mu)[None, None] / peak,
-            knee,
+            crossover,
             options.for_solves(8 * options.solves),
         )
 
         def operator(x: Array, relative: float) -> Array:
-            loads = peak * deviation(as_rows(x) / weights)
-            fed_back = response(loads[None], relative * global_norm(comm, x))
+            duals = peak * deviation(as_rows(x) / weights)
+            fed_back = response(duals[None], relative * global_norm(comm, x))
             return x + weights * fed_back.reshape(x.shape)
 
         def solve(vectors: Array) -> Array:

@@ -10,6 +10,8 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import batches
 from bayes_fem.model.spaces import Stream
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.posterior.traces import estimate_traces
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
 from bayes_fem.solvers.plan import solver_for
 from bayes_fem.solvers.solver import Solver
@@ -44,6 +46,16 @@ class Covariance:
         parts = batches(self.equations.space, 0, count, "variances")
         forms = (self.solver.quadratic_forms(duals(part), of) for part in parts)
         return np.concatenate([[], *forms]) / self.n
+
+    def estimated_trace(self, rtol: float, seed: int) -> Estimate[float]:
+        """tr C from the random probes of a seed, with a standard error of at most a share rtol."""
+        space = self.equations.space
+
+        def form(probes: Array) -> tuple[Array, Array]:
+            found = self.respond(space.apply_mass(probes))
+            return np.reshape(np.asarray(found.quadratic_forms), (-1, 1)), found.u
+
+        return estimate_traces(space, form, self.options, rtol, seed)[0]
 
     def fluctuations(self, seed: int, draws: range) -> Solution:
         """Samples of N(0, C): the means that noise and a prior mean drawn at random would give."""

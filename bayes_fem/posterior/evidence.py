@@ -44,7 +44,7 @@ def solved_terms(solver: Solver, data: DetrendedData) -> EvidenceTerms:
 
 
 class LogDensity:
-    """log p(y | n, λ) as a function of Q, D and log n. Creating it is collective, but calls are not.
+    """log p(y | n, λ) as a function of Q, D and log n. Only creating it is collective.
 
     A field has a density only relative to that of pure noise; the logarithm of that is log Z.
     """
@@ -69,7 +69,7 @@ class LogDensity:
 
 
 def log_evidence(problem: LinearProblem, rtol: float, seed: int) -> Estimate[float]:
-    """The log evidence, or log Z for a field. `rtol` is for an estimated determinant. Collective."""
+    """The log evidence, or log Z for a field. `rtol` is for its determinant. Collective."""
     solver = evidence_solver(problem, problem.equations.lam)
     square, of_trend = solved_terms(solver, problem.detrended)
     determinant = log_determinant(problem.equations, problem.options, rtol, seed, solver)

@@ -37,7 +37,7 @@ class Gaussian(OperatorPrior):
         return self._without_data().std(rtol=rtol, seed=seed)
 
     def at(self, points: ArrayLike) -> Normal:
-        """The exact distribution of the value at each of the points, of shape (count, dimension)."""
+        """The exact distribution of the values at the points, of shape (count, dimension)."""
         return self._without_data().at(points)
 
     def functional(self, form: Functional) -> Normal:

@@ -401,7 +401,7 @@ def _require_finite_trace(C0: Operator) -> None:
 
 
 def _on_laplacian_of(C0: Operator, operator: Any) -> Any:
-    """A multiple of the identity on the same nodes as built from the prior's A0; others as given."""
+    """Rebuild a multiple of the identity from the prior's A0; return other operators as given."""
     if not isinstance(operator, Operator) or operator.space.whole != C0.space.whole:
         return operator
     is_multiple = operator.is_multiple_of_identity

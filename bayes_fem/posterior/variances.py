@@ -21,7 +21,7 @@ from bayes_fem.posterior.contraction import exact_traces
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
 from bayes_fem.posterior.sampled_variance import draws_for, sampled_variance
-from bayes_fem.posterior.traces import USUAL_PROBES, estimate_traces
+from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.solvers.equations import NormalEquations, Quantity
 from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.solvers.plan import candidates, exact_solver_for
@@ -70,6 +70,7 @@ class Variances:
         """The variance at all points, on every rank, each to the solver's tolerance."""
         variances, unknown, found = np.zeros(len(evaluation)), np.arange(len(evaluation)), None
         are_many = len(evaluation) > _POINTS_PER_FACTORISATION
+        # A selected inverse that the sd field has paid for serves even a few points.
         if (are_many or "_selected_inverse" in vars(self)) and self._selected_inverse:
             found = self._selected_inverse.kernels[of].variances(evaluation.matrix)
         elif are_many:
@@ -92,13 +93,7 @@ class Variances:
         # Where a selected inverse is affordable, it costs less than the probes would.
         if self._selected_inverse and self._selected_inverse.error <= _EXACT:
             return Estimate(self._selected_inverse.trace / self._n, 0.0, True)
-        space, covariance = self._equations.space, self.covariance(USUAL_PROBES)
-
-        def form(probes: Array) -> tuple[Array, Array]:
-            found = covariance.respond(space.apply_mass(probes))
-            return np.reshape(np.asarray(found.quadratic_forms), (-1, 1)), found.u
-
-        return estimate_traces(space, form, self._options, rtol, seed)[0]
+        return self.covariance(USUAL_PROBES).estimated_trace(rtol, seed)
 
     def _nodal(self, of: Quantity, rtol: float, seed: int) -> Estimate[Array]:
         space, inverse = self._equations.space_of(of), self._selected_inverse

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
@@ -63,6 +65,24 @@ class RightHandSide:
             return self.data
         errors = misfit.colouring(options)(self.noise)
         return errors if self.data is None else self.data + errors
+
+    def assembled(self, equations: "NormalEquations", options: SolverOptions) -> Array:
+        """f itself, as dual vectors of the space of u. Collective.
+
+        It is all that a simple solver needs. Precise data make its terms cancel in the residual,
+        so the package's own solvers take the parts.
+        """
+        space, misfit = equations.space, equations.misfit
+        on_state = np.zeros((self.columns, len(misfit.space.root_volumes)))
+        if self.on_state is not None:
+            on_state += self.on_state
+        if (data := self.noisy_data(misfit, options)) is not None:
+            on_state += misfit.apply_adjoint(misfit.weighting(options)(data))
+        duals = equations.forward_map(options).apply_adjoint(on_state)
+        if self.prior is not None:
+            root = equations.prior.precision_root(options)
+            duals = duals + equations.lam * space.apply_mass(root(self.prior))
+        return duals if self.on_u is None else duals + self.on_u
 
 
 @dataclass(frozen=True)

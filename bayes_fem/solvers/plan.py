@@ -1,4 +1,4 @@
-"""The one place that chooses a solver: the cheapest that can do the task within the memory budget."""
+"""The one place that chooses a solver: the cheapest that can do the task within the budget."""
 
 import logging
 from dataclasses import dataclass

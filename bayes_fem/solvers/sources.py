@@ -16,7 +16,7 @@ class Sources:
         self._structure, self._options = structure, options
 
     def __call__(self, rhs: RightHandSide) -> dict[Stage, Array]:
-        """The dual vectors at each stage, for all parts but readings and their noise. Collective."""
+        """The dual vectors at each stage, for all but readings and their noise. Collective."""
         structure, parts = self._structure, []
         if rhs.data is not None and structure.readings is None:
             parts.append((DATA, rhs.data))

@@ -92,7 +92,7 @@ def lam_for_modes(equations: NormalEquations, options: SolverOptions) -> Callabl
 
 
 def require_adjoints(equations: NormalEquations, options: SolverOptions) -> None:
-    """Refuse a user's own part whose adjoint is wrong, which would spoil all results. Collective."""
+    """Refuse a user's part whose adjoint is wrong, which would spoil all results. Collective."""
     space, misfit, tight = equations.space, equations.misfit, options.tighter(1e-4)
     forward, root = equations.forward_map(tight), equations.prior.covariance_root(tight)
     noise = space.white_noise(0, Stream.PROBE, [0])
