@@ -9,6 +9,7 @@ import pytest
 import ufl
 from models import q_field, r_field
 from mpi4py import MPI
+from scipy import sparse
 from test_continuum import CASES
 from test_spectral import problem_of
 
@@ -17,9 +18,18 @@ from bayes_fem.app.study.mesh_hierarchy import refined
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import box_mesh, read_mesh
 from bayes_fem.io.meshing import mesh_outline
-from bayes_fem.studies import constants_study, contraction_study, refinement_study
+from bayes_fem.model.prior import Prior
+from bayes_fem.studies import (
+    constants_study,
+    contraction_study,
+    galerkin_study,
+    growth_study,
+    refinement_study,
+    truth_of_regularity,
+)
 from bayes_fem.studies.resolution import mesh_size
 from bayes_fem.studies.transfer import interpolated, projections
+from bayes_fem.theory import Exponents, OutsideTheory
 
 MESHES = Path(__file__).parents[1] / "meshes"
 POWERS = {1: (1, 2, 0), 2: (1, 2, 0.25), 3: (0.875, 1.75, 0.175)}
@@ -176,6 +186,63 @@ def test_a_pde_with_boundary_values_and_a_prior_with_other_boundary_conditions_a
     ):
         with pytest.raises(bf.InputError, match="needs a prior of mean zero"):
             refused()
+
+
+class OwnPrior(Prior):
+    """The covariance A0⁻², without the capability that would tell the library so."""
+
+    def __init__(self, space):
+        self._A0 = space.laplacian()
+        self.space = self._A0.space
+
+    def covariance_root(self, options):
+        return (self._A0**-1).action(options)
+
+    def precision_root(self, options):
+        return self._A0.action(options)
+
+
+def with_own_prior(space):
+    return bf.InverseProblem(A=space.laplacian(), prior=OwnPrior(space))
+
+
+def with_own_forward_model(space):
+    prior = bf.Gaussian(space.laplacian() ** -2)
+    return bf.InverseProblem(forward=sparse.eye_array(space.dofs) / 50, prior=prior)
+
+
+@pytest.mark.parametrize("model", [with_own_prior, with_own_forward_model])
+def test_a_users_own_model_is_refined_but_outside_the_theory(model):
+    study = refinement_study(boxes(1, (16, 32, 64)), model, truth=bump, n=1e6, etas=[])
+    assert study.l2.order == pytest.approx(2, abs=0.1)
+    assert study.verdict().is_fine_enough
+    level = study.levels[0]
+    for refused in (
+        lambda: Exponents.of(level.problem),
+        lambda: constants_study([level]),
+        lambda: galerkin_study(level),
+        lambda: growth_study(level.problem),
+        lambda: contraction_study(level.problem, 2),
+        lambda: refinement_study(boxes(1, (4, 8)), model, data=bump, n=1e6, reference="spectral"),
+    ):
+        with pytest.raises(OutsideTheory, match="needs a"):
+            refused()
+
+
+def test_norms_of_the_scale_are_refused_for_a_users_own_prior():
+    spaces = boxes(1, (4, 8))
+    with pytest.raises(OutsideTheory, match=r"etas=\[\] leaves out"):
+        refinement_study(spaces, with_own_prior, data=bump, n=1e6)
+    with pytest.raises(OutsideTheory, match="needs a prior whose covariance"):
+        truth_of_regularity(with_own_prior(spaces[0]), 1)
+
+
+def test_data_that_cannot_move_between_meshes_are_refused():
+    spaces = boxes(1, (4, 8))
+    sensors = bf.Sensors(spaces[0], [0.3], [0.1])
+    for data in ([sensors, sensors], spaces[0].region().observing(spaces[0].interpolate(bump))):
+        with pytest.raises(bf.InputError, match="takes a field, or sensors"):
+            refinement_study(spaces, example(1), data=data, n=1e6)
 
 
 def test_orders_that_have_not_settled_are_flagged():

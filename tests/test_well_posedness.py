@@ -129,9 +129,7 @@ def test_galerkin_solution_in_the_sine_basis_is_the_truncated_mean():
 
 def test_galerkin_orthogonality_for_coarser_meshes_under_one_form():
     def hat(cells, node):
-        return interior.vector(
-            lambda x: np.maximum(1 - np.abs(cells * x[0] - node), 0), "a hat"
-        )
+        return interior.vector(lambda x: np.maximum(1 - np.abs(cells * x[0] - node), 0), "a hat")
 
     fine = bf.Space(box("interval", 32, warp=lambda x: x))
     interior = fine.laplacian().space

@@ -24,12 +24,19 @@ class TruncatedPosterior:
 
         m_N = (PBP)⁻¹ P A⁻¹C1⁻¹y,        C_N = (nPBP)⁻¹ + τ² Q C0 Q,        Q = I − P.
 
-    The unresolved modes keep their prior variance: all of them, also those beyond the space. So
-    as `count` grows, the trace and the variances tend quickly to those of the continuum, which
-    the posterior on the space alone does not reach for want of those modes.
+    All other modes keep their prior variance, including those beyond the space. So as `count`
+    grows, the trace and the variances tend quickly to those of the continuum, which the posterior
+    on the space alone does not reach.
 
     B is that of the space. If q or r varies, the space should have some modes to spare, and PBP
-    is a dense matrix. By default all modes of the space are kept.
+    is a dense matrix. Nothing here is collective.
+
+    Args:
+        posterior: On a `SineSpace`, with a prior covariance that is a function of the Laplacian.
+        count: How many modes the data see; by default all those of the space.
+
+    Attributes:
+        mean: m_N, as a `SineSeries`.
     """
 
     def __init__(self, posterior: Posterior, count: int | None = None) -> None:
@@ -51,13 +58,13 @@ class TruncatedPosterior:
         self.mean = self._space.function(mean)
 
     def trace(self) -> float:
-        """tr C_N."""
+        """tr C_N: the integral of the variance of u."""
         inverse = self._inverse if self._is_diagonal else self._inverse.diagonal()
         unresolved = unresolved_trace(self._posterior, self._kept)
         return float(inverse.sum()) / self._posterior.n + unresolved
 
     def variance(self, points: ArrayLike) -> Array:
-        """Of u at points of shape (count, dimension)."""
+        """The variance of u at each of the points, which have the shape (count, dimension)."""
         space, posterior = self._space, self._posterior
         evaluation = space.evaluation(points)
         values = evaluation.apply_adjoint(np.eye(len(evaluation)))[:, self._kept]
@@ -87,7 +94,12 @@ class TruncatedPosterior:
 
 
 def unresolved_trace(posterior: Posterior, kept: np.ndarray | slice = slice(None)) -> float:
-    """τ² tr QC0Q, for a posterior on a `SineSpace`: by default, of the modes beyond the space."""
+    """τ² tr QC0Q: the prior variance in all modes but the kept ones, integrated over the box.
+
+    Args:
+        posterior: On a `SineSpace`.
+        kept: The indices of modes of that space; by default all of them.
+    """
     space, prior = posterior.space, _prior_of(posterior)
     assert isinstance(space, SineSpace)
     rest = whole_variance(prior, space.box) - prior.symbol(space.eigenvalues[kept]).sum()

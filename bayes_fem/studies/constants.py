@@ -1,4 +1,4 @@
-"""The constants of well-posedness, level by level, so that one that grows is seen."""
+"""The constants of well-posedness on each level of a mesh hierarchy, and their growth."""
 
 import logging
 import math
@@ -28,31 +28,50 @@ _CLEAR_GROWTH, _STEADY_GROWTH = 0.15, 0.03
 
 @dataclass(frozen=True)
 class Constants:
-    """Of one discretisation."""
+    """The constants of well-posedness of one discretisation. b is the form of B, and Bm = f.
+
+    Attributes:
+        lam: λ = 1 / (nτ²).
+        coercivity: The largest c with b(u, u) ≥ c ‖u‖₁². Proposition 4.2 says that c ≥ λ.
+        continuity: The least M with b(u, v) ≤ M ‖u‖₁ ‖v‖₁.
+        stability: λ ‖m‖₁ / ‖f‖₋₁ for the posterior mean m. By Lax–Milgram it is at most 1.
+        assumptions: The best constant in each case of Assumptions 3.1 (3) to (7), by the name of
+            the case. Empty for sensors.
+        lipschitz: The constants of Theorem 5.1 for data in X^(β−s): of the "mean" in X^(s+β−2ℓ),
+            and in the "hellinger" distance. Empty where the theorem does not apply.
+    """
 
     lam: float
     coercivity: Norm
-    """The largest c with b(u, u) ≥ c ‖u‖₁². Proposition 4.2 says that c ≥ λ."""
     continuity: Norm
-    """The least M with b(u, v) ≤ M ‖u‖₁ ‖v‖₁."""
     stability: float
-    """λ ‖m‖₁ / ‖f‖₋₁ for the mean, Bm = f. Lax–Milgram says that it is at most 1."""
     assumptions: dict[str, Norm]
-    """The best constant in each case of Assumptions 3.1 (3) to (7). Empty for sensors."""
     lipschitz: dict[str, Norm]
-    """Theorem 5.1, for data in X^(β−s): of the "mean" in X^(s+β−2ℓ), and in the "hellinger"
-    distance. Empty where the theorem does not apply."""
 
 
 @dataclass(frozen=True)
 class ConstantsStudy:
+    """The result of `constants_study`.
+
+    Attributes:
+        levels: The constants of each level, from coarse to fine.
+        growing: The cases of the assumptions whose constant grows like h^−a, with their a.
+    """
+
     levels: list[Constants]
     growing: dict[str, float]
-    """The cases of the assumptions whose constant grows like h^−a, with their a."""
 
 
 def constants_study(levels: Sequence[Level], journal: Journal = no_journal) -> ConstantsStudy:
-    """For the levels of a `RefinementStudy`, or the first few. Warns of growth. Collective."""
+    """Compute the constants of well-posedness on each level, and warn of any that grow. Collective.
+
+    Args:
+        levels: Those of a `RefinementStudy`, or the first few of them.
+        journal: Keeps each level's constants, for a run that is resumed.
+
+    Raises:
+        OutsideTheory: If the theory does not cover the model.
+    """
     problem = levels[0].problem
     model = paper_model(problem, "a study of the constants")
     found = [
@@ -74,6 +93,7 @@ def constants_study(levels: Sequence[Level], journal: Journal = no_journal) -> C
 
 
 def constants_of(level: Level) -> Constants:
+    """Compute the constants of well-posedness of one level. Collective."""
     logger.info("the constants on %s unknowns", f"{level.problem.space.size:,}")
     form, posterior, exponents = WeakForm(level), level.posterior, Exponents.of(level.problem)
     weight, model = form.scale.weight, form.model
@@ -122,13 +142,16 @@ def _factors(model: PaperModel, inequality: Inequality) -> list[Operator]:
 
 
 def _high_mode_limit(model: PaperModel, inequality: Inequality) -> float:
-    """The ratio of the two sides once q and r no longer count. A constant may creep up to it."""
+    """The ratio of the two sides in high modes, where q and r no longer count."""
     weight = model.C0.scale ** ((inequality.source - inequality.target) / 2)
     return math.prod((factor.scale for factor in _factors(model, inequality)), start=weight)
 
 
 def _growth(sizes: Sequence[float], constants: Sequence[Norm], limit: float) -> float | None:
-    """The a in h^−a, unless the constant is settling down or has yet to reach `limit`."""
+    """The a with which a constant grows like h^−a; None if it is settling down.
+
+    A bounded constant may rise towards its `limit` in high modes, so only growth past that counts.
+    """
     known = [(h, each.value) for h, each in zip(sizes, constants, strict=True) if each.value > 0]
     if len(known) < 2 or known[-1][1] < 1.02 * limit:
         return None

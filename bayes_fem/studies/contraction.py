@@ -45,36 +45,59 @@ _TRUTH_ERROR_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Point:
-    """One noise level."""
+    """The squared posterior contraction (SPC) at one noise level, for the truth u†.
+
+    Attributes:
+        n: The precision of the noise.
+        tau: The scale of the prior.
+        crossover: The wavenumber k* up to which the data inform u.
+        is_resolved: Whether the space resolves the crossover and the truth. Fits use only these.
+        bias_squared: ‖E m − u†‖².
+        noise_variance: E‖m − E m‖².
+        spread: tr C.
+        spc: The sum of those three.
+        mean_errors: E‖m − u†‖²_η for each η.
+    """
 
     n: float
     tau: float
     crossover: float
-    """The wave number k* up to which the data inform u."""
     is_resolved: bool
     bias_squared: float
     noise_variance: Estimate[float]
     spread: Estimate[float]
     spc: Estimate[float]
     mean_errors: dict[float, Estimate[float]]
-    """E‖m − u†‖²_η for each η."""
 
 
 @dataclass(frozen=True)
 class Exponent:
+    """The exponent of a power law in n.
+
+    Attributes:
+        predicted: By the theory; None outside its range.
+        fitted: To the resolved points; None if they are too few.
+    """
+
     predicted: float | None
-    """None outside the range of the theory."""
     fitted: Slope | None
-    """None if too few points are resolved."""
 
 
 @dataclass(frozen=True)
 class ContractionStudy:
+    """The result of `contraction_study`.
+
+    Attributes:
+        points: The results at each noise level, in the order of n.
+        exponent: The e in √SPC ≈ n^−e.
+        mean_errors: The h in E‖m − u†‖²_η ≈ n^−h, for each η.
+        rate: The source of τ(n) and of the predictions.
+        truth: The field u† that was used.
+    """
+
     points: list[Point]
     exponent: Exponent
-    """The e in √SPC ≈ n^−e."""
     mean_errors: dict[float, Exponent]
-    """The h in E‖m − u†‖²_η ≈ n^−h, for each η."""
     rate: Rate
     truth: FieldLike
 
@@ -186,7 +209,10 @@ def contraction_study(
 
 
 def _first_probes(space: Discretisation, informed: float, rtol: float) -> int:
-    """One errs by about √(2/N) if the data inform N modes. Where they are cheap, take more."""
+    """How many probes a trace starts with, if the data inform N = `informed` modes.
+
+    One probe has a relative error of about √(2/N). Small spaces get more than that calls for.
+    """
     if space.size <= _CHEAP_UNKNOWNS:
         return FIRST_PROBES
     return int(np.clip(2 / (informed * rtol**2), _LEAST_PROBES, FIRST_PROBES))
@@ -195,7 +221,7 @@ def _first_probes(space: Discretisation, informed: float, rtol: float) -> int:
 def _mean_errors(
     covariance: Covariance, parts: Contraction, scale: Scale, etas: Sequence[float], white: Array
 ) -> dict[float, Estimate[float]]:
-    """The bias is exact; the noise's share comes from a few draws, the same at every n."""
+    """E‖m − u†‖²_η for each η. The noise's part comes from the same few draws at every n."""
     space, noise = scale.space, parts.noise_variance
     found = {0.0: Estimate(parts.bias_squared + noise.value, noise.error, noise.exact)}
     if others := [eta for eta in etas if eta != 0]:
@@ -209,7 +235,7 @@ def _mean_errors(
 
 
 def _interpolation_error(space: Discretisation, truth: FieldLike) -> float:
-    """The L² distance of a user's truth from what stands for it in the space."""
+    """The L² distance of a user's truth from its interpolant in the space."""
     if isinstance(space, SineSpace):
         # The last octave of modes is taken as a measure of those beyond it.
         series = space.interpolate(truth, "the truth")

@@ -1,4 +1,4 @@
-"""Distances in L² and H¹ between finite-element functions, and from a field known everywhere."""
+"""Tools for measuring errors in L² and H¹ on a mesh."""
 
 import math
 
@@ -16,14 +16,17 @@ _EXTRA_DEGREES = 2
 
 
 def sobolev_norms(space: FiniteElements, field: ufl.core.expr.Expr) -> list[float]:
-    """The L² norms of a field on the mesh of the space, and of its gradient."""
+    """The L² norms of a field on the mesh of a space, and of its gradient. Collective."""
     squares = field**2, ufl.inner(ufl.grad(field), ufl.grad(field))
     parts = (fem.assemble_scalar(forms.compiled(each * ufl.dx, space.comm)) for each in squares)
     return [math.sqrt(max(space.comm.allreduce(part), 0.0)) for part in parts]
 
 
 def finely_interpolated(space: FiniteElements, field: FieldLike, name: str) -> fem.Function:
-    """On the mesh of the space, with so high a degree that this adds no error of note."""
+    """Interpolate a field on the mesh of a space, in elements of a higher degree. Collective.
+
+    The error of that is negligible beside the space's own. `name` is for messages.
+    """
     # Equally spaced nodes of a box form a grid, on which a sine series is quick to evaluate.
     element = basix.ufl.element(
         "Lagrange",

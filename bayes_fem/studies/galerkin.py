@@ -24,22 +24,35 @@ _DIMENSIONS = (2, 8, 32)
 
 @dataclass(frozen=True)
 class GalerkinStep:
-    """The solution m_N of b(m_N, v) = ⟨f, v⟩ in a subspace, against the posterior mean m."""
+    """The solution m_N of b(m_N, v) = ⟨f, v⟩ in a subspace, against the posterior mean m.
+
+    Attributes:
+        dimension: That of the subspace.
+        orthogonality: The largest |b(m − m_N, v)| in the subspace, divided by the energy norms of m
+            and v. It should be zero, to the solver's accuracy.
+        error: ‖m − m_N‖₁.
+        best_error: The least ‖m − v‖₁ in the subspace.
+        bound: Céa's bound on the error, for a symmetric form: √(M/λ) times the best error.
+    """
 
     dimension: int
     orthogonality: float
-    """The largest |b(m − m_N, v)| in the subspace, over the energy norms of m and v: zero, to the
-    solver's accuracy."""
     error: float
-    """‖m − m_N‖₁."""
     best_error: float
-    """The least ‖m − v‖₁ in the subspace."""
     bound: float
-    """Céa's bound on the error, for a symmetric form: √(M/λ) times the best error."""
 
 
 def galerkin_study(level: Level, bases: Sequence[Array] | None = None) -> list[GalerkinStep]:
-    """For the spans of blocks of vectors; by default, of the longest waves. Collective."""
+    """Check Galerkin orthogonality and Céa's bound in subspaces of one level. Collective.
+
+    Args:
+        level: A level of a `RefinementStudy`, with a model that the theory covers.
+        bases: For each subspace, a block of vectors of `level.problem.space` that span it. By
+            default, the first 2, 8 and 32 eigenfunctions of A0.
+
+    Returns:
+        One result for each subspace.
+    """
     form, space, mean = WeakForm(level), level.problem.space, level.mean
     if bases is None:
         count = min(_DIMENSIONS[-1], max(space.size // 2, 1))

@@ -36,7 +36,7 @@ RTOL = 1e-10
 
 @dataclass(frozen=True)
 class Level:
-    """A posterior, and what it was made from."""
+    """The problem, the data and the posterior on one mesh."""
 
     problem: InverseProblem
     data: Observed
@@ -44,18 +44,32 @@ class Level:
 
     @classmethod
     def of(cls, problem: InverseProblem, data: Observed, n: float | None, tau: float) -> "Level":
-        """Without the warning of a coarse mesh: a study measures what that only guesses."""
+        """Condition a problem on data. Collective.
+
+        There is no warning of a coarse mesh, since a study measures what that only estimates.
+        """
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the mesh is too coarse", ModelWarning)
             return cls(problem, data, problem.condition(data, n=n, tau=tau))
 
     @cached_property
     def mean(self) -> Array:
+        """The posterior mean, as a vector of `problem.space`."""
         return self.problem.space.vector(self.posterior.mean, "the mean")
 
 
 class Hierarchy:
-    """Spaces on one domain, from the coarsest to the finest, and the problem on each."""
+    """The same problem on ever finer meshes of one domain. It and its methods are collective.
+
+    Args:
+        spaces: Two or more, from the coarsest to the finest.
+        model: Builds the problem on each of them.
+
+    Attributes:
+        sizes: The h of each level.
+        problems: The frozen problem of each level, with a tolerance of at most `RTOL`.
+        states: The space of the state on each level. Its Dirichlet nodes may not be those of u.
+    """
 
     def __init__(self, spaces: Sequence[Space], model: ProblemFactory) -> None:
         self.spaces, self.sizes = list(spaces), [mesh_size(space) for space in spaces]
@@ -70,7 +84,7 @@ class Hierarchy:
         self.states = [cast(FiniteElements, each.forward_model.range) for each in self.problems]
 
     def sensors(self, data: object) -> list[Sensors]:
-        """The same sensors on each level."""
+        """The same `Sensors` on each level. Any other kind of data is refused."""
         if not isinstance(data, Sensors) or data.covariates is not None:
             raise InputError("a refinement study takes a field, or sensors without a trend")
         root = data.errors.correlation_root
@@ -81,7 +95,7 @@ class Hierarchy:
         ]
 
     def fields(self, data: FieldLike) -> list[FieldLike]:
-        """The same field in the form that each level takes."""
+        """The same field on each level. A Function is projected onto any coarser mesh."""
         if not isinstance(data, fem.Function):
             return [data] * len(self.spaces)
         # Interpolation on a coarser mesh would alias the noise in measured data.
@@ -93,13 +107,13 @@ class Hierarchy:
         ]
 
     def noise(self, n: float | None, seed: int) -> Array:
-        """The load of one realisation on the finest level."""
+        """One realisation of a field's noise, as a dual vector of the finest space of the state."""
         finest, space = self.problems[-1], self.states[-1]
         terms = [(1.0, finest.simulate(0.0, n=n, seed=seed)), (-1.0, finest.forward(0.0))]
         return space.dual(space.combined(terms), "the noise")
 
     def simulated(self, truth: FieldLike, noise: Array) -> list[fem.Function]:
-        """Each level's own A⁻¹u†, plus its projection of the noise with this load on the finest."""
+        """The data on each level: its own state of the truth, plus its projection of `noise`."""
         parts = projections(self.states, noise)
         return [
             space.combined([(1.0, problem.forward(field)), (1.0, space.function(part, ""))], "data")
@@ -109,6 +123,7 @@ class Hierarchy:
         ]
 
     def conditioned(self, data: Sequence[Observed], n: float | None, tau: float) -> list[Level]:
+        """Condition the problem of each level on that level's data."""
         levels = []
         for space, problem, observed in zip(self.spaces, self.problems, data, strict=True):
             logger.info("the level with %s unknowns", f"{space.dofs:,}")

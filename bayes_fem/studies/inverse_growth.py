@@ -26,7 +26,13 @@ _LARGEST_CROSSOVER = 16.0
 
 @dataclass(frozen=True)
 class Growth:
-    """A norm of B⁻¹ at each λ, and the a in λ^−a: as proved to bound it, and as measured."""
+    """How one norm of B⁻¹ grows, like λ^−a, as λ falls.
+
+    Attributes:
+        norms: Its value at each λ.
+        bound: The a of the upper bound that is proved.
+        fitted: The a that is measured; None if there are too few values.
+    """
 
     norms: list[Norm]
     bound: float
@@ -35,13 +41,27 @@ class Growth:
 
 @dataclass(frozen=True)
 class GrowthStudy:
+    """The result of `growth_study`.
+
+    Attributes:
+        lams: The values of λ, from the largest down.
+        cases: Each norm, named by the spaces that B⁻¹ maps from and to, and the "trace".
+    """
+
     lams: list[float]
     cases: dict[str, Growth]
-    """Named by the spaces that B⁻¹ maps from and to, or "trace"."""
 
 
 def growth_study(problem: InverseProblem, count: int = 4) -> GrowthStudy:
-    """For field data, at `count` values of λ that the space resolves. Collective."""
+    """Measure how the norms and the trace of B⁻¹ grow as λ → 0, for an observed field. Collective.
+
+    Args:
+        problem: The paper's model, on a `Space` or a `SineSpace`.
+        count: How many values of λ to try. Those that the space does not resolve are left out.
+
+    Raises:
+        OutsideTheory: If the theory does not cover the model, or gives no rate for it.
+    """
     problem = problem.frozen()
     paper_model(problem, "a study of the growth of B⁻¹")
     exponents, resolution = Exponents.of(problem), Resolution(problem)

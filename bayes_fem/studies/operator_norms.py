@@ -18,7 +18,11 @@ _LOST_IN_ROUNDING = 0.05
 
 @dataclass(frozen=True)
 class Product:
-    """left · shared · right, of self-adjoint maps that are written as in a formula."""
+    """The operator left · shared · right, where `product_norms` supplies the shared factor.
+
+    Attributes:
+        left, right: Self-adjoint maps between vectors. As in a formula, the last acts first.
+    """
 
     left: Sequence[Map] = ()
     right: Sequence[Map] = ()
@@ -26,14 +30,18 @@ class Product:
 
 @dataclass(frozen=True)
 class Norm:
-    """A norm approached from below. NaN stands for one that double precision cannot give."""
+    """An estimate of an operator norm, from below.
+
+    Attributes:
+        value: NaN if rounding errors hide it.
+        error: What the last third of the Lanczos steps added, plus the error of the operators.
+    """
 
     value: float
     error: float
-    """What the last third of the steps added, plus the error of applying the operators."""
 
     def power(self, exponent: float, factor: float = 1.0) -> "Norm":
-        """factor · norm^exponent."""
+        """factor · norm^exponent, with its error."""
         value = factor * self.value**exponent
         return Norm(value, abs(exponent) * value * self.error / self.value)
 
@@ -44,11 +52,17 @@ def product_norms(
     shared: Map | None = None,
     steps: int = STEPS,
 ) -> list[Norm]:
-    """By Lanczos's method on TᵀT.
+    """Estimate the L² norm of each product T by Lanczos's method on TᵀT. Collective.
 
     All products advance in step, so that the shared operator, a posterior solve, works on one
     block for all of them. SLEPc takes one operator at a time, and would stop on the residual of a
     vector, which converges far later than the value where the spectrum is continuous.
+
+    Args:
+        space: The space that all operators act on.
+        products: The outer factors of each T.
+        shared: The self-adjoint middle factor of all of them; by default the identity.
+        steps: The number of Lanczos steps.
     """
 
     def apply(block: Array, transposed: bool) -> Array:
@@ -77,6 +91,7 @@ def product_norms(
 
 
 def _in_turn(actions: Sequence[Sequence[Map]], block: Array) -> Array:
+    """Apply to each row of a block its own sequence of maps."""
     rows = []
     for maps, row in zip(actions, block, strict=True):
         for action in maps:
@@ -86,7 +101,7 @@ def _in_turn(actions: Sequence[Sequence[Map]], block: Array) -> Array:
 
 
 def _new_direction(space: Discretisation, basis: Array, vector: Array) -> Array:
-    """Orthonormal to the basis, or zero if the vector adds nothing to it."""
+    """The next Lanczos vector, or zero if the vector adds nothing to the orthonormal basis."""
     size = l2_norms(space, vector)
     # The second pass removes what rounding left of the basis.
     for _ in range(2):
@@ -96,6 +111,7 @@ def _new_direction(space: Discretisation, basis: Array, vector: Array) -> Array:
 
 
 def _ritz_norm(space: Discretisation, basis: Array, images: Array, round_trips: Array) -> Norm:
+    """The norm of T on the span of a basis, from the basis's images under T and under TᵀT."""
     squares = gram(space, images, space.apply_mass(images))
     early, last = (
         float(np.sqrt(linalg.eigvalsh(squares[:count, :count])[-1]))

@@ -12,13 +12,17 @@ _SETTLED = 0.3
 
 @dataclass(frozen=True)
 class Convergence:
-    """Of one quantity, level by level. None stands for what cannot be measured."""
+    """How one quantity converges over the levels of a mesh hierarchy.
+
+    Attributes:
+        errors: The distance of each level from the reference; None for the reference itself.
+        orders: The order between each level and the one before; None where none can be measured.
+        remainder: The estimated error of the reference itself.
+    """
 
     errors: list[float | None]
     orders: list[float | None]
-    """Each from a level and the one before it."""
     remainder: float
-    """The estimated error of the reference itself."""
 
     @classmethod
     def of(
@@ -28,10 +32,14 @@ class Convergence:
         floors: Sequence[float],
         steps: Sequence[float] | None = None,
     ) -> Self:
-        """No order is taken from an error below its floor, where it is that of the computation.
+        """Find the orders from the errors.
 
-        If the reference is the finest level, give the `steps` from each level to the next. The
-        orders come from those: the distances from the finest level fall too fast at the end.
+        Args:
+            sizes: The h of each level.
+            errors: The distance of each level from the reference.
+            floors: For each level, the accuracy of the computation. A smaller error gives no order.
+            steps: If the reference is the finest level, the distance from each level to the next.
+                The orders then come from these, since the errors fall too fast near the reference.
         """
         used = errors if steps is None else steps
         orders: list[float | None] = [None] * len(sizes)
@@ -46,7 +54,7 @@ class Convergence:
 
     @property
     def order(self) -> float | None:
-        """On the finest levels that show one."""
+        """The order on the finest levels that show one, or None."""
         return _last(self.orders)
 
     @property
@@ -56,25 +64,33 @@ class Convergence:
         return len(known) < 2 or abs(known[-1] - known[-2]) <= _SETTLED
 
     def estimated_error(self, level: int) -> float:
+        """The distance of a level from the exact value."""
         return (self.errors[level] or 0.0) + self.remainder
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The discretisation error of one mesh against the posterior's own uncertainty, both in L²."""
+    """The discretisation error of one mesh against the posterior's own uncertainty, both in L².
+
+    Attributes:
+        h: The size of the mesh.
+        mean_error: The estimated error of the posterior mean.
+        sd: The L² norm of the posterior sd, which is the root of the trace.
+        sd_error: The estimated error of that.
+        sufficient_h: The h at which both errors are negligible, but at most the largest studied.
+    """
 
     h: float
     mean_error: float
     sd: float
-    """The L² norm of the posterior sd: the root of the trace."""
     sd_error: float
     sufficient_h: float
-    """The h at which both errors would be negligible, or the largest studied if that is less."""
 
     @classmethod
     def of(
         cls, level: int, sizes: Sequence[float], mean: Convergence, trace: Convergence, sd: float
     ) -> Self:
+        """Judge a level by the convergence of the mean and the trace, and the reference's sd."""
         errors = mean.estimated_error(level), trace.estimated_error(level) / (2 * sd)
         limits = [
             sizes[level] * (NEGLIGIBLE * sd / error) ** (1 / _cautious(each.order))
@@ -85,15 +101,16 @@ class Verdict:
 
     @property
     def is_fine_enough(self) -> bool:
+        """Whether both errors are at most `NEGLIGIBLE` times the sd."""
         return max(self.mean_error, self.sd_error) <= NEGLIGIBLE * self.sd
 
     def __str__(self) -> str:
         answer = "fine enough" if self.is_fine_enough else "too coarse"
         return (
-            f"The mesh with h = {self.h:.3g} is {answer}. The posterior sd is {self.sd:.3g} in L2; "
-            f"the error of the mean is {self.mean_error / self.sd:.2g} times that, and the error "
-            f"of the sd {self.sd_error / self.sd:.2g} times. Both are at most {NEGLIGIBLE:g} "
-            f"times for h = {self.sufficient_h:.2g}."
+            f"The mesh with h = {self.h:.3g} is {answer}. The posterior sd is {self.sd:.3g} in L2. "
+            f"The error of the mean is {self.mean_error / self.sd:.2g} times the sd, and the error "
+            f"of the sd is {self.sd_error / self.sd:.2g} times the sd. A mesh with "
+            f"h = {self.sufficient_h:.2g} would keep both ratios below {NEGLIGIBLE:g}."
         )
 
 

@@ -33,17 +33,27 @@ type Reference = Literal["finest", "spectral", "manufactured"] | PointFunction
 
 @dataclass(frozen=True)
 class RefinementStudy:
+    """The result of `refinement_study`.
+
+    Attributes:
+        levels: The problem, data and posterior on each mesh, from coarse to fine.
+        sizes: The h of each level.
+        l2: The convergence of the mean in L².
+        h1: Its convergence in the L² norm of the gradient.
+        scale: Its convergence in each X^η. The error is the distance from the L² projection of the
+            reference, in the level's own norm.
+        trace: The convergence of tr C; None if that was left out.
+    """
+
     levels: list[Level]
     sizes: list[float]
-    """h on each level."""
     l2: Convergence
     h1: Convergence
-    """In the L² norm of the gradient."""
     scale: dict[float, Convergence]
-    """In X^η: the distance from the reference's L² projection, in each level's own norm."""
     trace: TraceStudy | None
 
     def verdict(self, level: int = -1) -> Verdict:
+        """Say whether the mesh of a level, by default the finest, is fine enough."""
         if self.trace is None:
             raise InputError("a verdict needs the posterior sd, but the trace was left out")
         sd = math.sqrt(self.trace.reference.value)
@@ -151,7 +161,7 @@ def _mean_convergence(
     exact: PointFunction | None,
     etas: Sequence[float],
 ) -> list[Convergence]:
-    """In L², in H¹ and in each X^η."""
+    """The convergence of the mean in L², in H¹ and in each X^η, in that order."""
     spaces = [cast(FiniteElements, level.problem.space) for level in levels]
     scales = [Scale(level.problem, rtol=1e-4, solves=3) for level in levels if len(etas)]
     means, last = [level.posterior.mean for level in levels], len(levels) - 1

@@ -11,6 +11,8 @@ LEAST_POINTS = 3
 
 @dataclass(frozen=True)
 class Slope:
+    """A fitted exponent and its uncertainty."""
+
     value: float
     error: float
 

@@ -26,7 +26,13 @@ _LARGEST_DENSE_WORK = 2e6
 
 
 def sine_space_like(space: Space, modes: int | None = None) -> SineSpace:
-    """On the box that a mesh fills, with so many modes along the side of an equal cube."""
+    """The sine basis of the box that a mesh fills. Collective.
+
+    Args:
+        space: Its mesh must fill an interval, rectangle or box.
+        modes: How many a cube of the same volume would have along a side. The default is ample for
+            a reference solution.
+    """
     dimension, x = space.dimension, space.mesh.geometry.x
     low = space.comm.allreduce(x.min(axis=0, initial=np.inf), op=np.minimum)[:dimension]
     high = space.comm.allreduce(x.max(axis=0, initial=-np.inf), op=np.maximum)[:dimension]
@@ -37,17 +43,29 @@ def sine_space_like(space: Space, modes: int | None = None) -> SineSpace:
 
 
 class SpectralReference:
+    """Solves a problem in so large a sine basis that the results stand for the continuum's.
+
+    Creating it and calling its methods is collective.
+
+    Args:
+        finest: The finest space of the study. Its mesh must fill a box.
+        model: Builds the problem on a `SineSpace`.
+        n: The precision of the noise; None for sensors with their own sd.
+        tau: The scale of the prior.
+    """
+
     def __init__(self, finest: Space, model: ProblemFactory, n: float | None, tau: float) -> None:
         self._finest, self._model, self._n, self._tau = finest, model, n, tau
         self._space = sine_space_like(finest)
         self._problem = model(self._space).with_options(rtol=RTOL / 10)
 
     def mean(self, data: Observed) -> SineSeries:
+        """The posterior mean for an observed field or `Sensors`."""
         converted = _for_sines(data, self._space)
         return Level.of(self._problem, converted, self._n, self._tau).posterior.mean
 
     def simulated(self, truth: FieldLike, seed: int) -> tuple[SineSeries, SineSeries]:
-        """The data and the noise in them, which has no waves that the finest mesh would alias."""
+        """Simulated data, and their noise, cut off below the modes that the finest mesh aliases."""
         space = self._space
         noise = self._problem.simulate(space.function(np.zeros(space.dofs)), n=self._n, seed=seed)
         is_resolved = space.eigenvalues <= (math.pi * highest_wavenumber(self._finest) / 2) ** 2
@@ -56,7 +74,7 @@ class SpectralReference:
         return space.function(state + resolved), space.function(resolved)
 
     def manufactured(self) -> tuple[SineSeries, SineSeries]:
-        """A sum of two sines m, and the data A⁻¹m + λ C1 A C0⁻¹m whose posterior mean it is."""
+        """The data A⁻¹m + λ C1 A C0⁻¹m, and their posterior mean m: a sum of two sines."""
         space, options = self._space, self._problem.options
         A, C0, C1 = paper_model(self._problem, "a manufactured solution")
         lam = field_equations(self._problem, self._n, self._tau).lam
@@ -69,7 +87,11 @@ class SpectralReference:
         return space.function(data), space.function(mean)
 
     def trace(self, given: Sensors | None, rtol: float) -> Estimate[float]:
-        """The modes that the data inform, and the prior variance of all others (Lemma 5.4)."""
+        """tr C for the given sensors, or for a field if there are none.
+
+        Modes far beyond the crossover keep their prior variance, as in Lemma 5.4. `rtol` is the
+        standard error allowed if the part of the others has to be estimated.
+        """
         if given is None:
             equations = field_equations(self._problem, self._n, self._tau)
         else:

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import pairwise
 
 from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.posterior.variances import Variances
 from bayes_fem.studies.hierarchy import Level
 from bayes_fem.studies.journal import Journal
@@ -15,6 +16,8 @@ from bayes_fem.studies.orders import Convergence
 
 logger = logging.getLogger("bayes_fem")
 
+# Past so many unknowns, probes to a study's loose tolerance are quicker than a selected inverse.
+_LARGEST_BY_FACTORS = {1: 1_000_000, 2: 250_000, 3: 6_000}
 # Up to this many unknowns, an exact trace is worth one solve for each.
 _LARGEST_BY_BASIS = 300
 # A difference of traces gives an order only above so many standard errors plus the solver's error.
@@ -23,6 +26,14 @@ _STANDARD_ERRORS, _SOLVER_ERROR = 4.0, 1e-5
 
 @dataclass(frozen=True)
 class TraceStudy:
+    """The result of `trace_study`.
+
+    Attributes:
+        values: tr C on each level.
+        reference: The continuum's trace, or else that of the finest level.
+        convergence: Of the values towards the reference.
+    """
+
     values: list[Estimate[float]]
     reference: Estimate[float]
     convergence: Convergence
@@ -36,7 +47,15 @@ def trace_study(
     seed: int,
     journal: Journal,
 ) -> TraceStudy:
-    """Against the continuum's trace `limit` or, without it, against the finest level."""
+    """Compute tr C on each level, and its orders of convergence. Collective.
+
+    Args:
+        levels, sizes: The levels from coarse to fine, and the h of each.
+        limit: The continuum's trace. Without it, the finest level is the reference.
+        rtol: The standard error allowed in a trace that has to be estimated, as a share of it.
+        seed: For the probes of such an estimate.
+        journal: Keeps each level's trace, for a run that is resumed.
+    """
     values = [
         journal(f"the trace of level {index}", Estimate[float], partial(_trace, level, rtol, seed))
         for index, level in enumerate(levels)
@@ -54,11 +73,14 @@ def trace_study(
 
 
 def _trace(level: Level, rtol: float, seed: int) -> Estimate[float]:
-    """Exact where that is affordable, since sampling errors would hide those of the mesh."""
+    """tr C: exact where that is affordable, since sampling errors would hide those of the mesh."""
     posterior, space = level.posterior, level.problem.space
     logger.info("the trace on %s unknowns", f"{space.size:,}")
     if space.size <= _LARGEST_BY_BASIS:
         # Probes cannot reach this accuracy, so the trace is summed over a whole basis.
         rtol = _SOLVER_ERROR
     options = level.problem.options.with_rtol(rtol / 30)
-    return Variances(posterior.equations, posterior.n, options).trace(rtol, seed)
+    variances = Variances(posterior.equations, posterior.n, options)
+    if space.size > _LARGEST_BY_FACTORS[space.dimension]:
+        return variances.covariance(USUAL_PROBES).estimated_trace(rtol, seed)
+    return variances.trace(rtol, seed)

@@ -1,4 +1,4 @@
-"""Moving functions and duals between two meshes of one domain, however the ranks share them."""
+"""Moving functions and dual vectors between two meshes of one domain, partitioned in any way."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -14,7 +14,10 @@ from bayes_fem.linalg.matrix import Array, Matrix, lasting_communicator
 
 
 class Transfer:
-    """Interpolation, which is exact if the spaces are nested, and its transpose."""
+    """Interpolation from one space to another, and its transpose. All of it is collective.
+
+    It is exact if the spaces are nested. Every node of the target must lie in the source's mesh.
+    """
 
     def __init__(self, source: fem.FunctionSpace, target: fem.FunctionSpace) -> None:
         self._target, self._owned = target, source.dofmap.index_map.size_local
@@ -23,22 +26,30 @@ class Transfer:
         self._matrix = Matrix.from_rows(rows, self._owned, lasting_communicator(source.mesh.comm))
 
     def __call__(self, function: fem.Function) -> fem.Function:
+        """Interpolate a Function of the source in the target."""
         result, values = fem.Function(self._target), self._matrix @ function.x.array[: self._owned]
         result.x.array[: len(values)] = values
         result.x.scatter_forward()
         return result
 
     def restrict(self, coarse: FiniteElements, fine: FiniteElements, duals: Array) -> Array:
-        """From duals on the free nodes of the target to those of the source."""
+        """The transpose: from dual vectors of `fine`, in the target, to those of `coarse`."""
         return coarse.embedding.restrict(
             self._matrix.transposed_times(fine.embedding.extend(duals))
         )
 
 
 def projections(spaces: Sequence[FiniteElements], dual: Array) -> list[Array]:
-    """The L² projections on ever finer spaces, of the function that has this dual on the last.
+    """Project a function in L² onto each of a sequence of spaces. Collective.
 
-    They turn white noise on the finest into white noise on each.
+    The projections of white noise on the finest space are white noise on each.
+
+    Args:
+        spaces: From the coarsest to the finest.
+        dual: The function's dual vector in the finest.
+
+    Returns:
+        A vector of each space.
     """
     duals = [dual]
     for coarse, fine in reversed(list(pairwise(spaces))):
@@ -47,7 +58,7 @@ def projections(spaces: Sequence[FiniteElements], dual: Array) -> list[Array]:
 
 
 def interpolated(function: fem.Function, space: FiniteElements) -> fem.Function:
-    """A Function from another mesh of the same domain, with its values on the boundary."""
+    """Interpolate a Function from another mesh of the domain, at all nodes. Collective."""
     return Transfer(function.function_space, space.V)(function)
 
 

@@ -19,11 +19,16 @@ _EVENED_MODES = {1: 96, 2: 24, 3: 24}
 def truth_of_regularity(
     problem: InverseProblem, gamma: float, seed: int = 0
 ) -> fem.Function | SineSeries:
-    """A field on the edge of X^γ: it lies in X^t for every t < γ, and for no other t.
+    """A field on the edge of X^γ: it lies in X^t for every t < γ, and for no other t. Collective.
 
     It is C0^((γ + s0)/2) w. In the sine basis all coefficients of w are 1. On a mesh w is white
-    noise, but with coefficients of size 1 on the longest waves, whose chance sizes would
-    otherwise bend a fitted slope.
+    noise, except that the low modes have the coefficient 1, since their random sizes would bend
+    a fitted slope.
+
+    Args:
+        problem: Its prior covariance C0 must be built from a Laplacian.
+        gamma: The regularity γ, which is positive.
+        seed: For the white noise. One seed gives the same field on any number of ranks.
     """
     positive(gamma, "gamma")
     problem = problem.frozen()

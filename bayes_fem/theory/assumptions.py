@@ -17,7 +17,14 @@ _FREE_OF_BOUNDARY_CONDITIONS = 1.25
 
 @dataclass(frozen=True)
 class Inequality:
-    """‖F u‖_target ≲ ‖u‖_source, where F is the product of the factors."""
+    """One case of an item of Assumptions 3.1: ‖F u‖_target ≲ ‖u‖_source.
+
+    Attributes:
+        item: Its number, from 3 to 7.
+        case: Says which case it is, such as "s = 1".
+        factors: F is their product, in the order of a formula.
+        source, target: The indices t of the two norms ‖·‖_t.
+    """
 
     item: int
     case: str
@@ -27,15 +34,24 @@ class Inequality:
 
     @property
     def name(self) -> str:
+        """The item and the case, as results give them: "(5) s = 1"."""
         return f"({self.item}) {self.case}"
 
 
 @dataclass(frozen=True)
 class Assumption:
+    """Whether one item of Assumptions 3.1 holds for a model.
+
+    Attributes:
+        item: Its number, from 1 to 7.
+        statement: What it says.
+        holds: None if that depends on the boundary values of q and r.
+        reason: Why, in words.
+    """
+
     item: int
     statement: str
     holds: bool | None
-    """None if that depends on q and r."""
     reason: str
 
 
@@ -72,7 +88,11 @@ _STATEMENTS = {
 def assumptions(
     exponents: Exponents, alpha: float, q_varies: bool = False, r_varies: bool = False
 ) -> list[Assumption]:
-    """All seven, for C0 = A0^−alpha, A = A0^(ℓα) + q and C1 = (A0^(βα/2) + r)⁻²."""
+    """Judge all seven items of Assumptions 3.1.
+
+    The model is C0 = A0^−alpha, A = A0^(ℓα) + q and C1 = (A0^(βα/2) + r)⁻². `q_varies` and
+    `r_varies` say which of the fields are not constant; both are taken to be smooth.
+    """
     s0, delta = exponents.s0, exponents.delta
     found = [
         Assumption(1, "tr C0^s is finite for s > s0, and s0 < 1", s0 < 1, f"s0 = {s0:g}"),
@@ -97,7 +117,7 @@ def assumptions(
 
 
 def _past_boundary_limit(inequality: Inequality, exponents: Exponents, alpha: float) -> list[str]:
-    """The operators whose field has to act on too smooth, or too rough, a space."""
+    """The operators whose field must meet boundary conditions for the inequality to hold."""
     index, names = alpha * inequality.source / 2, []
     for name, power in reversed(inequality.factors):
         # Each step is A0^order + field, or its inverse; `index` counts powers of A0.

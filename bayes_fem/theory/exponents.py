@@ -1,4 +1,4 @@
-"""The three numbers through which the theory sees a model."""
+"""The three exponents of a model on which the theorems depend."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ ROUNDING = 1e-12
 
 
 class OutsideTheory(InputError):
-    """A theorem was asked for a number outside its range."""
+    """The theory does not cover a model, or a theorem was asked for a number outside its range."""
 
 
 class _Space(Protocol):
@@ -46,9 +46,14 @@ class _Problem(Protocol):
 
 @dataclass(frozen=True)
 class Exponents:
-    """tr C0^s is finite for s > s0, A⁻¹ behaves like C0^ℓ, and C1 like C0^β.
+    """The exponents of a model, relative to its prior covariance C0.
 
     They refer to the scale of spaces X^t, with the norms ‖u‖_t = ‖C0^(−t/2) u‖.
+
+    Attributes:
+        s0: tr C0^s is finite for s > s0.
+        ell: A⁻¹ behaves like C0^ℓ.
+        beta: The covariance C1 of the noise behaves like C0^β.
     """
 
     s0: float
@@ -63,13 +68,18 @@ class Exponents:
     def of_powers(
         cls, dimension: int, alpha: float, forward_power: float = 1.0, noise_power: float = 0.0
     ) -> Self:
-        """Of C0 = A0^−alpha, A = A0^forward_power + q and C1 = (A0^noise_power + r)⁻²."""
+        """Those of C0 = A0^−alpha, A = A0^forward_power + q, C1 = (A0^noise_power + r)⁻²."""
         if not alpha > 0:
             raise InputError(f"alpha must be positive, not {alpha!r}")
         return cls(dimension / (2 * alpha), forward_power / alpha, abs(2 * noise_power) / alpha)
 
     @classmethod
     def of(cls, problem: _Problem) -> Self:
+        """The exponents of an `InverseProblem`, from the orders of its operators.
+
+        Raises:
+            OutsideTheory: If it has a user's own forward model or prior, which has no order.
+        """
         A, C0 = problem.A, problem.prior.operator
         C1 = None if problem.noise is None else problem.noise.operator
         if C0 is None or C1 is None:
@@ -82,12 +92,12 @@ class Exponents:
 
     @property
     def delta(self) -> float:
-        """Δ = 2ℓ − β + 1: the data weigh C0^Δ times as much as the prior."""
+        """Δ = 2ℓ − β + 1. In B, the prior's term behaves like λ C0^−Δ times that of the data."""
         return 2 * self.ell - self.beta + 1
 
     @property
     def weakest_index(self) -> float:
-        """β − 2ℓ: the data alone control this norm."""
+        """β − 2ℓ: the index of the norm that the data alone control."""
         return self.beta - 2 * self.ell
 
     @property
@@ -96,10 +106,12 @@ class Exponents:
         return self.s0 < 1 and self.delta > 2 * self.s0 + ROUNDING
 
     def require_prior(self) -> None:
+        """Raise `OutsideTheory` unless C0 has a finite trace."""
         if self.s0 >= 1:
             raise OutsideTheory(f"s0 = {self.s0:g} is not below 1, so C0 has no finite trace")
 
     def require_rate(self) -> None:
+        """Raise `OutsideTheory`, with the reason, unless the theory gives a rate of contraction."""
         self.require_prior()
         if not self.has_rate:
             raise OutsideTheory(
@@ -108,7 +120,7 @@ class Exponents:
             )
 
     def theta(self, index: float) -> float:
-        """The θ in [0, 1] with index = β − 2ℓ + θΔ."""
+        """The θ in [0, 1] with index = β − 2ℓ + θΔ. Raises `OutsideTheory` if there is none."""
         if self.delta <= 0:
             raise OutsideTheory(f"Δ = {self.delta:g} is not positive")
         if not self.weakest_index - ROUNDING <= index <= 1 + ROUNDING:

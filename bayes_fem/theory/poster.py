@@ -25,12 +25,14 @@ class Poster:
 
     @classmethod
     def of(cls, exponents: Exponents) -> Self:
+        """The poster's parameters for the paper's exponents."""
         exponents.require_prior()
         unit = 2 * exponents.s0
         return cls(1 / unit - 0.5, exponents.ell / unit, exponents.beta / unit)
 
     @property
     def exponents(self) -> Exponents:
+        """The paper's exponents for these parameters."""
         s0 = 1 / (1 + 2 * self.alpha)
         return Exponents(s0, 2 * s0 * self.ell, 2 * s0 * self.beta)
 
@@ -44,5 +46,5 @@ class Poster:
         return 2 * self.exponents.s0 * gamma
 
     def rate(self, gamma: float) -> DiagonalRate:
-        """For the poster's γ′. Its exponent, that of E‖m − u†‖², is `mean_error_exponent(0)`."""
+        """The rate for a truth of regularity γ′. The poster quotes its `mean_error_exponent(0)`."""
         return DiagonalRate(self.exponents, self.paper_gamma(gamma))

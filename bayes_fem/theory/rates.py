@@ -9,15 +9,17 @@ from bayes_fem.theory.exponents import ROUNDING, Exponents, OutsideTheory
 
 
 class Rate(ABC):
-    """With λ = n^−lam_exponent, the posterior contracts like ε_n = n^−exponent."""
+    """A choice of τ for each precision n of the noise, and the resulting rate of contraction."""
 
     @property
     @abstractmethod
-    def lam_exponent(self) -> float: ...
+    def lam_exponent(self) -> float:
+        """The a in λ = 1 / (nτ²) = n^−a."""
 
     @property
     @abstractmethod
-    def exponent(self) -> float: ...
+    def exponent(self) -> float:
+        """The e in the rate of contraction ε_n = n^−e."""
 
     @abstractmethod
     def mean_error_exponent(self, eta: float) -> float:
@@ -29,13 +31,15 @@ class Rate(ABC):
         return (1 - self.lam_exponent) / 2
 
     def tau(self, n: float) -> float:
+        """The scale τ of the prior at this n."""
         return n**-self.tau_exponent
 
     def lam(self, n: float) -> float:
+        """λ = 1 / (nτ²) at this n."""
         return n**-self.lam_exponent
 
     def radius(self, n: float) -> float:
-        """ε_n, up to a constant factor."""
+        """The rate of contraction ε_n at this n, up to a constant factor."""
         return n**-self.exponent
 
 
@@ -84,7 +88,7 @@ class GeneralRate(Rate):
         return self.mean_error_exponent(max(self.exponents.weakest_index, 0)) / 2
 
     def mean_error_exponent(self, eta: float) -> float:
-        """Zero, for γ = η = 1, means that the error stays bounded but need not vanish."""
+        """The h in E‖m − u†‖²_η ≲ n^−h. For γ = η = 1 it is 0: the error only stays bounded."""
         return (2 - self.exponents.theta(eta) - self.theta2) * self.lam_exponent
 
 
@@ -115,7 +119,7 @@ class DiagonalRate(Rate):
 
     @property
     def has_log_factor(self) -> bool:
-        """For Δ = 1 − s0 the variance is log(n)/n, a little more than the exponent says."""
+        """Whether Δ = 1 − s0. The variance is then log(n)/n, slightly above its power law."""
         return math.isclose(self._growth(0), 0, abs_tol=ROUNDING)
 
     @property

@@ -28,8 +28,9 @@ from bayes_fem.studies.orders import Convergence
 from bayes_fem.studies.scope import is_in_theory
 from bayes_fem.theory import Exponents
 
-# The constants take some thousands of solves, so they are left out on larger levels.
+# The constants take thousands of solves, so they are left out on levels with more unknowns.
 _LARGEST_FOR_CONSTANTS = {1: 600, 2: 5000, 3: 1000}
+# The growth of B⁻¹ is measured on the first level with so many unknowns.
 _ENOUGH_FOR_GROWTH = 700
 _HEADINGS = {
     "constants": "Constants of well-posedness, by the number of unknowns (Lax–Milgram needs "

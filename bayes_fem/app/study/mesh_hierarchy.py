@@ -18,7 +18,7 @@ from bayes_fem.io.distribution import partitioned_mesh
 from bayes_fem.io.mesh_files.mesh_arrays import MAX_CELLS, MeshArrays
 from bayes_fem.io.meshes import box_mesh, distribute
 
-# The unknowns up to which a mesh is refined unasked. In 1D rounding sets the limit, not time.
+# By default a mesh is refined up to so many unknowns. In 1D rounding sets the limit, not time.
 _USUAL_DOFS = {1: 600, 2: 70_000, 3: 40_000}
 # Fractional powers and coloured noise cost some ten times as much.
 _USUAL_DOFS_IF_FRACTIONAL = {1: 600, 2: 20_000, 3: 6000}
@@ -89,7 +89,7 @@ def refined(mesh: Mesh) -> Mesh:
 
 
 def _refined_curved(mesh: Mesh) -> Mesh:
-    """DOLFINx refines straight cells only: so refine the reference cell, and map it to each."""
+    """Refine the reference cell and map it to each cell, since DOLFINx refines no curved ones."""
     cell_map = mesh.ufl_domain().ufl_coordinate_element()
     element, shape = cell_map.basix_element, mesh.topology.cell_name()
     tdim, gdim = mesh.topology.dim, mesh.geometry.dim
