@@ -10,7 +10,7 @@ from dense import Dense, box
 from dolfinx import mesh
 from models import Model, data_field, q_field
 from mpi4py import MPI
-from scipy import special, stats
+from scipy import sparse, special, stats
 from scipy.optimize import minimize, minimize_scalar
 from survey import Survey
 
@@ -142,6 +142,23 @@ def test_a_parameter_of_the_pde_is_fitted_with_the_scales(solver):
     fit = bf.fit(model, survey.sensors, parameters={"q": bf.Parameter(3000, 1e-2, 1e5)})
     assert fit.log_evidence.value == pytest.approx(log_evidence(*fit.values.values()), abs=1e-6)
     assert fit.log_evidence.value > maximum(log_evidence, 10, 300, 0.001)[1] - 0.01
+
+
+def test_a_matrix_as_the_forward_model_or_the_observation_gives_the_same_fit():
+    space = bf.Space(mesh.create_unit_interval(MPI.COMM_SELF, 60))
+    prior, nodes = bf.matern(space, range=0.3, smoothness=1.5), np.arange(2, 60, 2)
+    points, identity = space.V.tabulate_dof_coordinates()[nodes, 0], sparse.eye_array(61).tocsr()
+    values = np.sin(7 * points) + np.random.default_rng(0).normal(0, 0.1, len(nodes))
+    problem, sensors = bf.InverseProblem(prior=prior), bf.Sensors(space, points, values)
+    expected, rows = bf.fit(problem, sensors), bf.Observations(space, identity[nodes], values)
+    for fit in (
+        bf.fit(bf.InverseProblem(prior=prior, forward=identity), sensors),
+        bf.fit(problem, rows),
+    ):
+        assert fit.values == pytest.approx(expected.values, 1e-4)
+    general = problem.with_options(solver="general")
+    found = bf.leave_one_out(general, rows, n=expected.n, tau=expected.tau)
+    assert found.residuals == pytest.approx(expected.leave_one_out().residuals, abs=1e-6)
 
 
 def test_a_limit_and_a_flat_direction_are_reported():

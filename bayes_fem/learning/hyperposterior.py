@@ -24,13 +24,17 @@ _PANEL_LENGTH, _NODES_PER_PANEL, _RULE_TOLERANCE = 5.0, (4, 6, 9, 13, 20), 3e-4
 class Distribution(Protocol):
     """A frozen distribution of `scipy.stats`."""
 
-    def logpdf(self, x: Array) -> Array: ...
+    def logpdf(self, x: Array) -> Array:
+        """The log density at each value."""
 
-    def support(self) -> tuple[float, float]: ...
+    def support(self) -> tuple[float, float]:
+        """The least and the largest possible value."""
 
-    def median(self) -> float: ...
+    def median(self) -> float:
+        """The value with half the probability below it."""
 
-    def interval(self, confidence: float) -> tuple[float, float]: ...
+    def interval(self, confidence: float) -> tuple[float, float]:
+        """The central interval that holds this much probability."""
 
 
 class Hyperprior:

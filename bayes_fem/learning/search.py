@@ -145,16 +145,14 @@ class Search:
     def _point(self, theta: tuple[float, ...], log_lam: float) -> Point:
         if (theta, log_lam) not in self._points:
             evidence = self.evidence(theta)
-            terms = evidence.terms(log_lam)
+            problem, terms = evidence.problem, evidence.terms(log_lam)
             if self._n is not None:
                 log_n = math.log(self._n)
             elif self._tau is not None:
                 log_n = -log_lam - 2 * math.log(self._tau)
             else:
-                log_n = math.log(evidence.problem.count / terms.square)
-            objective = evidence.problem.space.comm.bcast(
-                float(evidence.problem.log_density(terms, log_n))
-            )
+                log_n = math.log(problem.count / terms.square)
+            objective = problem.space.comm.bcast(float(problem.log_density(terms, log_n)))
             self._points[theta, log_lam] = Point(theta, log_lam, log_n, objective)
             if not evidence.is_cheap:
                 self.evaluations += 1
