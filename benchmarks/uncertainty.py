@@ -80,7 +80,7 @@ def variance_designs(large: bool) -> None:
         seconds, sd = timed(posterior.std)
         exact = space.vector(sd.value, "")
         report(f"{lam:g}", "selected inversion", seconds / mean, "exact")
-        arguments = posterior.equations, posterior.n, "u", case.problem(space).options, 0.005, 0
+        arguments = posterior.equations, posterior.n, "u", posterior.problem.options, 0.005, 0
         seconds, variance = timed(partial(sampled_variance, *arguments))
         error = np.abs(np.sqrt(variance.value) / exact - 1).max()
         report(f"{lam:g}", "samples with a control variate", seconds / mean, f"{error:.1%}")

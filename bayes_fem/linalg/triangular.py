@@ -26,7 +26,7 @@ _GOOD_RESOLUTION, _FAIR_RESOLUTION, _LEAST_RESOLUTION = 10.0, 2.0, 0.3
 
 @dataclass(frozen=True)
 class Link:
-    """The preconditioner of one field's equation: a cycle for K + reaction + shift M.
+    """One field's equation, as the preconditioner sees it: a cycle for K + reaction + shift M.
 
     Attributes:
         grid: The hierarchy of K and M; None if multigrid does not suit the equation.
@@ -50,7 +50,7 @@ class TriangularSystem(TwoLevelSystem):
         grid: The hierarchy by whose levels the size of the coarse solve is chosen.
         shift: The largest eigenvalue, on that hierarchy, for which the misfit block matters.
         terms: The Kronecker products whose sum is the system without the misfit block.
-        links: The preconditioner of each field.
+        equations: How each field's own equation is preconditioned.
         root_volumes: Weights that make a vector's Euclidean norm about its L² norm.
         factorise: Whether to factorise the whole system from the start, and not iterate.
     """
@@ -60,7 +60,7 @@ class TriangularSystem(TwoLevelSystem):
         grid: Multigrid,
         shift: float,
         terms: Sequence[Term],
-        links: Sequence[Link],
+        equations: Sequence[Link],
         root_volumes: Array,
         options: SolverOptions,
         factorise: bool,
@@ -68,8 +68,8 @@ class TriangularSystem(TwoLevelSystem):
         misfit_block: Matrix | None = None,
     ) -> None:
         symmetry = Symmetry.NONE if mixing is None else Symmetry.INDEFINITE
-        super().__init__(grid, len(links), options, symmetry, mixing, misfit_block)
-        self._terms, self._links, self.root_volumes = terms, links, root_volumes
+        super().__init__(grid, len(equations), options, symmetry, mixing, misfit_block)
+        self._terms, self._equations, self.root_volumes = terms, equations, root_volumes
         factorise = factorise or not self._has_cycles()
         self._level = 0 if factorise else self._first_coarse_level(shift)
 
@@ -84,21 +84,21 @@ class TriangularSystem(TwoLevelSystem):
 
     def _sweep(self, duals: Array) -> Array:
         solution, blocks = np.zeros(duals.shape), _blocks(self._terms)
-        for index, link in reversed(list(enumerate(self._links))):
-            assert link.grid is not None
+        for index, equation in reversed(list(enumerate(self._equations))):
+            assert equation.grid is not None
             for row, column, weight, matrix in blocks:
                 if index == row < column:
                     duals[row] -= weight * (matrix @ solution[column])
-            cycle = link.grid.cycle(link.shift, link.reaction)
-            solution[index, link.places] = cycle(duals[index, link.places])
+            cycle = equation.grid.cycle(equation.shift, equation.reaction)
+            solution[index, equation.places] = cycle(duals[index, equation.places])
         return solution
 
     def _coarse_factors(self, level: int) -> Factorisation:
         comm, size = self._grid.comm, self._grid.sizes[level]
-        by_grid = {link.grid: link for link in self._links}
-        made = {grid: _prolongation(link, size) for grid, link in by_grid.items()}
-        self._prolongations = [made[link.grid] for link in self._links]
-        nested: list[list[PETSc.Mat | None]] = [[None] * self._count for _ in self._links]
+        by_grid = {equation.grid: equation for equation in self._equations}
+        made = {grid: _prolongation(equation, size) for grid, equation in by_grid.items()}
+        self._prolongations = [made[equation.grid] for equation in self._equations]
+        nested: list[list[PETSc.Mat | None]] = [[None] * self._count for _ in self._equations]
         for row, column, weight, matrix in _blocks(self.terms()):
             left, right = (self._prolongations[index].petsc for index in (row, column))
             block = left.transposeMatMult(matrix.petsc.matMult(right))
@@ -125,10 +125,10 @@ class TriangularSystem(TwoLevelSystem):
     def _has_cycles(self) -> bool:
         try:
             return all(
-                link.grid
-                and link.grid.interpolations
-                and link.grid.cycle(link.shift, link.reaction)
-                for link in self._links
+                equation.grid
+                and equation.grid.interpolations
+                and equation.grid.cycle(equation.shift, equation.reaction)
+                for equation in self._equations
             )
         except np.linalg.LinAlgError:
             return False
@@ -158,13 +158,13 @@ def _blocks(terms: Sequence[Term]) -> list[tuple[int, int, float, Matrix]]:
     ]
 
 
-def _prolongation(link: Link, size: int) -> Matrix:
+def _prolongation(equation: Link, size: int) -> Matrix:
     """The interpolation to the system's nodes from the field's level that is closest to a size."""
-    assert link.grid is not None
-    level = 1 + int(np.argmin([abs(math.log(each / size)) for each in link.grid.sizes[1:]]))
-    steps = [link.embedding, *link.grid.interpolations[:level]]
+    assert equation.grid is not None
+    level = 1 + int(np.argmin([abs(math.log(each / size)) for each in equation.grid.sizes[1:]]))
+    steps = [equation.embedding, *equation.grid.interpolations[:level]]
     product = reduce(
         lambda coarser, finer: finer.matMult(coarser),
         [step.petsc for step in reversed(steps) if step is not None],
     )
-    return Matrix(product, link.grid.comm)
+    return Matrix(product, equation.grid.comm)
