@@ -21,6 +21,7 @@ class ModelWarning(UserWarning):
 
 
 def positive(number: object, name: str) -> float:
+    """A user's number as a float, refused under its `name` unless positive and finite."""
     if not isinstance(number, Real) or not 0 < float(number) < math.inf:
         raise InputError(f"{name} must be a positive, finite number, not {number!r}")
     return float(number)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
+    """Adds up the wall-clock `seconds` that this process spends in its `running` blocks."""
+
     def __init__(self) -> None:
         self.seconds = 0.0
 

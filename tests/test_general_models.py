@@ -146,6 +146,16 @@ def test_two_fields_are_one_field_of_twice_the_precision(square):
 
 
 @pytest.mark.parallel
+@pytest.mark.parametrize("lumped", [False, True])
+def test_a_field_in_a_list_keeps_the_inner_product_of_its_space(lumped):
+    model = Model(Dense("triangle", 6, lumped=lumped), lam=1e-7)
+    useless = bf.Sensors(model.dense.space, POINTS, [0, 0, 0], sd=1e9)
+    posterior = model.problem().condition([data_field, useless], n=1e7)
+    rows = model.dense.readings(POINTS)
+    check(posterior, rows @ model.mean, model.sd(rows))
+
+
+@pytest.mark.parallel
 def test_a_prior_has_the_interface_of_a_posterior():
     """N(0, A0⁻¹) on an interval is the Brownian bridge, which linear elements get at the nodes."""
     space = bf.Space(mesh.create_unit_interval(MPI.COMM_WORLD, 200))

@@ -42,6 +42,7 @@ class FreeDofs(Embedding):
 
 
 def boundary_dofs(V: fem.FunctionSpace) -> NDArray[np.int32]:
+    """The local indices of the degrees of freedom on the whole boundary. Collective."""
     facets = boundary_facets(V.mesh)
     if V.mesh.comm.allreduce(len(facets)) == 0:
         raise InputError("the mesh has no boundary, so the Laplacian has no inverse on it")

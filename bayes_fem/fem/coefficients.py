@@ -76,6 +76,7 @@ class Coefficients:
         return self.scalar(field, name, above=0) * ufl.Identity(dimension)
 
     def vector(self, field: Tensor, name: str) -> Expression:
+        """A vector field, given whole, by component or by cell tag, along the mesh. Collective."""
         dimension, axes = self.mesh.topology.dim, self.mesh.geometry.dim
         if isinstance(field, Mapping):
             return self._by_tag(field, lambda each: self.vector(each, name), name)
@@ -130,6 +131,7 @@ class Coefficients:
 
 
 def positive_definite(values: Any, size: int, name: str) -> NDArray[np.float64]:
+    """A user's matrix of shape (size, size), refused unless symmetric and positive definite."""
     try:
         matrix = real_array(values, "")
         np.linalg.cholesky(matrix)

@@ -186,8 +186,9 @@ class FiniteElements:
     def evaluation(self, points: ArrayLike) -> PointEvaluation:
         return PointEvaluation(self, points, lambda index: f"point {index + 1}")
 
-    def quadrature(self) -> Quadrature:
-        return Quadrature(self, self.coefficients.cells(None))
+    def quadrature(self) -> Quadrature | None:
+        # An exact rule would give the consistent inner product, and not the lumped one.
+        return None if self.is_lumped else Quadrature(self, self.coefficients.cells(None))
 
     def petsc_matrix(self, action: Map, fixed_diagonal: float = 1.0) -> PETSc.Mat:
         self.geometry.require_unmoved()

@@ -34,6 +34,7 @@ def sampled(field: Any, x: Array, name: str) -> Array:
 
 
 def require_finite(values: Array, points: Callable[[], Array], name: str) -> None:
+    """Refuse values with a NaN or an infinity, naming its place among `points()`, on this rank."""
     if not np.isfinite(values).all():
         first = int(np.argmin(np.isfinite(values)))
         place = ", ".join(f"{coordinate:.6g}" for coordinate in points()[first])
@@ -64,6 +65,7 @@ def require_real(item: ufl.Form | ufl.core.expr.Expr, name: str) -> None:
 
 
 def is_python_function(field: object) -> bool:
+    """Whether a user's field is a function of coordinates, and not a UFL expression."""
     # UFL expressions are callable too.
     return callable(field) and not isinstance(field, ufl.core.expr.Expr)
 
@@ -90,6 +92,7 @@ def interpolated(V: fem.FunctionSpace, field: FieldLike, name: str) -> fem.Funct
 
 
 def node_coordinates(V: fem.FunctionSpace) -> Array:
+    """The places of this rank's nodes, ghosts included, of shape (nodes, 3)."""
     places, corners = V.tabulate_dof_coordinates(), V.mesh.geometry.x
     # Rounding puts some nodes just outside the box of the mesh, where sqrt(x) has no value.
     for along, given in zip(places.T, corners.T, strict=True):

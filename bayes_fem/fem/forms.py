@@ -21,6 +21,7 @@ _POINTS_AT_ONCE = 100_000
 
 
 def compiled(form: ufl.Form, comm: MPI.Comm) -> fem.Form:
+    """The DOLFINx form of a real UFL form, from the cache if it is there. Collective."""
     require_real(form, "a form or coefficient")
     with exclusive_form_cache(comm):
         return fem.form(form)
@@ -41,6 +42,7 @@ def rectangular_matrix(form: ufl.Form, comm: MPI.Intracomm) -> Matrix:
 
 
 def require_arguments(form: object, V: fem.FunctionSpace, count: int, name: str) -> None:
+    """Refuse a user's form unless it is linear (`count` 1) or bilinear (2) on V."""
     arguments = form.arguments() if isinstance(form, ufl.Form) else ()
     if len(arguments) != count or any(each.ufl_function_space() != V for each in arguments):
         kind = (
@@ -52,6 +54,7 @@ def require_arguments(form: object, V: fem.FunctionSpace, count: int, name: str)
 
 
 def stiffness_form(V: fem.FunctionSpace, diffusivity: ufl.core.expr.Expr | None = None) -> ufl.Form:
+    """∫ (diffusivity ∇u) · ∇v, for a scalar or matrix diffusivity; by default 1."""
     u, v = ufl.grad(ufl.TrialFunction(V)), ufl.grad(ufl.TestFunction(V))
     if diffusivity is None:
         return ufl.inner(u, v) * ufl.dx
@@ -70,10 +73,12 @@ def along_mesh(tensor: ufl.core.expr.Expr, mesh: Mesh) -> ufl.core.expr.Expr:
 
 
 def mass_form(V: fem.FunctionSpace) -> ufl.Form:
+    """∫ u v."""
     return ufl.TrialFunction(V) * ufl.TestFunction(V) * ufl.dx
 
 
 def reaction_form(V: fem.FunctionSpace, q: ufl.core.expr.Expr) -> ufl.Form:
+    """∫ q u v, by the quadrature rule that all varying coefficients share."""
     return q * ufl.TrialFunction(V) * ufl.TestFunction(V) * ufl.dx(**quadrature(V))
 
 
@@ -114,6 +119,7 @@ class SampledReaction:
         self._to_points = geometry.tabulate(0, element.custom_quadrature()[0])[0, :, :, 0].T
 
     def add_to(self, matrix: la.MatrixCSR, q: Callable[[Array], Array]) -> None:
+        """Add ∫ q u v over this rank's cells, for a function q of points of shape (3, count)."""
         mesh = self._V.mesh
         count = mesh.topology.index_map(mesh.topology.dim).size_local
         step = _POINTS_AT_ONCE // self._to_points.shape[1]

@@ -110,6 +110,7 @@ class PDE:
 
     @cached_property
     def transposed(self) -> Matrix:
+        """The matrix of the adjoint operator. Collective."""
         matrix, sums = self.matrix.transposed(), self._column_sums
         return matrix if sums is None else FluxMatrix(matrix, sums, self.matrix.rounding)
 

@@ -47,10 +47,12 @@ class GroupTags(MeshTags):
 
     @property
     def indices(self) -> Entities:
+        """This rank's tagged entities: a facet once for each of its groups, and a cell once."""
         return self._entities if self._listed is None else self._listed.indices
 
     @property
     def values(self) -> NDArray[np.int32]:
+        """The tag of each of the `indices`."""
         return self._values if self._listed is None else self._listed.values
 
     def find(self, value: int) -> Entities:

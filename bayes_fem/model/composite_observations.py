@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
 
-from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.matrix import Array, Map, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.operators import Operator
@@ -103,12 +103,15 @@ class WhitenedField(Observation):
     """The coordinates of C1^(−1/2) z in an orthonormal basis, whose errors are independent.
 
     It turns a field with the noise N(0, C1) into readings, so that it can join other data.
+    `noise` is C1, or None for white noise.
     """
 
-    def __init__(self, space: Discretisation, noise: Operator, options: SolverOptions) -> None:
+    def __init__(
+        self, space: Discretisation, noise: Operator | None, options: SolverOptions
+    ) -> None:
         count = len(space.root_volumes)
         self.space, self.owned = space, space.comm.scan(count) - count + np.arange(count)
-        self._whiten = (noise**-0.5).action(options)
+        self._whiten: Map = np.asarray if noise is None else (noise**-0.5).action(options)
         self.volumes = np.ones(count)
 
     def __len__(self) -> int:

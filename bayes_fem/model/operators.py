@@ -144,6 +144,7 @@ class Operator:
 
     @property
     def maximum(self) -> float:
+        """The largest value of the added field."""
         return self.constant + (0 if self.variable is None else self.variable.maximum)
 
     @property

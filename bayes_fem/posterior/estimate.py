@@ -57,12 +57,14 @@ class Normal:
 
 
 def quantile_of(level: float) -> float:
+    """The half width, in standard deviations, of a normal interval with this probability."""
     if not 0 < level < 1:
         raise InputError(f"the level of an interval must lie between 0 and 1, not {level}")
     return float(ndtri((1 + level) / 2))
 
 
 def checked_rtol(rtol: float) -> float:
+    """A user's relative tolerance for an estimate, refused unless it lies between 0 and 1."""
     if not 0 < rtol < 1:
         raise InputError(f"rtol must lie between 0 and 1, not {rtol}")
     return rtol

@@ -24,7 +24,7 @@ from bayes_fem.solvers.equations import Quantity
 class Marginal:
     """The field is its mean, plus a fluctuation, plus the effects of the trend's coefficients.
 
-    The methods are those of `Posterior`, which documents them. All are collective.
+    Its methods are collective, and take the arguments of those of `Posterior`.
     """
 
     def __init__(self, of: Quantity, affine: Affine, trend: Trend, variances: Variances) -> None:
@@ -33,9 +33,11 @@ class Marginal:
         self._trend, self._variances = trend, variances
 
     def mean_field(self, name: str = "") -> Field:
+        """The posterior mean, as a new field."""
         return self.affine.field(self._mean, name)
 
     def sample(self, count: int, seed: int, first: int) -> Samples:
+        """The samples `first` to `first + count` of the seed's series."""
         check_count(count, "the number of samples")
         check_count(first, "first")
         covariance = self._variances.covariance(count)
@@ -49,6 +51,7 @@ class Marginal:
         return Samples(self.affine, count, drawn())
 
     def at(self, points: ArrayLike, covariates: ArrayLike | None) -> Normal:
+        """The distribution at each point; with covariates there, that of the field plus trend."""
         evaluation = self._space.evaluation(points)
         means = self.affine.readings(evaluation, self._mean)
         effects = evaluation.gathered(evaluation.apply(self._effects))
@@ -65,6 +68,7 @@ class Marginal:
         return Normal(means, np.sqrt(variances))
 
     def functional(self, form: Functional) -> Normal:
+        """The distribution of a linear functional of the field."""
         dual, covariance = (
             self._space.functional(form),
             self._variances.covariance(1, pointwise=True),
@@ -77,6 +81,7 @@ class Marginal:
     def std(
         self, rtol: float, seed: int, covariates: Sequence[GivenField] | None
     ) -> Estimate[Field]:
+        """The sd field; with a field for each covariate, that of the field plus the trend."""
         space, name = self._space, "std" if self._of == "u" else "state_std"
         if covariates is None:
             return self._field(self._sd(rtol, seed, self._effects), name, 0.0)
@@ -89,6 +94,7 @@ class Marginal:
         return self._field(self._sd(rtol, seed, effects), name, on_boundary)
 
     def band(self, level: float, rtol: float, seed: int) -> tuple[Estimate[Field], Estimate[Field]]:
+        """The lower and upper ends of the pointwise intervals that have the probability `level`."""
         quantile, sd = quantile_of(level), self._sd(rtol, seed, self._effects)
         nodes, boundary = self._at_nodes(sd)
         lower, upper = (
@@ -99,6 +105,7 @@ class Marginal:
         )
 
     def exceedance(self, threshold: float, rtol: float, seed: int) -> Estimate[Field]:
+        """The probability of a value above the threshold, as a field."""
         sd = self._sd(rtol, seed, self._effects)
         nodes, boundary = self._at_nodes(sd)
         score = np.clip(nodes.score(threshold), -40, 40)

@@ -37,14 +37,17 @@ class Prediction:
 
     @cached_property
     def mean(self) -> Field:
+        """The mean of the state plus that of the trend, as a field."""
         return self._plus_trend(self._posterior.state, self._posterior.coefficients.mean)
 
     def std(self, *, of: Quantity = "u", rtol: float, seed: int) -> Estimate[Field]:
+        """The standard deviation, as a field."""
         return self._posterior.std(of="state", covariates=self._covariates, rtol=rtol, seed=seed)
 
     def band(
         self, level: float, *, of: Quantity = "u", rtol: float, seed: int
     ) -> tuple[Estimate[Field], Estimate[Field]]:
+        """The lower and upper ends of the pointwise credible intervals, as fields."""
         std = self.std(rtol=rtol, seed=seed)
         ends = Normal(self.mean.x.array, std.value.x.array).interval(level)
         error = self._field(quantile_of(level) * std.error.x.array)
@@ -52,6 +55,7 @@ class Prediction:
         return lower, upper
 
     def exceedance(self, threshold: float, *, rtol: float, seed: int) -> Estimate[Field]:
+        """The probability of a value above the threshold, as a field."""
         std = self.std(rtol=rtol, seed=seed)
         chance, wider = (
             Normal(self.mean.x.array, std.value.x.array + step).exceedance(threshold)
@@ -60,6 +64,7 @@ class Prediction:
         return Estimate(self._field(chance), self._field(np.abs(wider - chance)), std.exact)
 
     def functional(self, form: Functional, *, of: Quantity = "u") -> Any:
+        """The exact distribution of a linear functional of the prediction."""
         space = self._components[0].equations.space_of("state")
         dual = space.functional(form)
         integrals = np.array([space.functional_of(form, each) for each in self._covariates])
@@ -74,6 +79,7 @@ class Prediction:
         return normals[0] if self._is_gaussian else self._posterior.mixture(normals)
 
     def trace(self, *, rtol: float, seed: int) -> Estimate[float]:
+        """The integral of the variance."""
         space, posterior, changes = self._space, self._posterior, []
         for part in self._components:
             # The variance of u has a term for each coefficient, and one for the component's mean.

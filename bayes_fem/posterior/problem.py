@@ -319,12 +319,11 @@ class InverseProblem:
     def _as_readings(self, data: DataSet) -> Data:
         if isinstance(data, Data):
             return data
-        space, C0 = self.forward_model.range, self._prior.operator
+        space = self.forward_model.range
         observation = space.quadrature() if self._C1 is None else None
         if observation is None:
-            assert C0 is not None
             tight = self.options.tighter(1e-4).for_solves(USUAL_PROBES)
-            observation = WhitenedField(space, self._C1 or C0**0, tight)
+            observation = WhitenedField(space, self._C1, tight)
         return FieldData(observation).observing(data.field)
 
     def _with_own_sd(self, sets: Sequence[DataSet], n: float) -> list[Data]:

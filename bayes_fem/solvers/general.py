@@ -34,13 +34,10 @@ class GeneralSolver(Solver):
 
     @classmethod
     def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:
-        if costs.is_past_double_precision(equations):
+        # A solver that uses the elliptic structure needs fewer solves, so there this comes last.
+        if equations.structure is not None:
             return math.inf
-        structure, count = equations.structure, equations.misfit.noise_space.size
-        rank = count if structure is None else min(count, 4 * structure.modes_determined)
-        if rank > _affordable_rank(equations, options):
-            # It still works with a smaller rank, but may then take any number of iterations.
-            return math.inf
+        rank = equations.misfit.noise_space.size
         iterating = 2 * _USUAL_ITERATIONS * options.solves * costs.whitened_seconds(equations)
         return 2 * costs.decomposition_seconds(equations, rank) + iterating
 
@@ -116,7 +113,7 @@ class GeneralSolver(Solver):
         """Decompose X on a random subspace of the data, doubled until it adds only small values."""
         space, misfit, maps, comm = self._space, self.equations.misfit, self._maps, self._space.comm
         data_size = misfit.noise_space.size
-        room = _affordable_rank(self.equations, self.options)
+        room = self.options.budget(comm).dense_vectors / (8 * (space.size + data_size))
         most = int(min(space.size, data_size, max(room, _FIRST_RANK)))
         basis = np.zeros((0, len(misfit.noise_space.root_volumes)))
         rows, drawn = [np.zeros((0, len(space.root_volumes)))], 0
@@ -136,9 +133,3 @@ class GeneralSolver(Solver):
 
     def _norm(self, vectors: Array) -> float:
         return global_norm(self._space.comm, vectors * self._space.root_volumes)
-
-
-def _affordable_rank(equations: NormalEquations, options: SolverOptions) -> float:
-    """The number of pairs of singular vectors that fit in the memory budget."""
-    entries = equations.space.size + equations.misfit.noise_space.size
-    return options.budget(equations.space.comm).dense_vectors / (8 * entries)

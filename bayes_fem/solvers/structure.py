@@ -153,14 +153,6 @@ class EllipticStructure:
         return float(self.density_needed(np.array([square]))[0])
 
     @cached_property
-    def modes_determined(self) -> float:
-        """About how many modes the data determine better than the prior does."""
-        numbers = np.geomspace(1, self.space.size, 30)
-        with np.errstate(over="ignore"):
-            needed = self.density_needed((numbers / self._weyl) ** (2 / self.space.dimension))
-        return float(numbers[needed <= self.density].max(initial=0))
-
-    @cached_property
     def mean_density(self) -> float:
         """The weight of the data per unit volume; 1 for a field."""
         return 1.0 if self.readings is None else self.readings.total_weight / self.space.volume

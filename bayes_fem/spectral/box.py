@@ -23,6 +23,8 @@ _POINTS_AT_ONCE = 1_000_000
 
 @dataclass(frozen=True)
 class Box:
+    """An interval, rectangle or cuboid along the axes: its lowest corner and its side lengths."""
+
     corner: tuple[float, ...]
     sides: tuple[float, ...]
 

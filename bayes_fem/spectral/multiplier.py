@@ -14,7 +14,7 @@ _NUMBERS_AT_ONCE = 2_000_000
 
 @dataclass(frozen=True, eq=False)
 class SineMultiplier:
-    """The Galerkin matrix ⟨q φ_j, φ_k⟩, without aliasing.
+    """The Galerkin matrix ⟨q φ_j, φ_k⟩, without aliasing, as a `Multiplier`.
 
     A product of two of the K sines sees only the first 2K cosines of q. With q cut to those, the
     midpoint rule on more than 2K points integrates all three factors exactly.

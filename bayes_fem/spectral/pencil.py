@@ -14,6 +14,8 @@ from bayes_fem.spectral.multiplier import SineMultiplier
 
 
 class DiagonalPencil:
+    """The `Pencil` of a Laplacian in its own orthonormal eigenbasis, from its eigenvalues."""
+
     def __init__(self, eigenvalues: Array) -> None:
         self.eigenvalues, self.size = eigenvalues, len(eigenvalues)
         self.lowest = float(eigenvalues.min())

@@ -35,6 +35,7 @@ class SineSpace:
         modes: The number of sines along each axis.
         extent: Two opposite corners; by default those of the unit box.
 
+    It is a `Discretisation`, whose vectors are the coefficients of the orthonormal sines.
     Under MPI every rank holds all the modes and does the same work, without communication.
     """
 
