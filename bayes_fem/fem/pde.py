@@ -22,7 +22,7 @@ from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
 from bayes_fem.linalg.memory import MemoryBudget
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.triangular import Link, TriangularSystem
+from bayes_fem.linalg.triangular import FieldEquation, TriangularSystem
 from bayes_fem.linalg.two_level import prefers_factors
 from bayes_fem.model.differential import LinearMap
 from bayes_fem.model.live import Live
@@ -170,9 +170,9 @@ class PDE:
             # The coarse level should resolve a few dozen of the longest waves.
             shift = 100 * space.volume ** (-2 / space.dimension)
             terms = [(weight * np.eye(1), matrix) for weight, matrix in self.matrices(transposed)]
-            links, volumes = [Link(grid, shift / 2)], laplacian.root_volumes
+            equations, volumes = [FieldEquation(grid, shift / 2)], laplacian.root_volumes
             self._systems[transposed] = TriangularSystem(
-                grid or laplacian, shift, terms, links, volumes, options, factorise
+                grid or laplacian, shift, terms, equations, volumes, options, factorise
             )
         self._systems[transposed].options = options
         return self._systems[transposed]

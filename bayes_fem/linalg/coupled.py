@@ -68,11 +68,11 @@ class CoupledSystem(TwoLevelSystem):
         *,
         factorise: bool,
         mixing: Array | None = None,
-        corner: Matrix | None = None,
+        misfit_block: Matrix | None = None,
         finest_shift: float = 0.0,
     ) -> None:
         symmetry = Symmetry.DEFINITE if len(fields) == 1 else Symmetry.INDEFINITE
-        super().__init__(grid, len(fields), options, symmetry, mixing, corner)
+        super().__init__(grid, len(fields), options, symmetry, mixing, misfit_block)
         self._coupling, self._fields, self.root_volumes = coupling, fields, grid.root_volumes
         self._basis, self._superdiagonal = _bidiagonalise(
             coupling, [field.shift for field in fields]
@@ -92,7 +92,7 @@ class CoupledSystem(TwoLevelSystem):
                 terms.append((np.diag(where), reaction))
         return terms
 
-    def without_corner(self, unknowns: Array) -> Array:
+    def without_misfit(self, unknowns: Array) -> Array:
         first, stiffness, rounding = self._fields[0], self._grid.stiffness, self.options.rounding
         if (
             self._coupling.shape == (1, 1)
@@ -117,7 +117,7 @@ class CoupledSystem(TwoLevelSystem):
         cycle, comm = self._grid.cycle(*self._fields[0].inverted), self._grid.comm
         progress = Progress(amplification=self._amplification)
         return conjugate_gradients(
-            self.without_corner, cycle, duals, allowed, self.root_volumes, comm, budget, progress
+            self.without_misfit, cycle, duals, allowed, self.root_volumes, comm, budget, progress
         )
 
     def _sweep(self, duals: Array) -> Array:

@@ -25,7 +25,7 @@ _GOOD_RESOLUTION, _FAIR_RESOLUTION, _LEAST_RESOLUTION = 10.0, 2.0, 0.3
 
 
 @dataclass(frozen=True)
-class Link:
+class FieldEquation:
     """One field's equation, as the preconditioner sees it: a cycle for K + reaction + shift M.
 
     Attributes:
@@ -60,7 +60,7 @@ class TriangularSystem(TwoLevelSystem):
         grid: Multigrid,
         shift: float,
         terms: Sequence[Term],
-        equations: Sequence[Link],
+        equations: Sequence[FieldEquation],
         root_volumes: Array,
         options: SolverOptions,
         factorise: bool,
@@ -73,7 +73,7 @@ class TriangularSystem(TwoLevelSystem):
         factorise = factorise or not self._has_cycles()
         self._level = 0 if factorise else self._first_coarse_level(shift)
 
-    def without_corner(self, unknowns: Array) -> Array:
+    def without_misfit(self, unknowns: Array) -> Array:
         duals = np.zeros(unknowns.shape)
         for row, column, weight, matrix in _blocks(self._terms):
             duals[row] += weight * matrix.times(unknowns[column], self.options.rounding)
@@ -158,7 +158,7 @@ def _blocks(terms: Sequence[Term]) -> list[tuple[int, int, float, Matrix]]:
     ]
 
 
-def _prolongation(equation: Link, size: int) -> Matrix:
+def _prolongation(equation: FieldEquation, size: int) -> Matrix:
     """The interpolation to the system's nodes from the field's level that is closest to a size."""
     assert equation.grid is not None
     level = 1 + int(np.argmin([abs(math.log(each / size)) for each in equation.grid.sizes[1:]]))

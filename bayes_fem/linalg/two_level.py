@@ -77,7 +77,7 @@ class TwoLevelSystem(ABC):
         self._factor_error: float | None = None
 
     @abstractmethod
-    def without_corner(self, unknowns: Array) -> Array:
+    def without_misfit(self, unknowns: Array) -> Array:
         """The product of the system, less its misfit block, with unknowns (fields, ..., nodes)."""
 
     @abstractmethod
@@ -155,7 +155,7 @@ class TwoLevelSystem(ABC):
         return self._terms_without_misfit(coarse) + misfit_block
 
     def __matmul__(self, unknowns: Array) -> Array:
-        duals = self.without_corner(unknowns)
+        duals = self.without_misfit(unknowns)
         if self._misfit_block is not None:
             duals[-1] += self._misfit_block @ unknowns[0]
         return duals

@@ -91,7 +91,7 @@ class BlockSolver(Solver):
             # At small λ the state is far larger than the other fields, and close to the data.
             if rhs.likely_state is not None and balance.crossover > 100 * lowest:
                 unknowns[0], watched = rhs.likely_state, [self._u] if self._u else []
-                duals -= system.without_corner(unknowns)
+                duals -= system.without_misfit(unknowns)
             step, iterations = self._solve(duals, unknowns, watched or None)
             unknowns += step
         if system.is_factorised:
@@ -156,7 +156,7 @@ class BlockSolver(Solver):
 
         def correction(found: Array) -> Array:
             nonlocal iterations
-            residual = duals - system.without_corner(found)
+            residual = duals - system.without_misfit(found)
             errors = data - readings.apply(found[0][:, self._places[0]])
             residual[-1][:, self._places[-1]] += readings.apply_adjoint(weights * errors)
             step, count = self._solve(residual, found)

@@ -8,7 +8,7 @@ from bayes_fem.linalg.coupled import CoupledSystem, Field
 from bayes_fem.linalg.direct import Term
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.triangular import Link, TriangularSystem
+from bayes_fem.linalg.triangular import FieldEquation, TriangularSystem
 from bayes_fem.linalg.two_level import TwoLevelSystem
 from bayes_fem.model.laplacian import eigenvalue_at
 from bayes_fem.model.operators import Operator
@@ -59,7 +59,7 @@ def _on_one_space(
         options,
         factorise=factorise,
         mixing=balance.mixing,
-        corner=misfit_block,
+        misfit_block=misfit_block,
         # Sensors cluster, and each makes a kink, so resolve more than their mean density needs.
         finest_shift=finest_shift if misfit_block is None else 4 * finest_shift,
     )
@@ -97,7 +97,7 @@ def _on_whole_space(
         return small
 
     terms: list[Term] = []
-    links = []
+    equations = []
     for index, (factor, embedding) in enumerate(zip(factors, embeddings, strict=True)):
         coupling = balance.couplings[index]
         terms += [
@@ -112,12 +112,14 @@ def _on_whole_space(
             mass = whole.mass.scaled(*is_free[index : index + 2])
             terms.append((unit(index, index + 1, -coupling), mass))
         shift, hierarchy = (coupling + factor.minimum) / 2, None if factorise else factor.hierarchy
-        links.append(Link(hierarchy, shift, factor.excess, embedding.free, embedding.matrix))
+        equations.append(
+            FieldEquation(hierarchy, shift, factor.excess, embedding.free, embedding.matrix)
+        )
     return TriangularSystem(
         structure.C0.hierarchy,
         finest_shift,
         terms,
-        links,
+        equations,
         whole.root_volumes,
         options,
         factorise,

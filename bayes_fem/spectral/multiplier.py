@@ -29,6 +29,7 @@ class SineMultiplier:
 
     @classmethod
     def of(cls, field: PointFunction, box: Box, modes: tuple[int, ...]) -> Self:
+        """The multiplier of a field q on a box, for so many sines along each axis."""
         extremes = []
 
         def recorded(x: Array) -> Array:
