@@ -125,5 +125,6 @@ def _norm(solved: SolvedProblem, field: fem.Function) -> float:
     if (cells := solved.cells_of_interest) is None:
         return solved.space.norm(field)
     inside = Quadrature(solved.space, cells)
+    assert inside.volumes is not None
     squares = inside.apply_to_field(field) ** 2
     return math.sqrt(solved.space.comm.allreduce(inside.volumes @ squares))
