@@ -171,6 +171,16 @@ def test_a_prior_has_the_interface_of_a_posterior():
     assert draws.std(axis=0) == pytest.approx(at.sd, 0.1)
 
 
+@pytest.mark.parallel
+@pytest.mark.parametrize("lumped", [False, True])
+def test_the_trace_without_data_is_exact(lumped):
+    dense = Dense("triangle", 12, lumped=lumped)
+    problem = bf.InverseProblem(prior=bf.Gaussian(dense.space.laplacian() ** -1.7))
+    trace = problem.condition([], tau=3.0).trace()
+    assert trace.exact
+    assert trace.value == pytest.approx(9 * np.sum(dense.eigenvalues**-1.7), 1e-6)
+
+
 REFUSED = {
     "a column for each": lambda s, p: bf.Observations(s, np.ones((3, 5)), [1, 2, 3], 1.0),
     "needs a transpose": lambda s, p: bf.Observations(

@@ -113,7 +113,7 @@ def test_every_solver_can_be_asked_for_and_is_right(square, name, count):
     ("options", "cause"),
     [
         ({"solver": "cholesky"}, "must be one of block-factors"),
-        ({"solver": "block-factors", "alpha": 1.6}, "needs whole powers"),
+        ({"solver": "block-factors", "alpha": 1.6}, "whole powers"),
         ({"memory": 0}, "memory"),
         ({"memory": "a lot"}, "memory"),
         ({"memory": np.nan}, "memory"),

@@ -93,7 +93,22 @@ class Variances:
         # Where a selected inverse is affordable, it costs less than the probes would.
         if self._selected_inverse and self._selected_inverse.error <= _EXACT:
             return Estimate(self._selected_inverse.trace / self._n, 0.0, True)
+        if (of_prior := self._prior_trace()) is not None:
+            return Estimate(of_prior / self._n, 0.0, True)
         return self.covariance(USUAL_PROBES).estimated_trace(rtol, seed)
+
+    def _prior_trace(self) -> float | None:
+        """n times the integral of the prior's kernel, if there are no data and that is exact."""
+        readings, space = self._equations.readings, self._equations.space
+        if readings is None or len(readings) or space.mass is None:
+            return None
+        # Elements without a quadrature rule have a lumped mass, which is a rule at the nodes.
+        rule = space.quadrature()
+        if (found := self._from_kernel("u", rule)) is None:
+            return None
+        volumes = space.root_volumes**2 if rule is None else rule.volumes
+        value, error = self._comm.allreduce(np.array(found) @ volumes)
+        return float(value) if error <= _EXACT * value else None
 
     def _nodal(self, of: Quantity, rtol: float, seed: int) -> Estimate[Array]:
         space, inverse = self._equations.space_of(of), self._selected_inverse
