@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.traces import FIRST_PROBES
 from bayes_fem.posterior.variances import Variances
+from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.operator_norms import Norm, Product, product_norms
 from bayes_fem.studies.resolution import Resolution
 from bayes_fem.studies.scale import Scale
@@ -80,7 +82,12 @@ def growth_study(problem: InverseProblem, count: int = 4) -> GrowthStudy:
         logger.info("the norms of the inverse at lambda = %.3g", lam)
         equations = field_equations(problem, 1 / lam, 1.0)
         norms = product_norms(problem.space, products, inverse_of_B(equations, options), _STEPS)
-        total = Variances(equations, 1.0, options).trace(_TRACE_RTOL, seed=0)
+        variances = Variances(equations, 1.0, options)
+        if isinstance(problem.space, SineSpace):
+            total = variances.trace(_TRACE_RTOL, seed=0)
+        else:
+            # At this tolerance, the first probes are quicker than a selected inverse.
+            total = variances.covariance(FIRST_PROBES).estimated_trace(_TRACE_RTOL, seed=0)
         rows.append([*norms, Norm(total.value, total.error)])
     bounds = {
         f"X^{0 - source:.3g} to X^{target:.3g}": inverse_growth(exponents, source, target)
