@@ -30,11 +30,11 @@ if TYPE_CHECKING:
     from bayes_fem.model.matrices import Observations as Observations
     from bayes_fem.model.observation import Observation as Observation
     from bayes_fem.model.operators import Operator as Operator
-    from bayes_fem.model.prior import Prior as Prior
     from bayes_fem.posterior.contraction import Contraction as Contraction
     from bayes_fem.posterior.estimate import Estimate as Estimate
     from bayes_fem.posterior.estimate import Normal as Normal
     from bayes_fem.posterior.gaussian import Gaussian as Gaussian
+    from bayes_fem.posterior.gaussian import Prior as Prior
     from bayes_fem.posterior.misfit import misfit as misfit
     from bayes_fem.posterior.posterior import Posterior as Posterior
     from bayes_fem.posterior.problem import InverseProblem as InverseProblem
@@ -50,7 +50,7 @@ _HOMES = {
     "Likelihood": "model.likelihood",
     "Observation": "model.observation",
     "Observations": "model.matrices",
-    "Prior": "model.prior",
+    "Prior": "posterior.gaussian",
     "Solver": "solvers.solver",
     "Solution": "solvers.equations",
     "RightHandSide": "solvers.equations",

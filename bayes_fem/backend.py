@@ -18,7 +18,7 @@ from bayes_fem.linalg.shell import shell
 from bayes_fem.model.affine import Affine
 from bayes_fem.model.differential import LinearMap
 from bayes_fem.model.forward import InverseOperator, linear_part
-from bayes_fem.model.prior import Prior
+from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.spaces import Discretisation
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
@@ -46,7 +46,7 @@ def adjoint_matrix(problem: InverseProblem) -> PETSc.Mat:
     )
 
 
-def covariance_matrix(measure: Prior | Posterior) -> PETSc.Mat:
+def covariance_matrix(measure: GaussianMeasure | Posterior) -> PETSc.Mat:
     """The covariance of the nodal values of a prior or posterior; zero where they are fixed."""
     if isinstance(measure, Posterior):
         return measure.space.petsc_matrix(measure.covariance_action(_PRODUCTS), fixed_diagonal=0)
@@ -54,7 +54,7 @@ def covariance_matrix(measure: Prior | Posterior) -> PETSc.Mat:
     return prior.space.petsc_matrix(prior.covariance_of_duals(_OPTIONS), fixed_diagonal=0)
 
 
-def precision_matrix(measure: Prior | Posterior) -> PETSc.Mat:
+def precision_matrix(measure: GaussianMeasure | Posterior) -> PETSc.Mat:
     """The inverse of that covariance. As in DOLFINx, fixed nodes get rows of the identity."""
     if isinstance(measure, Posterior):
         return measure.space.petsc_matrix(measure.precision_action(_PRODUCTS))

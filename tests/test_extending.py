@@ -151,3 +151,30 @@ def test_a_wrong_adjoint_is_refused(space):
     data = bf.Observations(space, Careless(space), COUNTS, sd=1.0)
     with pytest.raises(bf.InputError, match="the observation does not agree with its adjoint"):
         bf.InverseProblem(prior=IndependentNodes(space, scale)).condition(data)
+
+
+@pytest.mark.parametrize("is_linear", [False, True])
+def test_a_wrong_derivative_is_refused(space, is_linear):
+    class Careless(Exponential):
+        def linearise(self, u, options):
+            return super().linearise(0.0, options)
+
+    forward, data = Careless(space), bf.Observations(space, EveryNode(space), 1.2 + 0 * X, sd=0.1)
+    forward.is_linear = is_linear
+    with pytest.raises(bf.InputError, match="not linear" if is_linear else "derivative is wrong"):
+        bf.InverseProblem(forward=forward, prior=IndependentNodes(space, scale)).condition(data)
+
+
+def test_a_part_that_changes_is_noticed(space):
+    prior, data = (
+        IndependentNodes(space, scale),
+        bf.Observations(space, EveryNode(space), COUNTS, 2),
+    )
+    problem = bf.InverseProblem(prior=prior)
+    earlier = problem.condition(data)
+    prior.s = 3 * prior.s
+    assert prior.at(X[:, None]).sd ** 2 == pytest.approx(9 * VARIANCES, 1e-6)
+    expected = COUNTS * 9 * VARIANCES / (9 * VARIANCES + 4)
+    assert problem.condition(data).at(X[:, None]).mean == pytest.approx(expected, 1e-6)
+    with pytest.raises(bf.InputError, match="the prior has changed"):
+        earlier.std()

@@ -137,6 +137,15 @@ def test_lists_and_conditioning_in_steps(square):
 
 
 @pytest.mark.parallel
+def test_a_list_is_simulated_with_independent_errors(square):
+    problem, sensors = Model(square).problem(), bf.Sensors(square.space, square.nodes, sd=2.0)
+    first, second = problem.simulate(0.0, seed=0, sensors=[sensors, sensors])
+    assert first.values == pytest.approx(problem.simulate(0.0, seed=0, sensors=sensors).values)
+    assert second.values.std() == pytest.approx(2, 0.2)
+    assert abs(np.corrcoef(first.values, second.values)[0, 1]) < 0.3
+
+
+@pytest.mark.parallel
 def test_two_fields_are_one_field_of_twice_the_precision(square):
     A0 = square.space.laplacian()
     noise = bf.Gaussian((A0**0.25 + q_field) ** -2)

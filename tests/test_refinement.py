@@ -18,7 +18,7 @@ from bayes_fem.app.study.mesh_hierarchy import refined
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import box_mesh, read_mesh
 from bayes_fem.io.meshing import mesh_outline
-from bayes_fem.model.prior import Prior
+from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.studies import (
     constants_study,
     contraction_study,
@@ -188,7 +188,7 @@ def test_a_pde_with_boundary_values_and_a_prior_with_other_boundary_conditions_a
             refused()
 
 
-class OwnPrior(Prior):
+class OwnPrior(GaussianMeasure):
     """The covariance A0⁻², without the capability that would tell the library so."""
 
     def __init__(self, space):

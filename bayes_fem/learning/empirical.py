@@ -32,7 +32,7 @@ from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.model.forward import ForwardModel
 from bayes_fem.model.live import Live
 from bayes_fem.model.operators import Operator
-from bayes_fem.model.prior import Prior
+from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.posterior.estimate import Estimate, quantile_of
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import GivenData, InverseProblem
@@ -250,7 +250,7 @@ def fit(
     )
 
 
-def _powers(forward: ForwardModel, prior: Prior) -> list[tuple[float, float]]:
+def _powers(forward: ForwardModel, prior: GaussianMeasure) -> list[tuple[float, float]]:
     """The exponents in A and in the prior, on which it depends whether they have sparse factors."""
     operators = forward.operator, prior.operator
     return [(each.power, each.outer) for each in operators if isinstance(each, Operator)]

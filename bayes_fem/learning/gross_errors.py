@@ -106,7 +106,9 @@ def outliers(
             taken from the other readings alone.
     """
     if not are_sensors(sensors):
-        raise InputError("outliers are sought among sensors, not in a field")
+        raise InputError(
+            "outliers are sought among one set of Sensors, not in a field or other data"
+        )
     posterior = problem.condition(sensors, n=n, tau=tau)
     return outliers_of(posterior, sensors, Screen(posterior, sensors), fitted)
 

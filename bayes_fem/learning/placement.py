@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayes_fem.errors import InputError, positive
-from bayes_fem.learning.targets import PointSensors, Target, are_point_sensors, target_of
+from bayes_fem.learning.data import PointSensors, are_sensors
+from bayes_fem.learning.targets import Target, target_of
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import batches, unit_vectors
 from bayes_fem.model.data import Data
@@ -107,7 +108,7 @@ def design(
 def _check_candidates(
     candidates: PointSensors, count: int, sets: Sequence[Data | GivenField]
 ) -> None:
-    if not are_point_sensors(candidates):
+    if not are_sensors(candidates):
         raise InputError("the candidates must be Sensors, such as Sensors(space, points, sd=0.1)")
     check_count(count, "the number of sensors to add")
     if not 0 < count <= len(candidates):

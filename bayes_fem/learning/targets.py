@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem.sensors import Sensors
+from bayes_fem.learning.data import PointSensors, are_sensors
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import paired
 from bayes_fem.model.types import Field, Functional
@@ -17,14 +17,6 @@ from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.prediction import Prediction
 from bayes_fem.solvers.equations import Quantity, Solution
-from bayes_fem.spectral.sensors import SineSensors
-
-type PointSensors = Sensors | SineSensors
-
-
-def are_point_sensors(data: object) -> bool:
-    """Whether these are readings at points, on finite elements or in a sine basis."""
-    return isinstance(data, Sensors | SineSensors)
 
 
 class Target(ABC):
@@ -128,7 +120,7 @@ def target_of(
 ) -> Target:
     """The target that these arguments of `design` ask for, under a posterior. Collective."""
     if over is not None:
-        if functional is not None or not are_point_sensors(over):
+        if functional is not None or not are_sensors(over):
             raise InputError(
                 "`over` takes Sensors, such as Sensors(space, points), and no functional"
             )

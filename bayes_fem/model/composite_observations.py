@@ -112,7 +112,7 @@ class WhitenedField(Observation):
         count = len(space.root_volumes)
         self.space, self.owned = space, space.comm.scan(count) - count + np.arange(count)
         self._whiten: Map = np.asarray if noise is None else (noise**-0.5).action(options)
-        self.volumes = np.ones(count)
+        self.volumes, self._noise = np.ones(count), noise
 
     def __len__(self) -> int:
         return self.space.size
@@ -128,3 +128,9 @@ class WhitenedField(Observation):
 
     def normals(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
         return self.space.to_orthonormal(self.space.white_noise(seed, stream, draws))
+
+    def is_same_as(self, other: Observation) -> bool:
+        return isinstance(other, WhitenedField) and (self.space, self._noise) == (
+            other.space,
+            other._noise,
+        )

@@ -148,10 +148,10 @@ class Data:
         changed.likelihood = likelihood
         return changed
 
-    def draw_errors(self, n: float, seed: int, stream: int) -> Array:
-        """A draw of the Gaussian errors of this rank's readings. Collective."""
+    def draw_errors(self, n: float, seed: int, stream: int, draw: int) -> Array:
+        """A numbered draw of the Gaussian errors of this rank's readings. Collective."""
         observation, root = self.observation, self.errors.correlation_root
-        normals = observation.normals(seed, stream, range(1))[0]
+        normals = observation.normals(seed, stream, [draw])[0]
         if root is not None:
             normals = root[observation.owned] @ observation.gathered(normals)
         return normals / np.sqrt(n * self.weights(n))

@@ -112,9 +112,11 @@ class Linearisation(ForwardModel):
         return self._model.linearise(self._at, options)
 
 
-def linear_part(model: ForwardModel, space: Discretisation, options: SolverOptions) -> LinearMap:
-    """The derivative of a linear model, on vectors of a subspace of its domain. Collective."""
-    whole = model.linearise(None, options)
+def linear_part(
+    model: ForwardModel, space: Discretisation, options: SolverOptions, at: Field | None = None
+) -> LinearMap:
+    """A model's derivative `at` a field, on vectors of a subspace of its domain. Collective."""
+    whole = model.linearise(at, options)
     if space == model.domain:
         return whole
     own, domain = space.embedding, model.domain.embedding

@@ -76,7 +76,7 @@ class Observations(Data):
         space: The space of the state.
         operator: An `Observation`, or a matrix with a row for each reading and a column for each
             node: a PETSc matrix laid out like `function.x.petsc_vec` or, on one rank, an array or
-            a SciPy matrix or `LinearOperator`. It must not change while it is in use.
+            a SciPy matrix or `LinearOperator`.
         values: One for each reading, the same on all ranks. Leave them out to simulate them.
         sd, labels, correlation, covariates, likelihood: As for `Sensors`.
     """

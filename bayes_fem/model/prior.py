@@ -13,8 +13,10 @@ from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.types import GivenField
 
 
-class Prior(ABC):
+class GaussianMeasure(ABC):
     """A Gaussian measure N(mean, C0) on a space, given by the symmetric square root of C0.
+
+    Users subclass it as `Prior`, which adds the methods of a posterior.
 
     A subclass sets `space` and implements the two roots. Both take a block of vectors, of shape
     (..., this rank's entries), to one of the same shape, and both are self-adjoint in L².
@@ -72,7 +74,7 @@ class Prior(ABC):
 
 
 @dataclass(frozen=True)
-class OperatorPrior(Prior):
+class OperatorPrior(GaussianMeasure):
     """A Gaussian measure whose covariance is an `Operator`. It also describes a field's noise."""
 
     covariance: Operator

@@ -17,7 +17,7 @@ from bayes_fem.model.affine import Affine
 from bayes_fem.model.batches import paired
 from bayes_fem.model.data import Data
 from bayes_fem.model.forward import ForwardModel, Linearisation
-from bayes_fem.model.prior import Prior
+from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.types import Field
 from bayes_fem.posterior.posterior import Posterior
 
@@ -52,7 +52,7 @@ class GaussNewton:
     def __init__(
         self,
         model: ForwardModel,
-        prior: Prior,
+        prior: GaussianMeasure,
         fields: Affine,
         tau: float,
         data: Sequence[Data],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numpy.typing import ArrayLike
 
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.model.prior import OperatorPrior
+from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
 from bayes_fem.model.types import Field, Functional
 from bayes_fem.posterior.estimate import Estimate, Normal
 from bayes_fem.posterior.posterior import Posterior
@@ -13,16 +13,11 @@ from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.samples import Samples, prior_samples
 
 
-@dataclass(frozen=True)
-class Gaussian(OperatorPrior):
-    """N(mean, covariance), such as `Gaussian(covariance=A0**-2)`.
+class Prior(GaussianMeasure):
+    """A Gaussian prior, with the methods `sample`, `std`, `at` and `functional` of a `Posterior`.
 
-    It has the methods `sample`, `std`, `at` and `functional` of a `Posterior`, all collective.
-
-    Args:
-        covariance: An operator with a negative power, built from `space.laplacian()`.
-        mean: A field, for a prior; None stands for zero.
-        range: The shortest distance over which it varies, if known. The mesh should resolve it.
+    A subclass sets `space`, and `mean` if it has one, and implements `covariance_root` and
+    `precision_root`. All methods are collective.
     """
 
     def sample(self, count: int, seed: int | None = None, *, first: int = 0) -> Samples:
@@ -46,3 +41,16 @@ class Gaussian(OperatorPrior):
 
     def _without_data(self) -> Posterior:
         return InverseProblem(prior=self).condition([])
+
+
+@dataclass(frozen=True)
+class Gaussian(OperatorPrior, Prior):
+    """N(mean, covariance), such as `Gaussian(covariance=A0**-2)`.
+
+    It has the methods `sample`, `std`, `at` and `functional` of a `Posterior`, all collective.
+
+    Args:
+        covariance: An operator with a negative power, built from `space.laplacian()`.
+        mean: A field, for a prior; None stands for zero.
+        range: The shortest distance over which it varies, if known. The mesh should resolve it.
+    """

@@ -67,8 +67,8 @@ class Posterior:
         self.solver, self.iterations = solver.name, self.trend.means.iterations
         self._variances = Variances(self.equations, self.n, problem.options)
         self.coefficients = Normal(self.trend.mean, np.linalg.norm(self.trend.root, axis=0))
-        self.mean = self._of("u").mean_field("mean")
-        self.state = self._of("state").mean_field("state")
+        self.mean = self._marginal("u").mean_field("mean")
+        self.state = self._marginal("state").mean_field("state")
         self.seconds = time.perf_counter() - start + earlier_setup
 
     def __repr__(self) -> str:
@@ -137,6 +137,7 @@ class Posterior:
 
     def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:
         """tr C: the integral of the variance of u."""
+        self.problem.require_unchanged()
         found, effects = self._variances.trace(rtol, seed), self.trend.effects.u
         added = paired(self.space, self.space.apply_mass(effects), effects).sum()
         return replace(found, value=found.value + float(added))
@@ -196,11 +197,13 @@ class Posterior:
     @cached_property
     def B(self) -> PETSc.Mat:
         """B = A⁻¹C1⁻¹A⁻¹ + λC0⁻¹ as a symmetric PETSc matrix: the matrix of the form ⟨Bu, v⟩."""
+        self.problem.require_unchanged()
         options = self.problem.options.for_solves(100)
         return self.space.petsc_matrix(precision_action(self.equations, options))
 
     def covariance_action(self, solves: int) -> Map:
         """C as a map from one dual vector to a vector, set up for about so many calls."""
+        self.problem.require_unchanged()
         covariance, effects = self._variances.covariance(solves), self.trend.effects.u
 
         def apply(dual: Array) -> Array:
@@ -212,11 +215,16 @@ class Posterior:
         """nB as a map from a vector to a dual vector, set up for about so many calls."""
         if len(self.trend.mean):
             raise InputError("the precision is not defined for sensors with a trend")
+        self.problem.require_unchanged()
         options = self.problem.options.tighter(1e-4).for_solves(solves)
         action = precision_action(self.equations, options)
         return lambda vector: self.n * action(vector)
 
     def _of(self, of: Quantity) -> Marginal:
+        self.problem.require_unchanged()
+        return self._marginal(of)
+
+    def _marginal(self, of: Quantity) -> Marginal:
         return Marginal(of, self.problem.affine(of), self.trend, self._variances)
 
     def _differs_only_in_data(self, other: "Posterior") -> bool:
@@ -234,6 +242,7 @@ class Posterior:
     def _require_gaussian(self, what: str) -> None:
         if not self.is_gaussian:
             raise InputError(f"{what} is not available for a Laplace approximation")
+        self.problem.require_unchanged()
 
     def _require_plain(self, what: str) -> None:
         self._require_gaussian(what)

@@ -16,16 +16,17 @@ from bayes_fem.model.composite_observations import WhitenedField
 from bayes_fem.model.data import Data, FieldData, ObservedField
 from bayes_fem.model.differential import DifferentialOperator
 from bayes_fem.model.forward import ForwardModel, InverseOperator
-from bayes_fem.model.matrices import MatrixModel, UserMatrix
+from bayes_fem.model.matrices import MatrixModel, Observations, UserMatrix
 from bayes_fem.model.misfit_terms import WeightedData
 from bayes_fem.model.operators import Operator
-from bayes_fem.model.prior import OperatorPrior, Prior
+from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
 from bayes_fem.model.spaces import Discretisation, Stream
 from bayes_fem.model.types import Field, GivenField
 from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.gauss_newton import GaussNewton
 from bayes_fem.posterior.linear_problem import LinearProblem
+from bayes_fem.posterior.own_parts import Probe, require_derivative
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.resolution import warn_if_too_coarse, warn_of_readings_on_boundary
 from bayes_fem.posterior.samples import Samples, prior_samples
@@ -33,7 +34,6 @@ from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.solvers.decompositions import Decompositions
 from bayes_fem.solvers.equations import NormalEquations
 from bayes_fem.solvers.plan import candidates
-from bayes_fem.solvers.whitened import require_adjoints
 from bayes_fem.theory.exponents import Exponents, OutsideTheory
 
 type GivenData = GivenField | Data | Sequence[GivenField | Data]
@@ -74,7 +74,7 @@ class InverseProblem:
         A: DifferentialOperator | None = None,
         forward: ForwardModel | UserMatrix | None = None,
         state_space: Discretisation | None = None,
-        prior: Prior,
+        prior: GaussianMeasure,
         noise: OperatorPrior | None = None,
         rtol: float = 1e-6,
         solver: str | type | None = None,
@@ -83,9 +83,10 @@ class InverseProblem:
         petsc_options: Mapping[str, object] | None = None,
         petsc_options_prefix: str = "bayes_fem_",
     ) -> None:
-        if not isinstance(prior, Prior) or not isinstance(noise, OperatorPrior | None):
+        if not isinstance(prior, GaussianMeasure) or not isinstance(noise, OperatorPrior | None):
             raise InputError(
-                "prior and noise must be Gaussians, such as Gaussian(covariance=A0**-2)"
+                "prior and noise must be Gaussians, such as Gaussian(covariance=A0**-2), or the "
+                "prior a Prior of your own; to add data to a posterior, use its `condition`"
             )
         if not isinstance(A, DifferentialOperator | None):
             raise InputError(
@@ -107,6 +108,7 @@ class InverseProblem:
         )
         self._given, self._is_frozen = (A, forward, prior, noise), False
         self._seen: object = None
+        self._states: list[Affine] = []
         self.refresh()
 
     def __repr__(self) -> str:
@@ -191,21 +193,29 @@ class InverseProblem:
         *,
         n: float | None = None,
         seed: int | None = None,
-        sensors: Data | None = None,
+        sensors: Data | Sequence[Data] | None = None,
     ) -> Any:
-        """Noisy data from a true u: a field, or the given sensors or region with values.
+        """Noisy data from a true u: a field, or the given sensors, region or list with values.
 
         One seed gives the same noise on any number of ranks. Without one the noise is fresh.
         """
         state = self.forward(self.space.interpolate(truth, "the truth"))
         space, seed = self.forward_model.range, random.chosen_seed(seed, self.space.comm)
-        n = _precision(n, [ObservedField(state) if sensors is None else sensors])
         if sensors is not None:
-            self._require_field_for_noise([sensors])
-            exact = sensors.observation.on(space).apply_to_field(state)
-            return sensors.with_owned_values(
-                exact + sensors.draw_errors(n, seed, Stream.DATA_NOISE)
-            )
+            sets = [sensors] if isinstance(sensors, Data) else sensors
+            if not isinstance(sets, Sequence) or not all(isinstance(x, Data) for x in sets):
+                raise InputError("`sensors` must be Sensors, Observations, a region, or a list")
+            self._require_field_for_noise(sets)
+            n = _precision(n, sets)
+            noisy = [
+                each.with_owned_values(
+                    each.observation.on(space).apply_to_field(state)
+                    + each.draw_errors(n, seed, Stream.DATA_NOISE, draw)
+                )
+                for draw, each in enumerate(sets)
+            ]
+            return noisy[0] if isinstance(sensors, Data) else noisy
+        n = _precision(n, [ObservedField(state)])
         noise = space.white_noise(seed, Stream.DATA_NOISE, [0])[0]
         if self._C1 is not None:
             noise = (self._C1**0.5).action(self.options)(noise)
@@ -226,6 +236,9 @@ class InverseProblem:
         if seen != self._seen:
             self._adopt(A, forward, prior, noise)
             self._seen = seen
+        if forward is not None:
+            # A user's own model may have changed unseen.
+            self._states = []
         return seen
 
     def frozen(self) -> "InverseProblem":
@@ -255,7 +268,7 @@ class InverseProblem:
         self,
         A: DifferentialOperator | None,
         forward: ForwardModel | None,
-        prior: Prior,
+        prior: GaussianMeasure,
         noise: OperatorPrior | None,
     ) -> None:
         """Check the parts, and drop whatever was found for the earlier ones."""
@@ -282,7 +295,7 @@ class InverseProblem:
             raise InputError("for coloured noise, build A, the prior and the noise from one A0")
         # Frozen copies share these two caches.
         self._decompositions = Decompositions()
-        self._states: list[Affine] = []
+        self._states = []
 
     @property
     def _shared_laplacian(self) -> object:
@@ -343,16 +356,32 @@ class InverseProblem:
             data = WeightedData.of_readings(list(map(self._as_readings, sets)), states, n)
         cache = self._decompositions if is_own else Decompositions()
         equations = NormalEquations(model, self._prior, data.term, 1 / (n * tau**2), cache)
-        if sets and equations.structure is None:
-            require_adjoints(equations, self.options)
-        return LinearProblem(equations, data, n, self.fields, states, self.options)
+        probe, is_built_in = None, self._given[1] is None and self._prior.operator is not None
+        if not is_built_in or any(isinstance(each, Observations) for each in sets):
+            probe = Probe.of(equations, self.options)
+            probe.require_adjoints(equations, self.options)
+            cache = cache.for_checksum(probe.checksum(equations))
+            equations = replace(equations, decompositions=cache)
+        if is_own:
+            self._require_derivative(self.fields.base, tau)
+        return LinearProblem(equations, data, n, self.fields, states, self.options, probe)
+
+    def _require_derivative(self, at: Field | None, tau: float) -> None:
+        """Check a forward model that a user has written, at a field or at zero."""
+        if self._given[1] is not None and not isinstance(self.forward_model, MatrixModel):
+            at = self.space.interpolate(0.0 if at is None else at, "u")
+            require_derivative(self.forward_model, self._prior, tau, at, self.options)
 
     def _laplace_approximation(self, data: list[Data], tau: float) -> Posterior:
         def condition(model: ForwardModel, gaussian: list[Data]) -> Posterior:
             return Posterior(self._linear_problem(gaussian, 1.0, tau, model), is_gaussian=False)
 
         parts = self.forward_model, self._prior, self.fields, positive(tau, "tau")
-        return GaussNewton(*parts, data, self.options, condition).posterior()
+        self._require_derivative(self.fields.base, tau)
+        posterior = GaussNewton(*parts, data, self.options, condition).posterior()
+        # A derivative may be right at the start by chance, and the sd depends on that at the mode.
+        self._require_derivative(posterior.mean, tau)
+        return posterior
 
     def _condition_on_more(
         self, sets: Sequence[DataSet], n: float, tau: float, more: GivenData, more_n: float | None

@@ -12,7 +12,7 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
 from bayes_fem.model.batches import batches
-from bayes_fem.model.prior import Prior
+from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.spaces import Stream
 from bayes_fem.model.types import Field
 
@@ -65,7 +65,12 @@ class Samples(Sequence[Field]):
 
 
 def prior_samples(
-    prior: Prior, count: int, seed: int | None, first: int, tau: float, options: SolverOptions
+    prior: GaussianMeasure,
+    count: int,
+    seed: int | None,
+    first: int,
+    tau: float,
+    options: SolverOptions,
 ) -> Samples:
     """Samples of N(mean, τ²C0): those of the seed's series from number `first` on. Collective."""
     check_count(count, "the number of samples")

@@ -39,7 +39,7 @@ class BlockSolver(Solver):
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
         structure = equations.structure
         if structure is None or structure.sparse_factors is None:
-            return "it needs finite elements, whole powers, and white noise or independent point readings"
+            return "it needs finite elements, whole powers, and white noise or independent sensors"
         budget = options.budget(equations.space.comm)
         too_large = factor_bytes(*_size(equations)) > budget.necessary_factors
         if too_large and not all(each.hierarchy for each in structure.sparse_factors):

@@ -26,6 +26,13 @@ class Decompositions:
 
     def __init__(self) -> None:
         self._last: tuple[MisfitTerm, Decomposition] | None = None
+        self._of_own_parts: tuple[object, Decompositions] | None = None
+
+    def for_checksum(self, checksum: object) -> "Decompositions":
+        """The cache for a user's own parts, which is replaced when their checksum changes."""
+        if self._of_own_parts is None or self._of_own_parts[0] != checksum:
+            self._of_own_parts = checksum, Decompositions()
+        return self._of_own_parts[1]
 
     def find(self, misfit: MisfitTerm, rtol: float, cutoff: float = 0.0) -> Decomposition | None:
         """The decomposition for these data, if the one kept is good enough. Collective.

@@ -20,7 +20,7 @@ from bayes_fem.model.differential import LinearMap
 from bayes_fem.model.forward import ForwardModel, InverseOperator, linear_part
 from bayes_fem.model.misfit_terms import FieldTerm, MisfitTerm, ReadingsTerm
 from bayes_fem.model.operators import Operator
-from bayes_fem.model.prior import OperatorPrior, Prior
+from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
 from bayes_fem.model.spaces import Discretisation
 from bayes_fem.solvers.decompositions import Decompositions
 from bayes_fem.solvers.structure import EllipticStructure
@@ -118,7 +118,7 @@ class NormalEquations:
     """
 
     forward: ForwardModel
-    prior: Prior
+    prior: GaussianMeasure
     misfit: MisfitTerm
     lam: float
     decompositions: Decompositions = field(default_factory=Decompositions)

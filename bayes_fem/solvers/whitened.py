@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import batches, paired
@@ -89,27 +88,3 @@ def lam_for_modes(equations: NormalEquations, options: SolverOptions) -> Callabl
         v /= largest or 1.0
     # Power iteration gives the first eigenvalue, and the rest are taken to fall as Example 1's do.
     return lambda modes: (largest or 1.0) / max(modes, 1) ** 4
-
-
-def require_adjoints(equations: NormalEquations, options: SolverOptions) -> None:
-    """Refuse a user's part whose adjoint is wrong, which would spoil all results. Collective."""
-    space, misfit, tight = equations.space, equations.misfit, options.tighter(1e-4)
-    forward, root = equations.forward_map(tight), equations.prior.covariance_root(tight)
-    noise = space.white_noise(0, Stream.PROBE, [0])
-    u = root(noise)
-    state = forward.apply(u)
-    data = misfit.apply(state)
-    on_state = misfit.apply_adjoint(weighted := misfit.weighting(tight)(data))
-    on_u = forward.apply_adjoint(on_state)
-    on_noise = space.apply_mass(root(space.solve_mass(on_u)))
-    pairs = (weighted, data), (on_state, state), (on_u, u), (on_noise, noise)
-    square, *products = (float(paired(space, *pair)[0]) for pair in pairs)
-    if not np.isfinite(square):
-        raise InputError("the prior, the forward model or the observation gives NaN or infinity")
-    names = "the observation", "the forward model", "the prior's covariance_root"
-    for name, product in zip(names, products, strict=True):
-        if not abs(product - square) <= 10 * options.acceptable * square:
-            raise InputError(
-                f"{name} does not agree with its adjoint: ⟨Ax, y⟩ = {square:.8g} but "
-                f"⟨x, A*y⟩ = {product:.8g}"
-            )
