@@ -14,7 +14,8 @@ from bayes_fem.learning.whitened_readings import FEW_SENSORS, WhitenedReadings, 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import batches, unit_vectors
 from bayes_fem.model.data import Data
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.snapshot import GivenData
 
 # The slack of a reading is 1 minus its leverage. Below this, the subtraction leaves too few digits.
 _LEAST_SLACK = 1e-5

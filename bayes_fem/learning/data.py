@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from bayes_fem.errors import InputError, positive
 from bayes_fem.model.data import Data
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.snapshot import GivenData
 
 if TYPE_CHECKING:
     from bayes_fem.fem.sensors import Sensors

@@ -35,7 +35,8 @@ from bayes_fem.model.operators import Operator
 from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.posterior.estimate import Estimate, quantile_of
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.snapshot import GivenData
 
 type ProblemOrFactory = InverseProblem | Callable[..., InverseProblem]
 type Fitted = float | Literal["fit"]

@@ -23,8 +23,9 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import unit_vectors
 from bayes_fem.model.likelihood import GaussianLikelihood
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.screening import Indices, Screen, least_outlier_score, robust_sd
+from bayes_fem.posterior.snapshot import GivenData
 
 # Few readings give a rough scale, so Student's t sets the limit, for this chance of a false alarm.
 _FALSE_ALARMS = 1e-4

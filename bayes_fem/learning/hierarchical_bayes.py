@@ -31,8 +31,9 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.samples import Samples, check_count
+from bayes_fem.posterior.snapshot import GivenData
 from bayes_fem.solvers.equations import Quantity
 
 _NODES_IN_N = 6

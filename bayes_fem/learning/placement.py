@@ -20,8 +20,9 @@ from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.samples import check_count
+from bayes_fem.posterior.snapshot import GivenData
 from bayes_fem.solvers.equations import Quantity, Solution
 
 # Updates subtract, so a value that has shrunk to this share has few digits and is solved for again.

@@ -18,7 +18,8 @@ from bayes_fem.model.data import Data
 from bayes_fem.model.differential import DifferentialOperator
 from bayes_fem.model.operators import LARGEST_ORDER
 from bayes_fem.model.prior import OperatorPrior
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.snapshot import GivenData
 
 _SMOOTHNESS = Parameter(1.0, 0.25, 4.0)
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.sensors import Sensors
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.snapshot import GivenData
 
 
 def without_ties(problem: InverseProblem, data: GivenData) -> GivenData:

@@ -10,7 +10,8 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.laplacian import eigenvalue_at
 from bayes_fem.model.spaces import Stream
 from bayes_fem.posterior.evidence import LogDensity
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.snapshot import GivenData
 from bayes_fem.solvers.whitened import lam_for_modes
 
 # Linear elements lose about as much variance as lies beyond this wavenumber, times the spacing.

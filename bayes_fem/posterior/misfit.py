@@ -20,7 +20,8 @@ from bayes_fem.model.composite_observations import Stack
 from bayes_fem.model.misfit_terms import ReadingsTerm
 from bayes_fem.posterior.penalty import penalties
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.posterior.problem import GivenData, InverseProblem
+from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.snapshot import GivenData
 from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.solvers.plan import solver_for
 

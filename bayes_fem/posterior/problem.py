@@ -12,33 +12,23 @@ from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.linalg import random
 from bayes_fem.linalg.options import Method, SolverOptions
 from bayes_fem.model.affine import Affine
-from bayes_fem.model.composite_observations import WhitenedField
-from bayes_fem.model.data import Data, FieldData, ObservedField
+from bayes_fem.model.data import Data, ObservedField
 from bayes_fem.model.differential import DifferentialOperator
-from bayes_fem.model.forward import ForwardModel, InverseOperator
-from bayes_fem.model.matrices import MatrixModel, Observations, UserMatrix
-from bayes_fem.model.misfit_terms import WeightedData
-from bayes_fem.model.operators import Operator
+from bayes_fem.model.forward import ForwardModel
+from bayes_fem.model.matrices import MatrixModel, UserMatrix
 from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
 from bayes_fem.model.spaces import Discretisation, Stream
 from bayes_fem.model.types import Field, GivenField
 from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.covariance import Covariance
-from bayes_fem.posterior.gauss_newton import GaussNewton
 from bayes_fem.posterior.linear_problem import LinearProblem
-from bayes_fem.posterior.own_parts import Probe, require_derivative
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.resolution import warn_if_too_coarse, warn_of_readings_on_boundary
 from bayes_fem.posterior.samples import Samples, prior_samples
+from bayes_fem.posterior.snapshot import DataSet, GivenData, Snapshot
 from bayes_fem.posterior.traces import USUAL_PROBES
-from bayes_fem.solvers.decompositions import Decompositions
-from bayes_fem.solvers.equations import NormalEquations
 from bayes_fem.solvers.plan import candidates
 from bayes_fem.theory.exponents import Exponents, OutsideTheory
-
-type GivenData = GivenField | Data | Sequence[GivenField | Data]
-"""An observed field, `Sensors`, `Observations`, a region with values, or a list of these."""
-type DataSet = Data | ObservedField
 
 
 class InverseProblem:
@@ -108,12 +98,14 @@ class InverseProblem:
         )
         self._given, self._is_frozen = (A, forward, prior, noise), False
         self._seen: object = None
-        self._states: list[Affine] = []
         self.refresh()
 
     def __repr__(self) -> str:
         forward = self.forward_model if self.A is None else self.A
-        C0, C1 = self._prior.operator or type(self.prior).__name__, self._C1 or "I"
+        C0, C1 = (
+            self._snapshot.prior.operator or type(self.prior).__name__,
+            self._snapshot.C1 or "I",
+        )
         return f"InverseProblem(A={forward}, C0={C0}, C1={C1}, on {self.space})"
 
     def condition(self, data: GivenData, *, n: float | None = None, tau: float = 1.0) -> Posterior:
@@ -127,12 +119,15 @@ class InverseProblem:
             tau: The scale of the prior.
         """
         problem = self.frozen()
-        sets = problem._data_sets(data)
+        snapshot, options = problem._snapshot, self.options
+        sets = snapshot.data_sets(data)
         n = _precision(n, sets)
         if problem.forward_model.is_linear and all(each.is_gaussian for each in sets):
-            posterior = Posterior(problem._linear_problem(sets, n, tau, problem.forward_model))
+            posterior = Posterior(snapshot.linear_problem(sets, n, tau, options))
         else:
-            posterior = problem._laplace_approximation(problem._with_own_sd(sets, n), tau)
+            posterior = snapshot.laplace_approximation(
+                snapshot.with_own_sd(sets, n, options), tau, options
+            )
         posterior.condition_on_more = partial(problem._condition_on_more, sets, n, tau)
         problem._warn_of_doubts(sets, posterior)
         return posterior
@@ -147,8 +142,8 @@ class InverseProblem:
         self.refresh()
         if not self.forward_model.is_linear:
             raise InputError("this needs a linear forward model")
-        sets = self._data_sets(data)
-        return self._linear_problem(sets, _precision(n, sets), tau, self.forward_model)
+        sets = self._snapshot.data_sets(data)
+        return self._snapshot.linear_problem(sets, _precision(n, sets), tau, self.options)
 
     def spc(
         self,
@@ -177,7 +172,9 @@ class InverseProblem:
     def sample_prior(self, count: int, seed: int | None = None, *, tau: float = 1.0) -> Samples:
         """Exact, independent samples of N(mean, τ²C0); fresh ones without a seed."""
         self.refresh()
-        samples = prior_samples(self._prior, count, seed, 0, positive(tau, "tau"), self.options)
+        samples = prior_samples(
+            self._snapshot.prior, count, seed, 0, positive(tau, "tau"), self.options
+        )
         samples.affine = self.fields
         return samples
 
@@ -205,7 +202,7 @@ class InverseProblem:
             sets = [sensors] if isinstance(sensors, Data) else sensors
             if not isinstance(sets, Sequence) or not all(isinstance(x, Data) for x in sets):
                 raise InputError("`sensors` must be Sensors, Observations, a region, or a list")
-            self._require_field_for_noise(sets)
+            self._snapshot.require_field_for_noise(sets)
             n = _precision(n, sets)
             noisy = [
                 each.with_owned_values(
@@ -217,8 +214,8 @@ class InverseProblem:
             return noisy[0] if isinstance(sensors, Data) else noisy
         n = _precision(n, [ObservedField(state)])
         noise = space.white_noise(seed, Stream.DATA_NOISE, [0])[0]
-        if self._C1 is not None:
-            noise = (self._C1**0.5).action(self.options)(noise)
+        if self._snapshot.C1 is not None:
+            noise = (self._snapshot.C1**0.5).action(self.options)(noise)
         return Affine(space, state).field(noise / math.sqrt(n), "data")
 
     def refresh(self) -> object:
@@ -234,160 +231,43 @@ class InverseProblem:
         mean = prior.space.fingerprint(prior.mean)
         seen = A and A.frozen(), prior.operator, mean, noise and noise.covariance
         if seen != self._seen:
-            self._adopt(A, forward, prior, noise)
-            self._seen = seen
-        if forward is not None:
-            # A user's own model may have changed unseen.
-            self._states = []
+            self._snapshot = now = Snapshot(A, forward, prior, noise)
+            self.space, self.fields, self.forward_model = now.space, now.fields, now.forward_model
+            self.A, self.prior, self.noise, self._seen = now.A, prior, now.noise, seen
         return seen
 
     def frozen(self) -> "InverseProblem":
         """The problem as it is now, which later changes to its inputs do not reach."""
         self.refresh()
         fixed = copy.copy(self)
-        fixed._is_frozen, fixed.A, fixed.prior = True, self.A and self.A.frozen(), self._prior
+        fixed._is_frozen, fixed.A, fixed.prior = (
+            True,
+            self.A and self.A.frozen(),
+            self._snapshot.prior,
+        )
         fixed.noise = self.noise and self.noise.frozen()
-        if isinstance(self._prior, OperatorPrior):
-            fixed.prior = replace(self._prior, mean=self.fields.base)
+        if isinstance(self._snapshot.prior, OperatorPrior):
+            fixed.prior = replace(self._snapshot.prior, mean=self.fields.base)
         return fixed
 
     def with_options(self, **changes: Any) -> "InverseProblem":
         """The frozen problem with other values for fields of its `SolverOptions`, such as rtol."""
         changed = self.frozen()
-        changed.options, changed._states = replace(self.options, **changes), []
+        changed.options = replace(self.options, **changes)
         return changed
 
     @property
     def states(self) -> Affine:
         """The possible states of a linear model: that of the prior mean, plus a vector."""
-        if not self._states:
-            self._states.append(self._states_of(self.forward_model))
-        return self._states[0]
-
-    def _adopt(
-        self,
-        A: DifferentialOperator | None,
-        forward: ForwardModel | None,
-        prior: GaussianMeasure,
-        noise: OperatorPrior | None,
-    ) -> None:
-        """Check the parts, and drop whatever was found for the earlier ones."""
-        self.space, self.prior, self._prior = prior.space, prior, prior.frozen()
-        self.fields, C0 = prior.support(), self._prior.operator
-        self.A: Any = A
-        self.noise: Any = noise
-        if C0 is not None:
-            _require_finite_trace(C0)
-            # A multiple of the identity has no boundary conditions, so it takes the prior's.
-            if forward is None:
-                self.A = _on_laplacian_of(C0, A or C0**0)
-            self.noise = OperatorPrior(_on_laplacian_of(C0, noise.covariance if noise else C0**0))
-        if forward is None:
-            forward = InverseOperator(self.A and _checked(self.A.frozen(), self.space), self.fields)
-        elif forward.domain.whole != self.space.whole:
-            raise InputError("the domain of the forward model must be the space of the prior")
-        self.forward_model = forward
-        C1 = self.noise and self.noise.covariance.frozen()
-        self._C1: Operator | None = C1 if C1 and (C1**-1).factors() else None
-        if self._C1 and not (
-            self._shared_laplacian and self._C1.laplacian is self._shared_laplacian
-        ):
-            raise InputError("for coloured noise, build A, the prior and the noise from one A0")
-        # Frozen copies share these two caches.
-        self._decompositions = Decompositions()
-        self._states = []
-
-    @property
-    def _shared_laplacian(self) -> object:
-        """The A0 that both A and the prior are built from, if there is one."""
-        A, C0 = self.forward_model.operator, self._prior.operator
-        is_shared = isinstance(A, Operator) and C0 is not None and A.laplacian is C0.laplacian
-        return C0.laplacian if C0 is not None and is_shared else None
-
-    def _states_of(self, model: ForwardModel) -> Affine:
-        options, mean = self.options.tighter(1e-4), self.fields.base
-        known = model.state_at_zero(options) if mean is None else model.state(mean, options)
-        return Affine(model.range, known)
-
-    def _data_sets(self, data: GivenData) -> list[DataSet]:
-        """Copies of the data, which later changes to the user's arrays do not reach."""
-        space = self.forward_model.range
-        sets: list[DataSet] = [
-            each.with_owned_values(each.owned_values)
-            if isinstance(each, Data)
-            else ObservedField(space.interpolate(each, "the observed field"))
-            for each in (data if isinstance(data, list | tuple) else [data])
-        ]
-        self._require_field_for_noise(sets)
-        return sets
-
-    def _require_field_for_noise(self, sets: Sequence[DataSet]) -> None:
-        has_field = any(
-            isinstance(each, ObservedField) or isinstance(each.observation, WhitenedField)
-            for each in sets
-        )
-        if self._C1 is not None and sets and not has_field:
-            raise InputError("coloured noise is for fields; sensors take a correlation matrix")
-
-    def _as_readings(self, data: DataSet) -> Data:
-        if isinstance(data, Data):
-            return data
-        space = self.forward_model.range
-        observation = space.quadrature() if self._C1 is None else None
-        if observation is None:
-            tight = self.options.tighter(1e-4).for_solves(USUAL_PROBES)
-            observation = WhitenedField(space, self._C1, tight)
-        return FieldData(observation).observing(data.field)
-
-    def _with_own_sd(self, sets: Sequence[DataSet], n: float) -> list[Data]:
-        readings = map(self._as_readings, sets)
-        return [each.with_sd(n**-0.5) if each.needs_precision else each for each in readings]
-
-    def _linear_problem(
-        self, sets: Sequence[DataSet], n: float, tau: float, model: ForwardModel
-    ) -> LinearProblem:
-        if not 1e-200 < (strength := n * positive(tau, "tau") * tau) < 1e200:
-            raise InputError(f"n·tau² = {strength:g} is outside the limits 1e-200 to 1e200")
-        is_own = model is self.forward_model
-        states = self.states if is_own else self._states_of(model)
-        if len(sets) == 1 and isinstance(sets[0], ObservedField) and self._shared_laplacian:
-            data = WeightedData.of_field(sets[0].field, states, self.noise.covariance.frozen())
-        else:
-            data = WeightedData.of_readings(list(map(self._as_readings, sets)), states, n)
-        cache = self._decompositions if is_own else Decompositions()
-        equations = NormalEquations(model, self._prior, data.term, 1 / (n * tau**2), cache)
-        probe, is_built_in = None, self._given[1] is None and self._prior.operator is not None
-        if not is_built_in or any(isinstance(each, Observations) for each in sets):
-            probe = Probe.of(equations, self.options)
-            probe.require_adjoints(equations, self.options)
-            cache = cache.for_checksum(probe.checksum(equations))
-            equations = replace(equations, decompositions=cache)
-        if is_own:
-            self._require_derivative(self.fields.base, tau)
-        return LinearProblem(equations, data, n, self.fields, states, self.options, probe)
-
-    def _require_derivative(self, at: Field | None, tau: float) -> None:
-        """Check a forward model that a user has written, at a field or at zero."""
-        if self._given[1] is not None and not isinstance(self.forward_model, MatrixModel):
-            at = self.space.interpolate(0.0 if at is None else at, "u")
-            require_derivative(self.forward_model, self._prior, tau, at, self.options)
-
-    def _laplace_approximation(self, data: list[Data], tau: float) -> Posterior:
-        def condition(model: ForwardModel, gaussian: list[Data]) -> Posterior:
-            return Posterior(self._linear_problem(gaussian, 1.0, tau, model), is_gaussian=False)
-
-        parts = self.forward_model, self._prior, self.fields, positive(tau, "tau")
-        self._require_derivative(self.fields.base, tau)
-        posterior = GaussNewton(*parts, data, self.options, condition).posterior()
-        # A derivative may be right at the start by chance, and the sd depends on that at the mode.
-        self._require_derivative(posterior.mean, tau)
-        return posterior
+        return self._snapshot.states(self.options)
 
     def _condition_on_more(
         self, sets: Sequence[DataSet], n: float, tau: float, more: GivenData, more_n: float | None
     ) -> Posterior:
         added = more if isinstance(more, list | tuple) else [more]
-        return self.condition([*self._with_own_sd(sets, n), *added], n=more_n, tau=tau)
+        return self.condition(
+            [*self._snapshot.with_own_sd(sets, n, self.options), *added], n=more_n, tau=tau
+        )
 
     def _warn_of_doubts(self, sets: Sequence[DataSet], posterior: Posterior) -> None:
         for each in sets:
@@ -417,30 +297,3 @@ def _precision(n: float | None, sets: Sequence[DataSet]) -> float:
     if n is not None and sets:
         raise InputError("the sensors have their own sd, so n must be left out")
     return 1.0
-
-
-def _require_finite_trace(C0: Operator) -> None:
-    alpha, dimension = -C0.order, C0.space.dimension
-    if alpha <= dimension / 2:
-        raise InputError(
-            f"alpha = {alpha:g} gives no prior on L² in {dimension}D: its draws "
-            f"would have infinite variance; alpha must be above d/2 = {dimension / 2:g}"
-        )
-
-
-def _on_laplacian_of(C0: Operator, operator: Any) -> Any:
-    """Rebuild a multiple of the identity from the prior's A0; return other operators as given."""
-    if not isinstance(operator, Operator) or operator.space.whole != C0.space.whole:
-        return operator
-    is_multiple = operator.is_multiple_of_identity
-    return replace(operator.frozen(), laplacian=C0.laplacian) if is_multiple else operator
-
-
-def _checked(A: DifferentialOperator, space: Discretisation) -> DifferentialOperator:
-    if not space.has_domain_of(A.space):
-        raise InputError("A, the prior and the noise must be built on the same space, or its mesh")
-    if isinstance(A, Operator):
-        A.check("A")
-    if A.order < 0:
-        raise InputError(f"A = {A} has a negative power: the data see A⁻¹u, so give A itself")
-    return A

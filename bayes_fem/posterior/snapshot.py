@@ -1,0 +1,210 @@
+"""A problem's parts as they are at one moment, and the linear problems that data make of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from bayes_fem.errors import InputError, positive
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.affine import Affine
+from bayes_fem.model.composite_observations import WhitenedField
+from bayes_fem.model.data import Data, FieldData, ObservedField
+from bayes_fem.model.differential import DifferentialOperator
+from bayes_fem.model.forward import ForwardModel, InverseOperator
+from bayes_fem.model.matrices import MatrixModel, Observations
+from bayes_fem.model.misfit_terms import WeightedData
+from bayes_fem.model.operators import Operator
+from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.types import Field, GivenField
+from bayes_fem.posterior.gauss_newton import GaussNewton
+from bayes_fem.posterior.linear_problem import LinearProblem
+from bayes_fem.posterior.own_parts import Probe, require_derivative
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.traces import USUAL_PROBES
+from bayes_fem.solvers.decompositions import Decompositions
+from bayes_fem.solvers.equations import NormalEquations
+
+type GivenData = GivenField | Data | Sequence[GivenField | Data]
+"""An observed field, `Sensors`, `Observations`, a region with values, or a list of these."""
+type DataSet = Data | ObservedField
+
+
+class Snapshot:
+    """The checked parts of an `InverseProblem`, with what has been computed from them alone.
+
+    The problem replaces its snapshot when an input changes. The arguments are the problem's, at
+    their current values. Creating it and calling its methods is collective.
+
+    Attributes:
+        space, fields, forward_model: As for the problem.
+        prior: It no longer follows its inputs.
+        A, noise: As given, or the identity in place of None if the prior has an operator.
+        C1: The covariance of a field's noise; None if that is white.
+    """
+
+    def __init__(
+        self,
+        A: DifferentialOperator | None,
+        forward: ForwardModel | None,
+        prior: GaussianMeasure,
+        noise: OperatorPrior | None,
+    ) -> None:
+        self.space, self.prior, self.fields = prior.space, prior.frozen(), prior.support()
+        self.A: Any = A
+        self.noise: Any = noise
+        if (C0 := self.prior.operator) is not None:
+            _require_finite_trace(C0)
+            # A multiple of the identity has no boundary conditions, so it takes the prior's.
+            if forward is None:
+                self.A = _on_laplacian_of(C0, A or C0**0)
+            self.noise = OperatorPrior(_on_laplacian_of(C0, noise.covariance if noise else C0**0))
+        self._is_users_model = forward is not None
+        if forward is None:
+            forward = InverseOperator(self.A and _checked(self.A.frozen(), self.space), self.fields)
+        elif forward.domain.whole != self.space.whole:
+            raise InputError("the domain of the forward model must be the space of the prior")
+        self.forward_model = forward
+        self._noise_covariance = C1 = self.noise and self.noise.covariance.frozen()
+        self.C1: Operator | None = C1 if C1 and (C1**-1).factors() else None
+        if self.C1 and self.C1.laplacian is not self._shared_laplacian:
+            raise InputError("for coloured noise, build A, the prior and the noise from one A0")
+        self._decompositions = Decompositions()
+        self._states: dict[float, Affine] = {}
+
+    def states(self, options: SolverOptions) -> Affine:
+        """The possible states of a linear model: that of the prior mean, plus a vector."""
+        # A user's own model may have changed unseen.
+        if self._is_users_model or options.rtol not in self._states:
+            self._states[options.rtol] = self._states_of(self.forward_model, options)
+        return self._states[options.rtol]
+
+    @property
+    def _shared_laplacian(self) -> object:
+        """The A0 that both A and the prior are built from, if there is one."""
+        A, C0 = self.forward_model.operator, self.prior.operator
+        is_shared = isinstance(A, Operator) and C0 is not None and A.laplacian is C0.laplacian
+        return C0.laplacian if C0 is not None and is_shared else None
+
+    def _states_of(self, model: ForwardModel, options: SolverOptions) -> Affine:
+        options, mean = options.tighter(1e-4), self.fields.base
+        known = model.state_at_zero(options) if mean is None else model.state(mean, options)
+        return Affine(model.range, known)
+
+    def data_sets(self, data: GivenData) -> list[DataSet]:
+        """Copies of the data, which later changes to the user's arrays do not reach."""
+        space = self.forward_model.range
+        sets: list[DataSet] = [
+            each.with_owned_values(each.owned_values)
+            if isinstance(each, Data)
+            else ObservedField(space.interpolate(each, "the observed field"))
+            for each in (data if isinstance(data, list | tuple) else [data])
+        ]
+        self.require_field_for_noise(sets)
+        return sets
+
+    def require_field_for_noise(self, sets: Sequence[DataSet]) -> None:
+        """Refuse coloured noise if none of the data are a field that it could apply to."""
+        has_field = any(
+            isinstance(each, ObservedField) or isinstance(each.observation, WhitenedField)
+            for each in sets
+        )
+        if self.C1 is not None and sets and not has_field:
+            raise InputError("coloured noise is for fields; sensors take a correlation matrix")
+
+    def _as_readings(self, data: DataSet, options: SolverOptions) -> Data:
+        if isinstance(data, Data):
+            return data
+        space = self.forward_model.range
+        observation = space.quadrature() if self.C1 is None else None
+        if observation is None:
+            tight = options.tighter(1e-4).for_solves(USUAL_PROBES)
+            observation = WhitenedField(space, self.C1, tight)
+        return FieldData(observation).observing(data.field)
+
+    def with_own_sd(self, sets: Sequence[DataSet], n: float, options: SolverOptions) -> list[Data]:
+        """The same data as readings that no longer need the precision n."""
+        readings = (self._as_readings(each, options) for each in sets)
+        return [each.with_sd(n**-0.5) if each.needs_precision else each for each in readings]
+
+    def linear_problem(
+        self,
+        sets: Sequence[DataSet],
+        n: float,
+        tau: float,
+        options: SolverOptions,
+        linearised: ForwardModel | None = None,
+    ) -> LinearProblem:
+        """The equations for Gaussian data, with the forward model or a `linearised` one."""
+        if not 1e-200 < (strength := n * positive(tau, "tau") * tau) < 1e200:
+            raise InputError(f"n·tau² = {strength:g} is outside the limits 1e-200 to 1e200")
+        model = linearised or self.forward_model
+        is_unchanged = model is self.forward_model
+        states = self.states(options) if is_unchanged else self._states_of(model, options)
+        if len(sets) == 1 and isinstance(sets[0], ObservedField) and self._shared_laplacian:
+            data = WeightedData.of_field(sets[0].field, states, self._noise_covariance)
+        else:
+            data = WeightedData.of_readings(
+                [self._as_readings(each, options) for each in sets], states, n
+            )
+        cache = self._decompositions if is_unchanged else Decompositions()
+        equations = NormalEquations(model, self.prior, data.term, 1 / (n * tau**2), cache)
+        probe, is_built_in = None, not self._is_users_model and self.prior.operator is not None
+        if not is_built_in or any(isinstance(each, Observations) for each in sets):
+            probe = Probe.of(equations, options)
+            probe.require_adjoints(equations, options)
+            cache = cache.for_checksum(probe.checksum(equations))
+            equations = replace(equations, decompositions=cache)
+        if is_unchanged:
+            self._require_derivative(self.fields.base, tau, options)
+        return LinearProblem(equations, data, n, self.fields, states, options, probe)
+
+    def _require_derivative(self, at: Field | None, tau: float, options: SolverOptions) -> None:
+        """Check a forward model that a user has written, at a field or at zero."""
+        if self._is_users_model and not isinstance(self.forward_model, MatrixModel):
+            at = self.space.interpolate(0.0 if at is None else at, "u")
+            require_derivative(self.forward_model, self.prior, tau, at, options)
+
+    def laplace_approximation(
+        self, data: list[Data], tau: float, options: SolverOptions
+    ) -> Posterior:
+        """The Gaussian at the mode, for data that each have their own sd or likelihood."""
+
+        def condition(model: ForwardModel, gaussian: list[Data]) -> Posterior:
+            return Posterior(
+                self.linear_problem(gaussian, 1.0, tau, options, model), is_gaussian=False
+            )
+
+        parts = self.forward_model, self.prior, self.fields, positive(tau, "tau")
+        self._require_derivative(self.fields.base, tau, options)
+        posterior = GaussNewton(*parts, data, options, condition).posterior()
+        # A derivative may be right at the start by chance, and the sd depends on that at the mode.
+        self._require_derivative(posterior.mean, tau, options)
+        return posterior
+
+
+def _require_finite_trace(C0: Operator) -> None:
+    alpha, dimension = -C0.order, C0.space.dimension
+    if alpha <= dimension / 2:
+        raise InputError(
+            f"alpha = {alpha:g} gives no prior on L² in {dimension}D: its draws "
+            f"would have infinite variance; alpha must be above d/2 = {dimension / 2:g}"
+        )
+
+
+def _on_laplacian_of(C0: Operator, operator: Any) -> Any:
+    """Rebuild a multiple of the identity from the prior's A0; return other operators as given."""
+    if not isinstance(operator, Operator) or operator.space.whole != C0.space.whole:
+        return operator
+    is_multiple = operator.is_multiple_of_identity
+    return replace(operator.frozen(), laplacian=C0.laplacian) if is_multiple else operator
+
+
+def _checked(A: DifferentialOperator, space: Discretisation) -> DifferentialOperator:
+    if not space.has_domain_of(A.space):
+        raise InputError("A, the prior and the noise must be built on the same space, or its mesh")
+    if isinstance(A, Operator):
+        A.check("A")
+    if A.order < 0:
+        raise InputError(f"A = {A} has a negative power: the data see A⁻¹u, so give A itself")
+    return A
