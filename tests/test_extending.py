@@ -33,11 +33,11 @@ class Exponential(bf.ForwardModel):
 
     def __init__(self, space):
         self.domain = self.range = space
+        self.result = fem.Function(space.V)
 
     def state(self, u, options):
-        state = fem.Function(self.range.V)
-        state.x.array[:] = np.exp(u.x.array)
-        return state
+        self.result.x.array[:] = np.exp(u.x.array)
+        return self.result
 
     def linearise(self, u, options):
         slopes = np.exp(self.domain.vector(u, "u"))
@@ -178,3 +178,19 @@ def test_a_part_that_changes_is_noticed(space):
     assert problem.condition(data).at(X[:, None]).mean == pytest.approx(expected, 1e-6)
     with pytest.raises(bf.InputError, match="the prior has changed"):
         earlier.std()
+
+
+def test_an_observation_that_works_in_place_or_owns_a_reading_twice_is_refused(space):
+    class InPlace(EveryNode):
+        def apply(self, vectors):
+            vectors *= 2
+            return vectors
+
+    with pytest.raises(bf.InputError, match="the observation's apply must be linear"):
+        bf.InverseProblem(prior=IndependentNodes(space, scale)).condition(
+            bf.Observations(space, InPlace(space), COUNTS, sd=1.0)
+        )
+    twice = EveryNode(space)
+    twice.owned //= 2
+    with pytest.raises(bf.InputError, match="each of the observation's 21 readings once"):
+        bf.Observations(space, twice, COUNTS, sd=1.0)

@@ -69,7 +69,9 @@ def test_a_matrix_as_the_observation(square, kind, count, sd):
         matrix = petsc_blur(space, np.array_split(targets, space.comm.size)[space.comm.rank])
     else:
         G = blur(targets, own_nodes(space))
-        matrix = LinearOperator(G.shape, matvec=lambda x: G @ x, rmatvec=lambda y: G.T @ y)
+        # Like a solver of DOLFINx, the adjoint returns the same array every time.
+        out = np.empty(G.shape[1])
+        matrix = LinearOperator(G.shape, lambda x: G @ x, lambda y: np.matmul(y, G, out=out))
     problem = bf.InverseProblem(prior=bf.Gaussian(space.laplacian() ** -2))
     posterior = problem.condition(bf.Observations(space, matrix, values, sd))
     assert posterior.solver == ("low-rank" if count == 50 else "general")

@@ -29,7 +29,7 @@ class ForwardModel(ABC):
 
     @abstractmethod
     def state(self, u: Field, options: SolverOptions) -> Field:
-        """The state that a field u causes, as a new field that is accurate to `options.rtol`."""
+        """The state that a field u causes, accurate to `options.rtol`."""
 
     @abstractmethod
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
@@ -110,6 +110,12 @@ class Linearisation(ForwardModel):
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
         return self._model.linearise(self._at, options)
+
+
+def copied_state(model: ForwardModel, u: Field | None, options: SolverOptions) -> Field | None:
+    """A copy of the state of u, or of zero, since a model may reuse its result. Collective."""
+    state = model.state_at_zero(options) if u is None else model.state(u, options)
+    return None if state is None else model.range.interpolate(state, "state")
 
 
 def linear_part(

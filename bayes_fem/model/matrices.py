@@ -96,6 +96,7 @@ class Observations(Data):
         if not isinstance(operator, Observation):
             operator = MatrixObservation(operator, space)
         operator.require_space(space)
+        _require_one_owner_each(operator)
         super().__init__(
             operator,
             values,
@@ -107,10 +108,22 @@ class Observations(Data):
         )
 
 
+def _require_one_owner_each(observation: Observation) -> None:
+    observation.owned = owned = np.asarray(observation.owned, dtype=np.intp)
+    everyone = np.concatenate(observation.space.comm.allgather(owned))
+    if not np.array_equal(np.sort(everyone), np.arange(len(observation))):
+        raise InputError(
+            f"the `owned` indices of all ranks together must hold each of the observation's "
+            f"{len(observation)} readings once"
+        )
+
+
 def _linear_map(matrix: UserMatrix, space: Discretisation, name: str) -> tuple[LinearMap, int]:
     """The matrix as a map on blocks of the space's vectors, and the number of this rank's rows."""
     comm, entries = space.comm, len(space.embedding.free)
     if isinstance(matrix, PETSc.Mat):
+        if not matrix.isAssembled():
+            raise InputError(f"{name} is a PETSc matrix that is not assembled: call its assemble()")
         wrapped, ((rows, _), (columns, _)) = Matrix(matrix, comm), matrix.sizes
         result = LinearMap(wrapped.times_each, wrapped.transposed_times)
     else:
@@ -126,7 +139,9 @@ def _linear_map(matrix: UserMatrix, space: Discretisation, name: str) -> tuple[L
         if np.issubdtype(operator.dtype, np.complexfloating):
             raise InputError(f"{name} must be real: give real and imaginary parts as rows")
         rows, columns = operator.shape
-        result = LinearMap(_on_blocks(operator), _on_blocks(operator.T))
+        result = LinearMap(
+            *(_on_blocks(each, operator is matrix) for each in (operator, operator.T))
+        )
     if comm.allreduce(columns != entries, op=MPI.LOR):
         raise InputError(
             f"{name} needs a column for each of the {space.size} nodes, laid out like "
@@ -139,10 +154,14 @@ def _linear_map(matrix: UserMatrix, space: Discretisation, name: str) -> tuple[L
     return result, rows
 
 
-def _on_blocks(operator: LinearOperator) -> Map:
+def _on_blocks(operator: LinearOperator, one_by_one: bool) -> Map:
     def apply(block: Array) -> Array:
         rows = as_rows(block)
-        images = operator.matmat(rows.T).T if len(rows) else np.zeros((0, operator.shape[0]))
+        if one_by_one or not len(rows):
+            # A user's matvec may write into its argument, or return the same array every time.
+            images = [np.array(operator.matvec(row.copy())) for row in rows]
+        else:
+            images = operator.matmat(rows.T).T
         return np.array(images, float, order="C").reshape(*block.shape[:-1], operator.shape[0])
 
     return apply

@@ -16,7 +16,7 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
 from bayes_fem.model.batches import paired
 from bayes_fem.model.data import Data
-from bayes_fem.model.forward import ForwardModel, Linearisation
+from bayes_fem.model.forward import ForwardModel, Linearisation, copied_state
 from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.types import Field
 from bayes_fem.posterior.posterior import Posterior
@@ -105,7 +105,7 @@ class GaussNewton:
 
     def _point(self, vector: Array, coefficients: Array) -> _Point:
         field = self._fields.field(vector, "u")
-        state = self._model.state(field, self._options)
+        state = copied_state(self._model, field, self._options)
         predictions = self._predictions(state, coefficients)
         with np.errstate(all="ignore"):
             misfit = sum(map(self._misfit, self._data, predictions))

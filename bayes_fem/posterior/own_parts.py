@@ -7,12 +7,13 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from mpi4py import MPI
 
 from bayes_fem.errors import BayesFemError, InputError
-from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.linalg.matrix import Array, Map, global_norm
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import paired
-from bayes_fem.model.forward import ForwardModel, linear_part
+from bayes_fem.model.forward import ForwardModel, copied_state, linear_part
 from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.spaces import Stream
 from bayes_fem.model.types import Field
@@ -61,14 +62,31 @@ class Probe:
                     f"the {name} has changed since this posterior was made: condition again"
                 )
 
+    def require_linear_maps(self, equations: NormalEquations, options: SolverOptions) -> None:
+        """Refuse a part whose maps are not linear on blocks, or share memory between calls."""
+        misfit, tight = equations.misfit, options.tighter(1e-4)
+        forward, comm = equations.forward_map(tight), equations.space.comm
+        if not math.isfinite(global_norm(comm, self.data)):
+            raise InputError(
+                "the prior, the forward model or the observation gives NaN or infinity"
+            )
+        for name, apply, row in (
+            ("the prior's covariance_root", equations.prior.covariance_root(tight), self.noise),
+            ("the forward model's apply", forward.apply, self.u),
+            ("the forward model's apply_adjoint", forward.apply_adjoint, self.state),
+            ("the observation's apply", misfit.apply, self.state),
+            ("the observation's apply_adjoint", misfit.apply_adjoint, self.data),
+        ):
+            if not _is_linear_on_blocks(apply, row, 10 * options.acceptable, comm):
+                raise InputError(
+                    f"{name} must be linear in each vector of a block, leave its argument as it "
+                    "is, and return a new array each time"
+                )
+
     def require_adjoints(self, equations: NormalEquations, options: SolverOptions) -> None:
         """Refuse a part for which ⟨Ax, y⟩ is not ⟨x, A*y⟩."""
         space, misfit, tight = equations.space, equations.misfit, options.tighter(1e-4)
         on_state = misfit.apply_adjoint(weighted := misfit.weighting(tight)(self.data))
-        if not math.isfinite(global_norm(space.comm, on_state)):
-            raise InputError(
-                "the prior, the forward model or the observation gives NaN or infinity"
-            )
         on_u = equations.forward_map(tight).apply_adjoint(on_state)
         on_noise = space.apply_mass(equations.prior.covariance_root_of_duals(tight)(on_u))
         pairs = (
@@ -87,6 +105,17 @@ class Probe:
                 )
 
 
+def _is_linear_on_blocks(apply: Map, row: Array, rtol: float, comm: MPI.Intracomm) -> bool:
+    block = np.vstack([row, -2 * row])
+    first = apply(given := block.copy())
+    kept, second = first.copy(), apply(block[::-1].copy())
+    is_sound = np.array_equal(given, block) and np.array_equal(first, kept) and len(first) == 2
+    if not comm.allreduce(is_sound, op=MPI.LAND):
+        return False
+    errors = np.array([first[1] + 2 * first[0], *(second[::-1] - first)])
+    return global_norm(comm, errors) <= rtol * global_norm(comm, first)
+
+
 def require_derivative(
     model: ForwardModel, prior: GaussianMeasure, tau: float, at: Field, options: SolverOptions
 ) -> None:
@@ -95,7 +124,11 @@ def require_derivative(
     direction = tau * prior.covariance_root(tight)(space.white_noise(0, Stream.PROBE, [0]))[0]
     point = None if model.is_linear else at
     slope = states.function(linear_part(model, space, tight, point).apply(direction), "slope")
-    start, towards, errors = model.state(at, tight), space.function(direction, "u"), [math.inf]
+    start, towards, errors = (
+        copied_state(model, at, tight),
+        space.function(direction, "u"),
+        [math.inf],
+    )
     for step in (1.0,) if model.is_linear else _STEPS:
         try:
             end = model.state(space.combined([(1.0, at), (step, towards)], "u"), tight)

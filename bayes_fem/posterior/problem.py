@@ -14,7 +14,7 @@ from bayes_fem.linalg.options import Method, SolverOptions
 from bayes_fem.model.affine import Affine
 from bayes_fem.model.data import Data, ObservedField
 from bayes_fem.model.differential import DifferentialOperator
-from bayes_fem.model.forward import ForwardModel
+from bayes_fem.model.forward import ForwardModel, copied_state
 from bayes_fem.model.matrices import MatrixModel, UserMatrix
 from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
 from bayes_fem.model.spaces import Discretisation, Stream
@@ -182,7 +182,8 @@ class InverseProblem:
         """The state that a field u causes, with any known source and boundary values."""
         self.refresh()
         # Inversion amplifies errors in simulated data, so they get more digits than the mean.
-        return self.forward_model.state(self.space.interpolate(u, "u"), self.options.tighter(1e-4))
+        tight = self.options.tighter(1e-4)
+        return copied_state(self.forward_model, self.space.interpolate(u, "u"), tight)
 
     def simulate(
         self,

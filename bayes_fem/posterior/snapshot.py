@@ -10,7 +10,7 @@ from bayes_fem.model.affine import Affine
 from bayes_fem.model.composite_observations import WhitenedField
 from bayes_fem.model.data import Data, FieldData, ObservedField
 from bayes_fem.model.differential import DifferentialOperator
-from bayes_fem.model.forward import ForwardModel, InverseOperator
+from bayes_fem.model.forward import ForwardModel, InverseOperator, copied_state
 from bayes_fem.model.matrices import MatrixModel, Observations
 from bayes_fem.model.misfit_terms import WeightedData
 from bayes_fem.model.operators import Operator
@@ -87,9 +87,7 @@ class Snapshot:
         return C0.laplacian if C0 is not None and is_shared else None
 
     def _states_of(self, model: ForwardModel, options: SolverOptions) -> Affine:
-        options, mean = options.tighter(1e-4), self.fields.base
-        known = model.state_at_zero(options) if mean is None else model.state(mean, options)
-        return Affine(model.range, known)
+        return Affine(model.range, copied_state(model, self.fields.base, options.tighter(1e-4)))
 
     def data_sets(self, data: GivenData) -> list[DataSet]:
         """Copies of the data, which later changes to the user's arrays do not reach."""
@@ -152,6 +150,7 @@ class Snapshot:
         probe, is_built_in = None, not self._is_users_model and self.prior.operator is not None
         if not is_built_in or any(isinstance(each, Observations) for each in sets):
             probe = Probe.of(equations, options)
+            probe.require_linear_maps(equations, options)
             probe.require_adjoints(equations, options)
             cache = cache.for_checksum(probe.checksum(equations))
             equations = replace(equations, decompositions=cache)
