@@ -202,6 +202,9 @@ REFUSED = {
         bf.Observations(s, np.full((1, s.size), np.nan), [1], 1.0)
     ),
     "a row for each": lambda s, p: bf.InverseProblem(prior=p, forward=np.ones((3, s.size))),
+    "without lumped mass": lambda s, p: bf.InverseProblem(
+        prior=p, A=bf.Space(s.mesh, 1, "lumped").laplacian()
+    ),
     "not both": lambda s, p: bf.InverseProblem(prior=p, A=s.laplacian(), forward=np.eye(s.size)),
     "another space": lambda s, p: bf.InverseProblem(prior=p).condition(
         bf.Sensors(bf.Space(fem.functionspace(s.mesh, ("Lagrange", 2))), POINTS, [1, 2, 3], 1.0)

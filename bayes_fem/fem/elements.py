@@ -123,7 +123,10 @@ class FiniteElements:
         return self.mass_powers.whiten(random.normals(self._keys, seed, stream, draws), rtol=1e-9)
 
     def has_domain_of(self, other: object) -> bool:
-        return isinstance(other, FiniteElements) and other.mesh is self.mesh
+        if not isinstance(other, FiniteElements) or other.mesh is not self.mesh:
+            return False
+        # Lumping defines no product with the functions of another space.
+        return other.whole == self.whole or not (self.is_lumped or other.is_lumped)
 
     def duals_from(self, other: "FiniteElements", vectors: Array) -> Array:
         if other == self:

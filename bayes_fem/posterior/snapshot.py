@@ -68,7 +68,9 @@ class Snapshot:
         self._noise_covariance = C1 = self.noise and self.noise.covariance.frozen()
         self.C1: Operator | None = C1 if C1 and (C1**-1).factors() else None
         if self.C1 and self.C1.laplacian is not self._shared_laplacian:
-            raise InputError("for coloured noise, build A, the prior and the noise from one A0")
+            raise InputError(
+                "coloured noise needs A, the prior and the noise to be built from one A0"
+            )
         self._decompositions = Decompositions()
         self._states: dict[float, Affine] = {}
 
@@ -201,7 +203,10 @@ def _on_laplacian_of(C0: Operator, operator: Any) -> Any:
 
 def _checked(A: DifferentialOperator, space: Discretisation) -> DifferentialOperator:
     if not space.has_domain_of(A.space):
-        raise InputError("A, the prior and the noise must be built on the same space, or its mesh")
+        raise InputError(
+            "A, the prior and the noise must be built on the same space, or without lumped mass "
+            "on the same mesh"
+        )
     if isinstance(A, Operator):
         A.check("A")
     if A.order < 0:

@@ -33,3 +33,8 @@ def decomposition_seconds(equations: NormalEquations, rank: float) -> float:
     size = equations.space.size
     orthogonalising = 5e-10 * rank**2 * size + 2e-9 * rank**3
     return 2 * factor_seconds(size, 1, 2) + rank * whitened_seconds(equations) + orthogonalising
+
+
+def projection_seconds(equations: NormalEquations, rank: float) -> float:
+    """Applying a preconditioner of this rank on both sides of one vector."""
+    return 3e-9 * rank * equations.space.size

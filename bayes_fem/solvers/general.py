@@ -25,6 +25,9 @@ from bayes_fem.solvers.whitened import WhitenedMaps
 _FIRST_RANK, _USUAL_ITERATIONS = 16, 30
 # Modes on which the data outweigh the prior by less than this are left to the iteration.
 _LARGEST_LEFT_OUT = 10.0
+# GMRES takes about so many iterations for each unit in the root of the condition number. It keeps
+# that rate only up to a restart, so the rank grows at least until none is needed.
+_ITERATIONS_PER_ROOT, _RESTART = 3, 400
 
 
 class GeneralSolver(Solver):
@@ -48,9 +51,10 @@ class GeneralSolver(Solver):
         self._maps = WhitenedMaps(equations, options.for_solves(solves))
         self._weigh = misfit.weighting(self._maps.options)
         self._respond = misfit.weighted_response(self._maps.options)
-        cutoff = math.sqrt(_LARGEST_LEFT_OUT * equations.lam)
-        known = cache.find(misfit, self._maps.options.rtol, cutoff)
-        _, values, self._modes = (known or cache.keep(misfit, self._nystrom(cutoff))).svd
+        known = cache.find(misfit, self._maps.options.rtol, math.inf)
+        if known is None or not self._is_enough(len(known.svd.values), known.cutoff):
+            known = cache.keep(misfit, self._nystrom())
+        _, values, self._modes = known.svd
         self._scales = (1 + values**2 / equations.lam) ** -0.5
 
     def solve(self, rhs: RightHandSide) -> Solution:
@@ -99,7 +103,7 @@ class GeneralSolver(Solver):
             lambda weighted: rtol * global_norm(self._space.comm, weighted),
             self._space.comm,
             self.options,
-            restart=100,
+            restart=_RESTART,
         )
         progress.require_convergence("the posterior solve")
         return self._precondition(solution / weights), progress.iterations
@@ -109,12 +113,29 @@ class GeneralSolver(Solver):
         along = self._space.comm.allreduce(self._space.apply_mass(v) @ self._modes.T)
         return v + (along * (self._scales - 1)) @ self._modes
 
-    def _nystrom(self, cutoff: float) -> Decomposition:
-        """Decompose X on a random subspace of the data, doubled until it adds only small values."""
+    def _is_enough(self, rank: int, left_out: float) -> bool:
+        """Whether to keep a rank past which the singular values are below about `left_out`."""
+        equations, root = self.equations, left_out / math.sqrt(self.equations.lam)
+        if root**2 <= _LARGEST_LEFT_OUT or rank >= self._largest_rank:
+            return True
+        iterations = _ITERATIONS_PER_ROOT * root
+        each = 2 * costs.whitened_seconds(equations) + costs.projection_seconds(equations, rank)
+        # Twice the rank would save about half of the iterations.
+        saved = max(self.options.solves, 1) * iterations * each / 2
+        return iterations < _RESTART and saved < 2 * costs.decomposition_seconds(
+            equations, 2 * rank
+        )
+
+    @property
+    def _largest_rank(self) -> int:
+        space, data_size = self._space, self.equations.misfit.noise_space.size
+        room = self.options.budget(space.comm).dense_vectors / (8 * (space.size + data_size))
+        return int(min(space.size, data_size, max(room, _FIRST_RANK)))
+
+    def _nystrom(self) -> Decomposition:
+        """Decompose X on a random subspace of the data, which is doubled until it is enough."""
         space, misfit, maps, comm = self._space, self.equations.misfit, self._maps, self._space.comm
-        data_size = misfit.noise_space.size
-        room = self.options.budget(comm).dense_vectors / (8 * (space.size + data_size))
-        most = int(min(space.size, data_size, max(room, _FIRST_RANK)))
+        most, left_out = self._largest_rank, 0.0
         basis = np.zeros((0, len(misfit.noise_space.root_volumes)))
         rows, drawn = [np.zeros((0, len(space.root_volumes)))], 0
         while count := min(max(len(basis), _FIRST_RANK), most - len(basis)):
@@ -126,10 +147,12 @@ class GeneralSolver(Solver):
             added = further_basis(samples, basis, self._weigh, comm)
             basis, drawn = np.vstack([basis, added]), drawn + count
             rows.append(maps.from_many_weighted(self._weigh(added)))
-            if self._norm(rows[-1]) <= cutoff * math.sqrt(len(added)):
+            left_out = self._norm(rows[-1]) / math.sqrt(len(added) or 1)
+            if self._is_enough(len(basis), left_out):
                 break
         svd = thin_svd(np.vstack(rows), space.apply_mass, comm)
-        return Decomposition(svd, maps.options.rtol, cutoff)
+        # A cutoff of 0 would stand for the exact decomposition, which has other left vectors.
+        return Decomposition(svd, maps.options.rtol, max(left_out, 1e-100))
 
     def _norm(self, vectors: Array) -> float:
         return global_norm(self._space.comm, vectors * self._space.root_volumes)
