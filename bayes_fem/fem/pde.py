@@ -14,6 +14,7 @@ from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.fem import forms
 from bayes_fem.fem.assembly import Assembler
 from bayes_fem.fem.laplacian import FiniteElementLaplacian
+from bayes_fem.fem.loads import FormLoad, RightSide
 from bayes_fem.linalg.costs import require_room
 from bayes_fem.linalg.determinants import log_determinant
 from bayes_fem.linalg.direct import Symmetry
@@ -41,9 +42,11 @@ class PDE:
     Args:
         laplacian: The plain Laplacian on the functions that vanish where `bcs` prescribe a value.
         a, bcs, source: The state z solves a(z, v) = ⟨u, v⟩ + source(v), with these conditions.
+            A `RightSide` in place of `source` may also add a form in u.
 
     Attributes:
         matrix: That of the form, on the free degrees of freedom.
+        load: How u enters, if not by the mass matrix.
     """
 
     order, minimum, excess = 1.0, 0.0, None
@@ -53,10 +56,12 @@ class PDE:
         laplacian: FiniteElementLaplacian,
         a: ufl.Form,
         bcs: Sequence[fem.DirichletBC],
-        source: ufl.Form | None,
+        source: ufl.Form | RightSide | None,
     ) -> None:
         self.laplacian, self.space, space = laplacian, laplacian.space, laplacian.space
         compiled = forms.compiled(a, space.comm)
+        right = source if isinstance(source, RightSide) else RightSide(source)
+        self.load = None if right.added_load is None else FormLoad(space, right.added_load)
         self._determinant: list[float | None] = []
         self.live: Live[PDE] | None = None
         self._original: PDE | None = None
@@ -73,7 +78,9 @@ class PDE:
         for condition in bcs:
             condition.set(known.x.array)
         known.x.scatter_forward()
-        duals = -(rest @ known)[free] + (0.0 if source is None else space.functional(source))
+        duals = -(rest @ known)[free]
+        if right.known is not None:
+            duals += space.functional(right.known)
         known.x.array[free] = self._solve(duals, _EXACT, transposed=False)
         known.x.scatter_forward()
         self.particular_solution = known

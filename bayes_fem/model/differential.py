@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, runtime_checkable
+from functools import partial
+from typing import Any, Protocol, Self, runtime_checkable
 
 from bayes_fem.linalg.matrix import Array, Map, Matrix
 from bayes_fem.linalg.memory import MemoryBudget
@@ -10,7 +11,7 @@ from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.laplacian import Laplacian
 from bayes_fem.model.spaces import Discretisation
-from bayes_fem.model.types import Field, Reaction
+from bayes_fem.model.types import Field, GivenField, Reaction
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,44 @@ class LinearMap:
 
     apply: Map
     apply_adjoint: Map
+
+
+class Load(Protocol):
+    """How the unknown enters a PDE: the L of A z = L u. All methods are collective.
+
+    L is the matrix of a bilinear form. It need not be symmetric or square, and is never inverted.
+    """
+
+    def dual(self, u: GivenField) -> Array:
+        """L u for a user's field, as a dual vector of the state's space."""
+
+    def on_vectors(self, domain: Any) -> LinearMap:
+        """L, from vectors of a `Discretisation` of u to dual vectors of the state's space."""
+
+    def matrix(self, domain: Any) -> Matrix:
+        """L between whole spaces: from `domain`, which has no fixed node, to that of the state.
+
+        Only the block solvers ask for it, with the state's own whole space as the domain.
+        """
+
+
+@dataclass(frozen=True)
+class VolumeLoad:
+    """The usual `Load`: u is a source in the whole domain, so L is the mass matrix."""
+
+    space: Discretisation
+
+    def dual(self, u: GivenField) -> Array:
+        return self.space.dual(u, "u")
+
+    def on_vectors(self, domain: Discretisation) -> LinearMap:
+        return LinearMap(
+            partial(self.space.duals_from, domain), partial(domain.duals_from, self.space)
+        )
+
+    def matrix(self, domain: Discretisation) -> Matrix:
+        assert domain == self.space.whole and domain.mass is not None
+        return domain.mass
 
 
 class SparseFactor(Protocol):
@@ -59,7 +98,10 @@ class SparseFactor(Protocol):
 
 @runtime_checkable
 class DifferentialOperator(Protocol):
-    """The A of y = A⁻¹u: an `Operator`, or a discretisation's own kind of PDE."""
+    """The A of y = A⁻¹u: an `Operator`, or a discretisation's own kind of PDE.
+
+    If u enters otherwise than by the mass matrix, it also has a `load`; see `load_of`.
+    """
 
     @property
     def space(self) -> Discretisation:
@@ -91,3 +133,8 @@ class DifferentialOperator(Protocol):
 
     def frozen(self) -> Self:
         """The same operator, but one that no longer follows its Constants and Functions."""
+
+
+def load_of(A: DifferentialOperator) -> Load:
+    """The L with which the state is A⁻¹ L u: the operator's `load`, or else the mass matrix."""
+    return getattr(A, "load", None) or VolumeLoad(A.space)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
-from bayes_fem.model.differential import DifferentialOperator, LinearMap
+from bayes_fem.model.differential import DifferentialOperator, LinearMap, load_of
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.types import Field
@@ -78,7 +78,7 @@ class InverseOperator(ForwardModel):
             # Where the boundary values of u are given, they stay those of the prior mean.
             dual = self.domain.dual(self._fields.less(u), "u")
             return self._fields.field(self.domain.solve_mass(dual), "state")
-        response = A.inverse(options).apply(self.range.dual(u, "u"))
+        response = A.inverse(options).apply(load_of(A).dual(u))
         return Affine(self.range, A.particular_solution).field(response, "state")
 
     def state_at_zero(self, options: SolverOptions) -> Field | None:
@@ -87,10 +87,10 @@ class InverseOperator(ForwardModel):
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
         if (A := self._inverted) is None:
             return LinearMap(_same, _same)
-        inverse, domain, states = A.inverse(options), self.domain, self.range
+        inverse, load = A.inverse(options), load_of(A).on_vectors(self.domain)
         return LinearMap(
-            lambda vectors: inverse.apply(states.duals_from(domain, vectors)),
-            lambda duals: domain.duals_from(states, inverse.apply_adjoint(duals)),
+            lambda vectors: inverse.apply(load.apply(vectors)),
+            lambda duals: load.apply_adjoint(inverse.apply_adjoint(duals)),
         )
 
 

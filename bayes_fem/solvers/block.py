@@ -2,7 +2,8 @@
 
 When A and C0⁻¹ are products of second-order operators E_k, the normal equations are a mixed block
 system without inverses. Its first field x_1 is the state, E_k x_k = g_k x_(k+1) for constants g_k,
-and the last equation ties the last field to the misfit of the first.
+and the last equation ties the last field to the misfit of the first. Where u drives A, the `Load`
+of A takes the place of the mass matrix, and its transpose does so in the adjoint equation.
 """
 
 import math

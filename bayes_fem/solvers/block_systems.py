@@ -10,6 +10,7 @@ from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.triangular import FieldEquation, TriangularSystem
 from bayes_fem.linalg.two_level import TwoLevelSystem
+from bayes_fem.model.differential import load_of
 from bayes_fem.model.laplacian import eigenvalue_at
 from bayes_fem.model.operators import Operator
 from bayes_fem.solvers.balance import Balance, crossover
@@ -96,6 +97,12 @@ def _on_whole_space(
         small[row, column] = value
         return small
 
+    # Each field is the source of the one before it. The load, and its transpose, join A to u.
+    links, load = [whole.mass] * (count - 1), load_of(structure.A).matrix(whole)
+    if load is not whole.mass:
+        links[structure.forward_count - 1] = load
+        links[-structure.forward_count] = load.transposed()
+
     terms: list[Term] = []
     equations = []
     for index, (factor, embedding) in enumerate(zip(factors, embeddings, strict=True)):
@@ -109,8 +116,8 @@ def _on_whole_space(
         fixed = Matrix.from_diagonal(1 - is_free[index], whole.comm)
         terms.append((unit(count - 1 - index, index, 1.0), fixed))
         if index + 1 < count:
-            mass = whole.mass.scaled(*is_free[index : index + 2])
-            terms.append((unit(index, index + 1, -coupling), mass))
+            link = links[index].scaled(*is_free[index : index + 2])
+            terms.append((unit(index, index + 1, -coupling), link))
         shift, hierarchy = (coupling + factor.minimum) / 2, None if factorise else factor.hierarchy
         equations.append(
             FieldEquation(hierarchy, shift, factor.excess, embedding.free, embedding.matrix)
