@@ -303,5 +303,3 @@ def test_a_mesh_that_is_too_coarse_is_reported_with_the_size_that_would_do(recwa
         bf.InverseProblem(prior=bf.matern(space, range=0.1)).condition(
             bf.Sensors(space, [[0.5, 0.5]], [1], 1)
         )
-    with pytest.warns(bf.ModelWarning, match=r"too coarse for the flow.* 0\.02 would do"):
-        space.advection_diffusion(diffusivity=0.01, velocity=[1, 0])

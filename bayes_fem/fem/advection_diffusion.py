@@ -1,7 +1,9 @@
 """The weak form of −∇·(diffusivity ∇z) + velocity·∇z + q z = u + source."""
 
 import warnings
+from typing import Any
 
+import numpy as np
 import ufl
 from dolfinx import fem
 from mpi4py import MPI
@@ -11,6 +13,10 @@ from bayes_fem.fem import forms
 from bayes_fem.fem.boundary_conditions import BoundaryTerms, Walls
 from bayes_fem.fem.coefficients import Expression, Scalar, Tensor
 from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.loads import RightSide
+from bayes_fem.fem.upwinding import Upwinding, cell_means, cellwise, crossing_rate
+
+_LARGEST_RESOLVED_PECLET = 2.0
 
 
 def advection_diffusion_forms(
@@ -20,42 +26,51 @@ def advection_diffusion_forms(
     q: Scalar,
     walls: Walls,
     source: Scalar | None,
-) -> tuple[ufl.Form, list[fem.DirichletBC], ufl.Form | None]:
-    """The bilinear form, the Dirichlet conditions and the known source. Collective.
+) -> tuple[ufl.Form, list[fem.DirichletBC], Any]:
+    """The bilinear form, the Dirichlet conditions and the `RightSide`, stabilised. Collective.
 
     The arguments are those of `Space.advection_diffusion`.
     """
     V, given = space.V, space.coefficients
     u, v, dx = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.dx(**forms.quadrature(V))
     terms, tensor = BoundaryTerms(given, walls), given.diffusivity(diffusivity)
-    a = forms.stiffness_form(V, tensor) + given.scalar(q, "q", above=-1e-300) * u * v * dx
+    reaction = given.scalar(q, "q", above=-1e-300)
+    a, test, added_load = forms.stiffness_form(V, tensor) + reaction * u * v * dx, v, None
     if velocity is not None:
         flow = given.vector(velocity, "the velocity")
+        upwinding = Upwinding(V, tensor, flow, reaction)
         a += ufl.dot(flow, forms.along_mesh(ufl.grad(u), V.mesh)) * v * dx
-        _warn_of_oscillations(space, flow, tensor)
-    known = terms.linear + (0 if source is None else given.scalar(source, "the source") * v * dx)
-    return a + terms.bilinear, terms.bcs, known if isinstance(known, ufl.Form) else None
+        a += upwinding.residual * upwinding.test * dx
+        test, added_load = v + upwinding.test, u * upwinding.test * dx
+        worst = space.comm.allreduce(upwinding.peclet.max(initial=0), op=MPI.MAX)
+        if worst > _LARGEST_RESOLVED_PECLET and terms.dirichlet_measure is not None:
+            _warn_of_outflow_layer(space, flow, tensor, terms.dirichlet_measure)
+    known = terms.linear + (0 if source is None else given.scalar(source, "the source") * test * dx)
+    right_side = RightSide(known if isinstance(known, ufl.Form) else None, added_load)
+    return a + terms.bilinear, terms.bcs, right_side
 
 
-def _warn_of_oscillations(space: FiniteElements, flow: Expression, tensor: Expression) -> None:
-    cellwise = fem.functionspace(space.mesh, ("DG", 0))
-    v, dx = ufl.TestFunction(cellwise), ufl.dx(**forms.quadrature(space.V))
-    speed_over_diffusion = ufl.sqrt(ufl.dot(flow, flow)) * space.dimension / ufl.tr(tensor)
-    integral, volume = (
-        fem.assemble_vector(forms.compiled(each * v * dx, space.comm)).array
-        for each in (speed_over_diffusion, 1)
-    )
-    cells = space.coefficients.cells(None)
-    places = cellwise.dofmap.list[cells, 0]
-    rates = integral[places] / volume[places] / (2 * space.degree)
-    peclet = rates * space.mesh.h(space.dimension, cells)
-    worst, fastest = (
-        space.comm.allreduce(each.max(initial=0), op=MPI.MAX) for each in (peclet, rates)
-    )
-    if worst > 2:
+def _warn_of_outflow_layer(
+    space: FiniteElements, flow: Expression, tensor: Expression, walls: ufl.Measure
+) -> None:
+    """Upwinding keeps an unresolved layer to the cells at its wall, but there it is wrong."""
+    mesh, dimension = space.mesh, space.dimension
+    # Coefficients that are known only at quadrature points have no values on a facet.
+    entries = [flow[i] for i in range(dimension)]
+    entries += [tensor[index] for index in np.ndindex(dimension, dimension)]
+    means = cell_means(space.V, entries, ufl.dx)
+    flow = cellwise(mesh, means[:, :dimension])
+    tensor = cellwise(mesh, means[:, dimension:].reshape(-1, dimension, dimension))
+    normal = forms.along_mesh(ufl.FacetNormal(mesh), mesh)
+    outflow = ufl.max_value(ufl.dot(flow, normal), 0) / ufl.dot(normal, tensor * normal)
+    across = outflow / crossing_rate(mesh, normal)
+    rates = cell_means(space.V, [across, outflow], walls) / (2 * space.degree)
+    worst, fastest = space.comm.allreduce(rates.max(axis=0, initial=0), op=np.maximum)
+    if worst > _LARGEST_RESOLVED_PECLET:
         warnings.warn(
-            f"the mesh is too coarse for the flow (cell Péclet number {worst:.2g}), so the state "
-            f"may oscillate: cells of size {1 / fastest:.2g} would do",
+            "the mesh is too coarse for the layer in which the flow leaves through a Dirichlet "
+            f"wall (cell Péclet number {worst:.2g}), so the state is wrong in the cells next to "
+            f"that wall: a Neumann wall, or cells of size {1 / fastest:.2g} there, would do",
             ModelWarning,
             stacklevel=6,
         )

@@ -50,6 +50,9 @@ class BoundaryTerms:
     """Boundary facets that are not named are Neumann walls without flux.
 
     Groups that share a facet must give it the same condition, which then counts once.
+
+    Attributes:
+        dirichlet_measure: That of the Dirichlet walls; None if there are none.
     """
 
     def __init__(self, coefficients: Coefficients, walls: Walls) -> None:
@@ -85,6 +88,8 @@ class BoundaryTerms:
         )
         tags = mesh.meshtags(V.mesh, facet_dim, facets, numbers)
         ds = ufl.Measure("ds", domain=V.mesh, subdomain_data=tags)
+        fixed = [n for n, wall in enumerate(by_tag.values()) if isinstance(wall, Dirichlet)]
+        self.dirichlet_measure = ds(tuple(fixed)) if fixed else None
         u, v = ufl.TrialFunction(V), ufl.TestFunction(V)
         for number, wall in enumerate(by_tag.values()):
             if isinstance(wall, Dirichlet):

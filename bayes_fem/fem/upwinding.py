@@ -1,0 +1,136 @@
+"""The streamline upwind Petrov–Galerkin method (SUPG), which stabilises advection.
+
+In each cell the residual of the equation is also tested with τ velocity·∇v. The exact solution has
+no residual, so no order of accuracy is lost. Every quantity here is unchanged by a linear change of
+coordinates, so stretched cells, anisotropy and the choice of units need no special care.
+"""
+
+from functools import reduce
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem
+from dolfinx.mesh import Mesh
+
+from bayes_fem.fem import forms
+from bayes_fem.fem.coefficients import Expression
+from bayes_fem.linalg.matrix import Array
+
+# τ without diffusion, as a share of the time that the flow takes to cross a cell, by degree. In 1D
+# these let the least of an outflow layer into the next cell: none, 7% and none.
+_SHARE_OF_CROSSING = {1: 0.5, 2: 12**-0.5, 3: 0.2153}
+# By degree, the largest ∫ z″² / ∫ z′² on the unit interval.
+_INVERSE_ESTIMATE = {1: 0.0, 2: 12.0, 3: 60.0}
+
+
+class Upwinding:
+    """The terms of SUPG for −∇·(diffusivity ∇z) + velocity·∇z + q z. Creating it is collective.
+
+    Attributes:
+        test: τ velocity·∇v, which is added to the test function v.
+        residual: The equation's left side within a cell, for the trial function.
+        peclet: The Péclet number of each owned cell, over the degree.
+    """
+
+    def __init__(
+        self, V: fem.FunctionSpace, diffusivity: Expression, velocity: Expression, q: Expression
+    ) -> None:
+        mesh, degree = V.mesh, V.ufl_element().degree
+        z, v = ufl.TrialFunction(V), ufl.TestFunction(V)
+        crossing, gradients = crossing_rate(mesh, velocity), _coordinate_gradients(mesh)
+        spreading = sum(ufl.dot(each, diffusivity * each) for each in gradients)
+        balancing = ufl.dot(velocity, ufl.inv(diffusivity) * velocity)
+        rates = cell_means(V, [crossing, balancing, spreading, ufl.algebra.Abs(q)], ufl.dx)
+        self.peclet, times = _time_scales(degree, *rates.T)
+
+        slope = forms.along_mesh(ufl.grad(z), mesh)
+        self.test = cellwise(mesh, times) * ufl.dot(velocity, forms.along_mesh(ufl.grad(v), mesh))
+        self.residual = ufl.dot(velocity, slope) + q * z
+        # Degree 1 has no second derivatives to speak of, and keeps its order without this term.
+        if degree > 1:
+            curvature = forms.along_mesh(ufl.grad(ufl.grad(z)), mesh)
+            self.residual -= ufl.inner(diffusivity, curvature)
+            if not ufl.checks.is_cellwise_constant(diffusivity):
+                self.residual -= ufl.dot(_divergence(V, diffusivity), slope)
+
+
+def crossing_rate(mesh: Mesh, vector: Expression) -> Expression:
+    """The length of a vector over that of the cell in its direction."""
+    return reduce(ufl.max_value, (abs(ufl.dot(vector, g)) for g in _coordinate_gradients(mesh)))
+
+
+def cell_means(V: fem.FunctionSpace, integrands: list[Expression], measure: ufl.Measure) -> Array:
+    """The mean of each integrand over the part of a measure in each owned cell, or 0. Collective.
+
+    The result has the shape (cells, integrands).
+    """
+    mesh, entries = V.mesh, ufl.as_vector([*integrands, 1.0])
+    constants = fem.functionspace(mesh, ("DG", 0, entries.ufl_shape))
+    form = ufl.dot(entries, ufl.TestFunction(constants)) * measure(**forms.quadrature(V))
+    integrals = fem.assemble_vector(forms.compiled(form, mesh.comm)).array
+    owned = constants.dofmap.list[: mesh.topology.index_map(mesh.topology.dim).size_local, 0]
+    integrals = integrals.reshape(-1, len(integrands) + 1)[owned]
+    return integrals[:, :-1] / np.maximum(integrals[:, -1:], np.finfo(float).tiny)
+
+
+def cellwise(mesh: Mesh, values: Array) -> fem.Function:
+    """The Function that has a given number, vector or matrix in each owned cell. Collective."""
+    function = fem.Function(fem.functionspace(mesh, ("DG", 0, values.shape[1:])))
+    places = function.function_space.dofmap.list[: len(values), 0]
+    function.x.array.reshape(-1, *values.shape[1:])[places] = values
+    function.x.scatter_forward()
+    return function
+
+
+def _time_scales(
+    degree: int, crossing: Array, balancing: Array, spreading: Array, q: Array
+) -> tuple[Array, Array]:
+    """The Péclet number over the degree, and τ, from four rates of each cell.
+
+    Args:
+        crossing: The speed over the cell's length along the flow.
+        balancing: The squared speed over the diffusivity.
+        spreading: The diffusivity over the cell's squared width, summed over its directions.
+    """
+    moves = crossing > 0
+    crossing = np.where(moves, crossing, 1.0)
+    peclet = np.where(moves, balancing / (2 * degree * crossing), 0.0)
+    # With coth x − 1/x, degree 1 is exact at the nodes in 1D. It cancels for a small x.
+    large = np.maximum(peclet, 1e-3)
+    share = np.where(peclet > 1e-3, 1 / np.tanh(large) - 1 / large, peclet / 3)
+    times = _SHARE_OF_CROSSING[degree] * share / crossing
+    # A larger τ would let the reaction or the second derivatives spoil the form's coercivity.
+    limit = np.maximum(q, _INVERSE_ESTIMATE[degree] * spreading / 2)
+    return peclet, times / np.maximum(1, times * limit)
+
+
+def _coordinate_gradients(mesh: Mesh) -> list[Expression]:
+    """The gradients of the coordinates that go from 0 to 1 across a cell; a simplex has d + 1."""
+    inverse, dimension = ufl.JacobianInverse(mesh), mesh.topology.dim
+    gradients = [forms.along_mesh(inverse[axis, :], mesh) for axis in range(dimension)]
+    if dimension > 1 and mesh.ufl_cell().is_simplex:
+        gradients.append(sum(gradients[1:], gradients[0]))
+    return gradients
+
+
+def _divergence(V: fem.FunctionSpace, tensor: Expression) -> Expression:
+    """The divergence of a matrix field's projection on the polynomials in each cell. Collective.
+
+    The field itself may be known at quadrature points only, or have a kink, as |velocity| does.
+    """
+    mesh, axes = V.mesh, range(V.mesh.topology.dim)
+    element = basix.ufl.element(
+        "DG",
+        mesh.basix_cell(),
+        V.ufl_element().degree,
+        basix.LagrangeVariant.legendre,
+        shape=tensor.ufl_shape,
+    )
+    projection = fem.Function(fem.functionspace(mesh, element))
+    # This basis is orthonormal on the reference cell, so the moments there are the coefficients.
+    moments = ufl.inner(tensor, ufl.TestFunction(projection.function_space))
+    form = moments / ufl.algebra.Abs(ufl.JacobianDeterminant(mesh)) * ufl.dx(**forms.quadrature(V))
+    fem.assemble_vector(projection.x.array, forms.compiled(form, mesh.comm))
+    projection.x.scatter_forward()
+    return ufl.as_vector([sum(projection[i, j].dx(i) for i in axes) for j in axes])
