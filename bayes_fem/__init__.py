@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from bayes_fem.posterior.estimate import Normal as Normal
     from bayes_fem.posterior.gaussian import Gaussian as Gaussian
     from bayes_fem.posterior.gaussian import Prior as Prior
+    from bayes_fem.posterior.mesh_error import MeshError as MeshError
     from bayes_fem.posterior.misfit import misfit as misfit
     from bayes_fem.posterior.posterior import Posterior as Posterior
     from bayes_fem.posterior.problem import InverseProblem as InverseProblem
@@ -61,6 +62,7 @@ _HOMES = {
     "Fit": "learning",
     "Gaussian": "posterior.gaussian",
     "InverseProblem": "posterior.problem",
+    "MeshError": "posterior.mesh_error",
     "Neumann": "fem.boundary_conditions",
     "Normal": "posterior.estimate",
     "Operator": "model.operators",

@@ -11,7 +11,7 @@ import numpy as np
 from dolfinx.mesh import Mesh
 from mpi4py import MPI
 
-from bayes_fem.io.distribution import Indices, Points, partitioned_mesh, share_of
+from bayes_fem.fem.distribution import Indices, Points, partitioned_mesh, share_of
 
 # The shape of the cells in 1D, 2D and 3D, and the corners of those that fill one step of the grid.
 FILLINGS = {

@@ -17,8 +17,8 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.distribution import in_each_box
 from bayes_fem.fem.points import BULGE, evaluate
-from bayes_fem.io.distribution import in_each_box
 from bayes_fem.io.files import place
 from bayes_fem.io.mesh_files.mesh_arrays import MeshArrays, MeshFile, check_mesh
 from bayes_fem.io.meshes import distribute

@@ -15,10 +15,10 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.distribution import Indices, RowFetcher, partitioned_mesh
 from bayes_fem.fem.seams import find_seam
 from bayes_fem.fem.tags import GroupTags, UnchosenTags, known_tags
 from bayes_fem.io.boxes import FILLINGS, mesh_of_grid
-from bayes_fem.io.distribution import Indices, RowFetcher, partitioned_mesh
 from bayes_fem.io.files import reading
 from bayes_fem.io.mesh_files.gmsh_files import load_gmsh
 from bayes_fem.io.mesh_files.mesh_arrays import MAX_CELLS, MeshArrays, MeshFile, Tags, check_mesh

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.distribution import in_each_box
+from bayes_fem.fem.distribution import in_each_box
 from bayes_fem.io.files import place
 from bayes_fem.linalg.matrix import Array
 

@@ -21,6 +21,12 @@ from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.posterior.evidence import log_evidence
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.marginal import Marginal
+from bayes_fem.posterior.mesh_error import (
+    Conditioning,
+    KnowsMeshError,
+    MeshError,
+    MeshErrorRequest,
+)
 from bayes_fem.posterior.precision import precision_action
 from bayes_fem.posterior.samples import Samples
 from bayes_fem.posterior.traces import USUAL_PROBES
@@ -49,9 +55,11 @@ class Posterior:
         is_gaussian: False if this is the Laplace approximation of another posterior.
         problem: The equations and the weighted data.
         condition_on_more: What `condition` calls, with the further data and their n.
+        conditioning: The problem and the data that it was made from.
     """
 
     condition_on_more: Callable[[Any, float | None], "Posterior"]
+    conditioning: Conditioning | None = None
 
     def __init__(self, problem: LinearProblem, is_gaussian: bool = True) -> None:
         self.problem, self.equations, self.is_gaussian = problem, problem.equations, is_gaussian
@@ -134,6 +142,33 @@ class Posterior:
     ) -> Estimate[Field]:
         """The probability of a value above the threshold, as a field."""
         return self._of(of).exceedance(threshold, rtol, seed)
+
+    def mesh_error(
+        self,
+        *,
+        cells: Any = None,
+        covariates: Sequence[GivenField] | None = None,
+        with_std: bool = True,
+        rtol: float = 0.03,
+        seed: int = 0,
+    ) -> MeshError:
+        """Estimate how far the mean and the sd of u are from those of the continuum posterior.
+
+        Args:
+            cells: The part of the domain to measure on: cell tags, a function of x that is true at
+                the centres of its cells, or an array of this rank's cells. By default all of it.
+            covariates: One field for each, to measure u plus the trend in a model without A.
+            with_std: Use the field of `std(rtol=rtol, seed=seed)`, which is computed only once.
+                Without it, a large mesh takes far less time, and the estimate is rougher.
+
+        Raises:
+            InputError: If a part of the model, such as a matrix, has no meaning beyond this mesh.
+        """
+        if not isinstance(self.space, KnowsMeshError):
+            raise InputError(f"there is no estimate of the mesh's error on {self.space}")
+        self.problem.require_unchanged()
+        request = MeshErrorRequest(cells, covariates, with_std, checked_rtol(rtol), seed)
+        return self.space.mesh_error(self, request)
 
     def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:
         """tr C: the integral of the variance of u."""

@@ -22,6 +22,7 @@ from bayes_fem.model.types import Field, GivenField
 from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.linear_problem import LinearProblem
+from bayes_fem.posterior.mesh_error import Conditioning
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.resolution import warn_if_too_coarse, warn_of_readings_on_boundary
 from bayes_fem.posterior.samples import Samples, prior_samples
@@ -121,7 +122,7 @@ class InverseProblem:
         problem = self.frozen()
         snapshot, options = problem._snapshot, self.options
         sets = snapshot.data_sets(data)
-        n = _precision(n, sets)
+        conditioning, n = Conditioning(problem, sets, n, tau), _precision(n, sets)
         if problem.forward_model.is_linear and all(each.is_gaussian for each in sets):
             posterior = Posterior(snapshot.linear_problem(sets, n, tau, options))
         else:
@@ -129,6 +130,7 @@ class InverseProblem:
                 snapshot.with_own_sd(sets, n, options), tau, options
             )
         posterior.condition_on_more = partial(problem._condition_on_more, sets, n, tau)
+        posterior.conditioning = conditioning
         problem._warn_of_doubts(sets, posterior)
         return posterior
 

@@ -12,9 +12,9 @@ from scipy.spatial.distance import cdist
 from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.errors import InputError
+from bayes_fem.fem.distribution import partitioned_mesh
 from bayes_fem.fem.seams import accept_seams
 from bayes_fem.fem.space import Space
-from bayes_fem.io.distribution import partitioned_mesh
 from bayes_fem.io.mesh_files.mesh_arrays import MAX_CELLS, MeshArrays
 from bayes_fem.io.meshes import box_mesh, distribute
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.boundary import facet_loops
-from bayes_fem.io.distribution import Indices
+from bayes_fem.fem.distribution import Indices
 from bayes_fem.io.files import place
 
 MAX_CELLS = 100_000_000

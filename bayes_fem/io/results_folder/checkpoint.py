@@ -17,7 +17,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.dolfinx_private import Element
-from bayes_fem.io.distribution import RowFetcher, partitioned_mesh, share_of
+from bayes_fem.fem.distribution import RowFetcher, partitioned_mesh, share_of
 from bayes_fem.parallel import failing_together
 
 type Restore = Callable[[NDArray, str], fem.Function]
