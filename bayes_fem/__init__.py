@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from bayes_fem.fem.boundary_conditions import Neumann as Neumann
     from bayes_fem.fem.boundary_conditions import Robin as Robin
     from bayes_fem.fem.matern import matern as matern
+    from bayes_fem.fem.mesh_free import MeshFreeSpace as MeshFreeSpace
     from bayes_fem.fem.points import evaluate as evaluate
     from bayes_fem.fem.sensors import Sensors as Sensors
     from bayes_fem.fem.space import Space as Space
@@ -63,6 +64,7 @@ _HOMES = {
     "Gaussian": "posterior.gaussian",
     "InverseProblem": "posterior.problem",
     "MeshError": "posterior.mesh_error",
+    "MeshFreeSpace": "fem.mesh_free",
     "Neumann": "fem.boundary_conditions",
     "Normal": "posterior.estimate",
     "Operator": "model.operators",

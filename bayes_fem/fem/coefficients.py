@@ -130,6 +130,12 @@ class Coefficients:
         return first
 
 
+def isotropic_axes(anisotropy: Array) -> Array:
+    """The matrix that takes rows of coordinates to ones in which an anisotropy H has vanished."""
+    squares, axes = np.linalg.eigh(anisotropy)
+    return axes / np.sqrt(squares) @ axes.T
+
+
 def positive_definite(values: Any, size: int, name: str) -> NDArray[np.float64]:
     """A user's matrix of shape (size, size), refused unless symmetric and positive definite."""
     try:

@@ -19,6 +19,7 @@ from bayes_fem.fem.coefficients import Coefficients
 from bayes_fem.fem.evaluation import PointEvaluation, Quadrature
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.fingerprints import FixedGeometry, fingerprint
+from bayes_fem.fem.points import Labels, point_label
 from bayes_fem.fem.random_keys import node_keys
 from bayes_fem.linalg import random
 from bayes_fem.linalg.mass import MassPowers
@@ -186,8 +187,8 @@ class FiniteElements:
         dual = self._assembled_vector(form)
         return self.comm.allreduce(dual @ field.x.array[: len(dual)])
 
-    def evaluation(self, points: ArrayLike) -> PointEvaluation:
-        return PointEvaluation(self, points, lambda index: f"point {index + 1}")
+    def evaluation(self, points: ArrayLike, labels: Labels = point_label) -> PointEvaluation:
+        return PointEvaluation(self, points, labels)
 
     def quadrature(self) -> Quadrature | None:
         # An exact rule would give the consistent inner product, and not the lumped one.

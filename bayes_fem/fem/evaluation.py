@@ -11,10 +11,9 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from bayes_fem.errors import InputError
 from bayes_fem.fem.coefficients import Entities
 from bayes_fem.fem.fields import FieldLike
-from bayes_fem.fem.points import Labels, Located, checked_points, locate
+from bayes_fem.fem.points import Labels, Located, locate, shared_points
 from bayes_fem.fem.random_keys import point_keys
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array, Matrix
@@ -97,12 +96,7 @@ class PointEvaluation(Evaluation):
     """
 
     def __init__(self, space: Any, points: ArrayLike, labels: Labels) -> None:
-        self.points = checked_points(space.mesh, points)
-        # They are located once, so a change in place would go unnoticed.
-        self.points.flags.writeable = False
-        summary = self.points.sum(), len(self.points)
-        if any(other != summary for other in space.comm.allgather(summary)):
-            raise InputError("all ranks must pass the same sensors")
+        self.points = shared_points(space.mesh, points)
         super().__init__(space, locate(space.V, self.points, labels), len(self.points))
 
 

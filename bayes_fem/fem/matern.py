@@ -15,15 +15,17 @@ from bayes_fem.fem.boundary_conditions import Dirichlet, Neumann, Robin, Wall
 from bayes_fem.fem.coefficients import positive_definite
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.forms import along_mesh
+from bayes_fem.fem.mesh_free import MeshFreeSpace
+from bayes_fem.fem.mesh_free_prior import MeshFreeMatern
 from bayes_fem.fem.space import Space
-from bayes_fem.posterior.gaussian import Gaussian
+from bayes_fem.posterior.gaussian import Gaussian, Prior
 
 type Boundary = Literal["robin", "neumann", "dirichlet"] | Wall
 type Boundaries = Boundary | dict[int | str, Boundary]
 
 
 def matern(
-    space: Space,
+    space: Space | MeshFreeSpace,
     *,
     range: float,
     sd: float = 1.0,
@@ -31,7 +33,7 @@ def matern(
     boundary: Boundaries = "robin",
     anisotropy: ArrayLike | None = None,
     mean: FieldLike | None = None,
-) -> Gaussian:
+) -> Prior:
     """A Gaussian field with this standard deviation, away from the walls.
 
     Args:
@@ -46,6 +48,10 @@ def matern(
     nu, d = positive(smoothness, "the smoothness"), space.dimension
     kappa, alpha = math.sqrt(8 * nu) / positive(range, "the range"), nu + d / 2
     H = np.eye(d) if anisotropy is None else positive_definite(anisotropy, d, "the anisotropy")
+    if isinstance(space, MeshFreeSpace):
+        if boundary != "robin":
+            raise InputError("a MeshFreeSpace has no walls: use a Space to give the prior any")
+        return MeshFreeMatern(space, H / kappa**2, nu, positive(sd, "sd") ** 2, mean)
     # Dividing the operator by κ² keeps every power of it near 1, in any units.
     diffusivity = H / kappa**2
     normal = along_mesh(ufl.FacetNormal(space.mesh), space.mesh)

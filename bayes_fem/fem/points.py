@@ -39,6 +39,11 @@ class Located:
     """The values there of the basis functions of each one's cell."""
 
 
+def point_label(index: int) -> str:
+    """The name of a point in messages, unless the caller has another."""
+    return f"point {index + 1}"
+
+
 def evaluate(function: fem.Function, points: ArrayLike) -> Array:
     """The values of a Function at points of shape (count, dimension).
 
@@ -85,7 +90,18 @@ def checked_points(mesh: Mesh, points: ArrayLike) -> Array:
     return array
 
 
-def locate(space: fem.FunctionSpace, points: Array, labels: Labels | None = None) -> Located:
+def shared_points(mesh: Mesh, points: ArrayLike) -> Array:
+    """`checked_points` that cannot be changed, refused unless alike on all ranks. Collective."""
+    array = checked_points(mesh, points)
+    # They are located once, so a change in place would go unnoticed.
+    array.flags.writeable = False
+    summary = array.sum(), len(array)
+    if any(other != summary for other in mesh.comm.allgather(summary)):
+        raise InputError("all ranks must pass the same sensors")
+    return array
+
+
+def locate(space: fem.FunctionSpace, points: Array, labels: Labels = point_label) -> Located:
     """Give each point to one cell of one rank, or refuse it. All ranks pass the same points."""
     mesh, comm = space.mesh, space.mesh.comm
     cells = np.zeros(len(points), dtype=np.int32)
@@ -118,13 +134,12 @@ def found_by(search: Search, mesh: Mesh, points: Array) -> tuple[Indices, Indice
     return found, cells[found], reference[found]
 
 
-def _outside(mesh: Mesh, points: Array, missing: Indices, labels: Labels | None) -> str:
+def _outside(mesh: Mesh, points: Array, missing: Indices, labels: Labels) -> str:
     """A message on the first `missing` point: how far outside it is, and what to do. Collective."""
     first = int(missing[0])
-    name = f"point {first + 1}" if labels is None else labels(first)
     place = ", ".join(f"{coordinate:.12g}" for coordinate in points[first])
     others = f", and so do {len(missing) - 1} more" if len(missing) > 1 else ""
-    start = f"{name}: ({place}) lies outside the mesh"
+    start = f"{labels(first)}: ({place}) lies outside the mesh"
     if not has_panels(mesh):
         return start + others
     distance, depth = distance_to_boundary(mesh, points[first])

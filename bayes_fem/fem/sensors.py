@@ -4,7 +4,7 @@ from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.fem.evaluation import PointEvaluation
+from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.model.data import Data, Labels, sensor_label
 from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.observation import Indices
@@ -28,7 +28,7 @@ class Sensors(Data):
 
     def __init__(
         self,
-        space: FiniteElements,
+        space: FiniteElements | MeshFreeSpace,
         points: ArrayLike,
         values: ArrayLike | None = None,
         sd: ArrayLike | None = None,
@@ -38,10 +38,10 @@ class Sensors(Data):
         covariates: ArrayLike | None = None,
         likelihood: Likelihood | None = None,
     ) -> None:
-        if not isinstance(space, FiniteElements):
+        if not isinstance(space, FiniteElements | MeshFreeSpace):
             raise InputError(f"Sensors need a Space, not {type(space).__name__}")
         with space.setup_time.running():
-            evaluation = PointEvaluation(space.whole, points, labels or sensor_label)
+            evaluation = space.whole.evaluation(points, labels or sensor_label)
         self.points, self._space = evaluation.points, space
         super().__init__(
             evaluation,
@@ -57,18 +57,20 @@ class Sensors(Data):
         return f"Sensors({len(self)} points{'' if self.values is None else ', with values'})"
 
     @property
-    def space(self) -> FiniteElements:
+    def space(self) -> FiniteElements | MeshFreeSpace:
         """The `Space` that the sensors were made for."""
         return self._space
 
-    def subset(self, indices: Indices) -> "Sensors":
-        """Some of the sensors with Gaussian errors, under their old names. Collective."""
+    def subset(
+        self, indices: Indices, space: FiniteElements | MeshFreeSpace | None = None
+    ) -> "Sensors":
+        """Some of the sensors with Gaussian errors, perhaps on another space. Collective."""
         values, sd, covariates, root = (
             None if each is None else each[indices]
             for each in (self.values, self.sd, self.covariates, self.errors.correlation_root)
         )
         return Sensors(
-            self._space,
+            space or self._space,
             self.points[indices],
             values,
             sd,

@@ -17,6 +17,7 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
+from bayes_fem.fem.coefficients import isotropic_axes, positive_definite
 from bayes_fem.io import polygons
 from bayes_fem.io.mesh_files.gmsh_files import contents_of, scratch_model
 from bayes_fem.io.mesh_files.mesh_arrays import MeshFile
@@ -65,6 +66,7 @@ def mesh_around(
     padding: float = 2.0,
     cells_per_range: float = 10.0,
     max_nodes: int = 50_000,
+    anisotropy: ArrayLike | None = None,
 ) -> TaggedMesh:
     """Mesh a box around the points evenly, and pad it with cells that grow outward. Collective.
 
@@ -76,8 +78,11 @@ def mesh_around(
         padding: The width of the padding, in ranges.
         cells_per_range: Sets the size of the inner cells.
         max_nodes: To stay within it, the cells are made larger, with a `ModelWarning`.
+        anisotropy: The matrix that `matern` takes. Cells and padding are stretched as the range is.
     """
     cloud = _checked_points(points)
+    axes, origin = _isotropic_axes(anisotropy, cloud.shape[1]), _centre_and_spans(cloud)[0]
+    cloud, back = (cloud - origin) @ axes, np.linalg.inv(axes)
     wanted = _length(range, "range") / _length(cells_per_range, "cells_per_range")
     width = _length(padding, "padding", or_zero=True) * range
     if not _LEAST_BUDGET <= _length(max_nodes, "max_nodes") <= MAX_NODES:
@@ -86,7 +91,7 @@ def mesh_around(
 
     def make() -> MeshFile:
         nonlocal size
-        centre, axes, spans = _enclosing_box(cloud, 2 * wanted)
+        centre, turn, spans = _enclosing_box(cloud, 2 * wanted)
         while _nodes_in_boxes(spans, width, size) > max_nodes:
             size *= 1.02
         while True:
@@ -97,7 +102,8 @@ def mesh_around(
             )
             file = _generate(dim, partial(_draw_boxes, sides, margin), _FRONTAL, room)
             if len(file.points) <= max_nodes:
-                return replace(file, points=centre + size * file.points[:, :dim] @ axes)
+                places = centre + size * file.points[:, :dim] @ turn
+                return replace(file, points=origin + places @ back)
             size *= 1.02 * (len(file.points) / max_nodes) ** (1 / dim)
 
     tagged = mesh_from_root(make, comm)
@@ -117,6 +123,7 @@ def mesh_outline(
     comm: MPI.Comm = MPI.COMM_WORLD,
     holes: Sequence[ArrayLike] = (),
     padding: float = 0,
+    anisotropy: ArrayLike | None = None,
 ) -> TaggedMesh:
     """Fill a polygon with triangles, keeping each of its corners as a vertex. Collective.
 
@@ -127,11 +134,15 @@ def mesh_outline(
         size: The length of the cells' edges. They are shorter where corners are closer.
         holes: Polygons inside the outline that are left out.
         padding: Surround the outline with a rectangle this far from it, with cells growing outward.
+        anisotropy: The matrix that `matern` takes. Cells and padding are stretched as the range is.
     """
     size, padding = _length(size, "size"), _length(padding, "padding", or_zero=True)
+    axes = _isotropic_axes(anisotropy, 2)
 
     def make() -> MeshFile:
         rings = polygons.simple_rings(outline, holes)
+        origin = _centre_and_spans(rings[0])[0]
+        rings = [(ring - origin) @ axes for ring in rings]
         centre, spans = _centre_and_spans(rings[0])
         perimeter = sum(np.hypot(*polygons.edges(ring).T).sum() for ring in rings)
         area = polygons.area(rings[0]) - sum(map(polygons.area, rings[1:]))
@@ -145,7 +156,8 @@ def mesh_outline(
         narrowest = min(2 * area / perimeter, padding or np.inf) / size
         room = _room_to_coarsen(inside, sum(map(len, rings)), narrowest)
         file = _generate(2, partial(_draw_rings, scaled, padding / unit), _DELAUNAY, room)
-        return replace(file, points=centre + unit * file.points[:, :2])
+        places = centre + unit * file.points[:, :2]
+        return replace(file, points=origin + places @ np.linalg.inv(axes))
 
     return mesh_from_root(make, comm)
 
@@ -154,6 +166,12 @@ def _length(value: object, name: str, or_zero: bool = False) -> float:
     if not isinstance(value, Real) or not (1e-50 < float(value) < 1e50 or (or_zero and value == 0)):
         raise InputError(f"{name} must be a positive number from 1e-50 to 1e50, not {value!r}")
     return float(value)
+
+
+def _isotropic_axes(anisotropy: ArrayLike | None, dim: int) -> NDArray[np.float64]:
+    if anisotropy is None:
+        return np.eye(dim)
+    return isotropic_axes(positive_definite(anisotropy, dim, "the anisotropy"))
 
 
 def _checked_points(points: ArrayLike) -> NDArray[np.float64]:

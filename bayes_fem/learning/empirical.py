@@ -59,6 +59,10 @@ class Parameter:
         if not lower <= start <= upper or upper < 1.01 * lower:
             raise InputError(f"{self} needs lower ≤ start ≤ upper, and room between the limits")
 
+    def starting_at(self, value: float) -> "Parameter":
+        """The same limits, with the start as near to this value as they allow."""
+        return Parameter(min(max(value, self.lower), self.upper), self.lower, self.upper)
+
 
 @dataclass(frozen=True, eq=False)
 class Fit:

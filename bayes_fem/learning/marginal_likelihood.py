@@ -110,7 +110,7 @@ class LowRankEvidence(MarginalLikelihood):
             # The evidence needs only few digits of the least singular value that matters.
             least_over_largest = math.sqrt(lam / math.exp(problem.log_lam_for(0)))
             rtol = min(least_over_largest, _EVIDENCE_RTOL)
-            vectors, values = readings.approximate_contrasts(lam, rtol)
+            vectors, values = readings.contrasts(lam, rtol)
         squares = values**2, (readings.residuals @ vectors) ** 2
         self._variances, self._squares = problem.space.comm.bcast(squares)
         seen = self._variances[self._variances > 0]

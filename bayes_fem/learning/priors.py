@@ -1,19 +1,29 @@
 """Fitting the usual families of priors, with starting values and limits in the user's units."""
 
 import math
-from dataclasses import replace
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
 
-from bayes_fem.errors import InputError, positive
-from bayes_fem.fem.coefficients import positive_definite
+from bayes_fem.errors import InputError, ModelWarning, positive
+from bayes_fem.fem.coefficients import isotropic_axes, positive_definite
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.matern import Boundaries, matern
+from bayes_fem.fem.mesh_free import MeshFreeSpace
+from bayes_fem.fem.mesh_free_prior import MeshFreeMatern
 from bayes_fem.fem.space import Space
+from bayes_fem.learning.anisotropy import FittedAnisotropy, anisotropy_of, first_anisotropy, stretch_parameters
 from bayes_fem.learning.data import are_sensors
 from bayes_fem.learning.empirical import Fit, Fitted, Parameter, fit
+from bayes_fem.linalg.cluster_tree import ClusterTree
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.vecchia import MOST_EXACT
 from bayes_fem.model.data import Data
 from bayes_fem.model.differential import DifferentialOperator
 from bayes_fem.model.operators import LARGEST_ORDER
@@ -22,10 +32,22 @@ from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
 
 _SMOOTHNESS = Parameter(1.0, 0.25, 4.0)
+_SAMPLE, _GROUP = 800, 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MaternFit(Fit):
+    """The result of `fit_matern`.
+
+    Attributes:
+        shape: The range, the smoothness and the anisotropy, as arguments of `matern`.
+    """
+
+    shape: dict[str, Any]
 
 
 def fit_matern(
-    space: Space,
+    space: Space | MeshFreeSpace,
     data: GivenData,
     *,
     A: DifferentialOperator | None = None,
@@ -34,12 +56,12 @@ def fit_matern(
     smoothness: Fitted | Parameter = 1.0,
     n: Fitted | None = None,
     boundary: Boundaries = "robin",
-    anisotropy: ArrayLike | None = None,
+    anisotropy: ArrayLike | FittedAnisotropy | None = None,
     mean: FieldLike | None = None,
     level: float = 0.95,
     seed: int = 0,
     **options: Any,
-) -> Fit:
+) -> MaternFit:
     """Fit a Matérn prior and the noise level by maximising the evidence. Collective.
 
     The fitted problem has sd = 1, and the τ of the result is the sd.
@@ -51,23 +73,55 @@ def fit_matern(
             the range between two cells and ten times the extent of the sensors, and the
             smoothness between 1/4 and 4.
         sd: A known value, or "fit".
-        boundary, anisotropy, mean: As for `matern`.
+        anisotropy: A known matrix; "fit" for an ellipse in the x-y plane and, in 3D, a vertical
+            range; or "fit vertical" for a range of its own along the last axis only.
+        boundary, mean: As for `matern`.
         options: Further arguments of `InverseProblem`.
     """
+    d, stretches = space.dimension, {}
+    if isinstance(anisotropy, str):
+        extents = np.ptp(data.points[:, :d], axis=0) if are_sensors(data) else np.ones(d)
+        stretches, first = stretch_parameters(anisotropy, extents), first_anisotropy(anisotropy, extents)
+    else:
+        first = (
+            np.eye(d) if anisotropy is None else positive_definite(anisotropy, d, "the anisotropy")
+        )
     given = {
-        "range": _range_of(space, data, anisotropy) if range == "fit" else range,
+        "range": _range_of(space, data, first) if range == "fit" else range,
         "smoothness": _SMOOTHNESS if smoothness == "fit" else smoothness,
     }
     free = {name: value for name, value in given.items() if isinstance(value, Parameter)}
     fixed = {name: positive(given[name], f'{name}, if not "fit",') for name in given.keys() - free}
 
-    def model(**values: float) -> InverseProblem:
-        prior = matern(
-            space, boundary=boundary, anisotropy=anisotropy, mean=mean, **fixed, **values
-        )
+    def shape(values: Mapping[str, float]) -> dict[str, Any]:
+        matrix = anisotropy_of(values, d) if stretches else anisotropy
+        return fixed | {name: values[name] for name in free} | {"anisotropy": matrix}
+
+    def model(neighbours: Array | None, **values: float) -> InverseProblem:
+        prior = matern(space, boundary=boundary, mean=mean, **shape(values))
+        if isinstance(prior, MeshFreeMatern) and neighbours is not None:
+            prior = prior.with_neighbours_for(neighbours)
         return InverseProblem(A=A, prior=prior, **options)
 
-    return fit(model, data, tau=sd, n=n, parameters=free, level=level, seed=seed, tau_name="sd")
+    search = partial(fit, data=data, tau=sd, n=n, level=level, seed=seed, tau_name="sd")
+    parameters = free | stretches
+    if (
+        stretches
+        and isinstance(space, MeshFreeSpace)
+        and are_sensors(data)
+        and len(data) > MOST_EXACT
+    ):
+        # The neighbours must suit the anisotropy, so a sample of the sensors gives that first.
+        with warnings.catch_warnings(action="ignore", category=ModelWarning):
+            rough = search(
+                partial(model, None), data=_sample_of(data), parameters=parameters
+            ).values
+        first = anisotropy_of(rough, d)
+        parameters = {name: each.starting_at(rough[name]) for name, each in parameters.items()}
+    found = search(partial(model, first), parameters=parameters)
+    if stretches:
+        found = replace(found, problem=model(None, **found.values).frozen())
+    return MaternFit(**vars(found), shape=shape(found.values))
 
 
 def fit_alpha(
@@ -111,15 +165,30 @@ def fit_alpha(
     return fit(model, data, tau=tau, n=n, parameters={"alpha": alpha}, level=level, seed=seed)
 
 
-def _range_of(space: Space, data: GivenData, anisotropy: ArrayLike | None) -> Parameter:
+def _range_of(space: Space | MeshFreeSpace, data: GivenData, anisotropy: Array) -> Parameter:
     """The start and the limits of the search for a range, from the mesh and the sensors."""
     d = space.dimension
+    # These lengths are in the coordinates in which the prior is isotropic.
+    stretch = math.sqrt(np.linalg.det(anisotropy)) ** (1 / d)
     spacing = data.observation.node_spacing if isinstance(data, Data) else None
-    spacing = spacing or (space.volume / space.dofs) ** (1 / d)
-    extent = np.linalg.norm(np.ptp(data.points, axis=0)) if are_sensors(data) else 0.0
-    extent = max(extent or space.volume ** (1 / d), 2 * spacing)
-    stretch = 1.0
-    if anisotropy is not None:
-        stretch = math.sqrt(np.linalg.det(positive_definite(anisotropy, d, "the anisotropy")))
-    lengths = np.array([max(extent / 5, 3 * spacing), 2 * spacing, 10 * extent])
-    return Parameter(*map(float, lengths / stretch ** (1 / d)))
+    spacing, extent = (spacing or (space.volume / space.dofs) ** (1 / d)) / stretch, 0.0
+    if are_sensors(data):
+        places = np.unique(data.points[:, :d], axis=0) @ isotropic_axes(anisotropy)
+        extent = float(np.linalg.norm(np.ptp(places, axis=0)))
+        if isinstance(space, MeshFreeSpace) and extent:
+            # Far below the distance between sensors, the field cannot be told from noise.
+            spacing = float(np.median(KDTree(places).query(places, [2])[0])) / 10
+    extent = max(extent or space.volume ** (1 / d) / stretch, 2 * spacing)
+    return Parameter(max(extent / 5, 3 * spacing), 2 * spacing, 10 * extent)
+
+
+def _sample_of(sensors: Any) -> GivenData:
+    """Groups of nearby sensors, which show short ranges as well as long ones, without a trend."""
+    order = ClusterTree(sensors.points).order
+    groups = np.random.default_rng(0).permutation(len(order) // _GROUP)[: _SAMPLE // _GROUP]
+    some = sensors.subset(order[np.add.outer(_GROUP * groups, np.arange(_GROUP)).ravel()])
+    if some.covariates is not None:
+        # So few sensors may not determine every coefficient.
+        trend = some.covariates @ np.linalg.lstsq(some.covariates, some.values)[0]
+        some.values, some.covariates = some.values - trend, np.ones((len(some), 1))
+    return some

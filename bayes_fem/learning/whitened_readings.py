@@ -4,39 +4,22 @@ Readings are *whitened* when they are multiplied by the roots of their weights. 
 matrix of the whitened readings y, divided by n.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.linalg.orthonormal import left_svd
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.trend import data_products, eliminate_trend
 from bayes_fem.solvers.equations import RightHandSide
-from bayes_fem.solvers.low_rank import LowRankSolver
-from bayes_fem.solvers.plan import candidates, solver_for
-from bayes_fem.solvers.whitened import WhitenedMaps
+from bayes_fem.solvers.plan import plan, solver_for
+from bayes_fem.solvers.solver import Contrasts
 
 FEW_SENSORS = 400
 """Up to so many sensors, a solve for each costs less than sparse factors for many λ."""
 
 
 def can_decompose(problem: LinearProblem) -> bool:
-    """Whether the low-rank solver applies, fits in memory, and is not ruled out by the user."""
-    is_allowed = LowRankSolver in candidates(problem.options.solver)
-    return is_allowed and not LowRankSolver.obstacle(problem.equations, problem.options, "solve")
-
-
-class Contrasts(NamedTuple):
-    """Combinations of the whitened readings that are independent, and that no trend affects.
-
-    Attributes:
-        vectors: Orthonormal columns, of shape (readings, readings − covariates).
-        singular_values: σ for each column. Its contrast has the variance (1 + σ² / λ) / n.
-    """
-
-    vectors: Array
-    singular_values: Array
+    """Whether a solver that gives contrasts applies, and is not ruled out by the user."""
+    return plan(problem.equations, problem.options, "contrasts").solver is not None
 
 
 class WhitenedReadings:
@@ -56,25 +39,16 @@ class WhitenedReadings:
         self.root_weights = np.sqrt(self.gathered(term.weights))
         self.residuals = self.root_weights * self.gathered(problem.detrended.rest)
 
-    def contrasts(self, lam: float) -> Contrasts:
-        """The contrasts, accurate enough for a posterior with this λ or any larger one.
+    def contrasts(self, lam: float, rtol: float | None = None) -> Contrasts:
+        """The contrasts that no trend affects, for a problem that `can_decompose`.
 
-        They take a solve for each reading, which the problem keeps for its posterior.
+        They may take a solve for each reading. Without `rtol`, those are accurate enough for a
+        posterior with this λ or any larger one, and the problem keeps them.
         """
         equations, options = self._problem.equations.with_lam(lam), self._problem.options
-        solver, free = LowRankSolver(equations, options.for_solves(0)), self._trend_complement()
-        rotation, values, _ = np.linalg.svd(free.T @ solver.left_vectors * solver.singular_values)
-        return Contrasts(free @ rotation, np.pad(values, (0, len(rotation) - len(values))))
-
-    def approximate_contrasts(self, lam: float, rtol: float) -> Contrasts:
-        """The contrasts from solves to `rtol`. They cost less, and serve no posterior."""
-        equations, free = self._problem.equations.with_lam(lam), self._trend_complement()
-        maps = WhitenedMaps(equations, self._problem.options.for_solves(len(free)), rtol)
-        rows = maps.from_many_weighted(self.root_weights[self.owned] * free[self.owned].T)
-        rotation, values = left_svd(rows, equations.space.apply_mass, equations.space.comm)
-        if unseen := len(rotation) - len(values):
-            rotation = np.linalg.qr(rotation, mode="complete").Q
-        return Contrasts(free @ rotation, np.pad(values, (0, unseen)))
+        solver = plan(equations, options, "contrasts").solver
+        assert solver is not None
+        return solver.contrasts(equations, options, self._trend_complement(), rtol)
 
     def precision_root(self) -> Array:
         """R with P = RRᵀ, of shape (readings, readings − covariates), from the `contrasts`."""
@@ -98,7 +72,7 @@ class WhitenedReadings:
         given = np.vstack([data.basis, rows / roots, data.rest / sizes[-1]])
         solver = solver_for(equations, self._problem.options.tighter(1e-4).for_solves(len(given)))
         means = solver.solve(RightHandSide(data=given))
-        left = eliminate_trend(data_products(solver, given, means), trends)
+        left = eliminate_trend(data_products(solver, RightHandSide(data=given), means), trends)
         misfits = roots * (given - equations.misfit.apply(means.state))
         images = misfits[trends:] - left.amplitudes @ misfits[:trends]
         return np.outer(sizes, sizes) * left.products, sizes[:, None] * images

@@ -48,6 +48,11 @@ class ForwardModel(ABC):
         """A capability: the A for which the state is A⁻¹u, which the fast solvers need."""
         return None
 
+    @property
+    def is_identity(self) -> bool:
+        """A capability: the state is u itself."""
+        return False
+
 
 class InverseOperator(ForwardModel):
     """The paper's forward model: the state is A⁻¹u, plus the response to known sources.
@@ -72,6 +77,10 @@ class InverseOperator(ForwardModel):
     @property
     def operator(self) -> DifferentialOperator | None:
         return self._A
+
+    @property
+    def is_identity(self) -> bool:
+        return self._inverted is None
 
     def state(self, u: Field, options: SolverOptions) -> Field:
         if (A := self._inverted) is None:

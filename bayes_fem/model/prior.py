@@ -8,6 +8,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Map
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
+from bayes_fem.model.covariance_function import CovarianceFunction
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.types import GivenField
@@ -57,6 +58,14 @@ class GaussianMeasure(ABC):
     @property
     def operator(self) -> Operator | None:
         """A capability: C0 as a power of an elliptic operator, which the fast solvers need."""
+        return None
+
+    @property
+    def covariance_function(self) -> CovarianceFunction | None:
+        """A capability: C0 as a function of pairs of points, which the kriging solver needs.
+
+        That solver alone serves such a prior, whose roots therefore need not be symmetric.
+        """
         return None
 
     def current(self) -> Self:

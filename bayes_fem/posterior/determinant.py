@@ -42,11 +42,10 @@ def log_determinant(
     chosen = plan(equations, options.for_solves(0), "determinant").solver
     if solver is None or chosen is None or solver.name != chosen.name:
         solver = exact_solver_for(equations, options, "determinant")
-    exact = None if solver is None else solver.log_determinant()
-    if exact is None and equations.space.size <= _LARGEST_DENSE:
-        exact = _from_basis(equations, options)
-    if exact is not None:
-        return Estimate(exact, 0.0, True)
+    if solver is not None and (value := solver.log_determinant()) is not None:
+        return Estimate(value, solver.determinant_error, not solver.determinant_error)
+    if equations.space.size <= _LARGEST_DENSE:
+        return Estimate(_from_basis(equations, options), 0.0, True)
     return IntegratedDeterminant(equations, options, seed, rtol)(math.log(equations.lam))
 
 

@@ -37,9 +37,7 @@ def evidence_solver(problem: LinearProblem, lam: float) -> Solver:
 
 def solved_terms(solver: Solver, data: DetrendedData) -> EvidenceTerms:
     """Q, and the trend's part of D, at the solver's λ. Collective."""
-    rhs = data.rows
-    assert rhs.data is not None
-    left = eliminate_trend(data_products(solver, rhs.data, solver.solve(rhs)), len(data.basis))
+    left = eliminate_trend(data_products(solver, data.rows), len(data.basis))
     return EvidenceTerms(data.scale**2 * float(left.products[0, 0]), left.log_determinant)
 
 

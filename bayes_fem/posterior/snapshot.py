@@ -149,8 +149,12 @@ class Snapshot:
             )
         cache = self._decompositions if is_unchanged else Decompositions()
         equations = NormalEquations(model, self.prior, data.term, 1 / (n * tau**2), cache)
-        probe, is_built_in = None, not self._is_users_model and self.prior.operator is not None
-        if not is_built_in or any(isinstance(each, Observations) for each in sets):
+        probe, is_built_in = None, self.prior.operator or self.prior.covariance_function
+        if (
+            self._is_users_model
+            or not is_built_in
+            or any(isinstance(each, Observations) for each in sets)
+        ):
             probe = Probe.of(equations, options)
             probe.require_linear_maps(equations, options)
             probe.require_adjoints(equations, options)

@@ -89,13 +89,17 @@ class DetrendedData:
         return RightHandSide(data=rows, likely_state=likely)
 
 
-def data_products(solver: Solver, rows: Array, means: Solution) -> Array:
-    """yᵀΓ⁻¹y′ / n for all pairs of rows of data, given the solver's means for them. Collective.
+def data_products(solver: Solver, rhs: RightHandSide, means: Solution | None = None) -> Array:
+    """yᵀΓ⁻¹y′ / n for all pairs of rows of the data in `rhs`. Collective.
 
-    Each is a sum of misfit and penalty. That is smallest at the mean, so the solver's error enters
-    it only squared.
+    Unless the solver has them otherwise, each is a sum of misfit and penalty at the `means`, which
+    are solved for if not given. That sum is smallest there, so the solver's error enters squared.
     """
-    equations, options = solver.equations, solver.options
+    equations, options, rows = solver.equations, solver.options, rhs.data
+    assert rows is not None
+    if (known := solver.data_products(rows)) is not None:
+        return known
+    means = means or solver.solve(rhs)
     residuals = rows - equations.misfit.apply(means.state)
     misfits = equations.space.comm.allreduce(
         equations.misfit.weighting(options)(residuals) @ residuals.T
@@ -137,7 +141,7 @@ class Trend:
         effects: A row for each η, with what it adds to u and the state. For known coefficients
             their covariance is (nB)⁻¹.
         residuals: This rank's data less the mean trend.
-        chi_squared: The least sum of misfit and penalty, if fitting the trend has yielded it.
+        chi_squared: The least sum of misfit and penalty, if the solver or the trend has yielded it.
     """
 
     mean: Array
@@ -152,11 +156,15 @@ class Trend:
         """Solve for the posterior means and the coefficients, if there are any. Collective."""
         rhs, count, scale = data.rows, len(data.basis), data.scale
         found = solver.solve(rhs)
-        if not count:
-            no_effects = Solution(found.u[:0], found.state[:0], 0)
-            return cls(np.zeros(0), np.eye(0), found, no_effects, data.rest)
         assert rhs.data is not None
-        left = eliminate_trend(n * data_products(solver, rhs.data, found), count)
+        if not count:
+            no_effects, known = (
+                Solution(found.u[:0], found.state[:0], 0),
+                solver.data_products(rhs.data),
+            )
+            chi_squared = None if known is None else n * float(known[0, 0])
+            return cls(np.zeros(0), np.eye(0), found, no_effects, data.rest, chi_squared)
+        left = eliminate_trend(n * data_products(solver, rhs, found), count)
         step = scale * left.amplitudes[0]
 
         def combined(weights: Array) -> Solution:

@@ -36,6 +36,10 @@ class GeneralSolver(Solver):
     name = "general"
 
     @classmethod
+    def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
+        return WhitenedMaps.obstacle(equations)
+
+    @classmethod
     def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:
         # A solver that uses the elliptic structure needs fewer solves, so there this comes last.
         if equations.structure is not None:

@@ -9,13 +9,13 @@ import numpy as np
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.orthonormal import thin_svd
+from bayes_fem.linalg.orthonormal import left_svd, thin_svd
 from bayes_fem.model.batches import batches, paired, unit_vectors
 from bayes_fem.model.observation import Observation
 from bayes_fem.solvers.costs import decomposition_seconds
 from bayes_fem.solvers.decompositions import Decomposition
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
-from bayes_fem.solvers.solver import Solver, Task
+from bayes_fem.solvers.solver import Contrasts, Solver, Task
 from bayes_fem.solvers.whitened import WhitenedMaps
 
 # Every rank holds and decomposes a dense matrix with a row and a column for each reading.
@@ -32,12 +32,14 @@ class LowRankSolver(Solver):
         singular_values: σ, falling.
     """
 
-    name, tasks = "low-rank", ("solve", "determinant")
+    name, tasks = "low-rank", ("solve", "determinant", "contrasts")
 
     @classmethod
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
         if (readings := equations.readings) is None:
             return "the data are a field"
+        if lacking := WhitenedMaps.obstacle(equations):
+            return lacking
         if len(readings) > _MOST_READINGS:
             return f"there are over {_MOST_READINGS:,} readings"
         space = equations.space
@@ -48,6 +50,27 @@ class LowRankSolver(Solver):
     @classmethod
     def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:
         return decomposition_seconds(equations, equations.misfit.noise_space.size)
+
+    @classmethod
+    def contrasts(
+        cls, equations: NormalEquations, options: SolverOptions, basis: Array, rtol: float | None
+    ) -> Contrasts:
+        readings, space = equations.readings, equations.space
+        assert readings is not None
+        if rtol is None:
+            solver = cls(equations, options.for_solves(0))
+            rotation, values, _ = np.linalg.svd(
+                basis.T @ solver.left_vectors * solver.singular_values
+            )
+        else:
+            maps = WhitenedMaps(equations, options.for_solves(len(basis)), rtol)
+            weighted = np.sqrt(readings.weights) * basis[readings.observation.owned].T
+            rotation, values = left_svd(
+                maps.from_many_weighted(weighted), space.apply_mass, space.comm
+            )
+            if len(values) < len(rotation):
+                rotation = np.linalg.qr(rotation, mode="complete").Q
+        return Contrasts(basis @ rotation, np.pad(values, (0, len(rotation) - len(values))))
 
     def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
         super().__init__(equations, options)

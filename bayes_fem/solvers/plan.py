@@ -9,6 +9,7 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.solvers.block import BlockFactors, BlockMultigrid
 from bayes_fem.solvers.equations import NormalEquations
 from bayes_fem.solvers.general import GeneralSolver
+from bayes_fem.solvers.kriging import KrigingSolver
 from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.solvers.rational import RationalSolver
 from bayes_fem.solvers.solver import Solver, Task
@@ -21,6 +22,7 @@ SOLVERS: tuple[type[Solver], ...] = (
     BlockMultigrid,
     LowRankSolver,
     RationalSolver,
+    KrigingSolver,
     GeneralSolver,
 )
 
@@ -64,7 +66,10 @@ def solver_for(equations: NormalEquations, options: SolverOptions, log: bool = F
     """
     chosen = plan(equations, options)
     if chosen.solver is None:
-        raise InputError(f"the solver that was asked for cannot solve this model; {chosen.reason}")
+        which = (
+            "no solver can" if options.solver is None else "the solver that was asked for cannot"
+        )
+        raise InputError(f"{which} solve this model; {chosen.reason}")
     level = logging.INFO if log else logging.DEBUG
     logger.log(level, "solving by %s (%s)", chosen.solver.name, chosen.reason)
     free_dropped_objects(equations.space.comm)

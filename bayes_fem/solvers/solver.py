@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import paired
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
 
-type Task = Literal["solve", "selected inverse", "determinant"]
+type Task = Literal["solve", "selected inverse", "determinant", "contrasts"]
 """Solving for right-hand sides, or one of the exact results that only some solvers give."""
 
 
@@ -32,6 +32,18 @@ class SelectedInverse:
     error: float
 
 
+class Contrasts(NamedTuple):
+    """Combinations of the readings, times the roots of their weights, that are independent.
+
+    Attributes:
+        vectors: Orthonormal columns, with a row for each reading.
+        singular_values: σ for each column. Its contrast has the variance (1 + σ² / λ) / n.
+    """
+
+    vectors: Array
+    singular_values: Array
+
+
 class Solver(ABC):
     """Solves the normal equations for about `options.solves` right-hand sides. All is collective.
 
@@ -40,10 +52,12 @@ class Solver(ABC):
     Attributes:
         name: As the manual and the results give it.
         tasks: What it can do. Any but "solve" needs the method of that name.
+        determinant_error: That of the last `log_determinant`, if it was approximated.
     """
 
     name: str
     tasks: tuple[Task, ...] = ("solve",)
+    determinant_error = 0.0
 
     def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
         self.equations, self.options = equations, options
@@ -89,10 +103,27 @@ class Solver(ABC):
         assert forms is not None
         return forms
 
+    def data_products(self, rows: Array) -> Array | None:
+        """yᵀΓ⁻¹y′ / n for all pairs of rows of data, whose covariance is Γ.
+
+        It is None unless the solver finds these without the posterior means.
+        """
+        return None
+
     def selected_inverse(self) -> SelectedInverse:
         """The task "selected inverse"."""
         raise NotImplementedError
 
     def log_determinant(self) -> float | None:
         """The task "determinant": log det(C0 B / λ), or None if rounding errors spoil it."""
+        raise NotImplementedError
+
+    @classmethod
+    def contrasts(
+        cls, equations: NormalEquations, options: SolverOptions, basis: Array, rtol: float | None
+    ) -> Contrasts:
+        """The task "contrasts": those in the span of the orthonormal columns of `basis`.
+
+        They may rest on solves to `rtol`. With None they serve a posterior with this λ or a larger.
+        """
         raise NotImplementedError

@@ -37,6 +37,12 @@ class WhitenedMaps:
         self._forward = equations.forward_map(self.options)
         self._root = equations.prior.covariance_root_of_duals(self.options)
 
+    @staticmethod
+    def obstacle(equations: NormalEquations) -> str | None:
+        """Why these equations cannot be whitened; None if they can."""
+        is_symmetric = equations.prior.covariance_function is None
+        return None if is_symmetric else "it needs the symmetric root of the prior"
+
     def unknown(self, v: Array) -> Array:
         """u = C0^(1/2) v."""
         return self._root(self._space.apply_mass(v))
@@ -79,6 +85,9 @@ def lam_for_modes(equations: NormalEquations, options: SolverOptions) -> Callabl
         least = 0.0 if structure.shared_A else 0.25
         weight = equations.lam * structure.mean_density
         return lambda modes: weight / structure.density_for_modes(max(modes, least))
+    function, readings = equations.prior.covariance_function, equations.readings
+    if function is not None and readings is not None:
+        return lambda modes: readings.total_weight * function.mode_variance(modes, len(readings))
     space, maps = equations.space, WhitenedMaps(equations, options.for_solves(8), rtol=1e-4)
     respond = equations.misfit.weighted_response(maps.options)
     v, largest = space.white_noise(0, Stream.PROBE, [0]), 0.0

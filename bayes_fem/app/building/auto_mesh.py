@@ -1,4 +1,4 @@
-"""The size and padding of a mesh that follows the range of the prior."""
+"""The size, shape and padding of a mesh that follows the range of the prior."""
 
 import warnings
 from collections.abc import Sequence
@@ -7,16 +7,17 @@ from typing import Self
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.spatial.distance import pdist
 
 from bayes_fem.app.building import outlines
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.building.strays import describe_strays, find_strays
+from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.fem.coefficients import positive_definite
+from bayes_fem.fem.coefficients import isotropic_axes, positive_definite
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.meshing import MAX_NODES, mesh_around
 from bayes_fem.io.tables import PointTable
@@ -26,10 +27,12 @@ _CELLS_PER_RANGE, _FEWEST_CELLS_PER_RANGE = 10, 6
 _RANGES_OF_PADDING, _LEAST_RANGES_OF_PADDING = 2, 0.75
 # Whatever the range, the mesh must tell neighbouring sensors apart and give a smooth map.
 _NODES_PER_SENSOR = 10
-_USUAL_NODES = {1: (400, 4000), 2: (1600, 20_000), 3: (500, 1500)}
-# These limits count only nodes in the points' bounding box. In 3D the padding has several times as
-# many.
-_MOST_NODES = {1: 20_000, 2: 50_000, 3: 1500}
+# These are the fewest and the most nodes for that purpose, and the most for any. They count only
+# nodes in the points' bounding box; in 3D a padding has several times as many.
+_NODES = {1: (400, 4000, 20_000), 2: (1600, 20_000, 50_000), 3: (500, 1500, 1500)}
+_NODES_WITHOUT_PADDING = _NODES | {3: (3000, 10_000, 15_000)}
+# A fitted anisotropy calls for another mesh if a ratio of its ranges is off by this factor.
+_LARGEST_MISMATCH = 2.0
 _SENSORS_IN_VARIOGRAM, _VARIOGRAM_BINS = 1000, 15
 _CORRELATION_AT_RANGE = 0.13
 
@@ -38,14 +41,15 @@ _CORRELATION_AT_RANGE = 0.13
 class AutoMesh:
     """The cell size and padding of a generated mesh, chosen to suit the range of the prior.
 
+    Where the cells follow an anisotropy, all lengths are in coordinates in which there is none.
+
     Attributes:
         file: The problem file.
         points: The vertices of its outline, or else all the points that the mesh must cover, of
             shape (count, dimension).
         range: The correlation range: given, guessed or fitted.
-        stretches: The least and the greatest factor by which anisotropy changes the range.
-        coarsest: The largest cell size, which applies if the range is long.
-        finest: The smallest cell size that the budget of nodes allows.
+        anisotropy: The prior's matrix: given, guessed or fitted.
+        readings: The number of sensors; infinite for a field.
         least_padding: A lower limit on the padding. It is generous if the range is only a guess,
             since padding costs few nodes.
         fixed_padding: The padding if it must not follow the range, because the file gives it or the
@@ -55,9 +59,8 @@ class AutoMesh:
     file: ProblemFile
     points: NDArray[np.float64]
     range: float
-    stretches: tuple[float, float]
-    coarsest: float
-    finest: float
+    anisotropy: NDArray[np.float64]
+    readings: float
     least_padding: float
     fixed_padding: float | None
 
@@ -80,16 +83,18 @@ class AutoMesh:
             points = np.concatenate([point_inputs.sensors.points, *held])
             is_stray = find_strays(point_inputs.sensors.points, np.concatenate(held))
         given = None if problem.prior.range == FIT else problem.prior.range
-        if not (diameter := _diameter(points) or given):
+        anisotropy = _first_anisotropy(file, points[~is_stray] if sensors is None else sensors.points)
+        axes = isotropic_axes(anisotropy) if _follows_anisotropy(problem) else np.eye(dim)
+        if not (diameter := _diameter(points @ axes) or given):
             with file.blaming("mesh"):
                 raise InputError("the sensors are all at one place, so a mesh must be given")
         sees_prior = problem.prior.is_matern and not problem.forward
-        guess = _guessed_range(sensors) if sensors and sees_prior and not given else None
+        guess = _guessed_range(sensors, axes) if sensors and sees_prior and not given else None
         # Stray points say nothing of the scale on which the field varies.
-        core = _diameter(points[~is_stray]) or diameter
+        core = _diameter(points[~is_stray] @ axes) or diameter
         length = given or float(np.clip(guess or core / 3, core / 20, core))
 
-        padding = problem.mesh.padding
+        padding = 0.0 if problem.is_mesh_free else problem.mesh.padding
         if padding is None and problem.mesh.outline and problem.forward:
             padding = 0.0
         elif padding is None and not sees_prior:
@@ -100,15 +105,10 @@ class AutoMesh:
                 ModelWarning,
                 stacklevel=2,
             )
-        volume = _volume(points, diameter)
         count = len(sensors.points) if sensors else np.inf
-        nodes = np.clip(_NODES_PER_SENSOR * count, *_USUAL_NODES[dim])
-        coarsest, finest = (float(volume / each) ** (1 / dim) for each in (nodes, _MOST_NODES[dim]))
         least = 0 if given else 1.5 * diameter
-        auto_mesh = cls(
-            file, points, length, _stretches(file, dim), coarsest, finest, least, padding
-        )
-        smallest = (2 * volume / MAX_NODES) ** (1 / dim)
+        auto_mesh = cls(file, points, length, anisotropy, count, least, padding)
+        smallest = auto_mesh._spacing(points, MAX_NODES / 2)
         if is_stray.any():
             auto_mesh._check_strays(point_inputs, is_stray, smallest)
         if (size := problem.mesh.size) and size < smallest:
@@ -132,12 +132,11 @@ class AutoMesh:
                 return f"output.points, {point_inputs.targets.label(index - count)}"
             return "a candidate"
 
-        dim, size = point_inputs.dimension, self.file.problem.mesh.size
-        finest = (_volume(core, _diameter(core)) / _MOST_NODES[dim]) ** (1 / dim)
-        wanted = max(self.range * self.stretches[0] / _CELLS_PER_RANGE, finest)
+        size, most = self.file.problem.mesh.size, self._nodes[2]
+        wanted = max(self._size_for_range, self._spacing(core, most))
         allowed = wanted * _CELLS_PER_RANGE / _FEWEST_CELLS_PER_RANGE
         strays = describe_strays(self.points, is_stray, label)
-        is_too_coarse = size < smallest if size else self.finest > allowed
+        is_too_coarse = size < smallest if size else self._spacing(self.points, most) > allowed
         if is_too_coarse:
             with self.file.blaming("mesh"):
                 raise InputError(
@@ -155,8 +154,10 @@ class AutoMesh:
     @property
     def size(self) -> float:
         """The length of the cells' edges inside the domain of interest."""
-        needed = self.range * self.stretches[0] / _CELLS_PER_RANGE
-        return self.file.problem.mesh.size or float(np.clip(needed, self.finest, self.coarsest))
+        fewest, usual, most = self._nodes
+        nodes = float(np.clip(_NODES_PER_SENSOR * self.readings, fewest, usual))
+        finest, coarsest = (self._spacing(self.points, each) for each in (most, nodes))
+        return self.file.problem.mesh.size or float(np.clip(self._size_for_range, finest, coarsest))
 
     @property
     def padding(self) -> float:
@@ -165,14 +166,10 @@ class AutoMesh:
             return self.fixed_padding
         return max(_RANGES_OF_PADDING * self._longest_range, self.least_padding)
 
-    @property
-    def _longest_range(self) -> float:
-        return self.range * self.stretches[1]
-
     def mesh(self, comm: MPI.Comm) -> TaggedMesh:
         """Generate the mesh and distribute it over `comm`. Collective."""
         if self.file.problem.mesh.outline:
-            return outlines.filled_outline(self.file, comm, self.size, self.padding)
+            return outlines.filled_outline(self.file, comm, self.size, self.padding, self._of_cells)
         with self.file.blaming("mesh"):
             return mesh_around(
                 self.points,
@@ -181,44 +178,93 @@ class AutoMesh:
                 padding=self.padding / self.size,
                 cells_per_range=1,
                 max_nodes=MAX_NODES,
+                anisotropy=self._of_cells,
             )
 
-    def improved(self, fitted_range: float) -> Self | None:
-        """Return a mesh choice for `fitted_range`, or None if this one is fine and wide enough."""
-        better = replace(self, range=fitted_range)
-        too_coarse = better.size < self.size * _FEWEST_CELLS_PER_RANGE / _CELLS_PER_RANGE
-        too_tight = self.padding < min(
+    def improved(self, fitted_range: float, anisotropy: ArrayLike | None) -> Self | None:
+        """Return a mesh choice for a fitted range and anisotropy, or None if this one will do."""
+        matrix = self.anisotropy if anisotropy is None else np.asarray(anisotropy)
+        better = replace(self, range=fitted_range, anisotropy=matrix)
+        # These factors take the new mesh's lengths to the old one's.
+        stretches = _stretches(np.linalg.solve(self._of_cells, better._of_cells))
+        if stretches[1] > _LARGEST_MISMATCH * stretches[0]:
+            return better
+        too_coarse = better.size * stretches[0] < self.size * _FEWEST_CELLS_PER_RANGE / _CELLS_PER_RANGE
+        too_tight = self.padding < stretches[1] * min(
             better.padding, _LEAST_RANGES_OF_PADDING * better._longest_range
         )
         return better if too_coarse or too_tight else None
+
+    @property
+    def _of_cells(self) -> NDArray[np.float64]:
+        """The anisotropy of the cells."""
+        is_followed = _follows_anisotropy(self.file.problem)
+        return self.anisotropy if is_followed else np.eye(len(self.anisotropy))
+
+    @property
+    def _ranges(self) -> NDArray[np.float64]:
+        """The shortest and the longest, in the coordinates of the cells."""
+        return self.range * _stretches(np.linalg.solve(self._of_cells, self.anisotropy))
+
+    @property
+    def _size_for_range(self) -> float:
+        return float(self._ranges[0]) / _CELLS_PER_RANGE
+
+    @property
+    def _longest_range(self) -> float:
+        return float(self._ranges[1])
+
+    @property
+    def _nodes(self) -> tuple[int, int, int]:
+        table = _NODES_WITHOUT_PADDING if self.file.problem.is_mesh_free else _NODES
+        return table[len(self.anisotropy)]
+
+    def _spacing(self, points: NDArray[np.float64], nodes: float) -> float:
+        """That of so many nodes in the box of some points, if no side is under a tenth of it."""
+        places = points @ isotropic_axes(self._of_cells)
+        sides = np.maximum(np.ptp(places, axis=0), (_diameter(places) or self.range) / 10)
+        return float(sides.prod() / nodes) ** (1 / len(sides))
 
 
 def _diameter(points: NDArray[np.float64]) -> float:
     return float(np.linalg.norm(np.ptp(points, axis=0)))
 
 
-def _volume(points: NDArray[np.float64], diameter: float) -> float:
-    """Of the box around the points, with no side shorter than a tenth of the `diameter`."""
-    return float(np.prod(np.maximum(np.ptp(points, axis=0), diameter / 10)))
+def _stretches(anisotropy: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The least and the greatest factor by which it changes a range."""
+    return np.sqrt(np.sort(np.linalg.eigvals(anisotropy).real)[[0, -1]])
 
 
-def _stretches(file: ProblemFile, dim: int) -> tuple[float, float]:
-    if (matrix := file.problem.prior.anisotropy) is None:
-        return 1.0, 1.0
+def _follows_anisotropy(problem: ProblemSpec) -> bool:
+    """Whether the cells are stretched like the prior. A PDE, or the user's lengths, forbid it."""
+    has_lengths = problem.mesh.size or (problem.mesh.padding and not problem.is_mesh_free)
+    return not (problem.forward or has_lengths)
+
+
+def _first_anisotropy(file: ProblemFile, points: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The file's matrix, or the one from which a fit to data at these points starts."""
+    given, dim = file.problem.prior.anisotropy, points.shape[1]
     with file.blaming("prior"):
-        roots = np.sqrt(np.linalg.eigvalsh(positive_definite(matrix, dim, "the anisotropy")))
-    return float(roots[0]), float(roots[-1])
+        if isinstance(given, str):
+            # The learning package is slow to import, and only a fit needs it.
+            from bayes_fem.learning.anisotropy import first_anisotropy
+
+            return first_anisotropy(given, np.ptp(points, axis=0))
+        return np.eye(dim) if given is None else positive_definite(given, dim, "the anisotropy")
 
 
-def _guessed_range(sensors: PointTable) -> float | None:
-    """The distance at which the variogram of the readings, less their trend, nears its sill."""
+def _guessed_range(sensors: PointTable, axes: NDArray[np.float64]) -> float | None:
+    """The distance at which the variogram of the readings, less their trend, nears its sill.
+
+    Distances are taken after the coordinates are multiplied by `axes`.
+    """
     if sensors.values is None or len(sensors.values) < _VARIOGRAM_BINS:
         return None
     residuals = sensors.values
     if (covariates := sensors.covariates) is not None:
         residuals = residuals - covariates @ np.linalg.lstsq(covariates, residuals)[0]
     some = np.random.default_rng(0).permutation(len(residuals))[:_SENSORS_IN_VARIOGRAM]
-    distances = pdist(sensors.points[some])
+    distances = pdist(sensors.points[some] @ axes)
     halved_squares = pdist(residuals[some, None], "sqeuclidean") / 2
     sill = (1 - _CORRELATION_AT_RANGE) * halved_squares.mean()
     for pairs in np.array_split(np.argsort(distances), _VARIOGRAM_BINS):

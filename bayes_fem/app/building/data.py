@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem.app.building import outlines
+from bayes_fem.app.building.boreholes import warn_of_two_scales
 from bayes_fem.app.building.coefficients import coefficient, expression_in
+from bayes_fem.app.building.model import MeshSpace
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.evaluation import Quadrature
 from bayes_fem.io.fields import field_and_source
@@ -39,7 +42,7 @@ class Dataset:
 
 def build_data(
     file: ProblemFile,
-    space: bf.Space,
+    space: MeshSpace,
     problem: bf.InverseProblem,
     point_inputs: PointInputs | None = None,
     tagged: TaggedMesh | None = None,
@@ -92,11 +95,12 @@ def build_data(
     return Dataset(field if region is None else region.observing(field))
 
 
-def _sensors(file: ProblemFile, space: bf.Space, point_inputs: PointInputs) -> bf.Sensors:
+def _sensors(file: ProblemFile, space: MeshSpace, point_inputs: PointInputs) -> bf.Sensors:
     name, noise = file.problem.data.sensors, file.problem.noise
     table, correlation = point_inputs.sensors, point_inputs.correlation
     with file.blaming("data.sensors"):
-        _check_count(file.problem, len(table.points))
+        _check_count(file.problem, len(table.points), space.dimension)
+    warn_of_two_scales(file.problem.prior, table.points)
     with _compared_with_outline(file, point_inputs), file.blaming("data.sensors"):
         if table.sd is None and not noise.has_level:
             raise InputError('the error of the readings is missing; give noise.sd, or "fit" it')
@@ -113,16 +117,17 @@ def _sensors(file: ProblemFile, space: bf.Space, point_inputs: PointInputs) -> b
         )
 
 
-def _check_count(problem: ProblemSpec, count: int) -> None:
+def _check_count(problem: ProblemSpec, count: int, dimension: int) -> None:
     """Refuse, or warn, if there are too few readings for the values that are to be fitted."""
     fitted, terms = problem.fitted, len(problem.prior.trend)
     if problem.hyperprior:
         fitted = [f"prior.{key}" for key in problem.prior.fitted if key != problem.prior.scale_key]
-    if not fitted or count - terms >= _READINGS_PER_PARAMETER * len(fitted):
+    unknowns = len(fitted) + (dimension - 1) * (problem.prior.anisotropy == FIT)
+    if not fitted or count - terms >= _READINGS_PER_PARAMETER * unknowns:
         return
     trend = f" besides {terms} coefficient(s) of the trend" if terms else ""
     task = f"to fit {', '.join(fitted)}{trend}; give values, or more readings"
-    if count - terms < len(fitted):
+    if count - terms < unknowns:
         raise InputError(f"{count} reading(s) are too few {task}")
     warnings.warn(f"{count} readings are very few {task}", ModelWarning, stacklevel=2)
 
@@ -147,7 +152,7 @@ def _compared_with_outline(file: ProblemFile, point_inputs: PointInputs) -> Iter
         warnings.warn(mismatch, ModelWarning, stacklevel=3)
 
 
-def _cells_of(region: list[int | str], space: bf.Space, tagged: TaggedMesh) -> NDArray[np.int32]:
+def _cells_of(region: list[int | str], space: MeshSpace, tagged: TaggedMesh) -> NDArray[np.int32]:
     """Return the cells of the named groups, or those at whose centres a condition holds."""
     first = region[0]
     if len(region) > 1 or isinstance(first, int) or first in tagged.names or first.isalnum():

@@ -19,6 +19,9 @@ from bayes_fem.io.meshes import Kind, TaggedMesh
 if TYPE_CHECKING:
     from bayes_fem.spectral import SineSpace
 
+type MeshSpace = bf.Space | bf.MeshFreeSpace
+"""A space whose fields are Functions on a mesh."""
+
 
 def space_on(file: ProblemFile, tagged: TaggedMesh) -> bf.Space:
     """Build the finite element space that `[mesh]` asks for on the mesh `tagged`. Collective."""
@@ -55,25 +58,25 @@ class ModelBuilder:
         tagged: The mesh's groups, which are needed if the file names any.
 
     Attributes:
-        A: The operator that maps the state to u. It is built only once.
+        A: The operator that maps the state to u, or None if they are the same. It is built once.
         noise: The distribution of coloured noise, or None for white noise.
     """
 
     def __init__(
-        self, file: ProblemFile, space: "bf.Space | SineSpace", tagged: TaggedMesh | None = None
+        self, file: ProblemFile, space: "MeshSpace | SineSpace", tagged: TaggedMesh | None = None
     ) -> None:
         self._file, self._tagged = file, tagged
         self._space: Any = space
         self._field = partial(coefficient, space=space)
         forward, noise = file.problem.forward, file.problem.noise
-        self.A = self._operator(forward) if forward else space.identity()
+        self.A = self._operator(forward) if forward else None
         self.noise = None
         if not noise.is_white:
             with file.blaming("noise.r"):
                 whitening = space.laplacian() ** noise.power + self._field(noise.r)
                 self.noise = bf.Gaussian(covariance=whitening**-2)
 
-    def problem(self, **values: float) -> bf.InverseProblem:
+    def problem(self, **values: Any) -> bf.InverseProblem:
         """Build the inverse problem, with `values` in place of those keys of `[prior]`.
 
         The prior's scale is 1; pass the real one to `condition` as `tau`. Collective.
@@ -84,7 +87,8 @@ class ModelBuilder:
         with self._file.blaming("prior"):
             if table.is_matern:
                 shape: dict[str, Any] = {key: fixed(given[key]) for key in ("range", "smoothness")}
-                prior = bf.matern(self._space, **shape, **options)
+                shape["anisotropy"] = given["anisotropy"]
+                prior = bf.matern(self._space, **options | shape)
             else:
                 prior = bf.Gaussian(self._space.laplacian() ** -fixed(given["alpha"]), **options)
         with self._file.blaming():
@@ -104,7 +108,7 @@ class ModelBuilder:
 
     @cached_property
     def matern_options(self) -> dict[str, Any]:
-        """The keyword arguments of `matern` that are never fitted. Collective."""
+        """The file's boundary, anisotropy and mean, as keywords of `fit_matern`. Collective."""
         table = self._file.problem.prior
         with self._file.blaming("prior.boundary"):
             boundary = self._by_tag(table.boundary, "facets", str)

@@ -29,11 +29,11 @@ _CLEARLY_BETTER = 100
 _LEAST_SPAN = 0.005
 
 
-def filled_outline(file: ProblemFile, comm: MPI.Comm, size: float, padding: float) -> TaggedMesh:
+def filled_outline(file: ProblemFile, comm: MPI.Comm, size: float, padding: float, anisotropy: NDArray | None = None) -> TaggedMesh:
     """Mesh the file's outline, less its holes, with triangles. Collective.
 
     `size` is the length of their edges, and `padding` the width of a layer of cells around the
-    outline.
+    outline. An `anisotropy` stretches both.
     """
     table = file.problem.mesh
     outline = read_outline(file, comm)
@@ -45,7 +45,7 @@ def filled_outline(file: ProblemFile, comm: MPI.Comm, size: float, padding: floa
         file.sources[f"mesh.holes.{number}"] = hole.source
         holes.append(hole.points)
     with file.blaming(f"mesh: {', '.join([table.outline or '', *(table.holes or [])])}"):
-        return mesh_outline(outline.points, size, comm, holes, padding)
+        return mesh_outline(outline.points, size, comm, holes, padding, anisotropy)
 
 
 def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from bayes_fem.app.problem_file.values import (
     FIT,
+    FIT_VERTICAL,
     BoundaryConditions,
     ByTag,
     CellTags,
@@ -16,7 +17,7 @@ from bayes_fem.app.problem_file.values import (
     FormulaOrMatrix,
     Interval,
     Length,
-    Matrix,
+    MatrixOrFit,
     PetscOption,
     Point,
     PointsOrFile,
@@ -62,8 +63,8 @@ class TomlTable(BaseModel):
 
     @property
     def fitted(self) -> list[str]:
-        """The keys of this table whose value is "fit"."""
-        return [key for key, value in self if value == FIT]
+        """The keys of this table that are to be fitted."""
+        return [key for key, value in self if value in (FIT, FIT_VERTICAL)]
 
 
 class AxesTable(TomlTable):
@@ -155,7 +156,7 @@ class PriorTable(TomlTable):
     sd: Annotated[Fittable, AfterValidator(_squarable)] | None = None
     smoothness: Fittable = 1.0
     boundary: ByTag[Literal["robin", "neumann", "dirichlet"]] = "robin"
-    anisotropy: Matrix | None = None
+    anisotropy: MatrixOrFit | None = None
     mean: Formula | None = None
     trend: Annotated[list[ColumnFormula], BeforeValidator(listed)] = []
 
@@ -402,6 +403,14 @@ class ProblemSpec(TomlTable):
         return [f"prior.{key}" for key in self.prior.fitted] + [
             f"noise.{key}" for key in self.noise.fitted
         ]
+
+    @property
+    def is_mesh_free(self) -> bool:
+        """Whether this is kriging with a Matérn prior and no walls, so the mesh only shows it."""
+        has_walls = self.forward or self.mesh.holes or self.prior.boundary != "robin"
+        is_kriging = self.prior.is_matern and (self.data.sensors or not self.data.is_given)
+        is_allowed = self.mesh.follows_range and self.solver.name in (None, "kriging")
+        return bool(is_kriging and is_allowed and not has_walls)
 
     @property
     def needs_sensor_values(self) -> bool:

@@ -10,8 +10,9 @@ from bayes_fem.io.expressions import Expression
 from bayes_fem.solvers.plan import candidates
 
 FIT: Final = "fit"
+FIT_VERTICAL: Final = "fit vertical"
 # pydantic puts these labels of a union's members into an error's location, among the real keys.
-UNION_LABELS = ("", "(file)", "(list)", "(table)")
+UNION_LABELS = ("", "(file)", "(list)", "(table)", "(text)")
 
 _BOUNDARY_CONDITION_KEYS = ({"dirichlet"}, {"neumann"}, {"robin"}, {"robin", "value"})
 
@@ -126,6 +127,10 @@ PointsOrFile = Annotated[
 ]
 FormulaOrMatrix = Annotated[
     Annotated[Formula, Tag("")] | Annotated[Matrix, Tag("(list)")], _label_if(list, "(list)")
+]
+MatrixOrFit = Annotated[
+    Annotated[Matrix, Tag("")] | Annotated[Literal["fit", "fit vertical"], Tag("(text)")],
+    _label_if(str, "(text)"),
 ]
 Vector = Annotated[list[Formula], BeforeValidator(listed)]
 BoundaryCondition = Annotated[dict[str, Formula], BeforeValidator(_boundary_condition)]

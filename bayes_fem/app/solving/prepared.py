@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.app.building.data import Dataset, build_data
 from bayes_fem.app.building.functionals import Functional, build_functionals
-from bayes_fem.app.building.model import ModelBuilder, space_on
+from bayes_fem.app.building.model import MeshSpace, ModelBuilder, space_on
 from bayes_fem.app.building.point_inputs import PointInputs, TargetPoints
 from bayes_fem.app.problem_file.keys import OutputTable
 from bayes_fem.app.problem_file.reader import ProblemFile
@@ -31,7 +32,7 @@ class PreparedProblem:
         file: The problem file.
         point_inputs: Its sensors and output points.
         tagged: The mesh and its groups.
-        space: The finite element space of u.
+        space: The space of u.
         model: Builds the inverse problem for other values of the prior's parameters.
         problem: The inverse problem, with first guesses for parameters that are to be fitted.
         data: The observations.
@@ -42,7 +43,7 @@ class PreparedProblem:
     file: ProblemFile
     point_inputs: PointInputs
     tagged: TaggedMesh
-    space: bf.Space
+    space: MeshSpace
     model: ModelBuilder
     problem: bf.InverseProblem
     data: Dataset
@@ -101,6 +102,7 @@ def set_up(
     tagged: TaggedMesh,
     likely_range: float | None,
     console: Console,
+    further_points: Sequence[NDArray] = (),
 ) -> PreparedProblem:
     """Build the space, the model and the data on a mesh. Collective.
 
@@ -113,15 +115,20 @@ def set_up(
         likely_range: The first guess of a range that is to be fitted. With None it is a third of
             the domain's size.
         console: Times the stages.
+        further_points: Where results will be asked for, besides the sensors and output points.
     """
     with console.stage("space"):
-        space = space_on(file, tagged)
+        space: MeshSpace = space_on(file, tagged)
+        if isinstance(space, bf.Space) and file.problem.is_mesh_free:
+            sensors = [point_inputs.sensors.points] if file.problem.data.sensors else []
+            points = [*sensors, point_inputs.targets.points, *further_points]
+            space = bf.MeshFreeSpace(space, np.vstack(points))
     console.expect(space.dofs)
     _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
     with file.blaming("output.samples"):
         check_sample_count(file.problem.output.samples, space.dofs)
     functionals = _functionals(file, tagged)
-    start = {"smoothness": 1.0, "alpha": 2.0}
+    start = {"smoothness": 1.0, "alpha": 2.0, "anisotropy": None}
     if "range" in (fitted := file.problem.prior.fitted):
         start["range"] = likely_range or space.volume ** (1 / space.dimension) / 3
     with console.stage("model"):
@@ -152,7 +159,7 @@ def _functionals(file: ProblemFile, tagged: TaggedMesh) -> list[Functional]:
     return [replace(f, cells=inside) if tables[f.name].tag is None else f for f in functionals]
 
 
-def _probes(space: bf.Space, targets: TargetPoints) -> bf.Sensors | None:
+def _probes(space: MeshSpace, targets: TargetPoints) -> bf.Sensors | None:
     if not len(targets.points):
         return None
     # Locating the output points is not part of the solve, so `seconds.mean` does not count it.

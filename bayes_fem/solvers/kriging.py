@@ -1,0 +1,110 @@
+"""The solver for a prior with a covariance function, whose readings are values of u.
+
+It works with the covariance of the readings, and so needs no precision of the prior. With the
+kriging weights A, every solution is some u₀ plus A times what the readings of u₀ leave of the data.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from bayes_fem.linalg.kernel import Kernel
+from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.solvers.equations import NormalEquations, RightHandSide, Solution
+from bayes_fem.solvers.kriging_weights import MOST_EXACT, KrigingWeights
+from bayes_fem.solvers.point_readings import PointReadings
+from bayes_fem.solvers.solver import Contrasts, SelectedInverse, Solver, Task
+
+# So many right-hand sides come in several batches, which pays for keeping the weights.
+_MANY_SOLVES = 32
+
+
+class KrigingSolver(Solver):
+    """Dense algebra on the readings: on all at once, or for many of them a tile at a time."""
+
+    name = "kriging"
+    tasks = "solve", "selected inverse", "determinant", "contrasts"
+
+    @classmethod
+    def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
+        readings = equations.readings
+        if equations.prior.covariance_function is None:
+            return "it needs the mesh-free Matérn prior"
+        if readings is None or not equations.forward.is_identity:
+            return "it needs readings of u itself"
+        observation = readings.observation
+        is_plain = observation.reads_points and observation.matrix is not None
+        if len(readings) > MOST_EXACT and (task == "contrasts" or not is_plain):
+            return (
+                f"it takes over {MOST_EXACT:,} readings only from sensors with independent errors"
+            )
+        return None
+
+    @classmethod
+    def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:
+        return 2e-8 * equations.space.size * min(equations.misfit.noise_space.size, MOST_EXACT)
+
+    @classmethod
+    def contrasts(
+        cls, equations: NormalEquations, options: SolverOptions, basis: Array, rtol: float | None
+    ) -> Contrasts:
+        readings = cls(equations.with_lam(1.0), options).readings
+        weighted = basis / np.sqrt(readings.noise)[:, None]
+        squares, rotation = np.linalg.eigh(weighted.T @ readings.covariance() @ weighted)
+        # Smaller eigenvalues are rounding errors, as those of readings at one place.
+        squares[squares < 1e-15 * squares[-1]] = 0
+        return Contrasts(basis @ rotation, np.sqrt(squares))
+
+    def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
+        super().__init__(equations, options)
+        function, term = equations.prior.covariance_function, equations.readings
+        assert function is not None and term is not None
+        self._function, self._term, self._space = function, term, function.space
+        self.readings = PointReadings.of(function, term, equations.lam)
+        self._log_determinant: float | None = None
+
+    def solve(self, rhs: RightHandSide) -> Solution:
+        space, readings, lam = self._space, self.readings, self.equations.lam
+        start, data = np.zeros((space.size, rhs.columns)), np.zeros((len(readings), rhs.columns))
+        forms = None
+        if duals := [each for each in (rhs.on_u, rhs.on_state) if each is not None]:
+            # Applying the covariance to the error of the prediction leaves nothing to cancel.
+            functionals = space.gathered(np.sum(duals, axis=0))
+            weights = self._weights.transposed(functionals)
+            errors = functionals - readings.spread(weights)
+            start, data = (
+                self._function.times(errors) / lam,
+                readings.noise[:, None] * weights / lam,
+            )
+            forms = np.vecdot(errors.T, start.T) + np.vecdot(weights.T, data.T)
+        if rhs.prior is not None:
+            start += space.gathered(self.equations.prior.covariance_root(self.options)(rhs.prior))
+        if (given := rhs.noisy_data(self._term, self.options)) is not None:
+            data += self._term.observation.gathered(given).T
+        u = (start + self._weights.apply(data - readings.read(start)))[space.owned].T.copy()
+        return Solution(u, u, 1, forms)
+
+    def data_products(self, rows: Array) -> Array:
+        values = self._term.observation.gathered(rows).T
+        whitened, total, self.determinant_error = self.readings.whitened(values)
+        self._log_determinant = total - float(np.log(self.readings.noise).sum())
+        return self.equations.lam * whitened.T @ whitened
+
+    def log_determinant(self) -> float | None:
+        if self._log_determinant is None:
+            self.data_products(np.zeros((0, len(self._term.weights))))
+        return self._log_determinant
+
+    def selected_inverse(self) -> SelectedInverse:
+        space = self._space
+        variances = self._weights.variances()[space.owned] / self.equations.lam
+        kernel = Kernel.with_relative_error(Matrix.from_diagonal(variances, space.comm), 0.0)
+        trace = space.comm.allreduce(space.apply_mass(variances).sum())
+        return SelectedInverse({"u": kernel, "state": kernel}, float(trace), 0.0)
+
+    @cached_property
+    def _weights(self) -> KrigingWeights:
+        budget = self.options.budget(self._space.comm)
+        room = budget.dense_vectors / budget.ranks if self.options.solves > _MANY_SOLVES else 0
+        return KrigingWeights(self.readings, room)

@@ -1,0 +1,105 @@
+"""Readings of a field with a covariance function, as every rank needs them for kriging."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from bayes_fem.linalg.cluster_tree import Indices
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.vecchia import VecchiaFactor, lower_covariances, lower_factor
+from bayes_fem.model.batches import batches, unit_vectors
+from bayes_fem.model.covariance_function import CovarianceFunction
+from bayes_fem.model.misfit_terms import ReadingsTerm
+from bayes_fem.parallel import failing_together
+
+# The error of an approximate determinant is judged from one tile in so many.
+_TILES_PER_CHECK = 16
+
+
+@dataclass(frozen=True, eq=False)
+class PointReadings:
+    """Readings with independent errors. Blocks have a row for each, and are alike on all ranks.
+
+    Attributes:
+        indices: The points that they read.
+        noise: The variance of each error, for a prior with τ = 1.
+        mixing: None if each reads its own point; else their weights, (readings, len(indices)).
+    """
+
+    function: CovarianceFunction
+    indices: Indices
+    noise: Array
+    mixing: Array | None = None
+
+    @classmethod
+    def of(cls, function: CovarianceFunction, term: ReadingsTerm, lam: float) -> Self:
+        """Those of a misfit term, at one λ. Collective."""
+        space, observation = function.space, term.observation
+        noise = lam / observation.gathered(term.weights)
+        if not len(term) or (observation.reads_points and observation.matrix is not None):
+            numbers = observation.gathered(observation.apply(space.owned.astype(float)))
+            return cls(function, numbers.astype(np.intp), noise)
+
+        def rows(weights: Array) -> Array:
+            return space.gathered(observation.apply_adjoint(weights)).T
+
+        # Irregular weights cancel at no point that is read.
+        indices = np.flatnonzero(rows(np.cos(observation.owned[None] + 1.0)))
+        parts = batches(space, 0, len(term), "readings")
+        mixing = [rows(unit_vectors(part, observation.owned))[:, indices] for part in parts]
+        return cls(function, indices, noise, np.vstack(mixing))
+
+    def __len__(self) -> int:
+        return len(self.noise)
+
+    @property
+    def places(self) -> Array:
+        """The points that are read, in the coordinates of the covariance function."""
+        return self.function.places[self.indices]
+
+    def read(self, values: Array) -> Array:
+        """From a block with a row for every point of the space to its readings."""
+        return self.mixed(values[self.indices])
+
+    def mixed(self, values: Array) -> Array:
+        """From a block with a row for each point that is read to its readings."""
+        return values if self.mixing is None else self.mixing @ values
+
+    def spread(self, weights: Array) -> Array:
+        """The transpose of `read`."""
+        duals = np.zeros((self.function.space.size, weights.shape[1]))
+        np.add.at(duals, self.indices, weights if self.mixing is None else self.mixing.T @ weights)
+        return duals
+
+    def covariance(self) -> Array:
+        """The covariance matrix of the readings without their errors."""
+        return self.mixed(self.mixed(self.function(self.places, self.places)).T)
+
+    def factor(self) -> tuple[Array, Array]:
+        """`lower_factor` for their covariance matrix with the errors."""
+        if self.mixing is None:
+            return lower_factor(lower_covariances(self.places, self.function), self.noise)
+        return lower_factor(self.covariance(), self.noise)
+
+    def whitened(self, values: Array) -> tuple[Array, float, float]:
+        """L⁻¹ times a block, log det Γ and the error of that, for their covariance Γ = L Lᵀ.
+
+        It is collective, as the ranks share the work.
+        """
+        function, comm = self.function, self.function.space.comm
+        if self.mixing is not None or not len(self):
+            factor = self.factor()[0]
+            return np.linalg.solve(factor, values), 2 * float(np.log(factor.diagonal()).sum()), 0.0
+        tiling = function.space.tiling(self.indices, function.metric)
+        vecchia = VecchiaFactor(tiling, self.places, self.noise, function)
+        checked = tiling.tiles[_TILES_PER_CHECK // 2 :: _TILES_PER_CHECK]
+        with failing_together(comm):
+            result, total = vecchia.whitened(values, tiling.tiles[comm.rank :: comm.size])
+            # Half as many clusters err about four times as much.
+            fine, coarse = (
+                vecchia.whitened(values[:, :0], checked[comm.rank :: comm.size], share)[1]
+                for share in (1.0, 0.5)
+            )
+        total, change = comm.allreduce(np.array([total, coarse - fine]))
+        return comm.allreduce(result), float(total), _TILES_PER_CHECK * abs(float(change)) / 3
