@@ -25,6 +25,9 @@ from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Map, Matrix
 from bayes_fem.linalg.vecchia import Tiling
 from bayes_fem.model.observation import Observation
+from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.solvers.kriging import KrigingSolver
 
 # The further points have no volume, but an inner product needs positive weights.
 _VOLUME_OF_POINTS = 1e-12
@@ -119,6 +122,12 @@ class MeshFreeSpace:
                     "the MeshFreeSpace: give it to the space when you make that"
                 )
         return found
+
+    def mesh_error(self, posterior: Posterior, request: MeshErrorRequest) -> MeshError:
+        """The error at the points and the nodes, which is 0 unless the readings are very many."""
+        solver = KrigingSolver(posterior.equations, posterior.problem.options)
+        mean, std = solver.approximation_errors(posterior.trend.residuals, posterior.tau)
+        return MeshError(mean, std, std)
 
     def evaluation(self, points: ArrayLike, labels: Labels = point_label) -> "PointValues":
         return PointValues(self, points, labels)

@@ -18,7 +18,12 @@ from bayes_fem.fem.matern import Boundaries, matern
 from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.fem.mesh_free_prior import MeshFreeMatern
 from bayes_fem.fem.space import Space
-from bayes_fem.learning.anisotropy import FittedAnisotropy, anisotropy_of, first_anisotropy, stretch_parameters
+from bayes_fem.learning.anisotropy import (
+    FittedAnisotropy,
+    anisotropy_of,
+    first_anisotropy,
+    stretch_parameters,
+)
 from bayes_fem.learning.data import are_sensors
 from bayes_fem.learning.empirical import Fit, Fitted, Parameter, fit
 from bayes_fem.linalg.cluster_tree import ClusterTree
@@ -81,7 +86,10 @@ def fit_matern(
     d, stretches = space.dimension, {}
     if isinstance(anisotropy, str):
         extents = np.ptp(data.points[:, :d], axis=0) if are_sensors(data) else np.ones(d)
-        stretches, first = stretch_parameters(anisotropy, extents), first_anisotropy(anisotropy, extents)
+        stretches, first = (
+            stretch_parameters(anisotropy, extents),
+            first_anisotropy(anisotropy, extents),
+        )
     else:
         first = (
             np.eye(d) if anisotropy is None else positive_definite(anisotropy, d, "the anisotropy")

@@ -18,6 +18,7 @@ from bayes_fem.solvers.solver import Contrasts, SelectedInverse, Solver, Task
 
 # So many right-hand sides come in several batches, which pays for keeping the weights.
 _MANY_SOLVES = 32
+_CHECKED_TILES = 6
 
 
 class KrigingSolver(Solver):
@@ -102,6 +103,30 @@ class KrigingSolver(Solver):
         kernel = Kernel.with_relative_error(Matrix.from_diagonal(variances, space.comm), 0.0)
         trace = space.comm.allreduce(space.apply_mass(variances).sum())
         return SelectedInverse({"u": kernel, "state": kernel}, float(trace), 0.0)
+
+    def approximation_errors(self, data: Array, tau: float) -> tuple[float, float]:
+        """The rms errors of the mean and of the sd, over the rms sd; 0 if kriging is exact.
+
+        A few tiles are kriged again from twice as many clusters, which err about a quarter as much.
+
+        Args:
+            data: This rank's readings, less any trend.
+            tau: The scale of the prior.
+        """
+        if self._weights.is_exact:
+            return 0.0, 0.0
+        values, step = (
+            self._term.observation.gathered(data)[:, None],
+            len(self._weights.tiles) // _CHECKED_TILES,
+        )
+        tiles = slice(step // 2, None, max(step, 1))
+        (mean, sd), (better_mean, better_sd) = (
+            (each.apply(values, tiles), tau * np.sqrt(each.variances(tiles)))
+            for each in (self._weights, KrigingWeights(self.readings, effort=2))
+        )
+        sizes = np.array([np.linalg.norm(each) for each in (mean - better_mean, sd - better_sd)])
+        of_mean, of_sd = 4 / 3 * sizes / np.linalg.norm(better_sd)
+        return float(of_mean), float(of_sd)
 
     @cached_property
     def _weights(self) -> KrigingWeights:

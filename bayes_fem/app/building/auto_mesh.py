@@ -83,7 +83,9 @@ class AutoMesh:
             points = np.concatenate([point_inputs.sensors.points, *held])
             is_stray = find_strays(point_inputs.sensors.points, np.concatenate(held))
         given = None if problem.prior.range == FIT else problem.prior.range
-        anisotropy = _first_anisotropy(file, points[~is_stray] if sensors is None else sensors.points)
+        anisotropy = _first_anisotropy(
+            file, points[~is_stray] if sensors is None else sensors.points
+        )
         axes = isotropic_axes(anisotropy) if _follows_anisotropy(problem) else np.eye(dim)
         if not (diameter := _diameter(points @ axes) or given):
             with file.blaming("mesh"):
@@ -189,7 +191,9 @@ class AutoMesh:
         stretches = _stretches(np.linalg.solve(self._of_cells, better._of_cells))
         if stretches[1] > _LARGEST_MISMATCH * stretches[0]:
             return better
-        too_coarse = better.size * stretches[0] < self.size * _FEWEST_CELLS_PER_RANGE / _CELLS_PER_RANGE
+        too_coarse = (
+            better.size * stretches[0] < self.size * _FEWEST_CELLS_PER_RANGE / _CELLS_PER_RANGE
+        )
         too_tight = self.padding < stretches[1] * min(
             better.padding, _LEAST_RANGES_OF_PADDING * better._longest_range
         )

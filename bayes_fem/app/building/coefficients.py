@@ -18,7 +18,9 @@ def expression_in(formula: float | str, dim: int) -> Expression:
     return expression
 
 
-def coefficient(formula: float | str, space: "bf.Space | bf.MeshFreeSpace | SineSpace") -> float | Expression:
+def coefficient(
+    formula: float | str, space: "bf.Space | bf.MeshFreeSpace | SineSpace"
+) -> float | Expression:
     """Return a formula as a number if it is constant, and otherwise as an `Expression`."""
     dim = space.mesh.geometry.dim if isinstance(space, bf.Space) else space.dimension
     expression = expression_in(formula, dim)

@@ -73,7 +73,7 @@ class ModelBuilder:
         self.noise = None
         if not noise.is_white:
             with file.blaming("noise.r"):
-                whitening = space.laplacian() ** noise.power + self._field(noise.r)
+                whitening = self._space.laplacian() ** noise.power + self._field(noise.r)
                 self.noise = bf.Gaussian(covariance=whitening**-2)
 
     def problem(self, **values: Any) -> bf.InverseProblem:

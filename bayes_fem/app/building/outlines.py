@@ -29,7 +29,13 @@ _CLEARLY_BETTER = 100
 _LEAST_SPAN = 0.005
 
 
-def filled_outline(file: ProblemFile, comm: MPI.Comm, size: float, padding: float, anisotropy: NDArray | None = None) -> TaggedMesh:
+def filled_outline(
+    file: ProblemFile,
+    comm: MPI.Comm,
+    size: float,
+    padding: float,
+    anisotropy: NDArray | None = None,
+) -> TaggedMesh:
     """Mesh the file's outline, less its holes, with triangles. Collective.
 
     `size` is the length of their edges, and `padding` the width of a layer of cells around the

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem import learning
@@ -28,6 +29,7 @@ from bayes_fem.app.solving.preparation import prepare
 from bayes_fem.app.solving.prepared import PreparedProblem
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.form_cache import exclusive_form_cache
+from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.results import coordinate_columns, write_columns
 from bayes_fem.io.results_folder.publishing import check_destination, publishing
 from bayes_fem.io.versions import versions
@@ -69,14 +71,19 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
         path = arguments.candidates
         return [point_inputs.candidates(path)] if path else []
 
+    def further_points(point_inputs: PointInputs, tagged: TaggedMesh | None) -> list[NDArray]:
+        points = [each.points for each in listed(point_inputs)]
+        if tagged is None or not file.problem.is_mesh_free:
+            return points
+        counts = {_USUAL_CANDIDATES, _candidate_count(arguments.add)}
+        return points + [evenly_spaced_points(tagged.mesh, None, count) for count in sorted(counts)]
+
     with open_console(comm, arguments.verbose) as console, exclusive_form_cache(comm):
         if file.problem.hyperprior:
             caveat = "design takes the values with the highest evidence, without [hyperprior]"
             warnings.warn(caveat, ModelWarning, stacklevel=1)
             file = replace(file, problem=file.problem.model_copy(update={"hyperprior": None}))
-        prepared, fit = prepare(
-            file, comm, console, lambda point_inputs: [each.points for each in listed(point_inputs)]
-        )
+        prepared, fit = prepare(file, comm, console, further_points)
         (places,) = listed(prepared.point_inputs) or [_default_candidates(prepared, arguments.add)]
         title, goal = _goal(prepared, places, arguments.goal)
         design = _design(
@@ -103,9 +110,14 @@ def _check(file: ProblemFile, arguments: argparse.Namespace) -> None:
         )
 
 
-def _default_candidates(prepared: PreparedProblem, count: int) -> TargetPoints:
-    wanted = max(_USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR * count)
-    points = evenly_spaced_points(prepared.space.mesh, prepared.cells_of_interest, wanted)
+def _candidate_count(added: int) -> int:
+    return max(_USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR * added)
+
+
+def _default_candidates(prepared: PreparedProblem, added: int) -> TargetPoints:
+    points = evenly_spaced_points(
+        prepared.space.mesh, prepared.cells_of_interest, _candidate_count(added)
+    )
     with prepared.file.blaming("--candidates"):
         return prepared.point_inputs.targets_at(points, lambda i: f"candidate {i + 1}")
 
@@ -125,7 +137,7 @@ def _goal(
                 return f"variance of {name} without the trend", goal
             return f"variance of {name}", goal | {"of": "state", "covariates": fields}
     predicts = prepared.predicts
-    if not predicts and not prepared.has_padding:
+    if not (predicts or prepared.has_padding or prepared.file.problem.is_mesh_free):
         return "total variance of u", {}
     if predicts and prepared.point_inputs.trend_fields is None:
         points, covariates = places.points, places.covariates

@@ -5,6 +5,7 @@ import math
 import warnings
 
 import numpy as np
+from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem import learning
@@ -12,7 +13,9 @@ from bayes_fem.app.outputs.predictions import coefficients_with
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
+from bayes_fem.io.files import place
 from bayes_fem.io.results import check_sample_count
+from bayes_fem.learning.priors import MaternFit
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +35,8 @@ def put_fit(fit: learning.Fit | None, report: Report, skipped: tuple[str, ...] =
         if name not in skipped:
             _put_value(report, name, value, fit.intervals[name], fit.level)
             report.put(f"fitted.methods.{name}", fit.interval_methods[name])
+    if isinstance(fit, MaternFit) and any(name.endswith("stretch") for name in fit.values):
+        _put_anisotropy(report, fit.shape["range"], fit.shape["anisotropy"])
     report.summary["fitted"] = report.summary.get("fitted", {}) | {
         "log_evidence": float(fit.log_evidence.value),
         "at_boundary": list(fit.at_boundary),
@@ -110,6 +115,20 @@ def leave_one_out_errors(solved: SolvedProblem, report: Report) -> None:
             ModelWarning,
             stacklevel=1,
         )
+
+
+def _put_anisotropy(report: Report, length: float, matrix: NDArray) -> None:
+    """Report a fitted anisotropy as the key takes it, and as the range along each of its axes."""
+    squares, axes = np.linalg.eigh(matrix)
+    ranges, axes = length * np.sqrt(squares[::-1]), axes.T[::-1]
+    axes = axes * np.sign(np.take_along_axis(axes, np.abs(axes).argmax(axis=1)[:, None], axis=1))
+    report.put("fitted.anisotropy", matrix.tolist())
+    report.put("fitted.principal_ranges", ranges.tolist())
+    report.put("fitted.principal_axes", axes.tolist())
+    parts = (
+        f"{r:.4g} along {place(axis.round(2) + 0.0)}" for r, axis in zip(ranges, axes, strict=True)
+    )
+    report.lines.append(f"Fitted ranges: {', '.join(parts)}")
 
 
 def _put_value(

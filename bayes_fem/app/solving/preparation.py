@@ -3,7 +3,10 @@
 import logging
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
@@ -15,8 +18,12 @@ from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.reporting.console import Console
 from bayes_fem.app.solving.prepared import PreparedProblem, set_up
 from bayes_fem.errors import ModelWarning
+from bayes_fem.io.meshes import TaggedMesh
 
 _log = logging.getLogger(__name__)
+
+type FurtherPoints = Callable[[PointInputs, TaggedMesh | None], Sequence[NDArray]]
+"""Gives arrays of shape (count, dimension): before there is a mesh, and then for each mesh."""
 
 _MOST_MESHES = 3
 
@@ -25,19 +32,18 @@ def prepare(
     file: ProblemFile,
     comm: MPI.Comm,
     console: Console,
-    further_points: Callable[[PointInputs], Sequence[NDArray]] = lambda _: (),
+    further_points: FurtherPoints = lambda *_: (),
 ) -> "tuple[PreparedProblem, bf.Fit | None]":
     """Build the mesh and the model, and fit the values that the file marks "fit". Collective.
 
     An automatic mesh is made again if the fitted range shows that it is unsuitable. Three meshes
-    are tried at most.
+    are tried at most, and a mesh-free fit is not repeated.
 
     Args:
         file: The problem file.
         comm: The ranks that share the mesh.
         console: Times the stages and collects the warnings.
-        further_points: Gives arrays of shape (count, dimension), with points that an automatic mesh
-            must cover besides the sensors and the output points.
+        further_points: Where results will be asked for, besides the sensors and the output points.
 
     Returns:
         The problem on its final mesh, and the fit, which is None if nothing was fitted.
@@ -53,17 +59,19 @@ def prepare(
 
     with console.stage("tables"):
         point_inputs = PointInputs(file, comm, 2 if table.outline else None)
-        auto_mesh = AutoMesh.first(file, point_inputs, further_points(point_inputs))
-    lasting = console.mark()
+        auto_mesh = AutoMesh.first(file, point_inputs, further_points(point_inputs, None))
+    lasting, fit = console.mark(), None
     for _ in range(_MOST_MESHES):
-        console.forget_since(lasting)
+        is_final = fit is not None and file.problem.is_mesh_free
+        if not is_final:
+            console.forget_since(lasting)
         with console.stage("mesh"):
             tagged = auto_mesh.mesh(comm)
-        prepared = set_up(file, point_inputs, tagged, auto_mesh.range, console)
-        fit = _fit(prepared, console)
-        if not fit or "range" not in fit.values or "range" in fit.flat:
-            break
-        if not (better := auto_mesh.improved(fit.values["range"])):
+        points = further_points(point_inputs, tagged)
+        prepared = set_up(file, point_inputs, tagged, auto_mesh.range, console, points)
+        if is_final:
+            return prepared, _carried_over(fit, prepared)
+        if not (better := _suiting(auto_mesh, fit := _fit(prepared, console))):
             break
         _log.info("the range is about %.3g, which calls for another mesh", better.range)
         auto_mesh = better
@@ -75,6 +83,19 @@ def prepare(
             stacklevel=1,
         )
     return prepared, fit
+
+
+def _suiting(auto_mesh: AutoMesh, fit: Any) -> AutoMesh | None:
+    """The mesh that a fitted Matérn prior calls for; None if this one will do."""
+    if not fit or not auto_mesh.file.problem.prior.is_matern or "range" in fit.flat:
+        return None
+    return auto_mesh.improved(fit.shape["range"], fit.shape["anisotropy"])
+
+
+def _carried_over(fit: Any, prepared: PreparedProblem) -> "bf.Fit":
+    """A mesh-free fit, with its problem and its sensors on another mesh. Collective."""
+    sensors = fit.data.subset(np.arange(len(fit.data)), prepared.space)
+    return replace(fit, problem=prepared.model.problem(**fit.shape), data=sensors)
 
 
 def _fit(prepared: PreparedProblem, console: Console) -> "bf.Fit | None":
