@@ -63,6 +63,7 @@ class MeshFreeSpace:
 
     Attributes:
         points: The nodes and the further points, of shape (size, dimension), on every rank.
+        positions: The same in the unit box, without the rounding errors that differ between ranks.
         owned: The index among those of each entry of this rank's vectors.
     """
 
@@ -83,6 +84,7 @@ class MeshFreeSpace:
         places = np.vstack([*nodes, further])
         order = np.lexsort(rounded(places).T)
         self.points, self.size, self._further = places[order], len(places), further
+        self.positions = rounded(self.points)
         self._share = slice(*(len(further) * (comm.rank + np.arange(2)) // comm.size))
         of_nodes, of_further = np.split(np.argsort(order), [self.dofs])
         first = sum(map(len, nodes[: comm.rank]))
@@ -102,9 +104,9 @@ class MeshFreeSpace:
         return whole
 
     def tiling(self, indices: Indices, metric: Array) -> Tiling:
-        """That of `points[indices] @ metric`. The last few are kept. It does not communicate."""
+        """That of `positions[indices] @ metric`. The last few are kept. It does not communicate."""
         key = indices.tobytes(), metric.astype(np.float32).tobytes()
-        tiling = self._tilings.pop(key, None) or Tiling(self.points[indices] @ metric)
+        tiling = self._tilings.pop(key, None) or Tiling(self.positions[indices] @ metric)
         self._tilings = dict([*self._tilings.items(), (key, tiling)][-_TILINGS_KEPT:])
         return tiling
 

@@ -100,9 +100,9 @@ class ClusterTree:
             own = (sizes + least) / (np.linalg.norm(gaps, axis=1) + least / 10) * (sizes > 0)
             # No cluster is opened before its parent, and one that reaches past the stop always is.
             own = np.minimum(own, (1 - 1e-9) * bounds)
-            own[np.minimum((places + 1) << level, len(self.order)) > stop] = 1e300
+            own[np.minimum((places + 1) << level, len(self.order)) > stop] = np.inf
             candidates.append((clusters, bounds, own))
-            angles = np.sort(np.append(angles, own))[-most:]
+            angles = np.sort(np.append(angles, own[own < np.inf]))[-most:]
             limit = angles[0] if len(angles) == most else 0.0
             parents, bounds = places[own > limit], own[own > limit]
         clusters, above, own = map(np.concatenate, zip(*candidates, strict=True))

@@ -25,17 +25,19 @@ class PointSpace(Discretisation, Protocol):
 
     Attributes:
         points: All of them, of shape (size, dimension), in the same order on any number of ranks.
+        positions: The same in the unit box, without rounding errors, for choosing neighbours.
         owned: The index among those of each of this rank's entries.
     """
 
     points: Array
+    positions: Array
     owned: Indices
 
     def gathered(self, vectors: Array) -> Array:
         """From a block of shape (columns, entries) to its values at all points, (size, columns)."""
 
     def tiling(self, indices: Indices, metric: Array) -> Tiling:
-        """That of `points[indices] @ metric`. The space keeps the last few."""
+        """That of `positions[indices] @ metric`. The space keeps the last few."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,7 +87,7 @@ class _Clusters:
 
     def near(self, tile: Indices) -> _Sources:
         function = self._function
-        clusters = self._tree.cut(function.space.points[tile] @ function.metric, self._most)
+        clusters = self._tree.cut(function.space.positions[tile] @ function.metric, self._most)
         across = function(self._averages.centres[clusters], function.places[tile])
         factor, noise = self._averages.factor(clusters, function)
         return _Sources(clusters, self._points[clusters], factor, noise, across)

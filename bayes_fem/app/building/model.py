@@ -10,7 +10,7 @@ import bayes_fem as bf
 from bayes_fem.app.building import groups
 from bayes_fem.app.building.coefficients import coefficient
 from bayes_fem.app.building.given_mesh import build_mesh
-from bayes_fem.app.problem_file.keys import ForwardTable
+from bayes_fem.app.problem_file.keys import ForwardTable, NoiseTable
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.fem.pde import PDE
@@ -70,11 +70,7 @@ class ModelBuilder:
         self._field = partial(coefficient, space=space)
         forward, noise = file.problem.forward, file.problem.noise
         self.A = self._operator(forward) if forward else None
-        self.noise = None
-        if not noise.is_white:
-            with file.blaming("noise.r"):
-                whitening = self._space.laplacian() ** noise.power + self._field(noise.r)
-                self.noise = bf.Gaussian(covariance=whitening**-2)
+        self.noise = None if noise.is_white else self._coloured_noise(noise)
 
     def problem(self, **values: Any) -> bf.InverseProblem:
         """Build the inverse problem, with `values` in place of those keys of `[prior]`.
@@ -119,6 +115,11 @@ class ModelBuilder:
         mean = self._file.problem.prior.mean
         with self._file.blaming("prior.mean"):
             return None if mean is None else self._space.interpolate(self._field(mean), "the mean")
+
+    def _coloured_noise(self, noise: NoiseTable) -> bf.Gaussian:
+        with self._file.blaming("noise.r"):
+            whitening = self._space.laplacian() ** noise.power + self._field(noise.r)
+            return bf.Gaussian(covariance=whitening**-2)
 
     def _operator(self, forward: ForwardTable) -> bf.Operator | PDE:
         converters: dict[str, Callable[[Any], Any]] = {
