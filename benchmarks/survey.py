@@ -50,7 +50,7 @@ class Survey:
         points, values = np.transpose(nodes) / steps, rng.normal(5 + field[nodes], NOISE)
         return cls(points[:count], values[:count], points[count:], values[count:])
 
-    def sensors(self, space: bf.Space) -> bf.Sensors:
+    def sensors(self, space: bf.Space | bf.MeshFreeSpace) -> bf.Sensors:
         return bf.Sensors(space, self.points, self.values, covariates=np.ones(len(self.values)))
 
     def error(self, predicted: Array) -> float:
