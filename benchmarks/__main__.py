@@ -11,6 +11,7 @@ from benchmarks import (
     kriging,
     learning,
     mean,
+    mesh_free,
     peers,
     scaling,
     stages,
@@ -31,6 +32,7 @@ PARTS = {
     "leaks": uncertainty.leaks,
     "learning": learning.learning,
     "kriging": kriging.kriging,
+    "mesh-free": mesh_free.mesh_free,
     "contraction": lambda _: contraction.main(),
 }
 USUAL = list(PARTS)[:5]

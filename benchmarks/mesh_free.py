@@ -1,6 +1,7 @@
 """Mesh-free kriging of more readings than it takes exactly, against dense algebra."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 from scipy import linalg
@@ -24,7 +25,9 @@ def mesh_free(large: bool) -> None:
 
 def space_for(*points: Array) -> bf.MeshFreeSpace:
     everywhere = np.vstack(points)
-    shown = mesh_around(everywhere, 1.0, padding=0, cells_per_range=2000 ** (1 / everywhere.shape[1]))
+    shown = mesh_around(
+        everywhere, 1.0, padding=0, cells_per_range=2000 ** (1 / everywhere.shape[1])
+    )
     return bf.MeshFreeSpace(bf.Space(shown.mesh), everywhere)
 
 
@@ -66,7 +69,7 @@ def fits(*counts: int) -> None:
     for count in counts:
         survey = Survey.simulated(count)
         space = space_for(survey.points)
-        report(count, "By tiles", *timed(lambda: bf.fit_matern(space, survey.sensors(space))))  # noqa: B023
+        report(count, "By tiles", *timed(partial(bf.fit_matern, space, survey.sensors(space))))
         if count == counts[0]:
             seconds, values = timed(survey.exact_fit)
             report(count, "Dense", seconds, np.round(values, 4))

@@ -6,6 +6,7 @@ import ufl
 from dense_kriging import Kriging, clustered, level, matern, maximum_likelihood
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from manual import blocks_of
 from mpi4py import MPI
 from problem_files import WELLS, solved, summary_in, write_csv, write_problem
 
@@ -322,3 +323,9 @@ def test_a_changed_field_loses_its_values_at_the_points():
     assert prior.at([[0.21, 0.33]]).mean == pytest.approx(np.sin(8.4))
     mean.x.array[:] = 2
     assert prior.at([[0.21, 0.33]]).mean == pytest.approx(2)
+
+
+def test_the_page_on_kriging():
+    names = {}
+    exec(blocks_of("kriging.md", "python")[0], names)
+    assert names["fit"].values["stretch"] > 1.5
