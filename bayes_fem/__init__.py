@@ -47,6 +47,19 @@ if TYPE_CHECKING:
 
 # These are loaded on first use, so that `bayes_fem.theory` works without DOLFINx and MPI.
 _HOMES = {
+    "PDE": "pde",
+    "Joint": "pde",
+    "independent": "pde",
+    "facet_space": "pde",
+    "cell_space": "pde",
+    "zone_space": "pde",
+    "scalar_space": "pde",
+    "Rays": "measurements",
+    "Integrals": "measurements",
+    "facet_region": "measurements",
+    "Transient": "transient",
+    "TimeSensors": "transient",
+    "space_time_matern": "transient",
     "ForwardModel": "model.forward",
     "LinearMap": "model.differential",
     "Likelihood": "model.likelihood",

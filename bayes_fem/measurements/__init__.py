@@ -1,0 +1,1 @@
+"""Data other than values at points: rays, integrals and fields on facets."""
