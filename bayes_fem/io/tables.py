@@ -1,24 +1,30 @@
-"""Tables of points: their coordinates, values, standard deviations and covariates."""
+"""Tables of points or rays: their coordinates, times, values, errors and covariates."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.globe import Globe
 from bayes_fem.io.files import listed_names
 from bayes_fem.io.sources import InputRecord, SkipReason
 from bayes_fem.io.tabular.columns import Columns, term_spelling
 from bayes_fem.io.tabular.delimited import Table, load_table
-from bayes_fem.io.tabular.geographic import refuse_degrees
+from bayes_fem.io.tabular.geographic import on_globe, refuse_degrees, require_places
 from bayes_fem.io.tabular.headings import unit_clashes
 from bayes_fem.io.tabular.missing import KEEPING_CODES, Kind
-from bayes_fem.io.tabular.roles import ROLES, assign_roles
+from bayes_fem.io.tabular.roles import assign_roles, coordinate_roles, ray_dimension
 from bayes_fem.parallel import on_root
+
+_ARRAYS = "points", "values", "sd", "covariates", "times", "experiments"
+_KINDS: dict[str, Kind] = {"value": "reading", "sd": "error"}
+_NO_NAME = "", "na", "n/a", "#n/a", "nan", "null"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +38,8 @@ class PointTable:
         covariates: Of shape (J, p), or None if none were asked for.
         table: All the columns, for the rows that were kept.
         source: Which column was taken for what, and which rows were left out.
+        times: The time of each row, or None if times were not asked for.
+        experiments: The name of each row's experiment, or None if the table has no such column.
     """
 
     points: NDArray[np.float64]
@@ -40,6 +48,8 @@ class PointTable:
     covariates: NDArray[np.float64] | None
     table: Table
     source: InputRecord
+    times: NDArray[np.float64] | None = None
+    experiments: NDArray[np.str_] | None = None
 
     @property
     def rows(self) -> NDArray[np.int64]:
@@ -72,19 +82,29 @@ class PointTable:
         if not lines:
             return self
         keep = ~np.any(list(reasons.values()), axis=0)
-        values, sd, covariates = (
-            None if each is None else each[keep] for each in (self.values, self.sd, self.covariates)
-        )
+        kept = {name: each[keep] for name in _ARRAYS if (each := getattr(self, name)) is not None}
         source = replace(
             self.source, count=int(keep.sum()), skipped={**self.source.skipped, **lines}
         )
-        return type(self)(
-            self.points[keep], values, sd, covariates, self.table.select(keep), source
-        )
+        return replace(self, table=self.table.select(keep), source=source, **kept)
 
     def with_caveats(self, *sentences: str) -> Self:
         """Return a copy with further warnings recorded, which `source.warn` will issue."""
         return replace(self, source=replace(self.source, caveats=self.source.caveats + sentences))
+
+
+class RayTable(PointTable):
+    """The complete rows of a table of rays. A row of `points` holds a ray's start and its end."""
+
+    @property
+    def starts(self) -> NDArray[np.float64]:
+        """The first end of each ray, of shape (J, dim)."""
+        return np.hsplit(self.points, 2)[0]
+
+    @property
+    def ends(self) -> NDArray[np.float64]:
+        """The second end of each ray, of shape (J, dim)."""
+        return np.hsplit(self.points, 2)[1]
 
 
 def read_table(path: str | Path, comm: MPI.Comm = MPI.COMM_WORLD) -> Table:
@@ -101,25 +121,69 @@ def read_points(
     values: bool,
     missing: Sequence[float] | None = None,
     plane: bool = False,
+    globe: Globe | None = None,
+    timed: bool = False,
+    experiments: bool = False,
 ) -> PointTable:
     """Read points, and their `values` if asked, the same on every rank. Collective.
 
     A row that lacks an entry, or has a code such as -9999 for it, is skipped with a `ModelWarning`.
 
     Args:
-        columns: Maps the roles x, y, z, value and sd to headings, or to expressions of columns.
-            Each defaults to its own name.
+        columns: Maps the roles x, y, z, t, experiment, value and sd to headings, or to expressions
+            of columns. Each defaults to its own name.
         missing: Codes for a missing value, besides the usual ones. With `[]` every number is real.
-        plane: Take longitude and latitude as lengths; otherwise they are refused.
+        plane: Take longitude and latitude as lengths.
+        globe: Take x and y as longitude and latitude, for a mesh on this globe. With neither this
+            nor `plane`, columns of degrees are refused.
+        timed: Read the times too, from the column t or time.
+        experiments: Read the column experiment too, if there is one.
     """
 
     def read() -> PointTable:
-        table = load_table(Path(path))
-        return select_points(table, dim, columns, values=values, missing=missing, plane=plane)
+        return select_points(
+            load_table(Path(path)),
+            dim,
+            columns,
+            values=values,
+            missing=missing,
+            plane=plane,
+            globe=globe,
+            timed=timed,
+            experiments=experiments,
+        )
 
     found = on_root(comm, read)
     found.source.warn()
     return found
+
+
+def read_rays(
+    path: str | Path,
+    comm: MPI.Comm,
+    dim: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    *,
+    values: bool,
+    **options: Any,
+) -> RayTable:
+    """Read rays from (x1, y1, z1) to (x2, y2, z2), as `read_points` reads points. Collective.
+
+    Without `dim`, the headings decide it. The `options` are those of `select_points`.
+    """
+    found = on_root(
+        comm, lambda: select_rays(load_table(Path(path)), dim, columns, values=values, **options)
+    )
+    found.source.warn()
+    return found
+
+
+def select_rays(
+    table: Table, dim: int | None, columns: Mapping[str, str] | None = None, **options: Any
+) -> RayTable:
+    """Take the rays from a table, as `read_rays` does, but without warning or communicating."""
+    dim = dim or ray_dimension(table, columns or {})
+    return RayTable(**vars(select_points(table, dim, columns, rays=True, **options)))
 
 
 def select_points(
@@ -132,6 +196,10 @@ def select_points(
     covariates: Sequence[str] = (),
     missing: Sequence[float] | None = None,
     plane: bool = False,
+    globe: Globe | None = None,
+    timed: bool = False,
+    experiments: bool = False,
+    rays: bool = False,
     is_field: bool = False,
     like: Columns | None = None,
 ) -> PointTable:
@@ -139,24 +207,38 @@ def select_points(
 
     Args:
         errors: Read a column sd even without values.
-        covariates: Expressions of the columns and of the coordinates x, y and z.
+        covariates: Expressions of the columns, of the coordinates x, y and z, and of any time t.
+        rays: Read two ends in place of one point, as `select_rays` does.
         is_field: The values are those of a field, in which no later check looks for outliers.
         like: Another table's columns, which show what numbers are usual under the same headings.
     """
-    axes, others = ROLES[:dim], ["value"] * values + ["sd"] * (values or errors)
-    roles = assign_roles(table, dim, columns or {}, others, covariates)
+    if globe and (rays or dim != 2):
+        raise InputError(f"{table.path}: the globe takes only points, by longitude and latitude")
+    wanted = {"t": timed, "experiment": experiments, "value": values, "sd": values or errors}
+    axes, others = coordinate_roles(dim, rays), [role for role in wanted if wanted[role]]
+    columns = on_globe(table, columns or {}) if globe else columns or {}
+    roles = assign_roles(table, dim, columns, others, covariates, rays=rays)
     reader = Columns(table, missing, like)
-    kinds: dict[str, Kind] = {"value": "field" if is_field else "reading", "sd": "error"}
+    kinds: dict[str, Kind] = _KINDS | {"value": "field"} if is_field else _KINDS
     numbers = {
-        role: reader.evaluate(roles[role], kind=kinds.get(role, "coordinate")) for role in roles
+        role: reader.evaluate(text, kind=kinds.get(role, "coordinate"))
+        for role, text in roles.items()
+        if role != "experiment"
     }
-    coordinates = {axis: numbers[axis] for axis in axes}
-    if not plane:
-        refuse_degrees(table, roles, coordinates)
-    terms = tuple(term_spelling(table, term, axes) for term in covariates)
-    extra = [reader.evaluate(term, coordinates, kind="covariate") for term in terms]
+    known = {axis: numbers[axis] for axis in axes}
+    points = np.column_stack(list(known.values()))
+    if globe:
+        require_places(table, roles, points)
+        # A trend in longitude must not jump within the region.
+        known |= dict.fromkeys(["x", roles["x"]], globe.wrapped(points)[:, 0])
+    elif not plane:
+        refuse_degrees(table, roles, known)
+    known |= {"t": numbers["t"]} if timed else {}
+    terms = tuple(term_spelling(table, term, [*axes, *["t"] * timed]) for term in covariates)
+    extra = [reader.evaluate(term, known, kind="covariate") for term in terms]
+    names = _names_in(table, roles["experiment"]) if "experiment" in roles else None
 
-    is_incomplete = np.any(np.isnan([*numbers.values(), *extra]), axis=0)
+    is_incomplete = np.any(np.isnan([*numbers.values(), *extra]), axis=0) | (names == "")
     if is_incomplete.all():
         needed = listed_names([*roles.values(), *covariates])
         cause = "".join(
@@ -168,15 +250,25 @@ def select_points(
             f"{table.path}, line {table.rows[bad[0]]}, column {roles['sd']!r}: "
             f"a standard deviation must be positive, not {numbers['sd'][bad[0]]:g}"
         )
-    unused = tuple(name for name in table.names if name and name not in reader.used)
+    used = {"", *reader.used, roles.get("experiment")}
+    unused = tuple(name for name in table.names if name not in used)
     caveats = (*reader.caveats, *unit_clashes(table, roles))
     everything = PointTable(
-        points=np.column_stack(list(coordinates.values())),
+        points=points,
         values=numbers.get("value"),
         sd=numbers.get("sd"),
         covariates=np.transpose(extra) if extra else None,
         table=table,
         source=InputRecord(table.path, len(table), roles, terms, unused, {}, caveats),
+        times=numbers.get("t"),
+        experiments=names,
     )
     is_empty = is_incomplete & ~np.any(list(reader.coded.values()), axis=0)
     return everything.without_rows({SkipReason("a missing value"): is_empty, **reader.coded})
+
+
+def _names_in(table: Table, heading: str) -> NDArray[np.str_]:
+    """A column as names, with "" for a missing one. Programs write the whole number 2 as 2.0."""
+    cells, rows = np.unique(table.text(heading), return_inverse=True)
+    names = (re.sub(r"^(\d+)[.,]0+$", r"\1", cell.strip(" \t\0\xa0")) for cell in cells)
+    return np.array(["" if name.lower() in _NO_NAME else name for name in names])[rows]

@@ -63,7 +63,9 @@ class Columns:
         """
         table, known = self.table, known or {}
         is_level = text == "1" and bool(known)
-        if text not in known and text in table and not is_level:
+        if text in known:
+            return known[text]
+        if text in table and not is_level:
             return self._read(text, kind)
         expression, headings = _parse(table, text, known)
         used = {

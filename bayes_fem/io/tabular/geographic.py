@@ -1,12 +1,14 @@
-"""Longitude and latitude, which must not be taken for lengths."""
+"""Recognising longitude and latitude in a table, so that they are not taken for lengths."""
 
 import unicodedata
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.tabular.columns import Column, Columns, headings_in
+from bayes_fem.fem.globe import off_the_globe
+from bayes_fem.io.tabular.columns import Column, Columns, headings_in, spelling
 from bayes_fem.io.tabular.delimited import Table
 from bayes_fem.io.tabular.headings import words_of
 from bayes_fem.io.tabular.languages import ANGLES, ANGLES_OR_SIZES, DEGREES
@@ -20,6 +22,41 @@ def geographic_axes(table: Table) -> dict[str, str]:
     return {} if "x" in table else _named_pair(table)
 
 
+def are_geographic(numbers: Columns, columns: Mapping[str, str]) -> bool:
+    """Whether x and y are both columns of degrees, given the roles that the user sets."""
+    table = numbers.table
+    named = {"x": "x", "y": "y"} | geographic_axes(table) | dict(columns)
+    if not all(headings_in(table, named[axis]) for axis in "xy"):
+        return False
+    roles = {axis: spelling(table, named[axis]) for axis in "xy"}
+    coordinates = {axis: numbers.evaluate(text, kind="coordinate") for axis, text in roles.items()}
+    return len(_columns_of_degrees(table, roles, coordinates)) == len(roles)
+
+
+def on_globe(table: Table, columns: Mapping[str, str]) -> dict[str, str]:
+    """The user's roles, with longitude and latitude for x and y even if the table has an x too."""
+    return _named_pair(table) | dict(columns)
+
+
+def require_places(table: Table, roles: Mapping[str, str], places: NDArray[np.float64]) -> None:
+    """Raise an `InputError` unless x and y, side by side in `places`, can be on the globe."""
+    for axis, other in ("xy", "yx"):
+        for heading in headings_in(table, roles[axis]):
+            words = _words(heading) | _words(table.unit(heading))
+            is_swapped = words & ANGLES[other] or heading == _named_pair(table).get(other)
+            if is_swapped or (roles[axis] == heading and words & _LENGTHS):
+                raise InputError(
+                    f"{table.path}: on the globe x is the longitude and y the latitude, in "
+                    f"degrees, but {axis} would be {heading!r}"
+                )
+    if (bad := off_the_globe(places)).size:
+        raise InputError(
+            f"{table.path}, line {table.rows[bad[0]]}: {places[bad[0], 0]:.9g} and "
+            f"{places[bad[0], 1]:.9g} in {roles['x']!r} and {roles['y']!r} are not a longitude and "
+            "a latitude in degrees; if all the tables hold lengths, set data.plane = true"
+        )
+
+
 def refuse_degrees(
     table: Table, roles: Mapping[str, str], coordinates: Mapping[str, Column]
 ) -> None:
@@ -29,19 +66,29 @@ def refuse_degrees(
         roles: The heading or the expression that each coordinate was read from.
         coordinates: The numbers of x, y and z, as far as there are such.
     """
-    pair = _named_pair(table).values()
+    for axis, heading in _columns_of_degrees(table, roles, coordinates).items():
+        raise InputError(
+            f"{table.path}: {axis} would be {heading!r}, but degrees of longitude and "
+            "latitude are not lengths: a degree east is shorter than a degree north. "
+            "The globe takes points with just these two coordinates, in every table. "
+            f"Otherwise project them{_projection(table)}; "
+            "or set data.plane = true if they are plane"
+        )
+
+
+def _columns_of_degrees(
+    table: Table, roles: Mapping[str, str], coordinates: Mapping[str, Column]
+) -> dict[str, str]:
+    """For each of the coordinates that is in degrees, the heading that shows it."""
+    pair, found = _named_pair(table).values(), {}
     for heading in table.names:
         if not _is_in_degrees(table, heading, is_named=heading in pair):
             continue
         for axis, numbers in coordinates.items():
             is_source = headings_in(table, roles[axis]) == {heading}
             if roles[axis] == heading or _repeats(table, heading, numbers, shifted=is_source):
-                raise InputError(
-                    f"{table.path}: {axis} would be {heading!r}, but degrees of longitude and "
-                    "latitude are not lengths: a degree east is shorter than a degree north. "
-                    f"Project the coordinates{_projection(table)}; "
-                    "or set data.plane = true if they are plane"
-                )
+                found[axis] = heading
+    return found
 
 
 def _words(text: str) -> set[str]:

@@ -76,7 +76,7 @@ def unit_clashes(table: Table, roles: Mapping[str, str]) -> list[str]:
     `roles` maps x, y, z, value and sd to headings. A role that is an expression has no known unit.
     """
     units = {role: table.unit(text).lower() for role, text in roles.items() if text in table.names}
-    lengths = {axis: _LENGTH.fullmatch(units.get(axis, "")) for axis in "xyz"}
+    lengths = {axis: _LENGTH.fullmatch(units[axis]) for axis in units if axis[0] in "xyz"}
     known = {axis: match.lastindex for axis, match in lengths.items() if match}
     clashes = []
     if len(set(known.values())) > 1:

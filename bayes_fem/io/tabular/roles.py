@@ -1,5 +1,6 @@
-"""Which columns of a table are the coordinates, the values and their standard deviations."""
+"""Which columns of a table are the coordinates, the times, the values and their errors."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -11,7 +12,12 @@ from bayes_fem.io.tabular.delimited import Table
 from bayes_fem.io.tabular.geographic import geographic_axes
 from bayes_fem.io.tabular.headings import doubt_about_values, is_label
 
-ROLES = ("x", "y", "z", "value", "sd")
+ROLES = ("x", "y", "z", "t", "experiment", "value", "sd")
+RAY_ROLES = ("x1", "y1", "z1", "x2", "y2", "z2", *ROLES[3:])
+
+# A capital T is more often a temperature.
+_TIME = re.compile(r"(t|(?i:time|zeit|temps|tiempo))\s*([(\[].*)?")
+_LACKS = {"t": "the model is steady", "experiment": "there is only one experiment"}
 
 
 def assign_roles(
@@ -20,6 +26,8 @@ def assign_roles(
     columns: Mapping[str, str],
     others: Sequence[str],
     trend: Sequence[str] = (),
+    *,
+    rays: bool = False,
 ) -> dict[str, str]:
     """Decide which heading or expression gives each coordinate, the values and their sd.
 
@@ -27,25 +35,31 @@ def assign_roles(
         table: The table.
         dim: The number of coordinates.
         columns: The headings or expressions that the user gives, by role.
-        others: The roles wanted besides the coordinates: "value", which must be found, and "sd",
-            which may be absent.
+        others: The roles wanted besides the coordinates: "t" and "value", which must be found, and
+            "experiment" and "sd", which may be absent.
         trend: Expressions of columns. None of their columns is guessed to hold the values.
+        rays: The coordinates are those of two ends, x1 to z2.
 
     Returns:
         The heading or expression for each role that was found, in the order of `ROLES`.
     """
-    if unknown := [role for role in columns if role not in ROLES]:
+    known, axes = RAY_ROLES if rays else ROLES, coordinate_roles(dim, rays)
+    if unknown := [role for role in columns if role not in known]:
         raise InputError(
-            f"{table.path}: {unknown[0]!r} is not a role for a column; use {', '.join(ROLES)}"
+            f"{table.path}: {unknown[0]!r} is not a role for a column; use {', '.join(known)}"
         )
-    if surplus := [axis for axis in ROLES[dim:3] if axis in columns]:
-        raise InputError(
-            f"{table.path}: a column is given for {surplus[0]}, but the mesh is {dim}D"
-        )
+    lacks = dict.fromkeys(coordinate_roles(3, rays), f"the mesh is {dim}D") | _LACKS
+    for role in columns:
+        if role in lacks and role not in (*axes, *others):
+            raise InputError(f"{table.path}: a column is given for {role}, but {lacks[role]}")
     named = geographic_axes(table) | dict(columns)
-    headings = {axis: spelling(table, named.get(axis, axis)) for axis in ROLES[:dim]}
-    headings |= {role: spelling(table, columns[role]) for role in others if role in columns}
-    for role in others:
+    headings = {axis: spelling(table, named.get(axis, axis)) for axis in axes}
+    headings |= further_roles(
+        table, columns, timed="t" in others, experiments="experiment" in others
+    )
+    readings = [role for role in others if role not in _LACKS]
+    headings |= {role: spelling(table, columns[role]) for role in readings if role in columns}
+    for role in readings:
         if role not in headings and role in table and table.heading(role) not in headings.values():
             headings[role] = table.heading(role)
     if "value" in others and "value" not in headings:
@@ -55,11 +69,49 @@ def assign_roles(
             raise InputError(
                 f"{table.path}: column {heading!r} would be both {' and '.join(roles)}"
             )
-    return {role: headings[role] for role in ROLES if role in headings}
+    return {role: headings[role] for role in known if role in headings}
+
+
+def coordinate_roles(dim: int, rays: bool = False) -> tuple[str, ...]:
+    """The roles of a point's coordinates, or those of a ray's start followed by its end."""
+    return tuple(axis + end for end in ("12" if rays else [""]) for axis in ROLES[:dim])
+
+
+def further_roles(
+    table: Table, columns: Mapping[str, str], *, timed: bool, experiments: bool
+) -> dict[str, str]:
+    """Find the times if the model is `timed`, and any column that names the `experiments`."""
+    found = {}
+    if timed:
+        found["t"] = spelling(table, columns["t"]) if "t" in columns else _time_heading(table)
+    if experiments and ("experiment" in columns or "experiment" in table):
+        found["experiment"] = table.heading(columns.get("experiment", "experiment"))
+    return found
+
+
+def _time_heading(table: Table) -> str:
+    headings = [heading for heading in table.names if _TIME.fullmatch(heading)]
+    if len(headings) == 1:
+        return headings[0]
+    example = next(iter(headings), table.heading("t") if "t" in table else "hours")
+    cause = f"could be any of {listed_names(headings)}" if headings else "need a column t or time"
+    raise InputError(
+        f'{table.path}: the times {cause}; name their column, as in columns = {{t = "{example}"}}'
+    )
+
+
+def ray_dimension(table: Table, columns: Mapping[str, str]) -> int:
+    """Infer the number of coordinates of each end, in a table of rays."""
+    return 1 + sum(role in columns or role in table for role in ("y1", "z1"))
 
 
 def dimension_of(
-    numbers: Columns, columns: Mapping[str, str], trend: Sequence[str], *, values: bool | None
+    numbers: Columns,
+    columns: Mapping[str, str],
+    trend: Sequence[str],
+    *,
+    values: bool | None,
+    besides: Iterable[str] = (),
 ) -> int:
     """Infer the number of coordinates in a table of sensors.
 
@@ -70,6 +122,7 @@ def dimension_of(
         columns: The roles that the user gives, which include neither y nor z.
         trend: The terms of the trend, whose columns do not hold the values.
         values: Whether the table must have values; None if it may have some that are not needed.
+        besides: The headings or expressions of the `further_roles`.
     """
     table = numbers.table
     axes = {"x": "x", "y": "y"} | ({} if "x" in columns else geographic_axes(table)) | dict(columns)
@@ -82,7 +135,8 @@ def dimension_of(
     elif "value" in table:
         is_value = False
     else:
-        spare = _spare_columns(table, [axes["x"], axes["y"], last, axes.get("sd", "sd")], trend)
+        taken = [axes["x"], axes["y"], last, axes.get("sd", "sd"), *besides]
+        spare = _spare_columns(table, taken, trend)
         is_alone = all(is_label(table, heading) for heading in spare)
         if is_alone and most == 3 and values is None:
             raise InputError('say what z is: columns = {z = "z"}, or columns = {value = "z"}')
@@ -123,8 +177,8 @@ def _only_other_column(
         )
     (heading,) = candidates
     if doubt := doubt_about_values(table, heading):
-        last = roles[ROLES[dim - 1]]
-        other = f', or columns = {{value = "{last}"}} for a problem in {dim - 1}D' * (dim > 1)
+        last = roles.get(ROLES[dim - 1]) if dim > 1 else None
+        other = f', or columns = {{value = "{last}"}} for a problem in {dim - 1}D' if last else ""
         raise InputError(
             f"{table.path}: {heading!r} is the only column left for the values, but it looks like "
             f'{doubt}; if it holds the values, say columns = {{value = "{heading}"}}{other}'
