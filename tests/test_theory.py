@@ -127,9 +127,13 @@ def test_which_assumptions_hold():
     def holds(exponents, *varying):
         return [each.holds for each in assumptions(exponents, 2, *varying)]
 
-    assert holds(Exponents.of_powers(3, 2), True) == [True] * 7
-    assert holds(Exponents.of_powers(2, 2, 1, 0.25), True, True) == [True] * 6 + [None]
-    assert holds(Exponents.of_powers(2, 2, 1, 0.25), True, False) == [True] * 7
+    example_2 = Exponents.of_powers(2, 2, 1, 0.25)
+    assert holds(example_2) == [True] * 7
+    assert holds(example_2, True, False) == [True, True, None, True, True, None, None]
+    assert holds(example_2, False, True) == [True, True] + [None] * 5
+    counts = [len(each.assumed) for each in assumptions(example_2, 2, True, True)]
+    assert counts == [0, 0, 2, 1, 1, 2, 3]
+    assert "η = 1, r meets boundary" in assumptions(example_2, 2, True, True)[6].assumed[2]
     assert holds(Exponents.of_powers(3, 2, 0.5))[:2] == [True, False]
 
 

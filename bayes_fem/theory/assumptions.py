@@ -45,14 +45,21 @@ class Assumption:
     Attributes:
         item: Its number, from 1 to 7.
         statement: What it says.
-        holds: None if that depends on the boundary values of q and r.
+        holds: None if that depends on q or r in ways that have not been checked.
         reason: Why, in words.
+        assumed: What q and r must be like for it to hold, none of which has been checked.
     """
 
     item: int
     statement: str
     holds: bool | None
     reason: str
+    assumed: tuple[str, ...] = ()
+
+    @property
+    def status(self) -> Literal["holds", "fails", "assumed"]:
+        """`holds`, as a word."""
+        return "assumed" if self.holds is None else "holds" if self.holds else "fails"
 
 
 def inequalities(exponents: Exponents) -> list[Inequality]:
@@ -91,7 +98,8 @@ def assumptions(
     """Judge all seven items of Assumptions 3.1.
 
     The model is C0 = A0^−alpha, A = A0^(ℓα) + q and C1 = (A0^(βα/2) + r)⁻². `q_varies` and
-    `r_varies` say which of the fields are not constant; both are taken to be smooth.
+    `r_varies` say which of the fields are not constant. An item with such a field is never found
+    to hold, since that depends on the field's smoothness.
     """
     s0, delta = exponents.s0, exponents.delta
     found = [
@@ -101,23 +109,23 @@ def assumptions(
     fields = {"A": "q" if q_varies else "", "C1": "r" if r_varies else ""}
     for item, statement in _STATEMENTS.items():
         cases = [each for each in inequalities(exponents) if each.item == item]
-        varying = " and ".join(filter(None, (fields[name] for name, _ in cases[0].factors)))
-        doubts = [
-            f"at {each.case} only if {fields[name]} meets boundary conditions, the first being a "
-            "zero normal derivative"
+        assumed = [f"{fields[name]} is smooth" for name, _ in cases[0].factors if fields[name]]
+        assumed += [
+            f"for {each.case}, {fields[name]} meets boundary conditions, the first being a zero "
+            "normal derivative"
             for each in cases
-            for name in _past_boundary_limit(each, exponents, alpha)
+            for name in needs_boundary_conditions(each, exponents, alpha)
             if fields[name]
         ]
-        reason = f"for smooth {varying}" if varying else "the operators in it commute"
-        found.append(
-            Assumption(item, statement, None if doubts else True, "; ".join([reason, *doubts]))
-        )
+        reason = f"if {'; '.join(assumed)}" if assumed else "the operators in it commute"
+        found.append(Assumption(item, statement, None if assumed else True, reason, tuple(assumed)))
     return found
 
 
-def _past_boundary_limit(inequality: Inequality, exponents: Exponents, alpha: float) -> list[str]:
-    """The operators whose field must meet boundary conditions for the inequality to hold."""
+def needs_boundary_conditions(
+    inequality: Inequality, exponents: Exponents, alpha: float
+) -> list[str]:
+    """Which of "A" and "C1" need a field that meets boundary conditions, for C0 = A0^−alpha."""
     index, names = alpha * inequality.source / 2, []
     for name, power in reversed(inequality.factors):
         # Each step is A0^order + field, or its inverse; `index` counts powers of A0.

@@ -30,7 +30,6 @@ _TITLES = {
 }
 _NOT_DIAGONAL = {"outside": "q or r varies, so the operators do not commute"}
 _NOT_A_FIELD = {"outside": "the theory is for an observed field, not for a fixed set of sensors"}
-_STATUS_WORDS = {True: "holds", False: "fails", None: "in part"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,17 +67,33 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
         found |= dict.fromkeys(["diagonal", "fixed_tau"], _NOT_DIAGONAL)
     if file.problem.data.sensors:
         found = dict.fromkeys(rates, _NOT_A_FIELD)
+    items = assumptions(exponents, alpha, *varying)
     report = {
         "dimension": dimension,
         **asdict(exponents),
         "delta": exponents.delta,
         "gamma": gamma,
         "n": n,
-        "assumptions": [asdict(each) for each in assumptions(exponents, alpha, *varying)],
+        "assumptions": [asdict(each) | {"status": each.status} for each in items],
+        "assumed": _unchecked(varying, gamma, is_box=bool(file.problem.mesh.cells)),
         **found,
         "poster": _or_reason(_poster, exponents, gamma),
     }
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+
+
+def _unchecked(varying: Sequence[bool], gamma: float, is_box: bool) -> list[str]:
+    """Return what the rates rest on that is taken on trust, in whole sentences."""
+    found = [f"The truth lies in X^{gamma:g}, as --gamma says."]
+    for name, varies in zip("qr", varying, strict=True):
+        if varies:
+            found.append(
+                f"The field {name} is smooth and not negative. Its values are not looked at; "
+                "with a jump or a kink in it, the items marked as assumed may fail."
+            )
+    if any(varying) and not is_box:
+        found.append("The domain has no re-entrant corner, at which those items may fail too.")
+    return found
 
 
 def _or_reason(work: Callable[..., dict[str, Any]], *inputs: Any) -> dict[str, Any]:
@@ -117,8 +132,11 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"d = {report['dimension']}, {exponents}, γ = {report['gamma']:g}"
     yield "\nAssumptions 3.1"
     for each in report["assumptions"]:
-        status = _STATUS_WORDS[each["holds"]]
-        yield f"  ({each['item']}) {status:7}  {each['statement']}: {each['reason']}"
+        yield "  ({item}) {status:7}  {statement}: {reason}".format(**each)
+    yield "\nAssumed, and not checked"
+    yield from (f"  {sentence}" for sentence in report["assumed"])
+    if any(each["assumed"] for each in report["assumptions"]):
+        yield "  bayes-fem refine measures the constants of the items marked as assumed."
     for name, title in _TITLES.items():
         yield f"\n{title}"
         yield from (f"  {line}" for line in _rate_lines(report[name], report["n"]))
