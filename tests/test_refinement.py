@@ -27,8 +27,9 @@ from bayes_fem.studies import (
     refinement_study,
     truth_of_regularity,
 )
+from bayes_fem.studies.hierarchy import Hierarchy
 from bayes_fem.studies.resolution import mesh_size
-from bayes_fem.studies.transfer import interpolated, projections
+from bayes_fem.studies.transfer import interpolated
 from bayes_fem.theory import Exponents, OutsideTheory
 
 MESHES = Path(__file__).parents[1] / "meshes"
@@ -95,7 +96,7 @@ def test_errors_against_a_closed_form_and_their_estimate_from_the_finest_level()
     # The gradient of an interpolant errs by h ‖u″‖ / √12.
     assert exact.h1.errors[2] == pytest.approx(gain * mu / np.sqrt(24) / 64, 0.01)
     for level in range(3):
-        assert finest.l2.estimated_error(level) == pytest.approx(exact.l2.errors[level], 0.15)
+        assert finest.l2.error_range(level) == pytest.approx([exact.l2.errors[level]] * 2, 0.15)
 
 
 @pytest.mark.parametrize("name", ["ex2-1d", "points-1d", "ex1-2d"])
@@ -139,21 +140,20 @@ def test_the_size_that_the_verdict_names_just_suffices():
     cells = round(1.05 / coarse.sufficient_h)
     advised = verdict((cells, 2 * cells, 4 * cells))
     assert advised.is_fine_enough
-    assert advised.mean_error > 0.07 * advised.sd
+    assert max(advised.mean.share / 0.1, advised.std.share / 0.05) > 0.8
 
 
 @pytest.mark.parallel
 def test_projected_noise_has_the_same_dual_vector_on_the_coarse_mesh():
-    spaces = coarse, fine = [space.laplacian().space for space in boxes(2, (3, 6))]
+    hierarchy = Hierarchy(boxes(2, (3, 6)), example(1))
+    coarse, fine = hierarchy.states
     dual = fine.apply_mass(fine.white_noise(0, 0, [0])[0])
     test = coarse.function(coarse.vector(lambda x: np.cos(5 * x[0] + x[1]), ""), "")
     same = interpolated(test, fine)
     assert fine.norm(same) == pytest.approx(coarse.norm(test))
     products = [
-        space.comm.allreduce(space.dual(field, "") @ vector)
-        for space, field, vector in zip(
-            spaces, (test, same), projections(spaces, dual), strict=True
-        )
+        fine.comm.allreduce(coarse.vector(test) @ hierarchy.restricted(1, dual)),
+        fine.comm.allreduce(fine.vector(same) @ dual),
     ]
     assert products[0] == pytest.approx(products[1])
 

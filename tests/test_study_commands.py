@@ -1,6 +1,7 @@
 """The commands rates, refine and contraction, and the demos of verification."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -56,18 +57,63 @@ def test_rates_give_no_number_outside_a_theorem(here, capsys):
     assert "sensors" in rates(here, capsys, "2", data='sensors = "a.csv"')["general"]["outside"]
 
 
+def test_rates_say_what_they_assume_of_rough_fields(here, capsys):
+    rough = {"forward": 'q = "1000*(x > 0.3)"', "noise": 'power = 0.25\nr = "50*(y > 0.3)"'}
+    report = rates(here, capsys, "2", **rough)
+    assert [each["status"] for each in report["assumptions"]] == ["holds"] * 2 + ["assumed"] * 5
+    assert report["assumptions"][2]["assumed"] == ["r is smooth", "q is smooth"]
+    assert main(["rates", "p.toml", "--gamma", "2"]) == 0
+    text = capsys.readouterr().out
+    assert "(3) assumed" in text
+    assert all(sentence in text for sentence in report["assumed"])
+    constant = rates(here, capsys, "2", forward="q = 1000")
+    assert {each["status"] for each in constant["assumptions"]} == {"holds"}
+    assert len(constant["assumed"]) == 1
+
+
+def verdict_for(here, mesh, *options):
+    write_problem(here, **LINE | {"mesh": mesh, "noise": "n = 1e8", "prior": "tau = 5"})
+    assert main([*REFINE, "--skip-constants", *options]) == 0
+    return summary_in(here)["verdict"]
+
+
+def test_the_advice_is_the_same_from_any_mesh_and_following_it_suffices(here):
+    write(here / "l.csv", "x,y\n0,0\n1,0\n1,0.5\n0.5,0.5\n0.5,1\n0,1\n")
+    coarse, fine = (verdict_for(here, f'outline = "l.csv"\nsize = {size}') for size in (0.2, 0.04))
+    assert (coarse["status"], fine["status"]) == ("fails", "fails")
+    assert coarse["sufficient_h"] == pytest.approx(fine["sufficient_h"], 0.2)
+
+    advice = re.search(r"mesh\.(cells = \[\d+\])", verdict_for(here, "cells = [5]")["text"])
+    assert verdict_for(here, advice[1])["fine_enough"]
+    assert summary_in(here)["mesh_error"]["point_std"] > 0.025
+
+
+def test_refine_says_what_to_run_if_it_may_not_refine_further(here):
+    verdict = verdict_for(here, "cells = [6, 6]", "--finer", "1", "--coarser", "0")
+    assert (verdict["status"], verdict["sufficient_h"]) == ("fails", None)
+    assert "undecided" in verdict["text"]
+    assert verdict["text"].endswith("--finer 2.")
+
+
 def test_refine_reports_orders_constants_and_a_verdict(here, capsys):
     write_problem(here, **LINE | {"output": "plots = true"})
     assert main(REFINE) == 0
     summary = summary_in(here)
     assert (summary["orders"]["l2"], summary["orders"]["h1"]) == pytest.approx((2, 1), abs=0.05)
     assert summary["verdict"]["h"] == pytest.approx(1 / 64)
-    assert summary["verdict"]["text"] in capsys.readouterr().out
+    printed = capsys.readouterr()
+    answers = [" ".join(each.split()) for each in printed.out.split("\n\n")[:2]]
+    assert answers == [summary["well_posed"]["text"], summary["verdict"]["text"]]
+    assert answers[0].startswith("Is the problem well posed? Yes.")
+    assert answers[1].startswith("Is the mesh fine enough? Yes.")
+    assert {row["status"] for row in summary["checks"]} == {"holds"}
+    assert all(row["share_of_bound"] <= 1 + 1e-9 for row in summary["inverse_growth"])
+    assert printed.err.count("the mean moved by") == len(summary["refinement"]) - 1
     assert all(row["coercivity/lambda"] >= 1 - 1e-6 for row in summary["constants"])
     assert all(row["error"] <= row["bound"] for row in summary["galerkin"])
     assert summary["growing"] == {}
     table = np.genfromtxt(here / "out" / "refinement.csv", delimiter=",", names=True)
-    assert table["dofs"].tolist() == [65, 129, 257, 513]
+    assert table["dofs"].tolist() == [9, 17, 33, 65, 129, 257, 513]
     assert_is_drawn(here / "out" / "refinement.png")
     assert_is_drawn(here / "out" / "well_posedness.png")
 
@@ -106,7 +152,7 @@ def test_contraction_fits_the_exponent(here, gamma, options, exponent):
 
 @pytest.mark.parametrize(
     ("command", "steps"),
-    [([*REFINE, "--finer", "1", "--coarser", "1"], 7), ([*CONTRACTION, "2"], 8)],
+    [([*REFINE, "--finer", "1", "--coarser", "1"], 4), ([*CONTRACTION, "2"], 8)],
 )
 def test_an_interrupted_study_resumes_unless_the_problem_changed(here, monkeypatch, command, steps):
     def interrupted():

@@ -1,6 +1,6 @@
 """The shell commands of docs/verification.md.
 
-At full size they take some ten minutes, so they get coarse meshes and one case of each table.
+At full size they take several minutes, so they get coarse meshes and one case of each table.
 With BAYES_FEM_FULL_SIZE=1 they run as they are written.
 """
 

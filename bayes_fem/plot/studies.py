@@ -5,62 +5,61 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator
 
 from bayes_fem.plot.figures import panels
 from bayes_fem.studies import ConstantsStudy, ContractionStudy, GrowthStudy, RefinementStudy
-from bayes_fem.studies.orders import NEGLIGIBLE
+from bayes_fem.studies.orders import Convergence
 
 
 def refinement(study: RefinementStudy, level: int) -> Figure:
-    """Plot the errors of the mean and the trace against h, and mark the mesh number `level`."""
+    """Plot the errors of the mean and the sd against h, and mark the mesh number `level`."""
     assert study.trace is not None
-    figure, (of_mean, of_trace) = panels(2, height=4.5)
-    curves = {"$L^2$": study.l2, "$H^1$": study.h1}
-    curves |= {f"$X^{{{eta:g}}}$": each for eta, each in study.scale.items()}
-    for panel, named in ((of_mean, curves), (of_trace, {"tr $C$": study.trace.convergence})):
-        for name, each in named.items():
-            order = "no order seen" if each.order is None else f"order {each.order:.2f}"
-            errors = [error or np.nan for error in each.errors]
-            bars = [trace.error for trace in study.trace.values] if panel is of_trace else None
-            panel.errorbar(study.sizes, errors, bars, fmt="o-", label=f"{name}, {order}")
-        panel.axvline(study.sizes[level], color="0.5", linestyle=":", label="the given mesh")
-        _label_sizes(panel, study.sizes)
-    sd = study.verdict(level).sd
-    for panel, limit in ((of_mean, NEGLIGIBLE * sd), (of_trace, 2 * NEGLIGIBLE * sd**2)):
-        panel.axhline(limit, color="C0", linestyle="--", label=f"{NEGLIGIBLE:.0%} of the sd")
-        panel.set_yscale("log")
+    figure, (judged, others) = _two_panels()
+    verdict, sizes = study.verdict(level), study.sizes
+    for name, each, error in (
+        ("mean", study.l2, verdict.mean),
+        ("sd", study.trace.std, verdict.std),
+    ):
+        least, most = np.transpose([each.error_range(index) for index in range(len(sizes))])
+        shown = np.where(least > 0, least, np.nan) / verdict.sd
+        (line,) = judged.plot(sizes, shown, "o-", label=_with_order(name, each))
+        judged.vlines(sizes, least / verdict.sd, most / verdict.sd, color=line.get_color())
+        judged.axhline(error.tolerance, color=line.get_color(), ls="--", label=f"allowed in {name}")
+    judged.axvline(sizes[level], color="0.5", linestyle=":", label="the given mesh")
+    judged.set_title("error, as a share of the posterior sd", y=1)
+    curves = {"L²": study.l2, "H¹": study.h1}
+    for name, each in (curves | {f"X^{eta:g}": each for eta, each in study.scale.items()}).items():
+        errors = [error or np.nan for error in each.errors]
+        others.plot(sizes, errors, "o-", label=_with_order(name, each))
+    others.set_title("distance of the mean from the reference", y=1)
+    for panel in (judged, others):
+        _logarithmic(panel, "h", sizes)
         _legend_below(panel)
-    of_mean.set_title("error of the posterior mean")
-    of_trace.set_title("error of the trace")
     return figure
 
 
-def well_posedness(
-    sizes: Sequence[float], constants: ConstantsStudy, growth: GrowthStudy | None
-) -> Figure:
-    """Plot the constants of the assumptions against h, and any norms of B⁻¹ against λ.
-
-    `sizes` has the h of each mesh, from coarse to fine.
-    """
-    figure, axes = panels(1 if growth is None else 2, height=4.5)
-    sizes = sizes[: len(constants.levels)]
+def well_posedness(constants: ConstantsStudy, growth: GrowthStudy | None) -> Figure:
+    """Plot the constants of the assumptions against the modes, and any norms of B⁻¹ against λ."""
+    figure, (of_constants, of_growth) = _two_panels()
+    counts = [level.modes for level in constants.levels]
     for name in constants.levels[0].assumptions:
-        values = [level.assumptions[name].value for level in constants.levels]
+        values = [level.assumptions[name] for level in constants.levels]
         grows = name in constants.growing
         style = {"color": "black", "linewidth": 2.5} if grows else {"linewidth": 1, "markersize": 3}
-        axes[0].plot(sizes, values, "o-", label=name + ", grows" * grows, **style)  # type: ignore[arg-type]
-    _label_sizes(axes[0], sizes)
-    axes[0].set(title="constants of Assumptions 3.1", ylim=(0, None))
-    _legend_below(axes[0])
-    if growth is not None:
-        lams = np.array(growth.lams)
-        for name, case in growth.cases.items():
-            values = [each.value / case.norms[0].value for each in case.norms]
-            (dots,) = axes[1].loglog(lams, values, "o", label=name)
-            axes[1].loglog(lams, (lams / lams[0]) ** -case.bound, color=dots.get_color(), lw=1)
-        axes[1].set(title="growth of $B^{-1}$; lines are the proved rates", xlabel="λ")
-        _legend_below(axes[1])
+        of_constants.plot(counts, values, "o-", label=name + ", grows" * grows, **style)  # type: ignore[arg-type]
+    of_constants.set_title("constants of Assumptions 3.1, which should level off", y=1)
+    _logarithmic(of_constants, "modes", counts)
+    _legend_below(of_constants)
+    if growth is None:
+        of_growth.remove()
+        return figure
+    for name, case in growth.cases.items():
+        of_growth.plot(growth.lams, np.divide(case.norms, case.proved), "o-", label=name)
+    of_growth.set_title("norms of B⁻¹, as shares of their proved bounds", y=1)
+    _logarithmic(of_growth, "λ", growth.lams)
+    of_growth.set(yscale="linear", ylim=(0, 1.05))
+    _legend_below(of_growth)
     return figure
 
 
@@ -100,11 +99,30 @@ def contraction(study: ContractionStudy) -> Figure:
     return figure
 
 
-def _label_sizes(panel: Axes, sizes: Sequence[float]) -> None:
-    panel.set(xscale="log", xlabel="h")
-    panel.set_xticks(sizes, [f"{h:.2g}" for h in sizes])
-    panel.xaxis.set_minor_formatter(NullFormatter())
+def _two_panels() -> tuple[Figure, Sequence[Axes]]:
+    """Two panels with room for legends. A layout engine would take longer than drawing them."""
+    figure, axes = panels(2, height=4.8)
+    figure.set_layout_engine(None)
+    figure.subplots_adjust(left=0.06, right=0.98, bottom=0.27, top=0.93, wspace=0.18)
+    return figure, axes
+
+
+def _with_order(name: str, found: Convergence) -> str:
+    return name if found.order is None else f"{name}, order {found.order:.2f}"
+
+
+def _logarithmic(panel: Axes, label: str, ticks: Sequence[float]) -> None:
+    """Give a panel logarithmic axes with plain numbers, since typeset ones are slow to draw."""
+    if not panel.dataLim.y1 > 0:
+        # Errors that are all zero leave a logarithmic axis without a range.
+        panel.set_ylim(0.1, 1)
+    panel.set(xscale="log", yscale="log", xlabel=label)
+    panel.set_xticks(ticks, [f"{tick:.2g}" if tick < 10 else f"{tick:.0f}" for tick in ticks])
+    low, high = panel.get_ylim()
+    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    panel.yaxis.set_major_formatter("{x:g}")
+    panel.minorticks_off()
 
 
 def _legend_below(panel: Axes) -> None:
-    panel.legend(fontsize="small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.15))
+    panel.legend(fontsize="small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.14))

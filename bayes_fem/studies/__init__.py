@@ -6,6 +6,7 @@ from bayes_fem.studies.galerkin import GalerkinStep, galerkin_study
 from bayes_fem.studies.inverse_growth import GrowthStudy, growth_study
 from bayes_fem.studies.refinement import RefinementStudy, refinement_study
 from bayes_fem.studies.truth import truth_of_regularity
+from bayes_fem.studies.well_posedness import WellPosedness, well_posedness_study
 
 __all__ = [
     "ConstantsStudy",
@@ -13,10 +14,12 @@ __all__ = [
     "GalerkinStep",
     "GrowthStudy",
     "RefinementStudy",
+    "WellPosedness",
     "constants_study",
     "contraction_study",
     "galerkin_study",
     "growth_study",
     "refinement_study",
     "truth_of_regularity",
+    "well_posedness_study",
 ]

@@ -1,52 +1,56 @@
-"""The constants of well-posedness on each level of a mesh hierarchy, and their growth."""
+"""The constants of well-posedness on ever more modes, and whether they stay bounded."""
 
-import logging
 import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+
+import numpy as np
+from scipy import linalg
 
 from bayes_fem.errors import ModelWarning
+from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.operators import Operator
+from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.studies.hierarchy import Level
-from bayes_fem.studies.journal import Journal, no_journal
-from bayes_fem.studies.operator_norms import Norm, Product, product_norms
-from bayes_fem.studies.orders import observed_order
-from bayes_fem.studies.resolution import highest_wavenumber
-from bayes_fem.studies.scale import Scale
-from bayes_fem.studies.scope import PaperModel, paper_model
-from bayes_fem.studies.weak_form import WeakForm
-from bayes_fem.theory import Exponents, Inequality, inequalities, lipschitz_indices
+from bayes_fem.studies.modal import ModalModel, in_full, level_for_modes, norm, product
+from bayes_fem.studies.scale import gram
+from bayes_fem.studies.scope import PaperModel
+from bayes_fem.theory import Inequality, inequalities, lipschitz_indices
 
-logger = logging.getLogger("bayes_fem")
-
-# A constant ∝ h^−a counts as growing above the first a on two levels, or above the second on three
-# levels over which it keeps rising.
-_CLEAR_GROWTH, _STEADY_GROWTH = 0.15, 0.03
+# The modes are cut off at so many wavenumbers, each half the next.
+_CUT_OFFS = 3
+# A constant ∝ k^a has settled below the first a, and grows above the second if it keeps rising.
+_SETTLED, _GROWING = 0.03, 0.1
+# It has also settled if its last rise is at most this share of the one before.
+_SLOWING = 0.7
+# A norm is given up if its weights would amplify rounding errors by more than this factor.
+_LOST_IN_ROUNDING = 1e12
 
 
 @dataclass(frozen=True)
 class Constants:
-    """The constants of well-posedness of one discretisation. b is the form of B, and Bm = f.
+    """The constants of well-posedness on some modes. b is the form of B.
 
     Attributes:
+        modes: The number of modes.
+        wavenumber: That of the last mode, in half-waves per unit length.
         lam: λ = 1 / (nτ²).
         coercivity: The largest c with b(u, u) ≥ c ‖u‖₁². Proposition 4.2 says that c ≥ λ.
         continuity: The least M with b(u, v) ≤ M ‖u‖₁ ‖v‖₁.
-        stability: λ ‖m‖₁ / ‖f‖₋₁ for the posterior mean m. By Lax–Milgram it is at most 1.
         assumptions: The best constant in each case of Assumptions 3.1 (3) to (7), by the name of
-            the case. Empty for sensors.
+            the case; NaN if rounding errors hide it. Empty for sensors.
         lipschitz: The constants of Theorem 5.1 for data in X^(β−s): of the "mean" in X^(s+β−2ℓ),
             and in the "hellinger" distance. Empty where the theorem does not apply.
     """
 
+    modes: int
+    wavenumber: float
     lam: float
-    coercivity: Norm
-    continuity: Norm
-    stability: float
-    assumptions: dict[str, Norm]
-    lipschitz: dict[str, Norm]
+    coercivity: float
+    continuity: float
+    assumptions: dict[str, float]
+    lipschitz: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -54,86 +58,108 @@ class ConstantsStudy:
     """The result of `constants_study`.
 
     Attributes:
-        levels: The constants of each level, from coarse to fine.
-        growing: The cases of the assumptions whose constant grows like h^−a, with their a.
+        levels: The constants on ever more modes.
+        growing: The cases of the assumptions whose constant grows like k^a with the wavenumber k
+            of the last mode, and so like h^−a under refinement, with their a.
+        unsettled: The cases whose constant is not seen either to grow or to settle.
     """
 
     levels: list[Constants]
     growing: dict[str, float]
+    unsettled: list[str]
 
 
-def constants_study(levels: Sequence[Level], journal: Journal = no_journal) -> ConstantsStudy:
-    """Compute the constants of well-posedness on each level, and warn of any that grow. Collective.
+def constants_study(levels: Sequence[Level]) -> ConstantsStudy:
+    """Compute the constants of well-posedness, and warn of any that grow. Collective.
 
     Args:
-        levels: Those of a `RefinementStudy`, or the first few of them.
-        journal: Keeps each level's constants, for a run that is resumed.
+        levels: Those of a `RefinementStudy`. The modes are taken from one of them.
 
     Raises:
         OutsideTheory: If the theory does not cover the model.
     """
-    problem = levels[0].problem
-    model = paper_model(problem, "a study of the constants")
-    found = [
-        journal(f"the constants of level {index}", Constants, partial(constants_of, level))
-        for index, level in enumerate(levels)
-    ]
-    sizes, growing = [1 / highest_wavenumber(level.problem.space) for level in levels], {}
-    for inequality in inequalities(Exponents.of(problem)) if found[0].assumptions else []:
-        name, limit = inequality.name, _high_mode_limit(model, inequality)
-        if growth := _growth(sizes, [each.assumptions[name] for each in found], limit):
-            growing[name] = growth
-            warnings.warn(
-                f"the constant of Assumption 3.1 {name} grows under refinement, like "
-                f"h^-{growth:.2f} on the finest levels: that case seems not to hold for this model",
-                ModelWarning,
-                stacklevel=2,
-            )
-    return ConstantsStudy(found, growing)
+    level = level_for_modes(levels)
+    study = constants_on_modes(ModalModel.of(level.problem), level.posterior)
+    for name, growth in study.growing.items():
+        warnings.warn(
+            f"the constant of Assumption 3.1 {name} grows under refinement, like "
+            f"h^-{growth:.2f}: that case seems not to hold for this model",
+            ModelWarning,
+            stacklevel=2,
+        )
+    return study
 
 
-def constants_of(level: Level) -> Constants:
-    """Compute the constants of well-posedness of one level. Collective."""
-    logger.info("the constants on %s unknowns", f"{level.problem.space.size:,}")
-    form, posterior, exponents = WeakForm(level), level.posterior, Exponents.of(level.problem)
-    weight, model = form.scale.weight, form.model
-    is_field = posterior.equations.readings is None
-    products = [Product([weight(1)], [weight(1)])]
-    if is_field and exponents.has_rate:
-        data_index, mean_index = lipschitz_indices(exponents)
-        to_rhs = [form.scale.action(each**-1) for each in (model.A, model.C1)]
-        to_rhs.append(weight(-data_index))
-        products += [Product([weight(mean_index)], to_rhs), Product(to_rhs[::-1], to_rhs)]
-    inverse, *by_data = product_norms(form.space, products, form.inverse)
-    lipschitz = {}
-    if by_data:
+def constants_on_modes(modal: ModalModel, posterior: Posterior) -> ConstantsStudy:
+    """The constants on all of the modes and on fewer, for a posterior on their mesh. Collective."""
+    shares = 0.5 ** (modal.space.dimension * np.arange(_CUT_OFFS))
+    counts = sorted({math.ceil(share * len(modal)) for share in shares})
+    found = [constants_of(modal.first(count), posterior) for count in counts]
+    growing, unsettled = {}, []
+    for each in inequalities(modal.exponents) if found[0].assumptions else []:
+        if not _varies(modal.operators, each):
+            # Operators that commute meet the assumptions by the definition of the exponents.
+            continue
+        values = [constants.assumptions[each.name] for constants in found]
+        if len(values) < _CUT_OFFS or np.isnan(values).any():
+            unsettled.append(each.name)
+            continue
+        # A bounded constant may rise towards its limit in high modes.
+        if values[-1] < 1.02 * _high_mode_limit(modal.operators, each):
+            continue
+        (before, last), ratio = np.diff(values), found[-1].wavenumber / found[-2].wavenumber
+        growth = math.log(values[-1] / values[-2]) / math.log(max(ratio, 1.01))
+        if growth > _GROWING and last > before:
+            growing[each.name] = growth
+        elif growth > _SETTLED and last > _SLOWING * before:
+            unsettled.append(each.name)
+    return ConstantsStudy(found, growing, unsettled)
+
+
+def constants_of(modal: ModalModel, posterior: Posterior) -> Constants:
+    """The constants on some modes, for a posterior on their mesh. Collective."""
+    lam, root = posterior.lam, modal.weight(-1)
+    of_data = linalg.eigvalsh(product(root, _data_term(modal, posterior), root))
+    least = of_data[0] if of_data[0] > 1e-14 * of_data[-1] else 0.0
+    is_field, lipschitz = posterior.equations.readings is None, {}
+    if is_field and modal.exponents.has_rate:
+        data_index, mean_index = lipschitz_indices(modal.exponents)
+        whitening = modal.matrix(modal.operators.C1**-0.5)
+        to_rhs = product(modal.whitened_forward.T, whitening, modal.weight(-data_index))
+        to_mean = product(modal.inverse_of_B(lam), to_rhs)
+        lipschitz["mean"] = norm(modal.weight(mean_index), to_mean)
         # The squared distance is at most, and for close data equal to, (n/8) ⟨δf, B⁻¹δf⟩.
-        hellinger = by_data[1].power(0.5, math.sqrt(posterior.n / 8))
-        lipschitz = {"mean": by_data[0], "hellinger": hellinger}
-    mean_norm, rhs_norm = form.scale.norms(level.mean, 1), form.scale.norms(form.rhs, -1)
+        lipschitz["hellinger"] = math.sqrt(posterior.n / 8 * norm(to_rhs.T, to_mean))
+    cases = inequalities(modal.exponents) if is_field else []
     return Constants(
-        posterior.lam,
-        inverse.power(-1),
-        form.continuity,
-        float(posterior.lam * mean_norm / rhs_norm) if rhs_norm else 0.0,
-        _assumption_constants(level, model, exponents) if is_field else {},
+        len(modal),
+        math.sqrt(modal.eigenvalues[-1]) / math.pi,
+        lam,
+        lam + float(least),
+        lam + float(of_data[-1]),
+        {each.name: best_constant(modal, each) for each in cases},
         lipschitz,
     )
 
 
-def _assumption_constants(level: Level, model: PaperModel, exponents: Exponents) -> dict[str, Norm]:
-    problem, found = level.problem, {}
-    for each in inequalities(exponents):
-        # The loose tolerance nearly always suffices, but a large power of C0 amplifies the errors.
-        for rtol in (1e-4, 1e-10):
-            # Each inequality gets its own scale, so that its factorisations are freed after it.
-            scale = Scale(problem, rtol, solves=200)
-            factors = [scale.action(factor) for factor in _factors(model, each)]
-            product = Product([scale.weight(each.target), *factors, scale.weight(-each.source)])
-            found[each.name] = product_norms(problem.space, [product])[0]
-            if not math.isnan(found[each.name].value):
-                break
-    return found
+def best_constant(modal: ModalModel, inequality: Inequality) -> float:
+    """The least constant with which an inequality holds on the modes; NaN if rounding hides it."""
+    alpha, spread = -modal.operators.C0.order, modal.eigenvalues[-1] / modal.eigenvalues[0]
+    power = alpha / 2 * max(abs(inequality.source), abs(inequality.target))
+    if _varies(modal.operators, inequality) and spread**power > _LOST_IN_ROUNDING:
+        return math.nan
+    factors = map(modal.matrix, _factors(modal.operators, inequality))
+    return norm(modal.weight(inequality.target), *factors, modal.weight(-inequality.source))
+
+
+def _data_term(modal: ModalModel, posterior: Posterior) -> Array:
+    """B − λC0⁻¹ on the modes."""
+    if (readings := posterior.equations.readings) is None:
+        whitened = in_full(modal.whitened_forward)
+        return whitened.T @ whitened
+    seen = readings.apply(modal.modes)
+    forward = modal.matrix(modal.operators.A**-1)
+    return product(forward, gram(modal.space, seen, readings.weights * seen), forward)
 
 
 def _factors(model: PaperModel, inequality: Inequality) -> list[Operator]:
@@ -141,23 +167,11 @@ def _factors(model: PaperModel, inequality: Inequality) -> list[Operator]:
     return [operators[name] ** power for name, power in inequality.factors]
 
 
+def _varies(model: PaperModel, inequality: Inequality) -> bool:
+    return any(each.variable is not None for each in (model.C0, *_factors(model, inequality)))
+
+
 def _high_mode_limit(model: PaperModel, inequality: Inequality) -> float:
     """The ratio of the two sides in high modes, where q and r no longer count."""
     weight = model.C0.scale ** ((inequality.source - inequality.target) / 2)
     return math.prod((factor.scale for factor in _factors(model, inequality)), start=weight)
-
-
-def _growth(sizes: Sequence[float], constants: Sequence[Norm], limit: float) -> float | None:
-    """The a with which a constant grows like h^−a; None if it is settling down.
-
-    A bounded constant may rise towards its `limit` in high modes, so only growth past that counts.
-    """
-    known = [(h, each.value) for h, each in zip(sizes, constants, strict=True) if each.value > 0]
-    if len(known) < 2 or known[-1][1] < 1.02 * limit:
-        return None
-    spacings, values = zip(*known[-3:], strict=True)
-    growth = -observed_order(spacings[-2:], values[-2:])
-    if len(values) == 2:
-        return growth if growth > _CLEAR_GROWTH else None
-    keeps_rising = values[2] - values[1] > 0.95 * (values[1] - values[0])
-    return growth if growth > _STEADY_GROWTH and keeps_rising else None

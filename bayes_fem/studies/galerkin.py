@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
 
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.spectral import SineSpace
+from bayes_fem.studies.constants import constants_of
 from bayes_fem.studies.hierarchy import Level
-from bayes_fem.studies.low_modes import low_modes
-from bayes_fem.studies.scale import gram
+from bayes_fem.studies.modal import ModalModel
+from bayes_fem.studies.scale import gram, l2_norms
 from bayes_fem.studies.weak_form import WeakForm
 
 _DIMENSIONS = (2, 8, 32)
@@ -53,31 +52,35 @@ def galerkin_study(level: Level, bases: Sequence[Array] | None = None) -> list[G
     Returns:
         One result for each subspace.
     """
-    form, space, mean = WeakForm(level), level.problem.space, level.mean
+    form, modal = WeakForm(level), ModalModel.of(level.problem)
+    continuity = constants_of(modal, level.posterior).continuity
     if bases is None:
-        count = min(_DIMENSIONS[-1], max(space.size // 2, 1))
-        if isinstance(space, SineSpace):
-            first = np.argsort(space.eigenvalues, kind="stable")[:count]
-            modes = np.equal.outer(first, np.arange(space.dofs)).astype(float)
-        else:
-            modes = low_modes(form.model.C0.laplacian, count)
-        bases = [modes[:size] for size in sorted({min(size, count) for size in _DIMENSIONS})]
-    factor = math.sqrt(form.continuity.value / level.posterior.lam)
-    energy = math.sqrt(gram(space, mean, form.apply(mean)))
-    weighted_mean, steps = form.scale.weight(1)(mean), []
-    for basis in bases:
-        matrix = gram(space, basis, form.apply(basis))
-        error = mean - _solved(matrix, gram(space, basis, space.apply_mass(form.rhs))) @ basis
-        residuals = gram(space, basis, form.apply(error))
-        orthogonality = math.sqrt(abs(residuals @ _solved(matrix, residuals))) / (energy or 1)
+        return in_first_modes(form, continuity, modal)
+    return [step for basis in bases for step in _nested(form, continuity, basis, [len(basis)])]
 
-        weighted = form.scale.weight(1)(basis)
-        duals = space.apply_mass(weighted)
-        best = _solved(gram(space, weighted, duals), gram(space, weighted_mean, duals)) @ basis
-        found, least = form.scale.norms(np.array([error, mean - best]), 1).tolist()
-        steps.append(GalerkinStep(len(basis), orthogonality, found, least, factor * least))
+
+def in_first_modes(form: WeakForm, continuity: float, modal: ModalModel) -> list[GalerkinStep]:
+    """`galerkin_study` in its default subspaces, given the continuity constant M. Collective."""
+    dimensions = sorted({min(size, len(modal)) for size in _DIMENSIONS})
+    return _nested(form, continuity, modal.modes[: dimensions[-1]], dimensions)
+
+
+def _nested(
+    form: WeakForm, continuity: float, basis: Array, dimensions: Sequence[int]
+) -> list[GalerkinStep]:
+    """The steps for the spans of the first vectors of a basis."""
+    space, factor = form.space, math.sqrt(continuity / form.level.posterior.lam)
+    # The mean comes last in these blocks, so that each operator is applied only once.
+    vectors = np.vstack([basis, form.level.mean])
+    energies, weighted = gram(space, vectors, form.apply(vectors)), form.scale.weight(1)(vectors)
+    products = gram(space, weighted, space.apply_mass(weighted))
+    rhs, steps = gram(space, basis, space.apply_mass(form.rhs)), []
+    for size in dimensions:
+        matrix, residuals = energies[:size, :size], energies[-1, :size] - rhs[:size]
+        defect = abs(residuals @ np.linalg.solve(matrix, residuals)) / (energies[-1, -1] or 1)
+        found = np.linalg.solve(matrix, rhs[:size])
+        best = np.linalg.solve(products[:size, :size], products[-1, :size])
+        gaps = weighted[-1] - np.array([found, best]) @ weighted[:size]
+        error, least = l2_norms(space, gaps).tolist()
+        steps.append(GalerkinStep(size, math.sqrt(defect), error, least, factor * least))
     return steps
-
-
-def _solved(matrix: Array, rhs: Array) -> Array:
-    return linalg.cho_solve(linalg.cho_factor((matrix + matrix.T) / 2), rhs)

@@ -1,17 +1,20 @@
 """Approximations to the first eigenfunctions of a Laplacian A0, on any discretisation."""
 
 import numpy as np
+from scipy import linalg
 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.orthonormal import thin_svd
-from bayes_fem.model.batches import paired
+from bayes_fem.model.batches import orthonormal_basis, paired, unit_vectors
 from bayes_fem.model.laplacian import Laplacian
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.spaces import Stream
 from bayes_fem.studies.scale import gram, l2_norms
 
 _STEPS, _STEPS_WITHIN_SPAN = 4, 60
+# The last modes of a block converge slowly, so it has this share of spare ones.
+_SPARE = 0.25
 
 
 def low_modes(laplacian: Laplacian, count: int, seed: int = 0) -> Array:
@@ -35,6 +38,31 @@ def low_modes(laplacian: Laplacian, count: int, seed: int = 0) -> Array:
     for _ in range(_STEPS_WITHIN_SPAN):
         rotation = _gram_schmidt(projected @ rotation)
     return rotation.T @ modes
+
+
+def ritz_pairs(laplacian: Laplacian, count: int, steps: int) -> tuple[Array, Array]:
+    """About the first eigenvalues, rising, and their orthonormal eigenfunctions. Collective.
+
+    They come from `steps` inverse iterations on a block, which make the low modes very accurate
+    and leave the last ones a few percent off. On a small space they are exact.
+    """
+    space, wanted = laplacian.space, round((1 + _SPARE) * count)
+    if (known := laplacian.pencil.eigenvalues) is not None:
+        first = np.argsort(known, kind="stable")[:count]
+        return known[first], unit_vectors(first, np.arange(len(known)))
+    if space.size < 2 * wanted:
+        modes, steps = orthonormal_basis(space, range(space.size)), 1
+    else:
+        modes = space.white_noise(0, Stream.DRAW, range(1, wanted + 1))
+    options = SolverOptions(1e-9, solves=steps * len(modes))
+    inverse = Operator(laplacian, power=-1.0).action(options)
+    for _ in range(steps):
+        images = inverse(modes)
+        duals = space.apply_mass(images)
+        # The stiffness matrix times the images is the mass matrix times the modes.
+        inverses, mixing = linalg.eigh(gram(space, images, duals), gram(space, modes, duals))
+        modes = (mixing / np.sqrt(inverses)).T[::-1].copy() @ images
+    return 1 / inverses[::-1][:count], modes[:count]
 
 
 def lowest_eigenvalue(laplacian: Laplacian) -> float:

@@ -1,34 +1,49 @@
 """How the posterior converges as the mesh is refined."""
 
 import logging
-import math
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, cast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.sensors import Sensors
 from bayes_fem.fem.space import Space
-from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.data import Data
 from bayes_fem.posterior.estimate import checked_rtol
+from bayes_fem.posterior.mesh_error import FINE_MEAN, FINE_STD
 from bayes_fem.spectral.box import PointFunction
-from bayes_fem.studies.distances import finely_interpolated, sobolev_norms
-from bayes_fem.studies.hierarchy import RTOL, Hierarchy, Level, Observed, ProblemFactory
+from bayes_fem.studies import level_data
+from bayes_fem.studies.hierarchy import Hierarchy, Level, Observed, ProblemFactory
 from bayes_fem.studies.journal import Journal, no_journal
-from bayes_fem.studies.orders import Convergence, Verdict
-from bayes_fem.studies.scale import Scale, check_indices
+from bayes_fem.studies.mean_refinement import Means
+from bayes_fem.studies.orders import Convergence, Rates
+from bayes_fem.studies.scale import check_indices
 from bayes_fem.studies.scope import prior_covariance, require_sine_basis
 from bayes_fem.studies.spectral_reference import SpectralReference
-from bayes_fem.studies.trace_refinement import TraceStudy, trace_study
-from bayes_fem.studies.transfer import Transfer
+from bayes_fem.studies.trace_refinement import TraceStudy, Uncertainties
+from bayes_fem.studies.verdict import ErrorShare, Verdict
 
 logger = logging.getLogger("bayes_fem")
 
 type Reference = Literal["finest", "spectral", "manufactured"] | PointFunction
+
+
+@dataclass(frozen=True)
+class LevelReport:
+    """What is known of a level as soon as it has been solved.
+
+    Attributes:
+        dofs: The number of its nodes.
+        h: The size of its mesh.
+        changes: The L² distances of its mean and its sd from those of the level before, as shares
+            of the posterior sd. None on the first level, or if the trace is left out.
+    """
+
+    dofs: int
+    h: float
+    changes: tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -42,7 +57,7 @@ class RefinementStudy:
         h1: Its convergence in the L² norm of the gradient.
         scale: Its convergence in each X^η. The error is the distance from the L² projection of the
             reference, in the level's own norm.
-        trace: The convergence of tr C; None if that was left out.
+        trace: The convergence of tr C and of the sd; None if that was left out.
     """
 
     levels: list[Level]
@@ -56,8 +71,10 @@ class RefinementStudy:
         """Say whether the mesh of a level, by default the finest, is fine enough."""
         if self.trace is None:
             raise InputError("a verdict needs the posterior sd, but the trace was left out")
-        sd = math.sqrt(self.trace.reference.value)
-        return Verdict.of(level, self.sizes, self.l2, self.trace.convergence, sd)
+        sd = self.trace.sd
+        mean = ErrorShare.of(level, self.sizes, self.l2, sd, FINE_MEAN)
+        std = ErrorShare.of(level, self.sizes, self.trace.std, sd, FINE_STD)
+        return Verdict(self.sizes[level], sd, mean, std)
 
 
 def refinement_study(
@@ -70,11 +87,13 @@ def refinement_study(
     tau: float = 1.0,
     reference: Reference = "finest",
     etas: Sequence[float] = (-0.5, 0.25),
-    trace_rtol: float | None = 0.01,
+    trace_rtol: float | None = 0.02,
     seed: int = 0,
     journal: Journal = no_journal,
+    on_level: Callable[[LevelReport], None] = lambda _: None,
+    further: Callable[[RefinementStudy], Space | None] = lambda _: None,
 ) -> RefinementStudy:
-    """Measure the errors of the posterior mean and trace on each of the spaces. Collective.
+    """Measure the errors of the posterior mean and sd on each of the spaces. Collective.
 
     Args:
         spaces: On ever finer meshes of one domain.
@@ -91,7 +110,10 @@ def refinement_study(
         trace_rtol: The standard error allowed in a trace that is not computed exactly. None
             leaves out the trace, and with it the verdict.
         seed: For the simulated noise and the probes of the traces.
-        journal: Keeps the traces, which take longest, for a run that is resumed.
+        journal: Keeps what is found of the variances, for a run that is resumed.
+        on_level: Is called as each level ends.
+        further: Is called after the last level with the study so far, less its `scale`. If it
+            returns a finer space, that becomes the last level.
     """
     if not callable(reference) and reference not in ("finest", "spectral", "manufactured"):
         raise InputError(f"reference must be finest, spectral or manufactured, not {reference!r}")
@@ -110,90 +132,67 @@ def refinement_study(
     if reference in ("spectral", "manufactured"):
         require_sine_basis(hierarchy.problems[-1], spaces[-1])
         sines = SpectralReference(spaces[-1], model, n, tau)
-    exact, finest = reference if callable(reference) else None, hierarchy.problems[-1]
-
+    exact = reference if callable(reference) else None
     if sines and reference == "manufactured":
         (data, exact), truth = sines.manufactured(), None
     if truth is not None and isinstance(data, Sensors):
-        sensors, field = hierarchy.sensors(data)[-1], hierarchy.fields(truth)[-1]
-        data, truth = finest.simulate(field, n=n, seed=seed, sensors=sensors), None
-    observed: Sequence[Observed]
-    if truth is None:
+        data, truth = level_data.simulated_sensors(hierarchy, data, truth, n, seed), None
+    if isinstance(data, Data | list | tuple):
+        observed = level_data.sensors(hierarchy, data)
+    elif truth is None:
         assert data is not None
-        if isinstance(data, Data | list | tuple):
-            observed = hierarchy.sensors(data)
-        else:
-            observed = hierarchy.fields(data)
-    elif sines:
-        data, series = sines.simulated(truth, seed)
-        noise = finely_interpolated(spaces[-1], series, "the noise")
-        observed = hierarchy.simulated(truth, hierarchy.states[-1].dual(noise, "the noise"))
+        observed = level_data.field(hierarchy, data)
     else:
-        observed = hierarchy.simulated(truth, hierarchy.noise(n, seed))
-    levels = hierarchy.conditioned(observed, n, tau)
-    if sines and exact is None:
-        assert data is not None
+        data, noise = sines.simulated(truth, seed) if sines else (None, None)
+        observed = level_data.simulated(hierarchy, truth, n, seed, noise)
+    limit = None
+    if sines:
         logger.info("solving in the sine basis")
-        exact = sines.mean(data)
+        assert data is not None
+        exact = sines.mean(data) if exact is None else exact
+        if trace_rtol is not None:
+            limit = sines.trace(data if isinstance(data, Sensors) else None, trace_rtol)
 
-    logger.info("measuring the errors")
-    l2, h1, *others = _mean_convergence(hierarchy, levels, exact, etas)
-    if l2.order is None:
-        reason = "the errors are at the solver's accuracy, or the levels too few"
-        warnings.warn(f"no order of convergence can be observed: {reason}", ModelWarning, 2)
-    if not l2.has_settled:
+    levels: list[Level] = []
+    means, (of_mean, of_variance) = Means(hierarchy, exact), _rates(hierarchy)
+    variances = None if trace_rtol is None else Uncertainties(hierarchy, trace_rtol, seed, journal)
+    while True:
+        for index in range(len(levels), len(hierarchy.spaces)):
+            dofs, changes = hierarchy.spaces[index].dofs, None
+            logger.info("the level with %s unknowns", f"{dofs:,}")
+            levels.append(Level.of(hierarchy.problems[index], observed(index), n, tau))
+            means.add(levels[-1])
+            if variances:
+                variances.add(levels[-1])
+            if variances and index:
+                sd = variances.sd
+                changes = means.steps[-1][0] / sd, variances.sd_steps[-1].value / sd
+            on_level(LevelReport(dofs, hierarchy.sizes[index], changes))
+        l2, h1 = means.in_sobolev_norms(of_mean)
+        trace = variances.study(of_variance, limit) if variances else None
+        study = RefinementStudy(list(levels), list(hierarchy.sizes), l2, h1, {}, trace)
+        if (space := further(study)) is None:
+            _warn_of_orders(l2)
+            return replace(study, scale=means.in_scale(etas, of_mean))
+        hierarchy.append(space)
+
+
+def _rates(hierarchy: Hierarchy) -> tuple[Rates, Rates]:
+    """What the theory of finite elements says of the orders of the mean in L², and of the sd."""
+    space, C0 = hierarchy.spaces[-1], hierarchy.problems[-1].prior.operator
+    best = space.degree + 1.0
+    # The prior's variance in the modes that a mesh lacks falls like h^(2α − d).
+    of_tail = best if C0 is None else -2 * C0.order - space.dimension
+    # No corner lowers an order in L² below 1, and the tail's order is approached from below.
+    slowest = min(1.0, 0.75 * of_tail)
+    return Rates(best, slowest), Rates(min(best, of_tail), slowest, fastest=min(best, of_tail))
+
+
+def _warn_of_orders(l2: Convergence) -> None:
+    count = sum(order is not None for order in l2.orders)
+    if count == 0 and sum(error is not None for error in l2.errors) > 1:
+        reason = "the errors are at the solver's accuracy"
+        warnings.warn(f"no order of convergence can be observed: {reason}", ModelWarning, 3)
+    if count > 1 and not l2.has_settled:
         reason = "the meshes are too coarse, or the noise that each level adds makes it scatter"
-        warnings.warn(f"the order in L2 has not settled: {reason}", ModelWarning, 2)
-    trace = None
-    if trace_rtol is not None:
-        limit = (
-            sines.trace(data if isinstance(data, Sensors) else None, trace_rtol) if sines else None
-        )
-        trace = trace_study(levels, hierarchy.sizes, limit, trace_rtol, seed, journal)
-    return RefinementStudy(
-        levels, hierarchy.sizes, l2, h1, dict(zip(etas, others, strict=True)), trace
-    )
-
-
-def _mean_convergence(
-    hierarchy: Hierarchy,
-    levels: Sequence[Level],
-    exact: PointFunction | None,
-    etas: Sequence[float],
-) -> list[Convergence]:
-    """The convergence of the mean in L², in H¹ and in each X^η, in that order."""
-    spaces = [cast(FiniteElements, level.problem.space) for level in levels]
-    scales = [Scale(level.problem, rtol=1e-4, solves=3) for level in levels if len(etas)]
-    means, last = [level.posterior.mean for level in levels], len(levels) - 1
-
-    def in_scale(index: int, dual: Array) -> list[float]:
-        gap = spaces[index].solve_mass(spaces[index].dual(means[index], "the mean") - dual)
-        return [float(scales[index].norms(gap, eta)) for eta in etas]
-
-    def from_level(coarse: int, fine: int) -> list[float]:
-        transfer = Transfer(spaces[coarse].V, spaces[fine].V)
-        dual = spaces[fine].dual(means[fine], "the mean")
-        others = in_scale(coarse, transfer.restrict(spaces[coarse], spaces[fine], dual))
-        return sobolev_norms(spaces[fine], transfer(means[coarse]) - means[fine]) + others
-
-    def from_field(index: int, field: PointFunction) -> list[float]:
-        space = spaces[index]
-        function = finely_interpolated(space, field, "the exact mean")
-        others = in_scale(index, space.dual(function, "the exact mean")) if etas else []
-        return sobolev_norms(space, function - means[index]) + others
-
-    if exact is None:
-        errors = [from_level(index, last) for index in range(last)]
-        steps = [from_level(index, index + 1) for index in range(last - 1)] + errors[-1:]
-    else:
-        errors, steps = [from_field(index, exact) for index in range(last + 1)], None
-    sizes_of_mean = sobolev_norms(spaces[0], means[0]) + in_scale(0, 0 * levels[0].mean)
-    return [
-        Convergence.of(
-            hierarchy.sizes,
-            [row[norm] for row in errors],
-            [10 * RTOL * size] * len(levels),
-            None if steps is None else [row[norm] for row in steps],
-        )
-        for norm, size in enumerate(sizes_of_mean)
-    ]
+        warnings.warn(f"the order in L2 has not settled: {reason}", ModelWarning, 3)

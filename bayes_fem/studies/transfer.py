@@ -1,8 +1,5 @@
 """Moving functions and dual vectors between two meshes of one domain, partitioned in any way."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-
 import numpy as np
 from dolfinx import fem
 from scipy import sparse
@@ -32,29 +29,15 @@ class Transfer:
         result.x.scatter_forward()
         return result
 
+    def prolong(self, coarse: FiniteElements, fine: FiniteElements, vectors: Array) -> Array:
+        """Interpolate a block of vectors of `coarse`, in the source, as vectors of `fine`."""
+        return fine.embedding.restrict(self._matrix @ coarse.embedding.extend(vectors))
+
     def restrict(self, coarse: FiniteElements, fine: FiniteElements, duals: Array) -> Array:
         """The transpose: from dual vectors of `fine`, in the target, to those of `coarse`."""
         return coarse.embedding.restrict(
             self._matrix.transposed_times(fine.embedding.extend(duals))
         )
-
-
-def projections(spaces: Sequence[FiniteElements], dual: Array) -> list[Array]:
-    """Project a function in L² onto each of a sequence of spaces. Collective.
-
-    The projections of white noise on the finest space are white noise on each.
-
-    Args:
-        spaces: From the coarsest to the finest.
-        dual: The function's dual vector in the finest.
-
-    Returns:
-        A vector of each space.
-    """
-    duals = [dual]
-    for coarse, fine in reversed(list(pairwise(spaces))):
-        duals.insert(0, Transfer(coarse.V, fine.V).restrict(coarse, fine, duals[0]))
-    return [space.solve_mass(each) for space, each in zip(spaces, duals, strict=True)]
 
 
 def interpolated(function: fem.Function, space: FiniteElements) -> fem.Function:

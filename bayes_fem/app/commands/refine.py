@@ -2,8 +2,6 @@
 
 import argparse
 import warnings
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,38 +13,14 @@ from bayes_fem.app.building import model
 from bayes_fem.app.building.data import build_data
 from bayes_fem.app.commands import arguments as shared
 from bayes_fem.app.problem_file.keys import StudySpec
-from bayes_fem.app.problem_file.reader import ProblemFile, read_problem_file
+from bayes_fem.app.problem_file.reader import read_problem_file
 from bayes_fem.app.problem_file.values import fixed
-from bayes_fem.app.reporting import tables
-from bayes_fem.app.study.mesh_hierarchy import mesh_hierarchy
-from bayes_fem.app.study.run import running_study
+from bayes_fem.app.study.mesh_hierarchy import MeshHierarchy
+from bayes_fem.app.study.refine_report import RefineReport, is_open, progress_line
+from bayes_fem.app.study.run import StudyRun, running_study
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.space import Space
-from bayes_fem.studies.constants import Constants
-from bayes_fem.studies.journal import Journal
-from bayes_fem.studies.orders import Convergence
 from bayes_fem.studies.scope import is_in_theory
-from bayes_fem.theory import Exponents
-
-# The constants take thousands of solves, so they are left out on levels with more unknowns.
-_LARGEST_FOR_CONSTANTS = {1: 600, 2: 5000, 3: 1000}
-# The growth of B⁻¹ is measured on the first level with so many unknowns.
-_ENOUGH_FOR_GROWTH = 700
-_HEADINGS = {
-    "constants": "Constants of well-posedness, by the number of unknowns (Lax–Milgram needs "
-    "coercivity/lambda ≥ 1 and stability ≤ 1)",
-    "inverse_growth": "The norms of B⁻¹ grow like lambda^-a, with a (Propositions 6.1 and 6.2)",
-    "galerkin": "Galerkin orthogonality and Céa's bound in X^1, for subspaces of one mesh. They do "
-    "not hold\nbetween meshes: B is a mixed discretisation, not the continuous form on a subspace",
-    "refinement": "Errors under refinement",
-}
-
-
-@dataclass(frozen=True)
-class _WellPosedness:
-    constants: studies.ConstantsStudy
-    growth: studies.GrowthStudy | None
-    galerkin: list[studies.GalerkinStep]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace-rtol",
         type=shared.positive,
-        default=0.01,
+        default=0.02,
         metavar="R",
-        help="the relative standard error allowed in a trace that is estimated (default 0.01)",
+        help="the relative standard error allowed in a trace that is estimated (default 0.02)",
     )
     parser.add_argument(
         "--skip-constants", action="store_true", help="leave out the checks of well-posedness"
@@ -77,42 +51,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
-    """Run the refinement study, save it in `arguments.out` and print its tables. Collective."""
+    """Run the refinement study, save it in `arguments.out` and print its answers. Collective."""
     file = read_problem_file(arguments.problem, comm, StudySpec)
     with running_study(file, arguments, comm) as job:
         space = model.build_space(file, comm)
-        spaces, given = mesh_hierarchy(space, file.problem, arguments.coarser, arguments.finer)
-        job.console.expect(spaces[-1].dofs)
-        study = _study(file, spaces, space, arguments, job.journal)
-        checks = None if arguments.skip_constants else _well_posedness(study, spaces, job.journal)
-        rows = dict(_check_tables(checks, spaces)) if checks else {}
-        rows["refinement"] = _refinement_table(study, spaces)
-        verdict, posterior = study.verdict(given), study.levels[given].posterior
-        summary: dict[str, Any] = {
-            "lambda": posterior.lam,
-            "reference": arguments.exact or arguments.reference,
-            "orders": {name: each.order for name, each in _quantities(study).items()},
-            "verdict": asdict(verdict)
-            | {"fine_enough": verdict.is_fine_enough, "text": str(verdict)},
-            **({"growing": checks.constants.growing} if checks else {}),
-        }
-        job.publish(summary, rows, {"mean": posterior.mean}, partial(_plot, study, given, checks))
-    for name, table in rows.items():
-        against = f" (reference: {summary['reference']})" if name == "refinement" else ""
-        print(f"{_HEADINGS[name]}{against}\n\n{tables.text(_abridged(name, table))}\n")
-    print(verdict)
-    print(f"Results are in {arguments.out.resolve()}")
+        meshes = MeshHierarchy(space, file.problem, arguments.coarser, arguments.finer)
+        job.console.expect(meshes.spaces[-1].dofs)
+        study = _study(job, meshes, arguments)
+        posed: studies.WellPosedness | str
+        if arguments.skip_constants:
+            posed = "Its checks were left out by --skip-constants."
+        elif not is_in_theory(study.levels[0].problem):
+            posed = "The theory does not cover this model."
+        else:
+            work = partial(studies.well_posedness_study, study.levels)
+            posed = job.journal("well-posedness", studies.WellPosedness, work)
+        report = RefineReport(study, posed, meshes, file.problem.mesh)
+        posterior = study.levels[meshes.given].posterior
+        summary = {"lambda": posterior.lam, "reference": arguments.exact or arguments.reference}
+        job.publish(
+            summary | report.summary(),
+            report.tables(),
+            {"mean": posterior.mean},
+            partial(_plot, study, meshes.given, posed),
+            opening=report.text(),
+        )
+    print(f"Details are in {arguments.out.resolve()}")
 
 
 def _study(
-    file: ProblemFile,
-    spaces: list[Space],
-    space: Space,
-    arguments: argparse.Namespace,
-    journal: Journal,
+    job: StudyRun, meshes: MeshHierarchy, arguments: argparse.Namespace
 ) -> studies.RefinementStudy:
+    def further(study: studies.RefinementStudy) -> Space | None:
+        return meshes.refine() if meshes.may_refine and is_open(study.verdict(given)) else None
+
+    file, given, space = job.file, meshes.given, meshes.spaces[meshes.given]
     table, build = file.problem.data, partial(model.build_inverse_problem, file)
-    inputs: dict[str, Any] = {"trace_rtol": arguments.trace_rtol, "journal": journal}
+    inputs: dict[str, Any] = {
+        "trace_rtol": arguments.trace_rtol,
+        "journal": job.journal,
+        "on_level": lambda level: job.console.say(progress_line(level, job.console.seconds)),
+        "further": further,
+    }
     if arguments.eta is not None:
         inputs["etas"] = arguments.eta
     # This also checks the data, and names the key that is at fault.
@@ -128,99 +108,21 @@ def _study(
         exact = model.coefficient(arguments.exact, space)
         reference = exact if callable(exact) else lambda _: exact
     n, tau = file.problem.noise.precision, fixed(file.problem.prior.tau)
-    return studies.refinement_study(
-        spaces, build, n=n, tau=tau, reference=reference, seed=table.seed, **inputs
-    )
-
-
-def _well_posedness(
-    study: studies.RefinementStudy, spaces: list[Space], journal: Journal
-) -> _WellPosedness | None:
-    if not is_in_theory(study.levels[0].problem):
-        caveat = "the theory does not cover this model, so its constants are left out"
-        warnings.warn(caveat, ModelWarning, stacklevel=1)
-        return None
-    small = sum(space.dofs <= _LARGEST_FOR_CONSTANTS[space.dimension] for space in spaces)
-    levels = study.levels[: max(small, 2)]
-    large = (level for level in levels if level.problem.space.size >= _ENOUGH_FOR_GROWTH)
-    level, growth = next(large, levels[-1]), None
-    if level.posterior.equations.readings is None and Exponents.of(level.problem).has_rate:
-        work = partial(studies.growth_study, level.problem)
-        growth = journal("the growth of the inverse", studies.GrowthStudy, work)
-    return _WellPosedness(
-        studies.constants_study(levels, journal),
-        growth if growth and growth.lams else None,
-        studies.galerkin_study(level),
-    )
-
-
-def _check_tables(
-    checks: _WellPosedness, spaces: list[Space]
-) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    yield (
-        "constants",
-        [
-            {"dofs": space.dofs} | _constants_row(constants)
-            for space, constants in zip(spaces, checks.constants.levels, strict=False)
-        ],
-    )
-    if checks.growth:
-        cases = checks.growth.cases.items()
-        yield (
-            "inverse_growth",
-            [{"norm": k, "bound": v.bound, "fitted": v.fitted} for k, v in cases],
+    with warnings.catch_warnings():
+        # The verdict says this where it matters.
+        warnings.filterwarnings("ignore", "the order in L2 has not settled", ModelWarning)
+        return studies.refinement_study(
+            meshes.spaces, build, n=n, tau=tau, reference=reference, seed=table.seed, **inputs
         )
-    yield "galerkin", [asdict(step) for step in checks.galerkin]
-
-
-def _constants_row(constants: Constants) -> dict[str, float]:
-    norms = {
-        "coercivity": constants.coercivity,
-        "coercivity/lambda": constants.coercivity.power(1, 1 / constants.lam),
-        "continuity": constants.continuity,
-        **constants.assumptions,
-        **{f"lipschitz_{name}": norm for name, norm in constants.lipschitz.items()},
-    }
-    row = {"stability": constants.stability}
-    for name, norm in norms.items():
-        row |= {name: norm.value, f"{name}_error": norm.error}
-    return row
-
-
-def _quantities(study: studies.RefinementStudy) -> dict[str, Convergence]:
-    assert study.trace is not None
-    in_scale = {f"x^{eta:g}": each for eta, each in study.scale.items()}
-    return {"l2": study.l2, "h1": study.h1, **in_scale, "trace": study.trace.convergence}
-
-
-def _refinement_table(study: studies.RefinementStudy, spaces: list[Space]) -> list[dict[str, Any]]:
-    assert study.trace is not None
-    rows = []
-    for level, (space, h) in enumerate(zip(spaces, study.sizes, strict=True)):
-        trace = study.trace.values[level]
-        row: dict[str, Any] = {"dofs": space.dofs, "h": h}
-        row |= {"trace": trace.value, "trace_error": trace.error}
-        for name, each in _quantities(study).items():
-            row |= {f"{name}_gap": each.errors[level], f"{name}_order": each.orders[level]}
-        rows.append(row)
-    return rows
-
-
-def _abridged(name: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Shorten a table for the terminal: one column for each mesh, and no errors of constants."""
-    if name not in ("constants", "refinement"):
-        return rows
-    keys = [key for key in rows[0] if name == "refinement" or not key.endswith("_error")]
-    return [{"dofs": key} | {str(row["dofs"]): row[key] for row in rows} for key in keys[1:]]
 
 
 def _plot(
-    study: studies.RefinementStudy, given: int, checks: _WellPosedness | None, folder: Path
+    study: studies.RefinementStudy, given: int, posed: studies.WellPosedness | str, folder: Path
 ) -> None:
     from bayes_fem.plot import figures
     from bayes_fem.plot import studies as plots
 
     figures.save_png(plots.refinement(study, given), folder / "refinement.png")
-    if checks and checks.constants.levels[0].assumptions:
-        figure = plots.well_posedness(study.sizes, checks.constants, checks.growth)
+    if not isinstance(posed, str) and posed.constants.levels[0].assumptions:
+        figure = plots.well_posedness(posed.constants, posed.growth)
         figures.save_png(figure, folder / "well_posedness.png")

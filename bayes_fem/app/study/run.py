@@ -48,6 +48,7 @@ class StudyRun:
         rows: Mapping[str, Sequence[tables.Row]],
         fields: Mapping[str, fem.Function],
         plot: Callable[[Path], None],
+        opening: str | None = None,
     ) -> None:
         """Write the results folder. Collective.
 
@@ -56,10 +57,11 @@ class StudyRun:
             rows: The tables by name. Each goes into the summary and into NAME.csv.
             fields: The fields to save.
             plot: Saves the pictures in the folder that it is given. Only rank 0 calls it.
+            opening: What to print first, before the description of the input files.
         """
         inputs = Report()
         put_inputs(self.file, inputs)
-        for line in inputs.lines:
+        for line in [opening] * bool(opening) + inputs.lines:
             print(line)
         summary = self.file.description() | inputs.summary
         summary |= {name: tables.for_json(table) for name, table in rows.items()}
@@ -87,4 +89,7 @@ def running_study(
         exclusive_form_cache(comm),
         resumable(arguments.out, file, options, comm) as journal,
     ):
+        if not arguments.verbose:
+            # A study solves many problems, and the plan of each would drown its progress.
+            console.addFilter(lambda record: record.module != "plan")
         yield StudyRun(file, arguments.out, comm, console, journal)
