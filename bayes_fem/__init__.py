@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from bayes_fem.fem.boundary_conditions import Neumann as Neumann
     from bayes_fem.fem.boundary_conditions import Robin as Robin
     from bayes_fem.fem.matern import matern as matern
+    from bayes_fem.fem.mesh_error.adaptivity import adapt as adapt
     from bayes_fem.fem.mesh_free import MeshFreeSpace as MeshFreeSpace
     from bayes_fem.fem.points import evaluate as evaluate
     from bayes_fem.fem.sensors import Sensors as Sensors
@@ -74,6 +75,7 @@ _HOMES = {
     "Samples": "posterior.samples",
     "Sensors": "fem.sensors",
     "Space": "fem.space",
+    "adapt": "fem.mesh_error.adaptivity",
     "design": "learning",
     "evaluate": "fem.points",
     "fit": "learning",

@@ -40,7 +40,7 @@ class Coefficients:
         cell_tags: mesh.MeshTags | None,
         facet_tags: mesh.MeshTags | None,
     ) -> None:
-        self.V, self.mesh, self._tags = V, V.mesh, {"cell": cell_tags, "facet": facet_tags}
+        self.V, self.mesh, self.tags = V, V.mesh, {"cell": cell_tags, "facet": facet_tags}
         self._cell_count = V.mesh.topology.index_map(V.mesh.topology.dim).size_local
 
     def scalar(self, field: Scalar, name: str, above: float = -np.inf) -> Expression:
@@ -90,7 +90,7 @@ class Coefficients:
 
     def tagged(self, kind: str, tag: object) -> Entities:
         """The local cells or facets with a tag that some rank has."""
-        tags = self._tags[kind]
+        tags = self.tags[kind]
         if tags is None:
             raise InputError(f"{kind} tag {tag!r} is unknown: the space has no {kind} tags")
         known = known_tags(tags, self.mesh.comm)

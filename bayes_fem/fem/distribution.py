@@ -100,7 +100,8 @@ class RowFetcher:
         holders = np.searchsorted(ends, wanted, side="right")
         order = np.argsort(holders, kind="stable")
         requests = np.split(wanted[order], np.bincount(holders, minlength=comm.size).cumsum()[:-1])
-        self._comm, self._order = comm, order
+        self._comm, self._order, self._held = comm, order, held
+        self._ends = np.cumsum(list(map(len, requests)))[:-1]
         self._asked = [rows - (ends[comm.rank] - held) for rows in comm.alltoall(requests)]
 
     def __call__[T: np.generic](self, held: NDArray[T]) -> NDArray[T]:
@@ -109,3 +110,8 @@ class RowFetcher:
         rows = np.empty_like(arrived)
         rows[self._order] = arrived
         return rows
+
+    def summed(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The transpose: for each held row, the sum of the values given to it. Collective."""
+        arrived = self._comm.alltoall(np.split(values[self._order], self._ends))
+        return np.bincount(np.concatenate(self._asked), np.concatenate(arrived), self._held) * 1.0

@@ -1,7 +1,7 @@
 """Lagrange finite elements as a `Discretisation`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,7 @@ from bayes_fem.linalg import random
 from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Map, Matrix
 from bayes_fem.linalg.shell import shell_on_subset
+from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
 from bayes_fem.stopwatch import Stopwatch
 
 
@@ -42,7 +43,11 @@ class FiniteElements:
     Attributes:
         geometry: Notices if the mesh has moved.
         least_spacing: About the least distance between nodes, once a stiffness matrix has shown it.
+        error_estimator: What `mesh_error` calls. It builds on every operator of these elements, so
+            a `Space` hands it to its whole elements.
     """
+
+    error_estimator: Callable[[Any, MeshErrorRequest], MeshError]
 
     def __init__(
         self,
@@ -197,6 +202,11 @@ class FiniteElements:
     def petsc_matrix(self, action: Map, fixed_diagonal: float = 1.0) -> PETSc.Mat:
         self.geometry.require_unmoved()
         return shell_on_subset(self.embedding, action, fixed_diagonal)
+
+    def mesh_error(self, posterior: Any, request: MeshErrorRequest) -> MeshError:
+        """That of a `Posterior` on these elements; `InputError` if it cannot be had."""
+        self.geometry.require_unmoved()
+        return self.whole.error_estimator(posterior, request)
 
     def assemble(self, form: Any, lumped: bool = False) -> tuple[Matrix, BoundaryEntries]:
         """`Assembler.assemble`, for a compiled form on the pattern of the mass matrix."""

@@ -26,6 +26,9 @@ class Evaluation(Observation):
     Args:
         space: `FiniteElements`.
         count: The number of points on all ranks together.
+
+    Attributes:
+        located: This rank's points, with their cells.
     """
 
     space: Any
@@ -33,7 +36,7 @@ class Evaluation(Observation):
 
     def __init__(self, space: Any, located: Located, count: int) -> None:
         space.geometry.require_unmoved()
-        self.space, self._located, self.owned, self._count = space, located, located.indices, count
+        self.space, self.located, self.owned, self._count = space, located, located.indices, count
         self._dofs = space.V.dofmap.list[located.cells]
         self._on_last_subspace: Self | None = None
 
@@ -46,7 +49,7 @@ class Evaluation(Observation):
 
     @cached_property
     def matrix(self) -> Matrix:
-        space, basis = self.space, self._located.basis
+        space, basis = self.space, self.located.basis
         columns = space.embedding.numbers(space.V.dofmap.index_map)[self._dofs]
         rows, free = np.nonzero(columns >= 0)
         entries = basis[rows, free], (rows, columns[rows, free])
@@ -60,12 +63,12 @@ class Evaluation(Observation):
         return self.matrix.transposed_times(readings)
 
     def apply_to_field(self, field: FieldLike) -> Array:
-        return np.vecdot(self._located.basis, self.space.interpolate(field).x.array[self._dofs])
+        return np.vecdot(self.located.basis, self.space.interpolate(field).x.array[self._dofs])
 
     @cached_property
     def node_spacing(self) -> float:
         space = self.space
-        diameters = space.mesh.h(space.dimension, self._located.cells)
+        diameters = space.mesh.h(space.dimension, self.located.cells)
         typical = np.exp(space.comm.allreduce(np.log(diameters).sum()) / len(self))
         return float(typical) / space.degree / space.dimension**0.25
 
@@ -85,8 +88,8 @@ class Evaluation(Observation):
     def is_same_as(self, other: Observation) -> bool:
         if not isinstance(other, Evaluation) or other.space != self.space:
             return False
-        pairs = zip(vars(self._located).values(), vars(other._located).values(), strict=True)
-        return other._located is self._located or all(np.array_equal(*pair) for pair in pairs)
+        pairs = zip(vars(self.located).values(), vars(other.located).values(), strict=True)
+        return other.located is self.located or all(np.array_equal(*pair) for pair in pairs)
 
 
 class PointEvaluation(Evaluation):
@@ -101,21 +104,18 @@ class PointEvaluation(Evaluation):
 
 
 class Quadrature(Evaluation):
-    """The values at the points of a rule that integrates squares exactly on some owned cells."""
+    """The values at the points of a rule that integrates squares exactly on some owned `cells`."""
 
     def __init__(self, space: Any, cells: Entities) -> None:
         mesh, V = space.mesh, space.V
-        rule = basix.QuadratureType[
-            "xiao_gimbutas" if space.dimension > 1 and mesh.ufl_cell().is_simplex else "default"
-        ]
-        reference, weights = basix.make_quadrature(mesh.basix_cell(), 2 * space.degree, rule)
+        reference, weights = squares_rule(space)
         # The points are in the order of the mesh file, so that they do not depend on the ranks.
         original = mesh.topology.original_cell_index[cells]
         cells, original = cells[np.argsort(original)], np.sort(original)
         first = len(weights) * _places_among_all(original, space.comm)
 
         geometry = mesh.ufl_domain().ufl_coordinate_element().basix_element
-        self._cells, self._to_points = cells, geometry.tabulate(1, reference)[..., 0]
+        self.cells, self._to_points = cells, geometry.tabulate(1, reference)[..., 0]
         corners = mesh.geometry.x[mesh.geometry.dofmaps[0][cells]]
         tangents = np.einsum("iqn,cnx->cqix", self._to_points[1:], corners - corners[:, :1])
         self.volumes = (weights * np.sqrt(np.linalg.det(tangents @ tangents.mT))).ravel()
@@ -134,10 +134,18 @@ class Quadrature(Evaluation):
     def _keys(self) -> random.Keys:
         """From the points' places, since refining a mesh numbers its cells by the ranks."""
         space, geometry = self.space, self.space.mesh.geometry
-        places = (self._to_points[0] @ geometry.x[geometry.dofmaps[0][self._cells]]).reshape(-1, 3)
+        places = (self._to_points[0] @ geometry.x[geometry.dofmaps[0][self.cells]]).reshape(-1, 3)
         width = space.volume ** (1 / space.dimension)
         spacing = width / len(self) ** (1 / space.dimension)
         return point_keys(places, width, spacing, lambda: (places, self.owned[:, None]), space.comm)
+
+
+def squares_rule(space: Any) -> tuple[Array, Array]:
+    """The reference points and positive weights that integrate squares of a space's functions."""
+    is_simplex = space.dimension > 1 and space.mesh.ufl_cell().is_simplex
+    rule = basix.QuadratureType["xiao_gimbutas" if is_simplex else "default"]
+    points, weights = basix.make_quadrature(space.mesh.basix_cell(), 2 * space.degree, rule)
+    return np.asarray(points), np.asarray(weights)
 
 
 def _places_among_all(numbers: NDArray[np.int64], comm: MPI.Intracomm) -> NDArray[np.int64]:

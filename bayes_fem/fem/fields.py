@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import ufl
@@ -10,13 +11,15 @@ from dolfinx import fem
 from dolfinx.mesh import Mesh
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem.fingerprints import changeable_arrays
+from bayes_fem.fem.fingerprints import changeable_arrays, fingerprint
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
 
 type FieldLike = float | ufl.core.expr.Expr | Callable[[Array], Array]
 """A number, a UFL expression or Function, or a function of coordinates of shape (3, count)."""
+
+_formulas: WeakKeyDictionary[fem.Function, tuple[FieldLike, int | None]] = WeakKeyDictionary()
 
 
 def sampled(field: Any, x: Array, name: str) -> Array:
@@ -73,11 +76,12 @@ def is_python_function(field: object) -> bool:
 def interpolated(V: fem.FunctionSpace, field: FieldLike, name: str) -> fem.Function:
     """A new Function with finite values. Collective."""
     result, comm = fem.Function(V), V.mesh.comm
+    formula: FieldLike | None = field
     if isinstance(field, Real):
-        result.x.array[:] = field
+        result.x.array[:], formula = field, None
     elif isinstance(field, fem.Function) and field.function_space == V:
         require_real(field, name)
-        result.x.array[:] = field.x.array
+        result.x.array[:], formula = field.x.array, formula_of(field)
     elif is_python_function(field):
         with failing_together(comm):
             result.x.array[:] = sampled(field, node_coordinates(V).T, name)
@@ -88,7 +92,30 @@ def interpolated(V: fem.FunctionSpace, field: FieldLike, name: str) -> fem.Funct
     result.x.scatter_forward()
     with failing_together(comm):
         require_finite(result.x.array, lambda: node_coordinates(V), name)
+    if formula is not None:
+        _formulas[result] = formula, fingerprint(comm, result, formula)
     return result
+
+
+def formula_of(function: fem.Function) -> FieldLike | None:
+    """What a Function was `interpolated` from; None if nothing, or either has changed. Collective.
+
+    The formula has values between the nodes, so it is what the Function stands for on finer meshes.
+    """
+    if function not in _formulas:
+        return None
+    formula, seen = _formulas[function]
+    is_same = fingerprint(function.function_space.mesh.comm, function, formula) == seen
+    return formula if is_same else None
+
+
+def interpolated_if_finite(V: fem.FunctionSpace, formula: FieldLike) -> fem.Function | None:
+    """A formula that served at other nodes; None if it has no value at all of these. Collective."""
+    try:
+        with np.errstate(all="ignore"):
+            return interpolated(V, formula, "a field")
+    except InputError:
+        return None
 
 
 def node_coordinates(V: fem.FunctionSpace) -> Array:

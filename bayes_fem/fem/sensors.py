@@ -61,6 +61,13 @@ class Sensors(Data):
         """The `Space` that the sensors were made for."""
         return self._space
 
+    def on_space(self, space: FiniteElements | MeshFreeSpace) -> "Sensors":
+        """The same sensors, readings and errors on another space of the domain. Collective."""
+        moved = Sensors(
+            space, self.points, self.values, None, self.label, covariates=self.covariates
+        )
+        return moved.with_likelihood(self.likelihood)
+
     def subset(
         self, indices: Indices, space: FiniteElements | MeshFreeSpace | None = None
     ) -> "Sensors":

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import basix
 import numpy as np
@@ -21,7 +21,10 @@ from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.evaluation import Quadrature
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.laplacian import FiniteElementLaplacian, GeneralLaplacian
+from bayes_fem.fem.loads import RightSide
+from bayes_fem.fem.mesh_error.estimate import estimate_mesh_error
 from bayes_fem.fem.pde import PDE
+from bayes_fem.fem.recipes import Recipe, remember
 from bayes_fem.fem.seams import warn_of_seams
 from bayes_fem.linalg.matrix import require_real_double_petsc
 from bayes_fem.model.data import FieldData
@@ -69,6 +72,8 @@ class Space(FiniteElements):
         self._subspaces = {whole: whole}
         self._plain_laplacians: dict[FiniteElements, FiniteElementLaplacian] = {}
         self._default = self._plain_laplacian(self._subspace(boundary_dofs(V)))
+        remember(self._default, Recipe("laplacian", {}, forms.stiffness_form(V)))
+        whole.error_estimator = partial(estimate_mesh_error, make_space=Space)
 
     def norm(self, field: FieldLike) -> float:
         """The L² norm of a number, UFL expression, Function or function of x, once interpolated."""
@@ -106,7 +111,9 @@ class Space(FiniteElements):
             stiffness = forms.stiffness_form(self.V, tensor) + terms.bilinear
             subspace = self._subspace(dirichlet_dofs(self.V, terms.bcs))
             added = 0.0 if reaction is None else reaction
-            return Operator(GeneralLaplacian(subspace, stiffness, tensor, added), power=1.0)
+            given = {"walls": walls, "diffusivity": diffusivity, "reaction": reaction}
+            A0 = GeneralLaplacian(subspace, stiffness, tensor, added)
+            return Operator(remember(A0, Recipe("laplacian", given, stiffness)), power=1.0)
 
         return self._following(build, walls, diffusivity, reaction)
 
@@ -118,7 +125,9 @@ class Space(FiniteElements):
         self, a: ufl.Form, bcs: Sequence[fem.DirichletBC] = (), source: ufl.Form | None = None
     ) -> PDE:
         """Your own A: the state z solves a(z, v) = ⟨u, v⟩ + source(v), with these conditions."""
-        return self._following(partial(self._pde, a, bcs, source), a, bcs, source)
+        given = {"a": a, "bcs": bcs, "source": source}
+        build = partial(self._pde, "operator", given, a, bcs, RightSide(source))
+        return self._following(build, given)
 
     def advection_diffusion(
         self,
@@ -133,9 +142,16 @@ class Space(FiniteElements):
 
         Coefficients take the forms that `laplacian` lists. `velocity` is a UFL vector, or has one
         entry for each axis. Walls may have values, and are `Dirichlet(0)` by default.
+        Advection is stabilised by streamline upwinding (SUPG).
         """
-        terms = diffusivity, velocity, q, Dirichlet() if walls is None else walls, source
-        return self._following(lambda: self._pde(*advection_diffusion_forms(self, *terms)), terms)
+        given: dict[str, Any] = {"diffusivity": diffusivity, "velocity": velocity, "q": q}
+        given |= {"walls": Dirichlet() if walls is None else walls, "source": source}
+
+        def build() -> PDE:
+            weak_form = advection_diffusion_forms(self, **given)
+            return self._pde("advection_diffusion", given, *weak_form)
+
+        return self._following(build, given)
 
     def region(self, where: Cells = None) -> FieldData:
         """A part of the domain on which the state is observed, with white noise.
@@ -155,10 +171,17 @@ class Space(FiniteElements):
             self._plain_laplacians[subspace] = FiniteElementLaplacian(subspace)
         return self._plain_laplacians[subspace]
 
-    def _pde(self, a: ufl.Form, bcs: Sequence[fem.DirichletBC], source: ufl.Form | None) -> PDE:
+    def _pde(
+        self,
+        method: str,
+        given: dict[str, Any],
+        a: ufl.Form,
+        bcs: Sequence[fem.DirichletBC],
+        right_side: RightSide,
+    ) -> PDE:
         forms.require_arguments(a, self.V, 2, "the form of A")
         laplacian = self._plain_laplacian(self._subspace(dirichlet_dofs(self.V, bcs)))
-        return PDE(laplacian, a, bcs, source)
+        return remember(PDE(laplacian, a, bcs, right_side), Recipe(method, given, a, right_side))
 
     def _following[T: (Operator, PDE)](self, build: Callable[[], T], *inputs: object) -> T:
         """An operator that is built again whenever a Constant or Function in the inputs changes."""

@@ -69,19 +69,19 @@ class UnchosenTags(GroupTags):
 
     def __init__(self, mesh: Mesh, dim: int, message: str) -> None:
         super().__init__(mesh, dim, np.empty(0, np.int32), np.empty(0, np.int32), {})
-        self._message = message
+        self.message = message
 
     @property
     def values(self) -> NDArray[np.int32]:
         # Code that only lists what a mesh holds may carry on.
-        warnings.warn(self._message, ModelWarning, stacklevel=2)
+        warnings.warn(self.message, ModelWarning, stacklevel=2)
         return self._values
 
     def find(self, value: int) -> Entities:
-        raise InputError(self._message)
+        raise InputError(self.message)
 
     def local_tags(self) -> NDArray[np.int32]:
-        raise InputError(self._message)
+        raise InputError(self.message)
 
 
 def known_tags(tags: MeshTags, comm: MPI.Comm) -> list[int]:

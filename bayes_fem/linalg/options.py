@@ -28,6 +28,7 @@ class SolverOptions:
         solves: About how many right-hand sides there will be. Many of them pay for factors.
         memory: The budget in GB for each rank. None stands for what the machine has.
         solver: The name or class of a solver to use in place of the quickest.
+        keeps_solver: A posterior keeps the solver of its mean, for its `mesh_error` to use.
     """
 
     rtol: float = 1e-6
@@ -38,6 +39,7 @@ class SolverOptions:
     solves: float = 1
     memory: float | None = None
     solver: str | type | None = None
+    keeps_solver: bool = False
 
     def __post_init__(self) -> None:
         if not 1e-12 <= self.rtol < 1:

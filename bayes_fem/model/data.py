@@ -203,6 +203,7 @@ class FieldData(Data):
         self.likelihood = GaussianLikelihood()
         self._owned_values: Array | None = None
         self._precision: float | None = None
+        self._field: Field | None = None
 
     def __repr__(self) -> str:
         return f"FieldData({len(self)} quadrature points)"
@@ -243,7 +244,23 @@ class FieldData(Data):
 
     def observing(self, field: Field) -> Self:
         """The same region with the values that a field has there now. Collective."""
-        return self.with_owned_values(self.observation.apply_to_field(field))
+        field = self.space.interpolate(field, "the field")
+        changed = self.with_owned_values(self.observation.apply_to_field(field))
+        changed._field = field
+        return changed
+
+    def observed_field(self) -> Field | None:
+        """The field that `observing` was given, unless the values are others by now. Collective."""
+        if self._field is None:
+            return None
+        is_same = np.array_equal(self.observation.apply_to_field(self._field), self.owned_values)
+        return self._field if all(self.space.comm.allgather(is_same)) else None
+
+    def through(self, observation: Observation) -> Self:
+        """Data with the same noise level, for another observation and as yet without values."""
+        changed = type(self)(observation)
+        changed._precision = self._precision
+        return changed
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,8 +40,10 @@ class Operator:
     outer: float = 1.0
     scale: float = 1.0
     live: "Live[Operator] | None" = dataclasses.field(default=None, compare=False)
+    added: tuple[tuple[GivenField, int | None], ...] = dataclasses.field(default=(), compare=False)
+    """The user's fields whose sum is the `variable`, each with its fingerprint at the time."""
 
-    particular_solution = None
+    particular_solution = load = None
     # NumPy's numbers must leave `2.0 * A0` to this class.
     __array_ufunc__ = None
 
@@ -112,7 +114,10 @@ class Operator:
         added = self.laplacian.multiplier(field)
         if added.maximum - added.minimum <= 1e-14 * abs(added.mean):
             return self + added.mean
-        return replace(self, variable=added if self.variable is None else self.variable + added)
+        record = ((field, self.space.fingerprint(field)),)
+        if self.variable is None:
+            return replace(self, variable=added, added=record)
+        return replace(self, variable=self.variable + added, added=self.added + record)
 
     def __repr__(self) -> str:
         terms = [{0: "I", 1: "A0"}.get(self.power, f"A0**{self.power:g}")]  # type: ignore[call-overload]

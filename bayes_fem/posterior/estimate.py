@@ -15,6 +15,7 @@ class Estimate[T]:
     """A number or a field, and its standard error.
 
     An exact result has the error zero: it is as accurate as the solver's tolerance allows.
+    Neither covers the error that the mesh causes, which `Posterior.mesh_error` estimates.
     """
 
     value: T
@@ -23,9 +24,10 @@ class Estimate[T]:
 
     def __repr__(self) -> str:
         if not isinstance(self.value, float) or not isinstance(self.error, float | int):
-            return f"Estimate(a field, {'exact' if self.exact else 'with a standard error'})"
+            accuracy = "exact on this mesh" if self.exact else "with a standard error"
+            return f"Estimate(a field, {accuracy})"
         if self.exact:
-            return f"{self.value:.8g} (exact)"
+            return f"{self.value:.8g} (exact on this mesh)"
         known = np.log10(abs(self.value) / self.error) if self.value and self.error else 0
         return f"{self.value:.{int(np.clip(known + 3, 6, 16))}g} ± {self.error:.2g}"
 

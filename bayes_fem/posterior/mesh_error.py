@@ -22,6 +22,7 @@ class MeshError:
         cell_size: The typical length of an edge where the errors arise; None without a mesh.
         orders: The powers of the cell size with which `mean` and `std` are expected to fall.
         causes: Of shape (2, this rank's cells): how much of `mean` and of `std` each cell causes.
+        is_rough: Whether it was made without the sd field.
     """
 
     mean: float
@@ -30,6 +31,7 @@ class MeshError:
     cell_size: float | None = None
     orders: tuple[float, float] = (2.0, 2.0)
     causes: Array | None = field(default=None, repr=False, compare=False)
+    is_rough: bool = False
 
     def __repr__(self) -> str:
         return (
@@ -56,13 +58,18 @@ class MeshError:
 
 @dataclass(frozen=True)
 class MeshErrorRequest:
-    """The arguments of `Posterior.mesh_error`, which documents them."""
+    """The arguments of `Posterior.mesh_error`, which documents them.
+
+    Attributes:
+        with_causes: Spend another solve on telling the causes of the error apart.
+    """
 
     cells: Any = None
     covariates: Sequence[GivenField] | None = None
     with_std: bool = True
     rtol: float = 0.03
     seed: int = 0
+    with_causes: bool = False
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ class Posterior:
         problem: The equations and the weighted data.
         condition_on_more: What `condition` calls, with the further data and their n.
         conditioning: The problem and the data that it was made from.
+        kept_solver: That of the mean if the options ask to keep it, until `mesh_error` takes it.
     """
 
     condition_on_more: Callable[[Any, float | None], "Posterior"]
@@ -73,6 +74,7 @@ class Posterior:
         solver = solver_for(self.equations, options, log=True)
         self.trend = Trend.fit(solver, problem.detrended, self.n)
         self.solver, self.iterations = solver.name, self.trend.means.iterations
+        self.kept_solver = solver if options.keeps_solver else None
         self._variances = Variances(self.equations, self.n, problem.options)
         self.coefficients = Normal(self.trend.mean, np.linalg.norm(self.trend.root, axis=0))
         self.mean = self._marginal("u").mean_field("mean")

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -258,6 +258,14 @@ class InverseProblem:
         changed = self.frozen()
         changed.options = replace(self.options, **changes)
         return changed
+
+    def with_parts(self, changed: Callable[[Any], Any]) -> "InverseProblem":
+        """The frozen problem with `changed(part)` for each part, and no options for PETSc."""
+        now = self.frozen()
+        parts = {"A": now.A, "forward": self._given[1], "prior": now.prior, "noise": now.noise}
+        problem = InverseProblem(**{name: changed(part) for name, part in parts.items()})
+        problem.options = self.options.inner()
+        return problem.frozen()
 
     @property
     def states(self) -> Affine:

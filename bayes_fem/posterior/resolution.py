@@ -11,6 +11,9 @@ from bayes_fem.solvers.equations import NormalEquations
 
 _NODES_PER_RANGE = 5
 
+RULE_OF_THUMB = "the mesh is too coarse for the (noise level|range of the prior)"
+"""A filter for the warning of `warn_if_too_coarse`, for code that estimates the error itself."""
+
 
 def warn_if_too_coarse(equations: NormalEquations) -> None:
     """Warn if the mesh cannot hold the waves that the data or the prior call for. Collective."""
@@ -30,7 +33,7 @@ def warn_if_too_coarse(equations: NormalEquations) -> None:
     if needs:
         warnings.warn(
             f"the mesh is too coarse for {' and '.join(needs)}: its nodes are about {spacing:.2g} "
-            f"apart, and {min(needs.values()):.2g} would do",
+            f"apart, and {min(needs.values()):.2g} may do; posterior.mesh_error() tells more",
             ModelWarning,
             stacklevel=4,
         )

@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from bayes_fem.linalg.orthonormal import SVD
-from bayes_fem.model.misfit_terms import MisfitTerm
+from bayes_fem.model.misfit_terms import MisfitTerm, ReadingsTerm
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,21 @@ class Decompositions:
                 return replace(kept, svd=svd, cutoff=scale * kept.cutoff)
         self._last = None
         return None
+
+    def reweighted(self, old: ReadingsTerm, new: ReadingsTerm) -> "Decompositions":
+        """Another cache, for the same readings with other weights. Collective.
+
+        If the whole decomposition for the old weights is kept, it gives the new one with no solve.
+        """
+        other = Decompositions()
+        if self._last is not None and not self._last[1].cutoff and old.ratio_to(self._last[0]):
+            earlier, kept = self._last
+            assert isinstance(earlier, ReadingsTerm)
+            factors = old.observation.gathered(new.weights / earlier.weights)
+            scaled = np.sqrt(factors)[:, None] * kept.svd.left * kept.svd.values
+            left, values, turn = np.linalg.svd(scaled, full_matrices=False)
+            other.keep(new, replace(kept, svd=SVD(left, values, turn @ kept.svd.right)))
+        return other
 
     def keep(self, misfit: MisfitTerm, decomposition: Decomposition) -> Decomposition:
         """Keep a decomposition for these data, and return it."""

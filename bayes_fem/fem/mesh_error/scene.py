@@ -1,0 +1,242 @@
+"""What both estimates need to know of a posterior: its cells, its data and its spectra."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from bayes_fem.errors import InputError
+from bayes_fem.fem import fields
+from bayes_fem.fem.evaluation import PointEvaluation, Quadrature
+from bayes_fem.fem.mesh_error.cells import Cells
+from bayes_fem.fem.mesh_error.lattice import Lattice, Spectrum
+from bayes_fem.fem.pde import PDE
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.composite_observations import Stack, WhitenedField
+from bayes_fem.model.data import Data, ObservedField
+from bayes_fem.model.laplacian import eigenvalue_at
+from bayes_fem.model.misfit_terms import ReadingsTerm
+from bayes_fem.model.operators import Operator
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.solvers.structure import EllipticStructure
+
+# The estimates need two digits of each solve.
+_LOOSE_RTOL = 2e-2
+# What a mesh misses of longer waves than this, in units of 1 / size, is shared between sensors.
+_SHORT_WAVES = 0.8
+# Up to this share of a sensor's noise variance, what the mesh misses does not change its weight.
+_NEGLIGIBLE = 0.2
+
+
+@dataclass(frozen=True)
+class DataPart:
+    """One data set of a posterior.
+
+    Attributes:
+        data: As the user gave it.
+        rows: Its place among this rank's entries of all the data.
+        observation: What the equations read for it; None for a field that they take whole.
+    """
+
+    data: Data | ObservedField
+    rows: slice
+    observation: Any
+
+    @property
+    def sensors(self) -> PointEvaluation | None:
+        """The points, if the data are readings of sensors."""
+        own = self.data.observation if isinstance(self.data, Data) else None
+        return own if isinstance(own, PointEvaluation) else None
+
+    @property
+    def cells(self) -> Any:
+        """An index of the cells on which a field is observed."""
+        own = self.data.observation if isinstance(self.data, Data) else None
+        return own.cells if isinstance(own, Quadrature) else slice(None)
+
+
+class Scene:
+    """A posterior on finite elements, seen as a stationary model in each cell. All is collective.
+
+    Attributes:
+        A: The differential operator; a multiple of the identity if the data see u itself.
+        C0, C1: The covariances of the prior, for τ = 1, and of a field's noise.
+        least: The wavenumber of the longest wave that fits into the domain.
+        loose: The options of the solves for an estimate.
+
+    Raises:
+        InputError: If a part of the model has no meaning beyond this mesh.
+    """
+
+    def __init__(self, posterior: Posterior) -> None:
+        self.posterior, self.equations = posterior, posterior.equations
+        given, forward = posterior.conditioning, self.equations.forward
+        A, C0 = forward.operator, self.equations.prior.operator
+        if given is None or C0 is None:
+            raise _unknown_part("prior")
+        if not isinstance(A, Operator | PDE):
+            raise _unknown_part("forward model")
+        self.A: Any = A
+        self.C0, self.C1 = C0, given.problem.noise.covariance
+        space: Any = self.equations.space
+        self.space = space
+        self.states: Any = forward.range
+        self.parts = _parts(given.data, self.equations)
+        self.cells = Cells(space)
+        dimension, options = self.space.dimension, posterior.problem.options
+        volume = self.cells.total(self.cells.volumes)
+        self.least = dimension / 2 * math.pi / volume ** (1 / dimension)
+        self.loose = options.with_rtol(max(_LOOSE_RTOL, options.rtol))
+
+    @property
+    def sees_u(self) -> bool:
+        """Whether the state is u, or a multiple of it."""
+        return self.A.order == 0
+
+    @cached_property
+    def lattice(self) -> Lattice:
+        """That of the typical cell, with lengths as the prior's diffusivity measures them."""
+        return Lattice(self.space, self._shape)
+
+    def prior(self, squares: Array) -> Array:
+        """The `Spectrum` of u under the prior."""
+        return self.posterior.tau**2 * self.C0.symbol(eigenvalue_at(self.C0.laplacian, squares))
+
+    def forward(self, squares: Array) -> Array:
+        """The factor from a wave of u to that of the state, for squared wavenumbers."""
+        return 1 / self.A.symbol(eigenvalue_at(self.A.laplacian, squares))
+
+    def precision(self, squares: Array, of_field: float) -> Array:
+        """That of the data per unit volume, on a wave of the state, given that of the fields."""
+        colour = self.C1.symbol(eigenvalue_at(self.C1.laplacian, squares))
+        return self._sensor_precision + of_field / colour
+
+    def spectrum(self, of_field: float) -> Spectrum:
+        """That of u under the posterior, where observed fields have this precision."""
+
+        def density(squares: Array) -> Array:
+            prior = self.prior(squares)
+            seen = prior * self.forward(squares) ** 2 * self.precision(squares, of_field)
+            return prior / (1 + seen)
+
+        return density
+
+    @cached_property
+    def kinds(self) -> tuple[list[tuple[float, float]], np.ndarray]:
+        """The pairs (size, precision of the fields) that cells have, and that of each cell."""
+        cells, readings = self.cells, self.equations.readings
+        pairs, places = [(size, 0.0) for size in cells.class_sizes], cells.classes.copy()
+        for part in self.parts:
+            if part.sensors is None:
+                precision = self.posterior.n
+                if readings is not None:
+                    weights = readings.weights[part.rows], part.observation.volumes
+                    precision *= cells.total(weights[0]) / cells.total(weights[1])
+                places[part.cells] += len(pairs)
+                pairs += [(size, other + precision) for size, other in pairs]
+        is_taken = cells.comm.allreduce(np.bincount(places, minlength=len(pairs))) > 0
+        taken = [pair for pair, is_in in zip(pairs, is_taken, strict=True) if is_in]
+        return taken, (is_taken.cumsum() - 1)[places]
+
+    @cached_property
+    def unresolved(self) -> Array:
+        """The size of each of the `deficits`."""
+        return np.abs(self.deficits)
+
+    @cached_property
+    def deficits(self) -> Array:
+        """For each of this rank's readings, the prior variance of the state that the mesh lacks.
+
+        It is that of short waves only. With lumped mass it may be negative.
+        """
+        variances = np.zeros(len(self.posterior.problem.data.values))
+        if not any(part.sensors is not None for part in self.parts):
+            return variances
+        lattice = self.lattice if self.states.whole == self.space.whole else None
+        lattice = lattice or Lattice(self.states, self._shape)
+
+        def of_state(squares: Array) -> Array:
+            return self.prior(squares) * self.forward(squares) ** 2
+
+        for part in self.parts:
+            if part.sensors is not None:
+                located, own = part.sensors.located, variances[part.rows]
+                classes = self.cells.classes[located.cells]
+                for index in np.unique(classes):
+                    size, basis = self.cells.class_sizes[index], located.basis[classes == index]
+                    least = max(self.least, _SHORT_WAVES / size)
+                    true, discrete = lattice.covariances(of_state, size, least)
+                    own[classes == index] = true - np.vecdot(basis @ discrete, basis)
+        return variances
+
+    @cached_property
+    def softened(self) -> NormalEquations:
+        """The equations in which what is `unresolved` adds to the noise of the sensors."""
+        if (readings := self.equations.readings) is None or self.excess < _NEGLIGIBLE:
+            return self.equations
+        weights = readings.weights / (1 + self.posterior.n * readings.weights * self.unresolved)
+        misfit = ReadingsTerm(readings.observation, weights)
+        cache = self.equations.decompositions.reweighted(readings, misfit)
+        return replace(self.equations, misfit=misfit, decompositions=cache)
+
+    @cached_property
+    def excess(self) -> float:
+        """The largest ratio of what is `unresolved` at a sensor to the variance of its noise."""
+        if (readings := self.equations.readings) is None:
+            return 0.0
+        ratios = self.posterior.n * readings.weights * self.unresolved
+        return self.cells.comm.allreduce(ratios.max(initial=0), op=MPI.MAX)
+
+    @cached_property
+    def _sensor_precision(self) -> float:
+        """That of a field which would determine the same waves as the sensors."""
+        total, readings = 0.0, self.equations.readings
+        for part in self.parts:
+            if part.sensors is not None and readings is not None:
+                term = ReadingsTerm(part.observation, readings.weights[part.rows])
+                total += EllipticStructure(
+                    self.A, self.C0, self.C0**0, self.equations.lam, term
+                ).density
+        return self.posterior.n * total
+
+    @cached_property
+    def _shape(self) -> Array:
+        # The second moments of the stiffness matrix are the integral of the diffusivity.
+        space, stiffness = self.space, Operator(self.C0.laplacian, 1.0).hierarchy.stiffness
+        x = fields.node_coordinates(space.V)[space.embedding.free, : space.dimension].T
+        x = x - space.comm.allreduce(x.sum(axis=1, keepdims=True)) / space.size
+        offset, ones = self.C0.laplacian.dispersion[0], np.ones((1, x.shape[1]))
+        block = np.vstack([ones, x])
+        images = stiffness @ block - offset * (space.mass @ block)
+        moments = space.comm.allreduce(x @ images[1:].T - x * images[0] @ x.T)
+        values, axes = np.linalg.eigh(moments)
+        is_sound = values[0] > 1e-10 * values[-1] > 0
+        metric = (axes / np.sqrt(values)).T if is_sound else np.eye(space.dimension)
+        return self.cells.typical_shape(metric)
+
+
+def _parts(sets: Any, equations: NormalEquations) -> list[DataPart]:
+    for each in sets:
+        known = PointEvaluation | Quadrature | WhitenedField
+        if isinstance(each, Data) and not isinstance(each.observation, known):
+            raise _unknown_part("observation")
+    if equations.readings is None:
+        return [DataPart(sets[0], slice(None), None)]
+    whole = equations.readings.observation
+    observations = whole.parts if isinstance(whole, Stack) else [whole]
+    ends = np.cumsum([len(each.owned) for each in observations], dtype=int)
+    return [
+        DataPart(data, slice(end - len(each.owned), end), each)
+        for data, each, end in zip(sets, observations, ends, strict=True)
+    ]
+
+
+def _unknown_part(name: str) -> InputError:
+    return InputError(
+        f"the mesh's error cannot be estimated, since the {name} is a matrix or a class of your "
+        "own, which is known only on this mesh: build the problem on a finer mesh, and compare"
+    )
