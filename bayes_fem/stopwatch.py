@@ -31,16 +31,23 @@ class Stopwatch:
 
 
 class Stages:
-    """The seconds of each stage of a run. A stage inside another is not part of the outer one."""
+    """The seconds of each stage of a run. A stage inside another is not part of the outer one.
+
+    Attributes:
+        current: The name of the innermost stage that is running, if any.
+    """
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
+        self.current: str | None = None
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         start, counted = time.perf_counter(), sum(self.seconds.values())
+        outer, self.current = self.current, name
         try:
             yield
         finally:
+            self.current = outer
             inner = sum(self.seconds.values()) - counted
             self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start - inner

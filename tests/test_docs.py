@@ -8,7 +8,13 @@ import pytest
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 # The other pages' examples need files, and are run by test_manual.py and test_tutorial.py.
-STANDALONE = ["README.md", "docs/python.md", "docs/learning.md", "docs/verification.md"]
+STANDALONE = [
+    "README.md",
+    "docs/python.md",
+    "docs/mesh-error.md",
+    "docs/learning.md",
+    "docs/verification.md",
+]
 
 
 @pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import logging
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,15 @@ from bayes_fem.app.outputs.quantities import compute_outputs
 from bayes_fem.app.problem_file.reader import read_problem_file
 from bayes_fem.app.reporting.console import Console, open_console
 from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.solving.adaptation import refine_to_tolerance
 from bayes_fem.app.solving.solved import SolvedProblem, solve_problem
+from bayes_fem.errors import ModelWarning
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.results import write_columns, writing_results
 from bayes_fem.io.results_folder.publishing import check_destination
 from bayes_fem.parallel import on_root
 from bayes_fem.plot import plot_fields
+from bayes_fem.posterior.resolution import RULE_OF_THUMB
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +51,9 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     file = read_problem_file(arguments.problem, comm)
     on_root(comm, lambda: check_destination(arguments.out))
     with open_console(comm, arguments.verbose) as console, exclusive_form_cache(comm):
-        solved = solve_problem(file, comm, console)
+        if file.problem.mesh.estimate_error:
+            warnings.filterwarnings("ignore", RULE_OF_THUMB, ModelWarning)
+        solved = refine_to_tolerance(solve_problem(file, comm, console), console)
         report = compute_outputs(solved, console.stage)
         _write(solved, report, arguments.out, console)
     print(

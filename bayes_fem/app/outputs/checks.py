@@ -45,7 +45,10 @@ def check_data(solved: SolvedProblem, report: Report) -> None:
 
 
 def _check(solved: SolvedProblem, report: Report) -> None:
-    posterior, sensors = _gaussian_posterior(solved), solved.sensors
+    if solved.refined and solved.sensors is None:
+        # A field has only as many degrees of freedom as the mesh that it was given on.
+        solved = solved.refined.first
+    posterior, sensors = solved.representative, solved.sensors
     misfit = misfit_of(posterior)
     _put_misfit(solved, misfit, report)
     worst = ""
@@ -65,17 +68,6 @@ def _check(solved: SolvedProblem, report: Report) -> None:
             f"the model cannot explain the data: they scatter {misfit.ratio:.3g} times as much as "
             f"it expects{worst}. The results and their intervals cannot be trusted; "
             + _remedy(solved, report)
-        )
-
-
-def _gaussian_posterior(solved: SolvedProblem) -> bf.Posterior:
-    """The posterior or, if it is hierarchical, that for the medians of the hyperparameters."""
-    if solved.gaussian:
-        return solved.gaussian
-    conditioning = solved.conditioning
-    with warnings.catch_warnings(action="ignore", category=ModelWarning):
-        return conditioning.problem.condition(
-            conditioning.data, n=conditioning.n, tau=conditioning.tau
         )
 
 

@@ -98,7 +98,7 @@ def _put_std(solved: SolvedProblem, report: Report, of: Quantity, prefix: str) -
         what = "the residual" if solved.maps_residual_only else "the prediction"
     elif of == "state" and solved.file.problem.prior.trend:
         what += " without the trend"
-    accuracy = "exact" if std.exact else f"standard error at most {error:.1%}"
+    accuracy = report.exactly if std.exact else f"standard error of sampling at most {error:.1%}"
     line = f"Standard deviation of {what}: up to {largest:.3g} ({accuracy})"
     if line not in report.lines:
         report.lines.append(line)

@@ -7,6 +7,7 @@ from dolfinx import fem
 
 import bayes_fem as bf
 from bayes_fem.app.outputs import checks, maps, predictions
+from bayes_fem.app.outputs.mesh_error import mesh_error
 from bayes_fem.app.reporting.inputs import put_inputs
 from bayes_fem.app.reporting.report import Report, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
@@ -29,6 +30,8 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
         The report. Its samples are drawn only as they are iterated over, which is collective too.
     """
     report = Report()
+    if isinstance(solved.space, bf.Space):
+        report.exactly = "exact on this mesh"
     for name, step in (
         ("posterior", _solver_statistics),
         ("posterior", maps.means),
@@ -41,6 +44,7 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
         ("uncertainty", _functionals),
         # Computing an exact sd field also gives the trace and the sd at points, so it comes first.
         ("uncertainty", maps.stds),
+        ("mesh_error", mesh_error),
         ("uncertainty", predictions.trend),
         ("uncertainty", predictions.point_stds),
         ("uncertainty", _left_out),

@@ -96,6 +96,9 @@ class MeshTable(TomlTable):
     padding: Annotated[float, Field(ge=0)] | None = None
     degree: int = Field(default=1, ge=1, le=3)
     mass: Literal["consistent", "lumped"] = "consistent"
+    estimate_error: bool = True
+    tolerance: Annotated[float, Field(gt=0)] | None = None
+    max_unknowns: Annotated[int, Field(ge=1)] | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -112,6 +115,19 @@ class MeshTable(TomlTable):
                 other = f", not with {sources[0]}" if sources else ""
                 raise ValueError(f"{key} goes with {homes[key]}{other}")
         return self
+
+    @model_validator(mode="after")
+    def _tolerance_has_estimate(self) -> Self:
+        if not self.estimate_error and (keys := self.given("tolerance", "max_unknowns")):
+            raise ValueError(f"{keys[0]} needs the estimate, so leave out estimate_error = false")
+        if self.max_unknowns and self.tolerance is None and not self.is_left_to_program:
+            raise ValueError("max_unknowns is the limit of refinement, and goes with tolerance")
+        return self
+
+    @property
+    def is_left_to_program(self) -> bool:
+        """Whether the program chooses the size of the cells, and so answers for their error."""
+        return self.follows_range and self.size is None
 
     @property
     def is_around_points(self) -> bool:

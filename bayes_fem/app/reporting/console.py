@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,7 +34,7 @@ class Console(logging.Handler):
         self._comm = comm
         self._verbose = verbose
         self._start = time.perf_counter()
-        self._caveats: list[str] = []
+        self._caveats: list[tuple[str | None, str]] = []
         self._show_other_warning = warnings.showwarning
 
     @property
@@ -48,7 +48,7 @@ class Console(logging.Handler):
 
     def caveats(self) -> list[str]:
         """Return the warnings collected so far on all ranks, without repeats. Collective."""
-        return list(dict.fromkeys(self._comm.allreduce(self._caveats)))
+        return list(dict.fromkeys(self._comm.allreduce([text for _, text in self._caveats])))
 
     def mark(self) -> int:
         """Return the current position in this rank's list of warnings, for `forget_since`."""
@@ -57,6 +57,10 @@ class Console(logging.Handler):
     def forget_since(self, mark: int) -> None:
         """Drop the warnings collected after `mark`, because that attempt was abandoned."""
         del self._caveats[mark:]
+
+    def forget_before(self, mark: int, stages: Sequence[str]) -> None:
+        """Drop the warnings that some stages gave before `mark`, because those have run again."""
+        self._caveats[:mark] = [each for each in self._caveats[:mark] if each[0] not in stages]
 
     def emit(self, record: logging.LogRecord) -> None:
         """Print a log record with the elapsed time, if progress is being shown."""
@@ -71,7 +75,7 @@ class Console(logging.Handler):
     def collect_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
         """Keep a `ModelWarning` for later, and show any other. Replaces `warnings.showwarning`."""
         if isinstance(message, ModelWarning):
-            self._caveats.append(str(message))
+            self._caveats.append((self.stage.current, str(message)))
         else:
             self._show_other_warning(message, *details, **more)
 

@@ -56,6 +56,7 @@ class Report:
             marginal density on it.
         draws: Draws from a hierarchical posterior by name, of shape (chains, draws, ...).
         lines: The text for the terminal.
+        exactly: What the text calls a result that has no error of sampling.
     """
 
     summary: dict[str, Any] = field(default_factory=dict)
@@ -65,6 +66,7 @@ class Report:
     densities: dict[str, tuple[NDArray, NDArray]] = field(default_factory=dict)
     draws: dict[str, NDArray] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
+    exactly: str = "exact"
 
     def put(self, key: str, value: object) -> None:
         """Set an entry of the summary. A key with dots, such as "spc.total", names a nested one."""
@@ -75,7 +77,14 @@ class Report:
         table[last] = value
 
     def put_accuracy(self, key: str, accuracy: str) -> None:
-        """Record in the summary whether the result `key` is "exact" or "estimated"."""
+        """Record in the summary whether the result `key` is "exact" or "estimated".
+
+        The entry `accuracy_means` says that neither covers the error that the mesh causes.
+        """
+        self.summary["accuracy_means"] = (
+            '"exact" is free of sampling error, to the solver\'s tolerance, for the discrete '
+            "posterior on this mesh; mesh_error is its distance from the continuum posterior"
+        )
         self.summary.setdefault("accuracy", {})[key] = accuracy
 
     def put_number(self, key: str, estimate: Estimate[float], title: str = "") -> None:
@@ -87,7 +96,8 @@ class Report:
         self.put(f"{key}_error", float(estimate.error))
         self.put_accuracy(key, _accuracy(estimate))
         if title:
-            self.lines.append(f"{title}: {estimate!r}")
+            text = f"{estimate.value:.8g} ({self.exactly})" if estimate.exact else repr(estimate)
+            self.lines.append(f"{title}: {text}")
 
     def put_field(self, name: str, estimate: Estimate[fem.Function]) -> None:
         """Add a field to be saved and, unless it is exact, its standard error as `name`_error."""

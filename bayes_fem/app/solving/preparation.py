@@ -55,7 +55,7 @@ def prepare(
             tagged = build_mesh(file, comm)
         point_inputs = PointInputs(file, comm, tagged.mesh.geometry.dim)
         prepared = set_up(file, point_inputs, tagged, None, console)
-        return prepared, _fit(prepared, console)
+        return prepared, fit_marked(prepared, console)
 
     with console.stage("tables"):
         point_inputs = PointInputs(file, comm, 2 if table.outline else None)
@@ -71,7 +71,7 @@ def prepare(
         prepared = set_up(file, point_inputs, tagged, auto_mesh.range, console, points)
         if is_final:
             return prepared, _carried_over(fit, prepared)
-        if not (better := _suiting(auto_mesh, fit := _fit(prepared, console))):
+        if not (better := _suiting(auto_mesh, fit := fit_marked(prepared, console))):
             break
         _log.info("the range is about %.3g, which calls for another mesh", better.range)
         auto_mesh = better
@@ -98,7 +98,8 @@ def _carried_over(fit: Any, prepared: PreparedProblem) -> "bf.Fit":
     return replace(fit, problem=prepared.model.problem(**fit.shape), data=sensors)
 
 
-def _fit(prepared: PreparedProblem, console: Console) -> "bf.Fit | None":
+def fit_marked(prepared: PreparedProblem, console: Console) -> "bf.Fit | None":
+    """Fit the values that the file marks "fit"; None if there are none. Collective."""
     if not prepared.file.problem.fitted:
         return None
     from bayes_fem.app.solving.hyperparameters import maximise_evidence

@@ -2,8 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from dolfinx import fem
@@ -103,6 +104,7 @@ def set_up(
     likely_range: float | None,
     console: Console,
     further_points: Sequence[NDArray] = (),
+    data_on: Callable[[Any], Dataset] | None = None,
 ) -> PreparedProblem:
     """Build the space, the model and the data on a mesh. Collective.
 
@@ -116,6 +118,7 @@ def set_up(
             the domain's size.
         console: Times the stages.
         further_points: Where results will be asked for, besides the sensors and output points.
+        data_on: Gives the data of an earlier mesh on the new space, in place of the file's.
     """
     with console.stage("space"):
         space: MeshSpace = space_on(file, tagged)
@@ -137,7 +140,7 @@ def set_up(
     with console.stage("tables"):
         point_inputs.read()
     with console.stage("data"):
-        data = build_data(file, space, problem, point_inputs, tagged)
+        data = data_on(space) if data_on else build_data(file, space, problem, point_inputs, tagged)
     with console.stage("points"), file.blaming("output.points"):
         probes = _probes(space, point_inputs.targets)
     return PreparedProblem(

@@ -1,5 +1,6 @@
 """A problem file together with its posterior."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,12 +13,34 @@ from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.app.reporting.console import Console
 from bayes_fem.app.solving.preparation import prepare
 from bayes_fem.app.solving.prepared import PreparedProblem
+from bayes_fem.errors import ModelWarning
+from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
 from bayes_fem.posterior.prediction import Prediction
 
 # The learning package is slow to import, and most runs do not need it.
 if TYPE_CHECKING:
     from bayes_fem.app.solving.hyperparameters import ConditioningInputs
+    from bayes_fem.fem.mesh_error.adaptivity import Goal
     from bayes_fem.learning import HierarchicalPosterior
+
+_NODES_PER_READING = 2
+
+
+@dataclass(frozen=True)
+class Refined:
+    """What came of refining a mesh towards a tolerance.
+
+    Attributes:
+        goal: The tolerances and the limit.
+        error: The estimate for the last mesh.
+        unknowns: The number of nodes of each mesh, from the first to the last.
+        first: The problem on the first mesh, where the data were read or simulated.
+    """
+
+    goal: "Goal"
+    error: MeshError
+    unknowns: list[int]
+    first: "SolvedProblem"
 
 
 @dataclass(frozen=True)
@@ -27,10 +50,12 @@ class SolvedProblem(PreparedProblem):
     Attributes:
         fit: The fitted hyperparameters, or None if none were fitted.
         posterior: Hierarchical if the file has `[hyperprior]`, and otherwise Gaussian.
+        refined: The course of the refinement, if the mesh has a tolerance.
     """
 
     fit: "bf.Fit | None"
     posterior: "bf.Posterior | HierarchicalPosterior"
+    refined: Refined | None = None
 
     @cached_property
     def conditioning(self) -> "ConditioningInputs":
@@ -45,6 +70,34 @@ class SolvedProblem(PreparedProblem):
     def gaussian(self) -> bf.Posterior | None:
         """The posterior if it is Gaussian, or None if it is hierarchical."""
         return self.posterior if isinstance(self.posterior, bf.Posterior) else None
+
+    @cached_property
+    def representative(self) -> bf.Posterior:
+        """The posterior or, for a hierarchical one, the Gaussian at its medians. Collective."""
+        if self.gaussian:
+            return self.gaussian
+        given = self.conditioning
+        with warnings.catch_warnings(action="ignore", category=ModelWarning):
+            return given.problem.condition(given.data, n=given.n, tau=given.tau)
+
+    @property
+    def mesh_error_request(self) -> MeshErrorRequest:
+        """What the maps show and where, with the sd field if that is needed anyway. Collective."""
+        covariates = self.covariate_fields if self.predicts else None
+        with_std = "std" in self.output.compute and self.gaussian is not None
+        return MeshErrorRequest(self.cells_of_interest, covariates, with_std, **self.std_options)
+
+    @property
+    def fit_may_hide_error(self) -> bool:
+        """Whether the fit found no field, on a mesh too coarse to show one among the sensors.
+
+        Without a field there is no error from the mesh, so the estimate would call any mesh fine.
+        """
+        scale = self.file.problem.prior.scale_key
+        if not self.fit or self.sensors is None or not isinstance(self.space, bf.Space):
+            return False
+        is_coarse = self.space.dofs < _NODES_PER_READING * len(self.sensors)
+        return is_coarse and scale in self.fit.intervals and self.fit.intervals[scale][0] == 0
 
     @property
     def solver(self) -> str:
@@ -81,7 +134,11 @@ class SolvedProblem(PreparedProblem):
 
 def solve_problem(file: ProblemFile, comm: MPI.Comm, console: Console) -> SolvedProblem:
     """Build the problem that `file` describes, fit it and condition on its data. Collective."""
-    prepared, fit = prepare(file, comm, console)
+    return conditioned(*prepare(file, comm, console), console)
+
+
+def conditioned(prepared: PreparedProblem, fit: "bf.Fit | None", console: Console) -> SolvedProblem:
+    """Condition a prepared problem on its data, with any fitted values. Collective."""
     with console.stage("posterior"):
         return SolvedProblem(**vars(prepared), fit=fit, posterior=_posterior(prepared, fit))
 
@@ -94,6 +151,9 @@ def _posterior(
         from bayes_fem.app.solving.hyperparameters import integrate
 
         return integrate(prepared, problem)
+    # Beside an sd field, which needs the memory, setting the solver up again takes little time.
+    keeps = given.mesh.estimate_error and "std" not in given.output.compute
+    problem = problem.with_options(keeps_solver=keeps and isinstance(prepared.space, bf.Space))
     with prepared.file.blaming():
         if fit:
             return problem.condition(fit.data, n=fit.n, tau=fit.tau)

@@ -1,0 +1,96 @@
+"""What `solve` reports of the error that the mesh causes."""
+
+import logging
+import warnings
+
+from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.solving.solved import Refined, SolvedProblem
+from bayes_fem.errors import ConvergenceError, ModelWarning
+from bayes_fem.posterior.mesh_error import FINE_MEAN, FINE_STD, KnowsMeshError, MeshError
+
+_log = logging.getLogger(__name__)
+
+
+def mesh_error(solved: SolvedProblem, report: Report) -> None:
+    """Report the estimate, and warn if the mesh is too coarse. Collective."""
+    if not solved.file.problem.mesh.estimate_error:
+        return
+    if (refined := solved.refined) is not None:
+        error = refined.error
+        _put_refinement(refined, report)
+    else:
+        _log.info("estimating the mesh's error")
+        posterior = solved.representative
+        assert isinstance(posterior.space, KnowsMeshError)
+        try:
+            error = posterior.space.mesh_error(posterior, solved.mesh_error_request)
+        except ConvergenceError as cause:
+            warnings.warn(f"the mesh's error is unknown, since {cause}", ModelWarning, 1)
+            return
+    needed = error.size_for()
+    for key in ("mean", "std", "point_std", "cell_size"):
+        report.put(f"mesh_error.{key}", getattr(error, key))
+    report.put("mesh_error.cell_size_needed", needed)
+    report.put_accuracy("mesh_error", "estimated")
+
+    sizes = f"about {error.mean:.2g} sd in the mean and {_percent(error.std)} in the sd"
+    if "std" in solved.output.compute or "point_std" in solved.output.compute:
+        is_worse = len(solved.point_inputs.targets.points) and error.point_std > 1.25 * error.std
+        sizes += f" ({_percent(error.point_std)} between nodes)" * bool(is_worse)
+    if not error.mean and not error.std:
+        report.lines.append("Error due to the mesh: none at its nodes and at the points.")
+        return
+    if solved.fit_may_hide_error:
+        report.lines.append(f"Error due to the mesh: {sizes}, if the fitted values are right.")
+        warnings.warn(
+            "the fit finds little but noise, and the mesh may be the cause, since it has too few "
+            "nodes to tell the sensors apart; use a finer one, or set mesh.tolerance",
+            ModelWarning,
+            stacklevel=1,
+        )
+        return
+    advice = _advice(solved, error, needed)
+    report.lines.append(f"Error due to the mesh: {sizes}; {advice}.")
+    if refined is not None and not refined.goal.is_met(error):
+        shortfall = refined.goal.shortfall(error, refined.unknowns[-1], len(refined.unknowns) - 1)
+        warnings.warn(f"{shortfall}; raise mesh.max_unknowns{_degree(solved)}", ModelWarning, 1)
+    elif not error.is_fine_enough and refined is None:
+        warnings.warn(f"the mesh is too coarse: its error is {sizes}; {advice}", ModelWarning, 1)
+
+
+def _put_refinement(refined: Refined, report: Report) -> None:
+    goal, unknowns = refined.goal, refined.unknowns
+    report.put("mesh_error.tolerance", {"mean": goal.mean, "std": goal.std})
+    report.put("mesh_error.within_tolerance", goal.is_met(refined.error))
+    report.put("mesh_error.max_unknowns", goal.max_unknowns)
+    report.put("mesh_error.unknowns", unknowns)
+    if len(unknowns) > 1:
+        report.lines.append(
+            f"Refined the mesh in {len(unknowns) - 1} step(s), "
+            f"from {unknowns[0]:,} to {unknowns[-1]:,} unknowns."
+        )
+
+
+def _advice(solved: SolvedProblem, error: MeshError, needed: float | None) -> str:
+    if error.is_fine_enough:
+        return "the mesh is fine enough"
+    if needed is None:
+        return "it comes from the approximation for very many readings"
+    if solved.refined is not None:
+        is_met = solved.refined.goal.is_met(error)
+        return (
+            "that is within mesh.tolerance" if is_met else "a higher mesh.max_unknowns would help"
+        )
+    return (
+        f"cells of size {needed:.2g} in place of {error.cell_size:.2g}, or mesh.tolerance = "
+        f"{FINE_STD:g}, would bring it to {FINE_MEAN:g} sd and {FINE_STD:.0%}"
+    )
+
+
+def _degree(solved: SolvedProblem) -> str:
+    table = solved.file.problem.mesh
+    return " or mesh.degree" if table.degree < 3 and table.mass == "consistent" else ""
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{share:.0%}"
