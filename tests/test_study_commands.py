@@ -88,8 +88,13 @@ def test_the_advice_is_the_same_from_any_mesh_and_following_it_suffices(here):
     assert summary_in(here)["mesh_error"]["point_std"] > 0.025
 
 
+def test_the_advice_takes_more_levels_than_the_tables_if_they_are_quick(here):
+    assert verdict_for(here, "cells = [6, 6]", "--finer", "1", "--coarser", "0")["found_limit"]
+    assert len(summary_in(here)["refinement"]) == 2
+
+
 def test_refine_says_what_to_run_if_it_may_not_refine_further(here):
-    verdict = verdict_for(here, "cells = [6, 6]", "--finer", "1", "--coarser", "0")
+    verdict = verdict_for(here, "cells = [5, 5, 5]", "--finer", "1", "--coarser", "0")
     assert (verdict["status"], verdict["sufficient_h"]) == ("fails", None)
     assert "undecided" in verdict["text"]
     assert verdict["text"].endswith("--finer 2.")

@@ -1,6 +1,7 @@
 """Check that the problem is well posed, and that its mesh is fine enough."""
 
 import argparse
+import itertools
 import warnings
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,8 @@ from bayes_fem.app.study.refine_report import RefineReport, is_open, progress_li
 from bayes_fem.app.study.run import StudyRun, running_study
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.space import Space
+from bayes_fem.studies.journal import Journal, no_journal
+from bayes_fem.studies.refinement import LevelReport
 from bayes_fem.studies.scope import is_in_theory
 
 
@@ -57,7 +60,11 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
         space = model.build_space(file, comm)
         meshes = MeshHierarchy(space, file.problem, arguments.coarser, arguments.finer)
         job.console.expect(meshes.spaces[-1].dofs)
-        study = _study(job, meshes, arguments)
+        study = judged = _study(job, meshes, arguments, job.journal)
+        if is_open(study.verdict(meshes.given)) and (more := meshes.open_ended()).may_refine:
+            # The tables keep to the levels that were asked for, but the advice need not.
+            job.console.say("These levels leave the answer open, so finer ones follow.")
+            judged = _study(job, more, arguments, no_journal, shown_from=len(meshes.spaces))
         posed: studies.WellPosedness | str
         if arguments.skip_constants:
             posed = "Its checks were left out by --skip-constants."
@@ -66,7 +73,7 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
         else:
             work = partial(studies.well_posedness_study, study.levels)
             posed = job.journal("well-posedness", studies.WellPosedness, work)
-        report = RefineReport(study, posed, meshes, file.problem.mesh)
+        report = RefineReport(study, posed, meshes, judged, file.problem.mesh)
         posterior = study.levels[meshes.given].posterior
         summary = {"lambda": posterior.lam, "reference": arguments.exact or arguments.reference}
         job.publish(
@@ -80,8 +87,18 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
 
 
 def _study(
-    job: StudyRun, meshes: MeshHierarchy, arguments: argparse.Namespace
+    job: StudyRun,
+    meshes: MeshHierarchy,
+    arguments: argparse.Namespace,
+    journal: Journal,
+    shown_from: int = 0,
 ) -> studies.RefinementStudy:
+    levels = itertools.count()
+
+    def show(level: LevelReport) -> None:
+        if next(levels) >= shown_from:
+            job.console.say(progress_line(level, job.console.seconds))
+
     def further(study: studies.RefinementStudy) -> Space | None:
         return meshes.refine() if meshes.may_refine and is_open(study.verdict(given)) else None
 
@@ -89,8 +106,8 @@ def _study(
     table, build = file.problem.data, partial(model.build_inverse_problem, file)
     inputs: dict[str, Any] = {
         "trace_rtol": arguments.trace_rtol,
-        "journal": job.journal,
-        "on_level": lambda level: job.console.say(progress_line(level, job.console.seconds)),
+        "journal": journal,
+        "on_level": show,
         "further": further,
     }
     if arguments.eta is not None:

@@ -1,5 +1,7 @@
 """Coarser and finer versions of a problem file's mesh, for a refinement study."""
 
+import copy
+
 import basix
 import basix.ufl
 import dolfinx
@@ -56,6 +58,7 @@ class MeshHierarchy:
         is_whole = problem.noise.is_white and all(power == round(power) for power in powers)
         quick_dofs, most_dofs = (_DOFS if is_whole else _DOFS_IF_FRACTIONAL)[dimension]
         self._most_dofs = most_dofs if finer is None else 0
+        self._quick_dofs = max(quick_dofs, most_dofs // 8)
         cells = np.array(self._table.cells or [1])
         halvings = max(int(np.log2(cells.min() / _FEWEST_CELLS)), 0)
         if min(coarser or 0, finer or 0) < 0:
@@ -92,6 +95,12 @@ class MeshHierarchy:
     def may_refine(self) -> bool:
         """Whether the number of finer levels was left open, and one more is affordable."""
         return self.spaces[-1].dofs * 2 ** self.spaces[-1].dimension <= self._most_dofs
+
+    def open_ended(self) -> "MeshHierarchy":
+        """Return a copy with the same levels, which may be refined as long as that is quick."""
+        other = copy.copy(self)
+        other.spaces, other._most_dofs = list(self.spaces), self._quick_dofs
+        return other
 
     def refine(self) -> Space:
         """Add a finer level, and return its space."""

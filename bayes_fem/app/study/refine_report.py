@@ -47,12 +47,14 @@ class RefineReport:
         study: The refinement study.
         posed: The study of well-posedness, or a sentence that says why there is none.
         meshes: The levels of the study.
+        judged: The study that gives the verdict. It may have further, finer levels.
         table: The `[mesh]` of the problem file.
     """
 
     study: RefinementStudy
     posed: WellPosedness | str
     meshes: MeshHierarchy
+    judged: RefinementStudy
     table: MeshTable
 
     def text(self) -> str:
@@ -108,7 +110,7 @@ class RefineReport:
 
     @cached_property
     def _verdict(self) -> Verdict:
-        return self.study.verdict(self.meshes.given)
+        return self.judged.verdict(self.meshes.given)
 
     @property
     def _checks(self) -> list[Check]:
@@ -126,7 +128,8 @@ class RefineReport:
         if verdict.sufficient_h and verdict.has_found_limit and verdict.status != "undecided":
             sentences.append(self._how_to_get(verdict.h / verdict.sufficient_h))
         if is_open(verdict):
-            sentences.append(f"To settle this, run again with --finer {self.meshes.finer + 1}.")
+            finer = len(self.judged.levels) - self.meshes.given
+            sentences.append(f"To settle this, run again with --finer {finer}.")
         elif not verdict.has_found_limit:
             sentences.append("To find the coarsest that will do, run again from a coarser mesh.")
         return " ".join(filter(None, sentences))
@@ -164,7 +167,7 @@ class RefineReport:
     def _errors_by_level(self) -> Table:
         rows = []
         for level, space in enumerate(self.meshes.spaces):
-            verdict = self.study.verdict(level)
+            verdict = self.judged.verdict(level)
             row = {"unknowns": space.dofs, "h": float(f"{verdict.h:.3g}")}
             row_of_words = {"in the mean": str(verdict.mean), "in the sd": str(verdict.std)}
             rows.append(row | row_of_words | {"": "← your mesh" * (level == self.meshes.given)})
