@@ -262,8 +262,6 @@ BAD_FILES = [
     ("part.msh", msh(SQUARE, HALVES)[:-20], "truncated"),
     ("part.msh", msh(SQUARE, []), "no cells"),
     ("part.msh", msh(SQUARE, [(TRIANGLE, 1, 1, 2, 9)]), "cannot be read.*9"),
-    ("part.msh", msh(SQUARE | {3: (1, 1, 0.1)}, HALVES), r"surface.*\(1, 1, 0.1\)"),
-    ("part.msh", msh(SQUARE, [(LINE, 1, 1, 2), (LINE, 1, 2, 3)]), "only the boundary"),
     ("part.msh", msh(SQUARE | {4: (0.3, 0.3, 0)}, HALVES), "cell 2.*degenerate"),
     ("part.msh", msh(SQUARE | {4: ("nan", 1, 0)}, HALVES), "not finite"),
     ("part.msh", msh(SQUARE, [(QUADRILATERAL, 1, 1, 2, 4, 3)]), "cell 1.*folded"),

@@ -44,11 +44,6 @@ def element(degree=1, **more):
     return basix.ufl.element("P", "triangle", degree, **more)
 
 
-def tilted():
-    nodes, cells = box_arrays("triangle", 4)
-    return mesh_of("triangle", np.column_stack([nodes, nodes[:, 0]]), cells)
-
-
 REFUSED = {
     "value must be a real": lambda s: bf.Sensors(s, POINTS, np.array([1 + 2j, 0])),
     "sd must be a real": lambda s: bf.Sensors(s, POINTS, sd=1j),
@@ -72,7 +67,6 @@ REFUSED = {
     "double-precision": lambda _: bf.Space(
         fem.functionspace(mesh.create_unit_square(MPI.COMM_WORLD, 2, 2, dtype="f4"), ("P", 1))
     ),
-    "surface in 3D": lambda _: bf.Space(tilted()),
 }
 
 

@@ -54,7 +54,7 @@ def _warn_of_outflow_layer(
     space: FiniteElements, flow: Expression, tensor: Expression, walls: ufl.Measure
 ) -> None:
     """Upwinding keeps an unresolved layer to the cells at its wall, but there it is wrong."""
-    mesh, dimension = space.mesh, space.dimension
+    mesh, dimension = space.mesh, flow.ufl_shape[0]
     # Coefficients that are known only at quadrature points have no values on a facet.
     entries = [flow[i] for i in range(dimension)]
     entries += [tensor[index] for index in np.ndindex(dimension, dimension)]

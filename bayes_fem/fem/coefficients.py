@@ -12,7 +12,7 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem import fields, forms
+from bayes_fem.fem import fields, forms, manifolds
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.tags import entry_of_each, known_tags
 from bayes_fem.linalg.matrix import Array
@@ -56,37 +56,51 @@ class Coefficients:
         element = basix.ufl.quadrature_element(self.mesh.basix_cell(), **forms.quadrature(self.V))
         values = fem.Function(fem.functionspace(self.mesh, element))
         with failing_together(self.mesh.comm):
-            values.interpolate(lambda x: fields.sampled(field, x, name))
+            values.interpolate(lambda x: self.sampled(field, x, name))
             if values.x.array.min(initial=np.inf) <= above:
                 raise InputError(f"{name} falls to {values.x.array.min():.6g}")
         return values
 
+    def sampled(self, field: Any, x: Array, name: str) -> Array:
+        """The values of a user's function of x, at positions of shape (3, count)."""
+        return fields.sampled(field, manifolds.user_coordinates(self.mesh, x), name)
+
     def diffusivity(self, field: Tensor) -> Expression:
         """A matrix, from a positive scalar or a positive definite matrix, perhaps by tag."""
-        name, dimension = "the diffusivity", self.mesh.topology.dim
-        shapes = (dimension,) * 2, (self.mesh.geometry.dim,) * 2
+        name, sizes = "the diffusivity", self._sizes()
         if isinstance(field, Mapping):
             return self._by_tag(field, self.diffusivity, name)
-        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape in shapes:
-            return forms.along_mesh(field, self.mesh)
+        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape in [(n, n) for n in sizes]:
+            return self._along_mesh(field)
         if isinstance(field, Sequence | np.ndarray):
-            size = len(field) if (len(field),) * 2 in shapes else dimension
-            matrix = fem.Constant(self.mesh, positive_definite(field, size, name))
-            return forms.along_mesh(matrix, self.mesh)
-        return self.scalar(field, name, above=0) * ufl.Identity(dimension)
+            size = len(field) if len(field) in sizes else sizes[0]
+            return self._along_mesh(fem.Constant(self.mesh, positive_definite(field, size, name)))
+        return self.scalar(field, name, above=0) * ufl.Identity(manifolds.axis_count(self.mesh))
 
     def vector(self, field: Tensor, name: str) -> Expression:
         """A vector field, given whole, by component or by cell tag, along the mesh. Collective."""
-        dimension, axes = self.mesh.topology.dim, self.mesh.geometry.dim
+        sizes = self._sizes()
         if isinstance(field, Mapping):
             return self._by_tag(field, lambda each: self.vector(each, name), name)
-        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape in ((dimension,), (axes,)):
-            return forms.along_mesh(field, self.mesh)
-        if not isinstance(field, Sequence | np.ndarray) or len(field) not in (dimension, axes):
-            raise InputError(f"{name} must have {dimension} component(s), one for each axis")
-        return ufl.as_vector(
-            [self.scalar(cast(FieldLike, each), name) for each in field[:dimension]]
+        if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape in [(n,) for n in sizes]:
+            return self._along_mesh(field)
+        if not isinstance(field, Sequence | np.ndarray) or len(field) not in sizes:
+            raise InputError(f"{name} must have {sizes[0]} component(s), one for each axis")
+        return self._along_mesh(
+            ufl.as_vector([self.scalar(cast(FieldLike, each), name) for each in field])
         )
+
+    def _sizes(self) -> range:
+        """The numbers of components that a vector may have, with the usual one first."""
+        least = 2 if manifolds.globe_of(self.mesh) else manifolds.axis_count(self.mesh)
+        return range(least, self.mesh.geometry.dim + 1)
+
+    def _along_mesh(self, tensor: Expression) -> Expression:
+        """In the mesh's axes. On the globe, two components are those to the east and the north."""
+        if (globe := manifolds.globe_of(self.mesh)) and tensor.ufl_shape[0] == 2:
+            frame = manifolds.east_and_north(self.mesh, globe)
+            return frame * tensor if len(tensor.ufl_shape) == 1 else frame * tensor * frame.T
+        return forms.along_mesh(tensor, self.mesh)
 
     def tagged(self, kind: str, tag: object) -> Entities:
         """The local cells or facets with a tag that some rank has."""
@@ -104,7 +118,7 @@ class Coefficients:
         if callable(where):
             centres = mesh.compute_midpoints(self.mesh, self.mesh.topology.dim, cells)
             with failing_together(self.mesh.comm):
-                cells = cells[fields.sampled(where, centres.T, "the region") != 0]
+                cells = cells[self.sampled(where, centres.T, "the region") != 0]
         elif where is not None:
             tags = [where] if isinstance(where, int | np.integer | str) else where
             cells = np.intersect1d(cells, np.concatenate([self.tagged("cell", t) for t in tags]))

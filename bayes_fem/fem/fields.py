@@ -12,6 +12,7 @@ from dolfinx.mesh import Mesh
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fingerprints import changeable_arrays, fingerprint
+from bayes_fem.fem.manifolds import user_coordinates
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together
@@ -84,7 +85,9 @@ def interpolated(V: fem.FunctionSpace, field: FieldLike, name: str) -> fem.Funct
         result.x.array[:], formula = field.x.array, formula_of(field)
     elif is_python_function(field):
         with failing_together(comm):
-            result.x.array[:] = sampled(field, node_coordinates(V).T, name)
+            result.x.array[:] = sampled(
+                field, user_coordinates(V.mesh, node_coordinates(V).T), name
+            )
     else:
         expression = checked_expression(field, V.mesh, name)
         with exclusive_form_cache(comm):

@@ -14,6 +14,7 @@ from scipy import sparse
 from bayes_fem.dolfinx_private import kernel_form
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import require_real
+from bayes_fem.fem.manifolds import axis_count
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.linalg.matrix import Array, Matrix
 
@@ -63,8 +64,8 @@ def stiffness_form(V: fem.FunctionSpace, diffusivity: ufl.core.expr.Expr | None 
 
 
 def along_mesh(tensor: ufl.core.expr.Expr, mesh: Mesh) -> ufl.core.expr.Expr:
-    """A vector or matrix without the components that point out of a flat mesh."""
-    axes = range(mesh.topology.dim)
+    """A vector or matrix without the axes along which the mesh does not extend. Collective."""
+    axes = range(axis_count(mesh))
     if tensor.ufl_shape[0] == len(axes):
         return tensor
     if len(tensor.ufl_shape) == 1:

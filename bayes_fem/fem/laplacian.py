@@ -9,7 +9,7 @@ from dolfinx import fem, la
 from mpi4py import MPI
 
 from bayes_fem.errors import ConvergenceError, InputError
-from bayes_fem.fem import fields, forms
+from bayes_fem.fem import fields, forms, manifolds
 from bayes_fem.fem.coefficients import Expression
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.fields import FieldLike
@@ -47,7 +47,7 @@ class FiniteElementLaplacian:
         space, name, least = self.space, "the field added to an operator", [np.inf]
 
         def q(x: Array) -> Array:
-            values = fields.sampled(field, x, name)
+            values = space.coefficients.sampled(field, x, name)
             least.append(values.min())
             return values
 
@@ -70,6 +70,21 @@ class FiniteElementLaplacian:
         if (kernel := self.pencil.kernel(symbol, options)) is None:
             return None
         return kernel.variances(None if evaluation is None else evaluation.matrix)
+
+    def require_inverse(self) -> None:
+        """Refuse an A0 that is singular or not positive."""
+        grid = self.pencil.grid
+        if self.space.comm.allreduce((grid.stiffness.diagonal <= 0).any(), op=MPI.LOR):
+            raise InputError("the diffusivity and the Robin coefficients must be positive")
+        try:
+            is_singular = not self.pencil.lowest > 1e-13 * grid.resolution_of(0)[0]
+        except (ConvergenceError, np.linalg.LinAlgError):
+            is_singular = True
+        if is_singular:
+            raise InputError(
+                "A0 is singular: every piece of the domain needs a Dirichlet or Robin wall, "
+                "or a positive reaction"
+            )
 
     def _assemble(self, added: list[tuple[float, Matrix]], floor: float) -> SparsePencil:
         """The pencil of the form plus weighted matrices, which has no eigenvalue below floor."""
@@ -107,7 +122,8 @@ class GeneralLaplacian(FiniteElementLaplacian):
         with_reaction = (Operator(self, power=1.0) + reaction).frozen()
         with_reaction.check("A0")
         # By Weyl's law the modes crowd where the diffusivity is small, so its plain mean misleads.
-        crowding = ufl.det(diffusivity) ** -0.5 * ufl.dx(**forms.quadrature(space.V))
+        along = manifolds.tangential(diffusivity, space.mesh)
+        crowding = ufl.det(along) ** -0.5 * ufl.dx(**forms.quadrature(space.V))
         total = space.comm.allreduce(fem.assemble_scalar(forms.compiled(crowding, space.comm)))
         if not 0 < total < math.inf:
             raise InputError("the diffusivity must be positive and finite everywhere")
@@ -117,18 +133,4 @@ class GeneralLaplacian(FiniteElementLaplacian):
         if with_reaction.excess is not None:
             added.append((1.0, with_reaction.excess))
         self.pencil = self._assemble(added, with_reaction.minimum)
-        self._require_inverse()
-
-    def _require_inverse(self) -> None:
-        grid = self.pencil.grid
-        if self.space.comm.allreduce((grid.stiffness.diagonal <= 0).any(), op=MPI.LOR):
-            raise InputError("the diffusivity and the Robin coefficients must be positive")
-        try:
-            is_singular = not self.pencil.lowest > 1e-13 * grid.resolution_of(0)[0]
-        except (ConvergenceError, np.linalg.LinAlgError):
-            is_singular = True
-        if is_singular:
-            raise InputError(
-                "A0 is singular: every piece of the domain needs a Dirichlet or Robin wall, "
-                "or a positive reaction"
-            )
+        self.require_inverse()

@@ -15,7 +15,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem import fields
+from bayes_fem.fem import fields, manifolds
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.points import Labels, evaluate, point_label, shared_points
 from bayes_fem.fem.space import Space
@@ -59,10 +59,11 @@ class MeshFreeSpace:
     Args:
         elements: The `Space` of the results.
         points: Of shape (count, dimension): those of all sensors, and all at which `at` will be
-            asked. They need not lie in the mesh.
+            asked. They need not lie in the mesh. On a curve or surface, the covariance depends on
+            the straight distance through space, which on the globe is the chord.
 
     Attributes:
-        points: The nodes and the further points, of shape (size, dimension), on every rank.
+        points: The nodes and the further points, in Cartesian coordinates, on every rank.
         positions: The same in the unit box, without the rounding errors that differ between ranks.
         owned: The index among those of each entry of this rank's vectors.
     """
@@ -79,8 +80,9 @@ class MeshFreeSpace:
             elements.dofs,
         )
         comm, self._nodes = self.comm, len(elements.embedding.free)
-        nodes = comm.allgather(fields.node_coordinates(self.V)[: self._nodes, : self.dimension])
-        further = np.unique(shared_points(self.mesh, points)[:, : self.dimension], axis=0)
+        self._axes = manifolds.axis_count(self.mesh)
+        nodes = comm.allgather(fields.node_coordinates(self.V)[: self._nodes, : self._axes])
+        further = np.unique(self._cartesian(shared_points(self.mesh, points)), axis=0)
         places = np.vstack([*nodes, further])
         order = np.lexsort(rounded(places).T)
         self.points, self.size, self._further = places[order], len(places), further
@@ -112,7 +114,7 @@ class MeshFreeSpace:
 
     def indices_of(self, points: Array, labels: Labels) -> Indices:
         """The place of each among `points`; one that is not there is refused under its label."""
-        points, found = points[:, : self.dimension], np.full(len(points), -1)
+        points, found = self._cartesian(points), np.full(len(points), -1)
         if len(self._further):
             gaps, nearest = self._tree_of_further.query(points)
             found[gaps == 0] = self._of_further[nearest[gaps == 0]]
@@ -152,9 +154,8 @@ class MeshFreeSpace:
         if isinstance(field, Real):
             values = np.full(len(further), float(field))
         elif fields.is_python_function(field):
-            values = fields.sampled(
-                field, np.pad(further.T, [(0, 3 - self.dimension), (0, 0)]), name
-            )
+            x = np.pad(further.T, [(0, 3 - self._axes), (0, 0)])
+            values = fields.sampled(field, manifolds.user_coordinates(self.mesh, x), name)
         else:
             values = evaluate(self.elements.function(nodal), further)
         return np.append(nodal, values[self._share])
@@ -232,6 +233,9 @@ class MeshFreeSpace:
 
     def petsc_matrix(self, action: Map, fixed_diagonal: float = 1.0) -> PETSc.Mat:
         raise InputError("matrices on the nodes need a Space, not a MeshFreeSpace")
+
+    def _cartesian(self, points: Array) -> Array:
+        return manifolds.positions(self.mesh, points)[:, : self._axes]
 
     @cached_property
     def _tree_of_further(self) -> KDTree:

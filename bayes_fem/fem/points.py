@@ -12,7 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem import manifolds
 from bayes_fem.fem.boundary import distance_to_boundary, has_panels
+from bayes_fem.fem.globe import require_degrees
+from bayes_fem.fem.nearest_points import NearestPoints
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.arrays import real_array
 
@@ -26,6 +29,7 @@ _TOLERANCE = 1e-8
 BULGE = 0.25
 _NEWTON_STEPS = 12
 _PAIRS_AT_ONCE = 200_000
+_CHECK = ". Check the coordinates and their unit, or use a mesh that reaches that far"
 
 
 @dataclass(frozen=True)
@@ -74,20 +78,28 @@ def evaluate(function: fem.Function, points: ArrayLike) -> Array:
 
 
 def checked_points(mesh: Mesh, points: ArrayLike) -> Array:
-    """Points as an array of shape (count, dimension). DOLFINx's padding to 3D is accepted."""
-    dimension = mesh.geometry.dim
-    array = real_array(points, f"points must be real numbers of shape (count, {dimension})")
-    if array.ndim == 1 and (mesh.topology.dim == 1 or array.size == 0):
-        array = array.reshape(-1, mesh.topology.dim)
-    if array.ndim == 2 and array.shape[1] == mesh.topology.dim:
-        array = np.pad(array, [(0, 0), (0, dimension - mesh.topology.dim)])
+    """Points as an array of shape (count, dimension). Collective.
+
+    DOLFINx's padding to 3D is accepted, and coordinates that are constant on the mesh may be left
+    out. On the globe, two coordinates are the longitude and the latitude, and stay so.
+    """
+    dimension, globe = mesh.geometry.dim, manifolds.globe_of(mesh)
+    needed = 2 if globe else manifolds.axis_count(mesh)
+    array = real_array(points, f"points must be real numbers of shape (count, {needed})")
+    if array.ndim == 1 and (needed == 1 or array.size == 0):
+        array = array.reshape(-1, needed)
     if array.ndim == 2 and array.shape[1] == 3 and not array[:, dimension:].any():
         array = array[:, :dimension]
-    if array.ndim != 2 or array.shape[1] != dimension:
-        raise InputError(f"points must have shape (count, {dimension}), not {array.shape}")
+    if array.ndim != 2 or not needed <= array.shape[1] <= dimension:
+        raise InputError(f"points must have shape (count, {needed}), not {array.shape}")
     if not np.isfinite(array).all():
         raise InputError("points must have finite coordinates")
-    return array
+    if (given := array.shape[1]) == dimension:
+        return array
+    if globe:
+        require_degrees(array)
+        return array
+    return np.hstack([array, np.tile(manifolds.bounds(mesh)[0][given:], (len(array), 1))])
 
 
 def shared_points(mesh: Mesh, points: ArrayLike) -> Array:
@@ -102,23 +114,37 @@ def shared_points(mesh: Mesh, points: ArrayLike) -> Array:
 
 
 def locate(space: fem.FunctionSpace, points: Array, labels: Labels = point_label) -> Located:
-    """Give each point to one cell of one rank, or refuse it. All ranks pass the same points."""
-    mesh, comm = space.mesh, space.mesh.comm
-    cells = np.zeros(len(points), dtype=np.int32)
+    """Give each point to one cell of one rank, or refuse it. All ranks pass the same points.
+
+    On a curve or surface, a point that lies a little off stands for the nearest one on it.
+    """
+    mesh, places = space.mesh, manifolds.positions(space.mesh, points)
+    nearest = NearestPoints(mesh) if manifolds.is_embedded(mesh) else None
+    owners, cells, reference = nearest.find(places) if nearest else _find(mesh, places)
+    if (missing := np.flatnonzero(owners == mesh.comm.size)).size:
+        first = int(missing[0])
+        place = ", ".join(f"{coordinate:.12g}" for coordinate in points[first])
+        others = f", and so do {len(missing) - 1} more" if len(missing) > 1 else ""
+        gap, remedy = _off(mesh, nearest, places[first]) if nearest else _out(mesh, places[first])
+        raise InputError(f"{labels(first)}: ({place}) lies outside the mesh{gap}{others}{remedy}")
+    mine = np.flatnonzero(owners == mesh.comm.rank)
+    basis = space.element.basix_element.tabulate(0, reference[mine])[0, :, :, 0]
+    return Located(mine, cells[mine], basis)
+
+
+def _find(mesh: Mesh, points: Array) -> tuple[Indices, Indices, Array]:
+    """As `NearestPoints.find`, for points that must lie in the cells."""
+    comm, cells = mesh.comm, np.zeros(len(points), dtype=np.int32)
     reference = np.zeros((len(points), mesh.topology.dim))
-    owners = np.full(len(points), comm.size)
-    remaining = searches(mesh)
+    owners, remaining = np.full(len(points), comm.size), searches(mesh)
     while (missing := np.flatnonzero(owners == comm.size)).size:
-        search = next(remaining, None)
-        if search is None:
-            raise InputError(_outside(mesh, points, missing, labels))
+        if (search := next(remaining, None)) is None:
+            break
         which, *found = found_by(search, mesh, points[missing])
         cells[missing[which]], reference[missing[which]] = found
         owners[missing[which]] = comm.rank
         comm.Allreduce(MPI.IN_PLACE, owners, op=MPI.MIN)
-    mine = np.flatnonzero(owners == comm.rank)
-    basis = space.element.basix_element.tabulate(0, reference[mine])[0, :, :, 0]
-    return Located(mine, cells[mine], basis)
+    return owners, cells, reference
 
 
 def found_by(search: Search, mesh: Mesh, points: Array) -> tuple[Indices, Indices, Array]:
@@ -134,22 +160,28 @@ def found_by(search: Search, mesh: Mesh, points: Array) -> tuple[Indices, Indice
     return found, cells[found], reference[found]
 
 
-def _outside(mesh: Mesh, points: Array, missing: Indices, labels: Labels) -> str:
-    """A message on the first `missing` point: how far outside it is, and what to do. Collective."""
-    first = int(missing[0])
-    place = ", ".join(f"{coordinate:.12g}" for coordinate in points[first])
-    others = f", and so do {len(missing) - 1} more" if len(missing) > 1 else ""
-    start = f"{labels(first)}: ({place}) lies outside the mesh"
+def _out(mesh: Mesh, point: Array) -> tuple[str, str]:
+    """The parts of a message that say how far outside a point is, and what to do. Collective."""
     if not has_panels(mesh):
-        return start + others
-    distance, depth = distance_to_boundary(mesh, points[first])
-    remedy = "Check the coordinates and their unit, or use a mesh that reaches that far"
+        return "", ""
+    distance, depth = distance_to_boundary(mesh, point)
+    remedy = _CHECK
     if distance < depth / 4:
         remedy = (
-            "Coordinates are rounded and cells cut the corners of a curved boundary, so move a "
+            ". Coordinates are rounded and cells cut the corners of a curved boundary, so move a "
             "point on the boundary inward by a little more than that"
         )
-    return f"{start} by about {distance:.2g}{others}. {remedy}"
+    return f" by about {distance:.2g}", remedy
+
+
+def _off(mesh: Mesh, nearest: NearestPoints, point: Array) -> tuple[str, str]:
+    """As `_out`, for a point that is too far from a curve or surface."""
+    distance, reach = nearest.distance(point)
+    if manifolds.globe_of(mesh):
+        return f" by about {distance:,.3g} km", _CHECK
+    kind = manifolds.kind_of(mesh)
+    limit = f". The mesh is a {kind}, and a point there may lie up to {reach:.2g} off it"
+    return f" by about {distance:.2g}", limit + _CHECK
 
 
 def searches(mesh: Mesh) -> Iterator[Search]:

@@ -17,6 +17,7 @@ from scipy.spatial import KDTree
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.distribution import Indices, RowFetcher, partitioned_mesh
+from bayes_fem.fem.manifolds import inherit
 from bayes_fem.fem.tags import Entities, GroupTags, UnchosenTags, known_tags
 from bayes_fem.linalg.matrix import Array
 
@@ -44,6 +45,7 @@ class Refinement:
     ) -> None:
         comm, element = coarse.comm, coarse.ufl_domain().ufl_coordinate_element()
         self.coarse, self.fine = coarse, partitioned_mesh(comm, element, cells, nodes, places)
+        inherit(coarse, self.fine)
         made = RowFetcher(comm, len(cells), self.fine.topology.original_cell_index)
         first = coarse.topology.index_map(coarse.topology.dim).local_range[0]
         self._parents = RowFetcher(comm, cell_count(coarse), made(first + parents.astype(np.int64)))
@@ -195,9 +197,13 @@ def bisected(mesh: Mesh, halved: Entities, cut_once: Entities | None = None) -> 
     first = made.comm.scan(count) - count
     parents = parents[made.topology.original_cell_index[:count] - first]
     local = made.geometry.dofmaps[0][:count]
-    old = mesh.geometry.x[mesh.geometry.dofmaps[0][parents], :dimension]
-    new = made.geometry.x[local, :dimension]
-    corners = np.linalg.solve((old[:, 1:] - old[:, :1]).mT, (new - old[:, :1]).mT).mT
+    old = mesh.geometry.x[mesh.geometry.dofmaps[0][parents], : mesh.geometry.dim]
+    new = made.geometry.x[local, : mesh.geometry.dim]
+    sides, offsets = (old[:, 1:] - old[:, :1]).mT, (new - old[:, :1]).mT
+    if mesh.geometry.dim > dimension:
+        tangents, sides = np.linalg.qr(sides)
+        offsets = tangents.mT @ offsets
+    corners = np.linalg.solve(sides, offsets).mT
     return Refinement(
         mesh,
         numbers.local_to_global(local.ravel()).reshape(local.shape),

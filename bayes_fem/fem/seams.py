@@ -17,13 +17,15 @@ from itertools import combinations
 from weakref import WeakSet
 
 import numpy as np
-from dolfinx.mesh import Mesh
+from dolfinx.mesh import Mesh, compute_midpoints
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.assembly import boundary_facets
 from bayes_fem.fem.boundary import Boundary, has_panels
 from bayes_fem.fem.box_search import BoxSearch
+from bayes_fem.fem.manifolds import bounds
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import on_root
 
@@ -32,6 +34,8 @@ type Indices = NDArray[np.integer]
 # A gap is a seam if it is this much thinner than the cells on both sides. Points count as one if,
 # besides, coordinates saved to six digits could explain their distance.
 _GAP_PER_DEPTH, _GAP_PER_EXTENT = 1e-3, 2e-6
+# Facets of a rim that are closer than this share of the mesh's extent are at one place.
+_SAME = 1e-10
 # The cosine of the largest angle between the two sides of a seam, 26 degrees.
 _PARALLEL = 0.9
 # A sliver that adjoins no other is a hole, unless its angles are below 10 degrees.
@@ -77,14 +81,14 @@ def warn_of_seams(mesh: Mesh) -> None:
 def find_seam(mesh: Mesh) -> str | None:
     """The place of a seam or overlap and its remedy, in words; None for a sound mesh. Collective.
 
-    Curves and surfaces that lie in a space of higher dimension are not examined.
+    Of a curve or surface in a space of higher dimension, only the facets of its rim are compared.
     """
     comm, dim = mesh.comm, mesh.topology.dim
+    if dim < mesh.geometry.dim:
+        return _doubled_rim(mesh)
     if not has_panels(mesh):
         return None
-    x = mesh.geometry.x[:, :dim]
-    low = comm.allreduce(np.array([along.min(initial=np.inf) for along in x.T]), op=np.minimum)
-    high = comm.allreduce(np.array([along.max(initial=-np.inf) for along in x.T]), op=np.maximum)
+    low, high = bounds(mesh)
     if not np.isfinite(high - low).all():
         return None
     divisions = mesh.geometry.cmaps[0].degree
@@ -96,6 +100,22 @@ def find_seam(mesh: Mesh) -> str | None:
         if finer:
             return _search(mesh, low, high, max(finer * divisions, 2))
     return seam
+
+
+def _doubled_rim(mesh: Mesh) -> str | None:
+    """Look for two facets of the rim at one place, as between patches that were meshed apart."""
+    facets, (low, high) = boundary_facets(mesh), bounds(mesh)
+    parts = mesh.comm.gather(compute_midpoints(mesh, mesh.topology.dim - 1, facets))
+
+    def search() -> str | None:
+        centres = np.concatenate(parts or [])[:, : mesh.geometry.dim]
+        pairs = KDTree(centres).query_pairs(_SAME * (high - low).max(), output_type="ndarray")
+        if not len(pairs):
+            return None
+        first = min(centres[pairs.ravel()].tolist())
+        return _TOUCH.format("(" + ", ".join(f"{along:.6g}" for along in first) + ")")
+
+    return on_root(mesh.comm, search)
 
 
 def _search(mesh: Mesh, low: Array, high: Array, divisions: int) -> str | None:

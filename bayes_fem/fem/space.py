@@ -12,9 +12,9 @@ from dolfinx.mesh import Mesh, MeshTags
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem import forms
+from bayes_fem.fem import forms, manifolds
 from bayes_fem.fem.advection_diffusion import advection_diffusion_forms
-from bayes_fem.fem.assembly import boundary_dofs
+from bayes_fem.fem.assembly import boundary_dofs, boundary_facets
 from bayes_fem.fem.boundary_conditions import BoundaryTerms, Dirichlet, Walls, dirichlet_dofs
 from bayes_fem.fem.coefficients import Cells, Coefficients, Scalar, Tensor
 from bayes_fem.fem.elements import FiniteElements
@@ -39,7 +39,8 @@ class Space(FiniteElements):
     """Continuous Lagrange elements on a mesh, with the L² inner product.
 
     Args:
-        domain: A DOLFINx mesh, or a scalar Lagrange space to use as it is.
+        domain: A DOLFINx mesh, or a scalar Lagrange space to use as it is. The mesh may be a
+            curve or a surface in space, closed or with a rim.
         degree: 1, 2 or 3. By default 1, or the degree of the given space.
         mass: "lumped" makes the inner product diagonal; for degree 1 only.
         cell_tags: Needed to give a coefficient or a region by tag.
@@ -71,7 +72,9 @@ class Space(FiniteElements):
         super().__init__(whole.coefficients, _NO_NODES, whole.is_lumped, whole)
         self._subspaces = {whole: whole}
         self._plain_laplacians: dict[FiniteElements, FiniteElementLaplacian] = {}
-        self._default = self._plain_laplacian(self._subspace(boundary_dofs(V)))
+        self._is_closed = not self.comm.allreduce(len(boundary_facets(V.mesh)))
+        on_rim = _NO_NODES if self._is_closed else boundary_dofs(V)
+        self._default = self._plain_laplacian(self._subspace(on_rim))
         remember(self._default, Recipe("laplacian", {}, forms.stiffness_form(V)))
         whole.error_estimator = partial(estimate_mesh_error, make_space=Space)
 
@@ -90,7 +93,7 @@ class Space(FiniteElements):
         """A0 = −∇·(diffusivity ∇) + reaction; by default minus the Laplacian, with zero walls.
 
         A call with arguments makes a new A0. Solves are quickest if A and the prior are built from
-        the same one.
+        the same one. On a curve or surface, ∇ is the gradient along it and the walls are its rim.
 
         Args:
             walls: `Dirichlet()`, `Neumann()` or `Robin(coefficient)`, or a mapping from facet
@@ -98,7 +101,16 @@ class Space(FiniteElements):
             diffusivity: A field, a symmetric matrix, or a mapping from cell tags to these.
             reaction: A field that is not negative. Neumann walls need it to be positive somewhere.
         """
+        if self._is_closed and reaction is None:
+            raise InputError(
+                f"the mesh is a closed {manifolds.kind_of(self.mesh)}, so it has no boundary and "
+                "the Laplacian has no inverse on it: use a Matérn prior, or give A0 a reaction. If "
+                "the mesh is meant to be filled, save the cells of its interior too"
+            )
         if walls is None and diffusivity is None and reaction is None:
+            if manifolds.is_embedded(self.mesh):
+                # One piece may have a rim while another is closed.
+                self._default.require_inverse()
             return Operator(self._default, power=1.0)
 
         def build() -> Operator:
@@ -141,7 +153,8 @@ class Space(FiniteElements):
         """The A of −∇·(diffusivity ∇z) + velocity·∇z + q z = u + source.
 
         Coefficients take the forms that `laplacian` lists. `velocity` is a UFL vector, or has one
-        entry for each axis. Walls may have values, and are `Dirichlet(0)` by default.
+        entry for each axis. Walls may have values, and are `Dirichlet(0)` by default. On a curve or
+        surface, only the parts of the velocity and the diffusivity along it count.
         Advection is stabilised by streamline upwinding (SUPG).
         """
         given: dict[str, Any] = {"diffusivity": diffusivity, "velocity": velocity, "q": q}
@@ -220,17 +233,7 @@ def _lagrange_space(domain: Mesh | fem.FunctionSpace, degree: int | None) -> fem
 
 
 def _require_usable(domain: Mesh) -> None:
-    own, around = domain.topology.dim, domain.geometry.dim
     if domain.geometry.x.dtype != np.float64:
         raise InputError("the mesh must have double-precision coordinates")
-    # DOLFINx gives a flat mesh three coordinates when it reads a gmsh file or refines uniformly.
-    x, comm = domain.geometry.x, domain.comm
-    low = comm.allreduce(x.min(axis=0, initial=np.inf), op=np.minimum)
-    extent = comm.allreduce(x.max(axis=0, initial=-np.inf), op=np.maximum) - low
-    if (extent[own:around] > 1e-10 * extent.max()).any():
-        raise InputError(
-            f"the mesh is a {'curve' if own == 1 else 'surface'} in {around}D, which is not "
-            f"supported: it must be parallel to the {'x axis' if own == 1 else 'x-y plane'}"
-        )
     if (cell := domain.topology.cell_name()) not in _CELLS:
         raise InputError(f"the cells must be one of {', '.join(_CELLS)}, not {cell}")

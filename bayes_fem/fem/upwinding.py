@@ -15,6 +15,7 @@ from dolfinx.mesh import Mesh
 
 from bayes_fem.fem import forms
 from bayes_fem.fem.coefficients import Expression
+from bayes_fem.fem.manifolds import tangential
 from bayes_fem.linalg.matrix import Array
 
 # τ without diffusion, as a share of the time that the flow takes to cross a cell, by degree. In 1D
@@ -40,7 +41,8 @@ class Upwinding:
         z, v = ufl.TrialFunction(V), ufl.TestFunction(V)
         crossing, gradients = crossing_rate(mesh, velocity), _coordinate_gradients(mesh)
         spreading = sum(ufl.dot(each, diffusivity * each) for each in gradients)
-        balancing = ufl.dot(velocity, ufl.inv(diffusivity) * velocity)
+        along = tangential(velocity, mesh)
+        balancing = ufl.dot(along, ufl.inv(tangential(diffusivity, mesh)) * along)
         rates = cell_means(V, [crossing, balancing, spreading, ufl.algebra.Abs(q)], ufl.dx)
         self.peclet, times = _time_scales(degree, *rates.T)
 
@@ -119,7 +121,7 @@ def _divergence(V: fem.FunctionSpace, tensor: Expression) -> Expression:
 
     The field itself may be known at quadrature points only, or have a kink, as |velocity| does.
     """
-    mesh, axes = V.mesh, range(V.mesh.topology.dim)
+    mesh, axes = V.mesh, range(tensor.ufl_shape[0])
     element = basix.ufl.element(
         "DG",
         mesh.basix_cell(),

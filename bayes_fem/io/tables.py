@@ -40,6 +40,7 @@ class PointTable:
         source: Which column was taken for what, and which rows were left out.
         times: The time of each row, or None if times were not asked for.
         experiments: The name of each row's experiment, or None if the table has no such column.
+        globe: The globe, if the points are longitudes and latitudes on it.
     """
 
     points: NDArray[np.float64]
@@ -50,6 +51,12 @@ class PointTable:
     source: InputRecord
     times: NDArray[np.float64] | None = None
     experiments: NDArray[np.str_] | None = None
+    globe: Globe | None = None
+
+    @property
+    def positions(self) -> NDArray[np.float64]:
+        """The points in coordinates that are lengths: on the globe three, in km."""
+        return self.globe.positions(self.points) if self.globe else self.points
 
     @property
     def rows(self) -> NDArray[np.int64]:
@@ -262,6 +269,7 @@ def select_points(
         source=InputRecord(table.path, len(table), roles, terms, unused, {}, caveats),
         times=numbers.get("t"),
         experiments=names,
+        globe=globe,
     )
     is_empty = is_incomplete & ~np.any(list(reader.coded.values()), axis=0)
     return everything.without_rows({SkipReason("a missing value"): is_empty, **reader.coded})

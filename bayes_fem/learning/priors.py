@@ -14,7 +14,9 @@ from scipy.spatial import KDTree
 from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.fem.coefficients import isotropic_axes, positive_definite
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.manifolds import positions
 from bayes_fem.fem.matern import Boundaries, matern
+from bayes_fem.fem.matern_surfaces import anisotropy_in_space, anisotropy_size
 from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.fem.mesh_free_prior import MeshFreeMatern
 from bayes_fem.fem.space import Space
@@ -83,9 +85,13 @@ def fit_matern(
         boundary, mean: As for `matern`.
         options: Further arguments of `InverseProblem`.
     """
-    d, stretches = space.dimension, {}
+    d, stretches = anisotropy_size(space.mesh), {}
     if isinstance(anisotropy, str):
-        extents = np.ptp(data.points[:, :d], axis=0) if are_sensors(data) else np.ones(d)
+        extents = (
+            np.ptp(positions(space.mesh, data.points)[:, :d], axis=0)
+            if are_sensors(data)
+            else np.ones(d)
+        )
         stretches, first = (
             stretch_parameters(anisotropy, extents),
             first_anisotropy(anisotropy, extents),
@@ -177,11 +183,12 @@ def _range_of(space: Space | MeshFreeSpace, data: GivenData, anisotropy: Array) 
     """The start and the limits of the search for a range, from the mesh and the sensors."""
     d = space.dimension
     # These lengths are in the coordinates in which the prior is isotropic.
-    stretch = math.sqrt(np.linalg.det(anisotropy)) ** (1 / d)
+    stretch = math.sqrt(np.linalg.det(anisotropy)) ** (1 / len(anisotropy))
     spacing = data.observation.node_spacing if isinstance(data, Data) else None
     spacing, extent = (spacing or (space.volume / space.dofs) ** (1 / d)) / stretch, 0.0
     if are_sensors(data):
-        places = np.unique(data.points[:, :d], axis=0) @ isotropic_axes(anisotropy)
+        axes = isotropic_axes(anisotropy_in_space(space.mesh, anisotropy))
+        places = np.unique(positions(space.mesh, data.points)[:, : len(axes)], axis=0) @ axes
         extent = float(np.linalg.norm(np.ptp(places, axis=0)))
         if isinstance(space, MeshFreeSpace) and extent:
             # Far below the distance between sensors, the field cannot be told from noise.
@@ -192,7 +199,7 @@ def _range_of(space: Space | MeshFreeSpace, data: GivenData, anisotropy: Array) 
 
 def _sample_of(sensors: Any) -> GivenData:
     """Groups of nearby sensors, which show short ranges as well as long ones, without a trend."""
-    order = ClusterTree(sensors.points).order
+    order = ClusterTree(positions(sensors.space.mesh, sensors.points)).order
     groups = np.random.default_rng(0).permutation(len(order) // _GROUP)[: _SAMPLE // _GROUP]
     some = sensors.subset(order[np.add.outer(_GROUP * groups, np.arange(_GROUP)).ravel()])
     if some.covariates is not None:

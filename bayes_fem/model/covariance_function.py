@@ -24,7 +24,7 @@ class PointSpace(Discretisation, Protocol):
     """A space whose vectors hold the values at points.
 
     Attributes:
-        points: All of them, of shape (size, dimension), in the same order on any number of ranks.
+        points: All of them, of shape (size, coordinates), in the same order on any number of ranks.
         positions: The same in the unit box, without rounding errors, for choosing neighbours.
         owned: The index among those of each of this rank's entries.
     """
@@ -97,7 +97,9 @@ class CovarianceFunction:
 
     @property
     def _volume(self) -> float:
-        return self.space.volume * abs(float(np.linalg.det(self.to_unit)))
+        # The points of a curve or surface have more coordinates than it has dimensions.
+        power = self.space.dimension / len(self.to_unit)
+        return self.space.volume * abs(float(np.linalg.det(self.to_unit))) ** power
 
     def _squared_wavenumber(self, modes: float) -> float:
         """By Weyl's law."""

@@ -9,6 +9,7 @@ import numpy as np
 from dolfinx import fem, la
 
 from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.manifolds import axis_count
 from bayes_fem.fem.refinement import cell_count, kuhn_simplices
 from bayes_fem.linalg.matrix import Array
 
@@ -30,7 +31,7 @@ class Cells:
     def __init__(self, space: FiniteElements) -> None:
         self._mesh, self.comm, self.dimension = space.mesh, space.comm, space.dimension
         self.count, self._is_simplex = cell_count(space.mesh), space.mesh.ufl_cell().is_simplex
-        self.volumes = np.empty(self.count)
+        self._axes, self.volumes = axis_count(space.mesh), np.empty(self.count)
         for start in range(0, self.count, _CELLS_AT_ONCE):
             some = slice(start, min(start + _CELLS_AT_ONCE, self.count))
             self.volumes[some] = np.abs(_determinants(self._jacobians(some)))
@@ -91,12 +92,16 @@ class Cells:
         return np.concatenate(self.comm.allgather(self._jacobians(np.flatnonzero(marks == 0))))
 
     def _jacobians(self, cells: slice | np.ndarray) -> Array:
-        """At the centres, of shape (cells, axes of space, reference axes)."""
-        geometry, dimension = self._mesh.geometry, self.dimension
+        """At the centres, of shape (cells, axes of space, reference axes).
+
+        On a curve or surface, the axes of space are tangents of each cell.
+        """
+        geometry = self._mesh.geometry
         element = self._mesh.ufl_domain().ufl_coordinate_element().basix_element
         centre = basix.geometry(element.cell_type).mean(axis=0, keepdims=True)
         slopes, nodes = element.tabulate(1, centre)[1:, 0, :, 0].T, geometry.dofmaps[0][cells]
-        return np.stack([geometry.x[:, axis][nodes] @ slopes for axis in range(dimension)], axis=1)
+        jacobians = np.stack([geometry.x[:, axis][nodes] @ slopes for axis in range(self._axes)], 1)
+        return jacobians if self._axes == self.dimension else np.linalg.qr(jacobians, mode="r")
 
 
 def unit_mass(V: fem.FunctionSpace) -> Array:

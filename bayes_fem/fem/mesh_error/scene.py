@@ -11,6 +11,7 @@ from mpi4py import MPI
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields
 from bayes_fem.fem.evaluation import PointEvaluation, Quadrature
+from bayes_fem.fem.manifolds import is_embedded
 from bayes_fem.fem.mesh_error.cells import Cells
 from bayes_fem.fem.mesh_error.lattice import Lattice, Spectrum
 from bayes_fem.fem.pde import PDE
@@ -205,6 +206,8 @@ class Scene:
 
     @cached_property
     def _shape(self) -> Array:
+        if is_embedded(self.space.mesh):
+            return self.cells.typical_shape(np.eye(self.space.dimension))
         # The second moments of the stiffness matrix are the integral of the diffusivity.
         space, stiffness = self.space, Operator(self.C0.laplacian, 1.0).hierarchy.stiffness
         x = fields.node_coordinates(space.V)[space.embedding.free, : space.dimension].T

@@ -100,8 +100,7 @@ def check_mesh(file: MeshFile) -> MeshArrays:
     """Take a file's elements of the highest dimension as its mesh, and check it. Not collective.
 
     Raises:
-        InputError: If the cells are of mixed or unsupported types, degenerate or overlapping, or
-            form a curve or surface that is not flat.
+        InputError: If the cells are of mixed or unsupported types, degenerate or overlapping.
     """
     path = file.path
     blocks = [block for block in file.blocks if len(block.nodes) and block.shape != "point"]
@@ -130,7 +129,7 @@ def check_mesh(file: MeshFile) -> MeshArrays:
     used = np.zeros(len(file.points), dtype=bool)
     used[cells] = True
     renumbered = np.cumsum(used) - 1
-    points = _flat_points(path, file.points[used], dim)
+    points = _needed_coordinates(path, file.points[used], dim)
     compact_cells = renumbered[cells]
     is_mirrored = _check_jacobians(path, cell_type, degree, points, compact_cells)
 
@@ -139,7 +138,9 @@ def check_mesh(file: MeshFile) -> MeshArrays:
     # The last bit tells the two sides of a facet apart, and each side has room for one cell.
     side_keys = facet_keys + (_sides(cell_type, cells) ^ is_mirrored[:, None])
     sorted_keys = np.sort(side_keys, axis=None)
-    if (crowded := sorted_keys[1:][sorted_keys[1:] == sorted_keys[:-1]]).size:
+    crowded = sorted_keys[1:][sorted_keys[1:] == sorted_keys[:-1]]
+    # A curve or surface in space has no sides, and may branch, as a network of pipes does.
+    if crowded.size and points.shape[1] == dim:
         cell = np.argwhere(side_keys == crowded[0])[0, 0]
         raise InputError(
             f"{path}: {_cell_place(points, compact_cells, cell)} lies on the same side of a facet "
@@ -222,20 +223,14 @@ def _without_repeats(
     return cells, (position, values) if len(position) else None
 
 
-def _flat_points(path: Path, points: NDArray[np.float64], dim: int) -> NDArray[np.float64]:
+def _needed_coordinates(path: Path, points: NDArray[np.float64], dim: int) -> NDArray[np.float64]:
+    """The points without those last coordinates that are zero, but with at least `dim`."""
     if (bad := ~np.isfinite(points).all(axis=1)).any():
         raise InputError(f"{path}: the node at {place(points[bad][0])} is not finite")
     if points.shape[1] < dim:
         raise InputError(f"{path}: {dim}D cells, but nodes with {points.shape[1]} coordinates")
-    height = np.abs(points[:, dim:]).max(axis=1, initial=0)
-    if height.max() > _FLATNESS * np.ptp(points, axis=0).max():
-        kind, home = ("curve", "on the x axis") if dim == 1 else ("surface", "in the plane z = 0")
-        raise InputError(
-            f"{path}: the cells form a {kind} that does not lie {home} (node at "
-            f"{place(points[height.argmax()])}); if it is only the boundary, give the "
-            "interior a physical group and save its cells too"
-        )
-    return np.ascontiguousarray(points[:, :dim])
+    used = np.flatnonzero(np.abs(points).max(axis=0) > _FLATNESS * np.ptp(points, axis=0).max())
+    return np.ascontiguousarray(points[:, : max(dim, int(used.max(initial=0)) + 1)])
 
 
 def _check_jacobians(
@@ -243,7 +238,7 @@ def _check_jacobians(
 ) -> NDArray[np.bool_]:
     """Whether each cell's Jacobian is negative. It must keep one sign, clear of rounding."""
     is_mirrored = np.empty(len(cells), dtype=bool)
-    dim = points.shape[1]
+    dim = DIMENSIONS[cell_type.name]
     affine = cells.shape[1] == dim + 1
     samples, _ = basix.make_quadrature(cell_type, 1 if affine else 2 * degree)
     element = basix.create_element(
@@ -256,7 +251,11 @@ def _check_jacobians(
         nodes -= nodes[0].copy()
         size = np.abs(nodes).max(axis=0).max(axis=1) + np.finfo(float).tiny
         jacobians = np.tensordot(gradients, nodes / size[:, None], axes=1)
-        volumes = np.linalg.det(jacobians.transpose(1, 2, 0, 3))
+        jacobians = jacobians.transpose(1, 2, 0, 3)
+        if points.shape[1] > dim:
+            # A cell of a curve or surface is seen in the tangents at its first sample.
+            jacobians = jacobians @ np.linalg.qr(jacobians[0].mT).Q
+        volumes = np.linalg.det(jacobians)
         smallest = (volumes * np.sign(volumes[0])).min(axis=0)
         if (bad := np.flatnonzero(smallest * size <= rounding)).size:
             raise InputError(
