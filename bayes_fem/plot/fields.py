@@ -9,10 +9,13 @@ from dolfinx import fem
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.manifolds import is_embedded
+from bayes_fem.fem.points import checked_points
 from bayes_fem.parallel import on_root
+from bayes_fem.plot.charts import charts_of
 from bayes_fem.plot.functions import Fields, named_functions
 from bayes_fem.plot.raster import Raster
-from bayes_fem.plot.view import BAND_ENDS, View
+from bayes_fem.plot.view import BAND_ENDS, Layout, View
 
 _PIXELS_PER_AXIS = {1: 2000, 2: 400, 3: 300}
 
@@ -31,6 +34,8 @@ def plot_fields(
 ) -> None:
     """Draw fields into one picture: curves in 1D, maps in 2D, three slices in 3D. Collective.
 
+    A curve in space is unrolled, a bent surface is seen from two sides, and the globe is mapped.
+
     Args:
         path: The file. Its suffix chooses the format: .png, .pdf, .svg, .jpg, .tif or .webp.
         fields: Functions or Estimates of one space, by name. The names used in a results folder get
@@ -45,20 +50,24 @@ def plot_fields(
     """
     functions = named_functions(fields)
     mesh = next(iter(functions.values())).function_space.mesh
-    dim = mesh.topology.dim
-    if dim != mesh.geometry.dim:
-        raise InputError("a curve or surface in space is not plotted; open it in ParaView")
-    points, values = _checked_sensors(sensors, readings, dim)
+    dim, needs_charts = mesh.topology.dim, is_embedded(mesh)
+    if needs_charts and sensors is not None:
+        sensors = checked_points(mesh, sensors)
+    points, values = _checked_sensors(sensors, readings, dim, mesh.geometry.dim)
     if dim > 1:
         # The ends of a band are left off the maps, unless nothing else was asked for.
         functions = {name: f for name, f in functions.items() if name not in BAND_ENDS} or functions
     shown = itertools.islice(samples, {1: None, 2: 1, 3: 0}[dim])
     functions = named_functions(functions | {f"sample_{i}": each for i, each in enumerate(shown)})
-    raster = Raster(list(functions.values()), cells)
-    if not np.isfinite(raster.lower).all():
+    if cells is not None and not mesh.comm.allreduce(len(cells)):
         raise InputError("there are no cells to show")
-    cuts = [{}] if dim < 3 else _cuts(raster)
-    views = [_view(raster, list(functions), fixed) for fixed in cuts]
+    names, drawn = list(functions), list(functions.values())
+    if needs_charts:
+        charts = charts_of(drawn[0].function_space, cells, points)
+        views = [_view(Raster(drawn, chart=chart), names, {}, chart.layout) for chart in charts]
+    else:
+        raster = Raster(drawn, cells)
+        views = [_view(raster, names, fixed) for fixed in ([{}] if dim < 3 else _cuts(raster))]
 
     def draw() -> None:
         from bayes_fem.plot import figures
@@ -71,7 +80,7 @@ def plot_fields(
 
 
 def _checked_sensors(
-    sensors: ArrayLike | None, readings: ArrayLike | None, dim: int
+    sensors: ArrayLike | None, readings: ArrayLike | None, dim: int, width: int
 ) -> tuple[NDArray | None, NDArray | None]:
     try:
         points, values = (None if x is None else np.asarray(x, float) for x in (sensors, readings))
@@ -79,7 +88,7 @@ def _checked_sensors(
         raise InputError("give sensors and readings as arrays, such as sensors.points") from error
     if points is not None and dim == points.ndim == 1:
         points = points[:, np.newaxis]
-    if points is not None and (points.ndim != 2 or points.shape[1] not in (dim, 3)):
+    if points is not None and (points.ndim != 2 or points.shape[1] not in (dim, width, 3)):
         raise InputError(f"the sensors must have the shape (count, {dim}), not {points.shape}")
     if values is not None and (points is None or values.shape != points.shape[:1]):
         raise InputError("there must be one sensor for each reading")
@@ -111,11 +120,16 @@ def _pixel_centres(raster: Raster, count: int) -> list[NDArray]:
     return list(raster.lower[:, np.newaxis] + np.outer(raster.upper - raster.lower, fractions))
 
 
-def _view(raster: Raster, names: list[str], fixed: dict[int, float]) -> View:
+def _view(
+    raster: Raster, names: list[str], fixed: dict[int, float], layout: Layout | None = None
+) -> View:
     axes = dict(enumerate(_pixel_centres(raster, _PIXELS_PER_AXIS[len(raster.lower)])))
     image = raster.sample([np.array([fixed[i]]) if i in fixed else a for i, a in axes.items()])
+    images = np.moveaxis(image.squeeze(tuple(fixed)), -1, 0)
     return View(
         axes={i: centres for i, centres in axes.items() if i not in fixed},
         fixed=fixed,
-        images=dict(zip(names, np.moveaxis(image.squeeze(tuple(fixed)), -1, 0), strict=True)),
+        images=dict(zip(names, images, strict=False)),
+        layout=layout or Layout(),
+        heights=images[-1] if len(images) > len(names) else None,
     )

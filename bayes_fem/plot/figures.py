@@ -36,6 +36,8 @@ _LINES: dict[str, dict[str, Any]] = {
     "data": {"color": "0.7", "linewidth": 0.7, "zorder": 1},
 }
 _SUFFIXES = ".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
+_LABEL_BOX = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
+_DARKEST_SHADOW = 0.4
 _PANEL_INCHES = 4.0
 # Around each map, in inches: room for its labels, its title and its colour bar.
 _LEFT, _RIGHT, _BELOW, _ABOVE = 1.0, 1.3, 0.6, 0.5
@@ -71,6 +73,7 @@ def curves(
         titles: The label of each field, by name.
     """
     (view,) = views
+    sensors = _placed(view, sensors)
     groups = _comparable(view.images)
     heights = [3.2 if leader == _unknown(view.images) else 1.9 for leader in groups]
     figure = Figure((8, sum(heights) + 0.5), dpi=_DOTS_PER_INCH, layout="constrained")
@@ -83,7 +86,7 @@ def curves(
         panel.margins(x=0)
         panel.grid(alpha=0.3)
         panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6, frameon=False)
-    axes[-1].set_xlabel("x")
+    axes[-1].set_xlabel(view.layout.labels[0])
     return figure
 
 
@@ -93,7 +96,7 @@ def maps(
     """Draw fields as colour maps, with one panel for each field and view.
 
     Args:
-        views: One view of a 2D mesh, or the slices of a 3D mesh, which get a row for each field.
+        views: One view of a 2D mesh, or several slices or sides, which get a row for each field.
         sensors: Points to mark, of shape (J, dim), or None.
         readings: The value at each sensor, which colours its mark, or None.
         titles: The title of each field, by name.
@@ -111,9 +114,10 @@ def maps(
             for view in views:
                 panel = next(grid)
                 image = _draw_map(panel, view, name, _title(name, titles), colours)
-                if sensors is not None and name == leader and not name.endswith("exceedance"):
+                marks = _placed(view, sensors)
+                if marks is not None and name == leader and not name.endswith("exceedance"):
                     observed = name == _observed(view.images)
-                    _draw_sensors(panel, view, sensors, readings if observed else None, colours)
+                    _draw_sensors(panel, view, marks, readings if observed else None, colours)
             bar = panel.inset_axes((1.04, 0, 0.04, 1))
             extend = "neither" if name in scaled_by else "both"
             ticks = MaxNLocator(5, steps=[1, 2, 5, 10])
@@ -231,7 +235,13 @@ def _colours(name: str, images: Sequence[NDArray]) -> dict[str, Any]:
 
 
 def _aspect(view: View) -> float:
-    return map_shape(*(np.ptp(centres) for centres in view.axes.values()))
+    width, height = (np.ptp(centres) for centres in view.axes.values())
+    return map_shape(view.layout.shrinkage * width, height)
+
+
+def _placed(view: View, sensors: NDArray | None) -> NDArray | None:
+    """The sensors in the coordinates of a view."""
+    return sensors if sensors is None or view.layout.sensors is None else view.layout.sensors
 
 
 def _edges(centres: NDArray) -> tuple[float, float]:
@@ -271,12 +281,27 @@ def _draw_map(panel: Axes, view: View, name: str, title: str, colours: dict[str,
     )
     cuts = [f"{'xyz'[axis]} = {position:.4g}" for axis, position in view.fixed.items()]
     # Without a height, Matplotlib measures all the labels to find one.
-    panel.set_title(", ".join([title, *cuts]), y=1)
-    panel.set(xlabel="xyz"[across], ylabel="xyz"[up], box_aspect=_aspect(view))
+    panel.set_title(", ".join(filter(None, [title, *cuts, view.layout.caption])), y=1)
+    labels = view.layout.labels
+    panel.set(xlabel=labels[across], ylabel=labels[up], box_aspect=_aspect(view))
     panel.locator_params(nbins=5)
     # Maps share their axes, so sensors beyond the picture must not move them.
     panel.autoscale(False)
+    if view.heights is not None:
+        panel.imshow(_shadow(view.heights, x, y), origin="lower", extent=extent, aspect="auto")
+        panel.set_axis_off()
+    for label, line in view.layout.lines.items():
+        panel.plot(*line[1:].T, color="0.3", linewidth=0.4)
+        panel.annotate(label, line[0], size=6, ha="center", va="center", bbox=_LABEL_BOX)
     return image
+
+
+def _shadow(heights: NDArray, x: NDArray, y: NDArray) -> NDArray:
+    """A black image, more opaque where the surface turns away from a light, to show its shape."""
+    across, up = np.gradient(heights, x, y)
+    lit = (0.3 * across - 0.3 * up + 0.9) / np.sqrt(1 + across**2 + up**2)
+    opacity = _DARKEST_SHADOW * np.nan_to_num(1 - lit).clip(0, 1)
+    return np.pad(opacity.T[..., None], [(0, 0), (0, 0), (3, 0)])
 
 
 def _draw_sensors(
@@ -284,9 +309,12 @@ def _draw_sensors(
 ) -> None:
     """Dots, or discs in the colour of their readings."""
     near = np.full(len(sensors), True)
+    thickness = _SLICE_THICKNESS * min(np.ptp(centres) for centres in view.axes.values())
     for axis, position in view.fixed.items():
-        thickness = _SLICE_THICKNESS * min(np.ptp(centres) for centres in view.axes.values())
         near = np.abs(sensors[:, axis] - position) <= thickness
+    if view.heights is not None:
+        pixels = (np.searchsorted(at[:-1], sensors[:, axis]) for axis, at in view.axes.items())
+        near = sensors[:, 2] >= view.heights[*pixels] - thickness
     drawn = np.random.default_rng(0).permutation(np.flatnonzero(near))[:_MOST_SENSORS_DRAWN]
     x, y = (sensors[drawn, axis] for axis in view.axes)
     area = dot_area(len(x))

@@ -10,6 +10,8 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy.spatial import Delaunay
 
+from bayes_fem.plot.charts import Chart
+
 # Pairs of a simplex and a pixel are handled in batches that fit in the processor's cache.
 _PAIRS_AT_ONCE = 20_000
 _ROUNDING = 1e-9
@@ -21,13 +23,20 @@ class Raster:
     Args:
         fields: Functions of one Lagrange space.
         part: This rank's cells to show; by default all. The others count as outside the mesh.
+        chart: Where the cells of a curve or surface are drawn, in place of `part`. Its heights, if
+            it has any, are sampled as a last field.
 
     Attributes:
         lower: The lower corner of the box around the shown cells of all ranks.
         upper: The upper corner of that box.
     """
 
-    def __init__(self, fields: Sequence[fem.Function], part: NDArray | None = None) -> None:
+    def __init__(
+        self,
+        fields: Sequence[fem.Function],
+        part: NDArray | None = None,
+        chart: Chart | None = None,
+    ) -> None:
         V = fields[0].function_space
         topology = V.mesh.topology
         self._comm = V.mesh.comm
@@ -36,6 +45,13 @@ class Raster:
         self._values = np.column_stack([field.x.array for field in fields])
         cells = V.dofmap.list[: topology.index_map(topology.dim).size_local]
         cells = cells if part is None else cells[part]
+        self._has_heights = chart is not None and chart.heights is not None
+        if chart is not None:
+            self._nodes = np.ascontiguousarray(chart.nodes.reshape(-1, topology.dim).T)
+            heights = [] if chart.heights is None else [chart.heights.ravel()]
+            dofs = V.dofmap.list[chart.cells]
+            self._values = np.column_stack([self._values[dofs.ravel()], *heights])
+            cells = np.arange(dofs.size).reshape(dofs.shape)
         is_shown = np.zeros(self._nodes.shape[1], dtype=bool)
         is_shown[cells] = True
         shown = self._nodes[:, is_shown]
@@ -43,6 +59,8 @@ class Raster:
         self._splitting = _split_into_simplices(V.element.interpolation_points)
         self.lower = self._reduced(shown.min(axis=1, initial=np.inf), MPI.MIN)
         self.upper = self._reduced(shown.max(axis=1, initial=-np.inf), MPI.MAX)
+        for axis, limits in chart.limits.items() if chart else ():
+            self.lower[axis], self.upper[axis] = limits
 
     def sample(self, axes: Sequence[NDArray]) -> NDArray:
         """Sample the fields on a rectilinear grid. Collective.
@@ -72,7 +90,14 @@ class Raster:
                 inside = np.flatnonzero(weights.min(axis=0) >= -_ROUNDING)
                 values = self._values.take(simplices[:, which[inside]], axis=0)
                 places = np.ravel_multi_index(tuple(pixels[:, inside]), shape)
-                image[places] = np.einsum("cp,cpf->pf", weights[:, inside], values)
+                values = np.einsum("cp,cpf->pf", weights[:, inside], values)
+                if self._has_heights:
+                    np.maximum.at(image[:, -1], places, values[:, -1])
+                    is_seen = values[:, -1] == image[places, -1]
+                    places, values = places[is_seen], values[is_seen]
+                image[places] = values
+        if self._has_heights:
+            image[image[:, -1] < self._reduced(image[:, -1].copy(), MPI.MAX)] = -np.inf
         image = self._reduced(image, MPI.MAX).reshape(*shape, count)
         return np.where(np.isfinite(image), image, np.nan)
 
