@@ -131,7 +131,7 @@ def test_the_misfit_and_the_screen_refuse_what_they_cannot_judge():
     sensors = survey.sensors.with_sd(0.01)
     with pytest.raises(bf.InputError, match="needs data"):
         misfit(survey.problem, [])
-    with pytest.raises(bf.InputError, match="one set of Sensors"):
+    with pytest.raises(bf.InputError, match="no other data"):
         Screen(survey.problem.condition([sensors, sensors]), sensors)
     laplace = bf.Posterior(survey.problem.linear_problem(sensors), is_gaussian=False)
     with pytest.raises(bf.InputError, match="Gaussian errors"):

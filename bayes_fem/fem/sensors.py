@@ -6,6 +6,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.model.data import Data, Labels, sensor_label
+from bayes_fem.model.forward import Of
 from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.observation import Indices
 
@@ -24,6 +25,8 @@ class Sensors(Data):
         covariates: Of shape (count, p). The sensors see the state plus `covariates @ β`, and the
             coefficients β are inferred under a flat prior.
         likelihood: For errors that are not Gaussian, in place of `sd` and `correlation`.
+        of: The field that is read: the problem's "state", "u", or the state of a linear
+            `ForwardModel` on the space of u. An operator A stands for the model A⁻¹u.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class Sensors(Data):
         correlation: ArrayLike | None = None,
         covariates: ArrayLike | None = None,
         likelihood: Likelihood | None = None,
+        of: Of = "state",
     ) -> None:
         if not isinstance(space, FiniteElements | MeshFreeSpace):
             raise InputError(f"Sensors need a Space, not {type(space).__name__}")
@@ -51,6 +55,7 @@ class Sensors(Data):
             correlation=correlation,
             covariates=covariates,
             likelihood=likelihood,
+            of=of,
         )
 
     def __repr__(self) -> str:
@@ -66,7 +71,7 @@ class Sensors(Data):
         moved = Sensors(
             space, self.points, self.values, None, self.label, covariates=self.covariates
         )
-        return moved.with_likelihood(self.likelihood)
+        return moved.with_likelihood(self.likelihood).reading(self.of)
 
     def subset(
         self, indices: Indices, space: FiniteElements | MeshFreeSpace | None = None
@@ -84,4 +89,5 @@ class Sensors(Data):
             lambda index: self.label(int(indices[index])),
             correlation=None if root is None else root @ root.T,
             covariates=covariates,
+            of=self.of,
         )

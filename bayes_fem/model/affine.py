@@ -38,7 +38,7 @@ class Affine:
 
     def known_readings(self, observation: Observation) -> Array | float:
         """This rank's readings of the base."""
-        return 0.0 if self.base is None else observation.apply_to_field(self.base)
+        return observation.at_zero() if self.base is None else observation.apply_to_field(self.base)
 
     def readings(self, observation: Observation, vectors: Array) -> Array:
         """All readings of the base plus each vector of a block, on every rank."""

@@ -1,5 +1,6 @@
 """Observations that are made of others, or of a whole field."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from scipy.linalg import solve_triangular
 
 from bayes_fem.linalg.matrix import Array, Map, Matrix
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.model.observation import Observation
+from bayes_fem.model.observation import Indices, Observation
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.types import GivenField
@@ -22,7 +23,7 @@ class Stack(Observation):
     """The readings of several observations on one space, one after the other; or of none."""
 
     def __init__(self, space: Discretisation, parts: Sequence[Observation]) -> None:
-        self.space, self.parts = space, parts
+        self.space, self._parts = space, parts
         firsts = np.cumsum([0, *map(len, parts)])
         places = [first + part.owned for first, part in zip(firsts, parts, strict=False)]
         self.owned = np.concatenate([np.zeros(0, np.intp), *places])
@@ -36,10 +37,16 @@ class Stack(Observation):
 
     def apply_adjoint(self, readings: Array) -> Array:
         duals = np.zeros((*readings.shape[:-1], len(self.space.root_volumes)))
-        ends = np.cumsum([len(part.owned) for part in self.parts], dtype=int)
-        for part, own in zip(self.parts, np.split(readings, ends, axis=-1), strict=False):
-            duals += part.apply_adjoint(own)
+        for part, own in zip(self.parts, slices_of(self.parts), strict=True):
+            duals += part.apply_adjoint(readings[..., own])
         return duals
+
+    def apply_to_field(self, field: GivenField) -> Array:
+        return np.concatenate([[], *(part.apply_to_field(field) for part in self.parts)])
+
+    @property
+    def parts(self) -> Sequence[Observation]:
+        return self._parts
 
     @property
     def is_local(self) -> bool:
@@ -54,7 +61,7 @@ class Stack(Observation):
         return Matrix.from_rows(rows, len(self.space.root_volumes), self.space.comm)
 
     def is_same_as(self, other: Observation) -> bool:
-        if not isinstance(other, Stack) or len(other.parts) != len(self.parts):
+        if type(other) is not type(self) or len(other.parts) != len(self.parts):
             return False
         return all(a.is_same_as(b) for a, b in zip(self.parts, other.parts, strict=True))
 
@@ -67,36 +74,97 @@ class Stack(Observation):
         return np.hstack([np.zeros((len(draws), 0)), *parts])
 
 
-class Decorrelated(Observation):
-    """Combinations of readings with correlated errors that have independent errors of like size.
+def stacked(space: Discretisation, parts: Sequence[Observation]) -> Observation:
+    """The readings of some observations of the functions in a space. Collective."""
+    moved = [part.on(space) for part in parts]
+    return moved[0] if len(moved) == 1 else Stack(space, moved)
 
-    Args:
-        correlation_root: The lower Cholesky factor of the correlation of the errors.
-        sd: The sizes of all the errors, up to a common factor.
-    """
 
-    def __init__(self, original: Observation, correlation_root: Array, sd: Array) -> None:
-        self._original, self.space, self.owned = original, original.space, original.owned
-        self._mixing = sd[:, None] * solve_triangular(correlation_root, np.diag(1 / sd), lower=True)
-        self.reads_points = original.reads_points
+def slices_of(parts: Sequence[Observation]) -> list[slice]:
+    """The place of each among this rank's readings, if theirs follow one another."""
+    ends = np.cumsum([0, *(len(part.owned) for part in parts)])
+    return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+class Redistributed(Observation):
+    """The same readings, of which this rank owns those with the indices `owned`."""
+
+    def __init__(self, original: Observation, owned: Indices) -> None:
+        self._original, self.space, self.owned = original, original.space, owned
 
     def __len__(self) -> int:
         return len(self._original)
 
-    def combined(self, readings: Array) -> Array:
-        """From this rank's original readings to its combinations. Collective."""
-        return self.gathered(readings) @ self._mixing[self.owned].T
+    def apply(self, vectors: Array) -> Array:
+        return self._moved(self._original.apply(vectors))
+
+    def apply_adjoint(self, readings: Array) -> Array:
+        return self._original.apply_adjoint(self.gathered(readings)[..., self._original.owned])
+
+    def apply_to_field(self, field: GivenField) -> Array:
+        return self._moved(self._original.apply_to_field(field))
+
+    def at_zero(self) -> Array:
+        return self._moved(np.zeros(len(self._original.owned)) + self._original.at_zero())
+
+    def _moved(self, readings: Array) -> Array:
+        return self._original.gathered(readings)[..., self.owned]
+
+
+class Decorrelated(Observation):
+    """Combinations of readings with correlated errors that have independent errors of like size.
+
+    Args:
+        roots: For each of the original's `parts`, the lower Cholesky factor of the correlation of
+            its errors; None if they are independent.
+        weights: The precisions of this rank's errors, up to a common factor.
+    """
+
+    def __init__(
+        self, original: Observation, roots: Sequence[Array | None], weights: Array
+    ) -> None:
+        self._original, self.space, self.owned = original, original.space, original.owned
+        self.reads_points = original.reads_points
+        self._mixings: dict[int, Array] = {}
+        self._slices = slices_of(self.parts)
+        for index, root in enumerate(roots):
+            if root is not None:
+                sd = self.parts[index].gathered(weights[self._slices[index]]) ** -0.5
+                lower = solve_triangular(root, np.diag(1 / sd), lower=True)
+                self._mixings[index] = sd[:, None] * lower
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    @property
+    def parts(self) -> Sequence[Observation]:
+        return self._original.parts
+
+    def combined(self, readings: Array, transposed: bool = False) -> Array:
+        """From this rank's original readings to its combinations, or the transpose. Collective."""
+        result = readings.copy()
+        for index, mixing in self._mixings.items():
+            part, own = self.parts[index], self._slices[index]
+            columns = mixing[:, part.owned] if transposed else mixing[part.owned].T
+            result[..., own] = part.gathered(readings[..., own]) @ columns
+        return result
 
     def apply(self, vectors: Array) -> Array:
         return self.combined(self._original.apply(vectors))
 
     def apply_adjoint(self, readings: Array) -> Array:
-        return self._original.apply_adjoint(self.gathered(readings) @ self._mixing[:, self.owned])
+        return self._original.apply_adjoint(self.combined(readings, transposed=True))
+
+    def normals(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
+        return self._original.normals(seed, stream, draws)
 
     def is_same_as(self, other: Observation) -> bool:
         if not isinstance(other, Decorrelated) or not self._original.is_same_as(other._original):
             return False
-        return np.allclose(self._mixing, other._mixing, 1e-13, 0)
+        own, theirs = self._mixings, other._mixings
+        return own.keys() == theirs.keys() and all(
+            np.allclose(own[index], theirs[index], 1e-13, 0) for index in own
+        )
 
 
 class WhitenedField(Observation):

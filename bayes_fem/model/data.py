@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.arrays import real_array
+from bayes_fem.model.forward import Of, checked_view
 from bayes_fem.model.likelihood import GaussianLikelihood, Likelihood
 from bayes_fem.model.observation import Indices, Observation
 from bayes_fem.model.spaces import Discretisation
@@ -41,7 +42,11 @@ class Data:
         covariates: Of shape (count, p). The readings are those of the state plus `covariates @ β`,
             and the coefficients β of this *trend* are inferred under a flat prior.
         likelihood: For errors that are not Gaussian, in place of `sd` and `correlation`.
+        of: The field that is read: the problem's "state", "u", or the state of a linear
+            `ForwardModel` on the space of u. An operator A stands for the model A⁻¹u.
     """
+
+    of: Of = "state"
 
     def __init__(
         self,
@@ -53,8 +58,9 @@ class Data:
         correlation: ArrayLike | None = None,
         covariates: ArrayLike | None = None,
         likelihood: Likelihood | None = None,
+        of: Of = "state",
     ) -> None:
-        self.observation = observation
+        self.observation, self.of = observation, checked_view(of)
         self.label = labels or sensor_label
         if len(self) == 0:
             raise InputError("there are no sensors")
@@ -142,10 +148,21 @@ class Data:
         """The same sensors with other standard deviations: one number, or one for each."""
         return self.with_likelihood(replace(self.errors, sd=self._checked_sd(sd)))
 
+    def with_sd_times(self, factor: float) -> Self:
+        """The same data, which have their own sd, with that multiplied by a factor."""
+        assert self.sd is not None
+        return self.with_sd(factor * self.sd)
+
     def with_likelihood(self, likelihood: Likelihood) -> Self:
         """The same sensors and values with another likelihood."""
         changed = copy.copy(self)
         changed.likelihood = likelihood
+        return changed
+
+    def reading(self, of: Of) -> Self:
+        """The same sensors or region, as readings of another field: see the argument `of`."""
+        changed = copy.copy(self)
+        changed.of = checked_view(of)
         return changed
 
     def draw_errors(self, n: float, seed: int, stream: int, draw: int) -> Array:
@@ -167,8 +184,11 @@ class Data:
         observation = self.observation.on(space)
         if self.is_field or observation.matrix is None:
             return np.zeros(0, np.intp)
-        shares = observation.gathered(abs(observation.matrix.rows()).sum(axis=1))
-        return np.flatnonzero(shares < 1e-7)
+        free, whole = (
+            observation.gathered(abs(each.rows()).sum(axis=1))
+            for each in (observation.matrix, self.observation.matrix or observation.matrix)
+        )
+        return np.flatnonzero(free <= 1e-7 * whole)
 
     def _require_same_on_all_ranks(self, *arrays: Array) -> None:
         summary = [(each.shape, each.sum()) for each in arrays]
@@ -242,6 +262,10 @@ class FieldData(Data):
         changed._precision = size**-2
         return changed
 
+    def with_sd_times(self, factor: float) -> Self:
+        assert self._precision is not None
+        return self.with_sd(factor * self._precision**-0.5)
+
     def observing(self, field: Field) -> Self:
         """The same region with the values that a field has there now. Collective."""
         field = self.space.interpolate(field, "the field")
@@ -259,7 +283,7 @@ class FieldData(Data):
     def through(self, observation: Observation) -> Self:
         """Data with the same noise level, for another observation and as yet without values."""
         changed = type(self)(observation)
-        changed._precision = self._precision
+        changed._precision, changed.of = self._precision, self.of
         return changed
 
 

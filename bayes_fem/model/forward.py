@@ -1,31 +1,43 @@
 """The second contract: a forward model, from the unknown u to the state."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal, NoReturn
 
+from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
+from bayes_fem.model.composite_observations import stacked
 from bayes_fem.model.differential import DifferentialOperator, LinearMap, load_of
+from bayes_fem.model.observation import Observation
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.spaces import Discretisation
-from bayes_fem.model.types import Field
+from bayes_fem.model.types import Field, GivenField
 
 
 class ForwardModel(ABC):
     """A map from the unknown u to the state. Its methods are collective.
 
-    A subclass sets the attributes and implements `state` and `linearise`.
+    A subclass sets the attributes and implements `state` and `linearise`. A linear one also
+    serves as a *view*: results and data take it as their `of`, and then concern its state.
 
     Attributes:
         domain: The `Space` of u. Its vectors hold the values at the nodes that a rank owns.
         range: The `Space` of the state, which may be another one.
         is_linear: Whether the state is linear in u, but for a constant. If not, the posterior is
             a Laplace approximation, found by Gauss–Newton steps.
+        has_state: False for a `StatelessModel`.
+        is_verified: Whether it is one of the package's own. Any other has its adjoint and its
+            derivative checked, and is watched for changes.
     """
 
     domain: Discretisation
     range: Discretisation
     is_linear: bool = False
+    has_state: bool = True
+    is_verified: bool = False
 
     @abstractmethod
     def state(self, u: Field, options: SolverOptions) -> Field:
@@ -43,6 +55,29 @@ class ForwardModel(ABC):
         """The state for u = 0. A model that knows it to be zero may return None."""
         return self.state(self.domain.interpolate(0.0, "u"), options)
 
+    def frozen(self) -> "ForwardModel":
+        """The model for the values that its inputs have now, which no longer follows them.
+
+        For as long as those stay the same, the results must compare equal.
+        """
+        return self
+
+    def pull_back(self, observations: Sequence[Observation], options: SolverOptions) -> Observation:
+        """The readings of some observations of the state, in turn, as an observation of u.
+
+        Its `apply` and `apply_adjoint` are the linear part, accurate to `options.rtol` and for
+        about `options.solves` vectors. Its `apply_to_field` and `at_zero` include known sources.
+        A model overrides this if it can find the readings for less than its whole state.
+        """
+        return PullBack(self, observations, options)
+
+    def lift(self, observation: Observation) -> tuple["ForwardModel", Observation]:
+        """The frozen model that this one is a part of, and the same readings as that one's.
+
+        All data of one model then share a `pull_back`. By default a model is a part of no other.
+        """
+        return self, observation
+
     @property
     def operator(self) -> DifferentialOperator | None:
         """A capability: the A for which the state is A⁻¹u, which the fast solvers need."""
@@ -54,6 +89,69 @@ class ForwardModel(ABC):
         return False
 
 
+class StatelessModel(ForwardModel):
+    """A linear model whose state is too large for a vector, such as a whole history.
+
+    A subclass sets `domain` and implements `pull_back`. Results come from views of it.
+
+    Attributes:
+        advice: What a user who asks for the state should do instead.
+    """
+
+    is_linear, has_state = True, False
+    advice = "give a view of it as `of`"
+
+    @abstractmethod
+    def pull_back(self, observations: Sequence[Observation], options: SolverOptions) -> Observation:
+        raise NotImplementedError
+
+    @property
+    def range(self) -> Discretisation:  # type: ignore[override]
+        """There is none, so this raises `InputError`."""
+        self._refuse()
+
+    def state(self, u: Field, options: SolverOptions) -> Field:
+        self._refuse()
+
+    def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise InputError(f"the state of this forward model is not one field: {self.advice}")
+
+
+class PullBack(Observation):
+    """The readings G F u: some observations of a model's state, as an observation of u."""
+
+    def __init__(
+        self, model: ForwardModel, observations: Sequence[Observation], options: SolverOptions
+    ) -> None:
+        self._model, self._options, self.space = model, options, model.domain
+        self._of_state = stacked(model.range, observations)
+        self.owned = self._of_state.owned
+
+    def __len__(self) -> int:
+        return len(self._of_state)
+
+    def apply(self, vectors: Array) -> Array:
+        return self._of_state.apply(self._forward.apply(vectors))
+
+    def apply_adjoint(self, readings: Array) -> Array:
+        return self._forward.apply_adjoint(self._of_state.apply_adjoint(readings))
+
+    def apply_to_field(self, field: GivenField) -> Array:
+        u, once = self.space.interpolate(field, "u"), self._options.for_solves(1)
+        return self._of_state.apply_to_field(self._model.state(u, once))
+
+    def at_zero(self) -> Array | float:
+        state = self._model.state_at_zero(self._options.for_solves(1))
+        return 0.0 if state is None else self._of_state.apply_to_field(state)
+
+    @cached_property
+    def _forward(self) -> LinearMap:
+        return self._model.linearise(None, self._options)
+
+
 class InverseOperator(ForwardModel):
     """The paper's forward model: the state is A⁻¹u, plus the response to known sources.
 
@@ -63,7 +161,7 @@ class InverseOperator(ForwardModel):
         fields: The possible fields u.
     """
 
-    is_linear = True
+    is_linear = is_verified = True
 
     def __init__(self, A: DifferentialOperator | None, fields: Affine) -> None:
         self._A, self._fields, self.domain = A, fields, fields.space
@@ -73,6 +171,13 @@ class InverseOperator(ForwardModel):
 
     def __repr__(self) -> str:
         return repr(self._A or "I")
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, InverseOperator) and other._fields is self._fields
+        return is_alike and other._A == self._A  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return id(self._fields)
 
     @property
     def operator(self) -> DifferentialOperator | None:
@@ -110,7 +215,7 @@ class Linearisation(ForwardModel):
 
     def __init__(self, model: ForwardModel, at: Field, state: Field) -> None:
         self._model, self._at, self._state = model, at, state
-        self.domain, self.range = model.domain, model.range
+        self.domain, self.range, self.is_verified = model.domain, model.range, model.is_verified
 
     def state(self, u: Field, options: SolverOptions) -> Field:
         step = self.domain.vector(self.domain.combined([(1.0, u), (-1.0, self._at)]), "u")
@@ -119,6 +224,21 @@ class Linearisation(ForwardModel):
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
         return self._model.linearise(self._at, options)
+
+
+type Of = Literal["u", "state"] | ForwardModel | DifferentialOperator
+"""Names a field: u, the problem's state, that of a linear model, or A⁻¹u for an operator A."""
+
+
+def checked_view(of: object) -> Of:
+    """A user's `of`, refused unless it names a field."""
+    if isinstance(of, ForwardModel | DifferentialOperator):
+        return of
+    if isinstance(of, str) and of in ("u", "state"):
+        return "u" if of == "u" else "state"
+    raise InputError(
+        f"`of` must be 'u' or 'state', a linear ForwardModel or a differential operator, not {of!r}"
+    )
 
 
 def copied_state(model: ForwardModel, u: Field | None, options: SolverOptions) -> Field | None:

@@ -12,7 +12,7 @@ from bayes_fem.linalg.matrix import Array, Map, Matrix, as_rows
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.data import Data, Labels
 from bayes_fem.model.differential import LinearMap
-from bayes_fem.model.forward import ForwardModel
+from bayes_fem.model.forward import ForwardModel, Of
 from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.spaces import Discretisation
@@ -78,7 +78,7 @@ class Observations(Data):
             node: a PETSc matrix laid out like `function.x.petsc_vec` or, on one rank, an array or
             a SciPy matrix or `LinearOperator`.
         values: One for each reading, the same on all ranks. Leave them out to simulate them.
-        sd, labels, correlation, covariates, likelihood: As for `Sensors`.
+        sd, labels, correlation, covariates, likelihood, of: As for `Sensors`.
     """
 
     def __init__(
@@ -92,6 +92,7 @@ class Observations(Data):
         correlation: ArrayLike | None = None,
         covariates: ArrayLike | None = None,
         likelihood: Likelihood | None = None,
+        of: Of = "state",
     ) -> None:
         if not isinstance(operator, Observation):
             operator = MatrixObservation(operator, space)
@@ -105,6 +106,7 @@ class Observations(Data):
             correlation=correlation,
             covariates=covariates,
             likelihood=likelihood,
+            of=of,
         )
 
 

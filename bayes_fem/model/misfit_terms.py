@@ -11,12 +11,12 @@ from functools import cached_property
 import numpy as np
 from mpi4py import MPI
 
-from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array, Map, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
-from bayes_fem.model.composite_observations import Decorrelated, Stack
+from bayes_fem.model.composite_observations import Decorrelated, stacked
 from bayes_fem.model.data import Data
+from bayes_fem.model.joined_data import shared_count
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.spaces import Discretisation, InnerProductSpace
@@ -189,32 +189,32 @@ class WeightedData:
         return cls(FieldTerm(noise), dual, np.zeros((0, len(dual))), True, vector)
 
     @classmethod
-    def of_readings(cls, data: Sequence[Data], states: Affine, n: float) -> "WeightedData":
-        """From any number of data sets. Those with covariates share one trend. Collective."""
+    def of_readings(
+        cls, data: Sequence[Data], states: Affine, n: float, whole: Observation | None = None
+    ) -> "WeightedData":
+        """From any number of data sets. Those with covariates share one trend. Collective.
+
+        Args:
+            whole: All their readings, as an observation of the `states`. It is needed if any of
+                them reads another field.
+        """
         counts = {each.covariates.shape[1] for each in data if each.covariates is not None}
-        if len(counts) > 1:
-            raise InputError(
-                f"data with covariates share their coefficients, so all need equally many, not "
-                f"{sorted(counts)}: give a column of zeros for a covariate that does not apply"
-            )
-        observations, log_jacobian = [], 0.0
-        rows, weights = [np.zeros((1 + max(counts, default=0), 0))], [np.zeros(0)]
+        if whole is None:
+            whole = stacked(states.space, [each.observation for each in data])
+        rows = [np.zeros((1 + shared_count(counts), 0))]
         for each in data:
-            observation, root = each.observation.on(states.space), each.errors.correlation_root
-            own = np.zeros((len(rows[0]), len(observation.owned)))
-            own[0] = each.owned_values - states.known_readings(observation)
+            own = np.zeros((len(rows[0]), len(each.observation.owned)))
+            own[0] = each.owned_values
             if each.covariates is not None:
-                own[1:] = each.covariates[observation.owned].T
-            weights.append(each.weights(n))
-            if root is not None:
-                sd = observation.gathered(weights[-1]) ** -0.5
-                observation = Decorrelated(observation, root, sd)
-                own = observation.combined(own)
-                log_jacobian -= float(np.log(root.diagonal()).sum())
-            observations.append(observation)
+                own[1:] = each.covariates[each.observation.owned].T
             rows.append(own)
-        whole = observations[0] if len(data) == 1 else Stack(states.space, observations)
-        term, table = ReadingsTerm(whole, np.concatenate(weights), log_jacobian), np.hstack(rows)
+        table, weights = np.hstack(rows), np.concatenate([[], *(each.weights(n) for each in data)])
+        table[0] -= states.known_readings(whole)
+        roots = [each.errors.correlation_root for each in data]
+        if logs := [np.log(root.diagonal()).sum() for root in roots if root is not None]:
+            whole = Decorrelated(whole, roots, weights)
+            table = whole.combined(table)
+        term = ReadingsTerm(whole, weights, -float(sum(logs)))
         return cls(term, table[0], table[1:], any(each.is_field for each in data))
 
 

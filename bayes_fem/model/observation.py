@@ -1,7 +1,7 @@
 """The third contract: an observation, the linear map G from the state to the data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from mpi4py import MPI
@@ -28,12 +28,14 @@ class Observation(ABC):
         reads_points: Whether each reading is the value of the state at a point, or nearly so. The
             solvers can then tell from the number of readings how much they determine.
         volumes: For readings that sample a field, this rank's quadrature weights.
+        is_verified: Whether it is one of the package's own, whose adjoint needs no check.
     """
 
     space: Discretisation
     owned: Indices
     reads_points: bool = False
     volumes: Array | None = None
+    is_verified: bool = False
 
     @abstractmethod
     def __len__(self) -> int:
@@ -50,6 +52,26 @@ class Observation(ABC):
     def apply_to_field(self, field: GivenField) -> Array:
         """This rank's readings of a user's field."""
         return self.apply(self.space.vector(field, "the field"))
+
+    def at_zero(self) -> Array | float:
+        """This rank's readings of the field 0. Known sources make them differ from 0 for u."""
+        return 0.0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """How results arrange the readings, such as (points, components)."""
+        return (len(self),)
+
+    @property
+    def parts(self) -> Sequence["Observation"]:
+        """The observation of each data set that it joins, as that reads its own field."""
+        return [self]
+
+    @property
+    def places(self) -> Array | None:
+        """A capability: a row of coordinates for each reading, in which near ones are alike."""
+        points = getattr(self, "points", None)
+        return points if points is not None and len(points) == len(self) else None
 
     @property
     def is_local(self) -> bool:
@@ -74,7 +96,10 @@ class Observation(ABC):
     def require_space(self, space: Discretisation) -> None:
         """Refuse the space of a state that this observation was not made for."""
         if space.whole != self.space.whole:
-            raise InputError("the sensors belong to another space than the state of the problem")
+            raise InputError(
+                "the sensors belong to another space than the state of the problem, or than the "
+                "field that their `of` names"
+            )
 
     def is_same_as(self, other: "Observation") -> bool:
         """Whether both are known to give the same readings on this rank."""
@@ -110,6 +135,9 @@ class _Restriction(Observation):
 
     def apply_to_field(self, field: GivenField) -> Array:
         return self._original.apply_to_field(field)
+
+    def at_zero(self) -> Array | float:
+        return self._original.at_zero()
 
     def on(self, space: Discretisation) -> Observation:
         return self._original.on(space)

@@ -13,12 +13,12 @@ import numpy as np
 from bayes_fem.errors import BayesFemError, ConvergenceError, InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.model.affine import Affine
 from bayes_fem.model.batches import paired
 from bayes_fem.model.data import Data
 from bayes_fem.model.forward import ForwardModel, Linearisation, copied_state
 from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.types import Field
+from bayes_fem.model.views import Views
 from bayes_fem.posterior.posterior import Posterior
 
 _MOST_STEPS, _MOST_HALVINGS = 200, 30
@@ -44,23 +44,23 @@ class GaussNewton:
     """Minimises misfit plus penalty, from the prior mean on. Its methods are collective.
 
     Args:
-        fields: The possible u: the prior mean plus a vector.
+        views: The forward model, and any other that the data read.
         data: Each with its own sd or likelihood.
         condition: Gives the posterior for a linear forward model and data with Gaussian errors.
     """
 
     def __init__(
         self,
-        model: ForwardModel,
+        views: Views,
         prior: GaussianMeasure,
-        fields: Affine,
         tau: float,
         data: Sequence[Data],
         options: SolverOptions,
         condition: Callable[[ForwardModel, list[Data]], Posterior],
     ) -> None:
-        self._model, self._fields, self._data, self._condition = model, fields, data, condition
-        self._space, self._tau, self._options = fields.space, tau, options.tighter(1e-4)
+        self._views, self._data, self._condition = views, data, condition
+        self._model, self._fields = views.model, views.fields
+        self._space, self._tau, self._options = views.fields.space, tau, options.tighter(1e-4)
         self._whiten = prior.precision_root(self._options)
 
     def posterior(self) -> Posterior:
@@ -77,7 +77,10 @@ class GaussNewton:
             data = list(map(_gaussian_at, self._data, point.predictions))
             found = self._condition(linear, data)
             step = found.trend.means.u[0] - point.vector, found.trend.mean - point.coefficients
-            predictions = self._predictions(found.state, found.trend.mean)
+            state = found.state if model.has_state else None
+            predictions = self._predictions(
+                found.problem.views, found.mean, state, found.trend.mean
+            )
             changes = list(map(np.subtract, predictions, point.predictions))
             length = self._length(data, changes, step[0])
             size = self._length(data, predictions, found.trend.means.u[0])
@@ -105,23 +108,21 @@ class GaussNewton:
 
     def _point(self, vector: Array, coefficients: Array) -> _Point:
         field = self._fields.field(vector, "u")
-        state = copied_state(self._model, field, self._options)
-        predictions = self._predictions(state, coefficients)
+        state = copied_state(self._model, field, self._options) if self._model.has_state else None
+        predictions = self._predictions(self._views, field, state, coefficients)
         with np.errstate(all="ignore"):
             misfit = sum(map(self._misfit, self._data, predictions))
         objective = self._space.comm.bcast(misfit + self._squared_norm(vector) / 2)
         return _Point(vector, coefficients, field, state, predictions, objective)
 
-    def _predictions(self, state: Field, coefficients: Array) -> list[Array]:
+    def _predictions(
+        self, views: Views, u: Field, state: Field | None, coefficients: Array
+    ) -> list[Array]:
         """This rank's noiseless readings of each data set."""
+        found = views.noiseless(self._data, u, self._options, state)
         return [
-            each.observation.apply_to_field(state)
-            + (
-                0
-                if each.covariates is None
-                else each.covariates[each.observation.owned] @ coefficients
-            )
-            for each in self._data
+            own if x.covariates is None else own + x.covariates[x.observation.owned] @ coefficients
+            for x, own in zip(self._data, found, strict=True)
         ]
 
     def _misfit(self, data: Data, predicted: Array) -> float:

@@ -1,7 +1,8 @@
-"""The posterior distribution of one field: u, or the state."""
+"""The posterior distribution of one field: u, the state, or another view."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,27 +11,55 @@ from bayes_fem.errors import InputError
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.affine import Affine
-from bayes_fem.model.batches import batches, paired
+from bayes_fem.model.batches import batches, paired, unit_vectors
 from bayes_fem.model.data import checked_covariates
+from bayes_fem.model.differential import LinearMap
+from bayes_fem.model.forward import copied_state
+from bayes_fem.model.observation import Observation
 from bayes_fem.model.spaces import Stream
 from bayes_fem.model.types import Field, Functional, GivenField
-from bayes_fem.posterior.estimate import Estimate, Normal, quantile_of
+from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol, quantile_of
+from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.samples import Samples, check_count
 from bayes_fem.posterior.trend import Trend
 from bayes_fem.posterior.variances import Variances
-from bayes_fem.solvers.equations import Quantity
+from bayes_fem.posterior.view import View
+from bayes_fem.posterior.view_variance import view_variance
 
 
 class Marginal:
     """The field is its mean, plus a fluctuation, plus the effects of the trend's coefficients.
 
     Its methods are collective, and take the arguments of those of `Posterior`.
+
+    Attributes:
+        space: That of the field.
+        affine: Its possible values.
     """
 
-    def __init__(self, of: Quantity, affine: Affine, trend: Trend, variances: Variances) -> None:
-        self.affine, self._of, self._space = affine, of, affine.space
-        self._mean, self._effects = trend.means.of(of)[0], trend.effects.of(of)
+    def __init__(
+        self, view: View, problem: LinearProblem, trend: Trend, variances: Variances
+    ) -> None:
+        self.view, self.space, self._problem = view, view.space(problem.equations), problem
         self._trend, self._variances = trend, variances
+        self.affine, self._mean = problem.affine(view.block), trend.means.of(view.block)[0]
+        if view.model is not None:
+            u, tight = self.affine.field(self._mean, "u"), problem.options.tighter(1e-4)
+            self.affine = Affine(self.space, copied_state(view.model, u, tight))
+            self._mean = np.zeros(len(self.space.root_volumes))
+        self._nodal: dict[tuple[float, int], Estimate[Array]] = {}
+
+    @cached_property
+    def effects(self) -> Array:
+        """What each of the trend's standard normals adds to the field, as a block of vectors."""
+        effects = self._trend.effects.of(self.view.block)
+        if not len(effects):
+            return np.zeros((0, len(self.space.root_volumes)))
+        return self.map(len(effects)).apply(effects)
+
+    def map(self, solves: int) -> LinearMap:
+        """From the view's block of the solutions to the field, for about so many vectors."""
+        return self.view.map(self._problem.equations, self._problem.options.for_solves(solves))
 
     def mean_field(self, name: str = "") -> Field:
         """The posterior mean, as a new field."""
@@ -40,62 +69,95 @@ class Marginal:
         """The samples `first` to `first + count` of the seed's series."""
         check_count(count, "the number of samples")
         check_count(first, "first")
-        covariance = self._variances.covariance(count)
-        keys = random.keys_of(np.arange(len(self._effects)))
+        covariance, push = self._variances.covariance(count), self.map(count).apply
+        keys = random.keys_of(np.arange(len(self.effects)))
 
         def drawn() -> Iterator[Array]:
-            for batch in batches(self._space, first, first + count, "samples"):
-                trend = random.normals(keys, seed, Stream.SAMPLE_TREND, batch) @ self._effects
-                yield self._mean + trend + covariance.fluctuations(seed, batch).of(self._of)
+            for batch in batches(self.space, first, first + count, "samples"):
+                trend = random.normals(keys, seed, Stream.SAMPLE_TREND, batch) @ self.effects
+                yield (
+                    self._mean
+                    + trend
+                    + push(covariance.fluctuations(seed, batch).of(self.view.block))
+                )
 
         return Samples(self.affine, count, drawn())
 
     def at(self, points: ArrayLike, covariates: ArrayLike | None) -> Normal:
         """The distribution at each point; with covariates there, that of the field plus trend."""
-        evaluation = self._space.evaluation(points)
-        means = self.affine.readings(evaluation, self._mean)
-        effects = evaluation.gathered(evaluation.apply(self._effects))
+        evaluation, values = self.space.evaluation(points), None
         if covariates is not None:
             values = checked_covariates(
                 covariates, len(evaluation), lambda index: f"point {index + 1}"
             )
             self._require_trend_of(values.shape[1])
-            means, effects = (
-                means + values @ self._trend.mean,
-                effects + self._trend.root @ values.T,
+        block, observation = self.view.block, evaluation
+        if self.view.model is not None:
+            reading = self._problem.views.reading(self.view.model, evaluation)
+            block, observation = self._problem.joined([reading])
+        marginal = Marginal(View(block), self._problem, self._trend, self._variances)
+        found = marginal.readings(observation, values, are_points=observation is evaluation)
+        return Normal(found.mean.reshape(evaluation.shape), found.sd.reshape(evaluation.shape))
+
+    def readings(
+        self, observation: Observation, covariates: Array | None, are_points: bool = False
+    ) -> Normal:
+        """The distribution of each reading of a block of the solutions, plus any trend.
+
+        Args:
+            are_points: Whether the observation is the space's own `evaluation`.
+        """
+        block, count = self.view.block, len(observation)
+        means = self.affine.readings(observation, self._mean)
+        effects = np.zeros((0, count))
+        if len(self.effects):
+            effects = observation.gathered(observation.apply(self.effects))
+        if covariates is not None:
+            means = means + covariates @ self._trend.mean
+            effects = effects + self._trend.root @ covariates.T
+        if are_points or observation.matrix is not None:
+            variances = self._variances.at_points(observation, block)
+        else:
+            variances = self._variances.covariance(count, pointwise=True).variances(
+                lambda batch: observation.apply_adjoint(unit_vectors(batch, observation.owned)),
+                count,
+                block,
             )
-        variances = self._variances.at_points(evaluation, self._of) + (effects**2).sum(axis=0)
-        return Normal(means, np.sqrt(variances))
+        return Normal(means, np.sqrt(variances + (effects**2).sum(axis=0)))
 
     def functional(self, form: Functional) -> Normal:
         """The distribution of a linear functional of the field."""
-        dual, covariance = (
-            self._space.functional(form),
-            self._variances.covariance(1, pointwise=True),
-        )
-        variance = covariance.variances(lambda _: dual[None], 1, self._of)[0]
-        effects = paired(self._space, dual, self._effects)
-        mean = self._space.functional_of(form, self.mean_field())
+        dual = self.space.functional(form)
+        pulled = self.map(1).apply_adjoint(dual[None])
+        covariance = self._variances.covariance(1, pointwise=True)
+        variance = covariance.variances(lambda _: pulled, 1, self.view.block)[0]
+        effects = paired(self.space, dual, self.effects)
+        mean = self.space.functional_of(form, self.mean_field())
         return Normal(mean, math.sqrt(variance + effects @ effects))
+
+    @property
+    def std_name(self) -> str:
+        """The name of the sd field."""
+        return "std" if self.view == View("u") else "state_std"
 
     def std(
         self, rtol: float, seed: int, covariates: Sequence[GivenField] | None
     ) -> Estimate[Field]:
         """The sd field; with a field for each covariate, that of the field plus the trend."""
-        space, name = self._space, "std" if self._of == "u" else "state_std"
+        space, name = self.space, self.std_name
         if covariates is None:
-            return self._field(self._sd(rtol, seed, self._effects), name, 0.0)
+            return self._field(self._sd(rtol, seed, self.effects), name, 0.0)
         self._require_trend_of(len(covariates))
         trends = [
             space.combined(list(zip(row, covariates, strict=True))) for row in self._trend.root
         ]
-        effects = self._effects + [space.vector(each, "a covariate") for each in trends]
+        effects = self.effects + [space.vector(each, "a covariate") for each in trends]
         on_boundary = np.sqrt(sum(space.boundary_values(each) ** 2 for each in trends))
         return self._field(self._sd(rtol, seed, effects), name, on_boundary)
 
     def band(self, level: float, rtol: float, seed: int) -> tuple[Estimate[Field], Estimate[Field]]:
         """The lower and upper ends of the pointwise intervals that have the probability `level`."""
-        quantile, sd = quantile_of(level), self._sd(rtol, seed, self._effects)
+        quantile, sd = quantile_of(level), self._sd(rtol, seed, self.effects)
         nodes, boundary = self._at_nodes(sd)
         lower, upper = (
             Estimate(end, quantile * sd.error, sd.exact) for end in nodes.interval(level)
@@ -106,7 +168,7 @@ class Marginal:
 
     def exceedance(self, threshold: float, rtol: float, seed: int) -> Estimate[Field]:
         """The probability of a value above the threshold, as a field."""
-        sd = self._sd(rtol, seed, self._effects)
+        sd = self._sd(rtol, seed, self.effects)
         nodes, boundary = self._at_nodes(sd)
         score = np.clip(nodes.score(threshold), -40, 40)
         slope = np.abs(score) * np.exp(-(score**2) / 2) / math.sqrt(math.tau)
@@ -115,14 +177,23 @@ class Marginal:
         return self._field(inside, "exceedance", boundary.exceedance(threshold))
 
     def _require_trend_of(self, count: int) -> None:
-        if self._of != "state" or count != len(self._effects) or count == 0:
+        is_unread = self.view == View("u") and self._problem.reads_own_state
+        if is_unread or count != len(self.effects) or count == 0:
             raise InputError(
-                f"the trend adds to the state, and has {len(self._effects)} covariate(s)"
+                f"the trend adds to the state, and has {len(self.effects)} covariate(s)"
             )
 
+    def _variance(self, rtol: float, seed: int) -> Estimate[Array]:
+        """At this rank's free nodes, for known coefficients of the trend."""
+        if self.view.model is None:
+            return self._variances.at_nodes(self.view.block, rtol, seed)
+        if (rtol, seed) not in self._nodal:
+            self._nodal[rtol, seed] = view_variance(self._problem, self.view, rtol, seed)
+        return self._nodal[rtol, seed]
+
     def _sd(self, rtol: float, seed: int, effects: Array) -> Estimate[Array]:
-        variance = self._variances.at_nodes(self._of, rtol, seed)
-        added = sum(self._space.nodal_values(effect) ** 2 for effect in effects)
+        variance = self._variance(checked_rtol(rtol), seed)
+        added = sum(self.space.nodal_values(effect) ** 2 for effect in effects)
         sd = np.sqrt(np.maximum(variance.value, 0) + added)
         # A variance below its own error leaves the sd open up to the root of that error.
         error = variance.error / np.maximum(2 * sd, np.sqrt(variance.error) + 1e-300)
@@ -130,14 +201,14 @@ class Marginal:
 
     def _at_nodes(self, sd: Estimate[Array]) -> tuple[Normal, Normal]:
         """The distributions at the free nodes, and on the boundary where the values are given."""
-        space, mean = self._space, self.mean_field()
+        space, mean = self.space, self.mean_field()
         inside = space.nodal_values(space.vector(mean, "the mean"))
         return Normal(inside, sd.value), Normal(space.boundary_values(mean), 0.0)
 
     def _field(
         self, nodal: Estimate[Array], name: str, on_boundary: Array | float
     ) -> Estimate[Field]:
-        field = self._space.nodal_function
+        field = self.space.nodal_function
         value, error = (
             field(nodal.value, name, on_boundary),
             field(nodal.error, f"{name}_error", 0.0),

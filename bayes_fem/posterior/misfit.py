@@ -16,7 +16,7 @@ from bayes_fem.linalg.krylov import gmres
 from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import paired
-from bayes_fem.model.composite_observations import Stack
+from bayes_fem.model.composite_observations import slices_of
 from bayes_fem.model.misfit_terms import ReadingsTerm
 from bayes_fem.posterior.penalty import penalties
 from bayes_fem.posterior.posterior import Posterior
@@ -123,15 +123,13 @@ def _resolved_data(posterior: Posterior) -> tuple[Array, int]:
     equations, trend = posterior.equations, posterior.trend
     if (term := equations.readings) is None:
         return trend.residuals, equations.misfit.noise_space.size
-    whole = term.observation
-    pieces, count, start = [], -len(trend.mean), 0
-    for part in whole.parts if isinstance(whole, Stack) else [whole]:
-        own = slice(start, start + len(part.owned))
+    parts, pieces, count = term.observation.parts, [], -len(trend.mean)
+    for part, own in zip(parts, slices_of(parts), strict=True):
         values, size = trend.residuals[own], len(part)
         if part.volumes is not None and part.matrix is not None:
             values, size = _projected(ReadingsTerm(part, term.weights[own]), values)
         pieces.append(values)
-        count, start = count + size, own.stop
+        count += size
     return np.concatenate(pieces), count
 
 

@@ -98,11 +98,7 @@ class Probe:
         square, *products = (float(paired(space, *pair)[0]) for pair in pairs)
         names = "the observation", "the forward model", "the prior's covariance_root"
         for name, product in zip(names, products, strict=True):
-            if not abs(product - square) <= 10 * options.acceptable * square:
-                raise InputError(
-                    f"{name} does not agree with its adjoint: ⟨Ax, y⟩ = {square:.8g} but "
-                    f"⟨x, A*y⟩ = {product:.8g}"
-                )
+            _require_adjoint(name, square, product, options)
 
 
 def _is_linear_on_blocks(apply: Map, row: Array, rtol: float, comm: MPI.Intracomm) -> bool:
@@ -114,6 +110,34 @@ def _is_linear_on_blocks(apply: Map, row: Array, rtol: float, comm: MPI.Intracom
         return False
     errors = np.array([first[1] + 2 * first[0], *(second[::-1] - first)])
     return global_norm(comm, errors) <= rtol * global_norm(comm, first)
+
+
+def require_sound_view(
+    model: ForwardModel, prior: GaussianMeasure, at: Field | None, options: SolverOptions
+) -> None:
+    """Refuse a user's linear model whose map disagrees with its adjoint, or with its `state`."""
+    if model.is_verified or not model.has_state:
+        return
+    space, tight = prior.space, options.tighter(1e-4)
+    forward = linear_part(model, space, tight)
+    u = prior.covariance_root(tight)(space.white_noise(0, Stream.PROBE, [0]))
+    state = np.array(forward.apply(u))
+    square, product = (
+        float(paired(space, *pair)[0])
+        for pair in ((state, state), (forward.apply_adjoint(state.copy()), u))
+    )
+    _require_adjoint("the forward model", square, product, options)
+    require_derivative(
+        model, prior, 1.0, space.interpolate(0.0 if at is None else at, "u"), options
+    )
+
+
+def _require_adjoint(name: str, square: float, product: float, options: SolverOptions) -> None:
+    if not abs(product - square) <= 10 * options.acceptable * square:
+        raise InputError(
+            f"{name} does not agree with its adjoint: ⟨Ax, y⟩ = {square:.8g} but "
+            f"⟨x, A*y⟩ = {product:.8g}"
+        )
 
 
 def require_derivative(

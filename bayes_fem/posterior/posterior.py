@@ -15,6 +15,9 @@ from bayes_fem.errors import InputError
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.model.batches import paired
+from bayes_fem.model.data import Data
+from bayes_fem.model.forward import Of
+from bayes_fem.model.joined_data import JoinedData, data_list
 from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
@@ -32,20 +35,24 @@ from bayes_fem.posterior.samples import Samples
 from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.posterior.trend import Trend
 from bayes_fem.posterior.variances import Variances
-from bayes_fem.solvers.equations import Quantity, RightHandSide
+from bayes_fem.posterior.view import View
+from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.solvers.plan import solver_for
+
+# The mean and the sd of so many fields are kept, since a band needs what `std` has found.
+_KEPT_VIEWS = 6
 
 
 class Posterior:
     """N(m, C) with C = (nB)⁻¹, from `InverseProblem.condition`. All its methods are collective.
 
-    `of` chooses between u and the state. `rtol` is the standard error allowed in an estimate, as a
-    share of its value; where an exact result is affordable, that is returned instead. It stays the
-    posterior of the data and coefficients as they were when it was made.
+    `of` names a field: "u", the "state", or the state of any linear `ForwardModel` on the space of
+    u. An operator A stands for the model A⁻¹u. `rtol` is the standard error allowed in an estimate,
+    as a share of its value; where an exact result is affordable, that is returned instead. It stays
+    the posterior of the data and coefficients as they were when it was made.
 
     Attributes:
         mean: The posterior mean m of u.
-        state: The state of m.
         coefficients: The distribution of the coefficients of the sensors' covariates.
         trend: Those coefficients with their effect on the fields.
         lam: λ = 1 / (nτ²).
@@ -77,13 +84,44 @@ class Posterior:
         self.kept_solver = solver if options.keeps_solver else None
         self._variances = Variances(self.equations, self.n, problem.options)
         self.coefficients = Normal(self.trend.mean, np.linalg.norm(self.trend.root, axis=0))
-        self.mean = self._marginal("u").mean_field("mean")
-        self.state = self._marginal("state").mean_field("state")
+        self._marginals: list[Marginal] = []
+        self.mean, self._state = self._marginal(View("u")).mean_field("mean"), None
+        if problem.views.model.has_state:
+            self._state = self._marginal(problem.view("state")).mean_field("state")
         self.seconds = time.perf_counter() - start + earlier_setup
 
     def __repr__(self) -> str:
         kind = "" if self.is_gaussian else "Laplace approximation, "
         return f"Posterior({kind}n={self.n:g}, tau={self.tau:g}, on {self.space})"
+
+    @property
+    def state(self) -> Field:
+        """The state of the posterior mean."""
+        return self.mean_of("state") if self._state is None else self._state
+
+    def mean_of(self, of: Of) -> Field:
+        """The posterior mean of a field, such as the state at one time or in one experiment."""
+        return self.marginal(of).mean_field("mean")
+
+    def predict(self, data: Data | Sequence[Data], *, noise: bool = False) -> Normal:
+        """The exact distribution of what each reading of some data would be. They need no values.
+
+        The readings of a list follow one another. Data with covariates include the trend.
+
+        Args:
+            noise: Add the data's own errors, for the distribution of a new measurement.
+        """
+        self.problem.require_unchanged()
+        joined, count = JoinedData(data_list(data, "`predict` takes")), len(self.trend.mean)
+        if joined.covariates is not None and joined.covariates.shape[1] != count:
+            raise InputError(f"the trend has {count} covariate(s), and the data need as many")
+        block, observation = self.problem.joined(self.problem.views.readings(joined.sets))
+        found = self._marginal(View(block)).readings(observation, joined.covariates)
+        sd, n = found.sd, self.conditioning.n if self.conditioning else None
+        if noise:
+            sd = np.hypot(sd, joined.sd(n, "`noise=True` needs measurements with an sd"))
+        shape = data.observation.shape if isinstance(data, Data) else (-1,)
+        return Normal(found.mean.reshape(shape), sd.reshape(shape))
 
     def condition(self, data: Any, *, n: float | None = None) -> "Posterior":
         """The posterior given further data, whose errors are independent of the earlier ones.
@@ -93,36 +131,34 @@ class Posterior:
         return self.condition_on_more(data, n)
 
     def sample(
-        self, count: int, seed: int | None = None, *, of: Quantity = "u", first: int = 0
+        self, count: int, seed: int | None = None, *, of: Of = "u", first: int = 0
     ) -> Samples:
         """Exact, independent samples: those of the seed's series from number `first` on.
 
         Without a seed, each call gives fresh ones.
         """
-        return self._of(of).sample(count, random.chosen_seed(seed, self.space.comm), first)
+        return self.marginal(of).sample(count, random.chosen_seed(seed, self.space.comm), first)
 
     def covariance(self, field: GivenField) -> Field:
         """The field C f, for a field f."""
         image = self.covariance_action(solves=1)(self.space.dual(field, "the field"))
         return self.space.function(image, "covariance")
 
-    def at(
-        self, points: ArrayLike, *, of: Quantity = "u", covariates: ArrayLike | None = None
-    ) -> Normal:
+    def at(self, points: ArrayLike, *, of: Of = "u", covariates: ArrayLike | None = None) -> Normal:
         """The exact distribution of the value at each of the points, of shape (count, dimension).
 
         With the `covariates` at the points, of shape (count, p), the trend is added to the state.
         """
-        return self._of(of).at(points, covariates)
+        return self.marginal(of).at(points, covariates)
 
-    def functional(self, form: Functional, *, of: Quantity = "u") -> Normal:
+    def functional(self, form: Functional, *, of: Of = "u") -> Normal:
         """The exact distribution of a linear functional, such as `ufl.TestFunction(V) * dx(2)`."""
-        return self._of(of).functional(form)
+        return self.marginal(of).functional(form)
 
     def std(
         self,
         *,
-        of: Quantity = "u",
+        of: Of = "u",
         rtol: float = 0.03,
         seed: int = 0,
         covariates: Sequence[GivenField] | None = None,
@@ -131,19 +167,19 @@ class Posterior:
 
         With the `covariates`, one field for each, it is that of the state plus the trend.
         """
-        return self._of(of).std(rtol, seed, covariates)
+        return self.marginal(of).std(rtol, seed, covariates)
 
     def band(
-        self, level: float = 0.95, *, of: Quantity = "u", rtol: float = 0.03, seed: int = 0
+        self, level: float = 0.95, *, of: Of = "u", rtol: float = 0.03, seed: int = 0
     ) -> tuple[Estimate[Field], Estimate[Field]]:
         """The lower and upper ends of the pointwise credible intervals, as fields."""
-        return self._of(of).band(level, rtol, seed)
+        return self.marginal(of).band(level, rtol, seed)
 
     def exceedance(
-        self, threshold: float, *, of: Quantity = "u", rtol: float = 0.03, seed: int = 0
+        self, threshold: float, *, of: Of = "u", rtol: float = 0.03, seed: int = 0
     ) -> Estimate[Field]:
         """The probability of a value above the threshold, as a field."""
-        return self._of(of).exceedance(threshold, rtol, seed)
+        return self.marginal(of).exceedance(threshold, rtol, seed)
 
     def mesh_error(
         self,
@@ -257,12 +293,20 @@ class Posterior:
         action = precision_action(self.equations, options)
         return lambda vector: self.n * action(vector)
 
-    def _of(self, of: Quantity) -> Marginal:
+    def marginal(self, of: Of) -> Marginal:
+        """The distribution of one field, which is behind all the methods that take `of`."""
         self.problem.require_unchanged()
-        return self._marginal(of)
+        return self._marginal(self.problem.view(of))
 
-    def _marginal(self, of: Quantity) -> Marginal:
-        return Marginal(of, self.problem.affine(of), self.trend, self._variances)
+    def _marginal(self, view: View) -> Marginal:
+        for known in self._marginals:
+            if known.view == view:
+                return known
+        found = Marginal(view, self.problem, self.trend, self._variances)
+        # A user's own model may change unseen, so nothing is kept for it.
+        if view.model is None or view.model.is_verified:
+            self._marginals = [found, *self._marginals[: _KEPT_VIEWS - 1]]
+        return found
 
     def _differs_only_in_data(self, other: "Posterior") -> bool:
         own, theirs = self.equations, other.equations

@@ -10,10 +10,10 @@ import numpy as np
 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import paired
+from bayes_fem.model.forward import Of
 from bayes_fem.model.types import Field, Functional
 from bayes_fem.posterior.estimate import Estimate, Normal, quantile_of
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.solvers.equations import Quantity
 
 
 class Prediction:
@@ -40,12 +40,12 @@ class Prediction:
         """The mean of the state plus that of the trend, as a field."""
         return self._plus_trend(self._posterior.state, self._posterior.coefficients.mean)
 
-    def std(self, *, of: Quantity = "u", rtol: float, seed: int) -> Estimate[Field]:
+    def std(self, *, of: Of = "u", rtol: float, seed: int) -> Estimate[Field]:
         """The standard deviation, as a field."""
         return self._posterior.std(of="state", covariates=self._covariates, rtol=rtol, seed=seed)
 
     def band(
-        self, level: float, *, of: Quantity = "u", rtol: float, seed: int
+        self, level: float, *, of: Of = "u", rtol: float, seed: int
     ) -> tuple[Estimate[Field], Estimate[Field]]:
         """The lower and upper ends of the pointwise credible intervals, as fields."""
         std = self.std(rtol=rtol, seed=seed)
@@ -63,15 +63,15 @@ class Prediction:
         )
         return Estimate(self._field(chance), self._field(np.abs(wider - chance)), std.exact)
 
-    def functional(self, form: Functional, *, of: Quantity = "u") -> Any:
+    def functional(self, form: Functional, *, of: Of = "u") -> Any:
         """The exact distribution of a linear functional of the prediction."""
-        space = self._components[0].equations.space_of("state")
+        space = self._components[0].marginal("state").space
         dual = space.functional(form)
         integrals = np.array([space.functional_of(form, each) for each in self._covariates])
         normals = []
         for part in self._components:
             alone, trend = part.functional(form, of="state"), part.trend
-            effects = paired(space, dual, trend.effects.state)
+            effects = paired(space, dual, part.marginal("state").effects)
             known = max(alone.sd**2 - effects @ effects, 0)
             together = effects + trend.root @ integrals
             mean = alone.mean + integrals @ trend.mean

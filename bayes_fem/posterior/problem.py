@@ -15,10 +15,12 @@ from bayes_fem.model.affine import Affine
 from bayes_fem.model.data import Data, ObservedField
 from bayes_fem.model.differential import DifferentialOperator
 from bayes_fem.model.forward import ForwardModel, copied_state
+from bayes_fem.model.joined_data import data_list
 from bayes_fem.model.matrices import MatrixModel, UserMatrix
 from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
 from bayes_fem.model.spaces import Discretisation, Stream
 from bayes_fem.model.types import Field, GivenField
+from bayes_fem.model.views import Views
 from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.linear_problem import LinearProblem
@@ -147,6 +149,11 @@ class InverseProblem:
         sets = self._snapshot.data_sets(data)
         return self._snapshot.linear_problem(sets, _precision(n, sets), tau, self.options)
 
+    def with_own_sd(self, data: GivenData, n: float) -> list[Data]:
+        """Copies of the data sets, in which those without an sd have that of the precision n."""
+        self.refresh()
+        return self._snapshot.with_own_sd(self._snapshot.data_sets(data), n, self.options)
+
     def spc(
         self,
         truth: GivenField,
@@ -199,23 +206,24 @@ class InverseProblem:
 
         One seed gives the same noise on any number of ranks. Without one the noise is fresh.
         """
-        state = self.forward(self.space.interpolate(truth, "the truth"))
-        space, seed = self.forward_model.range, random.chosen_seed(seed, self.space.comm)
+        self.refresh()
+        u, seed = (
+            self.space.interpolate(truth, "the truth"),
+            random.chosen_seed(seed, self.space.comm),
+        )
         if sensors is not None:
-            sets = [sensors] if isinstance(sensors, Data) else sensors
-            if not isinstance(sets, Sequence) or not all(isinstance(x, Data) for x in sets):
-                raise InputError("`sensors` must be Sensors, Observations, a region, or a list")
+            sets = data_list(sensors, "`sensors` must be")
             self._snapshot.require_field_for_noise(sets)
             n = _precision(n, sets)
+            exact = self._snapshot.views.noiseless(sets, u, self.options)
             noisy = [
-                each.with_owned_values(
-                    each.observation.on(space).apply_to_field(state)
-                    + each.draw_errors(n, seed, Stream.DATA_NOISE, draw)
-                )
-                for draw, each in enumerate(sets)
+                each.with_owned_values(own + each.draw_errors(n, seed, Stream.DATA_NOISE, draw))
+                for draw, (each, own) in enumerate(zip(sets, exact, strict=True))
             ]
             return noisy[0] if isinstance(sensors, Data) else noisy
+        state = self.forward(u)
         n = _precision(n, [ObservedField(state)])
+        space = self.forward_model.range
         noise = space.white_noise(seed, Stream.DATA_NOISE, [0])[0]
         if self._snapshot.C1 is not None:
             noise = (self._snapshot.C1**0.5).action(self.options)(noise)
@@ -231,8 +239,14 @@ class InverseProblem:
             return self._seen
         A, forward, prior, noise = self._given
         A, prior, noise = A and A.current(), prior.current(), noise and noise.current()
-        mean = prior.space.fingerprint(prior.mean)
-        seen = A and A.frozen(), prior.operator, mean, noise and noise.covariance
+        mean, forward = prior.space.fingerprint(prior.mean), forward and forward.frozen()
+        seen = (
+            A and A.frozen(),
+            forward,
+            prior.operator or prior.frozen(),
+            mean,
+            noise and noise.covariance,
+        )
         if seen != self._seen:
             self._snapshot = now = Snapshot(A, forward, prior, noise)
             self.space, self.fields, self.forward_model = now.space, now.fields, now.forward_model
@@ -262,10 +276,20 @@ class InverseProblem:
     def with_parts(self, changed: Callable[[Any], Any]) -> "InverseProblem":
         """The frozen problem with `changed(part)` for each part, and no options for PETSc."""
         now = self.frozen()
-        parts = {"A": now.A, "forward": self._given[1], "prior": now.prior, "noise": now.noise}
+        parts = {
+            "A": now.A,
+            "forward": self._given[1] and now.forward_model,
+            "prior": now.prior,
+            "noise": now.noise,
+        }
         problem = InverseProblem(**{name: changed(part) for name, part in parts.items()})
         problem.options = self.options.inner()
         return problem.frozen()
+
+    @property
+    def views(self) -> Views:
+        """The fields that depend on u, which data and results name by their `of`."""
+        return self._snapshot.views
 
     @property
     def states(self) -> Affine:
@@ -283,7 +307,9 @@ class InverseProblem:
     def _warn_of_doubts(self, sets: Sequence[DataSet], posterior: Posterior) -> None:
         for each in sets:
             if isinstance(each, Data):
-                warn_of_readings_on_boundary(each, self.forward_model.range)
+                model = self.views.model_of(each.of)
+                if model.has_state:
+                    warn_of_readings_on_boundary(each, model.range)
         warn_if_too_coarse(posterior.equations)
         if not posterior.is_gaussian:
             warnings.warn(

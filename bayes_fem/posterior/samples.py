@@ -61,7 +61,8 @@ class Samples(Sequence[Field]):
 
         The result has the shape (samples, count), and is the same on every rank.
         """
-        return self.affine.readings(self.affine.space.evaluation(points), self.vectors)
+        evaluation = self.affine.space.evaluation(points)
+        return self.affine.readings(evaluation, self.vectors).reshape(len(self), *evaluation.shape)
 
 
 def prior_samples(

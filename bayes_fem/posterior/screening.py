@@ -9,8 +9,8 @@ Throughout, each reading is in units of the sd of its own error.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from scipy.spatial import KDTree
 
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.data import Data
+from bayes_fem.model.joined_data import JoinedData, data_list
 from bayes_fem.posterior.posterior import Posterior
 
 type Indices = NDArray[np.intp]
@@ -48,53 +50,63 @@ def robust_sd(deviations: Array) -> Array:
 
 
 class Screen:
-    """Rough outlier scores for point sensors. Creating it is collective; its methods are not.
+    """Rough outlier scores for measurements. Creating it is collective; its methods are not.
 
     Args:
         posterior: A Gaussian posterior, conditioned on these sensors alone.
-        sensors: Data with `points`, such as `Sensors`.
+        sensors: One set of measurements, or a list of them.
 
     Attributes:
+        data: All the readings.
         weighted: P y, with an entry for each sensor.
         root_precisions: One over the sd of each reading's error.
     """
 
-    def __init__(self, posterior: Posterior, sensors: Any) -> None:
+    def __init__(self, posterior: Posterior, sensors: Data | Sequence[Data]) -> None:
         if not posterior.is_gaussian:
             raise InputError("the search for outliers needs a linear model and Gaussian errors")
         term, trend = posterior.equations.readings, posterior.trend
-        if term is None or not hasattr(sensors, "points") or len(term) != len(sensors):
-            raise InputError("the search for outliers needs one set of Sensors, and no other data")
-        self._errors, self._points = sensors.errors, sensors.points
+        self.data = data = JoinedData(data_list(sensors, "outliers are sought among"))
+        if term is None or posterior.problem.data.is_field or len(term) != len(data):
+            raise InputError("the search for outliers needs these measurements, and no other data")
+        self._points = data.places
         self._tree = KDTree(self._points, balanced_tree=False)
         gathered = term.observation.gathered
         self.root_precisions = np.sqrt(posterior.n * gathered(term.weights))
         residuals = gathered(trend.residuals - term.apply(trend.means.state[0]))
         self.weighted = self.whitened(self.root_precisions * residuals, transposed=True)
-        self._detrended = sensors.values
-        if sensors.covariates is not None:
-            self._detrended = sensors.values - sensors.covariates @ trend.mean
+        self._detrended = data.values
+        if data.covariates is not None:
+            self._detrended -= data.covariates @ trend.mean
+        for own in data.slices[1:]:
+            # Each set has a unit of its own.
+            first = self.root_precisions[data.slices[0]]
+            self._detrended[own] *= np.median(self.root_precisions[own]) / np.median(first)
         spacings = self._spacings = self._tree.query(self._points, [2])[0][:, 0]
-        groups = int(np.clip(len(spacings) // _READINGS_PER_GROUP, 1, _MOST_GROUPS))
-        # Ties, as on a grid, are broken by the precision, on which Pᵢᵢ also depends.
-        self._groups = np.array_split(np.lexsort([self.root_precisions, spacings]), groups)
+        self._groups: list[list[Indices]] = []
+        for own in data.slices:
+            count = int(np.clip((own.stop - own.start) // _READINGS_PER_GROUP, 1, _MOST_GROUPS))
+            # Ties, as on a grid, are broken by the precision, on which Pᵢᵢ also depends.
+            order = own.start + np.lexsort([self.root_precisions[own], spacings[own]])
+            self._groups.append(np.array_split(order, count))
 
     def whitened(self, columns: Array, transposed: bool = False) -> Array:
         """L⁻¹, or its transpose, times the columns, where LLᵀ is the correlation of the errors."""
-        return self._errors.decorrelated(columns, transposed)
+        return self.data.decorrelated(columns, transposed)
 
     def typical_sizes(self, weighted: Array) -> Array:
         """For each reading, a robust sd of P y among the sensors with a like spacing."""
         sizes = np.empty(len(weighted))
-        for group in self._groups:
-            sizes[group] = robust_sd(weighted[group])
-        if len(self._groups) > 1 and sizes[self._groups[0][0]] > sizes[self._groups[-1][0]] > 0:
-            # Between precise sensors it goes on growing, by the same power, as they come closer.
-            close, far = self._groups[0], self._groups[-1]
-            near, wide = (np.median(self._spacings[each]) for each in (close, far))
-            if wide > 2 * near > 0:
-                power = math.log(sizes[close[0]] / sizes[far[0]]) / math.log(wide / near)
-                sizes[close] /= np.clip(self._spacings[close] / near, 0.1, 1) ** min(power, 2)
+        for groups in self._groups:
+            for group in groups:
+                sizes[group] = robust_sd(weighted[group])
+            close, far = groups[0], groups[-1]
+            if sizes[close[0]] > sizes[far[0]] > 0:
+                # Between precise sensors it goes on growing, by the same power, as they close in.
+                near, wide = (np.median(self._spacings[each]) for each in (close, far))
+                if wide > 2 * near > 0:
+                    power = math.log(sizes[close[0]] / sizes[far[0]]) / math.log(wide / near)
+                    sizes[close] /= np.clip(self._spacings[close] / near, 0.1, 1) ** min(power, 2)
         return np.maximum(sizes, 1e-12 * np.abs(weighted).max() or 1.0)
 
     def neighbours(self, indices: Indices) -> Indices:

@@ -15,11 +15,11 @@ from bayes_fem.model.matrices import MatrixModel, Observations
 from bayes_fem.model.misfit_terms import WeightedData
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
-from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.types import Field, GivenField
+from bayes_fem.model.views import Views, checked_operator
 from bayes_fem.posterior.gauss_newton import GaussNewton
 from bayes_fem.posterior.linear_problem import LinearProblem
-from bayes_fem.posterior.own_parts import Probe, require_derivative
+from bayes_fem.posterior.own_parts import Probe, require_derivative, require_sound_view
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.solvers.decompositions import Decompositions
@@ -38,6 +38,7 @@ class Snapshot:
 
     Attributes:
         space, fields, forward_model: As for the problem.
+        views: The fields that depend on u.
         prior: It no longer follows its inputs.
         A, noise: As given, or the identity in place of None if the prior has an operator.
         C1: The covariance of a field's noise; None if that is white.
@@ -59,19 +60,21 @@ class Snapshot:
             if forward is None:
                 self.A = _on_laplacian_of(C0, A or C0**0)
             self.noise = OperatorPrior(_on_laplacian_of(C0, noise.covariance if noise else C0**0))
-        self._is_users_model = forward is not None
+        self._is_users_model = forward is not None and not forward.is_verified
         if forward is None:
-            forward = InverseOperator(self.A and _checked(self.A.frozen(), self.space), self.fields)
+            A = self.A and checked_operator(self.A.frozen(), self.space)
+            forward = InverseOperator(A, self.fields)
         elif forward.domain.whole != self.space.whole:
             raise InputError("the domain of the forward model must be the space of the prior")
-        self.forward_model = forward
+        self.forward_model, self.views = forward, Views(forward, self.fields, C0)
         self._noise_covariance = C1 = self.noise and self.noise.covariance.frozen()
         self.C1: Operator | None = C1 if C1 and (C1**-1).factors() else None
         if self.C1 and self.C1.laplacian is not self._shared_laplacian:
             raise InputError(
                 "coloured noise needs A, the prior and the noise to be built from one A0"
             )
-        self._decompositions = Decompositions()
+        # One observation may serve for the state and for u, so each has its own cache.
+        self._of_state, self._of_u = Decompositions(), Decompositions()
         self._states: dict[float, Affine] = {}
 
     def states(self, options: SolverOptions) -> Affine:
@@ -93,11 +96,10 @@ class Snapshot:
 
     def data_sets(self, data: GivenData) -> list[DataSet]:
         """Copies of the data, which later changes to the user's arrays do not reach."""
-        space = self.forward_model.range
         sets: list[DataSet] = [
-            each.with_owned_values(each.owned_values)
+            each.with_owned_values(each.owned_values).reading(self.views.frozen(each.of))
             if isinstance(each, Data)
-            else ObservedField(space.interpolate(each, "the observed field"))
+            else ObservedField(self.forward_model.range.interpolate(each, "the observed field"))
             for each in (data if isinstance(data, list | tuple) else [data])
         ]
         self.require_field_for_noise(sets)
@@ -138,37 +140,50 @@ class Snapshot:
         """The equations for Gaussian data, with the forward model or a `linearised` one."""
         if not 1e-200 < (strength := n * positive(tau, "tau") * tau) < 1e200:
             raise InputError(f"n·tau² = {strength:g} is outside the limits 1e-200 to 1e200")
-        model = linearised or self.forward_model
-        is_unchanged = model is self.forward_model
-        states = self.states(options) if is_unchanged else self._states_of(model, options)
+        is_unchanged = linearised in (None, self.forward_model)
+        views = (
+            self.views if linearised is None or is_unchanged else self.views.linearised(linearised)
+        )
+        model, others = views.model, []
         if len(sets) == 1 and isinstance(sets[0], ObservedField) and self._shared_laplacian:
+            states = self.states(options)
             data = WeightedData.of_field(sets[0].field, states, self._noise_covariance)
         else:
-            data = WeightedData.of_readings(
-                [self._as_readings(each, options) for each in sets], states, n
-            )
-        cache = self._decompositions if is_unchanged else Decompositions()
+            given = [self._as_readings(each, options) for each in sets]
+            readings = views.readings(given)
+            model, whole = views.joined(readings, options)
+            others = [each.model for each in readings if each.model is not model]
+            if model is not views.model:
+                states = self.fields
+            else:
+                states = self.states(options) if is_unchanged else self._states_of(model, options)
+            for other in others:
+                require_sound_view(other, self.prior, self.fields.base, options)
+            data = WeightedData.of_readings(given, states, n, whole)
+        cache = self._of_state if model is views.model else self._of_u
+        cache = cache if is_unchanged else Decompositions()
         equations = NormalEquations(model, self.prior, data.term, 1 / (n * tau**2), cache)
-        probe, is_built_in = None, self.prior.operator or self.prior.covariance_function
-        if (
-            self._is_users_model
-            or not is_built_in
-            or any(isinstance(each, Observations) for each in sets)
-        ):
+        probe, prior = None, self.prior
+        is_built_in = bool(prior.operator or prior.covariance_function)
+        is_built_in |= getattr(prior, "is_verified", False)
+        verified = [each.is_verified for each in (model, *others)]
+        verified += [x.observation.is_verified for x in sets if isinstance(x, Observations)]
+        if not is_built_in or not all(verified):
             probe = Probe.of(equations, options)
             probe.require_linear_maps(equations, options)
             probe.require_adjoints(equations, options)
             cache = cache.for_checksum(probe.checksum(equations))
             equations = replace(equations, decompositions=cache)
-        if is_unchanged:
+        if model is self.forward_model:
             self._require_derivative(self.fields.base, tau, options)
-        return LinearProblem(equations, data, n, self.fields, states, options, probe)
+        return LinearProblem(equations, data, n, self.fields, states, options, views, probe)
 
     def _require_derivative(self, at: Field | None, tau: float, options: SolverOptions) -> None:
         """Check a forward model that a user has written, at a field or at zero."""
-        if self._is_users_model and not isinstance(self.forward_model, MatrixModel):
+        model = self.forward_model
+        if self._is_users_model and model.has_state and not isinstance(model, MatrixModel):
             at = self.space.interpolate(0.0 if at is None else at, "u")
-            require_derivative(self.forward_model, self.prior, tau, at, options)
+            require_derivative(model, self.prior, tau, at, options)
 
     def laplace_approximation(
         self, data: list[Data], tau: float, options: SolverOptions
@@ -180,7 +195,7 @@ class Snapshot:
                 self.linear_problem(gaussian, 1.0, tau, options, model), is_gaussian=False
             )
 
-        parts = self.forward_model, self.prior, self.fields, positive(tau, "tau")
+        parts = self.views, self.prior, positive(tau, "tau")
         self._require_derivative(self.fields.base, tau, options)
         posterior = GaussNewton(*parts, data, options, condition).posterior()
         # A derivative may be right at the start by chance, and the sd depends on that at the mode.
@@ -203,16 +218,3 @@ def _on_laplacian_of(C0: Operator, operator: Any) -> Any:
         return operator
     is_multiple = operator.is_multiple_of_identity
     return replace(operator.frozen(), laplacian=C0.laplacian) if is_multiple else operator
-
-
-def _checked(A: DifferentialOperator, space: Discretisation) -> DifferentialOperator:
-    if not space.has_domain_of(A.space):
-        raise InputError(
-            "A, the prior and the noise must be built on the same space, or without lumped mass "
-            "on the same mesh"
-        )
-    if isinstance(A, Operator):
-        A.check("A")
-    if A.order < 0:
-        raise InputError(f"A = {A} has a negative power: the data see A⁻¹u, so give A itself")
-    return A

@@ -172,15 +172,17 @@ class MeanEstimator:
         mismatch = np.zeros(self._cells.count)
         for part in scene.parts:
             if part.sensors is not None:
-                values = enrichment.at(part.sensors, short_state)
-                is_mixed = isinstance(part.observation, Decorrelated)
-                at_sensors[part.rows] = part.observation.combined(values) if is_mixed else values
+                at_sensors[part.rows] = enrichment.at(part.sensors, short_state)
                 continue
             projection, rest = self._beyond_nodes(part)
             changes[part.rows] = (part.observation or scene.equations.misfit).apply(projection)
             mismatch[part.cells] += self._cells.squares(enrichment.V, rest - short_state)[
                 part.cells
             ]
+        if (readings := scene.equations.readings) and isinstance(
+            readings.observation, Decorrelated
+        ):
+            at_sensors = readings.observation.combined(at_sensors)
         return changes, mismatch, at_sensors
 
     def _beyond_nodes(self, part: DataPart) -> tuple[Array, Array | float]:

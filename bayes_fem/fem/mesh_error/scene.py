@@ -16,7 +16,7 @@ from bayes_fem.fem.mesh_error.cells import Cells
 from bayes_fem.fem.mesh_error.lattice import Lattice, Spectrum
 from bayes_fem.fem.pde import PDE
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.model.composite_observations import Stack, WhitenedField
+from bayes_fem.model.composite_observations import WhitenedField
 from bayes_fem.model.data import Data, ObservedField
 from bayes_fem.model.laplacian import eigenvalue_at
 from bayes_fem.model.misfit_terms import ReadingsTerm
@@ -229,8 +229,7 @@ def _parts(sets: Any, equations: NormalEquations) -> list[DataPart]:
             raise _unknown_part("observation")
     if equations.readings is None:
         return [DataPart(sets[0], slice(None), None)]
-    whole = equations.readings.observation
-    observations = whole.parts if isinstance(whole, Stack) else [whole]
+    observations = equations.readings.observation.parts
     ends = np.cumsum([len(each.owned) for each in observations], dtype=int)
     return [
         DataPart(data, slice(end - len(each.owned), end), each)
