@@ -97,7 +97,6 @@ def test_bad_designs_name_their_cause():
         "cannot choose 99 of 81": (plain, 99, {}),
         "give them an sd": (unknown, 1, {}),
         "need the covariates": (plain, 1, {"data": survey.sensors, "n": 1.0}),
-        "give a functional": (plain, 1, {"of": "state"}),
     }.items():
         with pytest.raises(bf.InputError, match=cause):
             bf.design(survey.problem, candidates, count, **options)

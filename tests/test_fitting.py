@@ -469,7 +469,7 @@ REFUSED = {
     "lower ≤ start": lambda p, s: bf.Parameter(5, 1, 3),
     "cannot be fitted to 1": lambda p, s: bf.fit(p, bf.Sensors(s.space, [[0.5, 0.5]], [1])),
     "see nothing": lambda p, s: bf.fit(p, bf.Sensors(s.space, [[0, 0], [0, 1], [1, 1]], [1, 2, 3])),
-    "one data set": lambda p, s: bf.fit(p, [s, s]),
+    "list of data is empty": lambda p, s: bf.fit(p, []),
     "not a field": lambda p, s: bf.leave_one_out(p, 1.0, n=1),
     "sensor 1 alone": lambda p, s: bf.leave_one_out(
         p, bf.Sensors(s.space, s.points, s.values, 1, covariates=np.eye(len(s))[0])

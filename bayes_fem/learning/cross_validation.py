@@ -4,16 +4,17 @@ With P the precision of the readings after the trend is integrated out, reading 
 prediction from the others by (P y)ᵢ / Pᵢᵢ, which has the variance 1 / Pᵢᵢ.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.learning.data import are_measurements, are_sensors
+from bayes_fem.learning.data import are_measurements, sets_of
 from bayes_fem.learning.whitened_readings import FEW_SENSORS, WhitenedReadings, can_decompose
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import batches, unit_vectors
-from bayes_fem.model.data import Data
+from bayes_fem.model.joined_data import JoinedData
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
 
@@ -29,11 +30,18 @@ class LeaveOneOut:
         predictions: Each reading as all the others predict it, with the trend fitted without it.
         residuals: The readings minus their predictions.
         sd: The standard deviation of each residual under the model, with the sensor's own noise.
+        slices: For a list of data, the place of each set's readings. A field has none.
     """
 
     predictions: Array
     residuals: Array
     sd: Array
+    slices: Sequence[slice] = (slice(None),)
+
+    def of_set(self, index: int) -> "LeaveOneOut":
+        """The results for one data set of a list, by its index there."""
+        own = self.slices[index]
+        return LeaveOneOut(self.predictions[own], self.residuals[own], self.sd[own])
 
     @property
     def standardised(self) -> Array:
@@ -54,48 +62,50 @@ def leave_one_out(
 ) -> LeaveOneOut:
     """Predict each reading from all the others, without fitting n or τ again. Collective.
 
-    The arguments are as for `InverseProblem.condition`, for one set of sensors.
+    The arguments are as for `InverseProblem.condition`. The readings of a list follow one another;
+    a field in it helps to predict them, and is not left out.
     """
-    if not are_measurements(sensors):
-        raise InputError("leaving one out needs one set of sensors, not a field")
-    linear = problem.linear_problem(sensors, n=n, tau=tau)
-    readings, errors, values = WhitenedReadings(linear), sensors.errors, sensors.values
-    roots = readings.root_weights
-    assert values is not None
-    _require_spare_sensors(sensors)
+    given = sets_of(sensors)
+    measured = [each for each in given if are_measurements(each)]
+    if not measured:
+        raise InputError("leaving one out needs one set of sensors or more, not a field")
+    # With the fields last, the measurements keep their indices among all readings.
+    data = [*measured, *(each for each in given if not are_measurements(each))]
+    linear, joined = problem.linear_problem(data, n=n, tau=tau), JoinedData(measured)  # type: ignore[arg-type]
+    readings, values, count = WhitenedReadings(linear), joined.values, len(joined)
+    roots = readings.root_weights[:count]
+    _require_spare_sensors(joined)
     # `products` and `diagonal` are P y and the diagonal of P, both divided by n.
-    if errors.correlation_root is not None or (
-        len(sensors) <= FEW_SENSORS and can_decompose(linear)
-    ):
+    is_few = len(readings.residuals) <= FEW_SENSORS
+    if (joined.is_correlated or is_few) and can_decompose(linear):
         root = readings.precision_root()
         amplitudes = readings.residuals @ root
-        root = roots[:, None] * errors.decorrelated(root, transposed=True)
+        root = roots[:, None] * joined.decorrelated(root, transposed=True)[:count]
         products, diagonal = root @ amplitudes, np.vecdot(root, root)
     else:
-        products, slack = np.zeros((2, len(sensors)))
-        if are_sensors(sensors):
-            posterior = problem.condition(sensors, n=n, tau=tau)
-            fitted = posterior.at(sensors.points, of="state", covariates=sensors.covariates)
-            products, slack = (
-                roots**2 * (values - fitted.mean),
-                1 - linear.n * (roots * fitted.sd) ** 2,
-            )
+        fitted = problem.condition(data, n=n, tau=tau).predict(joined.sets)
+        products, slack = roots**2 * (values - fitted.mean), 1 - linear.n * (roots * fitted.sd) ** 2
+        for each, own in zip(joined.sets, joined.slices, strict=True):
+            slack[own] *= each.errors.correlation_root is None
         # Where the leverage does not give the slack accurately, or at all, a solve does.
-        unknown = np.flatnonzero(slack < _LEAST_SLACK)
+        unknown, everyone = np.flatnonzero(slack < _LEAST_SLACK), np.arange(len(readings.residuals))
+        unknown = problem.space.comm.bcast(unknown)
         for batch in batches(problem.space, 0, len(unknown), "precise sensors"):
             some = unknown[batch]
-            among = readings.precision_products(unit_vectors(some, readings.owned))[0]
+            units = joined.decorrelated(unit_vectors(some, everyone).T).T
+            among = readings.precision_products(units[:, readings.owned])[0]
             products[some], slack[some] = roots[some] * among[-1, :-1], among.diagonal()[:-1]
         diagonal = roots**2 * slack
-    residuals = products / diagonal
-    return LeaveOneOut(values - residuals, residuals, (linear.n * diagonal) ** -0.5)
+    residuals, places = products / diagonal, iter(joined.slices)
+    slices = [next(places) if are_measurements(each) else slice(0) for each in given]
+    return LeaveOneOut(values - residuals, residuals, (linear.n * diagonal) ** -0.5, slices)
 
 
-def _require_spare_sensors(sensors: Data) -> None:
-    if sensors.covariates is not None:
-        leverages = (np.linalg.qr(sensors.covariates).Q ** 2).sum(axis=1)
+def _require_spare_sensors(data: JoinedData) -> None:
+    if data.covariates is not None:
+        leverages = (np.linalg.qr(data.covariates).Q ** 2).sum(axis=1)
         if leverages.max() > 1 - 1e-10:
             raise InputError(
-                f"sensor {leverages.argmax() + 1} alone determines a coefficient of the trend, "
-                "so the others cannot predict it"
+                f"{data.label(int(leverages.argmax()))} alone determines a coefficient of the "
+                "trend, so the others cannot predict it"
             )

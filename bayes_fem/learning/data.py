@@ -1,6 +1,7 @@
 """The kinds of data, and their noise level as one number, whether or not they have their own sd."""
 
-from typing import TYPE_CHECKING, TypeGuard
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from bayes_fem.errors import InputError, positive
 from bayes_fem.model.data import Data
@@ -14,31 +15,37 @@ if TYPE_CHECKING:
 type PointSensors = Sensors | SineSensors
 
 
-def are_measurements(data: object) -> TypeGuard[Data]:
-    """Whether the data are finitely many measurements, and not a field or a region of one."""
-    return isinstance(data, Data) and not data.is_field
+def sets_of(data: GivenData) -> list[Any]:
+    """One data set or several, as a list."""
+    return list(data) if isinstance(data, list | tuple) else [data]
+
+
+def are_measurements(data: object) -> TypeGuard[Data | Sequence[Data]]:
+    """Whether all the data are finitely many measurements, and not a field or a region of one."""
+    sets = sets_of(data)
+    return bool(sets) and all(isinstance(each, Data) and not each.is_field for each in sets)
 
 
 def are_sensors(data: object) -> TypeGuard[PointSensors]:
-    """Whether the data are measurements at points."""
-    return are_measurements(data) and hasattr(data, "points")
-
-
-def require_one_set(data: GivenData) -> None:
-    """Refuse a list of data sets, whose noise levels are not one number."""
-    if isinstance(data, list | tuple):
-        raise InputError("this takes one data set, not a list of them")
+    """Whether the data are one set of measurements, each at a point."""
+    is_one_set = isinstance(data, Data) and not data.is_field
+    return is_one_set and len(getattr(data, "points", ())) == len(data)  # type: ignore[arg-type]
 
 
 def has_own_sd(data: object) -> bool:
-    """Whether the data give the standard deviation of each of their errors."""
-    return isinstance(data, Data) and data.sd is not None
+    """Whether all the data give the size of their errors."""
+    return all(
+        isinstance(each, Data) and each.is_gaussian and not each.needs_precision
+        for each in sets_of(data)
+    )
 
 
 def frozen_data(data: GivenData, problem: InverseProblem) -> GivenData:
     """A copy of the data, which later changes to the user's arrays do not reach. Collective."""
+    if isinstance(data, list | tuple):
+        return [frozen_data(each, problem) for each in data]
     if isinstance(data, Data):
-        return data.with_owned_values(data.owned_values)
+        return data.with_owned_values(data.owned_values).reading(problem.views.frozen(data.of))
     return problem.forward_model.range.interpolate(data, "the observed field")
 
 
@@ -54,23 +61,25 @@ def known_precision(data: GivenData, n: float | None, learn: bool) -> float | No
         n: The precision that the user has given, if any.
         learn: Whether the user has asked to learn it. It is also learned if nothing gives it.
     """
-    require_one_set(data)
     if n is not None:
         if has_own_sd(data):
             raise InputError("the sensors have their own sd, so n must be left out")
         if learn:
             raise InputError("n fixes the noise level, so that cannot be learned as well")
         return positive(n, "n")
+    if has_own_sd(data) and not learn:
+        return 1.0
     if not are_measurements(data):
         raise InputError(
             "field data need a number for n: in the continuum a field fixes its noise level "
             "exactly, and on a mesh an estimate of it would only reflect the mesh"
         )
-    return 1.0 if has_own_sd(data) and not learn else None
+    return None
 
 
 def with_precision(data: GivenData, n: float) -> tuple[GivenData, float | None]:
     """The data and the n to condition on. Sensors' own sd are divided by √n, and leave no n."""
-    if isinstance(data, Data) and data.sd is not None:
-        return data.with_sd(data.sd / n**0.5), None
-    return data, n
+    if not has_own_sd(data):
+        return data, n
+    scaled = [each.with_sd_times(n**-0.5) for each in sets_of(data)]
+    return (scaled if isinstance(data, list | tuple) else scaled[0]), None

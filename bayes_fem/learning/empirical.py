@@ -2,10 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Literal
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from mpi4py import MPI
@@ -16,7 +15,7 @@ from bayes_fem.learning.data import (
     frozen_data,
     known_precision,
     noise_name,
-    require_one_set,
+    sets_of,
     with_precision,
 )
 from bayes_fem.learning.diagnostics import Diagnostics, Maximum
@@ -25,12 +24,20 @@ from bayes_fem.learning.marginal_likelihood import (
     MarginalLikelihood,
     marginal_likelihood,
 )
+from bayes_fem.learning.noise_levels import (
+    Fitted,
+    NoiseLevels,
+    Precisions,
+    precision_of_each,
+    single_if_one,
+)
 from bayes_fem.learning.search import Search
 from bayes_fem.learning.ties import without_ties
 from bayes_fem.learning.unit_problem import UnitProblem, checked_problem
+from bayes_fem.learning.whitened_readings import SharedSignal
 from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.model.data import Data
 from bayes_fem.model.forward import ForwardModel
-from bayes_fem.model.live import Live
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.posterior.estimate import Estimate, quantile_of
@@ -39,7 +46,6 @@ from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
 
 type ProblemOrFactory = InverseProblem | Callable[..., InverseProblem]
-type Fitted = float | Literal["fit"]
 
 # The optimiser needs only one or two λ for each value of the parameters. Their sparse factors cost
 # as much as solves for so many sensors, by dimension.
@@ -121,28 +127,52 @@ class Evidence:
     What depends on neither is done once, and again if a Constant or Function has changed.
 
     Args:
-        data: One data set, as for `InverseProblem.condition`.
+        data: One data set or a list, as for `InverseProblem.condition`.
         seed: For the probes of a determinant that no factorisation gives.
     """
 
     def __init__(self, problem: InverseProblem, data: GivenData, *, seed: int = 0) -> None:
-        require_one_set(data)
+        self._problem, self._data, self._seed = checked_problem(problem), data, seed
+        self._seen: object = None
+        self._last: tuple[Array, MarginalLikelihood] | None = None
+        self._shared = SharedSignal()
+        self._evidence(np.ones(len(precision_of_each(sets_of(data), None))))
 
-        def build() -> MarginalLikelihood:
-            return marginal_likelihood(UnitProblem(problem, data), seed)
+    def __call__(
+        self, *, tau: float = 1.0, n: float | Sequence[float | None] | None = None
+    ) -> Estimate[float]:
+        """The value with its standard error. Sensors' own sd are divided by √n, if n is given.
 
-        def look() -> object:
-            return checked_problem(problem).refresh(), problem.forward_model.range.fingerprint(data)
+        For a list of data, n has an entry for each set, or is one number for those without an sd.
+        """
+        sets, precisions = sets_of(self._data), []
+        for each, own in zip(sets, precision_of_each(sets, n), strict=True):
+            known = known_precision(each, None, False) if own is None else positive(own, "n")
+            if known is None:
+                raise InputError("n, the precision of the noise, is missing")
+            precisions.append(known)
+        log_lam = -math.log(precisions[0] * positive(tau, "tau") ** 2)
+        evidence = self._evidence(np.array(precisions) / precisions[0])
+        return evidence.estimate(log_lam, math.log(precisions[0]))
 
-        self._data, self._evidence = data, Live(build(), look(), build, look)
-
-    def __call__(self, *, tau: float = 1.0, n: float | None = None) -> Estimate[float]:
-        """The value with its standard error. Sensors' own sd are divided by √n, if n is given."""
-        n = known_precision(self._data, None, False) if n is None else positive(n, "n")
-        if n is None:
-            raise InputError("n, the precision of the noise, is missing")
-        log_lam = -math.log(n * positive(tau, "tau") ** 2)
-        return self._evidence.current().estimate(log_lam, math.log(n))
+    def _evidence(self, precisions: Array) -> MarginalLikelihood:
+        """That for the inputs as they are now, and these relative precisions of the data sets."""
+        problem, data, sets = self._problem, self._data, sets_of(self._data)
+        seen = [problem.refresh()] + [
+            problem.views.frozen(x.of)
+            if isinstance(x, Data)
+            else problem.forward_model.range.fingerprint(x)
+            for x in sets
+        ]
+        if seen != self._seen:
+            self._seen, self._last, self._shared = seen, None, SharedSignal()
+        if self._last is None or not np.allclose(precisions, self._last[0], 1e-13, 0):
+            if len(sets) > 1:
+                pairs = zip(problem.with_own_sd(sets, 1.0), precisions, strict=True)
+                data = [each.with_sd_times(precision**-0.5) for each, precision in pairs]
+            unit = UnitProblem(problem, data, self._shared if len(sets) > 1 else None)
+            self._last = precisions, marginal_likelihood(unit, self._seed)
+        return self._last[1]
 
 
 def fit(
@@ -150,7 +180,7 @@ def fit(
     data: GivenData,
     *,
     tau: Fitted = "fit",
-    n: Fitted | None = None,
+    n: Precisions = None,
     parameters: Mapping[str, Parameter] | None = None,
     level: float = 0.95,
     seed: int = 0,
@@ -160,10 +190,12 @@ def fit(
 
     Args:
         model: A problem, or a function that makes one from the `parameters`, as keywords.
-        data: One data set, as for `InverseProblem.condition`.
+        data: One data set or a list, as for `InverseProblem.condition`.
         tau: The scale of the prior, or "fit".
         n: The precision of the noise, which a field needs. Without it, the noise level is fitted
             unless the sensors have their own sd; "fit" then fits a common factor on those.
+            In a list each set has a level of its own, named like `noise_sd_2` by its place. There n
+            may have an entry for each set, and one number serves those without an sd.
         parameters: The positive keywords of `model` that are to be fitted, by name.
         level: The probability of the intervals.
         seed: For the probes of a determinant that no factorisation gives.
@@ -171,22 +203,42 @@ def fit(
     """
     parameters, quantile = dict(parameters or {}), quantile_of(level)
     known_tau = None if tau == "fit" else positive(tau, f'{tau_name}, if not "fit",')
-    known_n = known_precision(data, None if n == "fit" else n, learn=n == "fit")
+    _check(model, parameters, [*parameters, tau_name, noise_name(data)])
+    (data, n), keywords, levels = single_if_one(data, n), list(parameters), None
+
+    # Noise levels leave the problem as it is, and a search varies them about one at a time.
+    @lru_cache(maxsize=2)
+    def model_at(theta: tuple[float, ...]) -> tuple[InverseProblem, SharedSignal]:
+        values = {name: math.exp(log) for name, log in zip(keywords, theta, strict=True)}
+        problem = model(**values) if callable(model) else model
+        return checked_problem(problem).frozen(), SharedSignal()
+
+    def problem_at(theta: tuple[float, ...]) -> InverseProblem:
+        return model_at(theta[: len(keywords)])[0]
+
+    def data_at(theta: tuple[float, ...]) -> GivenData:
+        values = dict(zip(parameters, np.exp(theta), strict=True))
+        return data if levels is None else levels.data(values)
+
+    first = tuple(np.log([each.start for each in parameters.values()]))
+    if isinstance(data, list | tuple):
+        levels, known_n = NoiseLevels(problem_at(first), data, n), 1.0
+        _check(model, parameters, [*parameters, *levels.ranges])
+        parameters |= {name: Parameter(*each) for name, each in levels.ranges.items()}
+    else:
+        known_n = known_precision(data, None if n == "fit" else n, learn=n == "fit")  # type: ignore[arg-type,assignment]
+        if known_n is None:
+            data = without_ties(problem_at(first), data)
     names = [*parameters, tau_name, noise_name(data)]
-    _check(model, parameters, names)
     is_fitted = np.array([*[True] * len(parameters), known_tau is None, known_n is None])
     if not is_fitted.any():
         raise InputError('there is nothing to fit: set tau or n to "fit", or give parameters')
     first_noise: list[Array] = []
 
-    def problem_at(theta: tuple[float, ...]) -> InverseProblem:
-        values = {name: math.exp(log) for name, log in zip(parameters, theta, strict=True)}
-        problem = model(**values) if callable(model) else model
-        return checked_problem(problem)
-
     def unit_problem_at(theta: tuple[float, ...]) -> UnitProblem:
-        unit = UnitProblem(problem_at(theta), data)
-        if parameters:
+        problem, shared = model_at(theta[: len(keywords)])
+        unit = UnitProblem(problem, data_at(theta), shared if levels and levels.ranges else None)
+        if keywords:
             noise = unit.noise_response()
             first_noise[:] = first_noise or [noise]
             _require_same_noise(first_noise[0], noise, unit)
@@ -200,11 +252,8 @@ def fit(
     logs = np.log([[each.start, each.lower, each.upper] for each in parameters.values()])
     start, limits = logs.reshape(-1, 3)[:, 0], logs.reshape(-1, 3)[:, 1:]
 
-    if known_n is None:
-        data = without_ties(problem_at(tuple(start)), data)
-
     def method(first: UnitProblem, may_average: bool) -> MarginalLikelihood:
-        if not parameters:
+        if not keywords:
             return marginal_likelihood(first, seed)
         # One method must serve every model of the search, not only the first.
         nearby = start + 0.02 * np.ptp(limits, axis=1) * np.where(
@@ -235,7 +284,7 @@ def fit(
         warnings.warn(note, ModelWarning, stacklevel=2)
     best = found.best
     problem = problem_at(best.theta).frozen()
-    data = frozen_data(data, problem)
+    data = frozen_data(data_at(best.theta), problem)
     data, precision = with_precision(data, known_n or math.exp(best.log_n))
     return Fit(
         found.values,

@@ -10,18 +10,19 @@ out, and each reading is in units of the sd of its own error.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import stdtrit
 
 from bayes_fem.errors import InputError
-from bayes_fem.learning.data import PointSensors, are_sensors
+from bayes_fem.learning.data import are_measurements
 from bayes_fem.learning.whitened_readings import FEW_SENSORS, WhitenedReadings, can_decompose
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import unit_vectors
-from bayes_fem.model.likelihood import GaussianLikelihood
+from bayes_fem.model.data import Data
+from bayes_fem.model.joined_data import JoinedData
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.screening import Indices, Screen, least_outlier_score, robust_sd
@@ -46,7 +47,7 @@ class Outliers:
     """The readings that the others contradict, the worst first, on all ranks.
 
     Attributes:
-        indices: Their places among the sensors.
+        indices: Their places among the sensors; for a list, among all its readings in turn.
         predictions: From the readings that are not outliers; NaN where rounding hides one.
         scores: Each reading less its prediction, in standard deviations of that difference.
         is_complete: False if there may be more, which will show once these are gone.
@@ -106,49 +107,48 @@ def outliers(
         fitted: Whether n or tau were fitted to these readings, outliers included. The sd is then
             taken from the other readings alone.
     """
-    if not are_sensors(sensors):
-        raise InputError(
-            "outliers are sought among one set of Sensors, not in a field or other data"
-        )
+    if not are_measurements(sensors):
+        raise InputError("outliers are sought among measurements, such as Sensors, not in a field")
     posterior = problem.condition(sensors, n=n, tau=tau)
     return outliers_of(posterior, sensors, Screen(posterior, sensors), fitted)
 
 
 def outliers_of(
     posterior: Posterior,
-    sensors: PointSensors,
+    sensors: Data | Sequence[Data],
     screen: Screen,
     fitted: bool,
 ) -> Outliers:
     """`outliers` for a posterior at hand, with its sensors and their screen. Collective."""
     comm, unknowns = posterior.space.comm, posterior.space.size
-    freedom = len(sensors) - len(posterior.trend.mean)
+    freedom = len(screen.data) - len(posterior.trend.mean)
 
     def examine(precision: _Precision) -> _Deletion:
         least_scale = 0.0 if fitted else _LEAST_GIVEN_SCALE
         # Rounding could send ranks different ways, and the next solve is collective.
         return comm.bcast(_examine(precision, screen, freedom, least_scale))
 
-    is_few = len(sensors) <= FEW_SENSORS and len(sensors) * unknowns <= _ENTRIES_FOR_ALL
+    is_few = len(screen.data) <= FEW_SENSORS and len(screen.data) * unknowns <= _ENTRIES_FOR_ALL
     if is_few and can_decompose(posterior.problem):
-        found = examine(_of_all(posterior, sensors.errors))
+        found = examine(_of_all(posterior, screen.data))
         is_complete = len(found.indices) < max(_most_outliers(freedom), 2)
     else:
-        found, is_complete = _in_rounds(posterior, sensors.errors, screen, examine)
-    assert sensors.values is not None
+        found, is_complete = _in_rounds(posterior, screen.data, screen, examine)
     order = np.argsort(-np.abs(found.scores), kind="stable")
     indices = found.indices[order]
-    predictions = sensors.values[indices] - found.excess[order] / screen.root_precisions[indices]
+    predictions = (
+        screen.data.values[indices] - found.excess[order] / screen.root_precisions[indices]
+    )
     # Next to so large a reading, rounding hides smaller outliers, and then its own prediction.
     is_complete &= bool(np.abs(found.scores).max(initial=0) < _ROUNDING**-0.5)
-    is_lost = np.abs(predictions) < _ROUNDING * np.abs(sensors.values[indices])
+    is_lost = np.abs(predictions) < _ROUNDING * np.abs(screen.data.values[indices])
     predictions[is_lost & (np.abs(found.scores[order]) >= _ROUNDING**-0.5)] = np.nan
     return Outliers(indices, predictions, found.scores[order], is_complete)
 
 
 def _in_rounds(
     posterior: Posterior,
-    errors: GaussianLikelihood,
+    errors: JoinedData,
     screen: Screen,
     examine: Callable[[_Precision], _Deletion],
 ) -> tuple[_Deletion, bool]:
@@ -172,7 +172,7 @@ def _in_rounds(
     return found, False
 
 
-def _of_all(posterior: Posterior, errors: GaussianLikelihood) -> _Precision:
+def _of_all(posterior: Posterior, errors: JoinedData) -> _Precision:
     """P among all readings, from their decomposition, which a fit has often made already."""
     readings = WhitenedReadings(posterior.problem)
     root = readings.precision_root()
@@ -183,9 +183,7 @@ def _of_all(posterior: Posterior, errors: GaussianLikelihood) -> _Precision:
     return _Precision(np.arange(len(root)), products, products[:, :-1], sizes)
 
 
-def _of_some(
-    posterior: Posterior, errors: GaussianLikelihood, some: Indices, sizes: Array
-) -> _Precision:
+def _of_some(posterior: Posterior, errors: JoinedData, some: Indices, sizes: Array) -> _Precision:
     """P among some readings, from a solve for each. `sizes` are those of `_Precision`."""
     readings = WhitenedReadings(posterior.problem)
     units = errors.decorrelated(unit_vectors(some, np.arange(len(sizes))).T).T

@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from numbers import Real
 from typing import Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.learning.data import frozen_data, known_precision, noise_name, with_precision
 from bayes_fem.learning.distributions import Mixture, Tabulated, quantiles
+from bayes_fem.learning.empirical import fit
 from bayes_fem.learning.hyperposterior import (
     Distribution,
     Hyperposterior,
@@ -23,18 +25,20 @@ from bayes_fem.learning.hyperposterior import (
     default_scales,
 )
 from bayes_fem.learning.marginal_likelihood import marginal_likelihood
+from bayes_fem.learning.noise_levels import NoiseLevels, Precisions, single_if_one
 from bayes_fem.learning.quadrature import gauss_rule
 from bayes_fem.learning.ties import without_ties
 from bayes_fem.learning.unit_problem import UnitProblem, checked_problem
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.data import Data
+from bayes_fem.model.forward import Of
 from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.samples import Samples, check_count
 from bayes_fem.posterior.snapshot import GivenData
-from bayes_fem.solvers.equations import Quantity
 
 _NODES_IN_N = 6
 # A looser tolerance would take too few random draws to estimate their own error.
@@ -47,7 +51,7 @@ def hierarchical(
     *,
     tau: Distribution | float | Literal["default"] = "default",
     noise_sd: Distribution | Literal["default"] | None = None,
-    n: float | None = None,
+    n: Precisions = None,
     seed: int = 0,
 ) -> "HierarchicalPosterior":
     """The posterior under independent hyperpriors on τ and the noise level. Collective.
@@ -55,15 +59,25 @@ def hierarchical(
     A hyperprior is a frozen `scipy.stats` distribution, or "default": half-Cauchy, with the scale
     at which the prior alone, or the noise alone, would account for the size of the data.
 
+    In a list of data, unknown noise levels are first fitted as by `fit`. A common factor on all the
+    levels is then integrated out, if none of them was known or `noise_sd` is given.
+
     Args:
-        data: One data set, as for `InverseProblem.condition`.
+        data: One data set or a list, as for `InverseProblem.condition`.
         tau: A hyperprior, or a known value.
         noise_sd: A hyperprior; for sensors with their own sd, that of a common factor on those.
             Without it, the default is taken unless n or the sensors' own sd give the noise.
-        n: The known precision of the noise, which a field needs.
+        n: The known precision of the noise, which a field needs; for a list, as for `fit`.
         seed: For the probes of a determinant that no factorisation gives.
     """
-    known_n = known_precision(data, n, learn=noise_sd is not None)
+    data, n = single_if_one(data, n)
+    levels: dict[str, float] = {}
+    if isinstance(data, list | tuple):
+        count = len(data)
+        data, levels = _with_fitted_levels(checked_problem(problem).frozen(), data, n, tau, seed)
+        n, noise_sd = None, noise_sd or ("default" if len(levels) == count else None)
+    is_learned = noise_sd is not None or n == "fit"
+    known_n = known_precision(data, None if n == "fit" else n, is_learned)  # type: ignore[arg-type]
     if known_n is None:
         data = without_ties(checked_problem(problem), data)
     given = [tau, known_n**-0.5 if known_n else "default" if noise_sd is None else noise_sd]
@@ -90,7 +104,19 @@ def hierarchical(
             ModelWarning,
             stacklevel=2,
         )
-    return HierarchicalPosterior(problem.frozen(), frozen_data(data, problem), grid, priors)
+    return HierarchicalPosterior(problem.frozen(), frozen_data(data, problem), grid, priors, levels)
+
+
+def _with_fitted_levels(
+    problem: InverseProblem, data: Sequence[GivenData], n: Precisions, tau: object, seed: int
+) -> tuple[GivenData, dict[str, float]]:
+    """The data sets, each with its own sd, and the noise levels that had to be fitted for that."""
+    with warnings.catch_warnings(action="ignore", category=ModelWarning):
+        levels = NoiseLevels(problem, data, n)
+    if not levels.ranges:
+        return levels.data({}), {}
+    found = fit(problem, data, tau=float(tau) if isinstance(tau, Real) else "fit", n=n, seed=seed)
+    return found.data, {name: found.values[name] for name in levels.ranges}
 
 
 class HierarchicalPosterior:
@@ -101,6 +127,7 @@ class HierarchicalPosterior:
     Attributes:
         marginals: The posterior of each hyperparameter, by name.
         hyperpriors: The distribution that each was given.
+        noise_levels: For a list of data, the levels that were fitted, by name.
         weights: The probability of each of the `components`.
         quadrature_error: The relative error of those in the means of τ² and the noise variance.
     """
@@ -111,9 +138,10 @@ class HierarchicalPosterior:
         data: GivenData,
         grid: Hyperposterior,
         priors: dict[str, Hyperprior],
+        noise_levels: dict[str, float],
     ) -> None:
         self.space, self._problem, self._data, self._grid = problem.space, problem, data, grid
-        self._names = list(priors)
+        self._names, self.noise_levels = list(priors), noise_levels
         self.hyperpriors = {name: p.distribution for name, p in priors.items() if not p.is_known}
         self.marginals = {
             name: Tabulated(logs, grid.masses)
@@ -150,8 +178,17 @@ class HierarchicalPosterior:
     @cached_property
     def state(self) -> Field:
         """The posterior mean of the state."""
-        terms = zip(self.weights, (part.state for part in self.components), strict=True)
-        return self._problem.forward_model.range.combined(list(terms), "state")
+        return self.mean_of("state", "state")
+
+    def mean_of(self, of: Of, name: str = "mean") -> Field:
+        """The posterior mean of a field, under this name."""
+        parts = [part.marginal(of) for part in self.components]
+        terms = zip(self.weights, (part.mean_field() for part in parts), strict=True)
+        return parts[0].space.combined(list(terms), name)
+
+    def predict(self, data: Data | Sequence[Data]) -> Mixture:
+        """The distribution of what each reading of some data would be without its error."""
+        return self.mixture([part.predict(data) for part in self.components])
 
     @cached_property
     def coefficients(self) -> Mixture:
@@ -159,19 +196,19 @@ class HierarchicalPosterior:
         return self.mixture([part.coefficients for part in self.components])
 
     def at(
-        self, points: ArrayLike, *, of: Quantity = "u", covariates: ArrayLike | None = None
+        self, points: ArrayLike, *, of: Of = "u", covariates: ArrayLike | None = None
     ) -> Mixture:
         """The distribution of the value at each of the points, of shape (count, dimension)."""
         return self.mixture([p.at(points, of=of, covariates=covariates) for p in self.components])
 
-    def functional(self, form: Functional, *, of: Quantity = "u") -> Mixture:
+    def functional(self, form: Functional, *, of: Of = "u") -> Mixture:
         """The distribution of a linear functional."""
         return self.mixture([part.functional(form, of=of) for part in self.components])
 
     def std(
         self,
         *,
-        of: Quantity = "u",
+        of: Of = "u",
         rtol: float = 0.03,
         seed: int = 0,
         covariates: Sequence[GivenField] | None = None,
@@ -182,10 +219,10 @@ class HierarchicalPosterior:
             part.std(of=of, rtol=own_rtol, seed=own_seed, covariates=covariates)
             for part, own_rtol, own_seed in self._sharing_out(rtol, seed)
         ]
-        space = parts[0].equations.space_of(of)
+        space, name = (first := parts[0].marginal(of)).space, first.std_name
         for part in parts:
             trend = zip(part.coefficients.mean, fields, strict=False)
-            means.append(space.combined([(1.0, part.mean if of == "u" else part.state), *trend]))
+            means.append(space.combined([(1.0, part.mean_of(of)), *trend]))
 
         def mixed(values: Callable[[Field], Array]) -> tuple[Array, Array]:
             centres, sds, errors = (
@@ -198,7 +235,6 @@ class HierarchicalPosterior:
 
         sd, error = mixed(lambda field: space.nodal_values(space.vector(field, "")))
         on_boundary = mixed(space.boundary_values)[0] if fields else 0.0
-        name = "std" if of == "u" else "state_std"
         return Estimate(
             space.nodal_function(sd, name, on_boundary),
             space.nodal_function(error, f"{name}_error", 0.0),
@@ -219,20 +255,23 @@ class HierarchicalPosterior:
         error = np.linalg.norm(self.weights * [trace.error for trace in traces])
         return Estimate(float(value), float(error), all(trace.exact for trace in traces))
 
-    def sample(self, count: int, seed: int | None = None, *, of: Quantity = "u") -> Samples:
+    def sample(self, count: int, seed: int | None = None, *, of: Of = "u") -> Samples:
         """Independent samples. They go with the `draws` of the same count and seed."""
         seed = random.chosen_seed(seed, self.space.comm)
         along_lam, along_n = _uniforms(count, seed)
         chosen = np.searchsorted(np.cumsum(self.weights)[:-1], along_lam)
-        affine = self._problem.fields if of == "u" else self._problem.states
+        affine = self.components[0].marginal(of).affine
         samples, first = Samples(affine, count, []), 0
         for index in np.unique(chosen):
             part, rows = self.components[index], np.flatnonzero(chosen == index)
-            drawn = part.sample(len(rows), seed, of=of, first=first).vectors
-            mean = affine.space.vector(affine.less(part.mean if of == "u" else part.state), "")
+            own = part.sample(len(rows), seed, of=of, first=first)
+            mean, centre = (
+                affine.space.vector(each.less(part.mean_of(of)), "")
+                for each in (affine, own.affine)
+            )
             log_n = quantiles(self._log_n[index], self._masses[index], along_n[rows])
             scales = np.sqrt(self._n[index] * np.exp(-log_n))
-            samples.vectors[rows] = mean + scales[:, None] * (drawn - mean)
+            samples.vectors[rows] = mean + scales[:, None] * (own.vectors - centre)
             first += len(rows)
         return samples
 

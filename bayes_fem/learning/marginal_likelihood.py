@@ -105,12 +105,12 @@ class LowRankEvidence(MarginalLikelihood):
         # The decomposition is made as accurate as its λ needs, and must serve the smallest.
         lam = math.exp(problem.log_lam_for(problem.count) - _MARGIN)
         if for_posterior:
-            vectors, values = readings.contrasts(lam)
+            vectors, values = readings.contrasts(lam, None, problem.shared)
         else:
             # The evidence needs only few digits of the least singular value that matters.
             least_over_largest = math.sqrt(lam / math.exp(problem.log_lam_for(0)))
             rtol = min(least_over_largest, _EVIDENCE_RTOL)
-            vectors, values = readings.contrasts(lam, rtol)
+            vectors, values = readings.contrasts(lam, rtol, problem.shared)
         squares = values**2, (readings.residuals @ vectors) ** 2
         self._variances, self._squares = problem.space.comm.bcast(squares)
         seen = self._variances[self._variances > 0]

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayes_fem.errors import InputError, positive
-from bayes_fem.learning.data import PointSensors, are_sensors
+from bayes_fem.learning.data import are_measurements, are_sensors, sets_of
 from bayes_fem.learning.targets import Target, target_of
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import batches, unit_vectors
 from bayes_fem.model.data import Data
+from bayes_fem.model.forward import Of
+from bayes_fem.model.joined_data import JoinedData
 from bayes_fem.model.observation import Indices
 from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.posterior.covariance import Covariance
@@ -23,7 +25,7 @@ from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.samples import check_count
 from bayes_fem.posterior.snapshot import GivenData
-from bayes_fem.solvers.equations import Quantity, Solution
+from bayes_fem.solvers.equations import Solution
 
 # Updates subtract, so a value that has shrunk to this share has few digits and is solved for again.
 _LEAST_SHARE = 1e-5
@@ -34,7 +36,9 @@ class Design:
     """The result of `design`. Gains do not depend on what the sensors will read.
 
     Attributes:
-        indices, points: The chosen candidates, in the order of their choice.
+        indices: The chosen candidates in the order of their choice; for a list, by their places
+            among all its readings in turn.
+        points: Theirs, for one set of `Sensors`. For other candidates it has no columns.
         gains: The variance that each removes, given those before it.
         variance: Of the target, before any of them.
         first_gains, last_gains: What each candidate would remove, before the first choice and
@@ -59,42 +63,46 @@ class Design:
 
 def design(
     problem: InverseProblem,
-    candidates: PointSensors,
+    candidates: Data | Sequence[Data],
     count: int,
     *,
     data: GivenData | None = None,
     n: float | None = None,
     tau: float = 1.0,
     functional: Functional | None = None,
-    over: PointSensors | None = None,
-    of: Quantity = "u",
+    over: Data | Sequence[Data] | None = None,
+    of: Of | None = None,
     covariates: Sequence[Field] = (),
 ) -> Design:
     """Choose `count` of the candidates, each time the one that removes most variance. Collective.
 
     Args:
         problem: The prior and a linear forward model.
-        candidates: `Sensors`, which need no values. Their errors are independent, with their own
-            sd or else the precision n. If the data have a trend, they need its covariates.
+        candidates: `Sensors`, `Rays` or other measurements, or a list of these. They need no
+            values. Their errors are independent, with their own sd or else the precision n. If the
+            data have a trend, they need its covariates.
         count: How many to choose. None is chosen twice.
         data: The data so far, with Gaussian errors, as for `InverseProblem.condition`. Sensors
             need no values. With None, the design starts from the prior.
         n, tau: As for `InverseProblem.condition`.
         functional: A linear form whose variance is the target. By default, the total variance.
-        over: `Sensors` at whose points the mean variance is the target instead. For the state,
-            their covariates add the trend.
-        of: Whether the target concerns "u" or the "state".
+        over: Measurements, or a list of them, whose mean variance without their errors is the
+            target instead. Their covariates add the trend.
+        of: The field that the target concerns, as for a `Posterior`. By default it is u; but `over`
+            keeps its own `of`, unless it is one set of plain `Sensors` on the space of u.
         covariates: A Function for each, to add the trend to a functional of the state.
 
     Returns:
         The chosen candidates and the variance that each removes, the same on all ranks.
     """
-    sets = [] if data is None else list(data) if isinstance(data, list | tuple) else [data]
-    _check_candidates(candidates, count, sets)
-    noise = _noise_variances(candidates, sets, n)
+    sets = [] if data is None else sets_of(data)
+    joined = _checked_candidates(candidates, count, sets)
+    # The n of a field is a precision per unit volume, which says nothing of a sensor.
+    shared = None if n is None or (sets and not are_measurements(sets)) else positive(n, "n")
+    noise = joined.sd(shared, "the noise of the candidates is not known: give them an sd") ** 2
     posterior = _posterior_so_far(problem, sets, n, tau)
     target = target_of(posterior, functional, over, of, covariates)
-    greedy = _Greedy(posterior, candidates, noise, target)
+    greedy = _Greedy(posterior, joined, noise, target)
     first_gains, gains = greedy.gains, []
     indices: list[int] = []
     for _ in range(count):
@@ -102,42 +110,37 @@ def design(
         indices.append(index)
         gains.append(gain)
     chosen = np.array(indices, dtype=int)
-    points = candidates.points[chosen, : problem.space.dimension]
+    points = candidates.points if are_sensors(candidates) else np.zeros((len(joined), 0))
+    # A flat mesh may have coordinates to spare.
+    width = problem.space.dimension
+    points = points[chosen] if np.ptp(points[:, width:], axis=0).any() else points[chosen, :width]
     return Design(chosen, points, np.array(gains), target.variance, first_gains, greedy.gains)
 
 
-def _check_candidates(
-    candidates: PointSensors, count: int, sets: Sequence[Data | GivenField]
-) -> None:
-    if not are_sensors(candidates):
-        raise InputError("the candidates must be Sensors, such as Sensors(space, points, sd=0.1)")
+def _checked_candidates(
+    given: Data | Sequence[Data], count: int, sets: Sequence[Data | GivenField]
+) -> JoinedData:
+    if not are_measurements(given):
+        raise InputError(
+            "the candidates must be Sensors or other measurements, such as "
+            "Sensors(space, points, sd=0.1)"
+        )
+    candidates = JoinedData(sets_of(given))
     check_count(count, "the number of sensors to add")
     if not 0 < count <= len(candidates):
         raise InputError(f"cannot choose {count} of {len(candidates)} candidates")
-    if candidates.errors.correlation_root is not None:
+    if candidates.is_correlated:
         raise InputError("the errors of the candidates must be independent")
-    if _covariate_count(candidates) != max(map(_covariate_count, sets), default=0):
+    if max(map(_covariate_count, candidates.sets)) != max(map(_covariate_count, sets), default=0):
         raise InputError(
             "the candidates need the covariates of the sensors there are, and no others: "
             "a trend that no sensor determines yet has infinite variance"
         )
+    return candidates
 
 
 def _covariate_count(data: Data | GivenField) -> int:
     return data.covariates.shape[1] if isinstance(data, Data) and data.covariates is not None else 0
-
-
-def _noise_variances(
-    candidates: PointSensors, sets: Sequence[Data | GivenField], n: float | None
-) -> Array:
-    """The variance of each candidate's error: from its own sd, or else from the precision n."""
-    if candidates.sd is not None:
-        return candidates.sd**2
-    # The n of a field is a precision per unit volume, which says nothing of a sensor.
-    has_field = any(not isinstance(each, Data) or each.is_field for each in sets)
-    if n is None or has_field:
-        raise InputError("the noise of the candidates is not known: give them an sd")
-    return np.full(len(candidates), 1 / positive(n, "n"))
 
 
 def _posterior_so_far(
@@ -160,14 +163,21 @@ class _Greedy:
     """
 
     def __init__(
-        self, posterior: Posterior, candidates: PointSensors, noise: Array, target: Target
+        self, posterior: Posterior, candidates: JoinedData, noise: Array, target: Target
     ) -> None:
         self._space, self._noise, self._target = posterior.space, noise, target
         equations, trend = posterior.equations, posterior.trend
-        self._observation = candidates.observation.on(equations.space_of("state"))
+        problem = posterior.problem
+        self._block, self._observation = problem.joined(problem.views.readings(candidates.sets))
         options = posterior.problem.options.tighter(1e-3).for_solves(len(candidates))
         self._covariance = Covariance(equations, posterior.n, options)
-        self._on_target, self._on_readings = target.values(trend.effects), self._read(trend.effects)
+        # Not every model takes an empty block, so the effects follow a row that is dropped again.
+        rows = Solution(
+            np.vstack([trend.means.u, trend.effects.u]),
+            np.vstack([trend.means.state, trend.effects.state]),
+            0,
+        )
+        self._on_target, self._on_readings = target.values(rows)[1:], self._read(rows)[1:]
         if target.covariates is not None:
             self._on_target += trend.root @ target.covariates.T
         if candidates.covariates is not None:
@@ -176,7 +186,7 @@ class _Greedy:
         # The numerators and the denominators of the gains.
         self._parts = np.zeros((2, len(candidates)))
         if target.is_scalar:
-            readings = posterior.at(candidates.points, of="state", covariates=candidates.covariates)
+            readings = posterior.predict(candidates.sets)
             self._parts[:] = self._linked(np.ones(1)) ** 2, readings.sd**2 + noise
         self._as_solved = self._parts.copy()
         if not target.is_scalar:
@@ -225,7 +235,7 @@ class _Greedy:
     def _covariances(self, some: Indices) -> tuple[Array, Array]:
         """The covariances of some candidates' readings with the target and with all readings."""
         duals = self._observation.apply_adjoint(unit_vectors(some, self._observation.owned))
-        found = self._covariance.respond(duals, "state")
+        found = self._covariance.respond(duals, self._block)
         shares = self._on_readings[:, some].T * self._signs
         return (
             self._target.values(found) + shares @ self._on_target,
@@ -233,4 +243,4 @@ class _Greedy:
         )
 
     def _read(self, found: Solution) -> Array:
-        return self._observation.gathered(self._observation.apply(found.state))
+        return self._observation.gathered(self._observation.apply(found.of(self._block)))

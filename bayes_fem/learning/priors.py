@@ -26,8 +26,9 @@ from bayes_fem.learning.anisotropy import (
     first_anisotropy,
     stretch_parameters,
 )
-from bayes_fem.learning.data import are_sensors
-from bayes_fem.learning.empirical import Fit, Fitted, Parameter, fit
+from bayes_fem.learning.data import are_sensors, sets_of
+from bayes_fem.learning.empirical import Fit, Parameter, fit
+from bayes_fem.learning.noise_levels import Fitted, Precisions
 from bayes_fem.linalg.cluster_tree import ClusterTree
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.vecchia import MOST_EXACT
@@ -61,7 +62,7 @@ def fit_matern(
     range: Fitted | Parameter = "fit",
     sd: Fitted = "fit",
     smoothness: Fitted | Parameter = 1.0,
-    n: Fitted | None = None,
+    n: Precisions = None,
     boundary: Boundaries = "robin",
     anisotropy: ArrayLike | FittedAnisotropy | None = None,
     mean: FieldLike | None = None,
@@ -143,7 +144,7 @@ def fit_alpha(
     data: GivenData,
     *,
     tau: Fitted = "fit",
-    n: Fitted | None = None,
+    n: Precisions = None,
     level: float = 0.95,
     seed: int = 0,
 ) -> Fit:
@@ -184,11 +185,13 @@ def _range_of(space: Space | MeshFreeSpace, data: GivenData, anisotropy: Array) 
     d = space.dimension
     # These lengths are in the coordinates in which the prior is isotropic.
     stretch = math.sqrt(np.linalg.det(anisotropy)) ** (1 / len(anisotropy))
-    spacing = data.observation.node_spacing if isinstance(data, Data) else None
+    own = [x for x in sets_of(data) if isinstance(x, Data) and x.space.whole == space.whole]
+    spacing = min(filter(None, (each.observation.node_spacing for each in own)), default=None)
     spacing, extent = (spacing or (space.volume / space.dofs) ** (1 / d)) / stretch, 0.0
-    if are_sensors(data):
+    if own and all(map(are_sensors, own)):
+        points = np.vstack([each.points for each in own if are_sensors(each)])
         axes = isotropic_axes(anisotropy_in_space(space.mesh, anisotropy))
-        places = np.unique(positions(space.mesh, data.points)[:, : len(axes)], axis=0) @ axes
+        places = np.unique(positions(space.mesh, points)[:, : len(axes)], axis=0) @ axes
         extent = float(np.linalg.norm(np.ptp(places, axis=0)))
         if isinstance(space, MeshFreeSpace) and extent:
             # Far below the distance between sensors, the field cannot be told from noise.

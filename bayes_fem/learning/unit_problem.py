@@ -6,6 +6,7 @@ import numpy as np
 
 from bayes_fem.errors import InputError
 from bayes_fem.learning.data import has_own_sd
+from bayes_fem.learning.whitened_readings import SharedSignal
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.laplacian import eigenvalue_at
 from bayes_fem.model.spaces import Stream
@@ -31,13 +32,17 @@ class UnitProblem:
     m and Q are as in `posterior.evidence`.
 
     Attributes:
+        shared: Where problems that differ only in their noise levels keep their solves.
         linear: The equations and the weighted data.
         log_density: The log evidence as a function of its terms.
         count: m, the number of data less that of covariates.
         total: The weighted sum of the squares of the detrended data, which is Q for λ → ∞.
     """
 
-    def __init__(self, problem: InverseProblem, data: GivenData) -> None:
+    def __init__(
+        self, problem: InverseProblem, data: GivenData, shared: SharedSignal | None = None
+    ) -> None:
+        self.shared = shared
         problem = checked_problem(problem).frozen()
         self.linear = problem.linear_problem(data, n=None if has_own_sd(data) else 1.0)
         self.equations, self.options = self.linear.equations, self.linear.options

@@ -5,8 +5,10 @@ matrix of the whitened readings y, divided by n.
 """
 
 import numpy as np
+from mpi4py import MPI
 
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.orthonormal import left_svd
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.trend import data_products, eliminate_trend
 from bayes_fem.solvers.equations import RightHandSide
@@ -20,6 +22,16 @@ FEW_SENSORS = 400
 def can_decompose(problem: LinearProblem) -> bool:
     """Whether a solver that gives contrasts applies, and is not ruled out by the user."""
     return plan(problem.equations, problem.options, "contrasts").solver is not None
+
+
+class SharedSignal:
+    """What problems share if they differ only in the noise levels of their data sets.
+
+    Attributes:
+        root: R for which RRᵀ is the prior covariance of the noiseless readings, once it is known.
+    """
+
+    root: Array | None = None
 
 
 class WhitenedReadings:
@@ -39,16 +51,29 @@ class WhitenedReadings:
         self.root_weights = np.sqrt(self.gathered(term.weights))
         self.residuals = self.root_weights * self.gathered(problem.detrended.rest)
 
-    def contrasts(self, lam: float, rtol: float | None = None) -> Contrasts:
+    def contrasts(
+        self, lam: float, rtol: float | None = None, shared: SharedSignal | None = None
+    ) -> Contrasts:
         """The contrasts that no trend affects, for a problem that `can_decompose`.
 
         They may take a solve for each reading. Without `rtol`, those are accurate enough for a
-        posterior with this λ or any larger one, and the problem keeps them.
+        posterior with this λ or any larger one, and the problem keeps them. With a `shared` signal,
+        only the first call makes them.
         """
         equations, options = self._problem.equations.with_lam(lam), self._problem.options
         solver = plan(equations, options, "contrasts").solver
         assert solver is not None
-        return solver.contrasts(equations, options, self._trend_complement(), rtol)
+        basis = self._trend_complement()
+        if shared is None:
+            return solver.contrasts(equations, options, basis, rtol)
+        if shared.root is None:
+            vectors, values = solver.contrasts(equations, options, np.eye(len(basis)), None)
+            shared.root = (vectors * values)[:, values > 0] / self.root_weights[:, None]
+        rows = basis.T @ (self.root_weights[:, None] * shared.root)
+        rotation, values = left_svd(rows, np.asarray, MPI.COMM_SELF)
+        if len(values) < len(rotation):
+            rotation = np.linalg.qr(rotation, mode="complete").Q
+        return Contrasts(basis @ rotation, np.pad(values, (0, len(rotation) - len(values))))
 
     def precision_root(self) -> Array:
         """R with P = RRᵀ, of shape (readings, readings − covariates), from the `contrasts`."""
