@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.components import owned_size
 from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Matrix, lasting_communicator
 
@@ -23,18 +24,22 @@ class FreeDofs(Embedding):
     """
 
     def __init__(self, V: fem.FunctionSpace, fixed: NDArray[np.int32]) -> None:
-        comm, owned = lasting_communicator(V.mesh.comm), V.dofmap.index_map.size_local
+        comm, owned = lasting_communicator(V.mesh.comm), owned_size(V)
         is_free = np.ones(owned, dtype=bool)
         is_free[fixed[fixed < owned]] = False
         super().__init__(np.flatnonzero(is_free), owned, comm)
         self.checksum: int = comm.allreduce(zlib.crc32(is_free.data, comm.rank))
+        self._total = comm.allreduce(owned)
         self._first = comm.scan(len(self.free)) - len(self.free)
         if self.size == 0:
             raise InputError("the mesh has no interior node: refine it or raise the degree")
 
     def numbers(self, index_map: IndexMap) -> NDArray[np.int64]:
-        """The global number among the free ones of each local and ghost node, or −1. Collective."""
-        numbers = la.vector(index_map, dtype=np.int64)
+        """The global number among the free ones of each local and ghost entry, or −1.
+
+        The index map may count the nodes of a vector-valued space or its entries. Collective.
+        """
+        numbers = la.vector(index_map, self._total // index_map.size_global, dtype=np.int64)
         numbers.array[:] = -1
         numbers.array[self.free] = self._first + np.arange(len(self.free))
         numbers.scatter_forward()
@@ -95,7 +100,7 @@ class Assembler:
         self._nodes = nodes
         pattern = fem.create_sparsity_pattern(example)
         pattern.finalize()
-        self._whole = whole = la.matrix_csr(pattern)
+        self._whole = whole = la.matrix_csr(pattern, la.BlockMode.expanded)
         numbers = nodes.numbers(whole.index_map(1))
         self._starts = whole.indptr[: whole.index_map(0).size_local + 1]
         lengths = np.diff(self._starts)

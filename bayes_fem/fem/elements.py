@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import ufl
@@ -13,9 +14,10 @@ from numpy.typing import ArrayLike, NDArray
 from petsc4py import PETSc
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem import fields, forms
+from bayes_fem.fem import fields, forms, vector_fields
 from bayes_fem.fem.assembly import Assembler, BoundaryEntries, FreeDofs
 from bayes_fem.fem.coefficients import Coefficients
+from bayes_fem.fem.components import components, owned_size
 from bayes_fem.fem.evaluation import PointEvaluation, Quadrature
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.fingerprints import FixedGeometry, fingerprint
@@ -28,9 +30,11 @@ from bayes_fem.linalg.shell import shell_on_subset
 from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
 from bayes_fem.stopwatch import Stopwatch
 
+_last_made: WeakValueDictionary[int, "FiniteElements"] = WeakValueDictionary()
+
 
 class FiniteElements:
-    """The functions of a Lagrange space that vanish at some nodes, with the L² inner product.
+    """The functions of a DOLFINx space that vanish at some nodes, with the L² inner product.
 
     `Discretisation` documents the methods that have no docstring here. All are collective.
 
@@ -41,6 +45,7 @@ class FiniteElements:
         whole: The elements with no fixed degree of freedom, if these are a subspace of them.
 
     Attributes:
+        shape: That of a function's values: () for a scalar, and (count,) for a mixed space.
         geometry: Notices if the mesh has moved.
         least_spacing: About the least distance between nodes, once a stiffness matrix has shown it.
         error_estimator: What `mesh_error` calls. It builds on every operator of these elements, so
@@ -58,17 +63,27 @@ class FiniteElements:
     ) -> None:
         self.coefficients, self.V, self.mesh = coefficients, coefficients.V, coefficients.mesh
         self.degree, self.dimension = self.V.ufl_element().degree, self.mesh.topology.dim
+        self.shape: tuple[int, ...] = self.V.value_shape
         self.is_lumped, self.embedding, self._whole = is_lumped, FreeDofs(self.V, fixed), whole
         self.comm, self.size = self.embedding.comm, self.embedding.size
         self.setup_time: Stopwatch = whole.setup_time if whole else Stopwatch()
         self.geometry: FixedGeometry = whole.geometry if whole else FixedGeometry(self.mesh)
         self.least_spacing: float | None = None
         self._mass_form = forms.compiled(forms.mass_form(self.V), self.comm)
+        if whole is None:
+            _last_made[id(self.V)] = self
+
+    @staticmethod
+    def made_on(V: fem.FunctionSpace) -> "FiniteElements | None":
+        """The whole elements of the last `Space` on a DOLFINx space, if they are still in use."""
+        found = _last_made.get(id(V))
+        return found if V.mesh.comm.allreduce(found is not None, op=MPI.LAND) else None
 
     def __repr__(self) -> str:
         lumped = ", lumped" if self.is_lumped else ""
         cell = self.mesh.topology.cell_name()
-        return f"Space({cell}, degree {self.degree}, {self.dofs} dofs{lumped})"
+        shape = f", shape {self.shape}" if self.shape else ""
+        return f"Space({cell}, degree {self.degree}{shape}, {self.dofs} dofs{lumped})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FiniteElements) and self._identity == other._identity
@@ -78,8 +93,8 @@ class FiniteElements:
 
     @property
     def dofs(self) -> int:
-        """The number of nodes on all ranks, with those on the boundary."""
-        return self.V.dofmap.index_map.size_global
+        """The number of degrees of freedom on all ranks, with those on the boundary."""
+        return self.V.dofmap.index_map.size_global * self.V.dofmap.index_map_bs
 
     @property
     def whole(self) -> Any:
@@ -87,11 +102,17 @@ class FiniteElements:
 
     @cached_property
     def volume(self) -> float:
-        return self.norm(1.0) ** 2
+        if not self.shape:
+            return self.norm(1.0) ** 2
+        one = forms.compiled(fem.Constant(self.mesh, 1.0) * ufl.dx, self.comm)
+        return self.comm.allreduce(fem.assemble_scalar(one))
 
     def interpolate(self, field: FieldLike, name: str = "the field") -> fem.Function:
-        """A new Function from a number, UFL expression, Function or function of x."""
-        return fields.interpolated(self.V, field, name)
+        """A new Function from a number, UFL expression, Function or function of x.
+
+        A vector or mixed field may also be given as a sequence with one of these for each part.
+        """
+        return vector_fields.interpolated(self.V, field, name)
 
     def norm(self, field: FieldLike) -> float:
         """The L² norm of a number, UFL expression, Function or function of x, once interpolated."""
@@ -131,6 +152,8 @@ class FiniteElements:
     def has_domain_of(self, other: object) -> bool:
         if not isinstance(other, FiniteElements) or other.mesh is not self.mesh:
             return False
+        if other.shape != self.shape:
+            return False
         # Lumping defines no product with the functions of another space.
         return other.whole == self.whole or not (self.is_lumped or other.is_lumped)
 
@@ -145,7 +168,7 @@ class FiniteElements:
     def coupling_to(self, other: "FiniteElements") -> Matrix:
         """The matrix of ∫ u v, for u in another whole space on the same mesh and v in this one."""
         if other not in self._couplings:
-            form = ufl.TrialFunction(other.V) * ufl.TestFunction(self.V) * ufl.dx
+            form = ufl.inner(ufl.TrialFunction(other.V), ufl.TestFunction(self.V)) * ufl.dx
             self._couplings[other] = forms.rectangular_matrix(form, self.comm)
         return self._couplings[other]
 
@@ -153,7 +176,7 @@ class FiniteElements:
         return self.interpolate(field, name).x.array[self.embedding.free]
 
     def dual(self, field: FieldLike, name: str) -> Array:
-        if isinstance(field, fem.Function) and field.function_space != self.V:
+        if isinstance(field, fem.Function) and field.function_space != self.V and not self.shape:
             # Interpolating a field of another degree first would lose some of it.
             fields.checked_expression(field, self.mesh, name)
             return self.functional(field * ufl.TestFunction(self.V) * ufl.dx)
@@ -196,8 +219,11 @@ class FiniteElements:
         return PointEvaluation(self, points, labels)
 
     def quadrature(self) -> Quadrature | None:
-        # An exact rule would give the consistent inner product, and not the lumped one.
-        return None if self.is_lumped else Quadrature(self, self.coefficients.cells(None))
+        # An exact rule would give the consistent inner product, and not the lumped one. The
+        # parts of a mixed space would each need their own.
+        if self.is_lumped or self.shape:
+            return None
+        return Quadrature(self, self.coefficients.cells(None))
 
     def petsc_matrix(self, action: Map, fixed_diagonal: float = 1.0) -> PETSc.Mat:
         self.geometry.require_unmoved()
@@ -274,8 +300,19 @@ class FiniteElements:
 
     @cached_property
     def _keys(self) -> random.Keys:
+        if self.shape:
+            return self._component_keys()
         if (spacing := self.least_spacing) is None:
             plain = forms.compiled(forms.stiffness_form(self.V), self.comm)
             spacing = self.note_spacing(self.assemble(plain)[0])
             self.drop_assembler()
         return node_keys(self.V, self.embedding.free, self.volume ** (1 / self.dimension), spacing)
+
+    def _component_keys(self) -> random.Keys:
+        """Keys that also tell the components apart, so that these get independent numbers."""
+        width, keys = self.volume ** (1 / self.dimension), np.empty(owned_size(self.V), np.uint64)
+        spacing = width / self.dofs ** (1 / self.dimension)
+        for index, each in enumerate(components(self.V)):
+            of_nodes = node_keys(each.V, np.arange(len(each.owned)), width, spacing)
+            keys[each.owned] = random.keys_of(of_nodes, np.full(len(of_nodes), index))
+        return keys[self.embedding.free]

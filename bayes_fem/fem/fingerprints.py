@@ -21,7 +21,7 @@ def fingerprint(comm: MPI.Comm, *inputs: object) -> int | None:
     any lists, mappings and dataclasses of these.
     """
     arrays = list(changeable_arrays(inputs))
-    return _checksum(comm, arrays) if arrays else None
+    return checksum(comm, arrays) if arrays else None
 
 
 def changeable_arrays(item: object) -> Iterator[NDArray]:
@@ -53,7 +53,7 @@ class FixedGeometry:
 
     def require_unmoved(self) -> None:
         """Collective."""
-        now = _checksum(self._mesh.comm, [self._mesh.geometry.x])
+        now = checksum(self._mesh.comm, [self._mesh.geometry.x])
         if self._first is None:
             self._first = now
         if now != self._first:
@@ -63,8 +63,9 @@ class FixedGeometry:
             )
 
 
-def _checksum(comm: MPI.Comm, arrays: Iterable[NDArray]) -> int:
-    checksum = comm.rank
+def checksum(comm: MPI.Comm, arrays: Iterable[NDArray]) -> int:
+    """A number, the same on all ranks, that changes if an array on any rank does. Collective."""
+    total = comm.rank
     for array in arrays:
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return comm.allreduce(checksum)
+        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return comm.allreduce(total)

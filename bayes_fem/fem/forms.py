@@ -7,9 +7,9 @@ import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem, la
+from dolfinx.fem import petsc
 from dolfinx.mesh import Mesh
 from mpi4py import MPI
-from scipy import sparse
 
 from bayes_fem.dolfinx_private import kernel_form
 from bayes_fem.errors import InputError
@@ -30,16 +30,12 @@ def compiled(form: ufl.Form, comm: MPI.Comm) -> fem.Form:
 
 def rectangular_matrix(form: ufl.Form, comm: MPI.Intracomm) -> Matrix:
     """The matrix of a bilinear form on two spaces, with all their nodes. Collective."""
-    whole = fem.assemble_matrix(compiled(form, comm))
-    whole.scatter_reverse()
-    rows, columns = whole.index_map(0), whole.index_map(1)
-    numbers = columns.local_to_global(
-        np.arange(columns.size_local + columns.num_ghosts, dtype="i4")
-    )
-    starts = whole.indptr[: rows.size_local + 1]
-    entries = whole.data[: starts[-1]], numbers[whole.indices[: starts[-1]]], starts
-    owned = sparse.csr_array(entries, (rows.size_local, columns.size_global), copy=True)
-    return Matrix.from_rows(owned, columns.size_local, comm)
+    # DOLFINx's own matrices cannot have blocks of different sizes in the rows and the columns.
+    whole = petsc.assemble_matrix(compiled(form, comm))
+    whole.assemble()
+    rows, columns = Matrix(whole, comm).rows(), whole.getLocalSize()[1]
+    whole.destroy()
+    return Matrix.from_rows(rows, columns, comm)
 
 
 def require_arguments(form: object, V: fem.FunctionSpace, count: int, name: str) -> None:
@@ -75,7 +71,7 @@ def along_mesh(tensor: ufl.core.expr.Expr, mesh: Mesh) -> ufl.core.expr.Expr:
 
 def mass_form(V: fem.FunctionSpace) -> ufl.Form:
     """∫ u v."""
-    return ufl.TrialFunction(V) * ufl.TestFunction(V) * ufl.dx
+    return ufl.inner(ufl.TrialFunction(V), ufl.TestFunction(V)) * ufl.dx
 
 
 def reaction_form(V: fem.FunctionSpace, q: ufl.core.expr.Expr) -> ufl.Form:

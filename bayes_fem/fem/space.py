@@ -1,7 +1,7 @@
 """A Lagrange space, and the operators and observations that are built on it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import basix
@@ -17,6 +17,8 @@ from bayes_fem.fem.advection_diffusion import advection_diffusion_forms
 from bayes_fem.fem.assembly import boundary_dofs, boundary_facets
 from bayes_fem.fem.boundary_conditions import BoundaryTerms, Dirichlet, Walls, dirichlet_dofs
 from bayes_fem.fem.coefficients import Cells, Coefficients, Scalar, Tensor
+from bayes_fem.fem.components import components
+from bayes_fem.fem.componentwise import ComponentwiseLaplacian, componentwise
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.evaluation import Quadrature
 from bayes_fem.fem.fields import FieldLike
@@ -39,10 +41,13 @@ class Space(FiniteElements):
     """Continuous Lagrange elements on a mesh, with the L² inner product.
 
     Args:
-        domain: A DOLFINx mesh, or a scalar Lagrange space to use as it is. The mesh may be a
-            curve or a surface in space, closed or with a rim.
+        domain: A DOLFINx mesh, or a Lagrange space to use as it is. The mesh may be a curve or a
+            surface in space, closed or with a rim. For the state of a `PDE`, any vector-valued or
+            mixed DOLFINx space will do.
         degree: 1, 2 or 3. By default 1, or the degree of the given space.
         mass: "lumped" makes the inner product diagonal; for degree 1 only.
+        shape: (components,) for a vector field. Operators act on each component alike, so the
+            components of a prior are independent.
         cell_tags: Needed to give a coefficient or a region by tag.
         facet_tags: Needed to give walls by tag.
         cracks: Parts of the mesh are meant to touch without sharing nodes, so give no warning.
@@ -56,11 +61,12 @@ class Space(FiniteElements):
         degree: int | None = None,
         mass: Literal["consistent", "lumped"] = "consistent",
         *,
+        shape: tuple[int, ...] = (),
         cell_tags: MeshTags | None = None,
         facet_tags: MeshTags | None = None,
         cracks: bool = False,
     ) -> None:
-        V = _lagrange_space(domain, degree)
+        V = _lagrange_space(domain, degree, shape)
         if mass not in ("consistent", "lumped"):
             raise InputError(f"mass must be 'consistent' or 'lumped', not {mass!r}")
         if mass == "lumped" and V.ufl_element().degree != 1:
@@ -70,18 +76,21 @@ class Space(FiniteElements):
         # Subspaces refer to a twin of this object, so that no reference cycle keeps matrices alive.
         whole = FiniteElements(Coefficients(V, cell_tags, facet_tags), _NO_NODES, mass == "lumped")
         super().__init__(whole.coefficients, _NO_NODES, whole.is_lumped, whole)
+        whole.error_estimator = partial(estimate_mesh_error, make_space=Space)
+        if self.shape:
+            # Its operators are those of one component.
+            return
         self._subspaces = {whole: whole}
         self._plain_laplacians: dict[FiniteElements, FiniteElementLaplacian] = {}
         self._is_closed = not self.comm.allreduce(len(boundary_facets(V.mesh)))
         on_rim = _NO_NODES if self._is_closed else boundary_dofs(V)
         self._default = self._plain_laplacian(self._subspace(on_rim))
         remember(self._default, Recipe("laplacian", {}, forms.stiffness_form(V)))
-        whole.error_estimator = partial(estimate_mesh_error, make_space=Space)
 
     def norm(self, field: FieldLike) -> float:
         """The L² norm of a number, UFL expression, Function or function of x, once interpolated."""
         # Most models assemble the mass matrix of this subspace anyway.
-        return self._default.space.norm(field)
+        return (self.whole if self.shape else self._default.space).norm(field)
 
     def laplacian(
         self,
@@ -101,6 +110,11 @@ class Space(FiniteElements):
             diffusivity: A field, a symmetric matrix, or a mapping from cell tags to these.
             reaction: A field that is not negative. Neumann walls need it to be positive somewhere.
         """
+        if self.shape:
+            scalar = self._component.laplacian(
+                walls=walls, diffusivity=diffusivity, reaction=reaction
+            )
+            return componentwise(self._default_of_components, scalar)
         if self._is_closed and reaction is None:
             raise InputError(
                 f"the mesh is a closed {manifolds.kind_of(self.mesh)}, so it has no boundary and "
@@ -131,12 +145,13 @@ class Space(FiniteElements):
 
     def identity(self) -> Operator:
         """The identity, as an operator."""
-        return Operator(self._default, power=0.0)
+        return Operator(self._default_of_components if self.shape else self._default, power=0.0)
 
     def operator(
         self, a: ufl.Form, bcs: Sequence[fem.DirichletBC] = (), source: ufl.Form | None = None
     ) -> PDE:
         """Your own A: the state z solves a(z, v) = ⟨u, v⟩ + source(v), with these conditions."""
+        self._require_scalar("operator", "write the weak form for bf.PDE")
         given = {"a": a, "bcs": bcs, "source": source}
         build = partial(self._pde, "operator", given, a, bcs, RightSide(source))
         return self._following(build, given)
@@ -157,6 +172,7 @@ class Space(FiniteElements):
         surface, only the parts of the velocity and the diffusivity along it count.
         Advection is stabilised by streamline upwinding (SUPG).
         """
+        self._require_scalar("advection_diffusion", "write the weak form for bf.PDE")
         given: dict[str, Any] = {"diffusivity": diffusivity, "velocity": velocity, "q": q}
         given |= {"walls": Dirichlet() if walls is None else walls, "source": source}
 
@@ -173,6 +189,29 @@ class Space(FiniteElements):
             where: Cell tags, or a function of x that is true at the centres of its cells.
         """
         return FieldData(Quadrature(self.whole, self.coefficients.cells(where)))
+
+    @cached_property
+    def _component(self) -> "Space":
+        """The scalar space that all components of a vector field share."""
+        first, *others = components(self.V)
+        if self.V.ufl_element().is_mixed or any(each.V is not first.V for each in others):
+            raise InputError(
+                "a mixed space has no operators: give each unknown a Space, under Joint"
+            )
+        tags: Any = {f"{kind}_tags": each for kind, each in self.coefficients.tags.items()}
+        return Space(
+            first.V, None, "lumped" if self.is_lumped else "consistent", cracks=True, **tags
+        )
+
+    @cached_property
+    def _default_of_components(self) -> ComponentwiseLaplacian:
+        return ComponentwiseLaplacian(self.whole, self._component._default)
+
+    def _require_scalar(self, method: str, remedy: str) -> None:
+        if self.shape:
+            raise InputError(
+                f"{method} needs a scalar Space: for a vector or mixed state, {remedy}"
+            )
 
     def _subspace(self, fixed: NDArray[np.int32]) -> FiniteElements:
         """The functions that vanish at these nodes. Equal subspaces share their mass matrix."""
@@ -204,7 +243,9 @@ class Space(FiniteElements):
         return operator.following(Live(operator, seen, build, look))
 
 
-def _lagrange_space(domain: Mesh | fem.FunctionSpace, degree: int | None) -> fem.FunctionSpace:
+def _lagrange_space(
+    domain: Mesh | fem.FunctionSpace, degree: int | None, shape: tuple[int, ...]
+) -> fem.FunctionSpace:
     require_real_double_petsc()
     if not isinstance(domain, Mesh | fem.FunctionSpace):
         raise InputError(f"a Space needs a DOLFINx mesh or space, not {type(domain).__name__}")
@@ -212,8 +253,16 @@ def _lagrange_space(domain: Mesh | fem.FunctionSpace, degree: int | None) -> fem
     if isinstance(domain, Mesh):
         if degree not in (None, 1, 2, 3):
             raise InputError(f"degree must be 1, 2 or 3, not {degree!r}")
-        return fem.functionspace(domain, ("Lagrange", int(degree or 1)))
+        if not isinstance(shape, tuple) or not all(isinstance(n, int) and n > 0 for n in shape):
+            raise InputError(f"shape must be a tuple such as (2,), not {shape!r}")
+        return fem.functionspace(domain, ("Lagrange", int(degree or 1), shape))
+    if len(domain.component()):
+        raise InputError("the space is a view into another: give V.sub(i).collapse()[0]")
     element = domain.ufl_element()
+    if shape not in ((), domain.value_shape):
+        raise InputError(f"the space has values of the shape {domain.value_shape}, not {shape}")
+    if domain.value_shape and degree in (None, element.degree) and not element.is_real:
+        return domain
     if (
         element.element_family != basix.ElementFamily.P
         or element.discontinuous
@@ -221,14 +270,12 @@ def _lagrange_space(domain: Mesh | fem.FunctionSpace, degree: int | None) -> fem
         or element.degree not in ((1, 2, 3) if degree is None else (degree,))
     ):
         wanted = "1 to 3" if degree is None else degree
-        raise InputError(f"the space must be scalar, continuous Lagrange of degree {wanted}")
+        raise InputError(f"the space must be continuous Lagrange of degree {wanted}")
     if not element.basix_element.interpolation_is_identity:
         raise InputError(
             f"the unknowns of the space must be values at nodes, unlike those of the "
             f"{element.lagrange_variant.name} variant"
         )
-    if len(domain.component()):
-        raise InputError("the space is a view into another: give V.sub(i).collapse()[0]")
     return domain
 
 

@@ -27,11 +27,14 @@ def factor_bytes(nodes: int, fields: float, dimension: int) -> float:
     return 10 * fields**2 * nodes * fill
 
 
-def require_room(nodes: int, dimension: int, budget: MemoryBudget, what: str) -> None:
-    """Raise `InputError` if the factors of a scalar operator, named `what`, exceed the budget."""
-    needed = factor_bytes(nodes, 1, dimension)
+def require_room(
+    nodes: int, dimension: int, budget: MemoryBudget, what: str, fields: int = 1
+) -> None:
+    """Raise `InputError` if the factors of an operator, named `what`, exceed the budget."""
+    needed = factor_bytes(nodes, fields, dimension)
     if needed > budget.largest_factors:
         raise InputError(
-            f"{what} is solved by factorisation, which for {nodes:,} unknowns takes about "
-            f"{needed / 1e9:.2g} GB: the memory budget allows {budget.largest_factors / 1e9:.2g} GB"
+            f"{what} is solved by factorisation, which for {fields * nodes:,} unknowns takes "
+            f"about {needed / 1e9:.2g} GB: the memory budget allows "
+            f"{budget.largest_factors / 1e9:.2g} GB"
         )

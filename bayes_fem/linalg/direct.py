@@ -85,8 +85,14 @@ class Factorisation:
         solution = self._factors.solve(mixed.reshape(columns, nodes * fields))
         return np.ascontiguousarray(solution.reshape(columns, nodes, fields).transpose(2, 0, 1))
 
-    def solve_one_field(self, rhs: Array) -> Array:
-        """For a system of one field, the solutions for right-hand sides of shape (..., nodes)."""
+    def solve_one_field(self, rhs: Array, transposed: bool = False) -> Array:
+        """For a system of one field, the solutions for right-hand sides of shape (..., nodes).
+
+        With `transposed` they are those of the transposed system.
+        """
+        if transposed:
+            rows = np.ascontiguousarray(as_rows(rhs))
+            return self._mixing[0, 0] * self._factors.solve(rows, True).reshape(rhs.shape)
         return self.solve(as_rows(rhs)[None]).reshape(rhs.shape)
 
     def log_determinant(self) -> float:
@@ -142,9 +148,9 @@ class _SuperLU:
         except RuntimeError as error:
             raise _failure(rows) from error
 
-    def solve(self, rhs: Array) -> Array:
+    def solve(self, rhs: Array, transposed: bool = False) -> Array:
         whole = np.hstack(self._comm.allgather(rhs)) if self._comm.size > 1 else rhs
-        return self._factors.solve(whole.T).T[:, self._owned]
+        return self._factors.solve(whole.T, "T" if transposed else "N").T[:, self._owned]
 
     def log_determinant(self) -> float:
         return np.log(np.abs(self._factors.U.diagonal())).sum()
@@ -159,7 +165,7 @@ class _Cholmod:
         except cholmod.CholmodError as error:
             raise _failure(rows) from error
 
-    def solve(self, rhs: Array) -> Array:
+    def solve(self, rhs: Array, transposed: bool = False) -> Array:
         return self._factors.solve(rhs.T).T
 
     def log_determinant(self) -> float:
@@ -182,7 +188,10 @@ class _Mumps:
         self._layout = matrix.getSizes()[0]
         matrix.setOption(PETSc.Mat.Option.SYMMETRIC, symmetry is not Symmetry.NONE)
         matrix.setOption(PETSc.Mat.Option.SPD, symmetry is Symmetry.DEFINITE)
-        self._pc = pc = PETSc.PC().create(comm)
+        # Only a KSP offers transposed solves for a block.
+        self._ksp = PETSc.KSP().create(comm)
+        self._ksp.setType("preonly")
+        self._pc = pc = self._ksp.pc
         pc.setOperators(matrix)
         pc.setType("lu" if symmetry is Symmetry.NONE else "cholesky")
         pc.setFactorSolverType("mumps")
@@ -194,14 +203,17 @@ class _Mumps:
         if comm.allreduce(pc.getFailedReason() != 0, op=MPI.LOR):
             raise _failure(rows)
 
-    def solve(self, rhs: Array) -> Array:
+    def solve(self, rhs: Array, transposed: bool = False) -> Array:
         solution = np.empty(rhs.shape)
         sizes = self._layout, (PETSc.DECIDE, len(rhs))
         source, image = (
             PETSc.Mat().createDense(sizes, array=values.ravel(), comm=self._comm)
             for values in (rhs, solution)
         )
-        self._pc.getFactorMatrix().matSolve(source, image)
+        if transposed:
+            self._ksp.matSolveTranspose(source, image)
+        else:
+            self._pc.getFactorMatrix().matSolve(source, image)
         source.destroy()
         image.destroy()
         return solution

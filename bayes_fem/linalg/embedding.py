@@ -54,7 +54,20 @@ class Embedding:
 
     @cached_property
     def _restriction(self) -> Matrix:
-        count, first = len(self.free), self.comm.scan(self.owned) - self.owned
-        entries = np.ones(count), first + self.free, np.arange(count + 1)
-        rows = sparse.csr_array(entries, (count, self.comm.allreduce(self.owned)))
-        return Matrix.from_rows(rows, self.owned, self.comm)
+        return selection(self.free, self.owned, self.comm)
+
+
+def selection(places: NDArray[np.integer], owned: int, comm: MPI.Intracomm) -> Matrix:
+    """The matrix that picks these among the `owned` entries of each rank. Collective."""
+    return picking(comm.scan(owned) - owned + places, owned, comm)
+
+
+def picking(numbers: NDArray[np.integer], owned: int, comm: MPI.Intracomm) -> Matrix:
+    """The matrix that gives each rank the entries with these global numbers; 0 for a negative one.
+
+    `owned` is the number of entries that this rank owns of a vector to be multiplied. Collective.
+    """
+    (rows,) = np.nonzero(numbers >= 0)
+    entries = np.ones(len(rows)), (rows, numbers[rows])
+    picked = sparse.csr_array(entries, (len(numbers), comm.allreduce(owned)))
+    return Matrix.from_rows(picked, owned, comm)

@@ -143,6 +143,13 @@ class Matrix:
         """The transpose, as a new matrix."""
         return Matrix(self.petsc.copy().transpose(), self.comm)
 
+    def composed(self, right: "Matrix") -> "Matrix":
+        """The product of this matrix and another, as a new matrix."""
+        return Matrix(self.petsc.matMult(right.petsc).copy(), self.comm)
+
+    def __add__(self, other: "Matrix") -> "Matrix":
+        return Matrix.from_rows(self.rows() + other.rows(), self._source.local_size, self.comm)
+
     def add(self, weight: float, other: "Matrix") -> None:
         """Add a multiple of a matrix with the same pattern, in place."""
         self.petsc.axpy(weight, other.petsc, PETSc.Mat.Structure.SAME_NONZERO_PATTERN)

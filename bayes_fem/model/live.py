@@ -1,6 +1,7 @@
 """Values that follow the Constants and Functions which they were built from."""
 
 from collections.abc import Callable
+from typing import cast
 
 
 class Live[T]:
@@ -16,6 +17,11 @@ class Live[T]:
         self, value: T, seen: object, build: Callable[[], T], look: Callable[[], object]
     ) -> None:
         self._value, self._seen, self._build, self._look = value, seen, build, look
+
+    @classmethod
+    def lazy(cls, build: Callable[[], T], look: Callable[[], object]) -> "Live[T]":
+        """One that is first built when it is first asked for."""
+        return cls(cast(T, None), object(), build, look)
 
     def current(self) -> T:
         """Collective."""

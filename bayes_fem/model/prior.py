@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from bayes_fem.errors import InputError
-from bayes_fem.linalg.matrix import Map
+from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
 from bayes_fem.model.covariance_function import CovarianceFunction
+from bayes_fem.model.observation import Observation
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.types import GivenField
@@ -26,11 +27,14 @@ class GaussianMeasure(ABC):
         space: A `Space`, whose vectors hold the values at the nodes that a rank owns.
         mean: A field; None stands for zero.
         range: The shortest distance over which it varies, if known. The mesh should resolve it.
+        is_verified: Whether its maps are known to be right, and never to change, as the package's
+            own are. Other priors are probed.
     """
 
     space: Discretisation
     mean: GivenField | None = None
     range: float | None = None
+    is_verified: bool = False
 
     @abstractmethod
     def covariance_root(self, options: SolverOptions) -> Map:
@@ -54,6 +58,24 @@ class GaussianMeasure(ABC):
         """C0⁻¹ as a map from vectors to dual vectors: the precision matrix of the coefficients."""
         root = self.precision_root(options)
         return lambda vectors: self.space.apply_mass(root(root(vectors)))
+
+    def variances(
+        self, options: SolverOptions, evaluation: Observation | None = None
+    ) -> tuple[Array, Array] | None:
+        """A capability: the variances to `options.rtol`, and a bound on their errors. Collective.
+
+        They are those at this rank's free nodes, or at its points of an `evaluation`. The result is
+        None if they are not known, or would take too much memory.
+        """
+        return None
+
+    def require_finite_trace(self) -> None:
+        """Refuse a covariance that is known to give no prior on L²."""
+        if (C0 := self.operator) is not None and -C0.order <= (d := C0.space.dimension) / 2:
+            raise InputError(
+                f"alpha = {-C0.order:g} gives no prior on L² in {d}D: its draws "
+                f"would have infinite variance; alpha must be above d/2 = {d / 2:g}"
+            )
 
     @property
     def operator(self) -> Operator | None:
@@ -89,6 +111,7 @@ class OperatorPrior(GaussianMeasure):
     covariance: Operator
     mean: GivenField | None = None
     range: float | None = None
+    is_verified = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.covariance, Operator):
@@ -117,6 +140,13 @@ class OperatorPrior(GaussianMeasure):
     def precision_to_duals(self, options: SolverOptions) -> Map:
         action = (self.covariance**-1).action(options)
         return lambda vectors: self.space.apply_mass(action(vectors))
+
+    def variances(
+        self, options: SolverOptions, evaluation: Observation | None = None
+    ) -> tuple[Array, Array] | None:
+        if (C0 := self.covariance).variable is not None:
+            return None
+        return C0.laplacian.kernel_diagonal(C0.symbol, options, evaluation)
 
     @property
     def operator(self) -> Operator:

@@ -1,0 +1,58 @@
+"""The built-in equation of advection and diffusion as a residual, with u anywhere on its right."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import ufl
+from dolfinx import fem
+
+from bayes_fem.fem.advection_diffusion import advection_diffusion_forms
+from bayes_fem.fem.assembly import boundary_facets
+from bayes_fem.fem.boundary_conditions import Dirichlet, Neumann, Robin
+from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.pde.linearity import depends_on, refuse_nonlinear
+from bayes_fem.pde.prescribed import Condition, Prescribed
+from bayes_fem.pde.unknowns import Unknowns
+
+
+def advection_diffusion_residual(
+    space: FiniteElements, state: fem.Function, unknowns: Unknowns, terms: Mapping[str, Any]
+) -> tuple[ufl.Form, list[Condition]]:
+    """The residual and the bcs for the arguments of `PDE.advection_diffusion`. Collective."""
+    functions, walls = [each.function for each in unknowns.parts], terms["walls"]
+    walls = dict(walls) if isinstance(walls, Mapping) else {"others": walls}
+    robin = [wall.coefficient for wall in walls.values() if isinstance(wall, Robin)]
+    for name, term in {**terms, "a Robin coefficient": robin}.items():
+        if name not in ("walls", "source") and depends_on(term, functions):
+            refuse_nonlinear(
+                f"with u in {name}, the equation", "the unknown and the state together"
+            )
+
+    def moved(term: Any) -> Any:
+        if isinstance(term, Mapping):
+            return {key: moved(value) for key, value in term.items()}
+        if isinstance(term, Dirichlet | Neumann | Robin):
+            return replace(term, **moved(vars(term)))
+        return unknowns.on_mesh_of_state(term, space.mesh)
+
+    a, bcs, right_side = advection_diffusion_forms(space, **moved({**terms, "walls": walls}))
+    fixed = [(tag, wall) for tag, wall in walls.items() if isinstance(wall, Dirichlet)]
+    conditions: list[Condition] = [
+        Prescribed(wall.value, _facets_of(space, tag, walls))
+        if depends_on(wall.value, functions)
+        else condition
+        for (tag, wall), condition in zip(fixed, bcs, strict=True)
+    ]
+    F = ufl.action(a, state)
+    return (F if right_side.known is None else F - right_side.known), conditions
+
+
+def _facets_of(space: FiniteElements, tag: Any, walls: Mapping[Any, Any]) -> np.ndarray:
+    """The boundary facets of one of the walls."""
+    facets, tagged = boundary_facets(space.mesh), space.coefficients.tagged
+    if tag != "others":
+        return np.intersect1d(facets, tagged("facet", tag))
+    named = [tagged("facet", each) for each in walls if each != "others"]
+    return np.setdiff1d(facets, np.concatenate([facets[:0], *named]))

@@ -1,0 +1,199 @@
+"""Dirichlet conditions whose values may be linear in the unknown, imposed strongly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+import ufl
+from dolfinx import fem, la
+from numpy.typing import NDArray
+
+from bayes_fem.dolfinx_private import is_condition_on
+from bayes_fem.errors import InputError
+from bayes_fem.fem import fields, vector_fields
+from bayes_fem.fem.components import (
+    Component,
+    components,
+    global_numbers,
+    local_size,
+    owned_size,
+)
+from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.submeshes import shared, sides_of
+from bayes_fem.fem.tags import Entities
+from bayes_fem.linalg.embedding import picking
+from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.pde.interpolation import nodal_sums
+from bayes_fem.pde.linearity import depends_on, require_linear
+from bayes_fem.pde.subdomains import Facets, chosen_facets
+from bayes_fem.pde.unknowns import Unknowns
+
+
+@dataclass(frozen=True, eq=False)
+class Prescribed:
+    """A Dirichlet condition of a `PDE`: the state equals a value at the nodes of some facets.
+
+    Args:
+        value: A number, function of x or UFL expression, which may be linear in the unknown. A
+            vector may also be given as a sequence of these.
+        facets: Facet tags of the state's `Space`, a function of x that is true at the vertices of
+            boundary facets, or an array of local facets. By default they are those on which the
+            unknown in the value lives, or else the whole boundary.
+        part: For one part of a vector or mixed state, its index, such as 0 for `V.sub(0)`, or a
+            tuple of them, such as (0, 1) for `V.sub(0).sub(1)`.
+    """
+
+    value: Any = 0.0
+    facets: Facets | Entities = None
+    part: int | tuple[int, ...] = ()
+
+
+type Condition = Prescribed | fem.DirichletBC
+
+
+@dataclass(frozen=True)
+class WallValues:
+    """The state's owned entries that `is_fixed` marks equal `known` + `load` @ u.
+
+    Attributes:
+        load: None if no condition depends on the unknown.
+    """
+
+    is_fixed: NDArray[np.bool_]
+    known: Array
+    load: Matrix | None
+
+
+def wall_values(space: FiniteElements, unknowns: Unknowns, bcs: Sequence[Condition]) -> WallValues:
+    """What the conditions prescribe. Where they overlap, the later one holds. Collective."""
+    count = owned_size(space.V)
+    is_fixed, known, load = np.zeros(count, bool), np.zeros(count), None
+    for condition in bcs:
+        if isinstance(condition, Prescribed):
+            new = _of_prescribed(space, unknowns, condition)
+        else:
+            new = _of_dolfinx(space, unknowns, condition)
+        is_fixed, known = is_fixed | new.is_fixed, np.where(new.is_fixed, new.known, known)
+        if load is not None:
+            load = load.scaled(np.where(new.is_fixed, 0.0, 1.0))
+        if new.load is not None:
+            load = new.load if load is None else load + new.load
+    return WallValues(is_fixed, known, load)
+
+
+def require_conditions(bcs: object, state: fem.Function) -> list[Condition]:
+    """A user's conditions as a list, refused unless each can apply to the state."""
+    V = state.function_space
+    conditions = list(bcs) if isinstance(bcs, list | tuple) else [bcs]
+    for each in conditions:
+        is_dolfinx = isinstance(each, fem.DirichletBC) and is_condition_on(each, V)
+        if not (is_dolfinx or isinstance(each, Prescribed)):
+            raise InputError(
+                "each of the bcs must be Prescribed(...), or a DOLFINx Dirichlet condition on the "
+                "space of the state or on a part of it"
+            )
+        if isinstance(each, Prescribed) and depends_on(each.value, [state]):
+            raise InputError("a prescribed value cannot depend on the state")
+    return conditions
+
+
+def takes_value_of(condition: fem.DirichletBC, function: fem.Function) -> bool:
+    """Whether a DOLFINx condition was made with this very Function as its value. Collective."""
+    is_same = hasattr(condition.g, "x") and np.shares_memory(condition.g.x.array, function.x.array)
+    return bool(function.function_space.mesh.comm.allreduce(int(is_same)))
+
+
+def fixed_by(condition: fem.DirichletBC, V: fem.FunctionSpace) -> tuple[NDArray[np.bool_], Array]:
+    """Which entries of a Function on V a DOLFINx condition fixes, and its values. Collective."""
+    values, named = (la.vector(V.dofmap.index_map, V.dofmap.index_map_bs) for _ in range(2))
+    condition.set(values.array)
+    named.array[condition.dof_indices()[0]] = 1
+    # A condition may name a node only on a rank that does not own it.
+    for each in (values, named):
+        each.scatter_reverse(la.InsertMode.add)
+        each.scatter_forward()
+    return named.array > 0, values.array / np.maximum(named.array, 1)
+
+
+def _of_dolfinx(space: FiniteElements, unknowns: Unknowns, bc: fem.DirichletBC) -> WallValues:
+    count = owned_size(space.V)
+    for unknown, (piece, *_) in zip(unknowns.parts, unknowns.pieces, strict=True):
+        if takes_value_of(bc, function := unknown.function):
+            # The condition copies entries, so numbers in their place show which goes where.
+            kept = function.x.array.copy()
+            function.x.array[:] = global_numbers(function.function_space) + 1
+            is_fixed, numbers = fixed_by(bc, space.V)
+            function.x.array[:] = kept
+            owned = owned_size(function.function_space)
+            copies = picking(numbers[:count].round().astype(np.int64) - 1, owned, space.comm)
+            return WallValues(is_fixed[:count], np.zeros(count), copies.composed(piece.spreading))
+    is_fixed, values = fixed_by(bc, space.V)
+    return WallValues(is_fixed[:count], values[:count], None)
+
+
+def _of_prescribed(space: FiniteElements, unknowns: Unknowns, condition: Prescribed) -> WallValues:
+    parts, name = _components_of(space, condition.part), "a prescribed value"
+    values = [
+        unknowns.on_mesh_of_state(each, space.mesh)
+        for each in vector_fields.entries(condition.value, len(parts), name)
+    ]
+    facets = facets_of(space, unknowns, condition)
+    is_fixed, known = np.zeros(local_size(space.V), bool), np.zeros(local_size(space.V))
+    loads = []
+    for part, value in zip(parts, values, strict=True):
+        loads += _loads_of(space, unknowns, value, part, facets)
+        nodes = fem.locate_dofs_topological(part.V, space.dimension - 1, facets)
+        is_fixed[part.dofs[nodes]] = True
+        known[part.dofs[nodes]] = fields.interpolated(part.V, value, name).x.array[nodes]
+    count = owned_size(space.V)
+    return WallValues(is_fixed[:count], known[:count], reduce(add, loads) if loads else None)
+
+
+def facets_of(space: FiniteElements, unknowns: Unknowns, condition: Prescribed) -> Entities:
+    """The local facets on which a condition holds. Collective."""
+    homes = [
+        each.origin.entities
+        for each in unknowns.parts
+        if each.origin and each.origin.is_facets and depends_on(condition.value, [each.function])
+    ]
+    if condition.facets is None and homes:
+        return shared(space.mesh, space.dimension - 1, np.concatenate(homes))
+    return chosen_facets(space, condition.facets)
+
+
+def _components_of(space: FiniteElements, part: int | tuple[int, ...]) -> list[Component]:
+    path = part if isinstance(part, tuple) else (part,)
+    parts = [each for each in components(space.V) if each.path[: len(path)] == path]
+    if not parts:
+        raise InputError(f"the state has no part {part!r}")
+    if any(each.V.ufl_element().discontinuous for each in parts):
+        raise InputError("a discontinuous field has no nodes on facets: impose its value weakly")
+    return parts
+
+
+def _loads_of(
+    space: FiniteElements, unknowns: Unknowns, value: Any, part: Component, facets: Entities
+) -> list[Matrix]:
+    """For each unknown in a scalar value, the matrix from u to that value at the facets' nodes."""
+    mesh, loads, stand_ins = space.mesh, [], [each.stand_in for each in unknowns.parts]
+    owned = facets[facets < mesh.topology.index_map(space.dimension - 1).size_local]
+    on_sides = np.array(part.V.element.basix_element.entity_closure_dofs[space.dimension - 1])
+    for unknown, pieces in zip(unknowns.parts, unknowns.pieces, strict=True):
+        if not depends_on(value, [unknown.stand_in]):
+            continue
+        source = unknown.stand_in.function_space
+        test = ufl.TestFunction(source)
+        slope = ufl.algorithms.expand_derivatives(ufl.derivative(value, unknown.stand_in, test))
+        require_linear(value, slope, stand_ins, "a prescribed value", "the unknown")
+        slope, sums, counts = ufl.replace(slope, {test: unknown.confined(test)}), [], []
+        for piece in pieces:
+            within = owned if piece.facets is None else np.intersect1d(owned, piece.facets)
+            cells, sides = sides_of(mesh, within)
+            matrix, count = nodal_sums(slope, source, space.V, part, cells, on_sides[sides])
+            sums.append(matrix.composed(piece.spreading))
+            counts.append(count)
+        loads.append(reduce(add, sums).scaled(1 / np.maximum(np.sum(counts, axis=0), 1)))
+    return loads
