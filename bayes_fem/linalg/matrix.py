@@ -180,7 +180,7 @@ class Matrix:
 
     def __matmul__(self, block: Array) -> Array:
         rows = as_rows(block)
-        if len(rows) < 2 or self.size > _LARGEST_BUNDLED * self.comm.size:
+        if len(rows) < 2 or not self._suits_bundles:
             return self.times_each(block)
         products = np.empty((len(rows), self._image.local_size))
         for start in range(0, len(rows), _BUNDLE):
@@ -190,6 +190,12 @@ class Matrix:
     def times_each(self, block: Array) -> Array:
         """`self @ block`, one vector at a time, which every type of PETSc matrix supports."""
         return _each_vector(self.petsc.mult, block, self._source, self._image)
+
+    @cached_property
+    def _suits_bundles(self) -> bool:
+        # PETSc's product with a dense matrix crashes if a rank owns none of its rows.
+        is_spread = np.diff(self.petsc.getOwnershipRangesColumn()).all()
+        return bool(is_spread) and self.size <= _LARGEST_BUNDLED * self.comm.size
 
     def _times_bundle(self, rows: Array) -> Array:
         if len(rows) not in self._bundles:
