@@ -329,3 +329,12 @@ def test_the_page_on_kriging():
     names = {}
     exec(blocks_of("kriging.md", "python")[0], names)
     assert names["fit"].values["stretch"] > 1.5
+
+
+@pytest.mark.parametrize(("size", "is_named"), [(0.2, True), (0.02, False)])
+def test_a_functional_on_too_few_nodes_is_named(folder, size, is_named):
+    points = np.random.default_rng(10).uniform(size=(60, 2))
+    tables = {"mesh": f"size = {size}\npadding = 0.5", "output": "functionals = {total = {}}"}
+    prior = "range = 0.2\nsd = 1\nsmoothness = 0.5"
+    summary = kriged(folder, points, points[:, 0], points[:1], prior, "sd = 0.1", **tables)[0]
+    assert any("too few nodes" in each for each in summary["warnings"]) == is_named

@@ -1,5 +1,6 @@
 """Values at the nodes of a mesh and at further points, with no finite elements between them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from numbers import Real
@@ -130,6 +131,13 @@ class MeshFreeSpace:
         solver = KrigingSolver(posterior.equations, posterior.problem.options)
         mean, std = solver.approximation_errors(posterior.trend.residuals, posterior.tau)
         return MeshError(mean, std, std)
+
+    def quadrature_sd(self, posterior: Posterior, form: ufl.Form) -> float:
+        """About the error of a functional from waves that are too short for the nodes."""
+        function, weights = posterior.equations.prior.covariance_function, self.functional(form)
+        assert function is not None
+        missed = posterior.tau**2 * function.variance_beyond(self.dofs)
+        return math.sqrt(missed * self.comm.allreduce(weights @ weights))
 
     def evaluation(self, points: ArrayLike, labels: Labels = point_label) -> "PointValues":
         return PointValues(self, points, labels)

@@ -96,7 +96,7 @@ class AutoMesh:
         core = _diameter(points[~is_stray] @ axes) or diameter
         length = given or float(np.clip(guess or core / 3, core / 20, core))
 
-        padding = 0.0 if problem.is_mesh_free else problem.mesh.padding
+        padding = (problem.mesh.padding or 0.0) if problem.is_mesh_free else problem.mesh.padding
         if padding is None and problem.mesh.outline and problem.forward:
             padding = 0.0
         elif padding is None and not sees_prior:
@@ -220,7 +220,11 @@ class AutoMesh:
 
     @property
     def _nodes(self) -> tuple[int, int, int]:
-        table = _NODES_WITHOUT_PADDING if self.file.problem.is_mesh_free else _NODES
+        table = (
+            _NODES_WITHOUT_PADDING
+            if self.file.problem.is_mesh_free and not self.padding
+            else _NODES
+        )
         return table[len(self.anisotropy)]
 
     def _spacing(self, points: NDArray[np.float64], nodes: float) -> float:
@@ -241,8 +245,7 @@ def _stretches(anisotropy: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def _follows_anisotropy(problem: ProblemSpec) -> bool:
     """Whether the cells are stretched like the prior. A PDE, or the user's lengths, forbid it."""
-    has_lengths = problem.mesh.size or (problem.mesh.padding and not problem.is_mesh_free)
-    return not (problem.forward or has_lengths)
+    return not (problem.forward or problem.mesh.size or problem.mesh.padding)
 
 
 def _first_anisotropy(file: ProblemFile, points: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -11,6 +11,7 @@ from bayes_fem.app.reporting.report import PREFIXES, Report
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
 from bayes_fem.fem.evaluation import Quadrature
+from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.solvers.equations import Quantity
 
 
@@ -124,7 +125,8 @@ def _norm(solved: SolvedProblem, field: fem.Function) -> float:
     """The L² norm, without any padding: its width is arbitrary, and no data lie in it."""
     if (cells := solved.cells_of_interest) is None:
         return solved.space.norm(field)
-    inside = Quadrature(solved.space, cells)
+    space = solved.space
+    inside = Quadrature(space.elements if isinstance(space, MeshFreeSpace) else space, cells)
     assert inside.volumes is not None
     squares = inside.apply_to_field(field) ** 2
     return math.sqrt(solved.space.comm.allreduce(inside.volumes @ squares))

@@ -1,6 +1,7 @@
 """The list of the steps that compute the outputs of `solve`, and those for scalars and samples."""
 
 import logging
+import warnings
 from collections.abc import Iterable, Iterator
 
 from dolfinx import fem
@@ -11,12 +12,16 @@ from bayes_fem.app.outputs.mesh_error import mesh_error
 from bayes_fem.app.reporting.inputs import put_inputs
 from bayes_fem.app.reporting.report import Report, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
+from bayes_fem.errors import ModelWarning
+from bayes_fem.solvers.kriging_weights import MOST_EXACT
 from bayes_fem.stopwatch import Stages
 
 _log = logging.getLogger(__name__)
 
 # Each part sets up a solver of its own, so parts are as large as memory comfortably allows.
 _SAMPLE_BYTES_PER_RANK = 2e8
+# An independent error of this share of an sd widens that by 5%.
+_COARSE_QUADRATURE = 0.3
 
 
 def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
@@ -32,6 +37,8 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
     report = Report()
     if isinstance(solved.space, bf.Space):
         report.exactly = "exact on this mesh"
+    elif solved.sensors is not None and len(solved.sensors) > MOST_EXACT:
+        report.exactly = "approximated by tiles"
     for name, step in (
         ("posterior", _solver_statistics),
         ("posterior", maps.means),
@@ -88,11 +95,26 @@ def _functionals(solved: SolvedProblem, report: Report) -> None:
     for functional in solved.functionals:
         _log.info("computing the functional %s", functional.name)
         with solved.file.blaming(functional.key):
-            found = solved.mapped.functional(functional.form(solved.space.V), of=functional.of)
+            form = functional.form(solved.space.V)
+            found = solved.mapped.functional(form, of=functional.of)
+        if isinstance(solved.space, bf.MeshFreeSpace):
+            _check_quadrature(
+                functional.name, solved.space.quadrature_sd(solved.representative, form) / found.sd
+            )
         rows[functional.name] = {key: float(x) for key, x in summarise(found, level).items()}
     if rows:
         title = "Without the trend, " * solved.maps_residual_only
         report.put_named(solved.key("functionals"), rows, level, title)
+
+
+def _check_quadrature(name: str, share: float) -> None:
+    if share > _COARSE_QUADRATURE:
+        warnings.warn(
+            f"the functional {name!r} is a sum over too few nodes: that may move it by about "
+            f"{share:.2g} of its sd, and widens its interval; set a smaller mesh.size",
+            ModelWarning,
+            stacklevel=1,
+        )
 
 
 def _trace(solved: SolvedProblem, report: Report) -> None:
