@@ -58,8 +58,8 @@ def test_the_matern_prior_has_the_matern_covariance_and_its_variance_up_to_the_w
         4 * 2 ** (1 - nu) / gamma(nu) * scaled**nu * kv(nu, scaled), 0.01
     )
     sd = posterior.at(25 - np.outer([0, 15, 20, 22.5, 25], np.eye(d)[0])).sd
-    assert sd[[0, -1]] == pytest.approx(2, 0.01)
-    assert sd == pytest.approx(2, 0.08)
+    assert sd[0] == pytest.approx(2, 0.01)
+    assert sd == pytest.approx(2, 0.055)
 
 
 def test_walls_by_tag_and_anisotropy():

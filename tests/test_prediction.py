@@ -13,6 +13,7 @@ import bayes_fem as bf
 from bayes_fem.app.cli import main
 from bayes_fem.app.commands import solve
 from bayes_fem.app.outputs import quantities
+from bayes_fem.fem import matern_walls
 from bayes_fem.io.results import load_results
 
 X, VALUES = np.array([0.1, 0.25, 0.4, 0.5, 0.9]), np.array([11, 13.5, 14, 16, 19])
@@ -175,7 +176,12 @@ def test_a_truth_and_a_total_are_taken_with_the_trend_and_without_the_padding(fo
 
 
 @pytest.mark.parallel
-def test_a_trend_folder_of_format_1_opens_unchanged_and_says_what_its_names_meant(folder):
+def test_a_trend_folder_of_format_1_opens_unchanged_and_says_what_its_names_meant(
+    folder, monkeypatch
+):
+    # The folder was solved with one Robin coefficient, which kept the variance on the wall itself.
+    earlier = matern_walls.WallCoefficients(matern_walls.variance_keeping_coefficient(1.5))
+    monkeypatch.setattr("bayes_fem.fem.matern.stationary_walls", lambda *_: earlier)
     with pytest.warns(bf.ModelWarning, match="leave out the trend"):
         old = load_results(Path(__file__).parent / "format_1_trend")
     write_csv(folder / "wells.csv", x=[0.1, 0.4, 0.5, 0.9], value=[11, 14, 16, 19])

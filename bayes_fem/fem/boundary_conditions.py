@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import ufl
@@ -65,27 +66,8 @@ class BoundaryTerms:
         self.bilinear: ufl.Form | int = 0
         self.linear: ufl.Form | int = 0
 
-        facets, facet_dim = boundary_facets(V.mesh), V.mesh.topology.dim - 1
-
-        def on_boundary(tag: int | str) -> NDArray[np.intp]:
-            group = coefficients.tagged("facet", tag)
-            named = np.flatnonzero(np.isin(facets, group))
-            owned = np.count_nonzero(group < V.mesh.topology.index_map(facet_dim).size_local)
-            outside, total = V.mesh.comm.allreduce(np.array([len(named), owned]))
-            if not outside:
-                raise InputError(f"the facets with the tag {tag} are not on the boundary")
-            if outside < total:
-                warnings.warn(
-                    f"{total - outside:,} of the {total:,} facets with the tag {tag} lie inside "
-                    "the domain, where the boundary condition does not apply",
-                    ModelWarning,
-                    stacklevel=5,
-                )
-            return named
-
-        numbers = entry_of_each(
-            by_tag, on_boundary, len(facets), V.mesh.comm, "their boundary conditions"
-        )
+        facets, numbers = entries_of_facets(coefficients, by_tag)
+        facet_dim = V.mesh.topology.dim - 1
         tags = mesh.meshtags(V.mesh, facet_dim, facets, numbers)
         ds = ufl.Measure("ds", domain=V.mesh, subdomain_data=tags)
         fixed = [n for n, wall in enumerate(by_tag.values()) if isinstance(wall, Dirichlet)]
@@ -110,6 +92,36 @@ class BoundaryTerms:
         if fields.is_python_function(field):
             return fields.interpolated(self._coefficients.V, field, name)
         return self._coefficients.scalar(field, name)
+
+
+def entries_of_facets(
+    coefficients: Coefficients, by_tag: Mapping[Any, object], warn: bool = True
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The owned boundary facets, and the position of each one's entry in a table, or −1.
+
+    With `warn`, a group that lies partly inside the domain gets a warning. Collective.
+    """
+    domain = coefficients.mesh
+    facets = boundary_facets(domain)
+    owned_count = domain.topology.index_map(domain.topology.dim - 1).size_local
+
+    def on_boundary(tag: int | str) -> NDArray[np.intp]:
+        group = coefficients.tagged("facet", tag)
+        named, owned = np.flatnonzero(np.isin(facets, group)), np.count_nonzero(group < owned_count)
+        outside, total = domain.comm.allreduce(np.array([len(named), owned]))
+        if not outside:
+            raise InputError(f"the facets with the tag {tag} are not on the boundary")
+        if warn and outside < total:
+            warnings.warn(
+                f"{total - outside:,} of the {total:,} facets with the tag {tag} lie inside "
+                "the domain, where the boundary condition does not apply",
+                ModelWarning,
+                stacklevel=6,
+            )
+        return named
+
+    what = "their boundary conditions"
+    return facets, entry_of_each(by_tag, on_boundary, len(facets), domain.comm, what)
 
 
 def dirichlet_dofs(V: fem.FunctionSpace, bcs: Sequence[fem.DirichletBC]) -> NDArray[np.int32]:

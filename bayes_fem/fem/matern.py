@@ -1,20 +1,17 @@
 """The Matérn prior, as the solution of (κ² − ∇·H∇)^(α/2) u = white noise."""
 
 import math
-from functools import cache
 from typing import Literal
 
 import numpy as np
-import ufl
 from dolfinx import fem
 from numpy.typing import ArrayLike
-from scipy.special import hyp2f1
 
 from bayes_fem.errors import InputError, positive
-from bayes_fem.fem.boundary_conditions import Dirichlet, Neumann, Robin, Wall
+from bayes_fem.fem.boundary_conditions import Dirichlet, Neumann, Robin, Wall, entries_of_facets
 from bayes_fem.fem.coefficients import positive_definite
 from bayes_fem.fem.fields import FieldLike
-from bayes_fem.fem.forms import along_mesh
+from bayes_fem.fem.matern_walls import WallCoefficients, across, stationary_walls
 from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.fem.mesh_free_prior import MeshFreeMatern
 from bayes_fem.fem.space import Space
@@ -22,6 +19,8 @@ from bayes_fem.posterior.gaussian import Gaussian, Prior
 
 type Boundary = Literal["robin", "neumann", "dirichlet"] | Wall
 type Boundaries = Boundary | dict[int | str, Boundary]
+
+_FIXED: dict[object, Wall] = {"neumann": Neumann(), "dirichlet": Dirichlet()}
 
 
 def matern(
@@ -34,13 +33,15 @@ def matern(
     anisotropy: ArrayLike | None = None,
     mean: FieldLike | None = None,
 ) -> Prior:
-    """A Gaussian field with this standard deviation, away from the walls.
+    """A Gaussian field with this range and standard deviation. Collective.
 
     Args:
         range: √(8ν)/κ, the distance at which the correlation has fallen to about 0.13.
         smoothness: ν > 0. The solvers are quickest if α = ν + d/2 is whole.
-        boundary: "robin" keeps the variance near sd² up to a wall, "neumann" doubles it there,
-            and "dirichlet" pins it to zero. A mapping gives these by facet tag, and for "others".
+        boundary: "robin" keeps the sd and the range nearly as given up to a wall, also in a narrow
+            channel or a domain that is smaller than the range. "neumann" doubles the variance at a
+            wall, and "dirichlet" pins it to zero. A mapping gives these by facet tag, and for
+            "others".
         anisotropy: A symmetric matrix H. Along an eigenvector, the range is multiplied by the
             root of the eigenvalue.
         mean: A field; zero by default.
@@ -54,36 +55,29 @@ def matern(
         return MeshFreeMatern(space, H / kappa**2, nu, positive(sd, "sd") ** 2, mean)
     # Dividing the operator by κ² keeps every power of it near 1, in any units.
     diffusivity = H / kappa**2
-    normal = along_mesh(ufl.FacetNormal(space.mesh), space.mesh)
-    across = ufl.sqrt(ufl.dot(normal, fem.Constant(space.mesh, diffusivity) * normal))
-    named: dict[object, Wall] = {
-        "robin": Robin(fem.Constant(space.mesh, _variance_keeping_coefficient(nu)) * across),
-        "neumann": Neumann(),
-        "dirichlet": Dirichlet(),
-    }
-    walls: dict[int | str, Wall] = {"others": named["robin"]}
-    for tag, wall in (boundary if isinstance(boundary, dict) else {"others": boundary}).items():
-        if isinstance(wall, str) and wall not in named:
-            raise InputError(f"the boundary must be one of {list(named)}, not {wall!r}")
-        walls[tag] = named[wall] if isinstance(wall, str) else wall
-    A0 = space.laplacian(walls=walls, diffusivity=diffusivity, reaction=1.0)
+    by_tag = _by_tag(boundary)
+    facets, entries = entries_of_facets(space.coefficients, by_tag, warn=False)
+    facets = facets[np.array([wall == "robin" for wall in by_tag.values()])[entries]]
+    local = WallCoefficients()
+    if space.comm.allreduce(len(facets)):
+        local = stationary_walls(space, facets, nu, range**2 * H)
+    named = {**_FIXED, "robin": Robin(local.robin * across(space, diffusivity))}
+    A0 = space.laplacian(
+        walls={tag: named[wall] if isinstance(wall, str) else wall for tag, wall in by_tag.items()},
+        diffusivity=local.diffusivity * fem.Constant(space.mesh, diffusivity),
+        reaction=local.reaction,
+    )
     volume = (4 * math.pi) ** (d / 2) * math.sqrt(np.linalg.det(diffusivity))
     scale = positive(sd, "sd") ** 2 * volume * math.exp(math.lgamma(alpha) - math.lgamma(nu))
     shortest = range * math.sqrt(np.linalg.eigvalsh(H)[0])
     return Gaussian(scale * A0**-alpha, mean, range=shortest)
 
 
-@cache
-def _variance_keeping_coefficient(nu: float) -> float:
-    """The β/κ with which the variance on a flat wall equals that far from it.
-
-    There a wave with the normal wavenumber κk counts 2k² / (k² + β²/κ²) times, and these waves
-    have the spectrum (1 + k²)^(−ν − 1/2). The ratio of the two integrals is hypergeometric.
-    """
-    # Every command would pay for this import at the top.
-    from scipy.optimize import brentq
-
-    def excess(beta: float) -> float:
-        return hyp2f1(1, nu, nu + 1.5, 1 - beta**2) / (nu + 0.5) - 1
-
-    return brentq(excess, 1e-3, 1e6)
+def _by_tag(boundary: Boundaries) -> dict[int | str, Boundary]:
+    by_tag: dict[int | str, Boundary] = (
+        boundary if isinstance(boundary, dict) else {"others": boundary}
+    )
+    for wall in by_tag.values():
+        if isinstance(wall, str) and wall not in (names := ["robin", *_FIXED]):
+            raise InputError(f"the boundary must be one of {names}, not {wall!r}")
+    return {"others": "robin", **by_tag}
