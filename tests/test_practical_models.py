@@ -297,9 +297,9 @@ def test_a_mesh_that_is_too_coarse_is_reported_with_the_size_that_would_do(recwa
     problem = bf.InverseProblem(A=A0, prior=bf.Gaussian(A0**-2))
     problem.condition(0.01, n=1e6)
     assert not recwarn.list
-    with pytest.warns(bf.ModelWarning, match=r"noise level.* 0\.009\d would do"):
+    with pytest.warns(bf.ModelWarning, match=r"noise level.* 0\.009\d may do"):
         problem.condition(0.01, n=1e16)
-    with pytest.warns(bf.ModelWarning, match=r"range of the prior.* 0\.02 would do"):
+    with pytest.warns(bf.ModelWarning, match=r"range of the prior.* 0\.02 may do"):
         bf.InverseProblem(prior=bf.matern(space, range=0.1)).condition(
             bf.Sensors(space, [[0.5, 0.5]], [1], 1)
         )
