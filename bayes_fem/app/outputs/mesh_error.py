@@ -34,9 +34,8 @@ def mesh_error(solved: SolvedProblem, report: Report) -> None:
     report.put_accuracy("mesh_error", "estimated")
 
     sizes = f"about {error.mean:.2g} sd in the mean and {_percent(error.std)} in the sd"
-    if "std" in solved.output.compute or "point_std" in solved.output.compute:
-        is_worse = len(solved.point_inputs.targets.points) and error.point_std > 1.25 * error.std
-        sizes += f" ({_percent(error.point_std)} between nodes)" * bool(is_worse)
+    has_points = solved.output.has_point_std and len(solved.point_inputs.targets.points) > 0
+    is_worse_at_points = has_points and error.point_std > max(1.25 * error.std, FINE_STD)
     if not error.mean and not error.std:
         report.lines.append("Error due to the mesh: none at its nodes and at the points.")
         return
@@ -51,6 +50,11 @@ def mesh_error(solved: SolvedProblem, report: Report) -> None:
         return
     advice = _advice(solved, error, needed)
     report.lines.append(f"Error due to the mesh: {sizes}; {advice}.")
+    if is_worse_at_points:
+        report.lines.append(
+            f"Between the nodes, as at the output points, the sd errs by about "
+            f"{_percent(error.point_std)}, and is mostly too low."
+        )
     if refined is not None and not refined.goal.is_met(error):
         shortfall = refined.goal.shortfall(error, refined.unknowns[-1], len(refined.unknowns) - 1)
         warnings.warn(f"{shortfall}; raise mesh.max_unknowns{_degree(solved)}", ModelWarning, 1)

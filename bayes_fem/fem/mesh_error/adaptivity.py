@@ -31,6 +31,8 @@ _MOST_STEPS = 60
 _LEAST_SHARE, _MOST_SHARE = 0.15, 0.6
 # A cell that causes this many times what the last chosen one does has all its edges cut.
 _URGENT = 30.0
+# A step that can add less than this share of unknowns is not worth its solve.
+_LEAST_ROOM = 0.15
 _ATTEMPTS = 4
 
 
@@ -141,7 +143,7 @@ def next_refinement(
 ) -> Refinement | None:
     """The step towards a goal, after so many; None if that is met or at its limit. Collective."""
     mesh, room = space.mesh, goal.max_unknowns / space.dofs - 1
-    if goal.is_met(error) or steps >= _MOST_STEPS or room < 0.05:
+    if goal.is_met(error) or steps >= _MOST_STEPS or room < _LEAST_ROOM:
         return None
     if not can_bisect(mesh):
         return uniform_refinement(space, goal)
@@ -154,7 +156,7 @@ def next_refinement(
             share = np.clip(2.2 * (1 - 0.97 * tolerance / size), _LEAST_SHARE, _MOST_SHARE)
             urgency = np.maximum(urgency, causes / _threshold(space.comm, causes, causes, share))
     count = mesh.topology.index_map(space.dimension).size_global
-    share = min(room / space.dimension, space.comm.allreduce((urgency >= 1).sum()) / count)
+    share = min(room / 1.5, space.comm.allreduce((urgency >= 1).sum()) / count)
     for _ in range(_ATTEMPTS):
         least = max(_threshold(space.comm, urgency, np.ones(len(urgency)), share), 1)
         halved, cut_once = (
@@ -163,7 +165,7 @@ def next_refinement(
         refinement = bisected(mesh, halved, cut_once)
         if _fits(refinement, space, goal):
             return refinement
-        share /= 2
+        share *= 0.6
     return None
 
 

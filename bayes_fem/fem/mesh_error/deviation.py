@@ -6,6 +6,7 @@ a precise sensor of u, which no polynomial follows.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,9 @@ from bayes_fem.solvers.solver import Solver
 _DRAWS, _DRAWS_IF_LARGE, _LARGE = 4, 2, 20_000
 # On an irregular mesh the nodal variance scatters by about this share of what the mesh drops.
 _SCATTER = 0.3
+# If the number of cells around a vertex varies, its logarithm's scatter times these factors adds
+# that share of the loss of variance between the nodes. They are fitted to bisected meshes.
+_BY_VALENCE = {2: 1.2, 3: 0.5}
 _LEAST_SHARE = 1e-4
 _ALONG = (np.arange(12) + 0.5) / 12
 
@@ -87,22 +91,44 @@ class StdEstimator:
         continuum = np.sqrt(np.maximum(local**2 + self._from_sensors(solver, seed), local**2 / 4))
 
         typical = variances.mean(axis=1)
-        dropped = [scene.lattice.dropped(scene.spectrum(each), size) for size, each in self._kinds]
-        scatter = _SCATTER * np.array(dropped)[self._of_cell] * (self._space.dimension > 1)
+        scatter = self._scatter(found)
         short = cells.volumes * (np.sqrt(typical + scatter) - np.sqrt(typical)) ** 2
         short += self._at_walls() + self._at_sensors(typical)
         return StdCorrection(discrete, continuum, short, cells.squares(V, continuum - local))
 
     def between_nodes(self, coarser: float) -> Array:
         """By how much the variance in each cell is below that at the nodes, on coarser cells."""
-        scene, gaps = self._scene, []
-        for size, precision in self._kinds:
-            spectrum = scene.spectrum(precision)
-            discrete = scene.lattice.covariances(spectrum, coarser * size, scene.least)[1]
-            gaps.append(
-                self._mass.sum(axis=1) @ discrete.diagonal() - np.vdot(self._mass, discrete)
-            )
+        scene = self._scene
+        found = (
+            scene.lattice.covariances(scene.spectrum(precision), coarser * size, scene.least)
+            for size, precision in self._kinds
+        )
+        return self._gaps(found)
+
+    def _gaps(self, found: Iterable[tuple[float, Array]]) -> Array:
+        shares = self._mass.sum(axis=1)
+        gaps = [shares @ each.diagonal() - np.vdot(self._mass, each) for _, each in found]
         return np.array(gaps)[self._of_cell]
+
+    def _scatter(self, found: list[tuple[float, Array]]) -> Array | float:
+        """About how far the nodal variance in each cell strays from that of a regular lattice."""
+        scene, space = self._scene, self._space
+        if space.dimension == 1:
+            return 0.0
+        dropped = [scene.lattice.dropped(scene.spectrum(each), size) for size, each in self._kinds]
+        scatter = _SCATTER * np.array(dropped)[self._of_cell]
+        if not space.mesh.ufl_cell().is_simplex:
+            return scatter
+        corners = slice(space.dimension + 1)
+        valences = self._cells.summed(space.V, np.ones(self._dofs.shape))
+        logs, counts = (
+            np.log(np.maximum(valences, 1))[self._dofs.T[corners]],
+            self._is_free.T[corners],
+        )
+        total = np.maximum(counts.sum(axis=0), 1)
+        logs = counts * (logs - (counts * logs).sum(axis=0) / total)
+        irregularity = np.sqrt((logs**2).sum(axis=0) / total)
+        return scatter + _BY_VALENCE[space.dimension] * irregularity * np.abs(self._gaps(found))
 
     def _rough_variances(
         self, found: list[tuple[float, Array]], solver: Solver, inside: Array, seed: int
@@ -143,7 +169,7 @@ class StdEstimator:
         nodes = np.linspace(0, 1, degree + 1)
         for kind in np.unique(self._of_cell[is_at_wall]):
             size, precision = self._kinds[kind]
-            distances = 2 * size * np.concatenate([nodes, _ALONG])
+            distances = 2 * size * scene.lattice.stretch * np.concatenate([nodes, _ALONG])
             sd = np.sqrt(self._semivariogram(scene.spectrum(precision), distances))
             fitted = np.polyval(np.polyfit(nodes, sd[: degree + 1], degree), _ALONG)
             squares[kind] = np.mean((sd[degree + 1 :] - fitted) ** 2)

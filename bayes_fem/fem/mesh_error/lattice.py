@@ -23,6 +23,7 @@ type Spectrum = Callable[[Array], Array]
 # The panels of the radial rule, as shares of the way to the edge of the Brillouin zone.
 _PANELS = 1e-4, 2e-3, 0.02, 0.1, 0.35, 1.0
 _POINTS_PER_PANEL = 4
+_REGULAR_LENGTH = 1.5
 _DIRECTIONS = {1: 1, 2: 10, 3: 18}
 # Integrals to infinity take the midpoint rule in log k, with these multiples of their lower limit.
 _STEP = 0.2
@@ -37,11 +38,15 @@ class Lattice:
 
     Args:
         shape: The map, with the determinant ±1.
+
+    Attributes:
+        stretch: By how much the cells are longer than their size, beyond what regular ones are.
     """
 
     def __init__(self, space: FiniteElements, shape: Array) -> None:
         self._dimension = d = space.dimension
         self._degree = space.degree
+        self.stretch = max(float(np.linalg.norm(shape, axis=0).max()) / _REGULAR_LENGTH, 1.0)
         directions = _directions(d)
         self._reach = math.pi / np.abs(directions @ shape).max(axis=1)
         nodes, weights = np.polynomial.legendre.leggauss(_POINTS_PER_PANEL)

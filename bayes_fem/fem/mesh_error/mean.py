@@ -5,8 +5,9 @@ mean, and that of the state like a change of the data, so one more solve of the 
 equations tells what they do to u.
 """
 
+import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from dolfinx import fem
@@ -29,6 +30,8 @@ from bayes_fem.solvers.solver import Solver
 
 # If the mesh misses this many times a sensor's noise variance, its residual has too few digits.
 _PRECISE = 10.0
+# The short part of a defect may be wrong by this share.
+_UNCERTAIN = 0.7
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ class MeanEstimator:
             long, coefficients = long - start.means.u[0], coefficients - start.mean
 
         energies = _shares(scene, of_prior.energies) + _shares(scene, of_state.energies)
-        squares = self._short_squares(short, mismatch)
+        squares = self._cells.squares(self.enrichment.V, short) + self._from_short_data(mismatch)
         if (readings := scene.softened.readings) is not None:
             weighted = readings.weights * (
                 unexplained + new.residuals - misfit.apply(new.means.state[0])
@@ -176,52 +179,44 @@ class MeanEstimator:
                 is_mixed = isinstance(part.observation, Decorrelated)
                 at_sensors[part.rows] = part.observation.combined(values) if is_mixed else values
                 continue
-            projection, rest = self._beyond_nodes(part)
+            projection, squares = self._beyond_nodes(part, short_state)
             changes[part.rows] = (part.observation or scene.equations.misfit).apply(projection)
-            mismatch[part.cells] += self._cells.squares(enrichment.V, rest - short_state)[
-                part.cells
-            ]
+            mismatch[part.cells] += squares[part.cells]
         return changes, mismatch, at_sensors
 
-    def _beyond_nodes(self, part: DataPart) -> tuple[Array, Array | float]:
-        """What an observed field has between the nodes: as a vector of the state, and the rest."""
+    def _beyond_nodes(self, part: DataPart, short_state: Array) -> tuple[Array, Array]:
+        """What an observed field has between the nodes, as a vector; and the squares for y − z."""
         states, enrichment, data = self._scene.states, self._of_state, part.data
         field: fem.Function | None = data.field if isinstance(data, ObservedField) else None
         field = data.observed_field() if isinstance(data, FieldData) else field
         projection = np.zeros(len(states.embedding.free))
-        rest: Array | float = 0.0
+        squares = self._cells.squares(enrichment.V, short_state)
         if (unseen := enrichment.interpolation_error(field)) is not None:
             projection, rest = enrichment.split(unseen, states)
+            # Smooth data have the short waves of the state, which are known only roughly.
+            doubt = _UNCERTAIN * math.sqrt(self._cells.total(squares))
+            squares = self._cells.squares(enrichment.V, rest - short_state)
+            squares *= max(1 - doubt / (math.sqrt(self._cells.total(squares)) or 1.0), 0) ** 2
         if field is not None and states.size < states.dofs:
             # The state cannot follow the data on a Dirichlet wall, which leaves a step there.
             step = field.x.array - self._posterior.state.x.array
             step -= nodal(states, step[states.embedding.free])
             if self._cells.total(np.abs(step)):
-                rest = rest + enrichment.split(enrichment.lifted(step), states)[1]
-        return projection, rest
+                rest = enrichment.split(enrichment.lifted(step), states)[1]
+                squares += self._cells.squares(enrichment.V, rest)
+        return projection, squares
 
-    def _short_squares(self, short: Array, mismatch: Array) -> Array:
-        """Short waves of u follow the prior where that outweighs the data, and else the data."""
+    def _from_short_data(self, mismatch: Array) -> Array:
+        """The squares of the short waves in u that those of y − z cause."""
         scene = self._scene
         kinds, of_cell = scene.kinds
-        factors = np.array([self._short_wave_factors(*each) for each in kinds])
-        if not any(part.sensors is None for part in scene.parts):
-            factors[:, 0] = 1.0
-        kept_share, gained = factors[of_cell].T
-        return kept_share * self._cells.squares(self.enrichment.V, short) + gained * mismatch
 
-    def _short_wave_factors(self, size: float, precision: float) -> list[float]:
-        """The squares of the share of the prior in short waves of u, and of their gain from y."""
-        scene, spectrum = self._scene, self._scene.spectrum(precision)
-
-        def kept(squares: Array) -> Array:
-            return (spectrum(squares) / scene.prior(squares)) ** 2
-
-        def gain(squares: Array) -> Array:
+        def gain(precision: float, squares: Array) -> Array:
             weight = scene.forward(squares) * scene.precision(squares, precision)
-            return (spectrum(squares) * weight) ** 2
+            return (scene.spectrum(precision)(squares) * weight) ** 2
 
-        return [scene.lattice.short_wave_mean(each, size) for each in (kept, gain)]
+        gains = [scene.lattice.short_wave_mean(partial(gain, each), size) for size, each in kinds]
+        return np.array(gains)[of_cell] * mismatch
 
     def _around_sensors(self, forces: Array) -> Array:
         """The squares of the peaks that the sensors would draw in u, if the mesh held them."""
