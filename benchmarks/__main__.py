@@ -30,6 +30,7 @@ PARTS = {
     "stages": stages.stages,
     "mesh-error": mesh_error.cost,
     "mesh-error-accuracy": mesh_error.accuracy,
+    "adaptivity": mesh_error.adaptivity,
     "variance-designs": uncertainty.variance_designs,
     "ranks": scaling.ranks,
     "leaks": uncertainty.leaks,

@@ -1,5 +1,6 @@
 """What the estimate of the mesh's error adds to `bayes-fem solve`, and how close it is."""
 
+import itertools
 import json
 import resource
 import subprocess
@@ -9,8 +10,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from dolfinx.mesh import Mesh
 
 import bayes_fem as bf
+from bayes_fem.io.meshes import box_mesh
 from benchmarks.cases import heading, report
 
 _TRUTH = 'truth = "sin(pi*x)*sin(pi*y)*exp(sin(5*x + 2*y))"'
@@ -86,3 +89,44 @@ def _summary(ratios: np.ndarray) -> str:
     ratios = ratios[~np.isnan(ratios)]
     misses = np.count_nonzero((ratios < 0.5) | (ratios > 2))
     return ", ".join(f"{x:.2f}" for x in np.quantile(ratios, [0, 0.5, 1])) + f"; {misses}"
+
+
+def _on_l_shape(mesh: Mesh, degree: int) -> bf.Posterior:
+    """Example 1 on the L-shape, with data that have the corner's singularity"""
+
+    def data(x: np.ndarray) -> np.ndarray:
+        angle = (np.arctan2(x[1] - 0.5, x[0] - 0.5) - np.pi / 2 + 1e-9) % (2 * np.pi)
+        singular = np.hypot(x[0] - 0.5, x[1] - 0.5) ** (2 / 3) * np.sin(2 * angle / 3)
+        return singular * np.prod(x[:2] * (1 - x[:2]), axis=0)
+
+    A0 = bf.Space(mesh, degree).laplacian()
+    return bf.InverseProblem(A=A0 + 10, prior=bf.Gaussian(A0**-2)).condition(data, n=1e8)
+
+
+def _among_sensors(mesh: Mesh, degree: int) -> bf.Posterior:
+    """Four precise sensors of u on the square"""
+    space, places = bf.Space(mesh, degree), [[0.31, 0.27], [0.36, 0.29], [0.72, 0.55], [0.43, 0.81]]
+    sensors = bf.Sensors(space, places, [0.1, -0.1, 0.05, 0.2], sd=1e-4)
+    return bf.InverseProblem(prior=bf.Gaussian(space.laplacian() ** -2)).condition(sensors)
+
+
+def adaptivity(large: bool) -> None:
+    """The unknowns that meet a tolerance. For uniform meshes they are interpolated between two."""
+    from tests.continuum_cases import l_shape
+
+    heading(
+        "Unknowns for a tolerance", "Case", "Degree", "Tolerance", "Adaptive", "Uniform", "Ratio"
+    )
+    cases = (_on_l_shape, l_shape), (_among_sensors, lambda count: box_mesh([count] * 2))
+    for (posterior_on, uniform), degree in itertools.product(cases, (1, 2)):
+        unknowns, errors = [], []
+        tolerances = (0.05, 0.02) if degree == 1 else (0.02, 0.01)
+        while not errors or errors[-1] > tolerances[-1]:
+            posterior = posterior_on(uniform(8 * 2 ** len(errors)), degree)
+            error = posterior.mesh_error(with_std=False)
+            unknowns.append(posterior.space.dofs)
+            errors.append(max(error.mean, error.std))
+        for tolerance in tolerances:
+            adapted = bf.adapt(posterior_on(uniform(8), degree), tolerance).unknowns[-1]
+            even = np.exp(np.interp(-np.log(tolerance), -np.log(errors), np.log(unknowns)))
+            report(posterior_on.__doc__, degree, tolerance, adapted, round(even), even / adapted)
