@@ -205,6 +205,17 @@ def test_the_adjoint_is_exact_and_keeps_the_velocity_that_it_was_built_with(degr
     )
 
 
+def test_a_strong_flow_is_factorised_from_the_start(caplog):
+    space, points = even("triangle", 100), np.random.default_rng(0).uniform(size=(1000, 2))
+    sensors = bf.Sensors(space, points, points[:, 0], 1.0)
+    for diffusivity, solver in ((1.0, "block-multigrid"), (1e-4, "block-factors")):
+        A = space.advection_diffusion(diffusivity=diffusivity, velocity=[0.8, -0.6])
+        with caplog.at_level("INFO", "bayes_fem"):
+            bf.InverseProblem(A=A, prior=bf.Gaussian(space.laplacian() ** -2)).condition(sensors)
+        assert f"solving by {solver}" in caplog.text
+        caplog.clear()
+
+
 @pytest.mark.parallel
 def test_only_an_unresolved_layer_at_a_dirichlet_outflow_is_reported(recwarn):
     domain = box("triangle", 10, warp=lambda x: x)

@@ -121,6 +121,14 @@ class PDE:
         matrix, sums = self.matrix.transposed(), self._column_sums
         return matrix if sums is None else FluxMatrix(matrix, sums, self.matrix.rounding)
 
+    @cached_property
+    def slowdown(self) -> float:
+        """See `slowdown_of`. The `hierarchy` leaves out the skew part, which grows with a flow."""
+        skew = abs(self.matrix.rows() - self.transposed.rows()).sum(axis=1) / 2
+        shares = skew / np.maximum(np.abs(self.matrix.diagonal), skew / 10 + np.finfo(float).tiny)
+        # The factor was measured for cell Péclet numbers from 2 to 100.
+        return 1 + 7 * (self.space.comm.allreduce(shares.sum()) / self.space.size) ** 2
+
     def sparse_factors(self) -> tuple["PDE"]:
         return (self,)
 
@@ -167,7 +175,9 @@ class PDE:
         """The one that is kept, unless it iterates and factors would now be quicker."""
         space, known = self.space, self._systems.get(transposed)
         laplacian = self.laplacian.pencil.grid
-        factorise = prefers_factors(laplacian, 1, options)
+        factorise = prefers_factors(
+            laplacian, 1, options.for_solves(options.solves * self.slowdown)
+        )
         if known is None or (factorise and not known.is_factorised):
             grid = None if factorise else self.hierarchy
             if grid is None:

@@ -100,7 +100,7 @@ class SparseFactor(Protocol):
 class DifferentialOperator(Protocol):
     """The A of y = A⁻¹u: an `Operator`, or a discretisation's own kind of PDE.
 
-    If u enters otherwise than by the mass matrix, it also has a `load`; see `load_of`.
+    It may also have a `load` and a `slowdown`; see `load_of` and `slowdown_of`.
     """
 
     @property
@@ -138,3 +138,8 @@ class DifferentialOperator(Protocol):
 def load_of(A: DifferentialOperator) -> Load:
     """The L with which the state is A⁻¹ L u: the operator's `load`, or else the mass matrix."""
     return getattr(A, "load", None) or VolumeLoad(A.space)
+
+
+def slowdown_of(A: DifferentialOperator) -> float:
+    """About how many times longer multigrid takes for A than for plain diffusion. Collective."""
+    return getattr(A, "slowdown", 1.0)

@@ -19,6 +19,7 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.refinement import refine
 from bayes_fem.linalg.selected_inverse import SelectedInverses
+from bayes_fem.model.differential import slowdown_of
 from bayes_fem.solvers.balance import Balance
 from bayes_fem.solvers.block_systems import block_system
 from bayes_fem.solvers.costs import is_past_double_precision
@@ -56,6 +57,7 @@ class BlockSolver(Solver):
         seconds = factor_seconds(*_size(equations))
         if not cls.starts_with_factors:
             iterating = options.solves * iteration_seconds(*_size(equations))
+            iterating *= slowdown_of(structure.A)
             # With precise sensors the iteration mostly ends in factorising the system.
             share = 0.9 if structure.has_precise_sensors else 0.0
             seconds = share * seconds + (1 - share) * iterating
