@@ -58,8 +58,8 @@ def test_the_matern_prior_has_the_matern_covariance_and_its_variance_up_to_the_w
         4 * 2 ** (1 - nu) / gamma(nu) * scaled**nu * kv(nu, scaled), 0.01
     )
     sd = posterior.at(25 - np.outer([0, 15, 20, 22.5, 25], np.eye(d)[0])).sd
-    assert sd[[0, -1]] == pytest.approx(2, 0.01)
-    assert sd == pytest.approx(2, 0.08)
+    assert sd[0] == pytest.approx(2, 0.01)
+    assert sd == pytest.approx(2, 0.055)
 
 
 def test_walls_by_tag_and_anisotropy():
@@ -297,9 +297,9 @@ def test_a_mesh_that_is_too_coarse_is_reported_with_the_size_that_would_do(recwa
     problem = bf.InverseProblem(A=A0, prior=bf.Gaussian(A0**-2))
     problem.condition(0.01, n=1e6)
     assert not recwarn.list
-    with pytest.warns(bf.ModelWarning, match=r"noise level.* 0\.009\d would do"):
+    with pytest.warns(bf.ModelWarning, match=r"noise level.* 0\.009\d may do"):
         problem.condition(0.01, n=1e16)
-    with pytest.warns(bf.ModelWarning, match=r"range of the prior.* 0\.02 would do"):
+    with pytest.warns(bf.ModelWarning, match=r"range of the prior.* 0\.02 may do"):
         bf.InverseProblem(prior=bf.matern(space, range=0.1)).condition(
             bf.Sensors(space, [[0.5, 0.5]], [1], 1)
         )
