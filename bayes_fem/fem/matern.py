@@ -4,13 +4,12 @@ import math
 from typing import Literal
 
 import numpy as np
-from dolfinx import fem
 from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError, positive
 from bayes_fem.fem.boundary_conditions import Dirichlet, Neumann, Robin, Wall, entries_of_facets
-from bayes_fem.fem.coefficients import positive_definite
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.matern_surfaces import anisotropy_in_space, evening_factor, restricted
 from bayes_fem.fem.matern_walls import WallCoefficients, across, stationary_walls
 from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.fem.mesh_free_prior import MeshFreeMatern
@@ -43,12 +42,13 @@ def matern(
             wall, and "dirichlet" pins it to zero. A mapping gives these by facet tag, and for
             "others".
         anisotropy: A symmetric matrix H. Along an eigenvector, the range is multiplied by the
-            root of the eigenvalue.
+            root of the eigenvalue. On a curve or surface it has a row for each axis of space, and
+            on the globe one for east and one for north.
         mean: A field; zero by default.
     """
     nu, d = positive(smoothness, "the smoothness"), space.dimension
     kappa, alpha = math.sqrt(8 * nu) / positive(range, "the range"), nu + d / 2
-    H = np.eye(d) if anisotropy is None else positive_definite(anisotropy, d, "the anisotropy")
+    H = anisotropy_in_space(space.mesh, anisotropy)
     if isinstance(space, MeshFreeSpace):
         if boundary != "robin":
             raise InputError("a MeshFreeSpace has no walls: use a Space to give the prior any")
@@ -61,13 +61,14 @@ def matern(
     local = WallCoefficients()
     if space.comm.allreduce(len(facets)):
         local = stationary_walls(space, facets, nu, range**2 * H)
-    named = {**_FIXED, "robin": Robin(local.robin * across(space, diffusivity))}
+    factor, determinant = evening_factor(space.mesh, diffusivity, alpha)
+    named = {**_FIXED, "robin": Robin(factor * local.robin * across(space, diffusivity))}
     A0 = space.laplacian(
         walls={tag: named[wall] if isinstance(wall, str) else wall for tag, wall in by_tag.items()},
-        diffusivity=local.diffusivity * fem.Constant(space.mesh, diffusivity),
-        reaction=local.reaction,
+        diffusivity=factor * local.diffusivity * restricted(space.mesh, diffusivity),
+        reaction=factor * local.reaction,
     )
-    volume = (4 * math.pi) ** (d / 2) * math.sqrt(np.linalg.det(diffusivity))
+    volume = (4 * math.pi) ** (d / 2) * math.sqrt(determinant)
     scale = positive(sd, "sd") ** 2 * volume * math.exp(math.lgamma(alpha) - math.lgamma(nu))
     shortest = range * math.sqrt(np.linalg.eigvalsh(H)[0])
     return Gaussian(scale * A0**-alpha, mean, range=shortest)

@@ -29,6 +29,8 @@ from bayes_fem.fem.assembly import boundary_facets
 from bayes_fem.fem.boundary_conditions import Neumann
 from bayes_fem.fem.coefficients import Expression
 from bayes_fem.fem.forms import along_mesh, rectangular_matrix
+from bayes_fem.fem.manifolds import is_embedded
+from bayes_fem.fem.matern_surfaces import restricted
 from bayes_fem.fem.space import Space
 from bayes_fem.fem.wall_surface import WallSurface
 from bayes_fem.linalg.matrix import Array, Matrix
@@ -116,6 +118,10 @@ def stationary_walls(
     if space.dimension > 1:
         # No two faces of a tetrahedron are near to parallel, however small it is.
         gap = min(gap, 2 * whole.radii.max())
+    elif is_embedded(space.mesh):
+        # The ends of a bent curve need not face each other, so the mean length of a piece counts.
+        length = 2 * space.volume / len(whole.points)
+        gap = min(gap, length / math.sqrt(np.linalg.eigvalsh(squared_ranges)[-1]))
     step = np.clip((_WIDE_GAP - gap) / (_WIDE_GAP - _THIN_GAP), 0, 1)
     if not (share := space.comm.bcast(step**2 * (3 - 2 * step))):
         return WallCoefficients(robin)
@@ -130,7 +136,7 @@ def stationary_walls(
 def across(space: Space, tensor: Array) -> Expression:
     """√(n·tensor n) on the boundary: the length that a tensor of squared lengths gives along n."""
     normal = along_mesh(ufl.FacetNormal(space.mesh), space.mesh)
-    return ufl.sqrt(ufl.dot(normal, fem.Constant(space.mesh, tensor) * normal))
+    return ufl.sqrt(ufl.dot(normal, restricted(space.mesh, tensor) * normal))
 
 
 class _Walls:
@@ -226,7 +232,9 @@ class _Walls:
     @cached_property
     def _diffusion(self) -> Operator:
         return self._space.laplacian(
-            walls=Neumann(), diffusivity=self._squares, reaction=_AVERAGING_LENGTH**-2
+            walls=Neumann(),
+            diffusivity=restricted(self._space.mesh, self._squares),
+            reaction=_AVERAGING_LENGTH**-2,
         )
 
 

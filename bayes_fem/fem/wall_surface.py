@@ -6,10 +6,8 @@ The surface is far smaller than the mesh, so every rank holds all of it and gets
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from math import factorial
 from typing import Self
 
-import basix
 import numpy as np
 from dolfinx import fem
 from numpy.typing import NDArray
@@ -35,15 +33,15 @@ class WallSurface:
 
     Attributes:
         numbers: The vertices' global numbers in a space of degree 1, in increasing order.
-        points: Their coordinates, of shape (vertices, dimension).
+        points: Their coordinates, of shape (vertices, axes of space).
         panels: The vertices of each panel, of shape (panels, dimension).
-        outward: For each panel, 1 if `normals_of` it points out of the domain, or else −1.
+        normals: The outward unit normal of each panel; at a rim, the one along the mesh.
     """
 
     numbers: NDArray[np.int64]
     points: Array
     panels: Indices
-    outward: Array
+    normals: Array
 
     @classmethod
     def of(cls, linear: fem.FunctionSpace, facets: NDArray[np.int32], transform: Array) -> Self:
@@ -57,43 +55,41 @@ class WallSurface:
         cells_of = mesh.topology.connectivity(dim - 1, dim)
         cells = cells_of.array[cells_of.offsets[facets]]
         element = mesh.ufl_domain().ufl_coordinate_element().basix_element
-        loops, is_outward = map(np.array, zip(*facet_loops(element.cell_type), strict=True))
+        loops = np.array([loop for loop, _ in facet_loops(element.cell_type)])
         facets_of = mesh.topology.connectivity(dim, dim - 1).array.reshape(-1, len(loops))
         sides = (facets_of[cells] == facets[:, None]).argmax(axis=1)
-        nodes = mesh.geometry.x[mesh.geometry.dofmaps[0][cells], :dim]
-        centre = basix.geometry(element.cell_type).mean(axis=0)
-        jacobians = element.tabulate(1, centre[None])[1:, 0, :, 0] @ nodes
-        outward = np.sign(np.linalg.det(jacobians)) * np.where(is_outward[sides], 1, -1)
+        nodes = mesh.geometry.x[mesh.geometry.dofmaps[0][cells], : len(transform)]
+        centres = nodes[:, : mesh.ufl_cell().num_vertices].mean(axis=1)
         # A quadrilateral becomes two triangles.
         pieces = [[0, 1, 2], [0, 2, 3]] if loops.shape[1] == 4 else [list(range(dim))]
         corners = np.arange(len(cells))[:, None, None], loops[sides][:, pieces]
         local = linear.dofmap.list[cells][corners].ravel()
         own = (
             linear.dofmap.index_map.local_to_global(local),
-            nodes[corners].reshape(-1, dim),
-            np.repeat(outward, len(pieces)),
+            nodes[corners].reshape(-1, len(transform)),
+            np.repeat(centres, len(pieces), axis=0),
         )
-        numbers, points, outward = map(np.concatenate, zip(*mesh.comm.allgather(own), strict=True))
+        numbers, points, centres = map(np.concatenate, zip(*mesh.comm.allgather(own), strict=True))
         numbers, first, panels = np.unique(numbers, return_index=True, return_inverse=True)
-        points = (points[first] - points[:1]) @ transform
-        return cls(numbers, points, panels.reshape(-1, dim), outward)
+        points, centres = ((each - points[:1]) @ transform for each in (points[first], centres))
+        panels = panels.reshape(-1, dim)
+        # The normal is the part of the way from the cell's centre that does not run along the panel.
+        ways = np.concatenate([points[panels[:, 1:]], centres[:, None]], axis=1)
+        frames, sides = np.linalg.qr((points[panels[:, :1]] - ways).mT)
+        return cls(numbers, points, panels, frames[..., -1] * np.sign(sides[:, -1, -1:]))
 
     @property
     def dimension(self) -> int:
         """That of the domain."""
-        return self.points.shape[1]
-
-    @cached_property
-    def normals(self) -> Array:
-        """The outward unit normal of each panel."""
-        normals = normals_of(self.points[self.panels]) * self.outward[:, None]
-        return normals / np.linalg.norm(normals, axis=1, keepdims=True)
+        return self.panels.shape[1]
 
     @cached_property
     def areas(self) -> Array:
         """That of each panel; 1 for a point."""
-        normals = normals_of(self.points[self.panels])
-        return np.linalg.norm(normals, axis=1) / factorial(self.dimension - 1)
+        edges = self.points[self.panels[:, 1:]] - self.points[self.panels[:, :1]]
+        if self.dimension == 3:
+            return np.linalg.norm(np.cross(edges[:, 0], edges[:, 1]), axis=1) / 2
+        return np.linalg.norm(edges, axis=2).prod(axis=1)
 
     @cached_property
     def radii(self) -> Array:
@@ -168,8 +164,7 @@ class WallSurface:
             edges = corners - corners[:, ::-1]
             return edges / (self.areas**2)[:, None, None]
         edges = np.roll(corners, 1, axis=1) - np.roll(corners, -1, axis=1)
-        weights = self.outward / (2 * self.areas)
-        return np.cross((weights[:, None] * self.normals)[:, None], edges)
+        return np.cross((normals_of(corners) / (2 * self.areas[:, None]) ** 2)[:, None], edges)
 
     @cached_property
     def _pieces(self) -> Indices:
@@ -195,7 +190,7 @@ class WallSurface:
         is_on_rim = np.zeros(count, dtype=bool)
         is_on_rim[ridges[order[starts[sharers != 2]]]] = True
 
-        inward = self._gradients.reshape(-1, d)[second]
+        inward = self._gradients.reshape(d * len(self.panels), -1)[second]
         steepness, normals = np.linalg.norm(inward, axis=1), self.normals[first // d]
         sines = -np.vecdot(inward, normals) / steepness
         angles = np.arctan2(sines, np.vecdot(normals, self.normals[second // d]))
