@@ -20,7 +20,13 @@ def saved(shared_tmp_path):
 
 @pytest.mark.parametrize(
     ("header", "columns"),
-    [("x,y,t,T", {}), ("x,y,Time (s),T", {}), ("X,Y,t [h],head", {}), ("x,y,h,T", {"t": "h"})],
+    [
+        ("x,y,t,T", {}),
+        ("x,y,Time (s),T", {}),
+        ("X,Y,t [h],head", {}),
+        ("X,Y,T,VALUE", {}),
+        ("x,y,h,T", {"t": "h"}),
+    ],
 )
 def test_the_times_are_neither_values_nor_a_temperature(saved, header, columns):
     path = saved(f"{header}\n0.5,1,10,300.5\n2,0.25,20.5,290\n")
@@ -46,6 +52,10 @@ def test_experiments_are_names(saved):
     assert (found.values.tolist(), found.source.unused) == ([3.5, 4.5, 1.5], ())
     plain = read_points(saved("x,y,u\n1,2,3.5\n"), WORLD, 2, values=True, experiments=True)
     assert plain.experiments is None
+    with pytest.raises(InputError, match=r"line 2.*'left' differs from 'LEFT'"):
+        read_points(
+            saved("experiment,x\nleft,1\nLEFT,2\n"), WORLD, 1, values=False, experiments=True
+        )
 
 
 @pytest.mark.parallel

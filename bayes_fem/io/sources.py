@@ -33,6 +33,7 @@ class InputRecord:
         unused: The headings of the other columns.
         skipped: The line numbers of the rows that were left out, for each reason.
         caveats: Sentences on whatever else deserves a second look.
+        on_globe: Whether x and y were taken as longitude and latitude.
     """
 
     path: Path
@@ -42,6 +43,7 @@ class InputRecord:
     unused: tuple[str, ...] = ()
     skipped: Mapping[SkipReason, tuple[int, ...]] = field(default_factory=dict)
     caveats: tuple[str, ...] = ()
+    on_globe: bool = False
 
     def omissions(self) -> list[str]:
         """Return a phrase for each reason for which rows were skipped, with their line numbers."""

@@ -1,6 +1,7 @@
 """Tables of points or rays: their coordinates, times, values, errors and covariates."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +25,8 @@ from bayes_fem.parallel import on_root
 
 _ARRAYS = "points", "values", "sd", "covariates", "times", "experiments"
 _KINDS: dict[str, Kind] = {"value": "reading", "sd": "error"}
-_NO_NAME = "", "na", "n/a", "#n/a", "nan", "null"
+_NO_NAME = "", "na", "n/a", "#n/a", "nan", "null", "-"
+_WHOLE = re.compile(r"^(\d+)[.,]0+$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,11 @@ class PointTable:
     times: NDArray[np.float64] | None = None
     experiments: NDArray[np.str_] | None = None
     globe: Globe | None = None
+
+    @property
+    def chart(self) -> NDArray[np.float64]:
+        """The points as lengths in as many coordinates: on the globe, those of its chart."""
+        return self.globe.chart(self.positions) if self.globe else self.points
 
     @property
     def positions(self) -> NDArray[np.float64]:
@@ -266,7 +273,7 @@ def select_points(
         sd=numbers.get("sd"),
         covariates=np.transpose(extra) if extra else None,
         table=table,
-        source=InputRecord(table.path, len(table), roles, terms, unused, {}, caveats),
+        source=InputRecord(table.path, len(table), roles, terms, unused, {}, caveats, bool(globe)),
         times=numbers.get("t"),
         experiments=names,
         globe=globe,
@@ -278,5 +285,13 @@ def select_points(
 def _names_in(table: Table, heading: str) -> NDArray[np.str_]:
     """A column as names, with "" for a missing one. Programs write the whole number 2 as 2.0."""
     cells, rows = np.unique(table.text(heading), return_inverse=True)
-    names = (re.sub(r"^(\d+)[.,]0+$", r"\1", cell.strip(" \t\0\xa0")) for cell in cells)
-    return np.array(["" if name.lower() in _NO_NAME else name for name in names])[rows]
+    trimmed = (unicodedata.normalize("NFC", cell).strip(" \t\0\xa0") for cell in cells)
+    names = ["" if name.lower() in _NO_NAME else _WHOLE.sub(r"\1", name) for name in trimmed]
+    spellings: dict[str, str] = {}
+    for index, name in enumerate(names):
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise InputError(
+                f"{table.path}, line {table.rows[rows == index][0]}, column {heading!r}: {name!r} "
+                f"differs from {other!r} only in its capitals; spell each name in one way"
+            )
+    return np.array(names)[rows]

@@ -15,7 +15,7 @@ from bayes_fem.io.tabular.headings import doubt_about_values, is_label
 ROLES = ("x", "y", "z", "t", "experiment", "value", "sd")
 RAY_ROLES = ("x1", "y1", "z1", "x2", "y2", "z2", *ROLES[3:])
 
-# A capital T is more often a temperature.
+# A capital T is more often a temperature, unless the whole header is in capitals.
 _TIME = re.compile(r"(t|(?i:time|zeit|temps|tiempo))\s*([(\[].*)?")
 _LACKS = {"t": "the model is steady", "experiment": "there is only one experiment"}
 
@@ -91,6 +91,8 @@ def further_roles(
 
 def _time_heading(table: Table) -> str:
     headings = [heading for heading in table.names if _TIME.fullmatch(heading)]
+    if not headings and {"T", "VALUE"} <= set(table.names):
+        headings = ["T"]
     if len(headings) == 1:
         return headings[0]
     example = next(iter(headings), table.heading("t") if "t" in table else "hours")
