@@ -121,3 +121,16 @@ def separate_intervals(starts: NDArray[np.float64], ends: NDArray[np.float64]) -
     element = fem.coordinate_element(interval, 1)
     geometry = mesh.create_geometry(node_map, cells, element, nodes, np.arange(2 * count))
     return mesh.Mesh(cpp.mesh.Mesh_float64(comm, topology, geometry._cpp_object), None)
+
+
+def with_coordinates(domain: mesh.Mesh, x: NDArray[np.float64]) -> mesh.Mesh:
+    """Return a mesh with the same topology, and so the same tags, whose local nodes are at `x`.
+
+    `x` may have more columns than the mesh has coordinates. Collective.
+    """
+    old, element = domain.geometry, domain.ufl_domain().ufl_coordinate_element().sub_elements[0]
+    geometry = mesh.create_geometry(
+        old.index_map(), old.dofmaps[0], old.cmaps[0], x, old.input_global_indices
+    )
+    moved = cpp.mesh.Mesh_float64(domain.comm, domain.topology._cpp_object, geometry._cpp_object)
+    return mesh.Mesh(moved, ufl.Mesh(basix.ufl.blocked_element(element, x.shape[1:])))

@@ -8,6 +8,7 @@ from typing import Self
 from bayes_fem.errors import InputError
 from bayes_fem.fem.coefficients import isotropic_axes
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.matern_surfaces import anisotropy_in_space
 from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.linalg.matrix import Array, Map, as_rows
 from bayes_fem.linalg.options import SolverOptions
@@ -45,7 +46,8 @@ class MeshFreeMatern(Prior):
         A fit needs one choice for all its priors, or the evidence would not be smooth.
         """
         changed = copy.copy(self)
-        changed._function = replace(self._function, metric=isotropic_axes(anisotropy))
+        metric = isotropic_axes(anisotropy_in_space(self.space.mesh, anisotropy))
+        changed._function = replace(self._function, metric=metric)
         return changed
 
     @property

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import node_coordinates
+from bayes_fem.fem.globe import Globe
+from bayes_fem.fem.manifolds import globe_of, user_coordinates
 from bayes_fem.io.files import place
 from bayes_fem.io.interpolants import GridField, MeshField
 from bayes_fem.io.mesh_files.mesh_arrays import MeshFile
@@ -68,7 +70,8 @@ def read_field(
         columns: For a table, the headings of x, y, z and value.
         cells: This rank's cells on which the field is wanted; other nodes get zero. By default all.
         missing: Codes for a missing value, besides the usual ones. With `[]` every number is real.
-        plane: Take a table's longitude and latitude as lengths; otherwise they are refused.
+        plane: Take a table's longitude and latitude as lengths; otherwise they are refused. For
+            a mesh on the globe, the coordinates of any file are longitude and latitude.
 
     Raises:
         InputError: Also if the file leaves a node without a value; nothing is extrapolated.
@@ -89,11 +92,22 @@ def field_and_source(
     mesh, element = V.mesh, V.ufl_element()
     if element.reference_value_shape or element.family_name != "P" or element.discontinuous:
         raise InputError(f"{path}: a field is read into a scalar, continuous Lagrange space")
-    contents = cache(partial(_load, path, mesh.geometry.dim, name, columns, missing, plane))
+    dim, globe = _width(V), globe_of(mesh)
+    contents = cache(partial(_load, path, dim, name, columns, missing, plane, globe))
     source = on_root(mesh.comm, lambda: contents().source)
     field = _onto_nodes(V, cells, contents, source)
     source.warn()
     return field, source
+
+
+def is_table(path: Path) -> bool:
+    """Whether a field's file is a table, and not a mesh with values."""
+    return path.suffix.lower() not in _MESH_READERS
+
+
+def _width(V: FunctionSpace) -> int:
+    """The number of coordinates in a file."""
+    return 2 if globe_of(V.mesh) else V.mesh.geometry.dim
 
 
 def _onto_nodes(
@@ -142,7 +156,7 @@ class _Nodes:
         # With the ghosts, since a match is judged by the distance to a node's neighbours.
         self._dofs = np.flatnonzero(uses.array)
         self._is_owned = self._dofs < V.dofmap.index_map.size_local
-        self._places = node_coordinates(V)[self._dofs, : V.mesh.geometry.dim]
+        self._places = user_coordinates(V.mesh, node_coordinates(V)[self._dofs].T).T[:, : _width(V)]
         self.count = self._comm.allreduce(int(self._is_owned.sum()))
 
     def part_of[T](self, parts: Callable[[Array], Iterable[T]]) -> T:
@@ -180,6 +194,7 @@ def _load(
     columns: Mapping[str, str],
     missing: Sequence[float] | None,
     plane: bool,
+    globe: Globe | None,
 ) -> _Contents:
     if reader := _MESH_READERS.get(path.suffix.lower()):
         name = name or columns.get("value")
@@ -197,12 +212,36 @@ def _load(
 
     roles = {**columns, "value": name} if name else columns
     table = select_points(
-        load_table(path), dim, roles, values=True, missing=missing, plane=plane, is_field=True
+        load_table(path),
+        dim,
+        roles,
+        values=True,
+        missing=missing,
+        plane=plane,
+        globe=globe,
+        is_field=True,
     )
     assert table.values is not None
-    given = PointValues.distinct(table.points, table.values, table.label)
+    points, rows = table.points, np.arange(len(table.points))
+    if globe:
+        points, rows = _round_the_globe(globe, points)
+    given = PointValues.distinct(points, table.values[rows], lambda i: table.label(rows[i]))
     grid = GridField.of(given)
     return _Contents(given, None if grid is None else lambda: grid, table.source)
+
+
+def _round_the_globe(globe: Globe, places: Array) -> tuple[Array, NDArray[np.intp]]:
+    """Places as the nodes count them, and the row of each.
+
+    If they go right round, the first and the last meridian are repeated a turn further on.
+    """
+    places, rows = globe.wrapped(places), np.arange(len(places))
+    meridians = np.unique(places[:, 0])
+    if 360 - np.ptp(meridians) > 1.01 * np.diff(meridians).max(initial=0):
+        return places, rows
+    first, last = (rows[places[:, 0] == meridians[end]] for end in (0, -1))
+    turn = np.array([360, 0])
+    return np.vstack([places, places[first] + turn, places[last] - turn]), np.r_[rows, first, last]
 
 
 def _without_codes(
