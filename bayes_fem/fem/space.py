@@ -84,7 +84,11 @@ class Space(FiniteElements):
         self._plain_laplacians: dict[FiniteElements, FiniteElementLaplacian] = {}
         self._is_closed = not self.comm.allreduce(len(boundary_facets(V.mesh)))
         on_rim = _NO_NODES if self._is_closed else boundary_dofs(V)
-        self._default = self._plain_laplacian(self._subspace(on_rim))
+        # The thin side of a plate may have no node off its rim, which only this Laplacian needs.
+        owned_on_rim = self.comm.allreduce(int((on_rim < V.dofmap.index_map.size_local).sum()))
+        self._is_all_rim = self.dimension < V.mesh.geometry.dim and owned_on_rim == self.dofs
+        fixed = _NO_NODES if self._is_all_rim else on_rim
+        self._default = self._plain_laplacian(self._subspace(fixed))
         remember(self._default, Recipe("laplacian", {}, forms.stiffness_form(V)))
 
     def norm(self, field: FieldLike) -> float:
@@ -121,7 +125,7 @@ class Space(FiniteElements):
                 "the Laplacian has no inverse on it: use a Matérn prior, or give A0 a reaction. If "
                 "the mesh is meant to be filled, save the cells of its interior too"
             )
-        if walls is None and diffusivity is None and reaction is None:
+        if walls is None and diffusivity is None and reaction is None and not self._is_all_rim:
             if manifolds.is_embedded(self.mesh):
                 # One piece may have a rim while another is closed.
                 self._default.require_inverse()

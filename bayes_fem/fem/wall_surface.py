@@ -12,7 +12,7 @@ import numpy as np
 from dolfinx import fem
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse.csgraph import connected_components, depth_first_order
 from scipy.spatial import KDTree
 from sksparse import cholmod
 
@@ -73,7 +73,7 @@ class WallSurface:
         numbers, first, panels = np.unique(numbers, return_index=True, return_inverse=True)
         points, centres = ((each - points[:1]) @ transform for each in (points[first], centres))
         panels = panels.reshape(-1, dim)
-        # The normal is the part of the way from the cell's centre that does not run along the panel.
+        # The normal is that part of the way from the cell's centre which is not along the panel.
         ways = np.concatenate([points[panels[:, 1:]], centres[:, None]], axis=1)
         frames, sides = np.linalg.qr((points[panels[:, :1]] - ways).mT)
         return cls(numbers, points, panels, frames[..., -1] * np.sign(sides[:, -1, -1:]))
@@ -94,10 +94,11 @@ class WallSurface:
     @cached_property
     def radii(self) -> Array:
         """For each vertex, the radius of gyration of the connected piece that it belongs to."""
-        centres, d = self._centres, self.dimension
-        area = self._over_pieces(self.areas)
+        d = self.dimension
+        points = self._unrolled() if d == 2 < self.points.shape[1] else self.points
+        centres, area = points[self.panels].mean(axis=1), self._over_pieces(self.areas)
         middle = np.column_stack([self._over_pieces(self.areas * x) / area for x in centres.T])
-        corners = self.points[self.panels] - middle[self.panels]
+        corners = points[self.panels] - middle[self.panels]
         squares = ((corners**2).sum(axis=(1, 2)) + (corners.sum(axis=1) ** 2).sum(axis=1)) / (d + 1)
         return np.sqrt(self._over_pieces(self.areas * squares / d) / area)
 
@@ -169,9 +170,22 @@ class WallSurface:
     @cached_property
     def _pieces(self) -> Indices:
         """The number of the connected piece that each vertex belongs to."""
+        return connected_components(self._links, directed=False)[1]
+
+    @cached_property
+    def _links(self) -> sparse.csr_array:
         count, ends = len(self.points), (self.panels.ravel(), np.roll(self.panels, 1, 1).ravel())
-        links = sparse.coo_array((np.ones(self.panels.size), ends), (count, count))
-        return connected_components(links, directed=False)[1]
+        return sparse.csr_array((np.ones(self.panels.size), ends), (count, count))
+
+    def _unrolled(self) -> Array:
+        """The rim of a surface, laid in the plane with the same lengths and the same turns."""
+        (angles, is_end), flat = self._turning, np.zeros(len(self.points), complex)
+        starts = np.lexsort([*self.points.round(9).T, ~is_end])
+        for start in starts[np.unique(self._pieces[starts], return_index=True)[1]]:
+            path = depth_first_order(self._links, start, return_predecessors=False)
+            lengths = np.linalg.norm(np.diff(self.points[path], axis=0), axis=1)
+            flat[path[1:]] = np.cumsum(lengths * np.exp(1j * angles[path[:-1]].cumsum()))
+        return np.column_stack([flat.real, flat.imag])
 
     def _over_pieces(self, of_panels: Array) -> Array:
         """For each vertex, the sum of a number over the panels of its piece."""
