@@ -227,6 +227,19 @@ def test_the_mesh_error_on_a_sphere_is_that_against_a_higher_degree():
     assert 0.6 < coarse.mesh_error().mean / true < 1.6
 
 
+def test_intervals_on_a_sphere_cover_draws_from_the_prior():
+    space, points = bf.Space(sphere_mesh(0.3).mesh), on_sphere(40)
+    prior = bf.matern(space, range=1.0)
+    problem = bf.InverseProblem(A=space.advection_diffusion(diffusivity=0.05, q=1.0), prior=prior)
+    sensors, scores = bf.Sensors(space, points[:20], sd=NOISE), []
+    for seed, truth in enumerate(prior.sample(20, seed=0)):
+        posterior = problem.condition(problem.simulate(truth, sensors=sensors, seed=seed))
+        found = posterior.at(points[20:])
+        scores.append((bf.evaluate(truth, points[20:]) - found.mean) / found.sd)
+    assert np.std(scores) == pytest.approx(1, abs=0.12)
+    assert np.mean(np.abs(scores) < 1.96) == pytest.approx(0.95, abs=0.035)
+
+
 def test_a_mesh_free_process_on_a_sphere_depends_on_the_chord():
     points, targets = on_sphere(40), on_sphere(10, seed=1)
     space = bf.MeshFreeSpace(bf.Space(sphere_mesh(0.5).mesh), np.vstack([points, targets]))

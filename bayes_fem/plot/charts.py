@@ -37,15 +37,20 @@ class Chart:
     limits: dict[int, tuple[float, float]] = field(default_factory=dict)
 
 
-def charts_of(V: fem.FunctionSpace, cells: NDArray | None, sensors: NDArray | None) -> list[Chart]:
-    """The charts that show some cells of an embedded mesh, or all for None. Collective."""
+def charts_of(
+    V: fem.FunctionSpace, cells: NDArray | None, sensors: NDArray | None, polar: bool = True
+) -> list[Chart]:
+    """The charts that show some cells of an embedded mesh, or all for None. Collective.
+
+    With `polar`, a region around a pole of the globe is seen from above.
+    """
     mesh, width = V.mesh, V.mesh.geometry.dim
     if cells is None:
         cells = np.arange(mesh.topology.index_map(mesh.topology.dim).size_local)
     nodes = V.tabulate_dof_coordinates()[V.dofmap.list[cells], :width]
     marks = np.empty((0, width)) if sensors is None else manifolds.positions(mesh, sensors)
     if globe := manifolds.globe_of(mesh):
-        return [_map(globe, cells, nodes, marks, mesh.comm)]
+        return [_map(globe, cells, nodes, marks, mesh.comm, polar)]
     if (frame := manifolds.flat_frame(mesh)) is not None:
         layout = Layout(tuple(map(_name_of, frame)), marks @ frame.T)
         return [Chart(cells, nodes @ frame.T, layout)]
@@ -73,7 +78,9 @@ def _seen_from(eye: NDArray, cells: NDArray, nodes: NDArray, marks: NDArray) -> 
     return Chart(cells, turned[..., :2], layout, turned[..., 2])
 
 
-def _map(globe: Globe, cells: NDArray, nodes: NDArray, marks: NDArray, comm: MPI.Comm) -> Chart:
+def _map(
+    globe: Globe, cells: NDArray, nodes: NDArray, marks: NDArray, comm: MPI.Comm, polar: bool
+) -> Chart:
     """A map in longitude and latitude or, for a region around a pole, one with their lines."""
     places = globe.places(nodes.reshape(-1, 3)).reshape(*nodes.shape[:2], 2)
     middles = globe.places(nodes.mean(axis=1))[:, :1]
@@ -82,12 +89,15 @@ def _map(globe: Globe, cells: NDArray, nodes: NDArray, marks: NDArray, comm: MPI
     places[..., 0] = middles + offsets * (np.abs(places[..., 1]) < 90 - 1e-9)
     low = comm.allreduce(places.min(axis=(0, 1), initial=np.inf), op=np.minimum)
     high = comm.allreduce(places.max(axis=(0, 1), initial=-np.inf), op=np.maximum)
-    if high[0] - low[0] > 180 and (low[1] > -30 or high[1] < 30) and abs(globe.latitude) > 45:
+    goes_round = high[0] - low[0] > 180 and (low[1] > -30 or high[1] < 30)
+    if polar and goes_round and abs(globe.latitude) > 45:
         flat = globe.chart(nodes.reshape(-1, 3)).reshape(places.shape)
         layout = Layout(("km", "km"), globe.chart(marks), lines=_graticule(globe, low[1], high[1]))
         return Chart(cells, flat, layout)
     shrinkage = float(np.cos(np.radians(low[1] + high[1]) / 2))
-    layout = Layout(("longitude", "latitude"), globe.places(marks), shrinkage=shrinkage)
+    layout = Layout(
+        ("longitude", "latitude"), globe.places(marks), shrinkage=shrinkage, globe=globe
+    )
     if high[0] - low[0] < 360:
         return Chart(cells, places, layout)
     cut = np.flatnonzero((np.abs(places[..., 0] - globe.longitude) > 180).any(axis=1))

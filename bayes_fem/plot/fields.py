@@ -9,7 +9,7 @@ from dolfinx import fem
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem.manifolds import is_embedded
+from bayes_fem.fem.manifolds import globe_of, is_embedded
 from bayes_fem.fem.points import checked_points
 from bayes_fem.parallel import on_root
 from bayes_fem.plot.charts import charts_of
@@ -96,15 +96,16 @@ def _checked_sensors(
 
 
 def silhouette(V: fem.FunctionSpace, cells: NDArray | None) -> View | None:
-    """Return the shape of a 2D mesh as an image, or None in other dimensions. Collective.
+    """Return the shape of a 2D mesh or one on the globe as an image, or else None. Collective.
 
     The view's image "domain" is 1 on this rank's `cells` (None for all), and NaN outside them.
     """
-    if (V.mesh.topology.dim, V.mesh.geometry.dim) != (2, 2):
+    chart = charts_of(V, cells, None, polar=False)[0] if globe_of(V.mesh) else None
+    if not chart and (V.mesh.topology.dim, V.mesh.geometry.dim) != (2, 2):
         return None
     ones = fem.Function(V)
     ones.x.array[:] = 1
-    return _view(Raster([ones], cells), ["domain"], {})
+    return _view(Raster([ones], cells, chart), ["domain"], {}, chart.layout if chart else None)
 
 
 def _cuts(raster: Raster) -> list[dict[int, float]]:

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from bayes_fem.fem.globe import Globe
 from bayes_fem.plot.figures import dot_area, literal, map_shape, panels
 from bayes_fem.plot.view import View
 
@@ -20,14 +21,18 @@ if TYPE_CHECKING:
 _MOST_ERROR_BARS, _MOST_NUMBERED = 500, 40
 
 
-def leave_one_out(points: NDArray, columns: Mapping[str, NDArray]) -> Figure:
+def leave_one_out(
+    points: NDArray, columns: Mapping[str, NDArray], globe: Globe | None = None
+) -> Figure:
     """Plot leave-one-out predictions against readings, a Q-Q plot, and residuals by place.
 
     Args:
         points: The sensors, of shape (J, dim).
         columns: The columns of loo.csv: value, prediction, residual, std and standardised.
+        globe: The globe, if the points are longitudes and latitudes.
     """
     values, scores = columns["value"], columns["standardised"]
+    points = globe.wrapped(points) if globe else points
     figure, (against, ranked, placed) = panels(3, width=4.8, height=4.4)
     size = np.sqrt(dot_area(len(values))) + 0.5
     bars = columns["std"] if len(values) <= _MOST_ERROR_BARS else None
@@ -54,7 +59,7 @@ def leave_one_out(points: NDArray, columns: Mapping[str, NDArray]) -> Figure:
         points[:, 0], points[:, 1], size**2 * 1.5, edgecolors="0.4", lw=size / 15, **colours
     )
     figure.colorbar(dots, ax=placed, extend="both")
-    _label_map(placed, points)
+    _label_map(placed, points, globe)
     return figure
 
 
@@ -84,6 +89,10 @@ def design_map(
         domain: The result of `plot.fields.silhouette` to draw behind the map, or None.
         goal: The name of the variance that is reduced.
     """
+    chosen, globe = design.points, domain.layout.globe if domain else None
+    if globe:
+        chosen, candidates = globe.wrapped(chosen), globe.wrapped(candidates)
+        existing = None if existing is None else globe.wrapped(existing)
     figure, (before, after, progress) = panels(3, width=5.4, height=4.6)
     for panel, gains, when in (
         (before, design.first_gains, "now"),
@@ -91,7 +100,7 @@ def design_map(
     ):
         panel.set_title(f"gain of one more sensor, {when}")
         if candidates.shape[1] == 1:
-            _draw_on_line(panel, candidates[:, 0], gains, design.points, existing)
+            _draw_on_line(panel, candidates[:, 0], gains, chosen, existing)
             continue
         if domain is not None:
             x, y = domain.axes.values()
@@ -100,8 +109,8 @@ def design_map(
         order, area = np.argsort(gains), 7 * dot_area(len(gains) // 2)
         x, y = candidates[order].T[:2]
         dots = panel.scatter(x, y, area, gains[order], marker="s", vmin=0, lw=0)
-        _draw_sensors(panel, design.points, existing)
-        _label_map(panel, candidates)
+        _draw_sensors(panel, chosen, existing)
+        _label_map(panel, candidates, globe)
         figure.colorbar(dots, cax=panel.inset_axes((1.03, 0, 0.04, 1)), format="{x:g}")
     figure.legend(*before.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     progress.plot([design.variance.value, *design.remaining], "o-", ms=4)
@@ -132,9 +141,12 @@ def _draw_sensors(panel: Axes, chosen: NDArray, existing: NDArray | None) -> Non
         panel.annotate(str(number), place, color="white", size=7, ha="center", va="center_baseline")
 
 
-def _label_map(panel: Axes, points: NDArray) -> None:
-    seen_from_above = " (seen along z)" * (points.shape[1] == 3)
-    sides = (np.ptp(limits) for limits in (panel.get_xlim(), panel.get_ylim()))
-    panel.set(xlabel="x" + seen_from_above, ylabel="y", box_aspect=map_shape(*sides))
+def _label_map(panel: Axes, points: NDArray, globe: Globe | None) -> None:
+    across, up = "x" + " (seen along z)" * (points.shape[1] == 3), "y"
+    width, height = (np.ptp(limits) for limits in (panel.get_xlim(), panel.get_ylim()))
+    if globe:
+        across, up = "longitude", "latitude"
+        width *= np.cos(np.radians(np.mean(panel.get_ylim())))
+    panel.set(xlabel=across, ylabel=up, box_aspect=map_shape(width, height))
     panel.locator_params(nbins=4)
     panel.grid(False)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from numpy.typing import NDArray
 
+from bayes_fem.fem.globe import Globe
+
 # The ends of the credible bands, and the field that each lies around.
 BAND_ENDS = {
     prefix + end: centre
@@ -23,6 +25,7 @@ class Layout:
         caption: Words to add to the title.
         shrinkage: The length of a unit across, over that of a unit up.
         lines: Lines of shape (points, 2), by their labels. A label is put at the first point.
+        globe: The globe, if the coordinates are its longitudes and latitudes.
     """
 
     labels: tuple[str, ...] = ("x", "y", "z")
@@ -30,6 +33,7 @@ class Layout:
     caption: str = ""
     shrinkage: float = 1.0
     lines: dict[str, NDArray] = field(default_factory=dict)
+    globe: Globe | None = None
 
 
 @dataclass(frozen=True)
