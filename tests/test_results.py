@@ -273,6 +273,7 @@ def test_what_cannot_be_drawn_or_saved_is_refused_by_cause(shared_tmp_path):
     ]:
         with pytest.raises(InputError, match=words):
             plot_fields(path, fields)
+    for fields, words in [({}, "by name"), ({"trace": 1.0}, "DOLFINx Function, not float")]:
         with pytest.raises(InputError, match=words), writing_results(path, fields, {}):
             pass
     for arguments, words in [

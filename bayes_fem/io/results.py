@@ -1,6 +1,7 @@
 """What a results folder holds, and how to load it again. The format is in docs/results.md."""
 
 import csv
+import itertools
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,11 +18,12 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.io.results_folder import checkpoint, paraview
+from bayes_fem.io.results_folder.parts import Splitter, Varying
 from bayes_fem.io.results_folder.publishing import publishing, read_summary
+from bayes_fem.io.results_folder.reader import Reader, Series
+from bayes_fem.io.results_folder.writer import Frames, Writer, frames_of
 from bayes_fem.io.versions import versions
-from bayes_fem.parallel import failing_together, on_root
-from bayes_fem.plot.functions import Fields, named_functions
+from bayes_fem.parallel import on_root
 
 MAX_SAMPLE_VALUES = 1_000_000_000
 # Where a spreadsheet would see a formula start; some split cells at semicolons.
@@ -34,15 +36,18 @@ class Results:
 
     Attributes:
         summary: The contents of summary.json.
-        mesh: The mesh, partitioned over the ranks that loaded it.
-        fields: The saved fields by name.
-        samples: The saved samples. Indexing reads one from disk, and is collective.
+        mesh: That of the first field, partitioned over the ranks that loaded it.
+        fields: The saved fields by name. Those that shared a mesh still do.
+        samples: The saved samples. Indexing reads one from disk, and is collective. Each is a
+            Function, a `Series` of them if it varies in time, or a dict of its parts.
+        series: The saved time series by name. Each frame is a dict of Functions.
     """
 
     summary: dict[str, Any]
     mesh: Mesh
     fields: dict[str, fem.Function]
-    samples: Sequence[fem.Function]
+    samples: Sequence[Any]
+    series: dict[str, Series]
 
 
 def check_sample_count(count: int, dofs: int) -> None:
@@ -57,9 +62,11 @@ def check_sample_count(count: int, dofs: int) -> None:
 @contextmanager
 def writing_results(
     folder: str | PathLike[str],
-    fields: Fields,
+    fields: Mapping[str, Any],
     summary: dict[str, Any],
-    samples: Iterable[fem.Function] = (),
+    samples: Iterable[Any] = (),
+    *,
+    series: Mapping[str, Frames] | None = None,
 ) -> Iterator[Path]:
     """Write a results folder, together with any files that the block adds. Collective.
 
@@ -67,70 +74,49 @@ def writing_results(
 
     Args:
         folder: The results folder. Earlier results in it are replaced, and other files are kept.
-        fields: Functions or Estimates by name, all in one continuous Lagrange space.
+        fields: Functions or Estimates by name, of Lagrange elements of any degree and shape, on
+            any meshes of one communicator. Joint and mixed fields are saved part by part, and
+            those that vary in time as the series "u". It may be empty if there are `series`.
         summary: The contents of summary.json. The size of the run and the versions are added to
             this dictionary, and the block may add more.
-        samples: Functions in the same space. Only one is held in memory at a time.
+        samples: Fields of any of those kinds, all alike. Only one is held in memory at a time.
+        series: For each name, pairs of a time and the fields at that time, by name. Only one pair
+            is held in memory at a time.
 
     Yields:
         A temporary folder, the same on every rank, for the block's own files.
     """
-    functions = named_functions(fields)
-    V = next(iter(functions.values())).function_space
-    if V.ufl_element().discontinuous:
-        raise InputError("a results folder holds continuous fields: interpolate these first")
+    splitter, series = Splitter(), dict(series or {})
+    named = {} if series and fields == {} else splitter.named(fields)
+    functions = {name: each for name, each in named.items() if not isinstance(each, Varying)}
+    if varying := {name: each for name, each in named.items() if name not in functions}:
+        if "u" in series:
+            raise InputError('fields that vary in time make the series "u": rename the other one')
+        series = {"u": frames_of(varying)} | series
     if not isinstance(summary, dict):
         raise InputError(f"the summary must be a dict, not {type(summary).__name__}")
-    comm = V.mesh.comm
-    summary.update(
-        dofs=V.dofmap.index_map.size_global,
-        ranks=comm.size,
-        versions=versions(),
-        space=checkpoint.describe_space(V),
-        fields=list(fields),
-    )
-    for field in functions.values():
-        field.x.scatter_forward()
+    first = functions
+    if not first:
+        # Only a field can tell which ranks share the folder.
+        name, frames = next(iter(series)), iter(next(iter(series.values())))
+        if (frame := next(frames, None)) is None:
+            raise InputError(f"the series {name!r} has no frame")
+        first, series[name] = splitter.named(frame[1]), itertools.chain([frame], frames)
+    name, field = next(iter(first.items()))
+    comm = splitter.function(field, name).function_space.mesh.comm
+    summary.update(ranks=comm.size, versions=versions())
     with publishing(Path(folder), summary, comm) as staging:
-        with failing_together(comm):
-            piece = staging / _piece(comm.rank, "vtu")
-            piece.parent.mkdir(exist_ok=True)
-            paraview.write_piece(piece, V, functions)
-            checkpoint.write_piece(staging / _piece(comm.rank, "npz"), V, functions)
-            if comm.rank == 0:
-                pieces = (_piece(rank, "vtu") for rank in range(comm.size))
-                paraview.write_index(staging / "fields.pvtu", pieces, list(fields))
-        summary["samples"] = _write_samples(staging, V, samples, _sample_prefix(summary))
+        writer = Writer(staging, summary, splitter)
+        writer.write_fields(functions)
+        for name, each in series.items():
+            writer.write_series(name, each)
+        writer.write_samples(samples, _sample_prefix(summary))
         yield staging
 
 
 def _sample_prefix(summary: Mapping[str, Any]) -> str:
     """Return the prefix of the samples' names: "residual_" if they omit the trend, else ""."""
     return f"{summary['samples_of']}_" if "samples_of" in summary else ""
-
-
-def _write_samples(
-    folder: Path, V: fem.FunctionSpace, samples: Iterable[fem.Function], prefix: str
-) -> int:
-    comm = V.mesh.comm
-    names: list[str] = []
-    piece = folder / _piece(comm.rank, "samples.vtu")
-    for sample in samples:
-        if not isinstance(sample, fem.Function) or sample.function_space != V:
-            raise InputError("the samples must be Functions in the function space of the fields")
-        name = f"{prefix}sample_{len(names)}"
-        sample.x.scatter_forward()
-        with failing_together(comm):
-            if names:
-                paraview.append_field(piece, name, sample)
-            else:
-                paraview.write_piece(piece, V, {name: sample})
-            checkpoint.append_sample(folder / _piece(comm.rank, "samples.bin"), sample)
-        names.append(name)
-    if names:
-        pieces = (_piece(rank, "samples.vtu") for rank in range(comm.size))
-        on_root(comm, lambda: paraview.write_index(folder / "samples.pvtu", pieces, names))
-    return len(names)
 
 
 def coordinate_columns(points: NDArray) -> dict[str, NDArray]:
@@ -167,13 +153,8 @@ def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -
     if "fields" not in summary:
         raise InputError(f"{folder}: these results have no fields")
     try:
-        paths = [
-            (Path(folder, _piece(rank, "npz")), Path(folder, _piece(rank, "samples.bin")))
-            for rank in range(summary["ranks"])
-        ]
-        mesh, fields, samples = checkpoint.read_pieces(
-            paths, summary["space"], summary["fields"], summary.get("samples", 0), comm
-        )
+        reader = Reader(Path(folder), summary, comm)
+        samples, series = reader.samples(_sample_prefix(summary)), reader.series()
     except (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile) as error:
         raise InputError(f"{folder}: the saved fields are missing or damaged: {error}") from error
     problem = summary.get("problem") if summary["format_version"] == 1 else None
@@ -188,25 +169,4 @@ def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -
             ModelWarning,
             stacklevel=2,
         )
-    return Results(summary, mesh, fields, _Prefixed(samples, _sample_prefix(summary)))
-
-
-@dataclass(frozen=True)
-class _Prefixed(Sequence[fem.Function]):
-    """Saved samples, with a prefix to each one's name."""
-
-    samples: checkpoint.SavedSamples
-    prefix: str
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: Any) -> Any:
-        found = self.samples[index]
-        for sample in found if isinstance(index, slice) else [found]:
-            sample.name = self.prefix + sample.name
-        return found
-
-
-def _piece(rank: int, extension: str) -> str:
-    return f"pieces/{rank}.{extension}"
+    return Results(summary, reader.mesh, reader.fields, samples, series)

@@ -1,6 +1,7 @@
 """The check on the fields that a user hands over to be drawn or saved."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from dolfinx import fem
 
@@ -10,17 +11,22 @@ from bayes_fem.posterior.estimate import Estimate
 type Fields = Mapping[str, fem.Function | Estimate[fem.Function]]
 
 
+def named_values(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return at least one field by name, taking the value of each `Estimate`."""
+    if not isinstance(fields, Mapping) or not fields or not all(type(n) is str for n in fields):
+        raise InputError('the fields must be given by name, such as {"mean": posterior.mean}')
+    return {
+        name: each.value if isinstance(each, Estimate) else each for name, each in fields.items()
+    }
+
+
 def named_functions(fields: Fields) -> dict[str, fem.Function]:
     """Return the fields as Functions by name, taking the value of each `Estimate`.
 
     Raises:
         InputError: Unless there is at least one, and all are in one real, scalar Lagrange space.
     """
-    if not isinstance(fields, Mapping) or not fields or not all(type(n) is str for n in fields):
-        raise InputError('the fields must be given by name, such as {"mean": posterior.mean}')
-    found = {
-        name: each.value if isinstance(each, Estimate) else each for name, each in fields.items()
-    }
+    found = named_values(fields)
     for name, field in found.items():
         if not isinstance(field, fem.Function):
             raise InputError(f"{name!r} must be a DOLFINx Function, not {type(field).__name__}")

@@ -1,4 +1,4 @@
-"""Fields as VTU files, one per rank, with an index that ParaView opens.
+"""Fields as VTU files, one per rank, with the indices that ParaView opens.
 
 DOLFINx's own VTU writer is text only and does not notice a full disk; its XDMF writer needs
 field and mesh of one degree, and its VTX files need a ParaView built with ADIOS2.
@@ -6,7 +6,7 @@ field and mesh of one degree, and its VTX files need a ParaView built with ADIOS
 
 import base64
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, tostring
 
@@ -20,7 +20,7 @@ from bayes_fem.fem.boundary import basis_at
 
 _NUMBER_TYPES = {"Float64": "<f8", "Int32": "<i4", "UInt8": "u1"}
 _LAGRANGE_HEXAHEDRON = 72
-_CLOSING_TAGS = b"</PointData></Piece></UnstructuredGrid></VTKFile>"
+_OUTER_TAGS = b"</Piece></UnstructuredGrid></VTKFile>"
 
 
 class _EvenNodes:
@@ -49,11 +49,11 @@ class _EvenNodes:
         axes = [self._at_nodes(self._shape_element, x[geometry.dofmaps[0].T]) for x in geometry.x.T]
         return np.column_stack(axes)
 
-    def values(self, field: fem.Function) -> NDArray[np.float64]:
-        """Return the field's value at each node."""
+    def values(self, column: NDArray) -> NDArray[np.float64]:
+        """Return a scalar field's value at each node, from its coefficients."""
         if self._field_element.degree < 3 and not self.numbered_as_mesh:
-            return field.x.array
-        return self._at_nodes(self._field_element, field.x.array[self._V.dofmap.list.T])
+            return column
+        return self._at_nodes(self._field_element, column[self._V.dofmap.list.T])
 
     def _at_nodes(self, element: basix.finite_element.FiniteElement, by_cell: NDArray) -> NDArray:
         """A function at the nodes, from its coefficients in `element`: a column for each cell."""
@@ -63,55 +63,93 @@ class _EvenNodes:
         return values
 
 
-def write_piece(path: Path, V: fem.FunctionSpace, fields: Mapping[str, fem.Function]) -> None:
-    """Write this rank's cells and `fields`, all in `V`, as a VTU file. Not collective.
+class Grid:
+    """This rank's cells, for any number of files with fields of `V`. Nothing here is collective.
 
-    The cells are VTK's Lagrange cells, in which it interpolates exactly as `V` does.
+    The cells are VTK's Lagrange cells, in which it interpolates exactly as `V` does. Fields of
+    degree 0 are written as data of the cells.
     """
-    nodes = _EvenNodes(V)
-    topology, cell_types, _ = plot.vtk_mesh(V.mesh if nodes.numbered_as_mesh else V)  # type: ignore[arg-type]
-    points, cell_count, nodes_per_cell = nodes.points(), len(cell_types), nodes.of_cells.shape[1]
-    # Each row of `topology` starts with its length.
-    connectivity = topology.reshape(cell_count, 1 + nodes_per_cell)[:, 1:]
 
-    # Before version 2.2 VTK had another node order for these cells; meshio reads only 1.0.
-    version = "2.2" if _LAGRANGE_HEXAHEDRON in cell_types else "1.0"
-    document, grid = _document("UnstructuredGrid", version)
-    piece = SubElement(
-        grid, "Piece", NumberOfPoints=str(len(points)), NumberOfCells=str(cell_count)
-    )
-    _add_array(SubElement(piece, "Points"), "Float64", points, NumberOfComponents="3")
-    cells = SubElement(piece, "Cells")
-    _add_array(cells, "Int32", connectivity, Name="connectivity")
-    _add_array(cells, "Int32", nodes_per_cell * np.arange(1, cell_count + 1), Name="offsets")
-    _add_array(cells, "UInt8", cell_types, Name="types")
-    point_data = SubElement(piece, "PointData", Scalars=next(iter(fields)))
-    for name, field in fields.items():
-        _add_array(point_data, "Float64", nodes.values(field), Name=name)
-    document.write(path, encoding="utf-8", xml_declaration=True)
+    def __init__(self, V: fem.FunctionSpace) -> None:
+        self._V, self._nodes = V, _EvenNodes(V)
+        self._is_by_cell = V.element.basix_element.degree == 0
+        self._data = "CellData" if self._is_by_cell else "PointData"
+        # ParaView draws arrows only for vectors with three components.
+        self._width = 3 if V.value_shape == (2,) else V.value_size
+        nodes = self._nodes
+        topology, cell_types, _ = plot.vtk_mesh(V.mesh if nodes.numbered_as_mesh else V)  # type: ignore[arg-type]
+        points, count, nodes_per_cell = nodes.points(), len(cell_types), nodes.of_cells.shape[1]
+        # Each row of `topology` starts with its length.
+        connectivity = topology.reshape(count, 1 + nodes_per_cell)[:, 1:]
+        self._cell_count = count
+
+        # Before version 2.2 VTK had another node order for these cells; meshio reads only 1.0.
+        version = "2.2" if _LAGRANGE_HEXAHEDRON in cell_types else "1.0"
+        self._document, grid = _document("UnstructuredGrid", version)
+        piece = SubElement(grid, "Piece", NumberOfPoints=str(len(points)), NumberOfCells=str(count))
+        _add_array(SubElement(piece, "Points"), "Float64", points, NumberOfComponents="3")
+        cells = SubElement(piece, "Cells")
+        _add_array(cells, "Int32", connectivity, Name="connectivity")
+        _add_array(cells, "Int32", nodes_per_cell * np.arange(1, count + 1), Name="offsets")
+        _add_array(cells, "UInt8", cell_types, Name="types")
+        self._fields = SubElement(piece, self._data)
+
+    def write(self, path: Path, fields: Mapping[str, fem.Function]) -> None:
+        """Write the cells and the `fields` as a VTU file."""
+        self._fields.attrib = self._shown(next(iter(fields)))
+        for name, field in fields.items():
+            self._add_field(self._fields, name, field)
+        self._document.write(path, encoding="utf-8", xml_declaration=True)
+        self._fields.clear()
+
+    def append(self, path: Path, name: str, field: fem.Function) -> None:
+        """Add a field to a file from `write`, without reading that back."""
+        array = self._add_field(Element(self._data), name, field)
+        closing = f"</{self._data}>".encode() + _OUTER_TAGS
+        with path.open("r+b") as file:
+            file.seek(-len(closing), os.SEEK_END)
+            file.write(tostring(array) + closing)
+
+    def write_index(self, path: Path, pieces: Iterable[str], names: Sequence[str]) -> None:
+        """Write the `.pvtu` file that joins the pieces. Call it on one rank.
+
+        `pieces` are paths relative to that file, and `names` are the fields in them.
+        """
+        document, grid = _document("PUnstructuredGrid", "1.0")
+        points = SubElement(grid, "PPoints")
+        SubElement(points, "PDataArray", type="Float64", NumberOfComponents="3")
+        data = SubElement(grid, f"P{self._data}", self._shown(names[0]))
+        for name in names:
+            SubElement(data, "PDataArray", self._attributes(name), type="Float64")
+        for piece in pieces:
+            SubElement(grid, "Piece", Source=piece)
+        document.write(path, encoding="utf-8", xml_declaration=True)
+
+    def _shown(self, name: str) -> dict[str, str]:
+        """The attribute that makes ParaView show this field first."""
+        kind = {1: "Scalars", 3: "Vectors"}.get(self._width)
+        return {kind: name} if kind else {}
+
+    def _attributes(self, name: str) -> dict[str, str]:
+        return {"Name": name} | (
+            {"NumberOfComponents": str(self._width)} if self._width > 1 else {}
+        )
+
+    def _add_field(self, parent: Element, name: str, field: fem.Function) -> Element:
+        columns = field.x.array.reshape(-1, self._V.value_size).T
+        if self._is_by_cell:
+            values = list(columns[:, self._V.dofmap.list[: self._cell_count, 0]])
+        else:
+            values = [self._nodes.values(column) for column in columns]
+        values += [np.zeros(len(values[0]))] * (self._width - len(values))
+        return _add_array(parent, "Float64", np.column_stack(values), **self._attributes(name))
 
 
-def append_field(path: Path, name: str, field: fem.Function) -> None:
-    """Add a field to a file from `write_piece`, without reading that back. Not collective."""
-    values = _EvenNodes(field.function_space).values(field)
-    array = _add_array(Element("PointData"), "Float64", values, Name=name)
-    with path.open("r+b") as file:
-        file.seek(-len(_CLOSING_TAGS), os.SEEK_END)
-        file.write(tostring(array) + _CLOSING_TAGS)
-
-
-def write_index(path: Path, pieces: Iterable[str], names: list[str]) -> None:
-    """Write the `.pvtu` file that joins the pieces. Call it on one rank.
-
-    `pieces` are paths relative to that file, and `names` are the fields in them.
-    """
-    document, grid = _document("PUnstructuredGrid", "1.0")
-    SubElement(SubElement(grid, "PPoints"), "PDataArray", type="Float64", NumberOfComponents="3")
-    point_data = SubElement(grid, "PPointData", Scalars=names[0])
-    for name in names:
-        SubElement(point_data, "PDataArray", type="Float64", Name=name)
-    for piece in pieces:
-        SubElement(grid, "Piece", Source=piece)
+def write_collection(path: Path, times: Iterable[float], frames: Iterable[str]) -> None:
+    """Write the `.pvd` file of a series, whose `frames` are relative paths. Call it on one rank."""
+    document, collection = _document("Collection", "1.0")
+    for time, frame in zip(times, frames, strict=True):
+        SubElement(collection, "DataSet", timestep=repr(float(time)), part="0", file=frame)
     document.write(path, encoding="utf-8", xml_declaration=True)
 
 
