@@ -543,9 +543,14 @@ def test_an_outline_that_cannot_serve_is_refused(refusal, folder, site, words):
 def test_degrees_are_not_lengths_unless_the_user_says_so(read_inputs, header, keys):
     units = "degrees_east,degrees_north,K\n" * (header == "x,y")
     text = f"{header},h\n{units}13.1,78.7,1\n13.5,78.1,2\n19.7,79.2,3\n"
-    with pytest.raises(InputError, match=r"are not lengths.*data\.plane = true"):
-        read_inputs(text, keys)
-    assert read_inputs(text, f"{keys}\nplane = true").sensors.points.shape == (3, 2)
+    if keys or header[0] in "xX":
+        with pytest.raises(InputError, match=r"are not lengths.*data\.plane = true"):
+            read_inputs(text, keys)
+    else:
+        found = read_inputs(text, keys)
+        assert (found.globe.latitude, found.said) == (pytest.approx(78.7, abs=0.1), "")
+    plane = read_inputs(text, f"{keys}\nplane = true")
+    assert (plane.sensors.points.shape, plane.globe) == ((3, 2), None)
 
 
 @pytest.mark.parametrize("scale", [1, 0.01])

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,8 @@ from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.coefficients import isotropic_axes, positive_definite
+from bayes_fem.fem.globe import Globe
+from bayes_fem.io.geography import is_region, mesh_on_globe, most_padding
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.meshing import MAX_NODES, mesh_around
 from bayes_fem.io.tables import PointTable
@@ -42,6 +45,7 @@ class AutoMesh:
     """The cell size and padding of a generated mesh, chosen to suit the range of the prior.
 
     Where the cells follow an anisotropy, all lengths are in coordinates in which there is none.
+    On the globe, points are those of its chart.
 
     Attributes:
         file: The problem file.
@@ -54,6 +58,7 @@ class AutoMesh:
             since padding costs few nodes.
         fixed_padding: The padding if it must not follow the range, because the file gives it or the
             model depends on where the boundary is. Otherwise None.
+        globe: The globe, if the mesh is to lie on it.
     """
 
     file: ProblemFile
@@ -63,6 +68,7 @@ class AutoMesh:
     readings: float
     least_padding: float
     fixed_padding: float | None
+    globe: Globe | None
 
     @classmethod
     def first(cls, file: ProblemFile, point_inputs: PointInputs, others: Sequence[NDArray]) -> Self:
@@ -75,18 +81,22 @@ class AutoMesh:
         """
         problem, dim = file.problem, point_inputs.dimension
         sensors = point_inputs.sensors if problem.data.sensors else None
-        held = [point_inputs.targets.points, *others]
+        held, globe = np.concatenate([point_inputs.targets.points, *others]), point_inputs.globe
         if problem.mesh.outline:
-            points = outlines.read_outline(file, point_inputs.comm).points
+            points = outlines.ring_of(outlines.read_outline(file, point_inputs.comm))
             is_stray = np.zeros(len(points), dtype=bool)
         else:
-            points = np.concatenate([point_inputs.sensors.points, *held])
-            is_stray = find_strays(point_inputs.sensors.points, np.concatenate(held))
+            held = globe.chart(globe.positions(held)) if globe else held
+            points = np.concatenate([point_inputs.sensors.chart, held])
+            is_stray = find_strays(point_inputs.sensors.chart, held)
         given = None if problem.prior.range == FIT else problem.prior.range
         anisotropy = _first_anisotropy(
-            file, points[~is_stray] if sensors is None else sensors.points
+            file, points[~is_stray] if sensors is None else sensors.chart
         )
-        axes = isotropic_axes(anisotropy) if _follows_anisotropy(problem) else np.eye(dim)
+        if is_whole := _is_whole_globe(problem, globe, points):
+            _require_symmetry_about_axis(file, anisotropy)
+        is_followed = _follows_anisotropy(problem) and not is_whole
+        axes = isotropic_axes(anisotropy) if is_followed else np.eye(dim)
         if not (diameter := _diameter(points @ axes) or given):
             with file.blaming("mesh"):
                 raise InputError("the sensors are all at one place, so a mesh must be given")
@@ -96,11 +106,14 @@ class AutoMesh:
         core = _diameter(points[~is_stray] @ axes) or diameter
         length = given or float(np.clip(guess or core / 3, core / 20, core))
 
+        widest = problem.mesh.size or diameter / _CELLS_PER_RANGE
         padding = (problem.mesh.padding or 0.0) if problem.is_mesh_free else problem.mesh.padding
+        padding = 0.0 if is_whole else padding
         if padding is None and problem.mesh.outline and problem.forward:
             padding = 0.0
         elif padding is None and not sees_prior:
             padding = _RANGES_OF_PADDING * length
+            padding = min(padding, _room(points, widest, None)) if globe else padding
             warnings.warn(
                 f"the walls were put {padding:.3g} beyond the points, and this model depends on "
                 "where they are; set mesh.padding, or give a mesh",
@@ -109,7 +122,10 @@ class AutoMesh:
             )
         count = len(sensors.points) if sensors else np.inf
         least = 0 if given else 1.5 * diameter
-        auto_mesh = cls(file, points, length, anisotropy, count, least, padding)
+        auto_mesh = cls(file, points, length, anisotropy, count, least, padding, globe)
+        if globe and padding and padding > (most := _room(points, widest, auto_mesh._of_cells)):
+            with file.blaming("mesh.padding"):
+                raise InputError(f"it would wrap round the globe; the most is {most:.0f} km")
         smallest = auto_mesh._spacing(points, MAX_NODES / 2)
         if is_stray.any():
             auto_mesh._check_strays(point_inputs, is_stray, smallest)
@@ -137,7 +153,7 @@ class AutoMesh:
         size, most = self.file.problem.mesh.size, self._nodes[2]
         wanted = max(self._size_for_range, self._spacing(core, most))
         allowed = wanted * _CELLS_PER_RANGE / _FEWEST_CELLS_PER_RANGE
-        strays = describe_strays(self.points, is_stray, label)
+        strays = describe_strays(self._places, is_stray, label)
         is_too_coarse = size < smallest if size else self._spacing(self.points, most) > allowed
         if is_too_coarse:
             with self.file.blaming("mesh"):
@@ -150,7 +166,7 @@ class AutoMesh:
         is_among = (self.points >= sensors.min(axis=0)) & (self.points <= sensors.max(axis=0))
         rows = np.flatnonzero(~(is_stray & is_among.all(axis=1) & is_stray[:count].any()))
         if is_stray[rows].any():
-            strays = describe_strays(self.points[rows], is_stray[rows], lambda i: label(rows[i]))
+            strays = describe_strays(self._places[rows], is_stray[rows], lambda i: label(rows[i]))
             warnings.warn(strays, ModelWarning, stacklevel=2)
 
     @property
@@ -166,15 +182,17 @@ class AutoMesh:
         """The width of the layer of cells around the domain of interest."""
         if self.fixed_padding is not None:
             return self.fixed_padding
-        return max(_RANGES_OF_PADDING * self._longest_range, self.least_padding)
+        wanted = max(_RANGES_OF_PADDING * self._longest_range, self.least_padding)
+        return min(wanted, _room(self.points, self.size, self._of_cells)) if self.globe else wanted
 
     def mesh(self, comm: MPI.Comm) -> TaggedMesh:
         """Generate the mesh and distribute it over `comm`. Collective."""
         if self.file.problem.mesh.outline:
             return outlines.filled_outline(self.file, comm, self.size, self.padding, self._of_cells)
+        around = partial(mesh_on_globe, globe=self.globe) if self.globe else mesh_around
         with self.file.blaming("mesh"):
-            return mesh_around(
-                self.points,
+            return around(
+                self._places,
                 self.size,
                 comm,
                 padding=self.padding / self.size,
@@ -200,9 +218,15 @@ class AutoMesh:
         return better if too_coarse or too_tight else None
 
     @property
+    def _places(self) -> NDArray[np.float64]:
+        """The points in the user's coordinates."""
+        return self.globe.places(self.globe.lifted(self.points)) if self.globe else self.points
+
+    @property
     def _of_cells(self) -> NDArray[np.float64]:
         """The anisotropy of the cells."""
-        is_followed = _follows_anisotropy(self.file.problem)
+        is_whole = _is_whole_globe(self.file.problem, self.globe, self.points)
+        is_followed = _follows_anisotropy(self.file.problem) and not is_whole
         return self.anisotropy if is_followed else np.eye(len(self.anisotropy))
 
     @property
@@ -248,6 +272,24 @@ def _follows_anisotropy(problem: ProblemSpec) -> bool:
     return not (problem.forward or problem.mesh.size or problem.mesh.padding)
 
 
+def _is_whole_globe(problem: ProblemSpec, globe: Globe | None, chart: NDArray[np.float64]) -> bool:
+    return bool(globe and not problem.mesh.outline and not is_region(chart))
+
+
+def _room(chart: NDArray[np.float64], size: float, anisotropy: NDArray | None) -> float:
+    """The widest padding on the globe, with a little to spare for rounding."""
+    return max(0.99 * most_padding(chart, size, anisotropy), 0)
+
+
+def _require_symmetry_about_axis(file: ProblemFile, anisotropy: NDArray[np.float64]) -> None:
+    if anisotropy[0, 1] or file.problem.prior.anisotropy == FIT:
+        with file.blaming("prior.anisotropy"):
+            raise InputError(
+                "on the whole globe the ranges can differ only between east and north: give a "
+                'diagonal matrix, or "fit vertical" for a range of its own to the north'
+            )
+
+
 def _first_anisotropy(file: ProblemFile, points: NDArray[np.float64]) -> NDArray[np.float64]:
     """The file's matrix, or the one from which a fit to data at these points starts."""
     given, dim = file.problem.prior.anisotropy, points.shape[1]
@@ -271,7 +313,7 @@ def _guessed_range(sensors: PointTable, axes: NDArray[np.float64]) -> float | No
     if (covariates := sensors.covariates) is not None:
         residuals = residuals - covariates @ np.linalg.lstsq(covariates, residuals)[0]
     some = np.random.default_rng(0).permutation(len(residuals))[:_SENSORS_IN_VARIOGRAM]
-    distances = pdist(sensors.points[some] @ axes)
+    distances = pdist(sensors.chart[some] @ axes)
     halved_squares = pdist(residuals[some, None], "sqeuclidean") / 2
     sill = (1 - _CORRELATION_AT_RANGE) * halved_squares.mean()
     for pairs in np.array_split(np.argsort(distances), _VARIOGRAM_BINS):

@@ -4,6 +4,8 @@ import numpy as np
 from dolfinx.mesh import Mesh, compute_midpoints
 from numpy.typing import NDArray
 
+from bayes_fem.fem.manifolds import globe_of
+
 
 def evenly_spaced_points(
     mesh: Mesh, cells: NDArray[np.int32] | None, count: int
@@ -17,6 +19,7 @@ def evenly_spaced_points(
 
     Returns:
         Points of shape (J, dimension). They are the same on all ranks, and for any number of ranks.
+        On the globe they are longitudes and latitudes.
     """
     dim, comm = mesh.topology.dim, mesh.comm
     if cells is None:
@@ -39,4 +42,5 @@ def evenly_spaced_points(
 
     side = float((high - low).max() or 1) / count ** (1 / dim)
     # The first grid shows how much of its box the domain fills.
-    return on_grid(side * (len(on_grid(side)) / count) ** (1 / dim))
+    points = on_grid(side * (len(on_grid(side)) / count) ** (1 / dim))
+    return globe.places(points) if (globe := globe_of(mesh)) else points

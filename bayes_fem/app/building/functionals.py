@@ -12,6 +12,7 @@ from bayes_fem.app.building.coefficients import expression_in
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import sampled
+from bayes_fem.fem.manifolds import user_coordinates
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.parallel import failing_together
@@ -48,7 +49,8 @@ class Functional:
         weight = fem.Function(fem.functionspace(V.mesh, element))
         with failing_together(V.mesh.comm):
             for start in range(0, len(self.cells), _CELLS_AT_ONCE):
-                weight.interpolate(self._weight_at, self.cells[start : start + _CELLS_AT_ONCE])
+                cells = self.cells[start : start + _CELLS_AT_ONCE]
+                weight.interpolate(lambda x: self._weight_at(user_coordinates(V.mesh, x)), cells)
         return weight * ufl.TestFunction(V) * ufl.dx(degree=degree)
 
     def _weight_at(self, x: NDArray[np.float64]) -> NDArray[np.float64]:

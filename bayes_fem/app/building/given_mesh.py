@@ -3,9 +3,12 @@
 from mpi4py import MPI
 
 from bayes_fem.app.building import groups
+from bayes_fem.app.building.geography import globe_for
 from bayes_fem.app.building.outlines import filled_outline
 from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.io.geography import onto_globe
 from bayes_fem.io.meshes import TaggedMesh, box_mesh, read_mesh
+from bayes_fem.parallel import on_root
 
 
 def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
@@ -13,6 +16,16 @@ def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
     table = file.problem.mesh
     if table.outline and table.size:
         return filled_outline(file, comm, table.size, table.padding or 0)
+    globe, tagged = on_root(comm, lambda: globe_for(file)), _box_or_file(file, comm)
+    if not (globe or file.problem.data.globe):
+        return tagged
+    with file.blaming("mesh"):
+        # A plane mesh counts its longitudes in its own way.
+        return onto_globe(tagged, globe if tagged.mesh.geometry.dim == 3 else None)
+
+
+def _box_or_file(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
+    table = file.problem.mesh
     with file.blaming("mesh"):
         if table.file:
             return read_mesh(

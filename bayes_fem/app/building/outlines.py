@@ -7,16 +7,20 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from bayes_fem.app.building.geography import globe_for
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError
+from bayes_fem.fem.globe import Globe
 from bayes_fem.io.files import place
+from bayes_fem.io.geography import outline_on_globe, ring_on_chart
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.meshing import mesh_outline
 from bayes_fem.io.polygons import Ring, holds_any
 from bayes_fem.io.tables import PointTable, read_table, select_points
 from bayes_fem.io.tabular.columns import headings_in
 from bayes_fem.io.tabular.delimited import Table
+from bayes_fem.parallel import on_root
 
 _PART = re.compile(
     r"(part|ring|poly|polygon|piece|hole|island|shape|feature|group)[ _]?(id|no|index)?|"
@@ -47,11 +51,19 @@ def filled_outline(
     for number, name in enumerate(table.holes or [], 1):
         with file.blaming("mesh"):
             text = read_table(file.locate(name), comm)
-            hole = _polygon(file, text, _usable(text, outline.roles))
+            hole = _polygon(file, text, _usable(text, outline.roles), outline.globe)
         file.sources[f"mesh.holes.{number}"] = hole.source
         holes.append(hole.points)
     with file.blaming(f"mesh: {', '.join([table.outline or '', *(table.holes or [])])}"):
-        return mesh_outline(outline.points, size, comm, holes, padding, anisotropy)
+        arguments = outline.points, size, comm, holes, padding, anisotropy
+        if outline.globe:
+            return outline_on_globe(*arguments, outline.globe)
+        return mesh_outline(*arguments)
+
+
+def ring_of(outline: PointTable) -> Ring:
+    """The vertices of an outline as lengths: on the globe, those of the ring on its chart."""
+    return ring_on_chart(outline.globe, outline.points) if outline.globe else outline.points
 
 
 def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:
@@ -63,6 +75,7 @@ def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:
     sensors better is taken.
     """
     mesh, data = file.problem.mesh, file.problem.data
+    globe = on_root(comm, lambda: globe_for(file))
     with file.blaming("mesh"):
         table = read_table(file.locate(mesh.outline or ""), comm)
         inherited = _usable(table, data.columns.named)
@@ -70,7 +83,7 @@ def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:
             choices = [inherited | (mesh.columns.named if mesh.columns else {})]
         else:
             choices = [{}, inherited] if data.sensors else [{}]
-        polygons = _polygons(file, table, choices)
+        polygons = _polygons(file, table, choices, globe)
     outline = polygons[0]
     if not np.array_equal(outline.points, polygons[-1].points):
         outline = _over_sensors(polygons, PointInputs(file, comm, 2).sensors.points)
@@ -84,14 +97,18 @@ def mismatch(outline: PointTable, sensors: NDArray[np.float64]) -> str | None:
 
     `sensors` has the shape (count, 2).
     """
-    ring, path = outline.points, outline.table.path
-    if not holds_any(ring, sensors):
+    ring, path, globe = ring_of(outline), outline.table.path, outline.globe
+    charted = globe.chart(globe.positions(sensors)) if globe else sensors
+    if not holds_any(ring, charted):
         cause = f"no sensor lies inside the outline {path}"
-    elif 0 < np.ptp(sensors, axis=0).max() < _LEAST_SPAN * np.ptp(ring, axis=0).max():
+    elif 0 < np.ptp(charted, axis=0).max() < _LEAST_SPAN * np.ptp(ring, axis=0).max():
         cause = f"the sensors cover only a speck of the outline {path}"
     else:
         return None
-    spans = [f"{place(each.min(axis=0))} to {place(each.max(axis=0))}" for each in (ring, sensors)]
+    spans = [
+        f"{place(each.min(axis=0))} to {place(each.max(axis=0))}"
+        for each in (outline.points, sensors)
+    ]
     return (
         f"{cause}: it reaches from {spans[0]}, and the sensors from {spans[1]}. "
         "If x and y are swapped or the units differ, mend that with mesh.columns"
@@ -103,12 +120,14 @@ def _usable(table: Table, roles: Mapping[str, str]) -> dict[str, str]:
     return {axis: roles[axis] for axis in "xy" if axis in roles and headings_in(table, roles[axis])}
 
 
-def _polygons(file: ProblemFile, table: Table, choices: list[dict[str, str]]) -> list[PointTable]:
+def _polygons(
+    file: ProblemFile, table: Table, choices: list[dict[str, str]], globe: Globe | None
+) -> list[PointTable]:
     """The polygon for each choice of columns that gives one; the first failure if none does."""
     polygons, failures = [], []
     for columns in choices:
         try:
-            polygons.append(_polygon(file, table, columns))
+            polygons.append(_polygon(file, table, columns, globe))
         except InputError as failure:
             failures.append(failure)
     if not polygons:
@@ -116,9 +135,13 @@ def _polygons(file: ProblemFile, table: Table, choices: list[dict[str, str]]) ->
     return polygons
 
 
-def _polygon(file: ProblemFile, table: Table, columns: Mapping[str, str]) -> PointTable:
+def _polygon(
+    file: ProblemFile, table: Table, columns: Mapping[str, str], globe: Globe | None
+) -> PointTable:
     data = file.problem.data
-    polygon = select_points(table, 2, columns, values=False, missing=data.missing, plane=data.plane)
+    polygon = select_points(
+        table, 2, columns, values=False, missing=data.missing, plane=data.plane, globe=globe
+    )
     # R separates polygons by such rows, and skipping one would join them.
     for reason, lines in polygon.source.skipped.items():
         remedy = reason.remedy or "give each polygon its own file"

@@ -1,5 +1,6 @@
 """The sensors and the output points of a problem file, which are known before any mesh is."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,10 +11,12 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
+from bayes_fem.app.building.geography import globe_for, is_in_doubt
 from bayes_fem.app.building.repeats import screen_repeats
 from bayes_fem.app.building.strays import screen_strays
 from bayes_fem.app.problem_file.reader import ProblemFile
-from bayes_fem.errors import InputError
+from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.fem.globe import Globe, require_degrees
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.files import listed_lines
 from bayes_fem.io.sources import InputRecord
@@ -54,19 +57,40 @@ class PointInputs:
         file: The problem file.
         comm: The ranks of the job.
         dimension: The number of coordinates. By default the sensor file's columns decide it.
+        globe: That of a given mesh. By default the tables decide it.
+
+    Attributes:
+        globe: The globe, if points are longitudes and latitudes on it, and otherwise None.
     """
 
-    def __init__(self, file: ProblemFile, comm: MPI.Comm, dimension: int | None = None) -> None:
+    def __init__(
+        self,
+        file: ProblemFile,
+        comm: MPI.Comm,
+        dimension: int | None = None,
+        globe: Globe | None = None,
+    ) -> None:
         self._file, self.comm, self._problem = file, comm, file.problem
         self._columns = file.problem.data.columns.named
-        if dimension is None:
+        if globe or file.problem.data.globe:
+            dimension = 2
+        elif dimension is None:
             with file.blaming("data.sensors"):
                 dimension = on_root(comm, self._dimension_of_sensors)
-        self.dimension = dimension
+        self.dimension, self.globe = dimension, globe
+        if dimension == 2 and not globe:
+            self.globe = on_root(comm, lambda: globe_for(file))
 
     def read(self) -> None:
         """Read the sensors and the output points now, so that faults in them show early."""
         _ = self._problem.data.sensors and self.sensors, self.targets
+        if self.globe and on_root(self.comm, lambda: is_in_doubt(self._file)):
+            warnings.warn(
+                "x and y are longitude and latitude, so the problem is solved on the globe and the "
+                "range is in km; set data.globe = true to say so, or data.plane = true for degrees",
+                ModelWarning,
+                stacklevel=1,
+            )
 
     @cached_property
     def sensors(self) -> PointTable:
@@ -97,10 +121,10 @@ class PointInputs:
             if len(sensors.points) > MOST_CORRELATED:
                 raise InputError(f"at most {MOST_CORRELATED:,} sensors can have correlated errors")
             if noise.correlation_length:
-                if len(np.unique(sensors.points, axis=0)) < len(sensors.points):
+                if len(np.unique(places := sensors.positions, axis=0)) < len(places):
                     raise InputError("two sensors at one place would have the very same error")
                 with np.errstate(over="ignore"):
-                    return np.exp(-cdist(sensors.points, sensors.points) / noise.correlation_length)
+                    return np.exp(-cdist(places, places) / noise.correlation_length)
             lines = np.union1d(sensors.rows, sensors.skipped)
             path = self._file.locate(noise.correlation_matrix or "")
             kept = np.isin(lines, sensors.rows)
@@ -122,6 +146,8 @@ class PointInputs:
                         f"entry {entry} should be a list of {self.dimension} coordinate(s): {point}"
                     )
             points = np.array(output.points, dtype=float).reshape(-1, self.dimension)
+            if self.globe:
+                require_degrees(points)
             return self.targets_at(points, lambda i: f"entry {i + 1}")
 
     def candidates(self, path: Path) -> TargetPoints:
@@ -142,7 +168,9 @@ class PointInputs:
             raise InputError(
                 "the trend needs more than coordinates, so give a file with its columns"
             )
-        covariates = np.column_stack([field(points.T) for field in self.trend_fields])
+        covariates = np.column_stack(
+            [field(self._as_in_trend(points)) for field in self.trend_fields]
+        )
         if (bad := np.flatnonzero(~np.isfinite(covariates).all(axis=1))).size:
             raise InputError(f"{label(int(bad[0]))}: the trend has no finite value there")
         return TargetPoints(points, label, covariates)
@@ -196,8 +224,13 @@ class PointInputs:
             covariates=trend,
             missing=data.missing,
             plane=data.plane,
+            globe=self.globe,
             like=like,
         )
+
+    def _as_in_trend(self, points: NDArray[np.float64]) -> NDArray[np.float64]:
+        """A row for each coordinate. On the globe, the longitude does not jump in the region."""
+        return (self.globe.wrapped(points) if self.globe else points).T
 
     def _recorded(self, key: str, table: PointTable) -> PointTable:
         table.source.warn()
@@ -220,14 +253,16 @@ class PointInputs:
         except InputError:
             return None
         # A column can have the name of a constant, such as e.
-        at_sensors = np.column_stack([field(self.sensors.points.T) for field in fields])
+        at_sensors = np.column_stack(
+            [field(self._as_in_trend(self.sensors.points)) for field in fields]
+        )
         rounding = 1e-9 * np.abs(covariates).max(axis=0)
         return fields if np.allclose(at_sensors, covariates, atol=rounding) else None
 
-    @cached_property
+    @property
     def _sensor_file(self) -> Table:
         """The parsed sensor file. Only rank 0 uses this."""
-        return load_table(self._file.locate(self._problem.data.sensors or ""))
+        return self._file.table(self._problem.data.sensors or "")
 
     def _dimension_of_sensors(self) -> int:
         table, points = self._sensor_file, self._problem.output.points

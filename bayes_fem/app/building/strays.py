@@ -63,7 +63,7 @@ def screen_strays(sensors: PointTable, *, origin_is_code: bool) -> PointTable:
         if np.linalg.norm(rest, axis=1).min() > _VERY_FAR * extent > 0:
             what = f"the stray position {place(np.zeros(rest.shape[1]))}, far from all the others"
             sensors = sensors.without_rows({SkipReason(what, KEEPING_CODES): is_origin})
-    if not (is_stray := find_strays(sensors.points)).any():
+    if not (is_stray := find_strays(sensors.chart)).any():
         return sensors
     return sensors.with_caveats(describe_strays(sensors.points, is_stray, sensors.label))
 

@@ -268,6 +268,7 @@ class DataTable(TomlTable):
     columns: ColumnsTable = ColumnsTable()
     missing: Annotated[list[float], BeforeValidator(listed)] | None = None
     plane: bool = False
+    globe: Literal[True] | None = None
     replicates: bool = False
     truth: Formula | None = None
     noise_sd: Annotated[Length, AfterValidator(_squarable)] | None = None
@@ -282,6 +283,8 @@ class DataTable(TomlTable):
             raise ValueError(f"give one of expression, field, sensors and truth{found}")
         if self.columns != ColumnsTable() and not self.given("field", "sensors"):
             raise ValueError("columns goes with sensors or field")
+        if self.plane and self.globe:
+            raise ValueError("give plane or globe, not both")
         if self.field_name and not self.field:
             raise ValueError("field_name goes with field")
         if self.noise_sd and self.truth is None:

@@ -16,6 +16,7 @@ from bayes_fem.app.problem_file.keys import ProblemSpec, TomlTable
 from bayes_fem.app.problem_file.values import UNION_LABELS
 from bayes_fem.errors import InputError
 from bayes_fem.io.sources import InputRecord
+from bayes_fem.io.tabular.delimited import Table, load_table
 from bayes_fem.parallel import on_root
 
 _LARGEST_BYTES = 10_000_000
@@ -35,10 +36,17 @@ class ProblemFile:
     path: Path
     problem: ProblemSpec
     sources: dict[str, InputRecord] = field(default_factory=dict, compare=False)
+    _tables: dict[str, Table] = field(default_factory=dict, compare=False, repr=False)
 
     def locate(self, name: str) -> Path:
         """Return the path of a file that the problem file names, relative to its own folder."""
         return self.path.parent / name
+
+    def table(self, name: str) -> Table:
+        """Return a table that the problem file names. It is parsed once; call this on rank 0."""
+        if name not in self._tables:
+            self._tables[name] = load_table(self.locate(name))
+        return self._tables[name]
 
     def description(self) -> dict[str, Any]:
         """Return the entries "problem" and "problem_file" of summary.json."""

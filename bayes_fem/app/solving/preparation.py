@@ -18,6 +18,7 @@ from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.reporting.console import Console
 from bayes_fem.app.solving.prepared import PreparedProblem, set_up
 from bayes_fem.errors import ModelWarning
+from bayes_fem.fem.manifolds import globe_of
 from bayes_fem.io.meshes import TaggedMesh
 
 _log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def prepare(
     if not table.follows_range:
         with console.stage("mesh"):
             tagged = build_mesh(file, comm)
-        point_inputs = PointInputs(file, comm, tagged.mesh.geometry.dim)
+        point_inputs = PointInputs(file, comm, tagged.mesh.geometry.dim, globe_of(tagged.mesh))
         prepared = set_up(file, point_inputs, tagged, None, console)
         return prepared, fit_marked(prepared, console)
 

@@ -15,6 +15,7 @@ from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.errors import InputError
 from bayes_fem.fem.distribution import partitioned_mesh
+from bayes_fem.fem.manifolds import inherit
 from bayes_fem.fem.seams import accept_seams
 from bayes_fem.fem.space import Space
 from bayes_fem.io.mesh_files.mesh_arrays import MAX_CELLS, MeshArrays
@@ -108,6 +109,7 @@ class MeshHierarchy:
             self.spaces.append(self._box(self.finer + 1))
         else:
             mesh = accept_seams(refined(self.spaces[-1].mesh))
+            inherit(self.spaces[-1].mesh, mesh)
             self.spaces.append(Space(mesh, self._table.degree, self._table.mass))
         return self.spaces[-1]
 

@@ -1,0 +1,95 @@
+"""Whether a problem file is on the globe, and that its lengths are then meant in km."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from bayes_fem.app.problem_file.keys import ProblemSpec, StudySpec
+from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.app.problem_file.values import FIT
+from bayes_fem.errors import InputError
+from bayes_fem.fem.globe import Globe
+from bayes_fem.io.fields import is_table
+from bayes_fem.io.tables import select_points
+from bayes_fem.io.tabular.columns import Columns, headings_in
+from bayes_fem.io.tabular.delimited import Table
+from bayes_fem.io.tabular.geographic import are_geographic
+
+
+def globe_for(file: ProblemFile) -> Globe | None:
+    """The globe for the first table of a file that has longitude and latitude; else None.
+
+    Not collective: call it on rank 0.
+
+    Raises:
+        InputError: If lengths in the file could be meant in degrees as well as in km.
+    """
+    problem, data = file.problem, file.problem.data
+    if isinstance(problem, StudySpec) and data.globe:
+        with file.blaming("data.globe"):
+            raise InputError("the globe is for solve and design, and this command has none")
+    if data.plane or isinstance(problem, StudySpec) or (first := _first_table(file)) is None:
+        return None
+    key, table, columns = first
+    with file.blaming(key):
+        is_flat = "z" not in data.columns.named
+        if not (data.globe or (is_flat and are_geographic(Columns(table, data.missing), columns))):
+            return None
+        found = select_points(table, 2, columns, values=False, missing=data.missing, globe=Globe())
+    if is_in_doubt(file) and (keys := _keys_with_lengths(problem)):
+        with file.blaming(keys[0]):
+            raise InputError(
+                f"its unit is in doubt, since x and y in {table.path} are degrees, which are not "
+                "lengths. Set data.globe = true to solve on the globe, with all lengths in km; or "
+                "data.plane = true to take the degrees as plane coordinates, and lengths in degrees"
+            )
+    # Programs write (0, 0) where they have no position.
+    has_position = found.points.any(axis=1)
+    return Globe.around(found.points[has_position | (not np.any(has_position))])
+
+
+def is_in_doubt(file: ProblemFile) -> bool:
+    """Whether a file on the globe gives its degrees as x and y, and so could mean a plane.
+
+    Not collective: call it on rank 0.
+    """
+    if file.problem.data.globe or (first := _first_table(file)) is None:
+        return False
+    _, table, columns = first
+    return all(axis in columns or axis in table for axis in "xy")
+
+
+def _first_table(file: ProblemFile) -> tuple[str, Table, Mapping[str, str]] | None:
+    """The key, the contents and the user's columns for x and y of the table that sets the place."""
+    data, mesh = file.problem.data, file.problem.mesh
+    field = data.field if data.field and is_table(file.locate(data.field)) else None
+    names = {"data.sensors": data.sensors, "data.field": field, "mesh": mesh.outline}
+    for key, name in names.items():
+        if not name:
+            continue
+        with file.blaming(key):
+            table = file.table(name)
+        columns = {axis: text for axis, text in data.columns.named.items() if axis in ("x", "y")}
+        if key == "mesh":
+            columns = {axis: text for axis, text in columns.items() if headings_in(table, text)}
+            columns |= mesh.columns.named if mesh.columns else {}
+        return key, table, columns
+    return None
+
+
+def _keys_with_lengths(problem: ProblemSpec) -> list[str]:
+    """The keys whose meaning depends on the unit of length, or on a degree east being one north."""
+    prior, output = problem.prior, problem.output
+    depends = {
+        "prior.range": prior.range not in (None, FIT),
+        "prior.anisotropy": isinstance(prior.anisotropy, list),
+        "prior.tau": not prior.is_matern,
+        "forward": problem.forward,
+        "mesh.size": problem.mesh.size,
+        "mesh.padding": problem.mesh.padding,
+        "noise.correlation_length": problem.noise.correlation_length,
+        "noise.n": problem.data.is_given and not problem.data.sensors,
+        "output.functionals": output.functionals,
+        "output.compute": {"trace", "spc"} & set(output.compute),
+    }
+    return [key for key, is_given in depends.items() if is_given]
