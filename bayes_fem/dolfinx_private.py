@@ -74,6 +74,11 @@ def wrapped_tags(tags: mesh.MeshTags) -> object:
     return tags._cpp_object
 
 
+def number_cells(submesh: mesh.Mesh, numbers: NDArray[np.int64]) -> None:
+    """Give a submesh the `original_cell_index` that DOLFINx leaves out. It has no public setter."""
+    submesh.topology._cpp_object.original_cell_index = numbers
+
+
 def create_mesh_on_ranks(
     comm: MPI.Comm,
     element: Element,

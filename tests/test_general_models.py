@@ -72,11 +72,12 @@ def test_a_matrix_as_the_observation(square, kind, count, sd):
         # Like a solver of DOLFINx, the adjoint returns the same array every time.
         out = np.empty(G.shape[1])
         matrix = LinearOperator(G.shape, lambda x: G @ x, lambda y: np.matmul(y, G, out=out))
-    problem = bf.InverseProblem(prior=bf.Gaussian(space.laplacian() ** -2))
-    posterior = problem.condition(bf.Observations(space, matrix, values, sd))
-    assert posterior.solver == ("low-rank" if count == 50 else "general")
-    assert posterior.iterations <= 40
-    check(posterior, *expected(square, seen, values, sd))
+    for solver in (None,) if count == 50 else (None, "general"):
+        problem = bf.InverseProblem(prior=bf.Gaussian(space.laplacian() ** -2), solver=solver)
+        posterior = problem.condition(bf.Observations(space, matrix, values, sd))
+        assert posterior.solver == (solver or "low-rank")
+        assert posterior.iterations <= 40
+        check(posterior, *expected(square, seen, values, sd))
 
 
 @pytest.mark.parallel

@@ -296,7 +296,7 @@ class FiniteElements:
         dual.scatter_reverse(la.InsertMode.add)
         if self.comm.allreduce(not (np.abs(dual.array) < 1e120).all(), op=MPI.LOR):
             raise InputError("the functional or source is NaN, or past 1e120, somewhere")
-        return dual.array[: dual.index_map.size_local].copy()
+        return dual.array[: owned_size(self.V)].copy()
 
     @cached_property
     def _keys(self) -> random.Keys:

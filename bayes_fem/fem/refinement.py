@@ -18,38 +18,25 @@ from scipy.spatial import KDTree
 from bayes_fem.errors import InputError
 from bayes_fem.fem.distribution import Indices, RowFetcher, partitioned_mesh
 from bayes_fem.fem.manifolds import inherit
+from bayes_fem.fem.submeshes import origin_of, sides_of, submesh
 from bayes_fem.fem.tags import Entities, GroupTags, UnchosenTags, known_tags
 from bayes_fem.linalg.matrix import Array
 
 
 class Refinement:
-    """A `coarse` mesh and a `fine` one that is nested in it, with evenly shared cells.
+    """A `coarse` mesh and a `fine` one that is nested in it.
 
-    `subdivided` and `bisected` make one. Creating it and calling its methods is collective. Arrays
-    with a row for each cell cover the cells that this rank owns.
+    `subdivided` and `bisected` make one, with evenly shared cells. Creating it and calling its
+    methods is collective. Arrays with a row for each cell cover the cells that this rank owns.
 
     Args:
-        cells, nodes, places: The new cells that this rank has made, as for `partitioned_mesh`.
-        parents: The local index of the parent of each of those.
-        corners: The reference coordinates of their vertices in the parent.
+        parents: The global index of the parent of each fine cell.
+        corners: The reference coordinates of its vertices in the parent.
     """
 
-    def __init__(
-        self,
-        coarse: Mesh,
-        cells: Indices,
-        nodes: Array,
-        places: Array,
-        parents: NDArray[np.integer],
-        corners: Array,
-    ) -> None:
-        comm, element = coarse.comm, coarse.ufl_domain().ufl_coordinate_element()
-        self.coarse, self.fine = coarse, partitioned_mesh(comm, element, cells, nodes, places)
-        inherit(coarse, self.fine)
-        made = RowFetcher(comm, len(cells), self.fine.topology.original_cell_index)
-        first = coarse.topology.index_map(coarse.topology.dim).local_range[0]
-        self._parents = RowFetcher(comm, cell_count(coarse), made(first + parents.astype(np.int64)))
-        corners = made(corners)
+    def __init__(self, coarse: Mesh, fine: Mesh, parents: Indices, corners: Array) -> None:
+        self.coarse, self.fine = coarse, fine
+        self._parents = RowFetcher(coarse.comm, cell_count(coarse), parents)
         # Children lie in their parents in few ways, which a generic sum of coordinates tells apart.
         mixing = np.random.default_rng(0).uniform(size=corners.shape[1:])
         marks = (corners * mixing).sum(axis=(1, 2))
@@ -117,6 +104,40 @@ class Refinement:
             tags.names if isinstance(tags, GroupTags) else {},
         )
 
+    def of_submesh(self, coarse: Mesh) -> "Refinement":
+        """The refinement of a `submesh` of the coarse mesh into one of the fine mesh."""
+        origin = origin_of(coarse)
+        assert origin is not None and origin.mesh is self.coarse
+        dimension, children = origin.dimension, self.facets if origin.is_facets else self.cells
+        fine = submesh(self.fine, dimension, children(origin.entities))
+        made, entities = origin_of(fine), self.coarse.topology.index_map(dimension)
+        assert made is not None
+        own = np.arange(len(origin.entities), dtype=np.int32)
+        local = np.full(entities.size_local + entities.num_ghosts, -1, np.int32)
+        local[origin.entities] = own
+        numbers = np.append(coarse.topology.index_map(dimension).local_to_global(own), -1)
+        if not origin.is_facets:
+            cells = made.entities[: cell_count(fine)]
+            parents = self.from_parents(numbers[local[: cell_count(self.coarse)]])[cells]
+            return Refinement(coarse, fine, parents, self._ways[self._way[cells]])
+
+        on_sides, count = local[facets_of_cells(self.coarse)], coarse.ufl_cell().num_vertices
+        vertices, chosen = np.zeros((*on_sides.shape, count), np.int8), np.nonzero(on_sides >= 0)
+        vertices[chosen] = _vertices_in(coarse, on_sides[chosen], self.coarse, chosen[0])
+        cells, sides = sides_of(self.fine, made.entities[: cell_count(fine)])
+        within = cells, self._facets_within[self._way[cells], sides]
+        # Both facets are described in the reference coordinates of the coarse cell.
+        outer = np.asarray(basix.geometry(self.coarse.basix_cell()))[
+            self.from_parents(vertices)[within]
+        ]
+        among = _vertices_in(fine, np.arange(len(cells)), self.fine, cells)
+        inner = np.take_along_axis(self._ways[self._way[cells]], among[..., None], axis=1)
+        axes = outer[:, 1 : dimension + 1] - outer[:, :1]
+        corners = np.linalg.solve(axes @ axes.mT, axes @ (inner - outer[:, :1]).mT).mT
+        return Refinement(
+            coarse, fine, self.from_parents(numbers[on_sides])[within], corners.round(13)
+        )
+
     @cached_property
     def _facets_within(self) -> NDArray[np.intp]:
         """For each way and each facet of the child, the parent's facet that holds it, or −1."""
@@ -127,6 +148,40 @@ class Refinement:
         is_on = shares[:, facets].sum(axis=2) > 1 - 1e-9
         is_within = is_on.reshape(-1, len(vertices), len(facets))[:, facets].all(axis=2)
         return np.where(is_within.any(axis=2), is_within.argmax(axis=2), -1)
+
+
+def _shared_out(
+    coarse: Mesh,
+    cells: Indices,
+    nodes: Array,
+    places: Array,
+    parents: NDArray[np.integer],
+    corners: Array,
+) -> Refinement:
+    """The refinement whose fine cells are shared evenly among the ranks.
+
+    Args:
+        cells, nodes, places: The new cells that this rank has made, as for `partitioned_mesh`.
+        parents: The local index of the parent of each of those.
+        corners: The reference coordinates of their vertices in the parent.
+    """
+    comm, element = coarse.comm, coarse.ufl_domain().ufl_coordinate_element()
+    fine = partitioned_mesh(comm, element, cells, nodes, places)
+    inherit(coarse, fine)
+    made = RowFetcher(comm, len(cells), fine.topology.original_cell_index)
+    first = coarse.topology.index_map(coarse.topology.dim).local_range[0]
+    return Refinement(coarse, fine, made(first + parents.astype(np.int64)), made(corners))
+
+
+def _vertices_in(
+    facets: Mesh, chosen: NDArray[np.integer], mesh: Mesh, cells: NDArray[np.integer]
+) -> NDArray[np.intp]:
+    """Which vertices of their cells in a mesh are those of some cells of a submesh of facets."""
+    own, theirs = (
+        each.geometry.x[each.geometry.dofmaps[0][rows, : each.ufl_cell().num_vertices]]
+        for each, rows in ((facets, chosen), (mesh, cells))
+    )
+    return np.linalg.norm(own[:, :, None] - theirs[:, None], axis=-1).argmin(axis=2)
 
 
 def cell_count(mesh: Mesh) -> int:
@@ -163,7 +218,7 @@ def subdivided(mesh: Mesh, parts: int = 2) -> Refinement:
     old = mesh.geometry.x[mesh.geometry.dofmaps[0], : mesh.geometry.dim]
     nodes[local] = geometry.tabulate(0, points)[0, :, :, 0] @ old
     local = local[:count].reshape(-1, geometry.dim)
-    return Refinement(
+    return _shared_out(
         mesh,
         dofmap.index_map.local_to_global(local.ravel()).reshape(local.shape),
         nodes[: dofmap.index_map.size_local],
@@ -204,7 +259,7 @@ def bisected(mesh: Mesh, halved: Entities, cut_once: Entities | None = None) -> 
         tangents, sides = np.linalg.qr(sides)
         offsets = tangents.mT @ offsets
     corners = np.linalg.solve(sides, offsets).mT
-    return Refinement(
+    return _shared_out(
         mesh,
         numbers.local_to_global(local.ravel()).reshape(local.shape),
         made.geometry.x[: numbers.size_local, : mesh.geometry.dim],

@@ -9,6 +9,7 @@ from dolfinx import fem, la
 from dolfinx.mesh import Mesh, create_submesh
 from numpy.typing import NDArray
 
+from bayes_fem.dolfinx_private import number_cells
 from bayes_fem.fem import manifolds
 from bayes_fem.fem.components import global_numbers, local_size, owned_size
 from bayes_fem.fem.tags import Entities
@@ -57,7 +58,36 @@ def submesh(parent: Mesh, dimension: int, entities: Entities) -> Mesh:
     cells = made.topology.index_map(dimension)
     local = np.arange(cells.size_local + cells.num_ghosts, dtype=np.int32)
     _origins[made] = Origin(parent, dimension, numbering.sub_topology_to_topology(local, False))
+    number_cells(made, _cell_numbers(made, _origins[made]))
     return made
+
+
+def _cell_numbers(made: Mesh, origin: Origin) -> NDArray[np.int64]:
+    """The place of each local cell in the order of the parent's file, whatever the ranks."""
+    original, parent = origin.mesh.topology.original_cell_index, origin.mesh
+    if origin.is_facets:
+        # An inner facet has two cells, perhaps on two ranks, and their sums of two powers name it.
+        count, width = (
+            parent.topology.index_map(parent.topology.dim).size_local,
+            parent.ufl_cell().num_facets,
+        )
+        parent.topology.create_connectivity(parent.topology.dim, origin.dimension)
+        facets = parent.topology.connectivity(parent.topology.dim, origin.dimension).array
+        sums = la.vector(parent.topology.index_map(origin.dimension), 2, dtype=np.int64)
+        (places,) = np.nonzero(np.isin(facets[: count * width], origin.entities))
+        own = width * original[places // width] + places % width
+        np.add.at(sums.array.reshape(-1, 2), facets[places], np.column_stack([own, own**2]))
+        sums.scatter_reverse(la.InsertMode.add)
+        sums.scatter_forward()
+        marks = sums.array.reshape(-1, 2)[origin.entities]
+    else:
+        marks = original[origin.entities, None]
+    numbers = la.vector(made.topology.index_map(origin.dimension), dtype=np.int64)
+    owned, first = numbers.index_map.size_local, numbers.index_map.local_range[0]
+    everyone = np.concatenate(made.comm.allgather(marks[:owned]))
+    numbers.array[:owned] = np.argsort(np.lexsort(everyone.T[::-1]))[first : first + owned]
+    numbers.scatter_forward()
+    return numbers.array.copy()
 
 
 def shared(mesh: Mesh, dimension: int, entities: Entities) -> Entities:

@@ -1,5 +1,6 @@
 """Solves with any square sparse matrix and its transpose, such as that of a user's weak form."""
 
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 from petsc4py import PETSc
 from scipy import sparse
+from sksparse.cholmod import CholmodWarning
 
 from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.linalg.costs import factor_bytes, factor_seconds, require_room
@@ -220,9 +222,8 @@ class SparseInverse:
 
     def _is_stable(self, scaled: Matrix) -> bool:
         """Whether the factors solve a system that differs from the given one by rounding only."""
-        assert self._factors is not None
         duals = np.random.default_rng(self.comm.rank).standard_normal(len(scaled.diagonal))
-        solution = self._factors.solve_one_field(duals)
+        solution = self._solve_scaled(duals)
         residual = global_norm(self.comm, scaled @ solution - duals)
         return residual <= 1e-13 * global_norm(self.comm, solution)
 
@@ -241,10 +242,15 @@ class SparseInverse:
         return None if growth < _SINGULAR else vector
 
     def _substitute(self, duals: Array, transposed: bool) -> Array:
-        assert self._factors is not None
         before, after = self._scales[::-1] if transposed else self._scales
         flipped = transposed and not self._is_symmetric
-        return after * self._factors.solve_one_field(before * duals, flipped)
+        return after * self._solve_scaled(before * duals, flipped)
+
+    def _solve_scaled(self, duals: Array, transposed: bool = False) -> Array:
+        assert self._factors is not None
+        # CHOLMOD warns of a nearly singular matrix, which is judged here by what the solves give.
+        with warnings.catch_warnings(action="ignore", category=CholmodWarning):
+            return self._factors.solve_one_field(duals, transposed)
 
     def _by_factors(self, rows: Array, options: SolverOptions, transposed: bool) -> Array:
         matrix, scales = self._matrices[transposed], self._scales[not transposed]

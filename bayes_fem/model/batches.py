@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.matrix import Array, Map, as_rows
 from bayes_fem.model.spaces import InnerProductSpace
 
 logger = logging.getLogger("bayes_fem")
@@ -32,6 +32,14 @@ def batches(space: InnerProductSpace, start: int, stop: int, what: str) -> Itera
         if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
             reported_at = time.monotonic()
             logger.info("%d of %d %s", last, stop, what)
+
+
+def in_batches(space: InnerProductSpace, apply: Map, block: Array) -> Array:
+    """A map of a block, a batch at a time, for a map that makes vectors of a space on the way."""
+    rows = as_rows(block)
+    parts = [apply(rows[some.start : some.stop]) for some in batches(space, 0, len(rows), "solves")]
+    images = np.concatenate(parts) if parts else apply(rows)
+    return images.reshape(*block.shape[:-1], images.shape[-1])
 
 
 def unit_vectors(indices: ArrayLike, owned: NDArray[np.integer]) -> Array:

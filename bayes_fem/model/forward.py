@@ -9,6 +9,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
+from bayes_fem.model.batches import in_batches
 from bayes_fem.model.composite_observations import stacked
 from bayes_fem.model.differential import DifferentialOperator, LinearMap, load_of
 from bayes_fem.model.observation import Observation
@@ -88,6 +89,11 @@ class ForwardModel(ABC):
         """A capability: the state is u itself."""
         return False
 
+    @property
+    def entries_of_u(self) -> slice | None:
+        """A capability: the state's vector is these entries of a vector of the whole domain."""
+        return None
+
 
 class StatelessModel(ForwardModel):
     """A linear model whose state is too large for a vector, such as a whole history.
@@ -134,10 +140,12 @@ class PullBack(Observation):
         return len(self._of_state)
 
     def apply(self, vectors: Array) -> Array:
-        return self._of_state.apply(self._forward.apply(vectors))
+        of_state, forward = self._of_state, self._forward
+        return in_batches(of_state.space, lambda x: of_state.apply(forward.apply(x)), vectors)
 
     def apply_adjoint(self, readings: Array) -> Array:
-        return self._forward.apply_adjoint(self._of_state.apply_adjoint(readings))
+        of_state, adjoint = self._of_state, self._forward.apply_adjoint
+        return in_batches(of_state.space, lambda x: adjoint(of_state.apply_adjoint(x)), readings)
 
     def apply_to_field(self, field: GivenField) -> Array:
         u, once = self.space.interpolate(field, "u"), self._options.for_solves(1)

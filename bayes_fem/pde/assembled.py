@@ -1,11 +1,13 @@
 """A linear weak form for fixed values of its coefficients, as a forward model."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.recipes import require_unchanged
 from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.differential import LinearMap
@@ -26,7 +28,7 @@ class AssembledPDE(ForwardModel):
     range: FiniteElements
 
     def __init__(self, statement: Statement) -> None:
-        self.domain, self._statement = statement.unknowns.space, statement
+        self.domain, self.statement = statement.unknowns.space, statement
         self._seen, (equations, bilinear) = statement.fingerprint(), statement.equations()
         self.solver = statement.solver(equations, bilinear)
         self.equations = replace(equations, matrix=self.solver.matrix)
@@ -64,6 +66,11 @@ class AssembledPDE(ForwardModel):
             return result
 
         return LinearMap(apply, apply_adjoint)
+
+    def carried(self, carrier: Any) -> "AssembledPDE":
+        """The same model on a finer mesh."""
+        require_unchanged(self.statement.fingerprint(), self._seen)
+        return AssembledPDE(carrier(self.statement))
 
     def _solved(self, duals: Array, walls: Array | None, options: SolverOptions) -> Array:
         if walls is None:

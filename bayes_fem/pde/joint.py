@@ -131,6 +131,10 @@ class _Part(ForwardModel):
     def __hash__(self) -> int:
         return hash((self.domain, self._key))
 
+    @property
+    def entries_of_u(self) -> slice:
+        return self.domain.places[self._key]
+
     def state(self, u: Field, options: SolverOptions) -> Field:
         parts = dict(zip(self.domain.parts, self.domain.split(u, "u"), strict=True))
         return self.range.interpolate(parts[self._key], "u")
@@ -139,7 +143,7 @@ class _Part(ForwardModel):
         return None
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
-        places, owned = self.domain.places[self._key], self.domain.embedding.owned
+        places, owned = self.entries_of_u, self.domain.embedding.owned
 
         def extended(duals: Array) -> Array:
             whole = np.zeros((*duals.shape[:-1], owned))

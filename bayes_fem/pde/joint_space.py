@@ -202,6 +202,25 @@ class JointSpace:
         """That of a `Posterior` on this space; `InputError` if it cannot be had."""
         return self._largest.mesh_error(posterior, request)
 
+    @property
+    def mesh(self) -> Any:
+        """That of the largest part."""
+        return self._largest.mesh
+
+    def carried(self, carrier: Any) -> "JointSpace":
+        """The whole space on a finer mesh."""
+        return JointSpace({key: carrier(part).whole for key, part in self.parts.items()})
+
+    def carried_field(self, field: Field, carrier: Any) -> Field:
+        """The same field on the finer mesh."""
+
+        def carry(part: Any, own: Field) -> Field:
+            return (
+                part.carried_field(own, carrier) if hasattr(part, "carried_field") else carrier(own)
+            )
+
+        return self.field(self._each(carry, field))
+
     def _each[T](
         self, work: Callable[[Any, Any], T], field: GivenField, name: str = "the field"
     ) -> list[T]:

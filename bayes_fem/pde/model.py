@@ -123,7 +123,7 @@ class PDE(ForwardModel):
         It is interpolated into `space`, by default Lagrange elements of the state's degree. Where
         it jumps between cells, a node takes the mean of the values around it.
         """
-        return ExpressionView(self, self.statement, expression, space)
+        return ExpressionView(self.frozen, self.statement, expression, space)
 
     def residual(self) -> LinearResidual:
         """Its forms, from which each matrix can be assembled alone and again."""
@@ -148,6 +148,10 @@ class PDE(ForwardModel):
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
         return self.frozen().linearise(u, options)
+
+    def carried(self, carrier: Any) -> AssembledPDE:
+        """The model for the present values, on a finer mesh."""
+        return carrier(self.frozen())
 
     @classmethod
     def _of(cls, statement: Statement) -> Self:

@@ -1,6 +1,6 @@
 """Dirichlet conditions whose values may be linear in the unknown, imposed strongly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -49,6 +49,13 @@ class Prescribed:
     value: Any = 0.0
     facets: Facets | Entities = None
     part: int | tuple[int, ...] = ()
+
+    def carried(self, carrier: Any) -> "Prescribed":
+        """The same condition on a finer mesh."""
+        facets = self.facets
+        if isinstance(facets, np.ndarray):
+            facets = carrier.refinement.facets(facets)
+        return Prescribed(carrier(self.value), facets, self.part)
 
 
 type Condition = Prescribed | fem.DirichletBC
@@ -116,6 +123,26 @@ def fixed_by(condition: fem.DirichletBC, V: fem.FunctionSpace) -> tuple[NDArray[
         each.scatter_reverse(la.InsertMode.add)
         each.scatter_forward()
     return named.array > 0, values.array / np.maximum(named.array, 1)
+
+
+def carried_condition(
+    condition: fem.DirichletBC, V: fem.FunctionSpace, fine: fem.FunctionSpace, carrier: Any
+) -> Iterator[fem.DirichletBC]:
+    """A DOLFINx condition on V as one for each component of the `fine` space. Collective."""
+    if not V.value_shape:
+        yield carrier.condition(condition, V)
+        return
+    is_fixed, values = fixed_by(condition, V)
+    for old, new in zip(components(V), components(fine), strict=True):
+        if not V.mesh.comm.allreduce(int(is_fixed[old.dofs].any())):
+            continue
+        known, carried = fem.Function(old.V), fem.Function(new.V)
+        known.x.array[:] = values[old.dofs]
+        scalar = fem.dirichletbc(known, np.flatnonzero(is_fixed[old.dofs]).astype(np.int32))
+        is_kept, carried.x.array[:] = fixed_by(carrier.condition(scalar, old.V), new.V)
+        nodes = np.flatnonzero(is_kept)[np.argsort(new.dofs[is_kept])]
+        pairs = [new.dofs[nodes].astype(np.int32), nodes.astype(np.int32)]
+        yield fem.dirichletbc(carried, pairs, reduce(lambda W, i: W.sub(i), new.path, fine))
 
 
 def _of_dolfinx(space: FiniteElements, unknowns: Unknowns, bc: fem.DirichletBC) -> WallValues:

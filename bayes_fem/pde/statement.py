@@ -20,7 +20,13 @@ from bayes_fem.model.arrays import real_array
 from bayes_fem.pde.built_in import advection_diffusion_residual
 from bayes_fem.pde.equations import Equations, LinearResidual
 from bayes_fem.pde.linearity import depends_on
-from bayes_fem.pde.prescribed import Condition, Prescribed, require_conditions, takes_value_of
+from bayes_fem.pde.prescribed import (
+    Condition,
+    Prescribed,
+    carried_condition,
+    require_conditions,
+    takes_value_of,
+)
 from bayes_fem.pde.state_solver import StateSolver
 from bayes_fem.pde.unknowns import Unknowns
 
@@ -117,6 +123,42 @@ class Statement:
             self.solvers[key] = found
         assert found is not None
         return found
+
+    def carried(self, carrier: Any) -> "Statement":
+        """The same statement on a finer mesh. Experiments still share what they shared."""
+        space, unknowns = carrier(self.space).whole, self.unknowns
+
+        def anew(function: fem.Function, elements: Any) -> fem.Function:
+            return carrier.once(function, lambda: fem.Function(carrier(elements).V))
+
+        state = anew(self.state, self.space)
+        given = unknowns.like_given([anew(each.function, each.space) for each in unknowns.parts])
+        terms = carrier({key: term for key, term in self.terms.items() if key != "bcs"})
+        if "bcs" in self.terms:
+            terms["bcs"] = list(self._carried_conditions(carrier, space))
+        return Statement(
+            space,
+            state,
+            carrier.once(unknowns, lambda: Unknowns(given, space.V)),
+            terms,
+            carrier(self.null_space),
+            {carrier(holder): carrier(value) for holder, value in self.values.items()},
+            carrier.once(self.solvers, WeakValueDictionary),
+        )
+
+    def _carried_conditions(self, carrier: Any, fine: FiniteElements) -> Iterator[Condition]:
+        for condition in self.weak_form()[1]:
+            if isinstance(condition, Prescribed):
+                yield carrier(condition)
+            elif any(takes_value_of(condition, each.function) for each in self.unknowns.parts):
+                raise InputError(
+                    "a DOLFINx condition whose value is the unknown is known only on this mesh: "
+                    "write it as Prescribed(u, facets)"
+                )
+            else:
+                with self.holding_values():
+                    found = list(carried_condition(condition, self.space.V, fine.V, carrier))
+                yield from found
 
     @contextmanager
     def holding_values(self) -> Iterator[None]:

@@ -39,7 +39,7 @@ class Covariance:
         found = self.solver.respond(duals, of)
         assert found.quadratic_forms is not None
         variances = found.quadratic_forms / self.n
-        return Solution(found.u / self.n, found.state / self.n, found.iterations, variances)
+        return Solution(found.u / self.n, lambda: found.state / self.n, found.iterations, variances)
 
     def variances(self, duals: Callable[[range], Array], count: int, of: Quantity) -> Array:
         """The variances of `count` functionals, whose dual vectors are made a batch at a time."""

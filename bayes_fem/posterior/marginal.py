@@ -187,8 +187,14 @@ class Marginal:
         """At this rank's free nodes, for known coefficients of the trend."""
         if self.view.model is None:
             return self._variances.at_nodes(self.view.block, rtol, seed)
+        space = self._problem.equations.space
+        if (entries := self.view.model.entries_of_u) is not None:
+            of_u = self._variances.at_nodes("u", rtol, seed)
+            value, error = space.embedding.extend(np.array([of_u.value, of_u.error]))[:, entries]
+            return Estimate(value, error, of_u.exact)
         if (rtol, seed) not in self._nodal:
-            self._nodal[rtol, seed] = view_variance(self._problem, self.view, rtol, seed)
+            found = self._variances.of_image(self.map(space.size).apply, self.space, rtol)
+            self._nodal[rtol, seed] = found or view_variance(self._problem, self.view, rtol, seed)
         return self._nodal[rtol, seed]
 
     def _sd(self, rtol: float, seed: int, effects: Array) -> Estimate[Array]:

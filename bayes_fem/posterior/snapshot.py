@@ -54,8 +54,8 @@ class Snapshot:
         self.space, self.prior, self.fields = prior.space, prior.frozen(), prior.support()
         self.A: Any = A
         self.noise: Any = noise
+        self.prior.require_finite_trace()
         if (C0 := self.prior.operator) is not None:
-            _require_finite_trace(C0)
             # A multiple of the identity has no boundary conditions, so it takes the prior's.
             if forward is None:
                 self.A = _on_laplacian_of(C0, A or C0**0)
@@ -164,8 +164,7 @@ class Snapshot:
         cache = cache if is_unchanged else Decompositions()
         equations = NormalEquations(model, self.prior, data.term, 1 / (n * tau**2), cache)
         probe, prior = None, self.prior
-        is_built_in = bool(prior.operator or prior.covariance_function)
-        is_built_in |= getattr(prior, "is_verified", False)
+        is_built_in = prior.is_verified or bool(prior.operator or prior.covariance_function)
         verified = [each.is_verified for each in (model, *others)]
         verified += [x.observation.is_verified for x in sets if isinstance(x, Observations)]
         if not is_built_in or not all(verified):
@@ -201,15 +200,6 @@ class Snapshot:
         # A derivative may be right at the start by chance, and the sd depends on that at the mode.
         self._require_derivative(posterior.mean, tau, options)
         return posterior
-
-
-def _require_finite_trace(C0: Operator) -> None:
-    alpha, dimension = -C0.order, C0.space.dimension
-    if alpha <= dimension / 2:
-        raise InputError(
-            f"alpha = {alpha:g} gives no prior on L² in {dimension}D: its draws "
-            f"would have infinite variance; alpha must be above d/2 = {dimension / 2:g}"
-        )
 
 
 def _on_laplacian_of(C0: Operator, operator: Any) -> Any:

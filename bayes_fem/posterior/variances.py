@@ -1,8 +1,9 @@
 """The variances of a posterior for known trend coefficients: exact where affordable, or sampled.
 
-There are three exact routes. The planned solver may give a selected inverse. A covariance that is a
-function of A0, less what a few readings explain, has a kernel from scalar factorisations. And any
-one variance takes one solve.
+There are four exact routes. The planned solver may give a selected inverse. A covariance that is a
+function of A0 has a kernel from scalar factorisations, and what readings explain of a prior's
+variance is of low rank. A u with few entries has a root of its covariance with as few vectors. And
+any one variance takes one solve.
 """
 
 import logging
@@ -11,20 +12,23 @@ from functools import cached_property
 import numpy as np
 from mpi4py import MPI
 
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.costs import factor_seconds
+from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.rational import Symbol
-from bayes_fem.model.batches import unit_vectors
+from bayes_fem.model.batches import batches, unit_vectors
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.operators import Operator
+from bayes_fem.model.spaces import Discretisation
 from bayes_fem.posterior.contraction import exact_traces
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
 from bayes_fem.posterior.sampled_variance import draws_for, sampled_variance
 from bayes_fem.posterior.traces import USUAL_PROBES
+from bayes_fem.solvers.costs import whitened_seconds
 from bayes_fem.solvers.equations import NormalEquations, Quantity
 from bayes_fem.solvers.low_rank import LowRankSolver
-from bayes_fem.solvers.plan import candidates, exact_solver_for
+from bayes_fem.solvers.plan import candidates, exact_solver_for, plan
 from bayes_fem.solvers.solver import SelectedInverse
 
 logger = logging.getLogger("bayes_fem")
@@ -40,6 +44,8 @@ _EXACT = 1e-5
 _UNRESOLVED = 1e-8
 # What readings explain is subtracted from the prior's variance, so that needs this many digits.
 _PRIOR_RTOL = 1e-10
+# The prior's variances to so many digits cost about as much as this many real factorisations.
+_FACTORISATIONS = 30
 
 
 class Variances:
@@ -86,6 +92,22 @@ class Variances:
         )
         return variances
 
+    def of_image(self, push: Map, space: Discretisation, rtol: float) -> Estimate[Array] | None:
+        """The exact variance at the nodes of a space that `push` takes u to, if u has few entries.
+
+        It is None if sampling to a share rtol, or a solve for each node, would take fewer solves.
+        """
+        equations, options = self._equations, self._options.inner().for_solves(0)
+        count = equations.space.size
+        if count > min(draws_for(rtol), space.size):
+            return None
+        if plan(equations, options).solver is not LowRankSolver:
+            return None
+        solver, total = LowRankSolver(equations, options), np.zeros(len(space.root_volumes))
+        for batch in batches(space, 0, count, "directions"):
+            total += (space.nodal_values(push(solver.covariance_root(batch))) ** 2).sum(axis=0)
+        return Estimate(total / self._n, np.zeros(len(total)), True)
+
     def trace(self, rtol: float, seed: int) -> Estimate[float]:
         """tr C, to a share rtol if it has to be estimated."""
         if exact := exact_traces(self._equations):
@@ -114,6 +136,10 @@ class Variances:
         space, inverse = self._equations.space_of(of), self._selected_inverse
         if inverse and (found := self._judged(inverse.kernels[of].variances(), rtol)):
             return found
+        if of == "state" and self._equations.space.size < space.size:
+            options = self._options.tighter(1e-2).for_solves(self._equations.space.size)
+            if found := self.of_image(self._equations.forward_map(options).apply, space, rtol):
+                return found
         if space.size <= draws_for(rtol):
             count = len(space.root_volumes)
             owned = self._comm.scan(count) - count + np.arange(count)
@@ -123,6 +149,8 @@ class Variances:
             )
             return Estimate(variances[owned], np.zeros(count), True)
         if (kernel := self._from_kernel(of, None)) and (found := self._judged(kernel, rtol)):
+            return found
+        if of == "u" and (rest := self._unexplained(rtol)) and (found := self._judged(rest, rtol)):
             return found
         return sampled_variance(self._equations, self._n, of, self._options, rtol, seed)
 
@@ -155,6 +183,30 @@ class Variances:
             return None
         explained = LowRankSolver(equations, options.inner()).explained_variances(evaluation, of)
         return prior[0] - explained, prior[1] + _PRIOR_RTOL * prior[0]
+
+    def _unexplained(self, rtol: float) -> Bounded | None:
+        """n times the variances of u at its nodes, as the prior's less what the data explain.
+
+        It is None where the elliptic structure offers quicker solvers, or if the factors for the
+        prior's variances would take longer than sampling.
+        """
+        equations, options, space = self._equations, self._options.inner(), self._equations.space
+        factoring = _FACTORISATIONS * factor_seconds(space.size, 1, space.dimension)
+        if equations.structure or factoring > draws_for(rtol) * whitened_seconds(equations):
+            return None
+        has_data = equations.misfit.noise_space.size > 0
+        chosen = plan(equations, options.for_solves(0)).solver
+        if has_data and (chosen is None or "explained variances" not in chosen.tasks):
+            return None
+        if (prior := equations.prior.variances(options.with_rtol(_PRIOR_RTOL))) is None:
+            return None
+        left, errors = prior[0] / equations.lam, (prior[1] + _PRIOR_RTOL * prior[0]) / equations.lam
+        if not has_data or chosen is None:
+            return left, errors
+        solver = chosen(equations, options.for_solves(0))
+        share = solver.resolve_variances(rtol / 2)
+        left = left - solver.explained_variances(None, "u")
+        return left, errors + share * np.abs(left)
 
     def _kernel_symbol(self, of: Quantity) -> Symbol | None:
         """n times the covariance before any readings, if that is a function of the prior's A0."""

@@ -17,7 +17,7 @@ def is_past_double_precision(equations: NormalEquations) -> bool:
 
 def elliptic_seconds(equations: NormalEquations) -> float:
     """Applying the forward map and the root of the prior to one vector, with whole powers."""
-    space = equations.space
+    space = max(equations.space, equations.misfit.space, key=lambda each: each.size)
     return 1e-3 + space.size * (3e-7 if space.dimension < 3 else 1e-6)
 
 

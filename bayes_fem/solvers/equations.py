@@ -7,6 +7,7 @@ With the forward map F, the observation G, the weights W and the prior covarianc
 The posterior mean, a sample and a column of the covariance C = (nB)⁻¹ differ only in f.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -85,9 +86,11 @@ class RightHandSide:
         return duals if self.on_u is None else duals + self.on_u
 
 
-@dataclass(frozen=True)
 class Solution:
     """The solutions u of the normal equations and their states F u, as blocks of vectors.
+
+    Args:
+        state: The block, or a function that computes it if it is ever asked for.
 
     Attributes:
         iterations: The most that the outer solver took for any of them.
@@ -95,11 +98,23 @@ class Solution:
         penalty: ⟨u, C0⁻¹u′⟩ for all pairs of posterior means, from a solver that finds it anyway.
     """
 
-    u: Array
-    state: Array
-    iterations: int
-    quadratic_forms: Array | None = None
-    penalty: Array | None = None
+    def __init__(
+        self,
+        u: Array,
+        state: Array | Callable[[], Array],
+        iterations: int,
+        quadratic_forms: Array | None = None,
+        penalty: Array | None = None,
+    ) -> None:
+        self.u, self._state, self.iterations = u, state, iterations
+        self.quadratic_forms, self.penalty = quadratic_forms, penalty
+
+    @property
+    def state(self) -> Array:
+        """The states. Asking for them is collective."""
+        if callable(self._state):
+            self._state = self._state()
+        return self._state
 
     def of(self, quantity: Quantity) -> Array:
         """The block of u, or that of the states."""

@@ -5,6 +5,7 @@ data determine, so a randomised Nyström approximation of X X* on those modes pr
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,13 +15,17 @@ from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.orthonormal import further_basis, thin_svd
 from bayes_fem.linalg.refinement import refine
-from bayes_fem.model.batches import batches, paired
+from bayes_fem.model.batches import paired
+from bayes_fem.model.observation import Observation
 from bayes_fem.model.spaces import Stream
 from bayes_fem.solvers import costs
 from bayes_fem.solvers.decompositions import Decomposition
-from bayes_fem.solvers.equations import NormalEquations, RightHandSide, Solution
+from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
 from bayes_fem.solvers.solver import Solver, Task
 from bayes_fem.solvers.whitened import WhitenedMaps
+
+type IsEnough = Callable[[int, float, float], bool]
+"""Judges a decomposition by its rank, its `cutoff` and its `bound`."""
 
 _FIRST_RANK, _USUAL_ITERATIONS = 16, 30
 # Modes on which the data outweigh the prior by less than this are left to the iteration.
@@ -33,7 +38,7 @@ _ITERATIONS_PER_ROOT, _RESTART = 3, 400
 class GeneralSolver(Solver):
     """GMRES with a low-rank preconditioner, whose rank grows with what the data determine."""
 
-    name = "general"
+    name, tasks = "general", ("solve", "explained variances")
 
     @classmethod
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
@@ -50,16 +55,22 @@ class GeneralSolver(Solver):
 
     def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
         super().__init__(equations, options)
-        self._space, misfit, cache = equations.space, equations.misfit, equations.decompositions
+        self._space, misfit = equations.space, equations.misfit
         solves = _USUAL_ITERATIONS * (options.solves + 2)
         self._maps = WhitenedMaps(equations, options.for_solves(solves))
         self._weigh = misfit.weighting(self._maps.options)
         self._respond = misfit.weighted_response(self._maps.options)
-        known = cache.find(misfit, self._maps.options.rtol, math.inf)
-        if known is None or not self._is_enough(len(known.svd.values), known.cutoff):
-            known = cache.keep(misfit, self._nystrom())
-        _, values, self._modes = known.svd
-        self._scales = (1 + values**2 / equations.lam) ** -0.5
+        known = equations.decompositions.find(misfit, self._maps.options.rtol, math.inf)
+        self._use(known, lambda rank, cutoff, _: self._is_enough(rank, cutoff))
+
+    def resolve_variances(self, share: float) -> float:
+        # With a part of norm ελ missing from X X*, each variance is too large by a share up to ε.
+        lam = self.equations.lam
+        self._use(self._known, lambda _, __, bound: bound**2 <= share * lam)
+        return self._known.bound**2 / lam
+
+    def explained_variances(self, evaluation: Observation | None, of: Quantity) -> Array:
+        return self._maps.explained_variances(self._known.svd, evaluation, of)
 
     def solve(self, rhs: RightHandSide) -> Solution:
         space, maps, options, misfit = self._space, self._maps, self.options, self.equations.misfit
@@ -136,27 +147,41 @@ class GeneralSolver(Solver):
         room = self.options.budget(space.comm).dense_vectors / (8 * (space.size + data_size))
         return int(min(space.size, data_size, max(room, _FIRST_RANK)))
 
-    def _nystrom(self) -> Decomposition:
+    def _use(self, known: Decomposition | None, is_enough: IsEnough) -> None:
+        """Precondition with a known decomposition, or with a larger one if it is not enough."""
+        if known is None or not is_enough(len(known.svd.values), known.cutoff, known.bound):
+            larger = self._nystrom(known, is_enough)
+            known = self.equations.decompositions.keep(self.equations.misfit, larger)
+        self._known, (_, values, self._modes) = known, known.svd
+        self._scales = (1 + values**2 / self.equations.lam) ** -0.5
+
+    def _nystrom(self, known: Decomposition | None, is_enough: IsEnough) -> Decomposition:
         """Decompose X on a random subspace of the data, which is doubled until it is enough."""
         space, misfit, maps, comm = self._space, self.equations.misfit, self._maps, self._space.comm
-        most, left_out = self._largest_rank, 0.0
         basis = np.zeros((0, len(misfit.noise_space.root_volumes)))
-        rows, drawn = [np.zeros((0, len(space.root_volumes)))], 0
-        while count := min(max(len(basis), _FIRST_RANK), most - len(basis)):
+        rows, cutoff, bound = [np.zeros((0, len(space.root_volumes)))], 0.0, 0.0
+        if known is not None and known.basis is not None:
+            basis, rows = known.basis, [known.svd.left * known.svd.values @ known.svd.right]
+            cutoff, bound = known.cutoff, known.bound
+        drawn, whole = len(basis), min(space.size, misfit.noise_space.size)
+        while (count := min(max(len(basis), _FIRST_RANK), self._largest_rank - len(basis))) > 0:
             noise = (
                 space.white_noise(0, Stream.PROBE, batch)
-                for batch in batches(space, drawn, drawn + count, "probes")
+                for batch in maps.batches(drawn, drawn + count, "probes")
             )
             samples = np.vstack([misfit.apply(maps.fields(each)[1]) for each in noise])
             added = further_basis(samples, basis, self._weigh, comm)
             basis, drawn = np.vstack([basis, added]), drawn + count
             rows.append(maps.from_many_weighted(self._weigh(added)))
-            left_out = self._norm(rows[-1]) / math.sqrt(len(added) or 1)
-            if self._is_enough(len(basis), left_out):
+            squares = np.linalg.eigvalsh(comm.allreduce(space.apply_mass(rows[-1]) @ rows[-1].T))
+            cutoff = math.sqrt(abs(squares.sum()) / (len(added) or 1))
+            # The last block has found about the largest of what was missing before it.
+            bound = 0.0 if len(basis) == whole else math.sqrt(squares.max(initial=0))
+            if is_enough(len(basis), cutoff, bound):
                 break
         svd = thin_svd(np.vstack(rows), space.apply_mass, comm)
         # A cutoff of 0 would stand for the exact decomposition, which has other left vectors.
-        return Decomposition(svd, maps.options.rtol, max(left_out, 1e-100))
+        return Decomposition(svd, maps.options.rtol, max(cutoff, 1e-100), bound, basis)
 
     def _norm(self, vectors: Array) -> float:
         return global_norm(self._space.comm, vectors * self._space.root_volumes)

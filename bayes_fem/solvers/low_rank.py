@@ -1,16 +1,18 @@
-"""The solver for a moderate number of readings, however precise, and any model.
+"""The solver for a moderate number of readings or of unknowns, however precise, and any model.
 
 It finds the singular value decomposition of the X of `whitened`. The singular values span half as
 many decades as the eigenvalues of the readings' covariance matrix, which is never formed.
 """
+
+from functools import partial
 
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.orthonormal import left_svd, thin_svd
-from bayes_fem.model.batches import batches, paired, unit_vectors
+from bayes_fem.linalg.orthonormal import SVD, left_svd, thin_svd
+from bayes_fem.model.batches import orthonormal_basis, paired, unit_vectors
 from bayes_fem.model.observation import Observation
 from bayes_fem.solvers.costs import decomposition_seconds
 from bayes_fem.solvers.decompositions import Decomposition
@@ -18,13 +20,14 @@ from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide
 from bayes_fem.solvers.solver import Contrasts, Solver, Task
 from bayes_fem.solvers.whitened import WhitenedMaps
 
-# Every rank holds and decomposes a dense matrix with a row and a column for each reading.
-_MOST_READINGS = 3000
+# Every rank holds and decomposes a dense matrix with a row and a column for each mode.
+_MOST_MODES = 3000
 
 
 class LowRankSolver(Solver):
-    """Solves with X* = U · diag(σ) · V, which takes a solve for each reading and serves every λ.
+    """Solves with X* = U · diag(σ) · V, which serves every λ.
 
+    That takes a solve for each reading, or for each entry of u if those are fewer.
     The readings have the covariance W^(−1/2) (I + U · diag(σ² / λ) · Uᵀ) W^(−1/2) / n.
 
     Attributes:
@@ -32,7 +35,7 @@ class LowRankSolver(Solver):
         singular_values: σ, falling.
     """
 
-    name, tasks = "low-rank", ("solve", "determinant", "contrasts")
+    name, tasks = "low-rank", ("solve", "determinant", "contrasts", "explained variances")
 
     @classmethod
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
@@ -40,16 +43,19 @@ class LowRankSolver(Solver):
             return "the data are a field"
         if lacking := WhitenedMaps.obstacle(equations):
             return lacking
-        if len(readings) > _MOST_READINGS:
-            return f"there are over {_MOST_READINGS:,} readings"
-        space = equations.space
-        if 8 * len(readings) * space.size > options.budget(space.comm).dense_vectors:
+        space, count = equations.space, len(readings)
+        if count > _MOST_MODES and (task == "contrasts" or space.size > _MOST_MODES):
+            return f"there are over {_MOST_MODES:,} readings"
+        # Every rank holds all the left singular vectors.
+        length = space.size if count <= space.size else max(space.size, count * space.comm.size)
+        if 8 * min(count, space.size) * length > options.budget(space.comm).dense_vectors:
             return "a vector for each reading is past the memory budget"
         return None
 
     @classmethod
     def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:
-        return decomposition_seconds(equations, equations.misfit.noise_space.size)
+        rank = min(equations.misfit.noise_space.size, equations.space.size)
+        return decomposition_seconds(equations, rank)
 
     @classmethod
     def contrasts(
@@ -77,17 +83,56 @@ class LowRankSolver(Solver):
         readings, space, cache = equations.readings, equations.space, equations.decompositions
         assert readings is not None
         self._space, self._readings, self._roots = space, readings, np.sqrt(readings.weights)
-        self._maps = WhitenedMaps(equations, options.for_solves(2 * options.solves + len(readings)))
+        rank = min(len(readings), space.size)
+        self._maps = WhitenedMaps(equations, options.for_solves(2 * options.solves + rank))
         if (known := cache.find(readings, self._maps.options.rtol)) is None:
-            units = self._roots * unit_vectors(range(len(readings)), readings.observation.owned)
-            svd = thin_svd(self._maps.from_many_weighted(units), space.apply_mass, space.comm)
+            svd = self._by_readings() if rank == len(readings) else self._by_unknowns()
             known = cache.keep(readings, Decomposition(svd, self._maps.options.rtol))
+        self._svd = known.svd
         self.left_vectors, self.singular_values, self._modes = known.svd
 
     def log_determinant(self) -> float:
         return float(np.log1p(self.singular_values**2 / self.equations.lam).sum())
 
     def solve(self, rhs: RightHandSide) -> Solution:
+        v, forms, amplitudes = self._whitened(rhs)
+        u = self._maps.unknown(v)
+        state = partial(self._maps.states, u)
+        penalty = amplitudes @ amplitudes.T if rhs.is_data_alone else None
+        return Solution(u, state, iterations=1, quadratic_forms=forms, penalty=penalty)
+
+    def quadratic_forms(self, duals: Array, of: Quantity) -> Array:
+        rhs = RightHandSide(on_u=duals) if of == "u" else RightHandSide(on_state=duals)
+        return self._whitened(rhs)[1]
+
+    def explained_variances(self, evaluation: Observation | None, of: Quantity) -> Array:
+        return self._maps.explained_variances(self._svd, evaluation, of)
+
+    def covariance_root(self, indices: range) -> Array:
+        """Some of the vectors of u, one for each entry, whose outer products sum to B⁻¹."""
+        lam, (seen, unseen) = (
+            self.equations.lam,
+            self._split(orthonormal_basis(self._space, indices)),
+        )
+        shrunk = seen / np.hypot(self.singular_values, lam**0.5) @ self._modes
+        return self._maps.unknown(shrunk + self._split(unseen)[1] / lam**0.5)
+
+    def _by_readings(self) -> SVD:
+        units = unit_vectors(range(len(self._readings)), self._readings.observation.owned)
+        rows = self._maps.from_many_weighted(self._roots * units)
+        return thin_svd(rows, self._space.apply_mass, self._space.comm)
+
+    def _by_unknowns(self) -> SVD:
+        space, maps, observation = self._space, self._maps, self._readings.observation
+        basis = orthonormal_basis(space, range(space.size))
+        rows = np.empty((space.size, len(observation.owned)))
+        for batch in maps.batches(0, space.size, "unknowns"):
+            rows[batch] = self._roots * observation.apply(maps.fields(basis[batch])[1])
+        mixing, values, patterns = thin_svd(rows, lambda block: block, space.comm)
+        return SVD(observation.gathered(patterns).T, values, mixing.T @ basis)
+
+    def _whitened(self, rhs: RightHandSide) -> tuple[Array, Array, Array]:
+        """The solutions v, their quadratic forms, and their amplitudes along the modes."""
         lam, values, space = self.equations.lam, self.singular_values, self._space
         span = values.max(initial=0) / np.hypot(values, lam**0.5).min(initial=np.inf)
         if span * 1e-15 > self.options.acceptable:
@@ -103,18 +148,7 @@ class LowRankSolver(Solver):
         if (data := rhs.noisy_data(self._readings, self.options)) is not None:
             whitened = self._readings.observation.gathered(self._roots * data)
             amplitudes += whitened @ self.left_vectors * (values / (values**2 + lam))
-        u, state = self._maps.fields(amplitudes @ self._modes + unseen / lam)
-        penalty = amplitudes @ amplitudes.T if rhs.is_data_alone else None
-        return Solution(u, state, iterations=1, quadratic_forms=forms, penalty=penalty)
-
-    def explained_variances(self, evaluation: Observation, of: Quantity) -> Array:
-        """n times what the data take from the prior variance at each of this rank's points."""
-        squares, lam = self.singular_values**2, self.equations.lam
-        shares, total = squares / (squares + lam) / lam, np.zeros(len(evaluation.owned))
-        for batch in batches(self._space, 0, len(shares), "modes"):
-            u, state = self._maps.fields(self._modes[batch])
-            total += shares[batch] @ evaluation.apply(u if of == "u" else state) ** 2
-        return total
+        return amplitudes @ self._modes + unseen / lam, forms, amplitudes
 
     def _split(self, rows: Array) -> tuple[Array, Array]:
         """The components of vectors along the right singular vectors, and the rest."""

@@ -11,9 +11,10 @@ from bayes_fem.linalg.kernel import Kernel
 from bayes_fem.linalg.matrix import Array, global_norms
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import paired
+from bayes_fem.model.observation import Observation
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
 
-type Task = Literal["solve", "selected inverse", "determinant", "contrasts"]
+type Task = Literal["solve", "selected inverse", "determinant", "contrasts", "explained variances"]
 """Solving for right-hand sides, or one of the exact results that only some solvers give."""
 
 
@@ -95,7 +96,7 @@ class Solver(ABC):
         forms = found.quadratic_forms
         forms = paired(space, units, found.of(of)) if forms is None else forms
         forms = np.maximum(forms, 0) * sizes[:, 0] ** 2
-        return Solution(sizes * found.u, sizes * found.state, found.iterations, forms)
+        return Solution(sizes * found.u, lambda: sizes * found.state, found.iterations, forms)
 
     def quadratic_forms(self, duals: Array, of: Quantity) -> Array:
         """The `quadratic_forms` of `respond` alone, which some solvers find more accurately."""
@@ -113,6 +114,20 @@ class Solver(ABC):
     def selected_inverse(self) -> SelectedInverse:
         """The task "selected inverse"."""
         raise NotImplementedError
+
+    def explained_variances(self, evaluation: Observation | None, of: Quantity) -> Array:
+        """The task "explained variances": n times what the data take from the prior's variances.
+
+        They are those at this rank's points of an `evaluation`, or else at its free nodes.
+        """
+        raise NotImplementedError
+
+    def resolve_variances(self, share: float) -> float:
+        """Try to make the variances that `explained_variances` leave right to within a share.
+
+        The result is the share by which they may then be too large: 0 if they are exact.
+        """
+        return 0.0
 
     def log_determinant(self) -> float | None:
         """The task "determinant": log det(C0 B / λ), or None if rounding errors spoil it."""

@@ -4,15 +4,17 @@ With u = C0^(1/2) v they are (X X* + λ) v = g. Here X* = W^(1/2) G F C0^(1/2) t
 whitened data, and its singular values say how well the data determine each mode.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.orthonormal import SVD
 from bayes_fem.model.batches import batches, paired
+from bayes_fem.model.observation import Observation
 from bayes_fem.model.spaces import Stream
-from bayes_fem.solvers.equations import NormalEquations, RightHandSide
+from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide
 
 
 class WhitenedMaps:
@@ -47,6 +49,10 @@ class WhitenedMaps:
         """u = C0^(1/2) v."""
         return self._root(self._space.apply_mass(v))
 
+    def states(self, u: Array) -> Array:
+        """F u."""
+        return self._forward.apply(u)
+
     def fields(self, v: Array) -> tuple[Array, Array]:
         """u and the state."""
         u = self.unknown(v)
@@ -60,9 +66,25 @@ class WhitenedMaps:
     def from_many_weighted(self, weighted: Array) -> Array:
         """`from_weighted` for more rows than should be solved for at once."""
         rows = np.empty((len(weighted), len(self._space.root_volumes)))
-        for batch in batches(self._space, 0, len(weighted), "sensors"):
+        for batch in self.batches(0, len(weighted), "sensors"):
             rows[batch] = self.from_weighted(weighted[batch])
         return rows
+
+    def batches(self, start: int, stop: int, what: str) -> Iterator[range]:
+        """Batches that are small enough for vectors of u and for states."""
+        spaces = self._space, self._equations.misfit.space
+        return batches(max(spaces, key=lambda space: space.size), start, stop, what)
+
+    def explained_variances(self, svd: SVD, evaluation: Observation | None, of: Quantity) -> Array:
+        """`Solver.explained_variances`, from the singular values and vectors of X*."""
+        space, lam = self._equations.space_of(of), self._equations.lam
+        read = space.nodal_values if evaluation is None else evaluation.apply
+        shares = svd.values**2 / (svd.values**2 + lam) / lam
+        total = np.zeros(len(space.root_volumes if evaluation is None else evaluation.owned))
+        for batch in batches(space, 0, len(shares), "modes"):
+            u = self.unknown(svd.right[batch])
+            total += shares[batch] @ read(u if of == "u" else self._forward.apply(u)) ** 2
+        return total
 
     def right_hand_side(self, rhs: RightHandSide) -> Array:
         """The vectors g, without the part that the data and their noise give."""
