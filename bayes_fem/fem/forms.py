@@ -28,10 +28,10 @@ def compiled(form: ufl.Form, comm: MPI.Comm) -> fem.Form:
         return fem.form(form)
 
 
-def rectangular_matrix(form: ufl.Form, comm: MPI.Intracomm) -> Matrix:
+def rectangular_matrix(form: ufl.Form | fem.Form, comm: MPI.Intracomm) -> Matrix:
     """The matrix of a bilinear form on two spaces, with all their nodes. Collective."""
     # DOLFINx's own matrices cannot have blocks of different sizes in the rows and the columns.
-    whole = petsc.assemble_matrix(compiled(form, comm))
+    whole = petsc.assemble_matrix(form if isinstance(form, fem.Form) else compiled(form, comm))
     whole.assemble()
     rows, columns = Matrix(whole, comm).rows(), whole.getLocalSize()[1]
     whole.destroy()

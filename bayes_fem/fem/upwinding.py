@@ -5,6 +5,7 @@ no residual, so no order of accuracy is lost. Every quantity here is unchanged b
 coordinates, so stretched cells, anisotropy and the choice of units need no special care.
 """
 
+from collections.abc import Callable
 from functools import reduce
 
 import basix.ufl
@@ -15,6 +16,7 @@ from dolfinx.mesh import Mesh
 
 from bayes_fem.fem import forms
 from bayes_fem.fem.coefficients import Expression
+from bayes_fem.fem.derived import Derived
 from bayes_fem.fem.manifolds import tangential
 from bayes_fem.linalg.matrix import Array
 
@@ -43,11 +45,15 @@ class Upwinding:
         spreading = sum(ufl.dot(each, diffusivity * each) for each in gradients)
         along = tangential(velocity, mesh)
         balancing = ufl.dot(along, ufl.inv(tangential(diffusivity, mesh)) * along)
-        rates = cell_means(V, [crossing, balancing, spreading, ufl.algebra.Abs(q)], ufl.dx)
-        self.peclet, times = _time_scales(degree, *rates.T)
+        rates = _averaging(V, [crossing, balancing, spreading, ufl.algebra.Abs(q)], ufl.dx)
+        self.peclet, cells = _time_scales(degree, *rates().T)[0], fem.functionspace(mesh, ("DG", 0))
+
+        def fill(times: fem.Function) -> None:
+            values = _time_scales(degree, *rates().T)[1]
+            times.x.array[cells.dofmap.list[: len(values), 0]] = values
 
         slope = forms.along_mesh(ufl.grad(z), mesh)
-        self.test = cellwise(mesh, times) * ufl.dot(velocity, forms.along_mesh(ufl.grad(v), mesh))
+        self.test = Derived(cells, fill) * ufl.dot(velocity, forms.along_mesh(ufl.grad(v), mesh))
         self.residual = ufl.dot(velocity, slope) + q * z
         # Degree 1 has no second derivatives to speak of, and keeps its order without this term.
         if degree > 1:
@@ -67,13 +73,24 @@ def cell_means(V: fem.FunctionSpace, integrands: list[Expression], measure: ufl.
 
     The result has the shape (cells, integrands).
     """
+    return _averaging(V, integrands, measure)()
+
+
+def _averaging(
+    V: fem.FunctionSpace, integrands: list[Expression], measure: ufl.Measure
+) -> Callable[[], Array]:
+    """A function that gives the `cell_means` for the present coefficients. Collective."""
     mesh, entries = V.mesh, ufl.as_vector([*integrands, 1.0])
     constants = fem.functionspace(mesh, ("DG", 0, entries.ufl_shape))
     form = ufl.dot(entries, ufl.TestFunction(constants)) * measure(**forms.quadrature(V))
-    integrals = fem.assemble_vector(forms.compiled(form, mesh.comm)).array
+    compiled = forms.compiled(form, mesh.comm)
     owned = constants.dofmap.list[: mesh.topology.index_map(mesh.topology.dim).size_local, 0]
-    integrals = integrals.reshape(-1, len(integrands) + 1)[owned]
-    return integrals[:, :-1] / np.maximum(integrals[:, -1:], np.finfo(float).tiny)
+
+    def means() -> Array:
+        integrals = fem.assemble_vector(compiled).array.reshape(-1, len(integrands) + 1)[owned]
+        return integrals[:, :-1] / np.maximum(integrals[:, -1:], np.finfo(float).tiny)
+
+    return means
 
 
 def cellwise(mesh: Mesh, values: Array) -> fem.Function:
@@ -129,10 +146,10 @@ def _divergence(V: fem.FunctionSpace, tensor: Expression) -> Expression:
         basix.LagrangeVariant.legendre,
         shape=tensor.ufl_shape,
     )
-    projection = fem.Function(fem.functionspace(mesh, element))
+    polynomials = fem.functionspace(mesh, element)
     # This basis is orthonormal on the reference cell, so the moments there are the coefficients.
-    moments = ufl.inner(tensor, ufl.TestFunction(projection.function_space))
+    moments = ufl.inner(tensor, ufl.TestFunction(polynomials))
     form = moments / ufl.algebra.Abs(ufl.JacobianDeterminant(mesh)) * ufl.dx(**forms.quadrature(V))
-    fem.assemble_vector(projection.x.array, forms.compiled(form, mesh.comm))
-    projection.x.scatter_forward()
+    compiled = forms.compiled(form, mesh.comm)
+    projection = Derived(polynomials, lambda each: fem.assemble_vector(each.x.array, compiled))
     return ufl.as_vector([sum(projection[i, j].dx(i) for i in axes) for j in axes])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import add
 
 import numpy as np
@@ -110,6 +110,14 @@ class LinearResidual:
         space, unknowns = self._space, self._unknowns
         nothing = np.full(space.embedding.owned, -1)
         terms = [picking(nothing, unknowns.space.embedding.owned, space.comm)]
+        for form, spreading in self._load_terms:
+            terms.append(forms.rectangular_matrix(form, space.comm).composed(spreading))
+        return reduce(add, terms)
+
+    @cached_property
+    def _load_terms(self) -> list[tuple[fem.Form, Matrix]]:
+        """A compiled form for each piece of each unknown, and the piece's `spreading`."""
+        unknowns, terms = self._unknowns, []
         for unknown, form, pieces in zip(unknowns.parts, self.loads, unknowns.pieces, strict=True):
             if form.empty():
                 continue
@@ -117,8 +125,8 @@ class LinearResidual:
             form = -ufl.replace(form, {trial: unknown.confined(trial)})
             for piece in pieces:
                 within = form if piece.facets is None else self._within(form, piece.facets)
-                terms.append(forms.rectangular_matrix(within, space.comm).composed(piece.spreading))
-        return reduce(add, terms)
+                terms.append((forms.compiled(within, self._space.comm), piece.spreading))
+        return terms
 
     def walls(self) -> WallValues:
         """What the Dirichlet conditions prescribe now."""

@@ -7,12 +7,14 @@ from mpi4py import MPI
 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import batches, orthonormal_basis, unit_vectors
+from bayes_fem.model.factored import AtOneTime, Separable
 from bayes_fem.model.operators import Operator
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.sampled_variance import draws_for, sampled_variance
 from bayes_fem.posterior.view import View
+from bayes_fem.solvers.data_space import DataSpaceSolver
 from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.solvers.plan import plan
 
@@ -35,16 +37,33 @@ def view_variance(problem: LinearProblem, view: View, rtol: float, seed: int) ->
     equations, draws = problem.equations, max(draws_for(rtol), _FEW_SOLVES)
     nodes = view.space(equations).size
     sources = equations.space.size + equations.misfit.noise_space.size
-    exact: Array | None
-    if min(nodes, sources) <= draws:
+    exact = _at_one_time(problem, view)
+    if exact is None and min(nodes, sources) <= draws:
         exact = (
             _node_by_node(problem, view) if nodes <= sources else _source_by_source(problem, view)
         )
-    else:
+    elif exact is None:
         exact = _prior_less_explained(problem, view, draws)
     if exact is not None:
         return Estimate(exact, np.zeros(len(exact)), True)
     return sampled_variance(equations, problem.n, view, problem.options, rtol, seed)
+
+
+def _at_one_time(problem: LinearProblem, view: View) -> Array | None:
+    """For u at one time, the prior's variance less what the data explain; None unless exact."""
+    equations, options, prior = problem.equations, problem.options.inner(), problem.equations.prior
+    if not isinstance(view.model, AtOneTime) or not isinstance(prior, Separable):
+        return None
+    if plan(equations, options).solver is not DataSpaceSolver:
+        return None
+    if (steady := prior.variances_in_space(options.with_rtol(_PRIOR_RTOL))) is None:
+        return None
+    hats, space = view.model.hats, prior.in_space.space
+    left = hats @ prior.in_time @ hats * steady[0] / equations.lam
+    left -= DataSpaceSolver(equations, options).explained_at_times(hats[None])[0]
+    is_exact = (steady[1] + _PRIOR_RTOL * steady[0] <= _EXACT * equations.lam * left).all()
+    is_exact = space.comm.allreduce(is_exact, op=MPI.LAND)
+    return space.embedding.extend(left) / problem.n if is_exact else None
 
 
 def _node_by_node(problem: LinearProblem, view: View) -> Array:

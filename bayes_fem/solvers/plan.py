@@ -7,6 +7,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import free_dropped_objects
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.solvers.block import BlockFactors, BlockMultigrid
+from bayes_fem.solvers.data_space import DataSpaceSolver
 from bayes_fem.solvers.equations import NormalEquations
 from bayes_fem.solvers.general import GeneralSolver
 from bayes_fem.solvers.kriging import KrigingSolver
@@ -20,6 +21,7 @@ logger = logging.getLogger("bayes_fem")
 SOLVERS: tuple[type[Solver], ...] = (
     BlockFactors,
     BlockMultigrid,
+    DataSpaceSolver,
     LowRankSolver,
     RationalSolver,
     KrigingSolver,

@@ -12,6 +12,7 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.orthonormal import SVD
 from bayes_fem.model.batches import batches, paired
+from bayes_fem.model.factored import Separable
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.spaces import Stream
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide
@@ -42,7 +43,9 @@ class WhitenedMaps:
     @staticmethod
     def obstacle(equations: NormalEquations) -> str | None:
         """Why these equations cannot be whitened; None if they can."""
-        is_symmetric = equations.prior.covariance_function is None
+        prior = equations.prior
+        steady = prior.in_space if isinstance(prior, Separable) else prior
+        is_symmetric = steady.covariance_function is None
         return None if is_symmetric else "it needs the symmetric root of the prior"
 
     def unknown(self, v: Array) -> Array:

@@ -1,0 +1,208 @@
+"""The equation E z′ + A z = f with matrices that are constant in time, solved window by window."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from mpi4py import MPI
+from scipy.special import comb
+
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.direct import Factorisation, Symmetry
+from bayes_fem.linalg.embedding import Embedding
+from bayes_fem.linalg.matrix import Array, Matrix, global_norm
+from bayes_fem.transient.krylov import ShiftedSystem, Window, solve_window
+
+# A window ends at most this many times later than the first time in it that is needed.
+_SPAN = 32.0
+# The shift, in units of one over the window's length, is within a factor √2 of this.
+_SHIFT = 24.0
+_FACTORS_KEPT, _MOST_CHECKS, _MOST_FAILURES = 4, 8, 12
+# Times that differ by less than this share are one time.
+_SAME_TIME = 1e-13
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The inputs from one time to another, as polynomials in a θ that runs from 0 to 1.
+
+    Attributes:
+        loads: Dual vectors of the whole space, of shape (powers, columns, entries); None for zero.
+        walls: The values at the Dirichlet nodes, as whole vectors in that shape; None for zero.
+    """
+
+    start: float
+    end: float
+    loads: Array | None = None
+    walls: Array | None = None
+
+
+class Evolution:
+    """E and A on the nodes without a Dirichlet condition. All methods are collective.
+
+    Args:
+        capacity, operator: E and A on the whole space.
+        free: The nodes without a Dirichlet condition.
+        volumes: The weights of all nodes in an inner product.
+    """
+
+    def __init__(
+        self, capacity: Matrix, operator: Matrix, free: Embedding, volumes: Array, dimension: int
+    ) -> None:
+        self.capacity, self.operator, self.free, self.comm = capacity, operator, free, free.comm
+        self._volumes, self._dimension = volumes, dimension
+        # With entries times the roots of their volumes, the Euclidean norm is about that of L².
+        self._scales = scales = free.restrict(volumes) ** -0.5
+        self._inner = [free.restrict_matrix(x).scaled(scales, scales) for x in (capacity, operator)]
+        self._factors: dict[float, Factorisation] = {}
+
+    @cached_property
+    def adjoint(self) -> "Evolution":
+        """The equation with the transposed matrices."""
+        parts = self.capacity.transposed(), self.operator.transposed()
+        return Evolution(*parts, self.free, self._volumes, self._dimension)
+
+    def extended(self, rows: Array) -> Array:
+        """From combinations of a window's basis to vectors of the whole space."""
+        return self.free.extend(rows * self._scales)
+
+    def windows(
+        self,
+        duals: Array,
+        needed: Array,
+        rtol: float,
+        forcing: Array | None = None,
+        expected: int = 0,
+    ) -> Iterator[tuple[float, float, Window]]:
+        """Solve from E z(0) = `duals`, on the free nodes, and yield each start, length and window.
+
+        A window holds from its start to start + length · reach.
+
+        Args:
+            needed: Rising, positive times at which the solution is to be accurate.
+            forcing: f as a polynomial in t / needed[-1], of shape (powers, columns, entries).
+            expected: About how many steps the first window will take.
+        """
+        start, end, longest, failures = 0.0, float(needed[-1]), math.inf, 0
+        duals, forcing = duals * self._scales, None if forcing is None else forcing * self._scales
+        while start < end * (1 - _SAME_TIME):
+            ahead = needed[needed > start * (1 + _SAME_TIME)] - start
+            length = min(end - start, _SPAN * max(ahead[0], start), longest)
+            moved = None if forcing is None else _rescaled(forcing, start / end, length / end)
+            window = solve_window(
+                self._shifted(length),
+                duals,
+                _checks(ahead / length),
+                rtol,
+                None if moved is None else length * moved,
+                expected if start == 0 else 0,
+            )
+            if window.reach < 1:
+                # Advection has carried the solution further than one Krylov space can follow.
+                longest = length * max(window.reach, 1 / 4)
+            longest *= 2 if window.was_easy else 1
+            failures = 0 if window.reach else failures + 1
+            if failures > _MOST_FAILURES:
+                raise ConvergenceError(
+                    f"the solution in time did not converge after t = {start:g}: the equation may "
+                    "be unstable, or its coefficients span too many decades for double precision"
+                )
+            if window.reach:
+                yield start, length, window
+                start += length * window.reach
+                duals = self._inner[0] @ window.states(window.reach)
+            # Its vectors must be freed before the next window makes its own.
+            del window
+
+    def march(
+        self, impulses: Array, pieces: Iterable[Piece], times: Array, rtol: float
+    ) -> Iterator[Array]:
+        """The block of states, on the whole space, at each of some rising, positive times.
+
+        Args:
+            impulses: E z(0), as dual vectors of the whole space.
+            pieces: They follow each other, from 0 to the last time or beyond.
+        """
+        free, done, steps = self.free, 0, 0
+        for piece in pieces:
+            if done == len(times):
+                return
+            span = piece.end - piece.start
+            own = times[done : np.searchsorted(times, piece.end * (1 + _SAME_TIME), "right")]
+            done += len(own)
+            own = np.minimum(own - piece.start, span)
+            needed = own if done == len(times) else np.append(own, span)
+            forcing, walls = piece.loads, piece.walls
+            if walls is not None:
+                # E z is continuous in time, even where the values on the walls jump.
+                impulses = impulses - self.capacity @ walls[0]
+                slopes = np.roll(np.arange(len(walls))[:, None, None] * walls, -1, axis=0) / span
+                from_walls = -(self.operator @ walls) - self.capacity @ slopes
+                forcing = from_walls if forcing is None else forcing + from_walls
+            if forcing is not None:
+                forcing = _rescaled(free.restrict(forcing), 0.0, needed[-1] / span)
+            count = 0
+            for start, length, window in self.windows(
+                free.restrict(impulses), needed, rtol, forcing, steps
+            ):
+                last = np.searchsorted(
+                    needed, (start + length * window.reach) * (1 + 4 * _SAME_TIME), "right"
+                )
+                for index in range(count, last):
+                    state = self.extended(window.states(min((needed[index] - start) / length, 1.0)))
+                    if walls is not None:
+                        state += np.polynomial.polynomial.polyval(needed[index] / span, walls)
+                    if index < len(own):
+                        yield state
+                count, steps = int(last), window.starts.shape[1]
+            impulses = self.capacity @ state
+
+    def _shifted(self, length: float) -> ShiftedSystem:
+        rate = 2.0 ** round(math.log2(_SHIFT / length))
+        factors = self._factors.pop(rate, None) or self._factorised(rate)
+        self._factors = dict([*self._factors.items(), (rate, factors)][-_FACTORS_KEPT:])
+
+        def solve(duals: Array) -> Array:
+            solutions = factors.solve_one_field(duals)
+            solutions /= length
+            return solutions
+
+        return ShiftedSystem(rate * length, solve, self._inner[0].__matmul__, self.comm)
+
+    def _factorised(self, rate: float) -> Factorisation:
+        terms = [(rate * np.eye(1), self._inner[0]), (np.eye(1), self._inner[1])]
+        if self._may_be_definite:
+            try:
+                return Factorisation(terms, self._dimension, Symmetry.DEFINITE)
+            except ConvergenceError:
+                pass
+        return Factorisation(terms, self._dimension, Symmetry.NONE)
+
+    @cached_property
+    def _may_be_definite(self) -> bool:
+        """Whether both matrices are symmetric, with positive diagonals."""
+        probe = np.cos(np.arange(len(self.free.free)) ** 2.0)
+        for matrix in self._inner:
+            product = matrix @ probe
+            gap = global_norm(self.comm, product - matrix.transposed_times(probe))
+            is_positive = self.comm.allreduce((matrix.diagonal > 0).all(), op=MPI.LAND)
+            if gap > 1e-14 * global_norm(self.comm, product) or not is_positive:
+                return False
+        return True
+
+
+def _checks(needed: Array) -> Array:
+    """A few times up to 1 that stand for the needed ones, and where a window may be cut short."""
+    first = min(float(needed[0]), 1.0)
+    early = np.geomspace(first, 1, 1 + math.ceil(-math.log2(first) / 1.5))
+    even = np.arange(1, _MOST_CHECKS + 1) / _MOST_CHECKS
+    return np.unique(np.concatenate([early[:-1], even[even >= first]]))
+
+
+def _rescaled(powers: Array, offset: float, scale: float) -> Array:
+    """The coefficients of the polynomial p(offset + scale · θ), along the first axis."""
+    new, old = np.indices((len(powers),) * 2)
+    change = comb(old, new) * offset ** np.maximum(old - new, 0) * scale**new
+    return np.tensordot(change, powers, 1)

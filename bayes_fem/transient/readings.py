@@ -1,0 +1,172 @@
+"""The readings of an evolving state, as an observation of u, and the state at one time."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from bayes_fem.linalg.matrix import Array, as_rows
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.factored import FactoredObservation
+from bayes_fem.model.observation import Observation
+from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.types import GivenField
+from bayes_fem.transient.exact_route import ExactRoute
+from bayes_fem.transient.semidiscrete import SemiDiscrete
+from bayes_fem.transient.sensors import TimeObservation
+from bayes_fem.transient.stepping_route import SteppingRoute
+
+# The state for u = 0 is one vector, so it gets this accuracy, whatever the noise may be.
+_KNOWN_RTOL = 1e-10
+_ROUGH_RTOL = 1e-2
+
+
+class Propagator:
+    """From u to the states of an equation at any times. All methods are collective.
+
+    Args:
+        tolerance: A relative error to use in place of those that are asked for.
+    """
+
+    def __init__(self, equation: SemiDiscrete, tolerance: float | None) -> None:
+        self.equation, self._tolerance = equation, tolerance
+        self.route = (SteppingRoute if equation.varies else ExactRoute)(equation)
+        self._last: EvolvedReadings | None = None
+
+    def rtol(self, wanted: float) -> float:
+        """The relative error to solve for. Steps are too slow for more than six digits."""
+        return self._tolerance or max(wanted, 1e-6 if self.equation.varies else 1e-11)
+
+    def states(self, u: Array, times: Array, rtol: float, known: bool = False) -> Iterator[Array]:
+        """The states of a block of u at distinct, rising times; with `known` inputs, or without."""
+        equation, later = self.equation, times[times > 0]
+        if len(later) < len(times):
+            yield equation.initial_states(equation.by_knot(u)[:, 0], np.full(len(u), float(known)))
+        if not len(later):
+            return
+        parts = []
+        if equation.space.comm.allreduce(int(u.any())):
+            parts.append(self.route.states(u, later, rtol))
+        if known and equation.has_known:
+            accuracy = rtol if equation.varies else self._tolerance or min(rtol, _KNOWN_RTOL)
+            parts.append(self.route.known_states(later, accuracy))
+        for _ in later:
+            yield sum(map(next, parts), np.zeros((len(u), len(equation.volumes))))
+
+    def adjoint(self, duals: Array, time: float, rtol: float) -> Array:
+        """The transpose of `states` at one time, for a block of dual vectors."""
+        if time > 0 and len(duals):
+            return self.route.adjoint(duals, time, rtol)
+        totals = np.zeros((len(duals), len(self.equation.domain.root_volumes)))
+        if self.equation.impulse.matrix is not None:
+            self.equation.by_knot(totals)[:, 0] = self.equation.initial_adjoint(duals)
+        return totals
+
+    def readings(self, observation: TimeObservation, options: SolverOptions) -> "EvolvedReadings":
+        """The observation of u. The last one is kept, since a fit asks for it again and again."""
+        last, comm = self._last, self.equation.space.comm
+        is_same = last is not None and last.options.acceptable <= options.acceptable
+        if last is None or comm.allreduce(
+            int(not (is_same and observation.is_same_as(last.original)))
+        ):
+            self._last = last = EvolvedReadings(self, observation, options)
+        return last
+
+
+class EvolvedReadings(Observation):
+    """The readings of the state that u causes. It is `Factorable` if the matrices are constant."""
+
+    is_verified = True
+
+    def __init__(
+        self, propagator: Propagator, original: TimeObservation, options: SolverOptions
+    ) -> None:
+        self.original, self.options, self._propagator = original, options, propagator
+        self.space, self.owned = propagator.equation.domain, original.owned
+        self._times, self._time_of = np.unique(original.times, return_inverse=True)
+        # Solvers that know nothing of the noise get this accuracy.
+        self._rtol = propagator.rtol(options.acceptable / 100)
+        # The copies for subspaces share what has been computed.
+        self._found: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def factored(self, rtol: float) -> FactoredObservation | None:
+        route = self._propagator.route
+        if not isinstance(route, ExactRoute):
+            return None
+        # A user who asks for more digits in the mean gets them here too.
+        rtol = self._propagator.rtol(min(rtol, 1e3 * self.options.acceptable))
+        if self._found.get("rtol", np.inf) > rtol:
+            self._found.pop("factors", None)
+            self._found |= {
+                "factors": route.factored(self.original, rtol, self.options),
+                "rtol": rtol,
+            }
+        return self._found["factors"].within(self.space)
+
+    def roughly(self, vectors: Array) -> Array:
+        if "factors" in self._found:
+            return self._found["factors"].within(self.space).apply(vectors)
+        if self._propagator.equation.varies:
+            return self.apply(vectors)
+        return self.marched(self.space.embedding.extend(vectors), _ROUGH_RTOL)
+
+    def apply(self, vectors: Array) -> Array:
+        if (factors := self.factored(self._rtol)) is not None:
+            return factors.apply(vectors)
+        found = self.marched(self.space.embedding.extend(as_rows(vectors)), self._rtol)
+        return found.reshape(*vectors.shape[:-1], len(self.owned))
+
+    def apply_adjoint(self, readings: Array) -> Array:
+        if (factors := self.factored(self._rtol)) is not None:
+            return factors.apply_adjoint(readings)
+        route, rows = self._propagator.route, as_rows(self.gathered(readings))
+        assert isinstance(route, SteppingRoute)
+        duals = {t: partial(self._duals, rows, index) for index, t in enumerate(self._times)}
+        at_start = duals.pop(0.0, None)
+        totals = np.zeros((len(rows), len(route.equation.domain.root_volumes)))
+        if duals:
+            totals += route.adjoint_of_series(duals, len(rows), self._rtol)
+        if at_start is not None:
+            totals += self._propagator.adjoint(at_start(), 0.0, self._rtol)
+        return self.space.embedding.restrict(totals).reshape(
+            *readings.shape[:-1], len(self.space.root_volumes)
+        )
+
+    def apply_to_field(self, field: GivenField) -> Array:
+        u = self.space.whole.vector(field, "u")
+        if self.space.comm.allreduce(int(not np.array_equal(u, self._found.get("u", [np.nan])))):
+            self._found |= {"u": u, "readings": self.marched(u[None], self._rtol)[0]}
+        return self._found["readings"] + self.at_zero()
+
+    def at_zero(self) -> Array:
+        if "zero" not in self._found:
+            nothing = np.zeros((1, len(self.space.whole.root_volumes)))
+            self._found["zero"] = self.marched(nothing, self._rtol, known=True)[0]
+        return self._found["zero"]
+
+    def marched(self, u: Array, rtol: float, known: bool = False) -> Array:
+        """This rank's readings for a block of u on the whole space, by solving forward in time."""
+        sites, readings = self.original.sites, np.zeros((len(u), len(self)))
+        for index, states in enumerate(self._propagator.states(u, self._times, rtol, known)):
+            now = self._time_of == index
+            readings[:, now] = sites.gathered(sites.apply(states))[:, self.original.site_of[now]]
+        return readings[:, self.owned]
+
+    def on(self, space: Discretisation) -> "EvolvedReadings":
+        self.require_space(space)
+        moved = copy.copy(self)
+        moved.space = space
+        return moved
+
+    def _duals(self, readings: Array, index: int) -> Array:
+        """The dual vectors of the state at one of the times."""
+        sites, now = self.original.sites, np.flatnonzero(self._time_of == index)
+        entries = np.ones(len(now)), (np.arange(len(now)), self.original.site_of[now])
+        amounts = readings[:, now] @ sparse.csr_array(entries, (len(now), len(sites)))
+        return sites.apply_adjoint(amounts[:, sites.owned])

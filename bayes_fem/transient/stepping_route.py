@@ -1,0 +1,216 @@
+"""States and readings of an equation whose matrices depend on time, by Radau IIA steps.
+
+The method has three stages and the order 5, and damps what a rough start excites. The Dirichlet
+conditions stay among the equations, so that their values need no derivative.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.costs import factor_bytes
+from bayes_fem.linalg.direct import Factorisation, Symmetry
+from bayes_fem.linalg.matrix import Array, Matrix, global_norms
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.spaces import Stream
+from bayes_fem.transient.semidiscrete import SemiDiscrete
+
+_STAGES = np.array([(4 - math.sqrt(6)) / 10, (4 + math.sqrt(6)) / 10, 1.0])
+# From the stages less the start to the slopes at the stages, for a step of length 1.
+_SLOPES = (np.arange(1, 4) * _STAGES[:, None] ** np.arange(3)) @ np.linalg.inv(
+    _STAGES[:, None] ** np.arange(1, 4)
+)
+_LEAST_STEPS, _MOST_STEPS = 16, 100_000
+# The first step is this share of the first time that is needed. Its error decays before then.
+_FIRST_STEP = 1e-3
+# The tolerance of the known inputs and of white noise, which is far rougher than any u.
+_LENIENCE = np.array([1.0, 10.0])
+# Each large factorisation takes several of MPI's communicators.
+_MOST_KEPT, _MOST_KEPT_IF_SMALL, _SMALL = 120, 4000, 1000
+
+
+class _Step:
+    """The linear map from the state and u at the start of a step to the state at its end."""
+
+    def __init__(self, route: "SteppingRoute", start: float, length: float) -> None:
+        self._route, self._equation, self._length = route, route.equation, length
+        # The last stage is just inside the step, so that an input may jump at its end.
+        self._times = start + length * _STAGES * (1 - 1e-10)
+        self._matrices, self._known = [], []
+        for time in self._times:
+            self._matrices.append(self._equation.matrices(time))
+            self._known.append(self._equation.known(time))
+        history = self._equation.history
+        self._hats = np.ones((3, 1)) if history is None else history.hats(self._times)
+        self._weights = _SLOPES.sum(axis=1) / length
+        # Steps with the same matrices share their factors.
+        self._key = round(math.log(length), 9), start if self._equation.operator_varies else 0.0
+
+    def forward(self, states: Array, fields: Array, known: Array) -> Array:
+        """`fields` is u by knot, and `known` says how much each column has of the known inputs."""
+        is_free, rhs = self._route.is_free, []
+        for given, parts, weight, hats in zip(
+            self._known, self._matrices, self._weights, self._hats, strict=True
+        ):
+            u = np.tensordot(fields[:, hats > 0], hats[hats > 0], (1, 0))
+            loads, walls = given[:, None] * known[:, None]
+            loads = (
+                loads + weight * (parts.capacity @ states) + (parts.load @ u if parts.load else 0)
+            )
+            rhs.append(np.where(is_free, loads, walls + (parts.wall @ u if parts.wall else 0)))
+        return self._factors(False).solve(np.array(rhs))[-1]
+
+    def backward(self, duals: Array, totals: Array) -> Array:
+        """The transpose: it adds to the `totals` by knot, and returns the duals at the start."""
+        is_free, earlier = self._route.is_free, np.zeros(duals.shape)
+        stages = self._factors(True).solve(np.array([earlier, earlier, duals]))
+        for stage, parts, weight, hats in zip(
+            stages, self._matrices, self._weights, self._hats, strict=True
+        ):
+            earlier += weight * parts.capacity.transposed_times(is_free * stage)
+            for matrix, rows in ((parts.load, is_free), (parts.wall, ~is_free)):
+                if matrix is not None:
+                    totals[:, hats > 0] += (
+                        hats[hats > 0, None] * matrix.transposed_times(rows * stage)[:, None]
+                    )
+        return earlier
+
+    def _factors(self, transposed: bool) -> Factorisation:
+        route, key = self._route, (*self._key, transposed)
+        if (found := route.factors.get(key)) is None:
+            mask, terms = route.is_free.astype(float), [(np.eye(3), route.fixed_rows)]
+            for unit, parts in zip(np.eye(3), self._matrices, strict=True):
+                terms.append((unit[:, None] * _SLOPES / self._length, parts.capacity.scaled(mask)))
+                terms.append((np.diag(unit), parts.operator.scaled(mask)))
+            if transposed:
+                terms = [(small.T, matrix.transposed()) for small, matrix in terms]
+            found = Factorisation(terms, self._equation.space.dimension, Symmetry.NONE)
+            if len(route.factors) >= route.most_kept:
+                route.factors.popitem()
+            route.factors[key] = found
+        return found
+
+
+class SteppingRoute:
+    """Solves by steps in time. All methods are collective.
+
+    The steps are chosen once for a set of times, so each map is linear and has an exact transpose.
+    """
+
+    def __init__(self, equation: SemiDiscrete) -> None:
+        self.equation, space = equation, equation.space
+        self.is_free = equation.free.extend(np.ones(len(equation.free.free))) > 0
+        self.fixed_rows = Matrix.from_diagonal(np.where(self.is_free, 0.0, 1.0), space.comm)
+        self.factors: dict[tuple[float, float, bool], Factorisation] = {}
+        room = SolverOptions().budget(space.comm).optional_factors
+        fitting = max(int(room / (2 * factor_bytes(space.size, 3, space.dimension))), 2)
+        self.most_kept = min(fitting, _MOST_KEPT_IF_SMALL if space.size <= _SMALL else _MOST_KEPT)
+        self._last: tuple[bytes, float, Array] | None = None
+        self._kept: dict[tuple[float, float], _Step] = {}
+
+    def states(self, u: Array, times: Array, rtol: float) -> Iterator[Array]:
+        """The states that a block of u alone causes, at rising, positive times."""
+        return self._march(self.equation.by_knot(u), np.zeros(len(u)), times, rtol)
+
+    def known_states(self, times: Array, rtol: float) -> Iterator[Array]:
+        """The states for u = 0, at rising, positive times."""
+        nothing = self.equation.by_knot(np.zeros((1, len(self.equation.domain.root_volumes))))
+        return (block[0] for block in self._march(nothing, np.ones(1), times, rtol))
+
+    def adjoint(self, duals: Array, time: float, rtol: float) -> Array:
+        """The transpose of `states` at one positive time, for a block of dual vectors."""
+        return self.adjoint_of_series({time: lambda: duals}, len(duals), rtol)
+
+    def adjoint_of_series(
+        self, duals: Mapping[float, Callable[[], Array]], count: int, rtol: float
+    ) -> Array:
+        """The transpose of `states`, for a function that gives `count` duals at each time."""
+        equation, edges = self.equation, self._edges(np.array(list(duals)), rtol)
+        totals = np.zeros((count, len(equation.domain.root_volumes)))
+        by_knot, current = equation.by_knot(totals), np.zeros((count, len(self.is_free)))
+        for start, end in zip(edges[-2::-1], edges[:0:-1], strict=True):
+            if end in duals:
+                current = current + duals[end]()
+            current = self._step(start, end).backward(current, by_knot)
+        if equation.impulse.matrix is not None:
+            by_knot[:, 0] += equation.initial_adjoint(current)
+        return totals
+
+    def _march(self, fields: Array, known: Array, times: Array, rtol: float) -> Iterator[Array]:
+        edges, states = self._edges(times, rtol), self.equation.initial_states(fields[:, 0], known)
+        for start, end, is_needed in zip(
+            edges[:-1], edges[1:], np.isin(edges[1:], times), strict=True
+        ):
+            states = self._step(start, end).forward(states, fields, known)
+            if is_needed:
+                yield states
+
+    def _step(self, start: float, end: float) -> _Step:
+        if (step := self._kept.get((start, end))) is None:
+            step = _Step(self, start, end - start)
+            if len(self._kept) < self.most_kept:
+                self._kept[start, end] = step
+        return step
+
+    def _edges(self, times: Array, rtol: float) -> Array:
+        """The ends of the steps for these times. The last ones are kept."""
+        if self._last is None or self._last[0] != times.tobytes() or self._last[1] > rtol:
+            self._kept.clear()
+            self._last = times.tobytes(), rtol, np.array(list(self._chosen_edges(times, rtol)))
+        return self._last[2]
+
+    def _chosen_edges(self, times: Array, rtol: float) -> Iterator[float]:
+        """Steps that agree with their two halves, for the known inputs and for a rough u."""
+        equation, end, known = self.equation, float(times[-1]), np.array([1.0, 0.0])
+        knots = np.zeros(0) if equation.history is None else equation.history.knots
+        stops = equation.with_breaks(np.union1d(np.append(times, 0), knots[knots < end]))
+        states, roots = equation.initial_states(self._probe[:, 0], known), np.sqrt(equation.volumes)
+        # Times that differ by rounding alone need no step between them, unless both are read.
+        is_near = np.diff(stops) < 1e-9 * stops[1:]
+        stops = stops[
+            np.isin(stops, times) | ~(np.append(is_near, False) | np.append(False, is_near))
+        ]
+        time, length, largest, count = 0.0, _FIRST_STEP * float(times[0]), np.zeros(2), 0
+        yield time
+        for stop in stops[1:]:
+            while time < stop:
+                # Lengths that are powers of two let steps share their factors.
+                step = 2.0 ** math.floor(math.log2(min(length, end / _LEAST_STEPS)))
+                reached = stop if stop - time < 1.01 * step else time + step
+                step, middle = reached - time, (time + reached) / 2
+                self.factors = dict(list(self.factors.items())[-8:])
+                trial = _Step(self, time, step)
+                whole = trial.forward(states, self._probe, known)
+                halves = states
+                for start in (time, middle):
+                    halves = _Step(self, start, step / 2).forward(halves, self._probe, known)
+                sizes, errors = global_norms(
+                    equation.space.comm, np.array([halves, whole - halves]) * roots
+                )
+                allowed = rtol * _LENIENCE * np.maximum(sizes, largest / 100) + 1e-300
+                excess = float((errors / allowed).max())
+                if (count := count + 1) > _MOST_STEPS or not math.isfinite(excess):
+                    raise ConvergenceError(
+                        f"the solution in time did not converge after t = {time:g}"
+                    )
+                if excess <= 1 or time == 0 or step < 1e-3 * rtol * stop:
+                    if len(self._kept) < self.most_kept:
+                        self._kept[time, reached] = trial
+                    time, states, largest = reached, halves, np.maximum(largest, sizes)
+                    grown = step * min(1.2 * (excess + 1e-9) ** -0.2, 4.0)
+                    length = max(grown, step, length if reached == stop else 0)
+                    yield time
+                else:
+                    length = step / 2
+
+    @cached_property
+    def _probe(self) -> Array:
+        """u by knot for two columns: zero, and white noise that varies slowly in time."""
+        equation = self.equation
+        knots = 1 if equation.history is None else len(equation.history.knots)
+        noise = equation.fields.white_noise(0, Stream.PROBE, [0])[0]
+        rough = np.outer(1 + np.cos(np.arange(knots) / 3) / 2, noise)
+        return np.array([0 * rough, rough])
