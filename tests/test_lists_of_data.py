@@ -26,7 +26,6 @@ def level_of(sensors):
     return sensors.dense_errors[0, 0] ** 0.5
 
 
-@pytest.mark.parallel
 def test_the_evidence_takes_a_precision_for_each_set(survey):
     sets = [
         survey.sensors("state", trend=True),
@@ -112,7 +111,6 @@ def test_a_field_helps_to_predict_the_readings_that_are_left_out(survey):
     assert len(found.of_set(0).sd) == 0
 
 
-@pytest.mark.parallel
 def test_hierarchical_bayes_for_a_list_is_the_dense_integral(survey):
     sets, (of, matrix, offset) = [survey.sensors(x, 10) for x in ("u", "own")], survey.views["own"]
     hyperprior, nodes = stats.lognorm(0.7), survey.dense.nodes[:3]
@@ -156,8 +154,9 @@ def test_an_outlier_is_found_in_any_set(survey):
     assert found.predictions[0] == pytest.approx(prediction, rel=1e-4)
 
 
-@pytest.mark.parallel
-@pytest.mark.parametrize("target", ["field", "functional", "readings"])
+@pytest.mark.parametrize(
+    "target", [pytest.param("field", marks=pytest.mark.parallel), "functional", "readings"]
+)
 def test_a_design_chooses_among_kinds_for_a_target_of_any_view(survey, target):
     data, candidates = [survey.sensors("state", 4)], [survey.sensors(x, 5) for x in ("u", "own")]
     of, matrix, _ = survey.views["operator"]

@@ -153,10 +153,10 @@ def test_the_estimate_does_not_depend_on_units():
 def test_what_is_known_only_on_this_mesh_is_refused():
     space = bf.Space(box_mesh(8, comm=MPI.COMM_SELF))
     prior, identity = bf.matern(space, range=0.5), sparse.eye_array(space.dofs)
-    with pytest.raises(bf.InputError, match="the forward model is a matrix or a class"):
+    with pytest.raises(bf.InputError, match="MatrixModel is known only on this mesh"):
         bf.InverseProblem(forward=identity, prior=prior).condition(1.0, n=10).mesh_error()
     readings = bf.Observations(space, identity, np.ones(space.dofs), sd=1)
-    with pytest.raises(bf.InputError, match="the observation is a matrix or a class"):
+    with pytest.raises(bf.InputError, match="MatrixObservation is known only on this mesh"):
         bf.InverseProblem(prior=prior).condition(readings).mesh_error()
     with pytest.raises(bf.InputError, match="one field for each"):
         bf.InverseProblem(prior=prior).condition(1.0, n=10).mesh_error(covariates=[1.0])

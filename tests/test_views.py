@@ -32,8 +32,10 @@ def mixed(survey, names, trend=False):
     ]
 
 
-@pytest.mark.parallel
-@pytest.mark.parametrize(("mix", "trend"), [*((x, False) for x in MIXES), ("all views", True)])
+@pytest.mark.parametrize(
+    ("mix", "trend"),
+    [*((x, False) for x in MIXES), pytest.param("all views", True, marks=pytest.mark.parallel)],
+)
 def test_every_view_has_the_dense_posterior(survey, mix, trend):
     sets, dense, points = mixed(survey, MIXES[mix], trend), survey.dense, survey.points(4)
     posterior, expected = survey.problem.condition(sets, tau=2.0), survey.expected(sets, 2.0)
@@ -64,7 +66,6 @@ def test_data_of_one_field_keep_the_block_solvers():
     assert survey.problem.condition(same).solver == "block-factors"
 
 
-@pytest.mark.parallel
 def test_one_observation_of_two_fields_shares_no_decomposition():
     survey = Survey(solver="low-rank")
     sensors = survey.sensors("state")
@@ -184,8 +185,7 @@ def test_a_mode_is_found_for_data_of_several_views(survey):
     assert relative_error(survey.dense.of(posterior.mean), survey.mean + root * best) < 1e-4
 
 
-@pytest.mark.parallel
-@pytest.mark.parametrize("noise", [0.3, 1e-4])
+@pytest.mark.parametrize("noise", [0.3, pytest.param(1e-4, marks=pytest.mark.parallel)])
 def test_the_sd_of_a_large_view_is_exact_or_within_its_error(noise, monkeypatch):
     survey = Survey(cells=26, count=12, noise=noise)
     sets = mixed(survey, ["state", "own", "operator"])

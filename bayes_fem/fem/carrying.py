@@ -25,26 +25,26 @@ from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.evaluation import Quadrature, squares_rule
 from bayes_fem.fem.laplacian import FiniteElementLaplacian
 from bayes_fem.fem.pde import PDE
-from bayes_fem.fem.recipes import recipe_of, require_unchanged
+from bayes_fem.fem.recipes import recipe_of
 from bayes_fem.fem.refinement import Refinement, cell_count, facets_of_cells
+from bayes_fem.fem.unchanged import require_unchanged
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.model.data import FieldData, ObservedField
+from bayes_fem.model.data import Data, FieldData, ObservedField
+from bayes_fem.model.misfit_terms import ReadingsTerm
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.prior import OperatorPrior
+from bayes_fem.model.types import Field
+from bayes_fem.posterior.misfit import projection
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
 
 
 @runtime_checkable
-class MovesToSpace(Protocol):
-    """A capability of a part, such as `Sensors`, that means the same on any mesh of the domain."""
+class Carried(Protocol):
+    """A capability of a part, such as an observation or a model, that has a meaning on any mesh."""
 
-    @property
-    def space(self) -> Any:
-        """The `Space` that it is on."""
-
-    def on_space(self, space: Any) -> Any:
-        """The same part on another `Space`. Collective."""
+    def carried(self, carrier: "Carrier") -> Any:
+        """The same part on the fine mesh, made of `carrier(x)` for each x in it. Collective."""
 
 
 class Carrier:
@@ -65,9 +65,13 @@ class Carrier:
     def __call__(self, part: Any) -> Any:
         if isinstance(part, FiniteElements):
             part = part.whole
+        return self.once(part, lambda: self._carry(part))
+
+    def once(self, part: Any, make: Callable[[], Any]) -> Any:
+        """The counterpart of a part: what `make` gives, unless the part has been carried before."""
         if id(part) not in self._carried:
             # Keeping the part keeps its id from being used again.
-            self._carried[id(part)] = part, self._carry(part)
+            self._carried[id(part)] = part, make()
         return self._carried[id(part)][1]
 
     def adopt(self, space: FiniteElements, fine: FiniteElements) -> None:
@@ -75,10 +79,17 @@ class Carrier:
         self._carried[id(space.whole)] = space.whole, fine
         self._function_spaces[space.V.ufl_element()] = fine.V
 
+    def field(self, space: Any, field: Field) -> Field:
+        """A field of any space, as one of the carried space."""
+        own = getattr(space, "carried_field", None)
+        return self(field) if own is None else own(field, self)
+
     def _carry(self, part: Any) -> Any:
         match part:
             case None | Number() | str() | np.ndarray():
                 return part
+            case Carried():
+                return part.carried(self)
             case Mapping():
                 return {key: self(value) for key, value in part.items()}
             case list() | tuple():
@@ -111,14 +122,14 @@ class Carrier:
             case OperatorPrior():
                 changes = self({"covariance": part.covariance, "mean": part.mean})
                 return dataclasses.replace(part, **changes)
-            case FieldData() if isinstance(part.observation, Quadrature):
-                return self._region(part, part.observation)
+            case FieldData():
+                return self._region(part).reading(self(part.of))
+            case Data():
+                return part.through(self(part.observation)).reading(self(part.of))
             case InverseProblem():
                 return part.with_parts(self)
             case Posterior():
                 return self._posterior(part)
-            case MovesToSpace():
-                return part.on_space(self(part.space))
             case _ if callable(part):
                 return part
         raise InputError(f"{type(part).__name__} is known only on this mesh, and on no finer one")
@@ -187,15 +198,18 @@ class Carrier:
     def _made_again(self, part: FiniteElementLaplacian | PDE) -> Any:
         recipe = recipe_of(part)
         arguments = {
-            key: [self._condition(each, part.space.V) for each in value]
+            key: [self.condition(each, part.space.V) for each in value]
             if key == "bcs"
             else self(value)
             for key, value in recipe.arguments.items()
         }
         return getattr(self(part.space), recipe.method)(**arguments)
 
-    def _condition(self, condition: fem.DirichletBC, V: fem.FunctionSpace) -> fem.DirichletBC:
-        """It holds on the boundary facets whose nodes it fixes, and wherever else it fixes any."""
+    def condition(self, condition: fem.DirichletBC, V: fem.FunctionSpace) -> fem.DirichletBC:
+        """A Dirichlet condition on V, on the fine mesh.
+
+        It holds on the boundary facets whose nodes it fixes, and wherever else it fixes any.
+        """
         values, fixed, dimension = fem.Function(V), fem.Function(V), V.mesh.topology.dim
         condition.set(values.x.array)
         fixed.x.array[condition.dof_indices()[0]] = 1
@@ -232,12 +246,17 @@ class Carrier:
             operator, laplacian=laplacian, variable=variable, added=added, live=None
         )
 
-    def _region(self, region: FieldData, rule: Quadrature) -> FieldData:
-        space = self(rule.space)
-        fine = Quadrature(space.whole, self.refinement.cells(rule.cells))
-        moved = region.through(fine)
+    def _region(self, region: FieldData) -> FieldData:
+        rule, fine = region.observation, self(region.observation)
+        moved, space = region.through(fine), fine.space
         if (field := region.observed_field()) is not None:
             return moved.observing(self(field))
+        if not isinstance(rule, Quadrature) or space.shape:
+            # All that this mesh sees of the values is their projection on its functions.
+            vector = projection(ReadingsTerm(rule, np.asarray(rule.volumes)), region.owned_values)[
+                0
+            ]
+            return moved.observing(self(rule.space.function(vector, "")))
         # All that this mesh sees of values at quadrature points is a polynomial in each cell.
         nodal, (points, weights) = space.V.element.basix_element, squares_rule(space)
         roots = np.sqrt(weights)

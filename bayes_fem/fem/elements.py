@@ -18,9 +18,10 @@ from bayes_fem.fem import fields, forms, vector_fields
 from bayes_fem.fem.assembly import Assembler, BoundaryEntries, FreeDofs
 from bayes_fem.fem.coefficients import Coefficients
 from bayes_fem.fem.components import components, owned_size
-from bayes_fem.fem.evaluation import PointEvaluation, Quadrature
+from bayes_fem.fem.evaluation import Quadrature, at_points
 from bayes_fem.fem.fields import FieldLike
 from bayes_fem.fem.fingerprints import FixedGeometry, fingerprint
+from bayes_fem.fem.form_rows import FormIntegrals
 from bayes_fem.fem.points import Labels, point_label
 from bayes_fem.fem.random_keys import node_keys
 from bayes_fem.linalg import random
@@ -215,8 +216,12 @@ class FiniteElements:
         dual = self._assembled_vector(form)
         return self.comm.allreduce(dual @ field.x.array[: len(dual)])
 
-    def evaluation(self, points: ArrayLike, labels: Labels = point_label) -> PointEvaluation:
-        return PointEvaluation(self, points, labels)
+    def evaluation(self, points: ArrayLike, labels: Labels = point_label) -> Any:
+        return at_points(self, points, labels)
+
+    def integrals(self, forms: Sequence[ufl.Form]) -> FormIntegrals:
+        """The `Observation` of some linear forms."""
+        return FormIntegrals(self, forms)
 
     def quadrature(self) -> Quadrature | None:
         # An exact rule would give the consistent inner product, and not the lumped one. The

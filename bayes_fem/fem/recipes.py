@@ -9,6 +9,7 @@ import ufl
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.loads import RightSide
+from bayes_fem.fem.unchanged import require_unchanged
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,3 @@ def recipe_of(part: Any) -> Recipe:
     recipe, seen = _recipes[part]
     require_unchanged(part.space.fingerprint(recipe.arguments), seen)
     return recipe
-
-
-def require_unchanged(now: int | None, seen: int | None) -> None:
-    """Refuse coefficients whose fingerprint is no longer the one that was seen."""
-    if now != seen:
-        raise InputError(
-            "a Constant or Function in the model has changed since this posterior was made: "
-            "condition again"
-        )

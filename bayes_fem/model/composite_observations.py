@@ -52,9 +52,13 @@ class Stack(Observation):
     def is_local(self) -> bool:
         return bool(self.parts) and all(part.is_local for part in self.parts)
 
-    @cached_property
+    @property
     def matrix(self) -> Matrix | None:
-        matrices = [part.matrix for part in self.parts if part.matrix is not None]
+        return self.sparse_matrix if all(x.matrix is not None for x in self.parts) else None
+
+    @cached_property
+    def sparse_matrix(self) -> Matrix | None:
+        matrices = [part.sparse_matrix for part in self.parts if part.sparse_matrix is not None]
         if not matrices or len(matrices) < len(self.parts):
             return None
         rows = sparse.vstack([each.rows() for each in matrices], format="csr")

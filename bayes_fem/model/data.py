@@ -165,6 +165,12 @@ class Data:
         changed.of = checked_view(of)
         return changed
 
+    def through(self, observation: Observation) -> Self:
+        """The same data for another observation of the same readings, as on a finer mesh."""
+        changed = copy.copy(self)
+        changed.observation = observation
+        return changed
+
     def draw_errors(self, n: float, seed: int, stream: int, draw: int) -> Array:
         """A numbered draw of the Gaussian errors of this rank's readings. Collective."""
         observation, root = self.observation, self.errors.correlation_root
@@ -182,13 +188,13 @@ class Data:
     def on_dirichlet_boundary(self, space: Discretisation) -> Indices:
         """The indices of the measurements that see only values fixed in a space. Collective."""
         observation = self.observation.on(space)
-        if self.is_field or observation.matrix is None:
+        matrices = [observation.matrix, self.observation.matrix]
+        if self.is_field or None in matrices:
             return np.zeros(0, np.intp)
         free, whole = (
-            observation.gathered(abs(each.rows()).sum(axis=1))
-            for each in (observation.matrix, self.observation.matrix or observation.matrix)
+            observation.gathered(abs(each.rows()).sum(axis=1)) for each in filter(None, matrices)
         )
-        return np.flatnonzero(free <= 1e-7 * whole)
+        return np.flatnonzero((free <= 1e-7 * whole) & (whole > 0))
 
     def _require_same_on_all_ranks(self, *arrays: Array) -> None:
         summary = [(each.shape, each.sum()) for each in arrays]
@@ -207,7 +213,9 @@ class Data:
         return sizes
 
     def _one_each(self, numbers: ArrayLike, name: str) -> Array:
-        return _one_each(numbers, name, len(self), self.label)
+        array = real_array(numbers, f"each sensor's {name} must be a real number")
+        flat = array.ravel() if array.shape == self.observation.shape else array
+        return _one_each(flat, name, len(self), self.label)
 
 
 class FieldData(Data):

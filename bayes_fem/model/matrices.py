@@ -1,5 +1,7 @@
 """A user's own PETSc matrix or SciPy operator, as a forward model or as an observation."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike
@@ -16,7 +18,7 @@ from bayes_fem.model.forward import ForwardModel, Of
 from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.spaces import Discretisation
-from bayes_fem.model.types import Field
+from bayes_fem.model.types import Field, Functional
 
 type UserMatrix = PETSc.Mat | LinearOperator | sparse.sparray | np.ndarray
 """A matrix with a column for each node of a space, laid out like `function.x.petsc_vec`."""
@@ -74,9 +76,9 @@ class Observations(Data):
 
     Args:
         space: The space of the state.
-        operator: An `Observation`, or a matrix with a row for each reading and a column for each
-            node: a PETSc matrix laid out like `function.x.petsc_vec` or, on one rank, an array or
-            a SciPy matrix or `LinearOperator`.
+        operator: An `Observation`; a list of linear UFL forms, as for `Integrals`; or a matrix with
+            a row for each reading and a column for each node: a PETSc matrix laid out like
+            `function.x.petsc_vec` or, on one rank, an array or a SciPy matrix or `LinearOperator`.
         values: One for each reading, the same on all ranks. Leave them out to simulate them.
         sd, labels, correlation, covariates, likelihood, of: As for `Sensors`.
     """
@@ -84,7 +86,7 @@ class Observations(Data):
     def __init__(
         self,
         space: Discretisation,
-        operator: Observation | UserMatrix,
+        operator: Observation | UserMatrix | Sequence[Functional],
         values: ArrayLike | None = None,
         sd: ArrayLike | None = None,
         labels: Labels | None = None,
@@ -94,7 +96,9 @@ class Observations(Data):
         likelihood: Likelihood | None = None,
         of: Of = "state",
     ) -> None:
-        if not isinstance(operator, Observation):
+        if isinstance(operator, list | tuple) and hasattr(space, "integrals"):
+            operator = space.integrals(operator)
+        elif not isinstance(operator, Observation):
             operator = MatrixObservation(operator, space)
         operator.require_space(space)
         _require_one_owner_each(operator)

@@ -84,6 +84,11 @@ class Observation(ABC):
         return None
 
     @property
+    def sparse_matrix(self) -> Matrix | None:
+        """A capability: G as a sparse matrix, whose rows may read many cells."""
+        return self.matrix
+
+    @property
     def node_spacing(self) -> float | None:
         """The distance between the mesh's nodes around the readings, if they have places."""
         return None

@@ -94,6 +94,10 @@ class PulledStack(Stack):
     def matrix(self) -> None:
         return None
 
+    @property
+    def sparse_matrix(self) -> None:  # type: ignore[override]
+        return None
+
     def is_same_as(self, other: Observation) -> bool:
         is_alike = isinstance(other, PulledStack) and other._models == self._models
         return is_alike and super().is_same_as(other)

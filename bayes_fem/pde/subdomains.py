@@ -1,25 +1,17 @@
 """Spaces on some facets or cells of a mesh, for an unknown that lives only there."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 import ufl
-from dolfinx.mesh import Mesh, entities_to_geometry, meshtags
-from numpy.typing import ArrayLike
+from dolfinx.mesh import Mesh, meshtags
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem import fields
 from bayes_fem.fem.assembly import boundary_facets
-from bayes_fem.fem.coefficients import Cells, Tag
+from bayes_fem.fem.coefficients import Cells
 from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.facets import Facets, chosen_facets
 from bayes_fem.fem.space import Space
-from bayes_fem.fem.submeshes import origin_of, shared, submesh
+from bayes_fem.fem.submeshes import origin_of, submesh
 from bayes_fem.fem.tags import Entities, GroupTags, known_tags
-from bayes_fem.linalg.matrix import Array
-from bayes_fem.parallel import failing_together
-
-type Facets = Tag | Sequence[Tag] | Callable[[Array], ArrayLike] | None
-"""Facet tags; a function of x that is true at all vertices of boundary facets; None for all."""
 
 
 class SubmeshSpace(Space):
@@ -88,30 +80,6 @@ def cell_space(
     """
     _require_elements(space, "cell_space")
     return SubmeshSpace(space, space.dimension, space.coefficients.cells(cells), degree, shape)
-
-
-def chosen_facets(space: FiniteElements, facets: Facets | Entities) -> Entities:
-    """The local facets, with ghosts, that a user means. An array lists local facets. Collective."""
-    mesh, dimension = space.mesh, space.dimension - 1
-    mesh.topology.create_connectivity(dimension, dimension + 1)
-    if facets is None:
-        found = boundary_facets(mesh)
-    elif callable(facets):
-        found = boundary_facets(mesh)
-        corners = entities_to_geometry(mesh, dimension, found)
-        with failing_together(space.comm):
-            places = mesh.geometry.x[corners.ravel()].T
-            is_true = fields.sampled(facets, places, "the choice of facets") != 0
-        found = found[is_true.reshape(corners.shape).all(axis=1)]
-    elif isinstance(facets, np.ndarray):
-        found = facets
-    else:
-        tags = [facets] if isinstance(facets, int | np.integer | str) else facets
-        groups = [space.coefficients.tagged("facet", tag) for tag in tags]
-        found = np.concatenate([np.zeros(0, np.int32), *groups])
-    if not space.comm.allreduce(len(found)):
-        raise InputError("no facet has been chosen")
-    return shared(mesh, dimension, found)
 
 
 def _inherited(tags: GroupTags, mesh: Mesh, entities: Entities) -> GroupTags | None:

@@ -127,17 +127,18 @@ def _resolved_data(posterior: Posterior) -> tuple[Array, int]:
     for part, own in zip(parts, slices_of(parts), strict=True):
         values, size = trend.residuals[own], len(part)
         if part.volumes is not None and part.matrix is not None:
-            values, size = _projected(ReadingsTerm(part, term.weights[own]), values)
+            vector, size = projection(ReadingsTerm(part, term.weights[own]), values)
+            values = part.apply(vector)
         pieces.append(values)
         count += size
     return np.concatenate(pieces), count
 
 
-def _projected(region: ReadingsTerm, values: Array) -> tuple[Array, int]:
+def projection(region: ReadingsTerm, values: Array) -> tuple[Array, int]:
     """The L² projection of a region's data on the finite elements there, and their number.
 
     A region has more quadrature points than nodes. What the projection leaves out has no effect on
-    the posterior, and its size under the model depends on how the data were sampled.
+    the posterior, and its size under the model depends on how the data were sampled. Collective.
     """
     comm, mass = region.space.comm, region.sparse_hessian(1.0)
     is_inside = mass.diagonal > 0
@@ -145,9 +146,9 @@ def _projected(region: ReadingsTerm, values: Array) -> tuple[Array, int]:
     dual = scales * region.apply_adjoint(region.weights * values)
     count = int(comm.allreduce(is_inside.sum()))
     if not (size := global_norm(comm, dual)):
-        return np.zeros(len(values)), count
+        return np.zeros(len(dual)), count
     found, progress = gmres(
         lambda x: scales * (mass @ (scales * x)), dual, 1e-10 * size, comm, SolverOptions()
     )
     progress.require_convergence("the projection of the data")
-    return region.apply(scales * found), count
+    return scales * found, count

@@ -14,7 +14,8 @@ from mpi4py import MPI
 from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.fem.carrying import Carrier
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.fem.mesh_error.estimate import carried, checked_request
+from bayes_fem.fem.mesh_error.estimate import checked_request
+from bayes_fem.fem.mesh_error.requests import carried
 from bayes_fem.fem.refinement import Refinement, bisected, can_bisect, subdivided
 from bayes_fem.fem.space import Space
 from bayes_fem.linalg.matrix import Array

@@ -6,7 +6,7 @@ however coarse the mesh is. What the finest mesh still lacks is estimated withou
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,9 @@ from bayes_fem.fem.carrying import Carrier
 from bayes_fem.fem.mesh_error.cells import nodal
 from bayes_fem.fem.mesh_error.deviation import StdCorrection, StdEstimator
 from bayes_fem.fem.mesh_error.mean import MeanCorrection, MeanEstimator
+from bayes_fem.fem.mesh_error.requests import carried, mean_with_trend, std_with_trend
 from bayes_fem.fem.mesh_error.scene import Scene
+from bayes_fem.fem.mesh_error.second_solve import by_solving_again, is_scalar_field
 from bayes_fem.fem.refinement import cell_count, subdivided
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
@@ -38,8 +40,10 @@ def estimate_mesh_error(
     posterior: Posterior, request: MeshErrorRequest, make_space: Callable[..., Any]
 ) -> MeshError:
     """The `MeshError` of a posterior on finite elements; `make_space` is `Space`. Collective."""
-    scene = Scene(posterior)
     request = checked_request(posterior, request)
+    if not Scene.describes(posterior):
+        return by_solving_again(posterior, request, make_space)
+    scene = Scene(posterior)
     if (parts := _affordable_parts(scene)) > 1:
         # Some forms cannot be carried over, and a finer mesh may have no digits left.
         with contextlib.suppress(InputError, ConvergenceError):
@@ -87,7 +91,7 @@ class _Level:
             long = long + found.coefficients @ self._covariates
         own = self._cells.squares(self._V, long)
         if coarse is not None:
-            long = long + _mean_of(scene.posterior, covariates).x.array - coarse.x.array
+            long = long + mean_with_trend(scene.posterior, covariates).x.array - coarse.x.array
         size = self._norm(self._cells.squares(self._V, long) + short)
         return _Error(size, self._mean_causes(found, self._norm(own)))
 
@@ -97,7 +101,7 @@ class _Level:
         is_cheap = coarse is not None or scene.space.dofs <= _MOST_NODES[scene.space.dimension] / 2
         sd = None
         if request.with_std or (is_cheap and _has_exact_std(scene)):
-            sd = _std_of(scene.posterior, request)
+            sd = std_with_trend(scene.posterior, request).value
         trend, estimator = scene.posterior.trend, StdEstimator(scene)
         effects = np.array([nodal(scene.space, each) for each in trend.effects.u])
         effects = effects.reshape(len(trend.mean), len(scene.posterior.mean.x.array))
@@ -164,11 +168,11 @@ def _by_refining(scene: Scene, request: MeshErrorRequest, carry: Carrier, parts:
     def on_parents(error: _Error) -> _Error:
         return replace(error, causes=refinement.to_parents(error.causes))
 
-    mean = on_parents(level.mean_error(carry(_mean_of(posterior, request.covariates))))
+    mean = on_parents(level.mean_error(carry(mean_with_trend(posterior, request.covariates))))
     if not is_exact:
         # The difference of two sampled fields would show only their noise.
         return _result(scene, mean, _Level(scene, request).std_error())
-    std = level.std_error(carry(_std_of(posterior, request)), parts)
+    std = level.std_error(carry(std_with_trend(posterior, request).value), parts)
     return _result(scene, mean, on_parents(std))
 
 
@@ -196,6 +200,8 @@ def checked_request(posterior: Posterior, request: MeshErrorRequest) -> MeshErro
     """The request with its cells as indices, and its covariates as Functions. Collective."""
     space: Any = posterior.space
     cells, covariates = request.cells, request.covariates
+    if (cells is not None or covariates is not None) and not is_scalar_field(space):
+        raise InputError("`cells` and `covariates` need an unknown that is one scalar field")
     if cells is not None and not isinstance(cells, np.ndarray):
         cells = space.coefficients.cells(cells)
     if cells is not None and not space.comm.allreduce((cells < cell_count(space.mesh)).sum()):
@@ -209,12 +215,6 @@ def checked_request(posterior: Posterior, request: MeshErrorRequest) -> MeshErro
             )
         covariates = [space.interpolate(each, "a covariate") for each in covariates]
     return replace(request, cells=cells, covariates=covariates)
-
-
-def carried(request: MeshErrorRequest, carry: Carrier) -> MeshErrorRequest:
-    """A checked request on a finer mesh. Collective."""
-    cells = None if request.cells is None else carry.refinement.cells(request.cells)
-    return replace(request, cells=cells, covariates=carry(request.covariates))
 
 
 def _affordable_parts(scene: Scene) -> int:
@@ -242,14 +242,3 @@ def _has_exact_std(scene: Scene) -> bool:
     """Whether the sd field comes from factors, and not from samples."""
     equations, options = scene.equations, scene.posterior.problem.options.inner().for_solves(0)
     return equations.is_diagonal or plan(equations, options, "selected inverse").solver is not None
-
-
-def _mean_of(posterior: Posterior, covariates: Sequence[fem.Function] | None) -> fem.Function:
-    terms = list(zip(posterior.trend.mean, covariates or [], strict=False))
-    return posterior.space.combined([(1.0, posterior.mean), *terms])
-
-
-def _std_of(posterior: Posterior, request: MeshErrorRequest) -> fem.Function:
-    of = "state" if request.covariates else "u"
-    options = {"rtol": request.rtol, "seed": request.seed, "covariates": request.covariates}
-    return posterior.std(of=of, **options).value  # type: ignore[arg-type]

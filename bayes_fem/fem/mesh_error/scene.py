@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from bayes_fem.errors import InputError
 from bayes_fem.fem import fields
 from bayes_fem.fem.evaluation import PointEvaluation, Quadrature
 from bayes_fem.fem.manifolds import is_embedded
@@ -68,19 +67,37 @@ class Scene:
         C0, C1: The covariances of the prior, for τ = 1, and of a field's noise.
         least: The wavenumber of the longest wave that fits into the domain.
         loose: The options of the solves for an estimate.
-
-    Raises:
-        InputError: If a part of the model has no meaning beyond this mesh.
     """
+
+    @staticmethod
+    def describes(posterior: Posterior) -> bool:
+        """Whether the model is of elliptic operators, and its data are points or fields."""
+        given, equations = posterior.conditioning, posterior.equations
+        if (
+            given is None
+            or equations.prior.operator is None
+            or getattr(posterior.space, "shape", False)
+        ):
+            return False
+        data, views = (
+            [each for each in given.data if isinstance(each, Data)],
+            posterior.problem.views,
+        )
+        return (
+            isinstance(equations.forward.operator, Operator | PDE)
+            and all(
+                isinstance(each.observation, PointEvaluation | Quadrature | WhitenedField)
+                and views.model_of(each.of) is equations.forward
+                for each in data
+            )
+            and (posterior.problem.reads_own_state or len(data) == len(given.data))
+        )
 
     def __init__(self, posterior: Posterior) -> None:
         self.posterior, self.equations = posterior, posterior.equations
         given, forward = posterior.conditioning, self.equations.forward
         A, C0 = forward.operator, self.equations.prior.operator
-        if given is None or C0 is None:
-            raise _unknown_part("prior")
-        if not isinstance(A, Operator | PDE):
-            raise _unknown_part("forward model")
+        assert given is not None and C0 is not None
         self.A: Any = A
         self.C0, self.C1 = C0, given.problem.noise.covariance
         space: Any = self.equations.space
@@ -223,10 +240,6 @@ class Scene:
 
 
 def _parts(sets: Any, equations: NormalEquations) -> list[DataPart]:
-    for each in sets:
-        known = PointEvaluation | Quadrature | WhitenedField
-        if isinstance(each, Data) and not isinstance(each.observation, known):
-            raise _unknown_part("observation")
     if equations.readings is None:
         return [DataPart(sets[0], slice(None), None)]
     observations = equations.readings.observation.parts
@@ -235,10 +248,3 @@ def _parts(sets: Any, equations: NormalEquations) -> list[DataPart]:
         DataPart(data, slice(end - len(each.owned), end), each)
         for data, each, end in zip(sets, observations, ends, strict=True)
     ]
-
-
-def _unknown_part(name: str) -> InputError:
-    return InputError(
-        f"the mesh's error cannot be estimated, since the {name} is a matrix or a class of your "
-        "own, which is known only on this mesh: build the problem on a finer mesh, and compare"
-    )
