@@ -8,6 +8,7 @@ from bayes_fem.linalg.matrix import free_dropped_objects
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.solvers.block import BlockFactors, BlockMultigrid
 from bayes_fem.solvers.data_space import DataSpaceSolver
+from bayes_fem.solvers.dense import DenseSolver
 from bayes_fem.solvers.equations import NormalEquations
 from bayes_fem.solvers.general import GeneralSolver
 from bayes_fem.solvers.kriging import KrigingSolver
@@ -23,6 +24,7 @@ SOLVERS: tuple[type[Solver], ...] = (
     BlockMultigrid,
     DataSpaceSolver,
     LowRankSolver,
+    DenseSolver,
     RationalSolver,
     KrigingSolver,
     GeneralSolver,

@@ -1,0 +1,269 @@
+"""The solver for very many sparse readings of u on a mesh of moderate size, as in tomography.
+
+Rays couple all the nodes that they pass, and determine about as many modes as there are nodes. So
+B is neither sparse nor near the prior's precision, and its dense Cholesky factor is the quickest
+way to the mean, and above all to the exact variances.
+"""
+
+import itertools
+import math
+from dataclasses import replace
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from mpi4py import MPI
+from scipy import sparse
+from scipy.linalg import blas, lapack
+
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.direct import Factorisation, Symmetry
+from bayes_fem.linalg.kernel import Kernel
+from bayes_fem.linalg.matrix import Array, Map, Matrix, global_norm
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.refinement import refine
+from bayes_fem.model.batches import batches, unit_vectors
+from bayes_fem.model.misfit_terms import ReadingsTerm
+from bayes_fem.model.spaces import Stream
+from bayes_fem.parallel import failing_together
+from bayes_fem.solvers.costs import whitened_seconds
+from bayes_fem.solvers.decompositions import Decompositions
+from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
+from bayes_fem.solvers.low_rank import LowRankSolver
+from bayes_fem.solvers.solver import SelectedInverse, Solver, Task
+
+_SECONDS_PER_OPERATION = 3e-11
+# A prior whose variances span more than this leaves the factor too few digits.
+_WIDEST_SPAN = 1e11
+_TOO_PRECISE = (
+    "the data are too precise, next to the prior, for double precision: use a larger noise level"
+)
+
+# The mean, the variances and the samples of a posterior share one factor. Only the last is kept.
+_last: WeakKeyDictionary[NormalEquations, "_Factor"] = WeakKeyDictionary()
+# The log determinant of a prior is kept for as long as the problem keeps its decompositions.
+_of_priors: WeakKeyDictionary[Decompositions, float] = WeakKeyDictionary()
+
+
+class DenseSolver(Solver):
+    """A dense Cholesky factor of B, which the first rank holds."""
+
+    name, tasks = "dense", ("solve", "selected inverse", "determinant")
+
+    @classmethod
+    def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
+        readings, C0, space = equations.readings, equations.prior.operator, equations.space
+        if (
+            readings is None
+            or C0 is None
+            or space.mass is None
+            or not equations.forward.is_identity
+        ):
+            return "it needs readings of u itself, and a prior that is an operator"
+        if equations.structure is not None and options.solver is None:
+            return "the readings are at points"
+        if 8 * space.size**2 > options.budget(space.comm).optional_factors:
+            return "a dense matrix is past the memory budget"
+        if readings.observation.sparse_matrix is None:
+            return "it needs an observation that is a sparse matrix, with independent errors"
+        ends = np.array([C0.laplacian.pencil.lowest, C0.laplacian.pencil.highest])
+        if np.divide(*C0.symbol(ends)) > _WIDEST_SPAN:
+            return "the prior is too smooth for its factor"
+        if task == "selected inverse" and options.solver is None:
+            is_rival = not LowRankSolver.obstacle(equations, options, "solve")
+            # The prior's variances less a low-rank part are exact too.
+            if is_rival and LowRankSolver.cost(equations, options, task) < cls.cost(
+                equations, options, task
+            ):
+                return "few readings are decomposed more quickly"
+        return None
+
+    @classmethod
+    def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:
+        size, C0 = equations.space.size, equations.prior.operator
+        assert C0 is not None
+        setting_up = 0.05 + size * whitened_seconds(equations) / (1 if C0.order % 1 else 8)
+        factors = (equations not in _last) * (setting_up + _SECONDS_PER_OPERATION * size**3 / 3)
+        rest = 2 * size**2 * options.solves if task == "solve" else size**3 / 3
+        return factors + _SECONDS_PER_OPERATION * rest
+
+    def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
+        super().__init__(equations, options)
+        self._space = equations.space
+        if not self._space.comm.allreduce(equations in _last, op=MPI.LAND):
+            _last.clear()
+            _last[equations] = _Factor(equations, options, with_data=True)
+        self._factor = _last[equations]
+
+    def solve(self, rhs: RightHandSide) -> Solution:
+        equations, options, misfit = self.equations, self.options, self.equations.misfit
+        data = rhs.noisy_data(misfit, options)
+        given = replace(rhs, data=None, noise=None)
+        duals = np.zeros((rhs.columns, len(self._space.root_volumes)))
+        if not given.is_data_alone:
+            duals = given.assembled(equations, options.tighter(1e-4))
+        weigh, u = misfit.weighting(options), np.zeros(duals.shape)
+
+        def correction(found: Array) -> Array:
+            # Formed from the misfit, the residual has no large terms that cancel.
+            errors = (0.0 if data is None else data) - misfit.apply(found)
+            residual = duals + misfit.apply_adjoint(weigh(errors))
+            if global_norm(self._space.comm, found):
+                residual -= equations.lam * self._precision(found)
+            return self._factor.solve(residual)
+
+        if rhs.columns > 1 and self._error <= options.rtol:
+            u = correction(u)
+        elif not refine(u, correction, self._relative_size, options.rtol) <= options.acceptable:
+            raise ConvergenceError(_TOO_PRECISE)
+        return Solution(u, u, 1)
+
+    def quadratic_forms(self, duals: Array, of: Quantity) -> Array:
+        if self._error > self.options.acceptable:
+            return super().quadratic_forms(duals, of)
+        return self._factor.quadratic_forms(duals)
+
+    def selected_inverse(self) -> SelectedInverse:
+        space = self._space
+        assert space.mass is not None
+        error, pattern = self._error, space.mass.rows()
+        rows = self._factor.inverse_on(pattern)
+        kernel = Kernel.with_relative_error(
+            Matrix.from_rows(rows, rows.shape[0], space.comm), error
+        )
+        trace = float(space.comm.allreduce((rows * pattern).sum()))
+        return SelectedInverse({"u": kernel, "state": kernel}, trace, error)
+
+    def log_determinant(self) -> float:
+        equations, key = self.equations, self.equations.decompositions
+        if key not in _of_priors:
+            _of_priors[key] = _Factor(equations.with_lam(1.0), self.options, False).log_determinant
+        of_prior = _of_priors[key] + self._space.size * math.log(equations.lam)
+        return self._factor.log_determinant - of_prior
+
+    @cached_property
+    def _precision(self) -> Map:
+        return self.equations.prior.precision_to_duals(self.options.with_rtol(1e-12))
+
+    @property
+    def _error(self) -> float:
+        """A cautious estimate of the relative error of one solve with the factor."""
+        if self._factor.error is None:
+            space, misfit = self._space, self.equations.misfit
+            duals = space.apply_mass(space.white_noise(0, Stream.PROBE, [0]))
+            u = self._factor.solve(duals)
+            seen = misfit.apply_adjoint(misfit.weighted_response(self.options)(u))
+            step = self._factor.solve(duals - seen - self.equations.lam * self._precision(u))
+            self._factor.error = 10 * self._relative_size(step, u)
+        return self._factor.error
+
+    def _relative_size(self, step: Array, u: Array) -> float:
+        change, size = (
+            global_norm(self._space.comm, x * self._space.root_volumes) for x in (step, u)
+        )
+        return change / (size or 1e-300)
+
+
+class _Factor:
+    """The lower Cholesky factor L of B, or of λ times the prior's precision. All is collective.
+
+    Attributes:
+        error: That of its solves, once it has been measured.
+    """
+
+    def __init__(self, equations: NormalEquations, options: SolverOptions, with_data: bool) -> None:
+        space, readings = equations.space, equations.readings
+        assert readings is not None
+        self._comm, size, count = space.comm, space.size, len(space.root_volumes)
+        self._ends = np.cumsum(space.comm.allgather(count))
+        self._is_root, self._is_inverted = space.comm.rank == 0, False
+        self.error: float | None = None
+        self._lower = np.empty((size, size) if self._is_root else (0, 0), order="F")
+        precision, owned = (
+            _precision_for_all(equations, options),
+            self._ends[space.comm.rank] - count + np.arange(count),
+        )
+        G = self._whitened_rows(readings) if with_data else None
+        transposed = None if G is None else G.T.tocsr()
+        for batch in batches(space, 0, size, "columns"):
+            columns = self._gathered(equations.lam * precision(unit_vectors(batch, owned)))
+            if transposed is not None:
+                columns += (transposed[batch.start : batch.stop] @ G).toarray()
+            if self._is_root:
+                self._lower.T[batch.start : batch.stop] = columns
+        total = 0.0
+        with failing_together(self._comm):
+            if self._is_root:
+                self._lower, failure = lapack.dpotrf(self._lower, lower=1, clean=1, overwrite_a=1)
+                if failure:
+                    raise ConvergenceError(_TOO_PRECISE)
+                total = 2 * float(np.log(self._lower.diagonal()).sum())
+        self.log_determinant: float = self._comm.bcast(total)
+
+    def solve(self, duals: Array) -> Array:
+        """B⁻¹ times a block of dual vectors."""
+        whole = self._gathered(duals).T
+        if self._is_root:
+            whole = self._half(self._half(whole, False), True)
+        pieces = np.split(whole.T, self._ends[:-1], axis=1) if self._is_root else None
+        return np.ascontiguousarray(self._comm.scatter(pieces))
+
+    def quadratic_forms(self, duals: Array) -> Array:
+        """fᵀB⁻¹f for each of a block of dual vectors."""
+        whole = self._gathered(duals).T
+        return self._comm.bcast(
+            (self._half(whole, False) ** 2).sum(axis=0) if self._is_root else None
+        )
+
+    def inverse_on(self, pattern: sparse.csr_array) -> sparse.csr_array:
+        """The entries of B⁻¹ in this rank's rows of a symmetric pattern."""
+        patterns, pieces = self._comm.gather(pattern), None
+        if patterns is not None:
+            if not self._is_inverted:
+                self._lower = lapack.dtrtri(self._lower, lower=1, overwrite_c=1)[0]
+                self._is_inverted = True
+            upper, columns = sparse.triu(sparse.vstack(patterns), format="csr"), self._lower.T
+            for row in range(len(columns)):
+                own = slice(*upper.indptr[row : row + 2])
+                upper.data[own] = [columns[k, k:] @ columns[row, k:] for k in upper.indices[own]]
+            whole = (upper + sparse.triu(upper, 1).T).tocsr()
+            pieces = [whole[a:b] for a, b in itertools.pairwise([0, *self._ends])]
+        return self._comm.scatter(pieces)
+
+    def _half(self, columns: Array, transposed: bool) -> Array:
+        """L⁻¹, or its transpose, times some columns."""
+        apply = blas.dtrmm if self._is_inverted else blas.dtrsm
+        return apply(1.0, self._lower, columns, lower=1, trans_a=int(transposed))
+
+    def _gathered(self, block: Array) -> Array:
+        """The whole vectors of a block on the first rank; the others keep their part."""
+        pieces = self._comm.gather(block) if self._comm.size > 1 else None
+        return block if pieces is None else np.hstack(pieces)
+
+    def _whitened_rows(self, readings: ReadingsTerm) -> sparse.csr_array | None:
+        """W^(1/2) G on the first rank."""
+        matrix = readings.observation.sparse_matrix
+        assert matrix is not None
+        pieces = self._comm.gather(sparse.diags_array(np.sqrt(readings.weights)) @ matrix.rows())
+        return None if pieces is None else sparse.vstack(pieces, format="csr")
+
+
+def _precision_for_all(equations: NormalEquations, options: SolverOptions) -> Map:
+    """The prior's precision, set up for a whole basis."""
+    space, C0 = equations.space, equations.prior.operator
+    assert C0 is not None and space.mass is not None
+    factors = (C0**-1).sparse_factors()
+    if not factors:
+        return equations.prior.precision_to_duals(options.with_rtol(1e-12).for_solves(space.size))
+    mass = Factorisation([(np.eye(1), space.mass)], space.dimension, Symmetry.DEFINITE)
+
+    def apply(block: Array) -> Array:
+        for index, factor in enumerate(factors):
+            vectors = mass.solve_one_field(block) if index else block
+            terms = (
+                factor.scale * w * (matrix @ vectors) for w, matrix in factor.matrices(False) if w
+            )
+            block = sum(terms, np.zeros(block.shape))
+        return block
+
+    return apply
