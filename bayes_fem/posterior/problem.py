@@ -318,7 +318,11 @@ class InverseProblem:
                 ModelWarning,
                 stacklevel=3,
             )
-        elif posterior.equations.structure and any(isinstance(x, ObservedField) for x in sets):
+        elif (
+            self.A is not None
+            and posterior.equations.structure
+            and any(isinstance(x, ObservedField) for x in sets)
+        ):
             try:
                 Exponents.of(self).require_rate()
             except OutsideTheory as reason:

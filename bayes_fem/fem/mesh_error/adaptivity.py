@@ -18,9 +18,10 @@ from bayes_fem.fem.mesh_error.estimate import checked_request
 from bayes_fem.fem.mesh_error.requests import carried
 from bayes_fem.fem.refinement import Refinement, bisected, can_bisect, subdivided
 from bayes_fem.fem.space import Space
+from bayes_fem.fem.submeshes import origin_of
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.types import GivenField
-from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
+from bayes_fem.posterior.mesh_error import KnowsMeshError, MeshError, MeshErrorRequest
 from bayes_fem.posterior.posterior import Posterior
 
 logger = logging.getLogger("bayes_fem")
@@ -77,7 +78,8 @@ class Adaptation:
 
     Attributes:
         posterior: That of the same problem and data on the last mesh.
-        space: The `Space` of u there. Its `coefficients.tags` hold the groups.
+        space: The `Space` of u there, or that of the state if u does not fill the mesh. Its
+            `coefficients.tags` hold the groups.
         error: The estimate for that mesh.
         is_within_tolerance: False if a limit stopped the refinement.
         unknowns: The number of nodes of each mesh, from the first to the last.
@@ -108,8 +110,11 @@ def adapt(
         max_unknowns: The limit; by default 300,000 in 2D, and otherwise 100,000.
         cells, covariates, seed: As for `Posterior.mesh_error`.
     """
-    space = posterior.space.whole
-    if not isinstance(space, FiniteElements):
+    space, model = posterior.space.whole, posterior.problem.views.model
+    fills_mesh = isinstance(space, FiniteElements) and origin_of(space.mesh) is None
+    if not fills_mesh and model.has_state:
+        space = model.range.whole
+    if not isinstance(space, FiniteElements) or origin_of(space.mesh):
         raise InputError(f"adapt needs a posterior on finite elements, not on {space}")
     limit = MAX_UNKNOWNS[space.dimension] if max_unknowns is None else max_unknowns
     if not isinstance(limit, Integral) or limit < 1:
@@ -131,11 +136,11 @@ def adapt(
 def guiding_error(posterior: Posterior, request: MeshErrorRequest, goal: Goal) -> MeshError:
     """The estimate with its causes. The sd field is computed only near the goal. Collective."""
     space, request = posterior.space, replace(request, with_causes=True)
-    assert isinstance(space, FiniteElements)
+    assert isinstance(space, KnowsMeshError)
     error = space.mesh_error(posterior, replace(request, with_std=False))
     if request.with_std and error.is_rough and goal.is_near(error):
         error = space.mesh_error(posterior, request)
-    logger.info("%s unknowns: %s", f"{space.dofs:,}", error)
+    logger.info("%s unknowns: %s", f"{posterior.space.whole.size:,}", error)
     return error
 
 

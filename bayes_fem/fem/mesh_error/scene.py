@@ -17,6 +17,7 @@ from bayes_fem.fem.pde import PDE
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.composite_observations import WhitenedField
 from bayes_fem.model.data import Data, ObservedField
+from bayes_fem.model.forward import InverseOperator
 from bayes_fem.model.laplacian import eigenvalue_at
 from bayes_fem.model.misfit_terms import ReadingsTerm
 from bayes_fem.model.operators import Operator
@@ -84,7 +85,8 @@ class Scene:
             posterior.problem.views,
         )
         return (
-            isinstance(equations.forward.operator, Operator | PDE)
+            isinstance(equations.forward, InverseOperator)
+            and isinstance(equations.forward.operator, Operator | PDE)
             and all(
                 isinstance(each.observation, PointEvaluation | Quadrature | WhitenedField)
                 and views.model_of(each.of) is equations.forward
