@@ -132,6 +132,13 @@ def locate(space: fem.FunctionSpace, points: Array, labels: Labels = point_label
     return Located(mine, cells[mine], basis)
 
 
+def are_on(mesh: Mesh, points: ArrayLike) -> NDArray[np.bool_]:
+    """For each point, whether `locate` would find it. Collective."""
+    places = manifolds.positions(mesh, checked_points(mesh, points))
+    find = NearestPoints(mesh).find if manifolds.is_embedded(mesh) else lambda x: _find(mesh, x)
+    return find(places)[0] < mesh.comm.size
+
+
 def _find(mesh: Mesh, points: Array) -> tuple[Indices, Indices, Array]:
     """As `NearestPoints.find`, for points that must lie in the cells."""
     comm, cells = mesh.comm, np.zeros(len(points), dtype=np.int32)

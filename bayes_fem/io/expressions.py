@@ -5,7 +5,7 @@ import difflib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,8 +84,15 @@ _FUNCTIONS: dict[str, tuple[_Function, int | None]] = {
 }
 
 
+RESERVED_NAMES = frozenset({*_CONSTANTS, *_FUNCTIONS})
+"""The names that cannot be variables."""
+
+
 @dataclass(frozen=True)
 class _Operation:
+    """Its name is that of a function, or of an operator's class in `ast`, such as "Add"."""
+
+    name: str
     function: _Function
     operands: tuple["_Term", ...]
 
@@ -97,6 +104,41 @@ def _value(term: _Term, variables: Mapping[str, _Value]) -> _Value:
     if isinstance(term, _Operation):
         return term.function(*[_value(operand, variables) for operand in term.operands])
     return variables[term] if isinstance(term, str) else term
+
+
+def _degree(term: _Term, names: Collection[str]) -> float:
+    """That of a term as a polynomial in some variables; infinite if it is none."""
+    if not isinstance(term, _Operation):
+        return float(term in names)
+    first, *others = degrees = [_degree(operand, names) for operand in term.operands]
+    match term.name:
+        case "Add" | "Sub" | "UAdd" | "USub":
+            return max(degrees)
+        case "Mult":
+            return sum(degrees)
+        case "Div" if not others[0]:
+            return first
+        case "Pow" | "pow" if term.operands[1] == 1:
+            return first
+        case "where" if not first:
+            return max(others)
+    return math.inf if any(degrees) else 0.0
+
+
+def _slope(term: _Term, name: str) -> float:
+    """The constant by which a term multiplies a variable; NaN if it is not plainly constant."""
+    if not isinstance(term, _Operation) or not _degree(term, [name]):
+        return float(term == name)
+    slopes = [_slope(operand, name) for operand in term.operands]
+    if term.name in ("Add", "Sub", "UAdd", "USub"):
+        return float(term.function(*slopes))
+    numbers = [isinstance(operand, float) for operand in term.operands]
+    if term.name in ("Mult", "Div") and (numbers[1] or (numbers[0] and term.name == "Mult")):
+        sides = zip(term.operands, slopes, numbers, strict=True)
+        return float(
+            term.function(*(side if is_number else slope for side, slope, is_number in sides))
+        )
+    return math.nan
 
 
 class Expression:
@@ -155,6 +197,41 @@ class Expression:
                 result[block] = _value(self._term, {name: used[name][block] for name in used})
         return result.reshape(shape)
 
+    def is_affine_in(self, names: Collection[str]) -> bool:
+        """Whether it is a sum of known terms, and of known multiples of these variables."""
+        return _degree(self._term, names) <= 1
+
+    def slope(self, name: str) -> float:
+        """The number c if the formula is c times this variable plus terms without it; else NaN."""
+        with np.errstate(all="ignore"):
+            return _slope(self._term, name)
+
+    def at_zero(self, name: str) -> "Expression":
+        """The formula with 0 in place of a variable."""
+        tree = self._parse()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Name) and node.id == name:
+                node.id = "0"
+        return Expression(ast.unparse(tree), self._variables)
+
+    def translated[T](
+        self, leaf: Callable[[float | str], T], operation: Callable[[str, list[T]], T]
+    ) -> T:
+        """Build the formula from other objects than numbers, such as those of UFL.
+
+        Args:
+            leaf: Gives the object for a number, or for the name of a variable.
+            operation: Combines operands, given the name of a function, or that of an operator's
+                class in `ast`, such as "Add".
+        """
+
+        def built(term: _Term) -> T:
+            if isinstance(term, _Operation):
+                return operation(term.name, list(map(built, term.operands)))
+            return leaf(term)
+
+        return built(self._term)
+
     def _error(self, cause: str) -> InputError:
         return InputError(f"expression {_shortened(self.text)}: {cause}")
 
@@ -182,12 +259,15 @@ class Expression:
         if depth > MAX_DEPTH:
             raise self._error(f"more than {MAX_DEPTH} operations deep")
 
-        def apply(function: _Function, *operands: ast.expr) -> _Term:
-            return self._fold(function, [self._translate(o, depth + 1) for o in operands])
+        def apply(name: str, function: _Function, *operands: ast.expr) -> _Term:
+            return self._fold(name, function, [self._translate(o, depth + 1) for o in operands])
+
+        def operate(op: ast.AST, *operands: ast.expr) -> _Term:
+            return apply(type(op).__name__, _OPERATORS[type(op)], *operands)
 
         match node:
             case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
-                return self._fold(float, [float(number) if number < 1e308 else math.inf])
+                return self._fold("float", float, [float(number) if number < 1e308 else math.inf])
             case ast.Name(id=name):
                 return self._look_up(name)
             case ast.BinOp(op=ast.BitXor()):
@@ -195,25 +275,31 @@ class Expression:
             case ast.BinOp(op=ast.BitAnd() | ast.BitOr()):
                 raise self._error("join conditions with 'and' and 'or', not & and |")
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return apply(_OPERATORS[type(op)], left, right)
+                return operate(op, left, right)
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-                return apply(_OPERATORS[type(op)], operand)
+                return operate(op, operand)
             case ast.BoolOp(op, operands):
-                return apply(_OPERATORS[type(op)], *operands)
+                return operate(op, *operands)
             case ast.Compare(left, ops, others) if all(type(op) in _OPERATORS for op in ops):
-                return apply(_chain([_OPERATORS[type(op)] for op in ops]), left, *others)
+                # So `a < b < c` holds where both `a < b` and `b < c` do.
+                sides = [self._translate(side, depth + 1) for side in (left, *others)]
+                links = [
+                    self._fold(type(op).__name__, _OPERATORS[type(op)], sides[i : i + 2])
+                    for i, op in enumerate(ops)
+                ]
+                return self._fold("And", _OPERATORS[ast.And], links) if links[1:] else links[0]
             case ast.IfExp(condition, if_true, if_false):
-                return apply(_where, condition, if_true, if_false)
+                return apply("where", _where, condition, if_true, if_false)
             case ast.Call(ast.Name(id=name), arguments, []):
-                return apply(self._function(name, len(arguments)), *arguments)
+                return apply(name, self._function(name, len(arguments)), *arguments)
         raise self._error(
             "only numbers, variables, arithmetic, comparisons and functions such as sin(x) "
             "are allowed"
         )
 
-    def _fold(self, function: _Function, operands: list[_Term]) -> _Term:
+    def _fold(self, name: str, function: _Function, operands: list[_Term]) -> _Term:
         if not all(isinstance(operand, float) for operand in operands):
-            return _Operation(function, tuple(operands))
+            return _Operation(name, function, tuple(operands))
         value = float(function(*operands))
         if not math.isfinite(value):
             raise self._error("a constant in it is too large or undefined")
@@ -241,13 +327,6 @@ class Expression:
         if count != (expected or max(count, 2)):
             raise self._error(f"{name} takes {expected or '2 or more'} argument(s), not {count}")
         return function
-
-
-def _chain(comparisons: list[_Function]) -> _Function:
-    """Join comparisons into one, so that `a < b < c` holds where both `a < b` and `b < c` do."""
-    return lambda *sides: math.prod(
-        compare(a, b) for compare, a, b in zip(comparisons, sides, sides[1:], strict=False)
-    )
 
 
 def _shortened(text: str) -> str:

@@ -250,7 +250,7 @@ def select_points(
     known |= {"t": numbers["t"]} if timed else {}
     terms = tuple(term_spelling(table, term, [*axes, *["t"] * timed]) for term in covariates)
     extra = [reader.evaluate(term, known, kind="covariate") for term in terms]
-    names = _names_in(table, roles["experiment"]) if "experiment" in roles else None
+    names = names_in(table, roles["experiment"]) if "experiment" in roles else None
 
     is_incomplete = np.any(np.isnan([*numbers.values(), *extra]), axis=0) | (names == "")
     if is_incomplete.all():
@@ -282,7 +282,7 @@ def select_points(
     return everything.without_rows({SkipReason("a missing value"): is_empty, **reader.coded})
 
 
-def _names_in(table: Table, heading: str) -> NDArray[np.str_]:
+def names_in(table: Table, heading: str) -> NDArray[np.str_]:
     """A column as names, with "" for a missing one. Programs write the whole number 2 as 2.0."""
     cells, rows = np.unique(table.text(heading), return_inverse=True)
     trimmed = (unicodedata.normalize("NFC", cell).strip(" \t\0\xa0") for cell in cells)

@@ -156,6 +156,11 @@ class HierarchicalPosterior:
         parts = (f"{name} = {marginal}" for name, marginal in self.marginals.items())
         return f"HierarchicalPosterior({', '.join(parts)})"
 
+    @property
+    def data(self) -> GivenData:
+        """What it is conditioned on. In a list, each set has its known or fitted sd."""
+        return self._data
+
     @cached_property
     def components(self) -> list[Posterior]:
         """Gaussian posteriors whose mixture has the mean and the covariance of this one."""

@@ -80,15 +80,16 @@ class AutoMesh:
             others: Further points to cover, as arrays of shape (count, dimension).
         """
         problem, dim = file.problem, point_inputs.dimension
-        sensors = point_inputs.sensors if problem.data.sensors else None
+        sensors = point_inputs.sites
         held, globe = np.concatenate([point_inputs.targets.points, *others]), point_inputs.globe
         if problem.mesh.outline:
             points = outlines.ring_of(outlines.read_outline(file, point_inputs.comm))
             is_stray = np.zeros(len(points), dtype=bool)
         else:
             held = globe.chart(globe.positions(held)) if globe else held
-            points = np.concatenate([point_inputs.sensors.chart, held])
-            is_stray = find_strays(point_inputs.sensors.chart, held)
+            assert sensors is not None
+            points = np.concatenate([sensors.chart, held])
+            is_stray = find_strays(sensors.chart, held)
         given = None if problem.prior.range == FIT else problem.prior.range
         anisotropy = _first_anisotropy(
             file, points[~is_stray] if sensors is None else sensors.chart
@@ -141,11 +142,13 @@ class AutoMesh:
 
         `smallest` is the least size of the cells that the user may ask for.
         """
-        count, core = len(point_inputs.sensors.points), self.points[~is_stray]
+        sites = point_inputs.sites
+        assert sites is not None
+        count, core = len(sites.points), self.points[~is_stray]
 
         def label(index: int) -> str:
             if index < count:
-                return point_inputs.sensors.label(index)
+                return sites.label(index)
             if index < count + len(point_inputs.targets.points):
                 return f"output.points, {point_inputs.targets.label(index - count)}"
             return "a candidate"

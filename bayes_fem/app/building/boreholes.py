@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from bayes_fem.app.problem_file.keys import PriorTable
+from bayes_fem.app.problem_file.prior import PriorTable
 from bayes_fem.errors import ModelWarning
 
 _LEAST_RATIO, _FEWEST_SENSORS, _SENSORS_EXAMINED, _MOST_IN_A_HOLE = 10, 10, 100, 1000

@@ -1,27 +1,28 @@
 """A problem file's expressions, as the coefficients that the library takes."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
-import bayes_fem as bf
 from bayes_fem.errors import InputError
 from bayes_fem.io.expressions import Expression
 
-if TYPE_CHECKING:
-    from bayes_fem.spectral import SineSpace
 
-
-def expression_in(formula: float | str, dim: int) -> Expression:
-    """Parse a formula, refusing any coordinate that a mesh of dimension `dim` lacks."""
-    expression = Expression(formula)
-    if absent := expression.names - set("xyz"[:dim]):
+def expression_in(formula: float | str, dim: int, *names: str) -> Expression:
+    """Parse a formula in the coordinates and `names`, refusing one that a `dim`-D mesh lacks."""
+    expression = Expression(formula, ("x", "y", "z", *names))
+    if absent := expression.names - {*"xyz"[:dim], *names}:
         raise InputError(f"there is no {min(absent)} on a {dim}D mesh")
     return expression
 
 
-def coefficient(
-    formula: float | str, space: "bf.Space | bf.MeshFreeSpace | SineSpace"
-) -> float | Expression:
-    """Return a formula as a number if it is constant, and otherwise as an `Expression`."""
-    dim = space.mesh.geometry.dim if isinstance(space, bf.Space) else space.dimension
-    expression = expression_in(formula, dim)
+def coefficient(formula: float | str, space: Any, timed: bool = False) -> Any:
+    """Return a formula as a number if it is constant, and otherwise as an `Expression` of x.
+
+    If it is `timed` it may use t, and is then a function of (t) or of (x, t).
+    """
+    dim = space.mesh.geometry.dim if hasattr(space, "mesh") else space.dimension
+    expression = expression_in(formula, dim, *["t"] * timed)
+    if expression.names == {"t"}:
+        return lambda t: float(expression.evaluate({"t": t}))
+    if "t" in expression.names:
+        return lambda x, t: expression.evaluate(dict(zip("xyz", x, strict=False)) | {"t": t})
     return expression if expression.constant is None else expression.constant

@@ -3,28 +3,24 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-
-import numpy as np
-from dolfinx import fem
-from numpy.typing import NDArray
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import bayes_fem as bf
 from bayes_fem.app.building import outlines
 from bayes_fem.app.building.boreholes import warn_of_two_scales
-from bayes_fem.app.building.coefficients import coefficient, expression_in
-from bayes_fem.app.building.model import MeshSpace
+from bayes_fem.app.building.data_sets import DataSet, SetBuilder
+from bayes_fem.app.building.model import ModelBuilder
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.fem.evaluation import Quadrature
-from bayes_fem.io.fields import field_and_source
-from bayes_fem.io.meshes import TaggedMesh
-from bayes_fem.model.data import FieldData
 
 _READINGS_PER_PARAMETER = 3
+
+# The seeds of successive sets lie so far apart that those of neighbouring runs do not meet.
+_SEED_STRIDE = 2**32 + 15
 
 
 @dataclass(frozen=True)
@@ -32,96 +28,111 @@ class Dataset:
     """The data of a problem file.
 
     Attributes:
-        observed: A field, sensors with readings, a field on a region, or None if there are no data.
-        truth: The field u that the data were simulated from, or None for real data.
+        sets: All the sets, of which there may be none. If there are several, those with a known
+            noise level have it as their own sd.
+        truth: The u that the data were simulated from, or None for real data.
     """
 
-    observed: fem.Function | bf.Sensors | FieldData | None
-    truth: fem.Function | None = None
+    sets: list[DataSet]
+    truth: Any = None
+
+    @property
+    def observed(self) -> Any:
+        """What `condition` takes: the data of the only set, a list of several, or None."""
+        found = [each.data for each in self.sets]
+        return found if len(found) > 1 else next(iter(found), None)
+
+    @property
+    def precisions(self) -> float | Literal["fit"] | list[Any] | None:
+        """The `n` of a fit to `observed`."""
+        if len(self.sets) == 1:
+            return self.sets[0].precision
+        return [FIT if each.precision == FIT else None for each in self.sets]
+
+    @property
+    def noise_names(self) -> dict[str, str]:
+        """For the name that a fit gives to the noise level of one of several sets, the file's."""
+        names = [each.name for each in self.sets]
+        return {
+            f"{level}_{number}": f"{level}_{each.name}"
+            + f"_{each.experiment}" * (names.count(each.name) > 1)
+            for number, each in enumerate(self.sets, 1)
+            for level in ("noise_sd", "noise_factor")
+        }
+
+    def carried(self, carrier: Any) -> Self:
+        """The same data on the fine mesh of a `Carrier`. Collective."""
+        sets = [replace(each, data=carrier(each.data)) for each in self.sets]
+        return replace(self, sets=sets, truth=carrier(self.truth))
 
 
 def build_data(
-    file: ProblemFile,
-    space: MeshSpace,
+    model: ModelBuilder,
     problem: bf.InverseProblem,
     point_inputs: PointInputs | None = None,
-    tagged: TaggedMesh | None = None,
+    earlier: Dataset | None = None,
 ) -> Dataset:
     """Read, evaluate or simulate the data that `[data]` describes. Collective.
 
     Args:
-        file: The problem file.
-        space: The space of u.
+        model: That of the problem file.
         problem: Simulates the data if the file gives a truth.
-        point_inputs: The file's sensors, if they have been read already.
-        tagged: The mesh's groups, which are needed if `data.region` names any.
+        point_inputs: The file's tables, if they have been read already.
+        earlier: The file's data on another mesh, whose simulated readings are kept.
     """
-    table, noise = file.problem.data, file.problem.noise
-    if not table.is_given:
-        return Dataset(None)
-    sensors = cells = region = None
-    if table.sensors:
-        sensors = _sensors(
-            file, space, point_inputs or PointInputs(file, space.comm, space.dimension)
-        )
-    elif noise.sd is not None:
-        warnings.warn(
-            "noise.sd sets n = 1/sd^2; for a field it is not the error of each nodal value",
-            ModelWarning,
-            stacklevel=2,
-        )
-    if table.region:
-        with file.blaming("data.region"):
-            cells = _cells_of(table.region, space, tagged or TaggedMesh(space.mesh, None, None, {}))
-            region = FieldData(Quadrature(space, cells))
-    if table.truth is not None:
-        n = noise.precision if table.noise_sd is None else table.noise_sd**-2
-        with file.blaming("data.truth"):
-            truth = space.interpolate(coefficient(table.truth, space))
-            simulated = problem.simulate(truth, n=n, seed=table.seed, sensors=sensors or region)
-        return Dataset(simulated, truth)
-    if sensors is not None:
-        return Dataset(sensors)
-    if table.expression is not None:
-        with file.blaming("data.expression"):
-            field = space.interpolate(coefficient(table.expression, space))
-    else:
-        with file.blaming("data.field"):
-            path, columns = file.locate(table.field or ""), table.columns.named
-            field, source = field_and_source(
-                path, space.V, table.field_name, columns, cells, table.missing, table.plane
+    file, space = model.file, model.space
+    if not (table := file.problem.data).is_given:
+        return Dataset([])
+    point_inputs = point_inputs or PointInputs(file, space.comm, space.dimension)
+    sets: list[DataSet] = []
+    for name, each in table.sets.items():
+        if each.kind == "field" and file.problem.errors_of(name).sd is not None:
+            warnings.warn(
+                "noise.sd sets n = 1/sd^2; for a field it is not the error of each nodal value",
+                ModelWarning,
+                stacklevel=2,
             )
-        file.sources["data.field"] = source
-    return Dataset(field if region is None else region.observing(field))
+        with _compared_with_outline(file, point_inputs, name):
+            sets += SetBuilder(name, model, problem.prior, point_inputs).sets()
+    if all(each.kind != "field" for each in sets):
+        with file.blaming(sets[0].key):
+            _check_count(file.problem, sum(len(each.data) for each in sets), space.dimension)
+    if table.sensors:
+        warn_of_two_scales(file.problem.prior, point_inputs.sensors.points)
+    truth = None
+    if table.truth is not None:
+        with file.blaming("data.truth"):
+            truth = _truth(model, problem)
+            for index, found in enumerate(sets):
+                if earlier is not None and found.kind != "field":
+                    data = found.data.with_values(earlier.sets[index].data.values)
+                else:
+                    seed = (table.seed + index * _SEED_STRIDE) % 2**63
+                    n = found.table.noise_sd**-2 if found.table.noise_sd else found.precision
+                    data = problem.simulate(truth, n=n, seed=seed, sensors=found.data)  # type: ignore[arg-type]
+                sets[index] = replace(found, data=data)
+    return Dataset(list(map(_with_own_sd, sets)) if len(sets) > 1 else sets, truth)
 
 
-def _sensors(file: ProblemFile, space: MeshSpace, point_inputs: PointInputs) -> bf.Sensors:
-    name, noise = file.problem.data.sensors, file.problem.noise
-    table, correlation = point_inputs.sensors, point_inputs.correlation
-    with file.blaming("data.sensors"):
-        _check_count(file.problem, len(table.points), space.dimension)
-    warn_of_two_scales(file.problem.prior, table.points)
-    with _compared_with_outline(file, point_inputs), file.blaming("data.sensors"):
-        if table.sd is None and not noise.has_level:
-            raise InputError('the error of the readings is missing; give noise.sd, or "fit" it')
-        if table.sd is not None and noise.precision is not None:
-            raise InputError(f"{name} has a column sd, so leave out noise.sd and noise.n")
-        return bf.Sensors(
-            space,
-            table.points,
-            values=table.values,
-            sd=table.sd,
-            labels=table.label,
-            correlation=correlation,
-            covariates=table.covariates,
-        )
+def _with_own_sd(found: DataSet) -> DataSet:
+    if found.precision is None or found.precision == FIT:
+        return found
+    return replace(found, data=found.data.with_sd(found.precision**-0.5))
+
+
+def _truth(model: ModelBuilder, problem: bf.InverseProblem) -> Any:
+    table = model.file.problem.data
+    fields = {name: each.field(table.truth_of(name)) for name, each in model.unknowns.items()}
+    field: Any = fields if len(fields) > 1 else next(iter(fields.values()))
+    return problem.space.whole.interpolate(field, "the field")
 
 
 def _check_count(problem: ProblemSpec, count: int, dimension: int) -> None:
     """Refuse, or warn, if there are too few readings for the values that are to be fitted."""
     fitted, terms = problem.fitted, len(problem.prior.trend)
     if problem.hyperprior:
-        fitted = [f"prior.{key}" for key in problem.prior.fitted if key != problem.prior.scale_key]
+        scales = ("sd", "tau", "n") if len(problem.priors) == 1 else ()
+        fitted = [key for key in fitted if key.rpartition(".")[2] not in scales]
     unknowns = len(fitted) + (dimension - 1) * (problem.prior.anisotropy == FIT)
     if not fitted or count - terms >= _READINGS_PER_PARAMETER * unknowns:
         return
@@ -133,13 +144,15 @@ def _check_count(problem: ProblemSpec, count: int, dimension: int) -> None:
 
 
 @contextmanager
-def _compared_with_outline(file: ProblemFile, point_inputs: PointInputs) -> Iterator[None]:
+def _compared_with_outline(
+    file: ProblemFile, point_inputs: PointInputs, name: str
+) -> Iterator[None]:
     """Warn if the outline misses the sensors, and add that to an "outside the mesh" error."""
-    if not file.problem.mesh.outline:
+    if not file.problem.mesh.outline or not file.problem.data.sets[name].sensors:
         yield
         return
     mismatch = outlines.mismatch(
-        outlines.read_outline(file, point_inputs.comm), point_inputs.sensors.points
+        outlines.read_outline(file, point_inputs.comm), point_inputs.rows_of(name).table.points
     )
     try:
         yield
@@ -150,11 +163,3 @@ def _compared_with_outline(file: ProblemFile, point_inputs: PointInputs) -> Iter
         raise InputError(f"{error}; {mismatch or remedy}") from error
     if mismatch:
         warnings.warn(mismatch, ModelWarning, stacklevel=3)
-
-
-def _cells_of(region: list[int | str], space: MeshSpace, tagged: TaggedMesh) -> NDArray[np.int32]:
-    """Return the cells of the named groups, or those at whose centres a condition holds."""
-    first = region[0]
-    if len(region) > 1 or isinstance(first, int) or first in tagged.names or first.isalnum():
-        return tagged.cells_in(*region)
-    return space.coefficients.cells(expression_in(first, space.mesh.geometry.dim))

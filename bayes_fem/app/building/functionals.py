@@ -1,6 +1,7 @@
 """The linear functionals of a problem file: integrals with a weight, over tagged cells."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import basix.ufl
 import numpy as np
@@ -9,14 +10,14 @@ from dolfinx import fem
 from numpy.typing import NDArray
 
 from bayes_fem.app.building.coefficients import expression_in
-from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.app.building.groups import owned_cells
+from bayes_fem.app.building.model import ModelBuilder
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import sampled
 from bayes_fem.fem.manifolds import user_coordinates
 from bayes_fem.io.expressions import Expression
-from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.model.forward import Of
 from bayes_fem.parallel import failing_together
-from bayes_fem.solvers.equations import Quantity
 
 _CELLS_AT_ONCE = 20_000
 # The variance contains the square of the weight, which must not overflow.
@@ -30,14 +31,18 @@ class Functional:
     Attributes:
         name: The user's name for it.
         key: Its full key in the problem file, for messages.
-        of: Whether u or the state is integrated.
+        quantity: The name of the unknown that is integrated, or "state".
+        of: That field as a view, at its time and in its experiment.
+        V: The DOLFINx space of that field.
         weight: The weight, as a function of the coordinates.
         cells: This rank's cells to integrate over.
     """
 
     name: str
     key: str
-    of: Quantity
+    quantity: str
+    of: Of
+    V: fem.FunctionSpace
     weight: Expression
     cells: NDArray[np.int32]
 
@@ -60,14 +65,24 @@ class Functional:
         return values
 
 
-def build_functionals(file: ProblemFile, tagged: TaggedMesh) -> list[Functional]:
-    """Build a `Functional` for each entry of `output.functionals`, in order. Collective."""
-    topology, functionals = tagged.mesh.topology, []
-    all_cells = np.arange(topology.index_map(topology.dim).size_local, dtype=np.int32)
+def build_functionals(model: ModelBuilder, prior: Any) -> list[Functional]:
+    """Build a `Functional` for each entry of `output.functionals`, in order. Collective.
+
+    `prior` is that of any problem of the `model`.
+    """
+    file, tagged, functionals = model.file, model.tagged, []
+    assert tagged is not None
     for name, table in file.problem.output.functionals.items():
-        key = f"output.functionals.{name}"
+        key, space = f"output.functionals.{name}", model.space_of(table.of)
         with file.blaming(key):
             weight = expression_in(table.weight, tagged.mesh.geometry.dim)
-            cells = all_cells if table.tag is None else tagged.cells_in(*table.tag)
-        functionals.append(Functional(name, key, table.of, weight, cells))
+            if table.tag is None:
+                cells = owned_cells(space.mesh)
+            elif space.mesh is tagged.mesh:
+                cells = tagged.cells_in(*table.tag)
+            else:
+                kind = model.groups_of(table.of)
+                cells = space.coefficients.cells([tagged.tag_of(each, kind) for each in table.tag])
+            of = model.view(prior, table.of, table.time, table.experiment)
+        functionals.append(Functional(name, key, table.of, of, space.V, weight, cells))
     return functionals

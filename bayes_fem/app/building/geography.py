@@ -62,14 +62,18 @@ def is_in_doubt(file: ProblemFile) -> bool:
 def _first_table(file: ProblemFile) -> tuple[str, Table, Mapping[str, str]] | None:
     """The key, the contents and the user's columns for x and y of the table that sets the place."""
     data, mesh = file.problem.data, file.problem.mesh
-    field = data.field if data.field and is_table(file.locate(data.field)) else None
-    names = {"data.sensors": data.sensors, "data.field": field, "mesh": mesh.outline}
-    for key, name in names.items():
+    tables = [
+        (data.key_of(name), each.file_name, each.columns.named)
+        for name, each in data.sets.items()
+        if each.kind in ("sensors", "gradients")
+        or (each.field and is_table(file.locate(each.field)))
+    ]
+    for key, name, named in [*tables, ("mesh", mesh.outline, data.columns.named)]:
         if not name:
             continue
         with file.blaming(key):
             table = file.table(name)
-        columns = {axis: text for axis, text in data.columns.named.items() if axis in ("x", "y")}
+        columns = {axis: text for axis, text in named.items() if axis in ("x", "y")}
         if key == "mesh":
             columns = {axis: text for axis, text in columns.items() if headings_in(table, text)}
             columns |= mesh.columns.named if mesh.columns else {}
@@ -85,10 +89,11 @@ def _keys_with_lengths(problem: ProblemSpec) -> list[str]:
         "prior.anisotropy": isinstance(prior.anisotropy, list),
         "prior.tau": not prior.is_matern,
         "forward": problem.forward,
+        "data": any(each.correlation_length for each in problem.data.named.values()),
         "mesh.size": problem.mesh.size,
         "mesh.padding": problem.mesh.padding,
         "noise.correlation_length": problem.noise.correlation_length,
-        "noise.n": problem.data.is_given and not problem.data.sensors,
+        "noise.n": any(each.kind != "sensors" for each in problem.data.sets.values()),
         "output.functionals": output.functionals,
         "output.compute": {"trace", "spc"} & set(output.compute),
     }

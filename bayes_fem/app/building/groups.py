@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import dolfinx
 import numpy as np
 from dolfinx.mesh import Mesh
+from numpy.typing import NDArray
 
 from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.errors import InputError
@@ -22,7 +23,7 @@ _SIDES = {
 
 
 def by_tag[T, U](
-    value: T | Mapping[str, T], tagged: TaggedMesh, kind: Kind, convert: Callable[[T], U]
+    value: T | Mapping[str, T], tagged: TaggedMesh | None, kind: Kind, convert: Callable[[T], U]
 ) -> U | dict[int | str, U]:
     """Convert a value that may differ between groups of cells or facets. Collective.
 
@@ -35,8 +36,8 @@ def by_tag[T, U](
     Returns:
         The converted value, or a table of converted values by tag number and "others".
     """
-    if not isinstance(value, Mapping):
-        return convert(value)
+    if tagged is None or not isinstance(value, Mapping):
+        return convert(value)  # type: ignore[arg-type]
     tags: list[int | str] = [OTHERS if key == OTHERS else tagged.tag_of(key, kind) for key in value]
     if len(set(tags)) < len(tags):
         raise InputError("a group is given both by its name and by its number")
@@ -55,7 +56,9 @@ def by_tag[T, U](
 
 
 def names_boundary_groups(problem: ProblemSpec) -> bool:
-    """Return whether the prior or the forward model sets a condition on a named boundary part."""
+    """Return whether the file may name a part of the boundary."""
+    if not problem.is_plain:
+        return True
     tables = problem.prior.boundary, problem.forward and problem.forward.walls
     return any(isinstance(table, dict) and set(table) != {OTHERS} for table in tables)
 
@@ -71,3 +74,8 @@ def with_sides(box: Mesh) -> TaggedMesh:
     sides = 1 + gaps.reshape(-1, 2 * dim).argmin(axis=1).astype(np.int32)
     tags = GroupTags(box, dim - 1, facets, sides, dict(enumerate(_SIDES[dim], 1)))
     return TaggedMesh(box, None, tags, {name: (dim - 1, tag) for tag, name in tags.names.items()})
+
+
+def owned_cells(mesh: Mesh) -> NDArray[np.int32]:
+    """All of this rank's cells, without ghosts."""
+    return np.arange(mesh.topology.index_map(mesh.topology.dim).size_local, dtype=np.int32)

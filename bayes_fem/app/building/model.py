@@ -1,20 +1,23 @@
 """The space, operators and prior that a problem file describes. Everything here is collective."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.app.building import groups
 from bayes_fem.app.building.coefficients import coefficient
+from bayes_fem.app.building.equations import build_models, build_operator
 from bayes_fem.app.building.given_mesh import build_mesh
-from bayes_fem.app.problem_file.keys import ForwardTable, NoiseTable
+from bayes_fem.app.building.timeline import Timeline
+from bayes_fem.app.building.unknowns import Unknown, build_unknowns
+from bayes_fem.app.problem_file.noise import NoiseTable
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.problem_file.values import fixed
-from bayes_fem.fem.pde import PDE
 from bayes_fem.io.meshes import Kind, TaggedMesh
+from bayes_fem.model.forward import Of
 
 if TYPE_CHECKING:
     from bayes_fem.spectral import SineSpace
@@ -54,46 +57,114 @@ class ModelBuilder:
 
     Args:
         file: The problem file.
-        space: The space of u.
+        space: The space on the whole mesh.
         tagged: The mesh's groups, which are needed if the file names any.
+        timeline: The times to cover, if the unknown varies in time.
 
     Attributes:
-        A: The operator that maps the state to u, or None if they are the same. It is built once.
+        unknowns: Each of them, by its name.
+        knots: The times at which an unknown that varies in time has its values, or else None.
+        A: The operator of a plain model, which maps the state to u; otherwise None.
+        models: For any other equation, the model of each experiment, or the only one by "".
         noise: The distribution of coloured noise, or None for white noise.
     """
 
     def __init__(
-        self, file: ProblemFile, space: "MeshSpace | SineSpace", tagged: TaggedMesh | None = None
+        self,
+        file: ProblemFile,
+        space: "MeshSpace | SineSpace",
+        tagged: TaggedMesh | None = None,
+        timeline: Timeline | None = None,
     ) -> None:
-        self._file, self._tagged = file, tagged
-        self._space: Any = space
-        self._field = partial(coefficient, space=space)
-        forward, noise = file.problem.forward, file.problem.noise
-        self.A = self._operator(forward) if forward else None
-        self.noise = None if noise.is_white else self._coloured_noise(noise)
+        self.file, self.tagged, problem = file, tagged, file.problem
+        self.space = cast(Any, space)
+        self.unknowns, self.A, self.models = build_unknowns(file, space, tagged), None, {}
+        self.knots: np.ndarray | None = None
+        if timeline is not None:
+            (unknown,) = self.unknowns.values()
+            in_space = self._prior_in_space(unknown, self.first_guesses())
+            with file.blaming(f"{problem.prior_key(unknown.name)}.time_range"):
+                self.knots = timeline.knots(unknown.table, in_space, problem.forward is not None)
+        if problem.forward and problem.has_plain_model:
+            self.A = build_operator(file, space, tagged)
+        elif problem.forward:
+            assert tagged is not None
+            self.models = build_models(file, self.space, tagged, self.unknowns, self.knots)
+        self.noise = None if problem.noise.is_white else self._coloured_noise(problem.noise)
+
+    @property
+    def forward(self) -> bf.ForwardModel | None:
+        """The problem's own model among `models`: that of the first experiment."""
+        return next(iter(self.models.values()), None)
+
+    @property
+    def experiments(self) -> dict[str, bf.ForwardModel]:
+        """The model of each entry of `[experiments]`."""
+        return {name: model for name, model in self.models.items() if name}
 
     def problem(self, **values: Any) -> bf.InverseProblem:
-        """Build the inverse problem, with `values` in place of those keys of `[prior]`.
+        """Build the inverse problem, with `values` in place of keys of the priors. Collective.
 
-        The prior's scale is 1; pass the real one to `condition` as `tau`. Collective.
+        A single unknown has the scale 1; pass the real one to `condition` as `tau`. The keys of
+        several unknowns are called as `parameter_name` says.
         """
-        table = self._file.problem.prior
-        given = dict(table) | values
-        options = self.matern_options if table.is_matern else {"mean": self._mean}
-        with self._file.blaming("prior"):
-            if table.is_matern:
-                shape: dict[str, Any] = {key: fixed(given[key]) for key in ("range", "smoothness")}
-                shape["anisotropy"] = given["anisotropy"]
-                prior = bf.matern(self._space, **options | shape)
-            else:
-                prior = bf.Gaussian(self._space.laplacian() ** -fixed(given["alpha"]), **options)
-        with self._file.blaming():
-            return bf.InverseProblem(A=self.A, prior=prior, noise=self.noise, **self.solver_options)
+        priors = {name: self._prior(each, values) for name, each in self.unknowns.items()}
+        with self.file.blaming():
+            prior = bf.Joint(priors) if len(priors) > 1 else next(iter(priors.values()))
+            return bf.InverseProblem(
+                A=self.A, forward=self.forward, prior=prior, noise=self.noise, **self.solver_options
+            )
+
+    def parameter_name(self, unknown: Unknown, key: str) -> str:
+        """What a key of an unknown's prior is called in `problem` and in a fit."""
+        return f"{unknown.name}_{key}" if len(self.unknowns) > 1 else key
+
+    def first_guesses(self, likely_range: float | None = None) -> dict[str, Any]:
+        """A value for each key that is to be fitted, as the arguments of `problem`."""
+        guesses: dict[str, Any] = {}
+        for each in self.unknowns.values():
+            start = {"smoothness": 1.0, "alpha": 2.0, "anisotropy": None, "sd": 1.0, "tau": 1.0}
+            if "range" in each.table.fitted:
+                start["range"] = likely_range or each.space.volume ** (1 / each.space.dimension) / 3
+            start["time_range"] = None if self.knots is None else float(np.ptp(self.knots)) / 3
+            guesses |= {self.parameter_name(each, key): start[key] for key in each.table.fitted}
+        return guesses
+
+    def space_of(self, name: str) -> Any:
+        """The space at one time of an unknown, or of "state"."""
+        if name == "state" and not self.file.problem.forward:
+            name = "u"
+        return self.space if name == "state" else self.unknowns[name].space
+
+    def groups_of(self, name: str) -> Kind:
+        """Whether the cells of `space_of(name)` are cells or facets of the whole mesh."""
+        return "cells" if name == "state" else self.unknowns[name].groups
+
+    def view(
+        self, prior: Any, name: str, time: float | None = None, experiment: str | None = None
+    ) -> Of:
+        """The `of` by which data and results name an unknown or "state".
+
+        Args:
+            prior: That of any `problem`.
+            time: For one time of a field that varies; it is ignored for any other.
+            experiment: Whose state is meant; by default `output.experiment`, or else the first.
+        """
+        problem = self.file.problem
+        is_at_time = time is not None and problem.varies(name)
+        if name == "state" and self.models:
+            model: Any = self.models.get(
+                experiment or problem.output.experiment or "", self.forward
+            )
+            return model.at(time) if is_at_time else "state" if model is self.forward else model
+        if is_at_time:
+            return prior.at_time(time)
+        return "state" if name == "state" else prior.part(name) if len(self.unknowns) > 1 else "u"
 
     @property
     def solver_options(self) -> dict[str, Any]:
         """The `[solver]` table as keyword arguments of `InverseProblem`."""
-        table = self._file.problem.solver
+        table = self.file.problem.solver
         return {
             "rtol": table.rtol,
             "solver": table.name,
@@ -102,57 +173,57 @@ class ModelBuilder:
             "petsc_options": table.petsc,
         }
 
-    @cached_property
-    def matern_options(self) -> dict[str, Any]:
-        """The file's boundary, anisotropy and mean, as keywords of `fit_matern`. Collective."""
-        table = self._file.problem.prior
-        with self._file.blaming("prior.boundary"):
-            boundary = self._by_tag(table.boundary, "facets", str)
-        return {"boundary": boundary, "anisotropy": table.anisotropy, "mean": self._mean}
+    def matern_options(self, unknown: Unknown) -> dict[str, Any]:
+        """An unknown's boundary, anisotropy and mean, as keywords of `fit_matern`. Collective."""
+        table = unknown.table
+        with self.file.blaming(f"{self.file.problem.prior_key(unknown.name)}.boundary"):
+            boundary = groups.by_tag(table.boundary, self.tagged, "facets", str)
+        return {
+            "boundary": boundary,
+            "anisotropy": table.anisotropy,
+            "mean": self._steady_mean(unknown),
+        }
+
+    def _prior(self, unknown: Unknown, values: dict[str, Any]) -> Any:
+        table, in_space = unknown.table, self._prior_in_space(unknown, values)
+        if not table.varies:
+            return in_space
+        keys, mean = table.given("time_range", "time_smoothness"), self._means[unknown.name]
+        in_time = {key: values.get(key, getattr(table, key)) for key in keys}
+        with self.file.blaming(self.file.problem.prior_key(unknown.name)):
+            return bf.space_time_matern(in_space, times=self.knots, mean=mean, **in_time)
+
+    def _prior_in_space(self, unknown: Unknown, values: dict[str, Any]) -> Any:
+        table, space = unknown.table, unknown.space
+        given: dict[str, Any] = {
+            key: values.get(self.parameter_name(unknown, key), each) for key, each in table
+        }
+        is_scaled = len(self.unknowns) > 1 or isinstance(table.sd, list)
+        scale, mean = given[table.scale_key] if is_scaled else 1.0, self._steady_mean(unknown)
+        options = self.matern_options(unknown) if table.is_matern else {}
+        with self.file.blaming(self.file.problem.prior_key(unknown.name)):
+            if table.has_few_values:
+                return bf.independent(space, unknown.field(scale), mean)
+            if table.is_matern:
+                options |= {key: fixed(given[key]) for key in ("range", "smoothness")}
+                return bf.matern(space, sd=scale, **options | {"anisotropy": given["anisotropy"]})
+            covariance = space.laplacian() ** -fixed(given["alpha"])
+            return bf.Gaussian(scale**2 * covariance if is_scaled else covariance, mean=mean)
+
+    def _steady_mean(self, unknown: Unknown) -> Any:
+        return None if unknown.varies else self._means[unknown.name]
 
     @cached_property
-    def _mean(self) -> object:
-        mean = self._file.problem.prior.mean
-        with self._file.blaming("prior.mean"):
-            return None if mean is None else self._space.interpolate(self._field(mean), "the mean")
+    def _means(self) -> dict[str, Any]:
+        means: dict[str, Any] = dict.fromkeys(self.unknowns)
+        for name, each in self.unknowns.items():
+            if each.table.mean is not None:
+                with self.file.blaming(f"{self.file.problem.prior_key(name)}.mean"):
+                    mean = each.field(each.table.mean)
+                    means[name] = mean if each.varies else each.space.interpolate(mean, "the mean")
+        return means
 
     def _coloured_noise(self, noise: NoiseTable) -> bf.Gaussian:
-        with self._file.blaming("noise.r"):
-            whitening = self._space.laplacian() ** noise.power + self._field(noise.r)
+        with self.file.blaming("noise.r"):
+            whitening = self.space.laplacian() ** noise.power + coefficient(noise.r, self.space)
             return bf.Gaussian(covariance=whitening**-2)
-
-    def _operator(self, forward: ForwardTable) -> bf.Operator | PDE:
-        converters: dict[str, Callable[[Any], Any]] = {
-            "q": self._field,
-            "source": self._field,
-            "diffusivity": lambda each: each if isinstance(each, list) else self._field(each),
-            "velocity": lambda components: list(map(self._field, components)),
-            "walls": self._boundary_condition,
-        }
-        terms = {}
-        for key, convert in converters.items():
-            if (value := getattr(forward, key)) is not None:
-                with self._file.blaming(f"forward.{key}"):
-                    terms[key] = self._by_tag(
-                        value, "facets" if key == "walls" else "cells", convert
-                    )
-        if forward.is_pde:
-            with self._file.blaming("forward"):
-                return self._space.advection_diffusion(**terms)
-        with self._file.blaming("forward.q"):
-            return (self._space.laplacian() ** forward.power + terms["q"]) ** forward.outer_power
-
-    def _boundary_condition(
-        self, keys: Mapping[str, float | str]
-    ) -> bf.Dirichlet | bf.Neumann | bf.Robin:
-        given = {key: self._field(formula) for key, formula in keys.items()}
-        if "robin" in given:
-            return bf.Robin(given["robin"], given.get("value", 0.0))
-        if "neumann" in given:
-            return bf.Neumann(given["neumann"])
-        return bf.Dirichlet(given["dirichlet"])
-
-    def _by_tag(self, value: Any, kind: Kind, convert: Callable[[Any], Any]) -> Any:
-        if self._tagged is None:
-            return convert(value)
-        return groups.by_tag(value, self._tagged, kind, convert)

@@ -44,7 +44,7 @@ def screen_repeats(sensors: PointTable, *, are_replicates: bool) -> PointTable:
     """
     if sensors.values is None:
         return sensors
-    places = exact_places(sensors.points)
+    places = _on_one_occasion(sensors, exact_places(sensors.points))
     sensors = sensors.with_caveats(*_changes_at_one_place(sensors, places))
     if are_replicates:
         return sensors
@@ -62,6 +62,14 @@ def screen_repeats(sensors: PointTable, *, are_replicates: bool) -> PointTable:
     return sensors.without_rows({_ROUNDED: _rounded_copies(sensors)})
 
 
+def _on_one_occasion(sensors: PointTable, places: Groups) -> Groups:
+    """Split the groups of rows at one place by their time and their experiment."""
+    for each in (sensors.times, sensors.experiments):
+        if each is not None:
+            places = groups_of(places, np.unique(each, return_inverse=True)[1])
+    return places
+
+
 def _later_copies(sensors: PointTable, readings: Groups) -> NDArray[np.bool_]:
     """Mark all rows of each group of `readings` but the most precise, and of those the first."""
     order = np.argsort(np.zeros(len(readings)) if sensors.sd is None else sensors.sd, kind="stable")
@@ -74,8 +82,8 @@ def _rounded_copies(sensors: PointTable) -> NDArray[np.bool_]:
     """Mark the rows that repeat another up to rounding, in a table without exact copies."""
     values, roles = sensors.values, sensors.roles
     assert values is not None
-    axes = [roles[axis] for axis in "xyz" if axis in roles]
-    places = rounded_places(sensors.points, _columns_in(sensors, axes))
+    axes = [roles[axis] for axis in roles if axis[0] in "xyz"]
+    places = _on_one_occasion(sensors, rounded_places(sensors.points, _columns_in(sensors, axes)))
     rows = np.flatnonzero(np.bincount(places)[places] > 1)
     is_copy = np.zeros(len(values), dtype=bool)
     if not len(rows):
@@ -133,7 +141,7 @@ def _changes_at_one_place(sensors: PointTable, places: Groups) -> list[str]:
     """
     table = sensors.table
     in_trend = {name for term in sensors.source.trend for name in headings_in(table, term)}
-    has_time = any(is_time(table, heading) for heading in in_trend)
+    has_time = sensors.times is not None or any(is_time(table, heading) for heading in in_trend)
     for heading in sensors.source.unused:
         is_vertical = bool(_VERTICAL.intersection(words_of(heading)[:1]))
         if not (is_vertical or (is_time(table, heading) and not has_time)):
@@ -146,6 +154,8 @@ def _changes_at_one_place(sensors: PointTable, places: Groups) -> list[str]:
                 f"on lines {table.rows[first]} and {table.rows[second]}. The model {lack}, so it "
                 f"takes their differences for noise; if the field changes with {heading!r}, keep "
                 "the rows of one value of it"
+                + ", or model it with forward.capacity or prior.time_range"
+                * (not is_vertical)
             ]
     return []
 

@@ -143,7 +143,7 @@ def _study(
 
 
 def _own_truth(file: ProblemFile, arguments: argparse.Namespace) -> float | str:
-    formula = arguments.truth or file.problem.data.truth
+    formula = arguments.truth or file.problem.data.truth_of("u")
     if formula is None:
         raise InputError(f"--truth needs an expression, since {file.path} has no data.truth")
     return formula

@@ -113,11 +113,11 @@ def _study(
     if arguments.eta is not None:
         inputs["etas"] = arguments.eta
     # This also checks the data, and names the key that is at fault.
-    observed = build_data(file, space, build(space)).observed
+    observed = build_data(model.ModelBuilder(file, space), build(space)).observed
     if table.sensors or table.field:
         inputs["data"] = observed
     elif table.truth is not None:
-        inputs["truth"] = model.coefficient(table.truth, space)
+        inputs["truth"] = model.coefficient(table.truth_of("u"), space)
     elif table.expression is not None:
         inputs["data"] = model.coefficient(table.expression, space)
     reference = arguments.reference

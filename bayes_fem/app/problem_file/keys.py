@@ -1,354 +1,27 @@
-"""The keys of a problem file and what each may hold. They are explained in docs/problem-file.md."""
+"""A whole problem file, as each command takes it. docs/problem-file.md explains the keys."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, model_validator
 
+from bayes_fem.app.problem_file.data import DataTable
+from bayes_fem.app.problem_file.forward import PDE_KEYS, EquationTable, ForwardTable, Term
+from bayes_fem.app.problem_file.mesh import MeshTable
+from bayes_fem.app.problem_file.noise import CORRELATION_KEYS, ErrorsTable, NoiseTable
+from bayes_fem.app.problem_file.output import OutputTable
+from bayes_fem.app.problem_file.prior import MATERN_KEYS, HyperpriorTable, PriorTable
+from bayes_fem.app.problem_file.rules import check_data, check_model, check_output, without_added_u
+from bayes_fem.app.problem_file.solver import SolverTable
+from bayes_fem.app.problem_file.table import TomlTable
 from bayes_fem.app.problem_file.values import (
-    FIT,
-    FIT_VERTICAL,
-    BoundaryConditions,
-    ByTag,
-    CellTags,
-    ColumnFormula,
-    FileName,
     Fittable,
-    Formula,
-    FormulaOrMatrix,
-    Interval,
-    Length,
-    MatrixOrFit,
-    PetscOption,
-    Point,
-    PointsOrFile,
-    Power,
-    SolverName,
-    Tolerance,
-    Vector,
-    listed,
+    printable_names,
 )
 from bayes_fem.io.expressions import Expression
-from bayes_fem.linalg.options import Method
 
-Computable = Literal["std", "state_std", "point_std", "trace", "spc", "evidence", "loo"]
-
-_PDE_KEYS = ("diffusivity", "velocity", "source", "walls")
-_MATERN_KEYS = ("range", "sd", "smoothness", "boundary", "anisotropy")
-_CORRELATION_KEYS = ("correlation_length", "correlation_matrix")
-
-
-def _squarable(value: Fittable) -> Fittable:
-    if value != FIT and not 1e-150 <= value <= 1e150:
-        raise ValueError(f"should be between 1e-150 and 1e150, not {value}")
-    return value
-
-
-def _printable_names[T](tables: dict[str, T]) -> dict[str, T]:
-    for name in tables:
-        if not name.strip() or not name.isprintable() or len(name) > 100:
-            raise ValueError(f"a name has 1 to 100 printable characters, unlike {name!r:.60}")
-    return tables
-
-
-class TomlTable(BaseModel):
-    """The base of every table of a problem file: immutable, and with no unknown keys."""
-
-    model_config = ConfigDict(
-        extra="forbid", strict=True, allow_inf_nan=False, frozen=True, defer_build=True
-    )
-
-    def given(self, *keys: str) -> list[str]:
-        """Return those of `keys` that the file sets itself, rather than leaving to a default."""
-        return [key for key in keys if key in self.model_fields_set]
-
-    @property
-    def fitted(self) -> list[str]:
-        """The keys of this table that are to be fitted."""
-        return [key for key, value in self if value in (FIT, FIT_VERTICAL)]
-
-
-class AxesTable(TomlTable):
-    """`mesh.columns`: the heading or expression that gives each coordinate of an outline."""
-
-    x: ColumnFormula | None = None
-    y: ColumnFormula | None = None
-
-    @property
-    def named(self) -> dict[str, str]:
-        """The heading or expression for each role that the file sets."""
-        return self.model_dump(exclude_none=True)
-
-
-class MeshTable(TomlTable):
-    """`[mesh]`: a box, a mesh file, an outline to fill, or else a mesh around the sensors."""
-
-    cells: Annotated[list[int], BeforeValidator(listed)] | None = None
-    extent: list[Point] | None = None
-    cell_type: Literal["simplex", "tensor"] | None = None
-    file: FileName | None = None
-    cracks: bool | None = None
-    cell_tags: str | None = None
-    facet_tags: str | None = None
-    outline: FileName | None = None
-    size: Length | None = None
-    holes: Annotated[list[FileName], BeforeValidator(listed)] | None = None
-    columns: AxesTable | None = None
-    padding: Annotated[float, Field(ge=0)] | None = None
-    degree: int = Field(default=1, ge=1, le=3)
-    mass: Literal["consistent", "lumped"] = "consistent"
-    estimate_error: bool = True
-    tolerance: Annotated[float, Field(gt=0)] | None = None
-    max_unknowns: Annotated[int, Field(ge=1)] | None = None
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        sources = self.given("cells", "file", "outline")
-        if len(sources) > 1:
-            raise ValueError("give one of cells, file and outline")
-        homes = dict.fromkeys(["extent", "cell_type"], "cells")
-        homes |= dict.fromkeys(["holes", "columns"], "outline")
-        homes |= dict.fromkeys(["cracks", "cell_tags", "facet_tags"], "file")
-        if self.cells is not None or self.file:
-            homes |= dict.fromkeys(["size", "padding"], "outline")
-        for key in self.given(*homes):
-            if homes[key] not in sources:
-                other = f", not with {sources[0]}" if sources else ""
-                raise ValueError(f"{key} goes with {homes[key]}{other}")
-        return self
-
-    @model_validator(mode="after")
-    def _tolerance_has_estimate(self) -> Self:
-        if not self.estimate_error and (keys := self.given("tolerance", "max_unknowns")):
-            raise ValueError(f"{keys[0]} needs the estimate, so leave out estimate_error = false")
-        if self.max_unknowns and self.tolerance is None and not self.is_left_to_program:
-            raise ValueError("max_unknowns is the limit of refinement, and goes with tolerance")
-        return self
-
-    @property
-    def is_left_to_program(self) -> bool:
-        """Whether the program chooses the size of the cells, and so answers for their error."""
-        return self.follows_range and self.size is None
-
-    @property
-    def is_around_points(self) -> bool:
-        """Whether no domain is given, so that a mesh is generated around the sensors."""
-        return not self.given("cells", "file", "outline")
-
-    @property
-    def follows_range(self) -> bool:
-        """Whether the prior's range sets the size of the cells or the padding."""
-        return self.is_around_points or (self.outline is not None and self.size is None)
-
-
-class ForwardTable(TomlTable):
-    """`[forward]`: the operator A, as (A0^power + q)^outer_power or as advection-diffusion."""
-
-    power: Power = 1
-    q: ByTag[Formula] = 0.0
-    outer_power: Power = 1
-    diffusivity: ByTag[FormulaOrMatrix] | None = None
-    velocity: ByTag[Vector] | None = None
-    source: ByTag[Formula] | None = None
-    walls: BoundaryConditions | None = None
-
-    @model_validator(mode="after")
-    def _pde_has_no_powers(self) -> Self:
-        if self.is_pde and (self.power, self.outer_power) != (1, 1):
-            raise ValueError(f"with {self.given(*_PDE_KEYS)[0]}, power and outer_power must be 1")
-        return self
-
-    @property
-    def is_pde(self) -> bool:
-        """Whether A is an advection-diffusion operator, rather than a power of A0 plus q."""
-        return bool(self.given(*_PDE_KEYS))
-
-
-class PriorTable(TomlTable):
-    """`[prior]`: N(0, tau² A0^-alpha) or a Matérn field, with an optional mean and trend."""
-
-    alpha: Fittable = 2.0
-    tau: Fittable = 1.0
-    range: Fittable | None = None
-    sd: Annotated[Fittable, AfterValidator(_squarable)] | None = None
-    smoothness: Fittable = 1.0
-    boundary: ByTag[Literal["robin", "neumann", "dirichlet"]] = "robin"
-    anisotropy: MatrixOrFit | None = None
-    mean: Formula | None = None
-    trend: Annotated[list[ColumnFormula], BeforeValidator(listed)] = []
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        matern, spectral = self.given(*_MATERN_KEYS), self.given("alpha", "tau")
-        if matern and spectral:
-            raise ValueError(f"{matern[0]} is for a Matérn prior, which takes no {spectral[0]}")
-        if matern and len(self.given("range", "sd")) < 2:
-            raise ValueError('a Matérn prior needs range and sd, each a number or "fit"')
-        return self
-
-    @property
-    def is_matern(self) -> bool:
-        """Whether the prior is a Matérn field, rather than a power of A0."""
-        return self.range is not None
-
-    @property
-    def scale_key(self) -> str:
-        """The key that holds the prior's scale: "sd" for a Matérn field, and otherwise "tau"."""
-        return "sd" if self.is_matern else "tau"
-
-    @property
-    def scale(self) -> Fittable:
-        """The factor that multiplies draws from the prior, or "fit"."""
-        return self.tau if self.sd is None else self.sd
-
-    @property
-    def unused(self) -> set[str]:
-        """The keys that belong to the other kind of prior, and so do not apply."""
-        return {"alpha", "tau"} if self.is_matern else set(_MATERN_KEYS)
-
-
-class NoiseTable(TomlTable):
-    """`[noise]`: the level of the observation noise, and its colour or correlation."""
-
-    n: Fittable | None = None
-    sd: Annotated[Fittable, AfterValidator(_squarable)] | None = None
-    power: Power = 0
-    r: Formula = 0.0
-    correlation_length: Length | None = None
-    correlation_matrix: FileName | None = None
-
-    @model_validator(mode="after")
-    def _one_level(self) -> Self:
-        for keys in (("n", "sd"), _CORRELATION_KEYS):
-            if len(self.given(*keys)) > 1:
-                raise ValueError(f"give {' or '.join(keys)}, not both")
-        return self
-
-    @property
-    def has_level(self) -> bool:
-        """Whether the file gives `n` or `sd`, as a number or as "fit"."""
-        return bool(self.given("n", "sd"))
-
-    @property
-    def precision(self) -> float | None:
-        """The noise precision n = 1/sd², or None if it is not given or is to be fitted."""
-        if self.n == FIT or self.sd == FIT:
-            return None
-        return self.n if self.sd is None else self.sd**-2
-
-    @property
-    def is_white(self) -> bool:
-        """Whether `power` and `r` are both zero, so that the noise on a field is white."""
-        return self.power == 0 and Expression(self.r).constant == 0
-
-
-class HyperpriorTable(TomlTable):
-    """`[hyperprior]`: 95% prior intervals of the hyperparameters, and the number of draws."""
-
-    tau: Interval | None = None
-    sd: Interval | None = None
-    noise_sd: Interval | None = None
-    draws: int = Field(default=1000, ge=4, le=100_000, multiple_of=4)
-
-
-class ColumnsTable(AxesTable):
-    """`data.columns` or `output.columns`: the heading or expression for each role of a column."""
-
-    z: ColumnFormula | None = None
-    value: ColumnFormula | None = None
-    sd: ColumnFormula | None = None
-
-
-class DataTable(TomlTable):
-    """`[data]`: where the observations come from, or the truth to simulate them from."""
-
-    expression: Formula | None = None
-    field: FileName | None = None
-    field_name: str | None = None
-    sensors: FileName | None = None
-    columns: ColumnsTable = ColumnsTable()
-    missing: Annotated[list[float], BeforeValidator(listed)] | None = None
-    plane: bool = False
-    globe: Literal[True] | None = None
-    replicates: bool = False
-    truth: Formula | None = None
-    noise_sd: Annotated[Length, AfterValidator(_squarable)] | None = None
-    region: CellTags | None = None
-    seed: int = Field(default=0, ge=0, lt=2**63)
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        sources = self.given("expression", "field", "sensors", "truth")
-        if len(sources) != 1 and sources != ["sensors", "truth"]:
-            found = f", not {' and '.join(sources)}" if sources else ""
-            raise ValueError(f"give one of expression, field, sensors and truth{found}")
-        if self.columns != ColumnsTable() and not self.given("field", "sensors"):
-            raise ValueError("columns goes with sensors or field")
-        if self.plane and self.globe:
-            raise ValueError("give plane or globe, not both")
-        if self.field_name and not self.field:
-            raise ValueError("field_name goes with field")
-        if self.noise_sd and self.truth is None:
-            raise ValueError("noise_sd is the noise of simulated data, and goes with truth")
-        if self.region and self.sensors:
-            raise ValueError("region limits an observed field; it does not go with sensors")
-        return self
-
-    @property
-    def is_given(self) -> bool:
-        """Whether the file has this table. Some commands need no data."""
-        return bool(self.model_fields_set)
-
-
-class FunctionalTable(TomlTable):
-    """An entry of `output.functionals`: a weighted integral of u or the state over some cells."""
-
-    tag: CellTags | None = None
-    weight: Formula = 1.0
-    of: Literal["u", "state"] = "u"
-
-
-class ToleranceTable(TomlTable):
-    """`output.rtol`: the relative standard error allowed in each randomised estimate."""
-
-    std: Tolerance = 0.03
-    trace: Tolerance = 0.005
-    spc: Tolerance = 0.005
-    evidence: Tolerance = 0.01
-
-
-class OutputTable(TomlTable):
-    """`[output]`: what to compute and save besides the posterior mean."""
-
-    points: PointsOrFile = []
-    columns: ColumnsTable = ColumnsTable()
-    compute: Annotated[list[Computable], BeforeValidator(listed)] = ["std"]
-    samples: int = Field(default=0, ge=0, le=10_000)
-    level: float = Field(default=0.95, gt=0, le=0.999999999)
-    threshold: float | None = None
-    rtol: ToleranceTable = ToleranceTable()
-    functionals: Annotated[dict[str, FunctionalTable], AfterValidator(_printable_names)] = {}
-    plots: bool = True
-
-    @model_validator(mode="after")
-    def _threshold_has_std(self) -> Self:
-        if self.threshold is not None and not self.has_point_std:
-            raise ValueError('threshold needs "std" or "point_std" in compute')
-        return self
-
-    @property
-    def has_point_std(self) -> bool:
-        """Whether the standard deviation at the output points is asked for."""
-        return "std" in self.compute or "point_std" in self.compute
-
-
-class SolverTable(TomlTable):
-    """`[solver]`: how accurately, by what means and in how much memory to solve."""
-
-    rtol: float = 1e-6
-    name: SolverName | None = None
-    method: Method = "auto"
-    memory: Annotated[float, Field(gt=0)] | None = None
-    petsc: dict[str, PetscOption] = {}
+# Data with these keys are neither values of the state at points nor a field of it on cells.
+OTHER_DATA_KEYS = ("gradients", "rays", "averages", "fluxes", "facets", "of")
 
 
 class ProblemSpec(TomlTable):
@@ -357,71 +30,105 @@ class ProblemSpec(TomlTable):
     needs_noise_level: ClassVar[bool] = True
     mesh: MeshTable = MeshTable()
     forward: ForwardTable | None = None
+    experiments: Annotated[dict[str, EquationTable], AfterValidator(printable_names)] = {}
     prior: PriorTable = PriorTable()
+    unknowns: dict[str, PriorTable] = {}
     noise: NoiseTable = NoiseTable()
     hyperprior: HyperpriorTable | None = None
     data: DataTable
     output: OutputTable = OutputTable()
     solver: SolverTable = SolverTable()
 
-    @model_validator(mode="after")
-    def _noise_fits_data(self) -> Self:
-        if self.data.sensors and not self.noise.is_white:
-            raise ValueError("noise: power and r colour a field; sensors take correlation_length")
-        if self.needs_noise_level and not self.data.sensors and not self.noise.has_level:
-            raise ValueError("noise.n is missing")
-        if not self.noise.is_white and (others := self._keys_with_other_operators()):
-            raise ValueError(f"noise: power and r do not go with {others[0]}")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _added_u_left_out(cls, document: Any) -> Any:
+        return without_added_u(document)
 
     @model_validator(mode="after")
-    def _data_suffice(self) -> Self:
-        if "spc" in self.output.compute and self.data.truth is None:
-            raise ValueError('output.compute: "spc" needs data.truth')
-        if self.noise.fitted and self.data.truth is not None and self.data.noise_sd is None:
-            raise ValueError("data.noise_sd is missing: simulated data need a known noise level")
-        if self.data.sensors:
-            return self
-        if self.mesh.is_around_points:
-            raise ValueError("mesh: give cells, file or outline; only sensors can do without")
-        for_sensors = [
-            *(f'noise.{key} = "fit"' for key in self.noise.fitted if self.needs_noise_level),
-            *(["prior.trend"] if self.prior.trend else []),
-            *(f"noise.{key}" for key in self.noise.given(*_CORRELATION_KEYS)),
-            *(['output.compute: "loo"'] if "loo" in self.output.compute else []),
-        ]
-        if for_sensors:
-            raise ValueError(f"{for_sensors[0]} needs data.sensors")
+    def _tables_agree(self) -> Self:
+        check_model(self)
+        check_data(self)
+        check_output(self)
         return self
 
-    @model_validator(mode="after")
-    def _hyperprior_has_unknowns(self) -> Self:
-        if self.hyperprior is None:
-            return self
-        scale = self.prior.scale_key
-        unknown = [scale] * (self.prior.scale == FIT) + ["noise_sd"] * bool(self.noise.fitted)
-        if not unknown:
-            raise ValueError(f'hyperprior: it needs prior.{scale} or noise.sd to be "fit"')
-        for key in self.hyperprior.given("tau", "sd", "noise_sd"):
-            if key not in unknown:
-                home = "noise.sd" if key == "noise_sd" else f"prior.{key}"
-                raise ValueError(f'hyperprior.{key}: it needs {home} to be "fit"')
-        if gaussian_only := {"spc", "evidence"} & set(self.output.compute):
-            raise ValueError(f'output.compute: "{min(gaussian_only)}" does not go with hyperprior')
-        return self
+    @cached_property
+    def priors(self) -> dict[str, PriorTable]:
+        """The table of each unknown, by its name. `[prior]` is that of u."""
+        has_u = not self.unknowns or self.prior.model_fields_set - {"trend"}
+        return ({"u": self.prior} if has_u else {}) | self.unknowns
 
-    @model_validator(mode="after")
-    def _outline_has_size(self) -> Self:
-        if self.mesh.outline and self.mesh.size is None and not self.prior.is_matern:
-            raise ValueError("mesh: outline needs size, the length of the cells' edges")
-        return self
+    def prior_key(self, name: str) -> str:
+        """The key of an unknown's table."""
+        return f"unknowns.{name}" if name in self.unknowns else "prior"
+
+    @cached_property
+    def equations(self) -> dict[str, ForwardTable]:
+        """That of each experiment by its name, or the only one by ""; empty without a model."""
+        if self.forward is None:
+            return {}
+        changed = {name: self.forward.changed_by(each) for name, each in self.experiments.items()}
+        return changed or {"": self.forward}
+
+    def expression(self, formula: float | str) -> Expression:
+        """Parse a formula of `[forward]`, which may use the time and the unknowns."""
+        return Expression(formula, ("x", "y", "z", "t", *self.priors))
+
+    def terms_with(self, name: str) -> list[tuple[ForwardTable, Term]]:
+        """The expressions in which an unknown is written, each with its equation."""
+        pairs = [(each, term) for each in self.equations.values() for term in each.terms()]
+        return [pair for pair in pairs if name in self.expression(pair[1].formula).names]
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether the state solves an equation in time."""
+        return self.forward is not None and self.forward.capacity is not None
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether the state or an unknown varies in time."""
+        return self.is_transient or any(each.varies for each in self.priors.values())
+
+    def varies(self, name: str | None) -> bool:
+        """Whether an unknown varies in time; or the state, for "state" and None."""
+        return self.priors[name].varies if name in self.priors else self.is_timed
+
+    @cached_property
+    def has_plain_model(self) -> bool:
+        """Whether the only unknown is a steady field u, and the state is A⁻¹u or u itself."""
+        is_field = not (self.unknowns or self.prior.has_few_values)
+        return is_field and not (self.is_timed or self.experiments or self.terms_with("u"))
+
+    @property
+    def has_plain_data(self) -> bool:
+        """Whether the data are one set of values of the state, at points or on cells."""
+        return not self.data.given("named", *OTHER_DATA_KEYS)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether both the model and the data are plain."""
+        return self.has_plain_model and self.has_plain_data
+
+    def errors_of(self, name: str) -> ErrorsTable:
+        """The table that gives the noise level of a set of data: its own, or `[noise]`."""
+        return own if (own := self.data.sets[name]).has_level else self.noise
 
     @property
     def fitted(self) -> list[str]:
         """The full names of the keys whose value is "fit", such as "prior.range"."""
-        return [f"prior.{key}" for key in self.prior.fitted] + [
-            f"noise.{key}" for key in self.noise.fitted
-        ]
+        tables: dict[str, TomlTable] = {self.prior_key(k): each for k, each in self.priors.items()}
+        tables |= {"noise": self.noise} | {f"data.{k}": each for k, each in self.data.named.items()}
+        return [f"{place}.{key}" for place, each in tables.items() for key in each.fitted]
+
+    @property
+    def fits_noise(self) -> bool:
+        """Whether any noise level is to be fitted."""
+        return any(each.fitted for each in (self.noise, *self.data.named.values()))
+
+    @property
+    def scale(self) -> Fittable:
+        """The tau of `condition`. Several unknowns have their scales in their own priors."""
+        first, *others = self.priors.values()
+        return 1.0 if others else first.scale
 
     @property
     def is_mesh_free(self) -> bool:
@@ -429,7 +136,7 @@ class ProblemSpec(TomlTable):
         has_walls = self.forward or self.mesh.holes or self.prior.boundary != "robin"
         is_kriging = self.prior.is_matern and (self.data.sensors or not self.data.is_given)
         is_allowed = self.mesh.follows_range and self.solver.name in (None, "kriging")
-        return bool(is_kriging and is_allowed and not has_walls)
+        return bool(self.has_plain_data and is_kriging and is_allowed and not has_walls)
 
     @property
     def needs_sensor_values(self) -> bool:
@@ -438,14 +145,29 @@ class ProblemSpec(TomlTable):
 
     def record(self) -> dict[str, Any]:
         """Return the contents as plain data for summary.json, with the defaults filled in."""
-        return self.model_dump(exclude_none=True, exclude={"prior": self.prior.unused})
+        unused = {name: each.unused for name, each in self.unknowns.items()}
+        found = self.model_dump(
+            exclude_none=True, exclude={"prior": self.prior.unused, "unknowns": unused}
+        )
+        found["data"] |= found["data"].pop("named")
+        if self.priors.get("u") is not self.prior:
+            found["prior"] = {"trend": self.prior.trend}
+        found["experiments"] = {
+            k: each.model_dump(exclude_unset=True) for k, each in self.experiments.items()
+        }
+        return {key: table for key, table in found.items() if table}
 
-    def _keys_with_other_operators(self) -> list[str]:
+    def keys_with_other_operators(self) -> list[str]:
         """Return the keys given that keep A, the prior or the data from being functions of A0."""
         return [
-            *(f"forward.{key}" for key in (self.forward.given(*_PDE_KEYS) if self.forward else [])),
-            *(f"prior.{key}" for key in self.prior.given(*_MATERN_KEYS)),
-            *(f"data.{key}" for key in self.data.given("region")),
+            *(f"forward.{key}" for key in (self.forward.given(*PDE_KEYS) if self.forward else [])),
+            *self.given("experiments", "unknowns"),
+            *(
+                f"prior.{key}"
+                for key in self.prior.given("zones", "scalar", "time_range", *MATERN_KEYS)
+            ),
+            *(f"data.{key}" for key in self.data.given("region", *OTHER_DATA_KEYS)),
+            *(f"data.{name}" for name in self.data.named),
         ]
 
 
@@ -474,9 +196,9 @@ class StudySpec(ProblemSpec):
     @model_validator(mode="after")
     def _is_the_model_of_the_theory(self) -> Self:
         beyond = [
-            *self._keys_with_other_operators(),
+            *self.keys_with_other_operators(),
             *(f"prior.{key}" for key in self.prior.given("mean", "trend")),
-            *(f"noise.{key}" for key in self.noise.given(*_CORRELATION_KEYS)),
+            *(f"noise.{key}" for key in self.noise.given(*CORRELATION_KEYS)),
             *(["forward.q by tag"] if self.forward and isinstance(self.forward.q, dict) else []),
             *self.given("hyperprior"),
             *(["a mesh made around the sensors"] if self.mesh.is_around_points else []),

@@ -6,20 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from mpi4py import MPI
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from bayes_fem.app.problem_file.keys import ProblemSpec, TomlTable
-from bayes_fem.app.problem_file.values import UNION_LABELS
+from bayes_fem.app.problem_file.keys import ProblemSpec
+from bayes_fem.app.problem_file.table import TomlTable
+from bayes_fem.app.problem_file.values import NAMED_SETS, UNION_LABELS
 from bayes_fem.errors import InputError
 from bayes_fem.io.sources import InputRecord
 from bayes_fem.io.tabular.delimited import Table, load_table
 from bayes_fem.parallel import on_root
 
 _LARGEST_BYTES = 10_000_000
+_SHOWN = {"named": "NAME", "unknowns": "unknowns.NAME", "experiments": "experiments.NAME"}
+_NAMED = frozenset(_SHOWN)
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ def _cause(fault: ErrorDetails) -> str:
             return _unknown_key(*map(str, fault["loc"]))
         case "missing":
             return "this table is missing"
+        case "model_type" if fault["loc"] == ("data",) and isinstance(fault["input"], list):
+            return "give each set of data a name, as in [data.wells], in place of [[data]]"
         case "model_type" | "dict_type":
             return f"should be a table, not {fault['input']!r:.60}"
         case "value_error":
@@ -116,14 +121,29 @@ def _cause(fault: ErrorDetails) -> str:
 def _unknown_key(*location: str) -> str:
     *parents, key = location
     tables = dict(_tables(ProblemSpec, ()))
-    # A table that the user names, such as one functional, is listed under its parent's key.
-    table = tables.get(tuple(parents)) or tables[tuple(parents[:-1])]
-    homes = [".".join(place) for place, other in tables.items() if key in other.model_fields]
+    table = _table_at(parents)
+    keys = [name for name, entry in table.model_fields.items() if entry.alias is None]
+    homes = [place for place, other in tables.items() if key in other.model_fields]
+    # The tables that the user names repeat the keys of others, so they are the last resort.
+    homes = [place for place in homes if not _NAMED.intersection(place)] or homes
     if homes and homes[0]:
-        return f"unknown key here; {key} belongs in [{'] or ['.join(homes)}]"
-    if nearest := difflib.get_close_matches(key.lower(), table.model_fields, n=1):
+        named = [".".join(_SHOWN.get(step, step) for step in place) for place in homes]
+        return f"unknown key here; {key} belongs in [{'] or ['.join(named)}]"
+    if nearest := difflib.get_close_matches(key.lower(), keys, n=1):
         return f"unknown key; did you mean {nearest[0]}?"
-    return f"unknown key; the keys here are {', '.join(table.model_fields)}"
+    return f"unknown key; the keys here are {', '.join(keys)}"
+
+
+def _table_at(location: list[str]) -> type[TomlTable]:
+    """The class of the table at a location, in which a user's names for tables are passed over."""
+    table: type[TomlTable] = ProblemSpec
+    steps = iter(location)
+    for step in steps:
+        key = "named" if step == NAMED_SETS else step
+        if get_origin(table.model_fields[key].annotation) is dict:
+            next(steps, None)
+        table = dict(_tables(table, ()))[key,]
+    return table
 
 
 def _tables(

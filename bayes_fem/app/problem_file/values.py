@@ -12,7 +12,9 @@ from bayes_fem.solvers.plan import candidates
 FIT: Final = "fit"
 FIT_VERTICAL: Final = "fit vertical"
 # pydantic puts these labels of a union's members into an error's location, among the real keys.
-UNION_LABELS = ("", "(file)", "(list)", "(table)", "(text)")
+# The key under which the tables `[data.NAME]` are gathered is left out of messages, too.
+NAMED_SETS: Final = "(sets)"
+UNION_LABELS = ("", "(file)", "(list)", "(table)", "(text)", NAMED_SETS)
 
 _BOUNDARY_CONDITION_KEYS = ({"dirichlet"}, {"neumann"}, {"robin"}, {"robin", "value"})
 
@@ -29,6 +31,21 @@ def fixed(value: float | Literal["fit"]) -> float:
     return value
 
 
+def squarable[T: (float, float | Literal["fit"])](value: T) -> T:
+    """Refuse a standard deviation whose square would overflow."""
+    if not isinstance(value, str) and not 1e-150 <= value <= 1e150:
+        raise ValueError(f"should be between 1e-150 and 1e150, not {value}")
+    return value
+
+
+def printable_names[T](tables: dict[str, T]) -> dict[str, T]:
+    """Refuse names that could not be shown in a line of a report."""
+    for name in tables:
+        if not name.strip() or not name.isprintable() or len(name) > 100:
+            raise ValueError(f"a name has 1 to 100 printable characters, unlike {name!r:.60}")
+    return tables
+
+
 def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
@@ -42,6 +59,10 @@ def _number_or_text(value: object) -> float | str:
 def _formula(value: object) -> object:
     Expression(_number_or_text(value))
     return value
+
+
+def _open_formula(value: object) -> object:
+    return value if isinstance(value, str) else _formula(value)
 
 
 def _positive_or_fit(value: object) -> object:
@@ -75,6 +96,36 @@ def _cell_tag(value: object) -> object:
     return value
 
 
+def _zones(value: object) -> object:
+    if value is True:
+        return value
+    if not isinstance(value, list) or not value or [] in value:
+        raise ValueError(f"should be true, or a list with a group for each zone, not {value!r:.60}")
+    return [list(map(_cell_tag, zone if isinstance(zone, list) else [zone])) for zone in value]
+
+
+def _group_values(value: object) -> object:
+    """Turn a list of groups into a table of them without values."""
+    if isinstance(value, list) and value:
+        if len({str(_cell_tag(group)) for group in value}) < len(value):
+            raise ValueError("a group is listed twice")
+        return dict.fromkeys(map(str, value))
+    if value and isinstance(value, str | dict):
+        return value
+    raise ValueError(
+        "should be a value for each group, as in {top = 1.5}, a list of groups, or the path of a "
+        f"table, not {value!r:.60}"
+    )
+
+
+def _direction(value: object) -> object:
+    if value in ("x", "y", "z"):
+        return value
+    if not isinstance(value, list) or not 1 <= len(value) <= 3:
+        raise ValueError(f'should be "x", "y", "z" or a list of components, not {value!r:.60}')
+    return [str(_number_or_text(each)) for each in value]
+
+
 def _boundary_condition(value: object) -> object:
     if value in ("dirichlet", "neumann"):
         return {value: 0}
@@ -105,9 +156,12 @@ def _label_if(kind: type, label: str) -> Discriminator:
 
 
 Formula = Annotated[float | str, BeforeValidator(_formula)]
+# It may use t or unknowns, so its names are checked once all the tables of the file are known.
+OpenFormula = Annotated[float | str, BeforeValidator(_open_formula)]
 # Its names are checked against a table's columns when that is read.
 ColumnFormula = Annotated[str, BeforeValidator(lambda value: str(_number_or_text(value)))]
 Fittable = Annotated[float | Literal["fit"], BeforeValidator(_positive_or_fit)]
+Scale = Annotated[Fittable, AfterValidator(squarable)]
 Interval = Annotated[list[float], BeforeValidator(_interval)]
 Length = Annotated[float, Field(gt=0)]
 Power = Annotated[float, Field(ge=0)]
@@ -126,14 +180,32 @@ PointsOrFile = Annotated[
     Annotated[list[Point], Tag("")] | Annotated[FileName, Tag("(file)")], _label_if(str, "(file)")
 ]
 FormulaOrMatrix = Annotated[
-    Annotated[Formula, Tag("")] | Annotated[Matrix, Tag("(list)")], _label_if(list, "(list)")
+    Annotated[OpenFormula, Tag("")] | Annotated[Matrix, Tag("(list)")], _label_if(list, "(list)")
 ]
 MatrixOrFit = Annotated[
     Annotated[Matrix, Tag("")] | Annotated[Literal["fit", "fit vertical"], Tag("(text)")],
     _label_if(str, "(text)"),
 ]
-Vector = Annotated[list[Formula], BeforeValidator(listed)]
-BoundaryCondition = Annotated[dict[str, Formula], BeforeValidator(_boundary_condition)]
+FormulaOrList = Annotated[
+    Annotated[OpenFormula, Tag("")] | Annotated[list[float], Tag("(list)")],
+    _label_if(list, "(list)"),
+]
+ScaleOrList = Annotated[
+    Annotated[Scale, Tag("")] | Annotated[list[Length], Tag("(list)")], _label_if(list, "(list)")
+]
+Truth = Annotated[
+    Annotated[FormulaOrList, Tag("")] | Annotated[dict[str, FormulaOrList], Tag("(table)")],
+    _label_if(dict, "(table)"),
+]
+Zones = Annotated[Literal[True] | list[list[int | str]], BeforeValidator(_zones)]
+GroupValues = Annotated[
+    Annotated[dict[str, float | None], Tag("")] | Annotated[FileName, Tag("(file)")],
+    _label_if(str, "(file)"),
+    BeforeValidator(_group_values),
+]
+Direction = Annotated[str | list[str], BeforeValidator(_direction)]
+Vector = Annotated[list[OpenFormula], BeforeValidator(listed)]
+BoundaryCondition = Annotated[dict[str, OpenFormula], BeforeValidator(_boundary_condition)]
 BoundaryConditions = Annotated[
     dict[str, BoundaryCondition], BeforeValidator(_boundary_conditions), Field(min_length=1)
 ]

@@ -108,7 +108,7 @@ def _refined(tagged: TaggedMesh, refinement: Refinement) -> TaggedMesh:
 
 
 def _carried_data(data: Dataset, carry: Carrier) -> Dataset:
-    return Dataset(carry(data.observed), carry(data.truth))
+    return data.carried(carry)
 
 
 def _solved_on(

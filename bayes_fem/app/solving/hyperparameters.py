@@ -11,6 +11,7 @@ import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.app.problem_file.values import FIT, fixed
 from bayes_fem.app.solving.prepared import PreparedProblem
+from bayes_fem.app.solving.search_limits import search_limits
 from bayes_fem.learning.data import with_precision
 from bayes_fem.learning.hyperposterior import Distribution
 from bayes_fem.posterior.problem import GivenData
@@ -42,9 +43,7 @@ class ConditioningInputs:
         """Take the fitted values or, if `fit` is None, the numbers in the problem file."""
         if fit:
             return cls(fit.problem, fit.data, fit.n, fit.tau)
-        given = prepared.file.problem
-        n, tau = given.noise.precision, fixed(given.prior.scale)
-        return cls(prepared.problem, prepared.data.observed, n, tau)
+        return cls(prepared.problem, prepared.data.observed, prepared.precision, prepared.scale)
 
     @classmethod
     def at_medians(
@@ -54,12 +53,19 @@ class ConditioningInputs:
         posterior: learning.HierarchicalPosterior,
     ) -> Self:
         """Take the posterior medians of the prior's scale and of the noise level."""
-        given, data = prepared.file.problem, _observed(prepared)
+        data = posterior.data if len(prepared.data.sets) > 1 else _observed(prepared)
         medians = {name: marginal.median for name, marginal in posterior.marginals.items()}
-        tau, n = medians.pop("tau", given.prior.scale), given.noise.precision
+        tau, n = medians.pop("tau", prepared.file.problem.scale), prepared.precision
         for noise in medians.values():
             data, n = with_precision(data, noise**-2)
         return cls(problem, data, n, fixed(tau))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ShapeFit(learning.Fit):
+    """A fit whose `shape` holds the fitted arguments of `ModelBuilder.problem`."""
+
+    shape: dict[str, Any]
 
 
 def maximise_evidence(prepared: PreparedProblem) -> learning.Fit | None:
@@ -68,33 +74,46 @@ def maximise_evidence(prepared: PreparedProblem) -> learning.Fit | None:
     Returns:
         The fit, or None if nothing is marked or `[hyperprior]` covers all that is.
     """
-    problem = prepared.file.problem
-    prior, noise = problem.prior, problem.noise
-    shapes_fitted = set(prior.fitted) - {prior.scale_key}
+    problem, model = prepared.file.problem, prepared.model
+    unknown = next(iter(prepared.unknowns.values()))
+    prior, is_single = unknown.table, not prepared.is_joint
+    shapes_fitted = set(model.first_guesses()) - {prior.scale_key}
     if not (shapes_fitted if problem.hyperprior else problem.fitted):
         return None
     _log.info("fitting %s", ", ".join(problem.fitted))
     data = _observed(prepared)
     common: dict[str, Any] = {
-        "n": FIT if noise.fitted else noise.precision,
+        "n": prepared.data.precisions,
         "level": prepared.output.level,
         "seed": prepared.seed,
     }
     with prepared.file.blaming():
-        if prior.range is not None:
+        if is_single and prior.range is not None and not prior.varies:
             return learning.fit_matern(
-                prepared.space,
+                unknown.space,
                 data,
-                A=prepared.model.A,
+                A=model.A,
+                forward=model.forward,
                 range=prior.range,
                 sd=prior.scale,
                 smoothness=prior.smoothness,
-                **prepared.model.matern_options,
-                **prepared.model.solver_options,
+                **model.matern_options(unknown),
+                **model.solver_options,
                 **common,
             )
-        method = learning.fit_alpha if prior.alpha == FIT else learning.fit
-        return method(prepared.problem, data, tau=prior.tau, **common)
+        if is_single and not (prior.varies or prior.has_few_values):
+            method = learning.fit_alpha if prior.alpha == FIT else learning.fit
+            return method(prepared.problem, data, tau=prior.tau, **common)
+        limits = search_limits(prepared)
+        found = learning.fit(
+            model.problem if limits else prepared.problem,
+            data,
+            tau=problem.scale,
+            parameters=limits,
+            tau_name=prior.scale_key,
+            **common,
+        )
+    return ShapeFit(**vars(found), shape={name: found.values[name] for name in limits})
 
 
 def integrate(
@@ -106,16 +125,16 @@ def integrate(
     `problem` has the final values of the prior's other parameters.
     """
     given = prepared.file.problem
-    prior, noise, table = given.prior, given.noise, given.hyperprior
+    table, n = given.hyperprior, prepared.data.precisions
     assert table is not None
     _log.info("integrating over the hyperparameters")
     with prepared.file.blaming("hyperprior"):
         return learning.hierarchical(
             problem,
             _observed(prepared),
-            tau=_hyperprior(table.tau or table.sd) if prior.scale == FIT else prior.scale,
-            noise_sd=_hyperprior(table.noise_sd) if noise.fitted else None,
-            n=noise.precision,
+            tau=_hyperprior(table.tau or table.sd) if given.scale == FIT else given.scale,
+            noise_sd=_hyperprior(table.noise_sd) if n == FIT else None,
+            n=None if n == FIT else n,
             seed=prepared.seed,
         )
 

@@ -63,7 +63,7 @@ def prepare(
         auto_mesh = AutoMesh.first(file, point_inputs, further_points(point_inputs, None))
     lasting, fit = console.mark(), None
     for _ in range(_MOST_MESHES):
-        is_final = fit is not None and file.problem.is_mesh_free
+        is_final = fit is not None and file.problem.is_mesh_free and file.problem.is_plain
         if not is_final:
             console.forget_since(lasting)
         with console.stage("mesh"):
@@ -90,7 +90,7 @@ def _suiting(auto_mesh: AutoMesh, fit: Any) -> AutoMesh | None:
     """The mesh that a fitted Matérn prior calls for; None if this one will do."""
     if not fit or not auto_mesh.file.problem.prior.is_matern or "range" in fit.flat:
         return None
-    return auto_mesh.improved(fit.shape["range"], fit.shape["anisotropy"])
+    return auto_mesh.improved(fit.shape.get("range", auto_mesh.range), fit.shape.get("anisotropy"))
 
 
 def _carried_over(fit: Any, prepared: PreparedProblem) -> "bf.Fit":

@@ -14,13 +14,17 @@ import bayes_fem as bf
 from bayes_fem.app.building.data import Dataset, build_data
 from bayes_fem.app.building.functionals import Functional, build_functionals
 from bayes_fem.app.building.model import MeshSpace, ModelBuilder, space_on
-from bayes_fem.app.building.point_inputs import PointInputs, TargetPoints
-from bayes_fem.app.problem_file.keys import OutputTable
+from bayes_fem.app.building.point_inputs import PointInputs
+from bayes_fem.app.building.probes import Probes, build_probes
+from bayes_fem.app.building.unknowns import Unknown
+from bayes_fem.app.problem_file.output import OutputTable
 from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.app.reporting.console import Console
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.results import check_sample_count
+from bayes_fem.model.forward import Of
 
 _log = logging.getLogger(__name__)
 
@@ -33,12 +37,12 @@ class PreparedProblem:
         file: The problem file.
         point_inputs: Its sensors and output points.
         tagged: The mesh and its groups.
-        space: The space of u.
+        space: The space on the whole mesh: that of the state, and in a plain model that of u.
         model: Builds the inverse problem for other values of the prior's parameters.
         problem: The inverse problem, with first guesses for parameters that are to be fitted.
         data: The observations.
         functionals: The integrals that the file asks for.
-        probes: Noiseless sensors at the output points, or None if there are no such points.
+        probes_of: Sensors at the output points, for "state" and the unknowns that live there.
     """
 
     file: ProblemFile
@@ -49,7 +53,53 @@ class PreparedProblem:
     problem: bf.InverseProblem
     data: Dataset
     functionals: list[Functional]
-    probes: bf.Sensors | None
+    probes_of: dict[str, Probes]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether u is one steady field, and the data are A⁻¹u or u at points or on cells."""
+        return self.file.problem.is_plain
+
+    @property
+    def unknowns(self) -> dict[str, Unknown]:
+        """Each of them, by its name."""
+        return self.model.unknowns
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether there are several unknowns, so that a field of the posterior is a dict."""
+        return len(self.unknowns) > 1
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether the state or an unknown varies in time."""
+        return self.file.problem.is_timed
+
+    @property
+    def times(self) -> NDArray[np.float64]:
+        """The rising times at which fields are reported; none in a steady problem."""
+        return self.point_inputs.times
+
+    def view(self, name: str, time: float | None = None, experiment: str | None = None) -> Of:
+        """The `of` for results about an unknown or "state". See `ModelBuilder.view`."""
+        return self.model.view(self.problem.prior, name, time, experiment)
+
+    @property
+    def precision(self) -> float | None:
+        """The n to condition with if no noise level is fitted."""
+        if not self.data.sets:
+            return self.file.problem.noise.precision
+        return n if isinstance(n := self.data.precisions, float) else None
+
+    @property
+    def scale(self) -> float:
+        """The tau to condition with if it is not fitted."""
+        return fixed(self.file.problem.scale)
+
+    @property
+    def probes(self) -> Any:
+        """The sensors of the state in `probes_of`, or None."""
+        return self.probes_of["state"].data if "state" in self.probes_of else None
 
     @property
     def output(self) -> OutputTable:
@@ -63,8 +113,9 @@ class PreparedProblem:
 
     @property
     def sensors(self) -> bf.Sensors | None:
-        """The sensors with their readings, or None if the data do not come from sensors."""
-        return self.data.observed if isinstance(self.data.observed, bf.Sensors) else None
+        """The data if they are one set of steady values of the state at points, or else None."""
+        is_state = [(each.kind, each.reads) for each in self.data.sets] == [("sensors", "state")]
+        return self.data.observed if is_state and not self.is_timed else None
 
     @property
     def predicts(self) -> bool:
@@ -105,6 +156,7 @@ def set_up(
     console: Console,
     further_points: Sequence[NDArray] = (),
     data_on: Callable[[Any], Dataset] | None = None,
+    earlier: Dataset | None = None,
 ) -> PreparedProblem:
     """Build the space, the model and the data on a mesh. Collective.
 
@@ -119,6 +171,7 @@ def set_up(
         console: Times the stages.
         further_points: Where results will be asked for, besides the sensors and output points.
         data_on: Gives the data of an earlier mesh on the new space, in place of the file's.
+        earlier: In place of `data_on`, data of an earlier mesh whose simulated readings are kept.
     """
     with console.stage("space"):
         space: MeshSpace = space_on(file, tagged)
@@ -130,19 +183,19 @@ def set_up(
     _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
     with file.blaming("output.samples"):
         check_sample_count(file.problem.output.samples, space.dofs)
-    functionals = _functionals(file, tagged)
-    start = {"smoothness": 1.0, "alpha": 2.0, "anisotropy": None}
-    if "range" in (fitted := file.problem.prior.fitted):
-        start["range"] = likely_range or space.volume ** (1 / space.dimension) / 3
+    with console.stage("tables"):
+        timeline = point_inputs.timeline
     with console.stage("model"):
-        model = ModelBuilder(file, space, tagged)
-        problem = model.problem(**{key: start[key] for key in start if key in fitted})
+        model = ModelBuilder(file, space, tagged, timeline)
+        problem = model.problem(**model.first_guesses(likely_range))
+    functionals = _functionals(model, problem, tagged)
     with console.stage("tables"):
         point_inputs.read()
     with console.stage("data"):
-        data = data_on(space) if data_on else build_data(file, space, problem, point_inputs, tagged)
+        data = data_on(space) if data_on else build_data(model, problem, point_inputs, earlier)
+    targets = point_inputs.targets
     with console.stage("points"), file.blaming("output.points"):
-        probes = _probes(space, point_inputs.targets)
+        probes = build_probes(model, problem.prior, targets)
     return PreparedProblem(
         file, point_inputs, tagged, space, model, problem, data, functionals, probes
     )
@@ -153,18 +206,13 @@ def _has_padding(file: ProblemFile, tagged: TaggedMesh) -> bool:
     return bool(table.outline or table.is_around_points) and "padding" in tagged.names
 
 
-def _functionals(file: ProblemFile, tagged: TaggedMesh) -> list[Functional]:
+def _functionals(
+    model: ModelBuilder, problem: bf.InverseProblem, tagged: TaggedMesh
+) -> list[Functional]:
     """Build the functionals. Untagged ones leave out the padding if there is no forward model."""
-    functionals, tables = build_functionals(file, tagged), file.problem.output.functionals
+    file = model.file
+    functionals, tables = build_functionals(model, problem.prior), file.problem.output.functionals
     if not functionals or file.problem.forward or not _has_padding(file, tagged):
         return functionals
     inside = tagged.cells_in("domain")
     return [replace(f, cells=inside) if tables[f.name].tag is None else f for f in functionals]
-
-
-def _probes(space: MeshSpace, targets: TargetPoints) -> bf.Sensors | None:
-    if not len(targets.points):
-        return None
-    # Locating the output points is not part of the solve, so `seconds.mean` does not count it.
-    with space.setup_time.paused():
-        return bf.Sensors(space, targets.points, labels=targets.label)

@@ -9,7 +9,6 @@ from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.app.problem_file.reader import ProblemFile
-from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.app.reporting.console import Console
 from bayes_fem.app.solving.preparation import prepare
 from bayes_fem.app.solving.prepared import PreparedProblem
@@ -157,5 +156,4 @@ def _posterior(
     with prepared.file.blaming():
         if fit:
             return problem.condition(fit.data, n=fit.n, tau=fit.tau)
-        tau = fixed(given.prior.scale)
-        return problem.condition(prepared.data.observed, n=given.noise.precision, tau=tau)
+        return problem.condition(prepared.data.observed, n=prepared.precision, tau=prepared.scale)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from bayes_fem.app.problem_file.keys import MeshTable
+from bayes_fem.app.problem_file.mesh import MeshTable
 from bayes_fem.app.reporting import tables
 from bayes_fem.app.study.mesh_hierarchy import MeshHierarchy
 from bayes_fem.studies import RefinementStudy, WellPosedness

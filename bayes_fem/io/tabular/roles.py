@@ -89,10 +89,20 @@ def further_roles(
     return found
 
 
-def _time_heading(table: Table) -> str:
+def has_times(table: Table, columns: Mapping[str, str]) -> bool:
+    """Whether the user names a column of times, or a heading says that it is one."""
+    return "t" in columns or bool(_time_headings(table))
+
+
+def _time_headings(table: Table) -> list[str]:
     headings = [heading for heading in table.names if _TIME.fullmatch(heading)]
     if not headings and {"T", "VALUE"} <= set(table.names):
         headings = ["T"]
+    return headings
+
+
+def _time_heading(table: Table) -> str:
+    headings = _time_headings(table)
     if len(headings) == 1:
         return headings[0]
     example = next(iter(headings), table.heading("t") if "t" in table else "hours")
