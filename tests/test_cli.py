@@ -332,12 +332,12 @@ def solve_with_fault(start_python, ranks, fault):
     script = f"""
 import os, signal, sys
 from bayes_fem.app import cli
-from bayes_fem.app.commands import solve
+from bayes_fem.app.outputs import pictures
 def plot(*arguments, **options):
     if cli.MPI.COMM_WORLD.rank == {ranks - 1}:
         {fault}
     cli.MPI.COMM_WORLD.barrier()
-solve.plot_fields = plot
+pictures.plot_fields = plot
 sys.exit(cli.main())
 """
     job = start_python(ranks, "-c", script, *SOLVE)

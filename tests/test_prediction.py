@@ -11,8 +11,7 @@ from scipy.stats import norm
 
 import bayes_fem as bf
 from bayes_fem.app.cli import main
-from bayes_fem.app.commands import solve
-from bayes_fem.app.outputs import quantities
+from bayes_fem.app.outputs import pictures, quantities
 from bayes_fem.fem import matern_walls
 from bayes_fem.io.results import load_results
 
@@ -139,7 +138,7 @@ def test_hierarchical_draws_at_points_are_of_the_prediction_even_if_it_has_no_ma
 @pytest.mark.parallel
 def test_nothing_passes_for_a_prediction_that_cannot_be_mapped(folder, monkeypatch):
     drawn = {}
-    monkeypatch.setattr(solve, "plot_fields", lambda _, fields, *a, **k: drawn.update(fields))
+    monkeypatch.setattr(pictures, "plot_fields", lambda _, fields, *a, **k: drawn.update(fields))
     write_csv(folder / "at.csv", x=[0.3, 0.7], height=[2, 6])
     summary = solved(
         folder,

@@ -61,13 +61,7 @@ def plot_fields(
     functions = named_functions(functions | {f"sample_{i}": each for i, each in enumerate(shown)})
     if cells is not None and not mesh.comm.allreduce(len(cells)):
         raise InputError("there are no cells to show")
-    names, drawn = list(functions), list(functions.values())
-    if needs_charts:
-        charts = charts_of(drawn[0].function_space, cells, points)
-        views = [_view(Raster(drawn, chart=chart), names, {}, chart.layout) for chart in charts]
-    else:
-        raster = Raster(drawn, cells)
-        views = [_view(raster, names, fixed) for fixed in ([{}] if dim < 3 else _cuts(raster))]
+    views = views_of(functions, cells, points)
 
     def draw() -> None:
         from bayes_fem.plot import figures
@@ -77,6 +71,20 @@ def plot_fields(
         figures.save(layout(views, points, values, figures.titles(level, threshold) | own), path)
 
     on_root(mesh.comm, draw)
+
+
+def views_of(
+    functions: Mapping[str, fem.Function], cells: NDArray | None, sensors: NDArray | None
+) -> list[View]:
+    """Sample Functions of one space for a picture. The first chooses any slices. Collective."""
+    names, drawn = list(functions), list(functions.values())
+    V = drawn[0].function_space
+    if is_embedded(V.mesh):
+        charts = charts_of(V, cells, sensors)
+        return [_view(Raster(drawn, chart=chart), names, {}, chart.layout) for chart in charts]
+    raster = Raster(drawn, cells)
+    cuts = [{}] if V.mesh.topology.dim < 3 else _cuts(raster)
+    return [_view(raster, names, fixed) for fixed in cuts]
 
 
 def _checked_sensors(

@@ -26,23 +26,27 @@ class Prediction:
     Args:
         posterior: A `Posterior` or a `HierarchicalPosterior`, for sensors with covariates.
         covariates: A Function for each of those.
+        of: The state, or the view of it that the trend is added to, such as that at one time.
     """
 
-    def __init__(self, posterior: Any, covariates: Sequence[Field]) -> None:
-        self._posterior, self._covariates, self._space = posterior, covariates, posterior.space
+    def __init__(self, posterior: Any, covariates: Sequence[Field], of: Of = "state") -> None:
+        self._posterior, self._covariates, self._of = posterior, covariates, of
         self._is_gaussian = isinstance(posterior, Posterior)
         self._components: list[Posterior] = (
             [posterior] if self._is_gaussian else posterior.components
         )
+        self._space = self._components[0].marginal(of).space
 
     @cached_property
     def mean(self) -> Field:
         """The mean of the state plus that of the trend, as a field."""
-        return self._plus_trend(self._posterior.state, self._posterior.coefficients.mean)
+        return self._plus_trend(
+            self._posterior.mean_of(self._of), self._posterior.coefficients.mean
+        )
 
     def std(self, *, of: Of = "u", rtol: float, seed: int) -> Estimate[Field]:
         """The standard deviation, as a field."""
-        return self._posterior.std(of="state", covariates=self._covariates, rtol=rtol, seed=seed)
+        return self._posterior.std(of=self._of, covariates=self._covariates, rtol=rtol, seed=seed)
 
     def band(
         self, level: float, *, of: Of = "u", rtol: float, seed: int
@@ -54,7 +58,9 @@ class Prediction:
         lower, upper = (Estimate(self._field(end), error, std.exact) for end in ends)
         return lower, upper
 
-    def exceedance(self, threshold: float, *, rtol: float, seed: int) -> Estimate[Field]:
+    def exceedance(
+        self, threshold: float, *, of: Of = "u", rtol: float, seed: int
+    ) -> Estimate[Field]:
         """The probability of a value above the threshold, as a field."""
         std = self.std(rtol=rtol, seed=seed)
         chance, wider = (
@@ -65,13 +71,13 @@ class Prediction:
 
     def functional(self, form: Functional, *, of: Of = "u") -> Any:
         """The exact distribution of a linear functional of the prediction."""
-        space = self._components[0].marginal("state").space
+        space = self._space
         dual = space.functional(form)
         integrals = np.array([space.functional_of(form, each) for each in self._covariates])
         normals = []
         for part in self._components:
-            alone, trend = part.functional(form, of="state"), part.trend
-            effects = paired(space, dual, part.marginal("state").effects)
+            alone, trend = part.functional(form, of=self._of), part.trend
+            effects = paired(space, dual, part.marginal(self._of).effects)
             known = max(alone.sd**2 - effects @ effects, 0)
             together = effects + trend.root @ integrals
             mean = alone.mean + integrals @ trend.mean

@@ -31,7 +31,7 @@ def groups_of(*columns: NDArray | None) -> Indices:
 def exact_places(points: Numbers) -> Indices:
     """Return a number for each point, which equal points share. The numbers run from 0."""
     # Most tables repeat no place, which one quick sort shows.
-    mixed = points @ np.array([1, np.e, np.pi])[: points.shape[1]]
+    mixed = points @ np.sqrt([1, 7, 11, 13, 17, 19])[: points.shape[1]]
     return np.arange(len(points)) if len(np.unique(mixed)) == len(mixed) else groups_of(points)
 
 

@@ -258,11 +258,11 @@ class PointInputs:
         found = self._in_time(TargetPoints(points, label, times=times))
         if not (self._problem.prior.trend and len(points)):
             return found
-        if self._trend_terms is None:
+        if self.trend_terms is None:
             raise InputError(
                 "the trend needs more than coordinates, so give a file with its columns"
             )
-        covariates = self._trend_at(self._trend_terms, found.points, found.times)
+        covariates = self._trend_at(self.trend_terms, found.points, found.times)
         if (bad := np.flatnonzero(~np.isfinite(covariates).all(axis=1))).size:
             raise InputError(f"{found.label(int(bad[0]))}: the trend has no finite value there")
         return replace(found, covariates=covariates)
@@ -284,7 +284,7 @@ class PointInputs:
         sensors = self.sensors.source if self._problem.data.sensors else None
         inherited = {k: x for k, x in sensors.roles.items() if k != "experiment"} if sensors else {}
         trend = sensors.trend if sensors else self._problem.prior.trend
-        fields = self._trend_terms if sensors else None
+        fields = self.trend_terms if sensors else None
 
         def read() -> tuple[PointTable, NDArray[np.float64] | None]:
             table = load_table(path)
@@ -355,11 +355,11 @@ class PointInputs:
     @property
     def trend_fields(self) -> list[Expression] | None:
         """The trend's terms as functions of x, y and z; None without a trend of that kind."""
-        terms = self._trend_terms
+        terms = self.trend_terms
         return None if terms is None or any("t" in each.names for each in terms) else terms
 
     @cached_property
-    def _trend_terms(self) -> list[Expression] | None:
+    def trend_terms(self) -> list[Expression] | None:
         """As `trend_fields`, but they may also use the time."""
         if not self._problem.prior.trend or self.sensors.covariates is None:
             return None

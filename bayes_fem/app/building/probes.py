@@ -55,7 +55,6 @@ def build_probes(model: ModelBuilder, prior: Any, targets: TargetPoints) -> dict
     rows = {
         name: every if each.space.mesh is whole else every[are_on(each.space.mesh, targets.points)]
         for name, each in model.unknowns.items()
-        if each.kind != "scalar"
     }
     rows["state"] = every
     if on_walls := [rows[name] for name in rows if model.groups_of(name) == "facets"]:

@@ -2,12 +2,13 @@
 
 import logging
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import bayes_fem as bf
+from bayes_fem.app.outputs.readings import Measured, by_name, measured_sets, noise_sds
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ConvergenceError, ModelWarning
@@ -34,7 +35,7 @@ _LEAST_LOPSIDEDNESS = 2.5
 def check_data(solved: SolvedProblem, report: Report) -> None:
     """Report the misfit, and warn if it is too large or readings are outlying or skewed.
 
-    The report must already hold the table of `predictions.at_sensors`. Collective.
+    The report must already hold the results of `readings.tables`. Collective.
     """
     _log.info("comparing the data with the model")
     try:
@@ -45,7 +46,9 @@ def check_data(solved: SolvedProblem, report: Report) -> None:
 
 
 def _check(solved: SolvedProblem, report: Report) -> None:
-    if solved.refined and solved.sensors is None:
+    sets = measured_sets(solved)
+    has_field = len(sets) < len(solved.data.sets)
+    if solved.refined and has_field:
         # A field has only as many degrees of freedom as the mesh that it was given on.
         solved = solved.refined.first
     posterior, sensors = solved.representative, solved.sensors
@@ -53,16 +56,18 @@ def _check(solved: SolvedProblem, report: Report) -> None:
     _put_misfit(solved, misfit, report)
     worst = ""
     # Simulated readings have no outliers that a user could correct in a file.
-    if sensors is not None and solved.data.truth is None:
-        screen, is_skewed = Screen(posterior, sensors), _warn_if_skewed(solved, sensors)
+    if not has_field and solved.data.truth is None:
+        data = [each.given.data for each in sets]
+        screen = Screen(posterior, data)
+        is_skewed = solved.is_plain and sensors is not None and _warn_if_skewed(solved, sensors)
         report.put("misfit.outliers", [])
         if _is_suspicious(solved, screen, misfit):
             from bayes_fem.learning.gross_errors import outliers_of
 
             _log.info("looking for outliers")
-            found = outliers_of(posterior, sensors, screen, _is_fitted(solved))
-            _put_outliers(solved, found, is_skewed, report)
-        worst = _worst_reading(solved, screen, report)
+            found = outliers_of(posterior, data, screen, _is_fitted(solved))
+            _put_outliers(solved, sets, found, is_skewed, report)
+        worst = _worst_reading(sets, screen, report)
     if misfit.is_too_large:
         _warn(
             f"the model cannot explain the data: they scatter {misfit.ratio:.3g} times as much as "
@@ -97,33 +102,50 @@ def _put_misfit(solved: SolvedProblem, misfit: Misfit, report: Report) -> None:
         f"(chi-squared {misfit.chi_squared:.6g} on {misfit.degrees_of_freedom:,} "
         "degrees of freedom)"
     )
+    if solved.is_plain or not (sets := measured_sets(solved)):
+        return
+    scores = report.residuals / noise_sds(solved, sets)
+    by_set = {
+        name: {"readings": len(rows), "residual_rms": float(np.sqrt(np.mean(scores[rows] ** 2)))}
+        for name, rows in by_name(sets).items()
+    }
+    report.put("misfit.sets", by_set)
+    if len(by_set) > 1:
+        parts = (f"{name} {each['residual_rms']:.2g}" for name, each in by_set.items())
+        report.lines.append(f"Residuals over the sd of the noise, as an rms: {', '.join(parts)}")
+
+
+def _locate(sets: list[Measured], index: int) -> tuple[Any, int]:
+    """The set that holds one of all the readings, and the reading's index in it."""
+    own = next(each for each in sets if index < each.rows.stop)
+    return own.given, int(index) - own.rows.start
 
 
 def _put_outliers(
-    solved: SolvedProblem, found: "Outliers", is_skewed: bool, report: Report
+    solved: SolvedProblem, sets: list[Measured], found: "Outliers", is_skewed: bool, report: Report
 ) -> None:
     if not len(found):
         return
-    table = solved.point_inputs.sensors
-    assert table.values is not None
+    places = [_locate(sets, index) for index in found.indices]
     rows = [
         {
-            "line": int(table.rows[index]),
-            "value": float(table.values[index]),
+            **({} if solved.is_plain else {"set": given.name}),
+            "line": None if given.rows is None else int(given.rows.rows[index]),
+            "value": float(given.data.values[index]),
             "prediction": None if np.isnan(prediction) else float(prediction),
             "score": float(score),
         }
-        for index, prediction, score in zip(
-            found.indices, found.predictions, found.scores, strict=True
+        for (given, index), prediction, score in zip(
+            places, found.predictions, found.scores, strict=True
         )
     ]
     report.put("misfit.outliers", rows)
     named = [
-        f"{table.label(index)} reads {row['value']:.7g}, {abs(found.scores[place]):,.0f} sd from "
-        + "what the others predict"
+        f"{given.data.label(index)} reads {row['value']:.7g}, "
+        + f"{abs(found.scores[place]):,.0f} sd from what the others predict"
         + ("" if row["prediction"] is None else f" ({row['prediction']:.6g})")
-        for place, (index, row) in enumerate(
-            zip(found.indices, rows[:_OUTLIERS_SHOWN], strict=False)
+        for place, ((given, index), row) in enumerate(
+            zip(places, rows[:_OUTLIERS_SHOWN], strict=False)
         )
     ]
     if len(rows) > len(named):
@@ -140,14 +162,14 @@ def _put_outliers(
     _warn(f"{count}{'' if found.is_complete else ', or more'}: {'; '.join(named)}. {advice}")
 
 
-def _worst_reading(solved: SolvedProblem, screen: Screen, report: Report) -> str:
+def _worst_reading(sets: list[Measured], screen: Screen, report: Report) -> str:
     """Return a clause that names the worst-fitted reading, or "" if all are within 4 sd."""
-    columns = report.tables["sensors.csv"]
-    distances = np.abs(columns["value"] - columns["state_mean"]) * screen.root_precisions
+    distances = np.abs(report.residuals) * screen.root_precisions
     index = int(distances.argmax())
     if distances[index] < 4:
         return ""
-    label = solved.point_inputs.sensors.label(index)
+    given, own = _locate(sets, index)
+    label = given.data.label(own)
     return f", and the mean misses {label} by {distances[index]:.0f} times the sd of its error"
 
 
@@ -157,9 +179,9 @@ def _remedy(solved: SolvedProblem, report: Report) -> str:
         return "see to the outliers first"
     scale = f"prior.{problem.prior.scale_key}"
     causes = ["the noise level and the prior may be too small"]
-    if solved.sensors is not None:
+    if measured_sets(solved):
         causes[0] += f' (noise.sd and {scale} can be "fit")'
-        if not problem.prior.trend:
+        if solved.is_plain and not problem.prior.trend:
             causes.append('the readings may have a level of their own (prior.trend = ["1"])')
     else:
         causes[0] += f' ({scale} can be "fit")'

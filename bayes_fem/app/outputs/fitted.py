@@ -3,12 +3,14 @@
 import logging
 import math
 import warnings
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem import learning
+from bayes_fem.app.outputs import readings
 from bayes_fem.app.outputs.predictions import coefficients_with
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
@@ -24,25 +26,33 @@ _log = logging.getLogger(__name__)
 _MISCALIBRATION, _SENSORS_TO_JUDGE = 1.5, 30
 
 
-def put_fit(fit: learning.Fit | None, report: Report, skipped: tuple[str, ...] = ()) -> None:
+def put_fit(
+    fit: learning.Fit | None,
+    report: Report,
+    skipped: tuple[str, ...] = (),
+    names: Mapping[str, str] | None = None,
+) -> None:
     """Report the fitted values, except those named in `skipped`, with their intervals.
 
-    Nothing is added if `fit` is None.
+    Nothing is added if `fit` is None. `names` replaces those of the fit, as by those of data sets.
     """
     if fit is None:
         return
+    shown = {name: (names or {}).get(name, name) for name in fit.values}
     for name, value in fit.values.items():
         if name not in skipped:
-            _put_value(report, name, value, fit.intervals[name], fit.level)
-            report.put(f"fitted.methods.{name}", fit.interval_methods[name])
+            _put_value(report, shown[name], value, fit.intervals[name], fit.level)
+            report.put(f"fitted.methods.{shown[name]}", fit.interval_methods[name])
     if isinstance(fit, MaternFit) and any(name.endswith("stretch") for name in fit.values):
         _put_anisotropy(report, fit.shape["range"], fit.shape["anisotropy"])
     report.summary["fitted"] = report.summary.get("fitted", {}) | {
         "log_evidence": float(fit.log_evidence.value),
-        "at_boundary": list(fit.at_boundary),
-        "flat": list(fit.flat),
+        "at_boundary": [shown.get(name, name) for name in fit.at_boundary],
+        "flat": [shown.get(name, name) for name in fit.flat],
         "other_maxima": [
-            each.values | {"log_evidence": each.log_evidence} for each in fit.other_maxima
+            {shown.get(name, name): value for name, value in each.values.items()}
+            | {"log_evidence": each.log_evidence}
+            for each in fit.other_maxima
         ],
     }
 
@@ -51,12 +61,17 @@ def hyperparameters(solved: SolvedProblem, report: Report) -> None:
     """Report the fitted values and any hierarchical posterior's marginals and draws. Collective."""
     posterior, table = solved.posterior, solved.file.problem.hyperprior
     if isinstance(posterior, bf.Posterior):
-        put_fit(solved.fit, report)
+        put_fit(solved.fit, report, names=solved.data.noise_names)
         return
     assert table is not None
     names = {"tau": solved.file.problem.prior.scale_key}
     marginals = {names.get(name, name): each for name, each in posterior.marginals.items()}
-    put_fit(solved.fit, report, skipped=tuple(marginals))
+    put_fit(solved.fit, report, (*marginals, *posterior.noise_levels), solved.data.noise_names)
+    for name, value in posterior.noise_levels.items():
+        name = solved.data.noise_names.get(name, name)
+        report.put(f"fitted.{name}", float(value))
+        report.put(f"fitted.methods.{name}", "maximum")
+        report.lines.append(f"Fitted {name}: {value:.4g}")
     for name, marginal in marginals.items():
         level = solved.output.level
         _put_value(report, name, marginal.median, marginal.interval(level), level)
@@ -68,18 +83,32 @@ def hyperparameters(solved: SolvedProblem, report: Report) -> None:
         report.put(f"hyperprior.{names.get(name, name)}", list(map(float, ends)))
     points, covariates = solved.point_inputs.targets.points, solved.point_inputs.targets.covariates
     with solved.file.blaming("hyperprior.draws"):
-        check_sample_count(table.draws if len(points) else 0, solved.space.dofs)
+        check_sample_count(
+            table.draws if len(points) else 0, max(solved.space.dofs, posterior.space.size)
+        )
     _log.info("drawing from the hierarchical posterior")
     draws = posterior.draws(table.draws, solved.seed)
-    if solved.probes is not None:
+    if len(points):
         samples = posterior.sample(table.draws, solved.seed)
-        at_points = {"u": samples.at(points)}
+        at_points = {"u": samples.at(points)} if solved.is_plain else _at_points(solved, samples)
         if solved.predicts and covariates is not None:
             trend = coefficients_with(solved, samples) @ covariates.T
             at_points = {"u": at_points["u"] + trend, "residual": at_points["u"]}
         by_chain = (*next(iter(draws.values())).shape, len(points))
         draws |= {name: values.reshape(by_chain) for name, values in at_points.items()}
     report.draws = {names.get(name, name): each for name, each in draws.items()}
+
+
+def _at_points(solved: SolvedProblem, samples: bf.Samples) -> dict[str, NDArray]:
+    """Each unknown's samples at the output points, with NaN at those that it has no value at."""
+    problem, found = solved.components[1][0].problem, {}
+    for name in solved.unknowns:
+        if (probes := solved.probes_of.get(name)) is not None:
+            views = problem.views
+            observation = views.joined(views.readings([probes.data]), problem.options, False)[1]
+            found[name] = np.full((len(samples), len(solved.point_inputs.targets.points)), np.nan)
+            found[name][:, probes.rows] = samples.affine.readings(observation, samples.vectors)
+    return found
 
 
 def leave_one_out_errors(solved: SolvedProblem, report: Report) -> None:
@@ -93,28 +122,55 @@ def leave_one_out_errors(solved: SolvedProblem, report: Report) -> None:
         loo = learning.leave_one_out(
             conditioning.problem, conditioning.data, n=conditioning.n, tau=conditioning.tau
         )
-    lower, upper = bf.Normal(0.0, 1.0).interval(solved.output.level)
-    rms = float(np.sqrt(np.mean(loo.standardised**2)))
-    coverage = float(np.mean((lower <= loo.standardised) & (loo.standardised <= upper)))
-    report.put("loo", {"rmse": loo.rmse, "standardised_rms": rms, "coverage": coverage})
-    sensors = report.tables["sensors.csv"]
-    report.tables["loo.csv"] = {n: c for n, c in sensors.items() if n != "state_mean"} | {
-        "prediction": loo.predictions,
-        "residual": loo.residuals,
-        "std": loo.sd,
-        "standardised": loo.standardised,
+    sets, level = readings.measured_sets(solved), solved.output.level
+    for each in sets:
+        own = loo.of_set(each.index) if len(solved.data.sets) > 1 else loo
+        columns = {
+            "prediction": own.predictions,
+            "residual": own.residuals,
+            "std": own.sd,
+            "standardised": own.standardised,
+        }
+        report.add_rows(f"{readings.loo_stem(each, sets)}.csv", each.columns | columns)
+    named = readings.by_name(sets)
+    if len(named) == 1:
+        report.put("loo", _judged(loo, level, "", report))
+        return
+    parts = {
+        name: learning.LeaveOneOut(loo.predictions[rows], loo.residuals[rows], loo.sd[rows])
+        for name, rows in named.items()
     }
+    # The sets have units of their own, so there is no RMSE of all.
+    together = {key: x for key, x in _scores(loo, level).items() if key != "rmse"}
+    by_set = {name: _judged(each, level, f" of {name}", report) for name, each in parts.items()}
+    report.put("loo", together | {"sets": by_set})
+
+
+def _scores(loo: learning.LeaveOneOut, level: float) -> dict[str, float]:
+    lower, upper = bf.Normal(0.0, 1.0).interval(level)
+    return {
+        "rmse": loo.rmse,
+        "standardised_rms": float(np.sqrt(np.mean(loo.standardised**2))),
+        "coverage": float(np.mean((lower <= loo.standardised) & (loo.standardised <= upper))),
+    }
+
+
+def _judged(loo: learning.LeaveOneOut, level: float, of: str, report: Report) -> dict[str, float]:
+    """The scores, which are also printed, with a warning if the sds are miscalibrated."""
+    scores = _scores(loo, level)
+    rms = scores["standardised_rms"]
     report.lines.append(
-        f"Leave-one-out RMSE: {loo.rmse:.4g}; {coverage:.0%} of the readings lie in their "
-        f"{100 * solved.output.level:g}% intervals"
+        f"Leave-one-out RMSE{of}: {loo.rmse:.4g}; {scores['coverage']:.0%} of the readings lie in "
+        f"their {100 * level:g}% intervals"
     )
     if len(loo.sd) >= _SENSORS_TO_JUDGE and not 1 / _MISCALIBRATION < rms < _MISCALIBRATION:
         warnings.warn(
-            f"the leave-one-out errors are {rms:.2g} times what the model expects, so its "
+            f"the leave-one-out errors{of} are {rms:.2g} times what the model expects, so its "
             f"standard deviations are too {'small' if rms > 1 else 'large'}",
             ModelWarning,
             stacklevel=1,
         )
+    return scores
 
 
 def _put_anisotropy(report: Report, length: float, matrix: NDArray) -> None:

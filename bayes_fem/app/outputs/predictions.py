@@ -1,13 +1,16 @@
-"""What `solve` reports at the sensors and the output points, and of the trend."""
+"""What `solve` reports at the output points, and of the trend."""
 
+import copy
 import logging
+from typing import Any
 
 import numpy as np
-from dolfinx import fem
 from numpy.typing import NDArray
 
 import bayes_fem as bf
-from bayes_fem.app.reporting.report import PREFIXES, Distribution, Report, summarise
+from bayes_fem.app.outputs.readings import mean_readings
+from bayes_fem.app.outputs.subjects import STATE, Subject, subjects_of, unknowns_of
+from bayes_fem.app.reporting.report import Distribution, Report, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.io.results import coordinate_columns
 from bayes_fem.posterior.trend import draw_coefficients
@@ -23,12 +26,17 @@ def point_means(solved: SolvedProblem, report: Report) -> None:
     targets = solved.point_inputs.targets
     if len(targets.points):
         report.tables["points.csv"] = coordinate_columns(targets.points)
-    u = _values(solved.posterior.mean, solved.probes)
-    predicted = _readings(solved, solved.probes, targets.covariates)
-    report.put_at_points("mean", predicted if solved.predicts else u)
+    if targets.times is not None and len(targets.points):
+        report.put_at_points("t", targets.times)
+    predicted = _means(solved, STATE)
+    if targets.covariates is not None:
+        predicted = predicted + targets.covariates @ solved.posterior.coefficients.mean
+    unknowns = {each.prefix: _means(solved, each.name) for each in unknowns_of(solved)}
+    for prefix, u in unknowns.items():
+        report.put_at_points(f"{prefix}mean", predicted if solved.predicts else u)
     report.put_at_points("state_mean", predicted)
     if solved.predicts:
-        report.put_at_points("residual_mean", u)
+        report.put_at_points("residual_mean", unknowns[""])
     if targets.measured is None:
         return
     is_measured = ~np.isnan(targets.measured)
@@ -44,31 +52,20 @@ def point_stds(solved: SolvedProblem, report: Report) -> None:
     output, targets = solved.output, solved.point_inputs.targets
     if not output.has_point_std:
         return
-    nothing = bf.Normal(np.empty(0), np.empty(0))
-    found: dict[str, Distribution] = dict.fromkeys(PREFIXES, nothing)
-    if len(points := targets.points):
-        _log.info("computing the sd at %d point(s)", len(points))
-        state = solved.posterior.at(points, of="state", covariates=targets.covariates)
+    if len(targets.points):
+        _log.info("computing the sd at %d point(s)", len(targets.points))
+    subjects = subjects_of(solved)
+    state = _distribution(solved, subjects[-1])
+    for each in subjects:
         # Without a forward operator, what the sensors see is also the unknown.
-        found = {"u": solved.posterior.at(points) if solved.file.problem.forward else state}
-        found["state"] = state
-    for of, prefix in PREFIXES.items():
-        row = summarise(found[of], output.level)
-        for column in ("std", "lower", "upper"):
-            report.put_at_points(prefix + column, row[column])
-        report.put_accuracy(f"points.{prefix}std", "exact")
-        if output.threshold is not None and (of == "u" or targets.covariates is not None):
-            report.put_at_points(f"{prefix}exceedance", found[of].exceedance(output.threshold))
-
-
-def at_sensors(solved: SolvedProblem, report: Report) -> None:
-    """Report each sensor's reading beside its posterior mean, as sensors.csv. Collective."""
-    if (sensors := solved.sensors) is not None:
-        assert sensors.values is not None
-        report.tables["sensors.csv"] = coordinate_columns(sensors.points) | {
-            "value": sensors.values,
-            "state_mean": _readings(solved, sensors, sensors.covariates),
-        }
+        is_seen = each.is_state or not solved.file.problem.forward
+        rows, found = state if is_seen else _distribution(solved, each)
+        columns = {key: x for key, x in summarise(found, output.level).items() if key != "mean"}
+        if output.threshold is not None and (not each.is_state or targets.covariates is not None):
+            columns["exceedance"] = found.exceedance(output.threshold)
+        for key, values in columns.items():
+            report.put_at_points(each.prefix + key, _at_all_points(solved, rows, values))
+        report.put_accuracy(f"points.{each.prefix}std", "exact")
 
 
 def trend(solved: SolvedProblem, report: Report) -> None:
@@ -97,14 +94,11 @@ def coefficients_with(solved: SolvedProblem, samples: bf.Samples, first: int = 0
     Returns:
         An array of shape (samples, terms of the trend).
     """
-    posterior, sensors = solved.posterior, solved.sensors
-    assert sensors is not None
+    posterior, sensors = solved.posterior, solved.data.observed
     noise: float | NDArray
     if isinstance(posterior, bf.Posterior):
         # A fit scales the sensors' own sd.
-        fitted = solved.fit.data if solved.fit else sensors
-        assert isinstance(fitted, bf.Sensors)
-        sensors, noise = fitted, posterior.n**-0.5
+        sensors, noise = solved.fit.data if solved.fit else sensors, posterior.n**-0.5
     else:
         drawn = posterior.draws(len(samples), solved.seed, chains=1)
         known = (solved.file.problem.noise.precision or 1.0) ** -0.5
@@ -112,15 +106,38 @@ def coefficients_with(solved: SolvedProblem, samples: bf.Samples, first: int = 0
     return draw_coefficients(sensors, noise, samples, solved.seed, first)
 
 
-def _values(field: fem.Function, sensors: bf.Sensors | None) -> NDArray:
-    if sensors is None:
+def _means(solved: SolvedProblem, name: str) -> NDArray:
+    """The mean of an unknown or of the state at the output points, without the trend."""
+    if not solved.is_plain:
+        probes = solved.probes_of.get(name)
+        if probes is None:
+            return _at_all_points(solved, [], np.empty(0))
+        means = mean_readings(solved, [probes.data], with_trend=False)[0]
+        return _at_all_points(solved, probes.rows, means)
+    if solved.probes is None:
         return np.empty(0)
-    return sensors.observation.gathered(sensors.observation.apply_to_field(field))
+    observation, posterior = solved.probes.observation, solved.posterior
+    field = posterior.state if name == STATE else posterior.mean
+    return observation.gathered(observation.apply_to_field(field))
 
 
-def _readings(
-    solved: SolvedProblem, sensors: bf.Sensors | None, covariates: NDArray | None
-) -> NDArray:
-    """The mean of what noiseless sensors would read."""
-    state = _values(solved.posterior.state, sensors)
-    return state if covariates is None else state + covariates @ solved.posterior.coefficients.mean
+def _distribution(solved: SolvedProblem, subject: Subject) -> tuple[Any, Distribution]:
+    """The output points that a subject has values at, and those. The state's include the trend."""
+    targets = solved.point_inputs.targets
+    if solved.is_plain and len(targets.points):
+        covariates = targets.covariates if subject.is_state else None
+        of = solved.view(subject.name)
+        return slice(None), solved.posterior.at(targets.points, of=of, covariates=covariates)
+    if (probes := solved.probes_of.get(subject.name)) is None:
+        return [], bf.Normal(np.empty(0), np.empty(0))
+    data = copy.copy(probes.data)
+    if subject.is_state and targets.covariates is not None:
+        data.covariates = targets.covariates[probes.rows]
+    return probes.rows, solved.posterior.predict(data)
+
+
+def _at_all_points(solved: SolvedProblem, rows: Any, values: NDArray) -> NDArray:
+    """The values at some of the output points, and NaN at the others."""
+    column = np.full(len(solved.point_inputs.targets.points), np.nan)
+    column[rows] = values
+    return column

@@ -3,11 +3,10 @@
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
-
-from dolfinx import fem
+from typing import Any
 
 import bayes_fem as bf
-from bayes_fem.app.outputs import checks, maps, predictions
+from bayes_fem.app.outputs import checks, maps, predictions, readings, values
 from bayes_fem.app.outputs.mesh_error import mesh_error
 from bayes_fem.app.reporting.inputs import put_inputs
 from bayes_fem.app.reporting.report import Report, summarise
@@ -32,7 +31,8 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
         stage: Times each step.
 
     Returns:
-        The report. Its samples are drawn only as they are iterated over, which is collective too.
+        The report. Its samples and series are computed only as they are iterated over, which is
+        collective too, and adds to the rest of it.
     """
     report = Report()
     if isinstance(solved.space, bf.Space):
@@ -46,12 +46,14 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
         ("points", predictions.point_means),
         ("posterior", maps.truth),
         ("posterior", maps.data),
-        ("points", predictions.at_sensors),
+        ("points", readings.tables),
         ("misfit", checks.check_data),
         ("uncertainty", _functionals),
         # Computing an exact sd field also gives the trace and the sd at points, so it comes first.
         ("uncertainty", maps.stds),
+        ("uncertainty", values.steady_values),
         ("mesh_error", mesh_error),
+        ("time_error", _time_error),
         ("uncertainty", predictions.trend),
         ("uncertainty", predictions.point_stds),
         ("uncertainty", _left_out),
@@ -59,11 +61,17 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
         ("uncertainty", _spc),
         ("uncertainty", _evidence),
     ):
+        if name == "time_error" and not solved.is_timed:
+            continue
         with stage(name):
             step(solved, report)
     put_inputs(solved.file, report)
     if solved.maps_residual_only:
         report.put("samples_of", "residual")
+    if solved.is_timed:
+        from bayes_fem.app.outputs import series
+
+        series.add_series(solved, report, stage)
     report.samples = _samples(solved, stage)
     return report
 
@@ -74,6 +82,8 @@ def _solver_statistics(solved: SolvedProblem, report: Report) -> None:
         report.summary |= {"lambda": gaussian.lam, "iterations": gaussian.iterations}
         report.put("seconds.mean", gaussian.seconds)
     report.put("solver", solved.solver)
+    if not solved.is_one_field:
+        report.put("unknown_values", solved.posterior.space.size)
 
 
 def _fitted(solved: SolvedProblem, report: Report) -> None:
@@ -90,16 +100,24 @@ def _left_out(solved: SolvedProblem, report: Report) -> None:
         fitted.leave_one_out_errors(solved, report)
 
 
+def _time_error(solved: SolvedProblem, report: Report) -> None:
+    from bayes_fem.app.outputs import series
+
+    series.time_error(solved, report)
+
+
 def _functionals(solved: SolvedProblem, report: Report) -> None:
     rows, level = {}, solved.output.level
     for functional in solved.functionals:
         _log.info("computing the functional %s", functional.name)
         with solved.file.blaming(functional.key):
-            form = functional.form(solved.space.V)
-            found = solved.mapped.functional(form, of=functional.of)
-        if isinstance(solved.space, bf.MeshFreeSpace):
+            form = functional.form(functional.V)
+            mapped = solved.mapped_at(solved.output.functionals[functional.name].time)
+            found = mapped.functional(form, of=functional.of)
+        if isinstance(solved.posterior.space, bf.MeshFreeSpace):
             _check_quadrature(
-                functional.name, solved.space.quadrature_sd(solved.representative, form) / found.sd
+                functional.name,
+                solved.posterior.space.quadrature_sd(solved.representative, form) / found.sd,
             )
         rows[functional.name] = {key: float(x) for key, x in summarise(found, level).items()}
     if rows:
@@ -143,7 +161,7 @@ def _evidence(solved: SolvedProblem, report: Report) -> None:
         return
     _log.info("computing the evidence")
     rtol, posterior = solved.output.rtol.evidence, solved.gaussian
-    if solved.sensors is None:
+    if posterior.problem.data.is_field:
         log_z = posterior.log_normaliser(rtol=rtol, seed=solved.seed)
         report.put_number("log_normaliser", log_z, "log Z")
     else:
@@ -151,9 +169,10 @@ def _evidence(solved: SolvedProblem, report: Report) -> None:
         report.put_number("log_evidence", evidence, "Log evidence")
 
 
-def _samples(solved: SolvedProblem, stage: Stages) -> Iterator[fem.Function]:
+def _samples(solved: SolvedProblem, stage: Stages) -> Iterator[Any]:
     count, space, gaussian = solved.output.samples, solved.space, solved.gaussian
-    at_once = int(_SAMPLE_BYTES_PER_RANK * space.comm.size / (8 * space.dofs))
+    size = max(space.dofs, solved.posterior.space.size)
+    at_once = int(_SAMPLE_BYTES_PER_RANK * space.comm.size / (8 * size))
     # The samples of a hierarchical posterior cannot be drawn in parts.
     at_once = max(1, at_once if gaussian else count)
     for first in range(0, count, at_once):
@@ -164,7 +183,7 @@ def _samples(solved: SolvedProblem, stage: Stages) -> Iterator[fem.Function]:
                 drawn = gaussian.sample(part, solved.seed, first=first)
             else:
                 drawn = solved.posterior.sample(part, solved.seed)
-            fields: Iterable[fem.Function] = drawn
+            fields: Iterable[Any] = drawn
             if solved.predicts and solved.prediction:
                 coefficients = predictions.coefficients_with(solved, drawn, first)
                 fields = solved.prediction.samples(drawn, coefficients)

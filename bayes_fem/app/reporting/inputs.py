@@ -26,6 +26,7 @@ def _entry(source: InputRecord) -> dict[str, Any]:
         "file": str(source.path),
         "rows": source.count,
         "columns": dict(source.roles),
+        **({"on_globe": True} if source.on_globe else {}),
         "trend": list(source.trend),
         "unused": list(source.unused),
         "skipped": [
@@ -37,6 +38,8 @@ def _entry(source: InputRecord) -> dict[str, Any]:
 
 def _lines(key: str, source: InputRecord) -> list[str]:
     parts = [", ".join(f"{role} = {text!r}" for role, text in source.roles.items())]
+    if source.on_globe:
+        parts.append("on the globe, with lengths in km")
     if source.trend:
         parts.append(f"trend {listed_names(source.trend)}")
     if source.unused:

@@ -9,10 +9,8 @@ import numpy as np
 from dolfinx import fem
 from numpy.typing import ArrayLike, NDArray
 
+from bayes_fem.io.results_folder.writer import Frames
 from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.solvers.equations import Quantity
-
-PREFIXES: dict[Quantity, str] = {"u": "", "state": "state_"}
 
 type Row = Mapping[str, Any]
 
@@ -42,6 +40,23 @@ def summarise(distribution: Distribution, level: float) -> Row:
 
 
 @dataclass
+class Record:
+    """What is kept of a series, for tables and pictures, while its frames are written.
+
+    Attributes:
+        times: Those of all the frames.
+        snapshots: The fields of a few frames, by their time and their name.
+        curves: For each field of an unknown, an array from each frame: all its values if it has
+            few, and otherwise the one at `place`.
+    """
+
+    times: NDArray
+    snapshots: dict[float, dict[str, fem.Function]] = field(default_factory=dict)
+    curves: dict[str, list[NDArray]] = field(default_factory=dict)
+    place: NDArray = field(default_factory=lambda: np.empty(0))
+
+
+@dataclass
 class Report:
     """Everything that a command will save or print. Each rank fills in its own copy alike.
 
@@ -52,6 +67,9 @@ class Report:
         fields: The fields to save, by name.
         tables: The columns of each CSV file, by file name and heading.
         samples: Posterior samples. They are drawn as they are written, so iterate only once.
+        series: Time series by name, which are likewise computed as they are written.
+        records: What is kept of each series, by the name of its unknown or "state".
+        residuals: The measurements less their posterior means, one set after the other.
         densities: For each hyperparameter of a hierarchical posterior, a grid of values and the
             marginal density on it.
         draws: Draws from a hierarchical posterior by name, of shape (chains, draws, ...).
@@ -62,7 +80,10 @@ class Report:
     summary: dict[str, Any] = field(default_factory=dict)
     fields: dict[str, fem.Function] = field(default_factory=dict)
     tables: dict[str, dict[str, NDArray]] = field(default_factory=lambda: defaultdict(dict))
-    samples: Iterable[fem.Function] = ()
+    samples: Iterable[Any] = ()
+    series: dict[str, Frames] = field(default_factory=dict)
+    records: dict[str, Record] = field(default_factory=dict)
+    residuals: NDArray = field(default_factory=lambda: np.empty(0))
     densities: dict[str, tuple[NDArray, NDArray]] = field(default_factory=dict)
     draws: dict[str, NDArray] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
@@ -106,7 +127,14 @@ class Report:
         if not estimate.exact:
             self.fields[f"{name}_error"] = estimate.error
 
-    def put_named(self, key: str, rows: Mapping[str, Row], level: float, title: str = "") -> None:
+    def put_named(
+        self,
+        key: str,
+        rows: Mapping[str, Row],
+        level: float,
+        title: str = "",
+        most_printed: int | None = None,
+    ) -> None:
         """Add named scalar results to the summary, to the table `key`.csv and to the text.
 
         Args:
@@ -114,21 +142,41 @@ class Report:
             rows: For each name, the result of `summarise`.
             level: The probability of the intervals.
             title: Printed before each name.
+            most_printed: The text has only so many of them.
         """
-        for name, row in rows.items():
+        printed = list(rows.items())[:most_printed]
+        for name, row in printed:
             self.lines.append(
                 f"{title}{name}: {row['mean']:.6g}, sd {row['std']:.3g}, "
                 f"{100 * level:g}% interval {row['lower']:.6g} to {row['upper']:.6g}"
             )
+        if len(printed) < len(rows):
+            self.lines.append(f"{key}.csv has {len(rows) - len(printed):,} more.")
         self.put(key, rows)
-        self.put_accuracy(key, "exact")
-        table = self.tables[f"{key}.csv"]
-        table["name"] = np.array(list(rows))
-        for column in ("mean", "std", "lower", "upper"):
-            table[column] = np.array([row[column] for row in rows.values()])
+        self.put_accuracy(key, self.summary.get("accuracy", {}).get(key, "exact"))
+        columns = {
+            c: np.array([row[c] for row in rows.values()]) for c in next(iter(rows.values()))
+        }
+        self.add_rows(f"{key}.csv", {"name": np.array(list(rows))} | columns)
+
+    def add_rows(self, name: str, columns: Mapping[str, NDArray]) -> None:
+        """Append rows to the table `name`. A column that only some rows have is empty in others."""
+        if not (earlier := self.tables[name]):
+            earlier |= columns
+            return
+        blanks = [np.full(len(next(iter(x.values()))), None) for x in (earlier, columns)]
+        for key in earlier | dict(columns):
+            earlier[key] = np.concatenate(
+                [earlier.get(key, blanks[0]), columns.get(key, blanks[1])]
+            )
 
     def put_at_points(self, name: str, values: NDArray) -> None:
-        """Add one value for each output point, to the summary and as a column of points.csv."""
+        """Add one value for each output point, to the summary and as a column of points.csv.
+
+        NaN, for a point that has no value, becomes null and an empty cell.
+        """
+        if np.isnan(values).any():
+            values = np.where(np.isnan(values), None, values)  # type: ignore[call-overload]
         self.put(f"points.{name}", values.tolist())
         if len(values):
             self.tables["points.csv"][name] = values

@@ -66,13 +66,13 @@ def _solutions(
             if not (refinement := _next_for(solved, error, goal, len(unknowns) - 1)):
                 return
             tagged = _refined(tagged, refinement)
-            while solved.file.problem.fitted and not solved.fit_may_hide_error:
+            while solved.is_plain and solved.file.problem.fitted and not solved.fit_may_hide_error:
                 carry = Carrier(refinement, bf.Space)
                 posterior, request = carry(posterior), carried(request, carry)
                 error = guiding_error(posterior, replace(request, with_std=False), goal)
                 if not (following := next_refinement(carry(space), error, goal, len(unknowns))):
                     break
-                space, data, refinement = carry(space), _carried_data(data, carry), following
+                space, data, refinement = carry(space), data.carried(carry), following
                 tagged = _refined(tagged, refinement)
                 unknowns.append(space.dofs)
         solved = _solved_on(tagged, solved, data, space, refinement, console)
@@ -94,7 +94,8 @@ def _goal(solved: SolvedProblem) -> Goal | None:
     if table.tolerance is not None:
         limit = table.max_unknowns or MAX_UNKNOWNS[space.dimension]
         return Goal(table.tolerance, table.tolerance, limit)
-    if table.is_left_to_program:
+    # In time, a finer mesh costs too much to be taken unasked.
+    if table.is_left_to_program and not solved.is_timed:
         return Goal(FINE_MEAN, FINE_STD, table.max_unknowns or _MODEST_UNKNOWNS[space.dimension])
     return None
 
@@ -105,10 +106,6 @@ def _refined(tagged: TaggedMesh, refinement: Refinement) -> TaggedMesh:
         for tags in (tagged.cell_tags, tagged.facet_tags)
     )
     return TaggedMesh(refinement.fine, cell_tags, facet_tags, tagged.names)
-
-
-def _carried_data(data: Dataset, carry: Carrier) -> Dataset:
-    return data.carried(carry)
 
 
 def _solved_on(
@@ -124,13 +121,13 @@ def _solved_on(
     def data_on(fine: bf.Space) -> Dataset:
         carry = Carrier(refinement, bf.Space)
         carry.adopt(space, fine)
-        return _carried_data(data, carry)
+        return data.carried(carry)
 
     mark = console.mark()
     likely_range = earlier.fit.values.get("range") if earlier.fit else None
-    prepared = set_up(
-        earlier.file, earlier.point_inputs, tagged, likely_range, console, data_on=data_on
-    )
+    # Data of any other view of u need the model on the new mesh, so they are built again.
+    kept: dict[str, Any] = {"data_on": data_on} if earlier.is_plain else {"earlier": data}
+    prepared = set_up(earlier.file, earlier.point_inputs, tagged, likely_range, console, **kept)
     solved = conditioned(prepared, fit_marked(prepared, console), console)
     console.forget_before(mark, _REPEATED_STAGES)
     return solved

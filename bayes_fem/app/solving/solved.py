@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 import bayes_fem as bf
+from bayes_fem.app.building.coefficients import coefficient
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.reporting.console import Console
 from bayes_fem.app.solving.preparation import prepare
 from bayes_fem.app.solving.prepared import PreparedProblem
-from bayes_fem.errors import ModelWarning
+from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
 from bayes_fem.posterior.prediction import Prediction
 
@@ -70,6 +73,13 @@ class SolvedProblem(PreparedProblem):
         """The posterior if it is Gaussian, or None if it is hierarchical."""
         return self.posterior if isinstance(self.posterior, bf.Posterior) else None
 
+    @property
+    def components(self) -> tuple[NDArray, list[bf.Posterior]]:
+        """The posterior as a mixture: the weights, and the Gaussian posteriors. Collective."""
+        if isinstance(posterior := self.posterior, bf.Posterior):
+            return np.ones(1), [posterior]
+        return posterior.weights, posterior.components
+
     @cached_property
     def representative(self) -> bf.Posterior:
         """The posterior or, for a hierarchical one, the Gaussian at its medians. Collective."""
@@ -79,12 +89,30 @@ class SolvedProblem(PreparedProblem):
         with warnings.catch_warnings(action="ignore", category=ModelWarning):
             return given.problem.condition(given.data, n=given.n, tau=given.tau)
 
+    @cached_property
+    def state(self) -> Any:
+        """The mean of a steady state; with experiments, that of the reported one. Collective."""
+        view = self.view("state")
+        return self.posterior.state if view == "state" else self.posterior.mean_of(view)
+
+    @property
+    def knots(self) -> NDArray:
+        """The times between which an unknown that varies is linear; none if all are steady."""
+        return getattr(self.posterior.space, "knots", np.empty(0))
+
+    @property
+    def is_one_field(self) -> bool:
+        """Whether the unknown is one steady field on the whole mesh."""
+        first, *others = self.unknowns.values()
+        return first.kind == "field" and not first.varies and not others
+
     @property
     def mesh_error_request(self) -> MeshErrorRequest:
         """What the maps show and where, with the sd field if that is needed anyway. Collective."""
-        covariates = self.covariate_fields if self.predicts else None
+        covariates = self.covariate_fields if self.predicts and not self.is_timed else None
         with_std = "std" in self.output.compute and self.gaussian is not None
-        return MeshErrorRequest(self.cells_of_interest, covariates, with_std, **self.std_options)
+        cells = self.cells_of_interest if self.is_one_field else None
+        return MeshErrorRequest(cells, covariates, with_std, **self.std_options)
 
     @property
     def fit_may_hide_error(self) -> bool:
@@ -93,7 +121,11 @@ class SolvedProblem(PreparedProblem):
         Without a field there is no error from the mesh, so the estimate would call any mesh fine.
         """
         scale = self.file.problem.prior.scale_key
-        if not self.fit or self.sensors is None or not isinstance(self.space, bf.Space):
+        if (
+            not (self.fit and self.is_plain)
+            or self.sensors is None
+            or not isinstance(self.space, bf.Space)
+        ):
             return False
         is_coarse = self.space.dofs < _NODES_PER_READING * len(self.sensors)
         return is_coarse and scale in self.fit.intervals and self.fit.intervals[scale][0] == 0
@@ -101,15 +133,29 @@ class SolvedProblem(PreparedProblem):
     @property
     def solver(self) -> str:
         """The name of the solver that gave the mean or, of a mixture, its heaviest component's."""
-        if isinstance(posterior := self.posterior, bf.Posterior):
-            return posterior.solver
-        return posterior.components[int(posterior.weights.argmax())].solver
+        weights, components = self.components
+        return components[int(weights.argmax())].solver
 
     @cached_property
     def prediction(self) -> Prediction | None:
         """The posterior of state plus trend; None unless the trend can be mapped. Collective."""
-        covariates = self.covariate_fields
-        return Prediction(self.posterior, covariates) if covariates else None
+        covariates = self._covariate_histories if self.is_timed else self.covariate_fields
+        return Prediction(self.posterior, covariates, self.view("state")) if covariates else None
+
+    @cached_property
+    def _covariate_histories(self) -> list[Any] | None:
+        """For kriging in space and time, the covariates if they are known everywhere."""
+        if not self.predicts or (terms := self.point_inputs.trend_terms) is None:
+            return None
+        space = self.posterior.space.whole
+        try:
+            return [
+                space.interpolate(coefficient(x.text, self.space, timed=True), repr(x.text))
+                for x in terms
+            ]
+        except InputError as cause:
+            warnings.warn(f"the prediction is not mapped, since {cause}", ModelWarning, 1)
+            return None
 
     @property
     def maps_residual_only(self) -> bool:
@@ -120,6 +166,13 @@ class SolvedProblem(PreparedProblem):
     def mapped(self) -> Any:
         """The distribution that maps and integrals describe: `prediction` or `posterior`."""
         return (self.prediction if self.predicts else None) or self.posterior
+
+    def mapped_at(self, time: float | None) -> Any:
+        """As `mapped`, for results whose `of` is the view at a time, if any. Collective."""
+        if time is None or not (self.is_timed and self._covariate_histories):
+            return self.mapped
+        covariates = [each.at(time) for each in self._covariate_histories]
+        return Prediction(self.posterior, covariates, self.view("u", time))
 
     def key(self, name: str) -> str:
         """Return the summary's key for a result, prefixed "residual_" if it omits the trend."""
@@ -152,7 +205,9 @@ def _posterior(
         return integrate(prepared, problem)
     # Beside an sd field, which needs the memory, setting the solver up again takes little time.
     keeps = given.mesh.estimate_error and "std" not in given.output.compute
-    problem = problem.with_options(keeps_solver=keeps and isinstance(prepared.space, bf.Space))
+    problem = problem.with_options(
+        keeps_solver=keeps and prepared.is_plain and isinstance(prepared.space, bf.Space)
+    )
     with prepared.file.blaming():
         if fit:
             return problem.condition(fit.data, n=fit.n, tau=fit.tau)

@@ -1,0 +1,201 @@
+"""The pictures that `solve` draws. Matplotlib is imported only for them, and only on rank 0."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from dolfinx import fem
+from numpy.typing import NDArray
+
+from bayes_fem.app.outputs import readings, values
+from bayes_fem.app.outputs.subjects import STATE, Subject, state_of, unknowns_of
+from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.solving.solved import SolvedProblem
+from bayes_fem.fem.manifolds import globe_of
+from bayes_fem.io.files import place
+from bayes_fem.io.results_folder.writer import file_stem
+from bayes_fem.parallel import on_root
+from bayes_fem.plot import plot_fields
+from bayes_fem.plot.snapshots import plot_snapshots
+
+_PREDICTION_TITLES = {"mean": "prediction, with the trend", "std": "sd of the prediction"}
+# Where the trend cannot be mapped, it is taken off the readings instead.
+_DETRENDED_TITLES = {
+    "state": "state, without the trend",
+    "state_std": "sd of the state, without the trend",
+    "readings": "readings less the trend",
+}
+_RESIDUAL_TITLES = _DETRENDED_TITLES | {"sample_0": "sample of the residual"}
+_OF_UNKNOWN = "mean", "truth", "error", "std", "lower", "upper", "exceedance"
+_OF_STATE = "state", "prediction", "data"
+
+
+def draw(folder: Path, solved: SolvedProblem, report: Report, samples: Sequence[Any]) -> None:
+    """Draw a picture for each unknown, for the state and for the checks. Collective.
+
+    The series must have been written, and `samples` are the first few.
+    """
+    unknowns, state, fields = unknowns_of(solved), state_of(solved), report.fields
+    first = unknowns[0]
+    if not (solved.is_joint or solved.is_timed) and first.space.V == state.space.V:
+        _draw_steady(folder / "posterior.png", solved, first, fields, samples, STATE)
+    else:
+        for each in unknowns:
+            suffix = "" if each is first else f"_{file_stem(each.name)}"
+            _draw_unknown(folder, suffix, solved, each, report, samples)
+        if STATE in report.records:
+            _draw_snapshots(folder / "state.png", solved, state, report)
+        elif own := {name: x for name, x in fields.items() if _is_of_state(name, unknowns)}:
+            _draw_steady(folder / "state.png", solved, state, own, (), STATE)
+    sets = readings.measured_sets(solved)
+    on_root(solved.space.comm, partial(_draw_checks, folder, solved, sets, report))
+
+
+def _is_of_state(name: str, unknowns: Sequence[Subject]) -> bool:
+    is_of_unknown = any(name in (each.prefix + own for own in _OF_UNKNOWN) for each in unknowns)
+    return name.startswith(_OF_STATE) and not is_of_unknown
+
+
+def _draw_unknown(
+    folder: Path,
+    suffix: str,
+    solved: SolvedProblem,
+    unknown: Subject,
+    report: Report,
+    samples: Sequence[Any],
+) -> None:
+    path, comm, level = folder / f"posterior{suffix}.png", solved.space.comm, solved.output.level
+    if unknown.varies:
+        record, names = report.records[unknown.name], values.names_of(unknown)
+        if not unknown.labels:
+            _draw_snapshots(path, solved, unknown, report)
+            path = folder / f"history{suffix}.png"
+            names = [f"{unknown.name} at {place(record.place)}, where its mean gets largest"]
+        curves = {name: np.array(each) for name, each in record.curves.items()}
+        on_root(comm, partial(_save, path, "histories", record.times, curves, names, level))
+    elif unknown.labels:
+        rows = {name: report.summary["values"][name] for name in values.names_of(unknown)}
+        on_root(comm, partial(_save, path, "intervals", rows, unknown.name, level))
+    else:
+        named = ((name, unknown.prefix + name) for name in _OF_UNKNOWN)
+        own = {name: report.fields[saved] for name, saved in named if saved in report.fields}
+        _draw_steady(path, solved, unknown, own, list(map(unknown.part_of, samples)), unknown.name)
+
+
+def _save(path: Path, kind: str, *arguments: Any) -> None:
+    """Write the figure that a function of `plot.values` makes. Call it on one rank."""
+    from bayes_fem.plot import figures
+    from bayes_fem.plot import values as drawing
+
+    figures.save_png(getattr(drawing, kind)(*arguments), path)
+
+
+def _draw_snapshots(path: Path, solved: SolvedProblem, subject: Subject, report: Report) -> None:
+    shown, titles = ("mean", "truth", "std", "exceedance"), _titles(solved, subject)
+    frames = {
+        time: {name: fields[name] for name in shown if name in fields}
+        for time, fields in report.records[subject.name].snapshots.items()
+    }
+    if subject.is_state or solved.maps_residual_only:
+        what = "state" if subject.is_state else "residual"
+        titles = {"mean": what, "std": f"sd of the {what}"}
+    plot_snapshots(
+        path,
+        frames,
+        _marks(solved, subject, subject.name)[0],
+        threshold=solved.output.threshold,
+        cells=subject.cells,
+        titles=titles,
+    )
+
+
+def _marks(
+    solved: SolvedProblem, subject: Subject, observed: str
+) -> tuple[NDArray | None, Any | None]:
+    """The sensors to mark on a subject, and their data if those are steady values of `observed`."""
+    on_mesh = subject.space.mesh is solved.space.mesh
+    sets = [
+        each
+        for each in solved.data.sets
+        if each.kind in ("sensors", "gradients") and (on_mesh or each.reads == subject.name)
+    ]
+    if not sets:
+        return None, None
+    first = sets[0]
+    are_values = first.kind == "sensors" and first.reads == observed and not first.experiment
+    if len(sets) == 1 and are_values and not solved.is_timed:
+        return first.data.points, first.data
+    return np.unique(np.vstack([each.rows.points for each in sets if each.rows]), axis=0), None
+
+
+def _titles(solved: SolvedProblem, subject: Subject) -> dict[str, str]:
+    """The titles that differ from those of a source and its state A⁻¹m."""
+    titles = {} if solved.is_plain else {"state": "state"}
+    if solved.is_joint and not subject.is_state:
+        titles |= {"mean": f"mean of {subject.name}", "std": f"sd of {subject.name}"}
+        if (threshold := solved.output.threshold) is not None:
+            titles["exceedance"] = f"probability of {subject.name} > {threshold:g}"
+    return titles
+
+
+def _draw_steady(
+    path: Path,
+    solved: SolvedProblem,
+    subject: Subject,
+    fields: Mapping[str, fem.Function],
+    samples: Sequence[fem.Function],
+    observed: str,
+) -> None:
+    """Draw fields on the space of `subject`, with the readings of the field `observed`."""
+    problem, titles = solved.file.problem, _titles(solved, subject)
+    points, sensors = _marks(solved, subject, observed)
+    measured = None if sensors is None else sensors.values
+    # Without a forward operator, the state and the prediction would only repeat the mean.
+    hidden: tuple[str, ...] = () if problem.forward or subject.is_state else ("state", "prediction")
+    if solved.prediction:
+        hidden += ("state", "residual")
+        titles |= _PREDICTION_TITLES if solved.predicts else {}
+    elif sensors is not None and sensors.covariates is not None:
+        measured = measured - sensors.covariates @ solved.posterior.coefficients.mean
+        hidden += ("truth",) * solved.predicts
+        titles |= _RESIDUAL_TITLES if solved.predicts else _DETRENDED_TITLES
+    if solved.predicts and solved.output.threshold is not None:
+        titles["exceedance"] = f"probability of a value > {solved.output.threshold:g}"
+    if solved.predicts and "std" not in fields and "state_std" in fields:
+        fields = {name.removeprefix("state_"): field for name, field in fields.items()}
+    names = sorted(fields, key=lambda name: not name.startswith("prediction"))
+    plot_fields(
+        path,
+        {n: fields[n] for n in names if not n.startswith(hidden) and not n.endswith("_error")},
+        points,
+        measured,
+        samples=samples,
+        level=solved.output.level,
+        threshold=solved.output.threshold,
+        cells=subject.cells,
+        titles=titles,
+    )
+
+
+def _draw_checks(
+    folder: Path, solved: SolvedProblem, sets: Sequence[readings.Measured], report: Report
+) -> None:
+    from bayes_fem.plot import figures, sensors
+    from bayes_fem.plot import readings as drawing
+
+    globe = globe_of(solved.space.mesh)
+    for stem, each in {each.stem: each for each in sets}.items():
+        if not solved.is_plain:
+            figure = drawing.residuals(report.tables[f"{stem}.csv"], each.given.name)
+            figures.save_png(figure, folder / f"{stem}.png")
+        name = readings.loo_stem(each, sets)
+        if columns := report.tables.get(f"{name}.csv"):
+            points, label = drawing.places(columns)
+            figure = sensors.leave_one_out(points, columns, None if label else globe)
+            if label:
+                figure.axes[2].set_xlabel(label)
+            figures.save_png(figure, folder / f"{name}.png")
+    if report.densities:
+        figures.save_png(sensors.densities(report.densities), folder / "hyperparameters.png")
