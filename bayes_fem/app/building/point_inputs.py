@@ -22,6 +22,7 @@ from bayes_fem.app.building.set_tables import (
     trend_of,
 )
 from bayes_fem.app.building.timeline import Timeline, output_times
+from bayes_fem.app.problem_file.keys import DesignSpec
 from bayes_fem.app.problem_file.noise import CORRELATION_KEYS
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError, ModelWarning
@@ -29,7 +30,7 @@ from bayes_fem.fem.globe import Globe, require_degrees
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.files import listed_lines
 from bayes_fem.io.sources import InputRecord
-from bayes_fem.io.tables import PointTable, select_points
+from bayes_fem.io.tables import PointTable, select_points, select_rays
 from bayes_fem.io.tabular.columns import Columns, headings_in, in_coordinates, spelling
 from bayes_fem.io.tabular.delimited import Table, load_matrix, load_table
 from bayes_fem.io.tabular.roles import dimension_of, further_roles, has_times, ray_dimension
@@ -48,6 +49,7 @@ class TargetPoints:
         measured: Values to compare the predictions with, NaN where one is missing; or None.
         sd: The noise sd of a sensor at each point, if the table of candidates gives it.
         times: The time of each point, or None in a steady problem.
+        ends: For candidates that are rays, their two ends in a row. `points` are their middles.
     """
 
     points: NDArray[np.float64]
@@ -56,18 +58,19 @@ class TargetPoints:
     measured: NDArray[np.float64] | None = None
     sd: NDArray[np.float64] | None = None
     times: NDArray[np.float64] | None = None
+    ends: NDArray[np.float64] | None = None
 
     def at_each(self, times: NDArray[np.float64]) -> "TargetPoints":
         """Each of these points at each of some times, point after point."""
         count = len(times)
-        points, covariates, sd = (
+        points, covariates, sd, ends = (
             None if each is None else np.repeat(each, count, axis=0)
-            for each in (self.points, self.covariates, self.sd)
+            for each in (self.points, self.covariates, self.sd, self.ends)
         )
         assert points is not None
-        every = np.tile(times, len(self.points))
+        every, measured = np.tile(times, len(self.points)), self.measured if count == 1 else None
         return TargetPoints(
-            points, lambda index: self.label(index // count), covariates, None, sd, every
+            points, lambda index: self.label(index // count), covariates, measured, sd, every, ends
         )
 
 
@@ -239,8 +242,23 @@ class PointInputs:
             return self.targets_at(rows[:, :dim], lambda i: f"entry {i + 1}", times)
 
     def candidates(self, path: Path) -> TargetPoints:
-        """Read a table of possible places for new sensors, with their noise sd if it has one."""
-        return self._targets_in("candidates", path, {}, errors=True)
+        """Read a table of possible new sensors or rays, with their noise sd if it has one."""
+        if not on_root(self.comm, lambda: "x1" in load_table(path)):
+            return self._targets_in("candidates", path, {}, errors=True)
+
+        def read() -> PointTable:
+            table, data = load_table(path), self._problem.data
+            options = {"missing": data.missing, "plane": data.plane, "globe": self.globe}
+            timed = self._problem.is_timed and has_times(table, {})
+            return select_rays(
+                table, self.dimension, values=False, errors=True, timed=timed, **options
+            ).without_text()
+
+        rays = self._recorded("candidates", on_root(self.comm, read))
+        middles = np.mean(np.hsplit(rays.points, 2), axis=0)
+        return self._in_time(
+            TargetPoints(middles, rays.label, sd=rays.sd, times=rays.times, ends=rays.points)
+        )
 
     def targets_at(
         self,
@@ -275,6 +293,7 @@ class PointInputs:
             return targets
         # A steady unknown has one value at a point, so by default that point has one row.
         is_series = problem.output.times or any(each.varies for each in problem.priors.values())
+        is_series = is_series or isinstance(problem, DesignSpec)
         return targets.at_each(self.times if is_series else self.times[-1:])
 
     def _targets_in(

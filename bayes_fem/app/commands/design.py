@@ -16,6 +16,7 @@ import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.app.building.candidates import evenly_spaced_points
 from bayes_fem.app.building.point_inputs import PointInputs, TargetPoints
+from bayes_fem.app.building.probes import sensors_at
 from bayes_fem.app.commands import arguments as shared
 from bayes_fem.app.outputs.fitted import put_fit
 from bayes_fem.app.problem_file.keys import DesignSpec
@@ -40,6 +41,8 @@ _log = logging.getLogger(__name__)
 
 _MOST_SENSORS = 1000
 _USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR = 800, 5
+# In an equation in time each place is a candidate at many times, and costs a solution in time.
+_USUAL_PLACES_IN_TIME = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +75,10 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
         return [point_inputs.candidates(path)] if path else []
 
     def further_points(point_inputs: PointInputs, tagged: TaggedMesh | None) -> list[NDArray]:
-        points = [each.points for each in listed(point_inputs)]
+        points = [
+            each.points if each.ends is None else np.vstack(np.hsplit(each.ends, 2))
+            for each in listed(point_inputs)
+        ]
         if tagged is None or not file.problem.is_mesh_free:
             return points
         counts = {_USUAL_CANDIDATES, _candidate_count(arguments.add)}
@@ -115,9 +121,9 @@ def _candidate_count(added: int) -> int:
 
 
 def _default_candidates(prepared: PreparedProblem, added: int) -> TargetPoints:
-    points = evenly_spaced_points(
-        prepared.space.mesh, prepared.cells_of_interest, _candidate_count(added)
-    )
+    is_transient = prepared.file.problem.is_transient
+    count = max(_USUAL_PLACES_IN_TIME, added) if is_transient else _candidate_count(added)
+    points = evenly_spaced_points(prepared.space.mesh, prepared.cells_of_interest, count)
     with prepared.file.blaming("--candidates"):
         return prepared.point_inputs.targets_at(points, lambda i: f"candidate {i + 1}")
 
@@ -129,27 +135,36 @@ def _goal(
     for functional in prepared.functionals:
         if functional.name == name:
             with prepared.file.blaming(functional.key):
-                form = functional.form(prepared.space.V)
+                form = functional.form(functional.V)
             goal = {"functional": form, "of": functional.of}
             if not prepared.predicts:
                 return f"variance of {name}", goal
             if (fields := prepared.covariate_fields) is None:
                 return f"variance of {name} without the trend", goal
             return f"variance of {name}", goal | {"of": "state", "covariates": fields}
-    predicts = prepared.predicts
-    if not (predicts or prepared.has_padding or prepared.file.problem.is_mesh_free):
-        return "total variance of u", {}
-    if predicts and prepared.point_inputs.trend_fields is None:
-        points, covariates = places.points, places.covariates
-    else:
+    predicts, name = prepared.predicts, " and ".join(prepared.unknowns)
+    is_field = [each.kind for each in prepared.unknowns.values()] == ["field"]
+    if not (predicts or (prepared.has_padding and is_field) or prepared.file.problem.is_mesh_free):
+        if prepared.is_joint:
+            caveat = f"the variances of {name} are added, whatever their units; give a --goal"
+            warnings.warn(caveat, ModelWarning, stacklevel=1)
+        return f"total variance of {name}", {}
+    if not predicts or prepared.point_inputs.trend_fields is not None:
         points = evenly_spaced_points(
             prepared.space.mesh, prepared.cells_of_interest, _USUAL_CANDIDATES
         )
-        covariates = prepared.point_inputs.targets_at(points, str).covariates if predicts else None
-    over = bf.Sensors(prepared.space, points, covariates=covariates)
-    if predicts:
-        return "mean variance of the prediction", {"over": over, "of": "state"}
-    return "mean variance of u", {"over": over}
+        places = TargetPoints(points, str)
+        if predicts or prepared.file.problem.varies(name):
+            places = prepared.point_inputs.targets_at(points, str)
+    quantity, covariates = ("state", places.covariates) if predicts else (name, None)
+    over = _sensors(prepared, quantity, places, covariates=covariates)
+    title = "mean variance of the prediction" if predicts else f"mean variance of {name}"
+    return title, {"over": over, "of": over.of}
+
+
+def _sensors(prepared: PreparedProblem, name: str, places: TargetPoints, **keywords: Any) -> Any:
+    rows = np.arange(len(places.points))
+    return sensors_at(prepared.model, prepared.problem.prior, name, places, rows, **keywords)
 
 
 def _design(
@@ -159,22 +174,13 @@ def _design(
     count: int,
     goal: dict[str, Any],
 ) -> learning.Design:
-    problem, sd = prepared.file.problem, places.sd
-    if (
-        sd is None
-        and isinstance(conditioning.data, bf.Sensors)
-        and conditioning.data.sd is not None
-    ):
-        sd = np.full(len(places.points), np.median(conditioning.data.sd))
-    if sd is None and not problem.data.sensors and problem.data.is_given:
-        raise InputError(
-            "the data are a field, so --candidates must give the new sensors a column sd"
-        )
+    sd = places.sd if places.sd is not None else _usual_sd(prepared, conditioning, places)
     _log.info("choosing %d of %s candidates", count, f"{len(places.points):,}")
-    candidates = bf.Sensors(
-        prepared.space, places.points, sd=sd, labels=places.label, covariates=places.covariates
-    )
-    return learning.design(
+    if places.ends is None:
+        candidates = _sensors(prepared, "state", places, sd=sd, covariates=places.covariates)
+    else:
+        candidates = _rays(prepared, places, sd)
+    design = learning.design(
         conditioning.problem,
         candidates,
         count,
@@ -183,6 +189,52 @@ def _design(
         tau=conditioning.tau,
         **goal,
     )
+    return (
+        design
+        if isinstance(candidates, bf.Sensors)
+        else replace(design, points=places.points[design.indices])
+    )
+
+
+def _rays(prepared: PreparedProblem, places: TargetPoints, sd: Any) -> Any:
+    assert places.ends is not None
+    space, given = prepared.model.space_of("state"), {"sd": sd, "labels": places.label}
+    given["of"] = prepared.view("state")
+    if places.times is None:
+        return bf.Rays(space, *np.hsplit(places.ends, 2), **given)
+    ends, firsts, sites = np.unique(places.ends, True, True, axis=0)
+    steady = bf.Rays(space, *np.hsplit(ends, 2), labels=lambda i: places.label(int(firsts[i])))
+    return bf.TimeSensors.repeating(steady, places.times, sites=sites.ravel(), **given)
+
+
+def _usual_sd(
+    prepared: PreparedProblem, conditioning: ConditioningInputs, places: TargetPoints
+) -> float | None:
+    """The median sd of the data that are like the candidates; None if the precision n serves."""
+    if not (sets := prepared.data.sets):
+        return None
+    kind = "sensors" if places.ends is None else "rays"
+    found: Any = conditioning.data if len(sets) > 1 else [conditioning.data]
+    alike = [
+        data
+        for each, data in zip(sets, found, strict=True)
+        if (each.kind, each.reads) == (kind, "state")
+    ]
+    if not alike:
+        cause = "are a field" if sets[0].kind == "field" else f"have no {kind} of the state"
+        raise InputError(f"the data {cause}, so --candidates must give the new {kind} a column sd")
+    return None if alike[0].sd is None else float(np.median(np.concatenate([x.sd for x in alike])))
+
+
+def _columns(places: TargetPoints, points: NDArray, rows: NDArray | slice) -> dict[str, Any]:
+    """The columns that say which candidates these are, given their `points`."""
+    columns: dict[str, Any] = dict(coordinate_columns(points))
+    if places.ends is not None:
+        ends = enumerate(np.hsplit(places.ends[rows], 2), 1)
+        columns = {
+            f"{axis}{i}": x for i, end in ends for axis, x in coordinate_columns(end).items()
+        }
+    return columns | ({} if places.times is None else {"t": places.times[rows]})
 
 
 def _build_report(
@@ -204,21 +256,22 @@ def _build_report(
         "gains": design.gains.tolist(),
         "remaining": design.remaining.tolist(),
     }
+    if places.times is not None:
+        report.summary["design"]["times"] = places.times[design.indices].tolist()
+    columns = _columns(places, design.points, design.indices)
     report.put_number("design.variance", design.variance)
     chosen = report.tables["design.csv"] = {
         "order": np.arange(1, len(design.points) + 1),
-        **coordinate_columns(design.points),
+        **columns,
         "gain": design.gains,
         "remaining": design.remaining,
     }
-    report.tables["candidates.csv"] = coordinate_columns(places.points) | {
+    report.tables["candidates.csv"] = _columns(places, places.points, slice(None)) | {
         "first_gain": design.first_gains,
         "last_gain": design.last_gains,
     }
     # Map coordinates need more digits than the other columns.
-    shown = chosen | {
-        a: [f"{x:.7g}" for x in v] for a, v in coordinate_columns(design.points).items()
-    }
+    shown = chosen | {a: [f"{x:.7g}" for x in v] for a, v in columns.items()}
     rows = [dict(zip(shown, row, strict=True)) for row in zip(*shown.values(), strict=True)]
     report.lines += [
         tables.text(rows),
@@ -232,7 +285,8 @@ def _plot(
     path: Path, prepared: PreparedProblem, places: TargetPoints, design: learning.Design, goal: str
 ) -> None:
     domain = silhouette(prepared.space.V, prepared.cells_of_interest)
-    existing = None if prepared.sensors is None else prepared.sensors.points
+    sites = prepared.point_inputs.sites
+    existing = None if sites is None else sites.points
 
     def draw() -> None:
         from bayes_fem.plot import figures, sensors
