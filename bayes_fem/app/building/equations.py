@@ -68,7 +68,12 @@ def build_models(
         with file.blaming(f"experiments.{name}" if name else "forward"):
             if problem.is_transient:
                 models[name] = bf.Transient(
-                    space, unknown=unknown, time=symbols["t"], times=knots, **terms
+                    space,
+                    unknown=unknown,
+                    time=symbols["t"],
+                    times=knots,
+                    tolerance=equation.time_tolerance,
+                    **terms,
                 )
             elif models:
                 models[name] = next(iter(models.values())).experiment(**terms)

@@ -48,6 +48,8 @@ class Timeline:
         start, end = 0.0 if has_equation else self.used[0], self.used[-1]
         if end <= start:
             raise InputError(f"everything is read and reported at t = {end:g}, so nothing varies")
+        if table.time_steps:
+            return np.linspace(start, end, table.time_steps + 1)
         if not has_equation and len(self.used) <= _MOST_EXACT_KNOTS:
             return self.used
         if table.time_range == FIT:

@@ -95,7 +95,7 @@ def _unknown(file: ProblemFile, name: str, space: bf.Space, tagged: TaggedMesh) 
     if groups == "facets":
         if space.dimension == 1:
             raise InputError(
-                f"{name} is one number at an end of the interval: set scalar = true and sd"
+                f"{name} is one number at an end of an interval: set scalar = true and sd"
             )
         home = bf.facet_space(space, entities)
     elif entities is not None and not _are_all_cells(tagged, entities):

@@ -31,8 +31,6 @@ _FIELD_KEYS = (*_FIELDS, "field_name", "region", "facets")
 _ENDS = ("x1", "y1", "z1", "x2", "y2", "z2")
 # A set inherits these from `[data]`.
 _INHERITED = ("missing", "plane", "replicates")
-# The results folder has a table for each set, beside these.
-_RESERVED = ("points", "loo", "summary", "functionals", "zones", "values")
 
 
 class DataColumnsTable(ColumnsTable):
@@ -147,7 +145,9 @@ class DataTable(_Measured):
         if not self._own_kinds and (keys := self.given("of", "experiment", "time")):
             raise ValueError(f"{keys[0]} belongs in the set of data that it concerns")
         for name in self.named:
-            is_taken = name.lower() in _RESERVED or name in self._own_kinds
+            is_taken = [each.lower() for each in (*self._own_kinds, *self.named)].count(
+                name.lower()
+            ) > 1
             if is_taken or not re.fullmatch(r"\w[\w -]{0,59}", name):
                 raise ValueError(
                     f"{name!r:.60} cannot name a set, which also names a file of results"

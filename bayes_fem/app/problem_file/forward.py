@@ -1,7 +1,8 @@
 """The tables `[forward]` and `[experiments]` of a problem file."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from pydantic import Field
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -72,6 +73,7 @@ class ForwardTable(EquationTable):
 
     power: Power = 1
     outer_power: Power = 1
+    time_tolerance: Annotated[float, Field(ge=1e-12, lt=1)] | None = None
 
     @model_validator(mode="after")
     def _pde_has_no_powers(self) -> Self:
@@ -79,6 +81,8 @@ class ForwardTable(EquationTable):
             raise ValueError(f"with {self.given(*PDE_KEYS)[0]}, power and outer_power must be 1")
         if self.initial is not None and self.capacity is None:
             raise ValueError("initial is the state at t = 0, so it needs capacity")
+        if self.time_tolerance and self.capacity is None:
+            raise ValueError("time_tolerance goes with capacity")
         return self
 
     @property

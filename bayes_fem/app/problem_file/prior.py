@@ -34,13 +34,14 @@ class PriorTable(TomlTable):
     scalar: Literal[True] | None = None
     time_range: Fittable | None = None
     time_smoothness: Annotated[float, Field(gt=0, le=10)] | None = None
+    time_steps: Annotated[int, Field(ge=1, lt=4000)] | None = None
     mean: FormulaOrList | None = None
     trend: Annotated[list[ColumnFormula], BeforeValidator(listed)] = []
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if self.time_smoothness and not self.varies:
-            raise ValueError("time_smoothness goes with time_range")
+        if not self.varies and (keys := self.given("time_smoothness", "time_steps")):
+            raise ValueError(f"{keys[0]} goes with time_range")
         if few := self.given("zones", "scalar"):
             others = self.given("alpha", "tau", *(key for key in MATERN_KEYS if key != "sd"))
             if others := few[1:] + others:

@@ -28,7 +28,7 @@ def without_added_u(document: Any) -> Any:
             return document
         terms = list(
             EquationTable.model_validate(
-                {k: forward[k] for k in forward if "power" not in k}
+                {k: forward[k] for k in forward if k in EquationTable.model_fields}
             ).terms()
         )
         parsed = [(term, Expression(term.formula, "xyztu")) for term in terms]
