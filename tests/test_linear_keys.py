@@ -467,5 +467,5 @@ def test_a_model_that_cannot_be_stated_gets_one_line(folder, capfd, changes, cau
 )
 def test_the_studies_refuse_these_keys_by_name(folder, capfd, changes, key):
     write_problem(folder, **changes)
-    assert main(["rates", "p.toml"]) == 2
+    assert main(["rates", "p.toml", "--gamma", "1"]) == 2
     assert f"{key} is for solve and design" in capfd.readouterr().err

@@ -199,7 +199,7 @@ class Expression:
 
     def is_affine_in(self, names: Collection[str]) -> bool:
         """Whether it is a sum of known terms, and of known multiples of these variables."""
-        return _degree(self._term, names) <= 1
+        return _degree(self._term, set(names)) <= 1
 
     def slope(self, name: str) -> float:
         """The number c if the formula is c times this variable plus terms without it; else NaN."""

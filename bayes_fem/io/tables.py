@@ -240,7 +240,7 @@ def select_points(
         if role != "experiment"
     }
     known = {axis: numbers[axis] for axis in axes}
-    points = np.column_stack(list(known.values()))
+    points = np.column_stack([np.zeros((len(table), 0)), *known.values()])
     if globe:
         require_places(table, roles, points)
         # A trend in longitude must not jump within the region.

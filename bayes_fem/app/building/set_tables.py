@@ -149,9 +149,8 @@ def _of_groups(text: Table, columns: dict[str, str], select: Callable[..., Point
         raise InputError(
             f'{text.path}: it needs a column group; name another by columns = {{group = "..."}}'
         )
-    # A group has no coordinates, so a constant stands in for them.
-    table, heading = select(text, 1, columns | {"x": "0"}), text.heading(heading)
-    roles = {"group": heading} | {k: each for k, each in table.source.roles.items() if k != "x"}
+    table, heading = select(text, 0, columns, plane=True), text.heading(heading)
+    roles = {"group": heading, **table.source.roles}
     unused = tuple(each for each in table.source.unused if each != heading)
     table = replace(table, source=replace(table.source, roles=roles, unused=unused))
     return SetRows(table, groups=names_in(table.table, heading))

@@ -17,6 +17,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem.assembly import boundary_facets
 from bayes_fem.fem.tags import known_tags
 from bayes_fem.io.meshes import Kind, TaggedMesh
+from bayes_fem.pde.subdomains import SubmeshSpace
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _unknown(file: ProblemFile, name: str, space: bf.Space, tagged: TaggedMesh) 
             )
         home = bf.facet_space(space, entities)
     elif entities is not None and not _are_all_cells(tagged, entities):
-        home = bf.cell_space(space, entities)
+        home = SubmeshSpace(space, space.dimension, entities, None, ())
     if table.zones:
         return _zoned(name, table, home, groups, tagged)
     if home is not space and isinstance(table.boundary, dict):

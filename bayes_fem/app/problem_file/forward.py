@@ -1,10 +1,9 @@
 """The tables `[forward]` and `[experiments]` of a problem file."""
 
 from collections.abc import Iterator
-from pydantic import Field
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from bayes_fem.app.problem_file.table import TomlTable
 from bayes_fem.app.problem_file.values import (

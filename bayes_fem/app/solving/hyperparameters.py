@@ -2,7 +2,10 @@
 
 import logging
 import math
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self
 
 from scipy.special import ndtri
@@ -12,6 +15,7 @@ from bayes_fem import learning
 from bayes_fem.app.problem_file.values import FIT, fixed
 from bayes_fem.app.solving.prepared import PreparedProblem
 from bayes_fem.app.solving.search_limits import search_limits
+from bayes_fem.errors import ModelWarning
 from bayes_fem.learning.data import with_precision
 from bayes_fem.learning.hyperposterior import Distribution
 from bayes_fem.posterior.problem import GivenData
@@ -20,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 # The probability that a hyperprior gives to the interval that states it.
 _STATED_PROBABILITY = 0.95
+# A second search goes no lower than its start over this factor.
+_NEARBY = 10
 
 
 @dataclass(frozen=True)
@@ -105,15 +111,40 @@ def maximise_evidence(prepared: PreparedProblem) -> learning.Fit | None:
             method = learning.fit_alpha if prior.alpha == FIT else learning.fit
             return method(prepared.problem, data, tau=prior.tau, **common)
         limits = search_limits(prepared)
-        found = learning.fit(
-            model.problem if limits else prepared.problem,
-            data,
-            tau=problem.scale,
-            parameters=limits,
-            tau_name=prior.scale_key,
-            **common,
-        )
+        search = partial(learning.fit, tau=problem.scale, tau_name=prior.scale_key, **common)
+        with warnings.catch_warnings(action="ignore", category=ModelWarning):
+            found = search(model.problem if limits else prepared.problem, data, parameters=limits)
+            if prepared.is_joint and problem.fits_noise and limits.keys() & found.at_boundary:
+                found = _searched_again(prepared, search, limits, found)
+    for note in found.notes:
+        warnings.warn(note, ModelWarning, stacklevel=1)
     return ShapeFit(**vars(found), shape={name: found.values[name] for name in limits})
+
+
+def _searched_again(
+    prepared: PreparedProblem,
+    search: Callable[..., learning.Fit],
+    limits: dict[str, learning.Parameter],
+    first: learning.Fit,
+) -> learning.Fit:
+    """The better of a fit at a limit and one that is kept away from there. Collective.
+
+    While the noise is still taken to be large, it can absorb a weak unknown for good. So the noise
+    is fitted with all the unknowns held at their starts, and then they are fitted for that noise.
+    """
+    data, build = _observed(prepared), prepared.model.problem
+    quiet = search(build(**{name: each.start for name, each in limits.items()}), data)
+    rough = search(build, quiet.data, parameters=limits, n=quiet.n)
+    if limits.keys() & first.at_boundary <= set(rough.at_boundary):
+        return first
+    near = {
+        name: learning.Parameter(
+            rough.values[name], max(each.lower, rough.values[name] / _NEARBY), each.upper
+        )
+        for name, each in limits.items()
+    }
+    second = search(build, data, parameters=near)
+    return max(first, second, key=lambda each: float(each.log_evidence.value))
 
 
 def integrate(
