@@ -196,7 +196,7 @@ def test_every_kind_of_data_from_two_experiments_meets_two_numbers(folder):
             "unknowns.inflow": "scalar = true\nsd = 3\nmean = 1",
         },
     )
-    # Each row has the weights of the source and the flux, the value, its sd, and whether it is "high".
+    # A row has the weights of the source and the flux, the value, its sd, and 1 for "high".
     source, flux, values, sd, is_high = np.transpose([
         (0.375, 0.5, 1, 0.1, 0), (0.5, 1, 2, 0.1, 0), (0.375, 0.5, 3, 0.1, 1),
         (0.75, 1, 2.5, 0.3, 0), (-0.25, -1, -1, 0.4, 0), (1 / 3, 0.5, 1.2, 0.2, 0),
@@ -409,7 +409,10 @@ def test_design_chooses_among_rays(folder):
 FLUX = 'walls = {top = {neumann = "u"}, others = "dirichlet"}'
 HEAT = {"forward": "capacity = 1", "noise": "sd = 1", "data": SENSORS}
 FAULTS = [
-    ({"forward": 'diffusivity = "exp(u)"'}, "forward.diffusivity: with 'exp(u)' here the model is not linear"),
+    (
+        {"forward": 'diffusivity = "exp(u)"'},
+        "forward.diffusivity: with 'exp(u)' here the model is not linear",
+    ),
     ({"forward": 'source = "u**2"'}, "forward.source: with 'u**2' here the model is not linear"),
     ({"forward": 'walls = {top = {robin = "u"}}'}, "forward.walls.top.robin: with 'u' here"),
     ({"forward": 'source = "1 + 0*u"'}, "forward: u appears nowhere in the equation"),
@@ -417,27 +420,48 @@ FAULTS = [
     ({"forward": 'source = "w"'}, "forward.source: expression 'w': unknown name 'w'"),
     ({"forward": 'source = "t*u"'}, "forward.source: t needs forward.capacity"),
     ({"forward": 'initial = "u"'}, "forward: initial is the state at t = 0, so it needs capacity"),
-    ({"unknowns.leak": "scalar = true\nsd = 1"}, "unknowns.leak: leak appears nowhere in [forward]"),
+    (
+        {"unknowns.leak": "scalar = true\nsd = 1"},
+        "unknowns.leak: leak appears nowhere in [forward]",
+    ),
     ({"unknowns.pi": "tau = 1"}, "unknowns: 'pi' cannot name an unknown"),
     ({"unknowns.a": "rnage = 1"}, "unknowns.a.rnage: unknown key; did you mean range?"),
     ({"prior": "time_range = 1"}, "prior.time_range: with [forward] it needs forward.capacity"),
     ({"prior": "zones = true\nsd = 1"}, "prior: the mesh has no groups of cells"),
-    ({"forward": FLUX, "output": "points = [[0.5, 1.5]]"}, "output.points: entry 1: (0.5, 1.5) lies outside"),
-    ({"forward": FLUX.replace("top", "left"), "mesh": "cells = [4]", "output": ""}, "set scalar = true"),
+    (
+        {"forward": FLUX, "output": "points = [[0.5, 1.5]]"},
+        "output.points: entry 1: (0.5, 1.5) lies outside",
+    ),
+    (
+        {"forward": FLUX.replace("top", "left"), "mesh": "cells = [4]", "output": ""},
+        "set scalar = true",
+    ),
     (HEAT, "data.sensors: s.csv, line 3: the time -1 is before the start, t = 0"),
     (HEAT | {"data": 'sensors = "steady.csv"'}, "steady.csv: the times need a column t or time"),
     (HEAT | {"output": "times = [-2]"}, "output.times: -2 is before the start"),
     (HEAT | {"data": "truth = 1"}, "data.time is missing"),
     ({"output": "times = [1]"}, "output.times: it needs forward.capacity"),
-    ({"data": 'rays = "r.csv"'}, "data.rays: r.csv, line 2: the segment from (0.5, 0.5) to (2, 0.5) leaves"),
+    (
+        {"data": 'rays = "r.csv"'},
+        "data.rays: r.csv, line 2: the segment from (0.5, 0.5) to (2, 0.5) leaves",
+    ),
     ({"data": "averages = {lid = 1}"}, "no group of facets is 'lid'"),
     ({"data": 'fluxes = ["top"]'}, "data.fluxes: give each group a value"),
-    ({"data": None, "data.a": 'sensor = "s.csv"'}, "data.a.sensor: unknown key; did you mean sensors?"),
+    (
+        {"data": None, "data.a": 'sensor = "s.csv"'},
+        "data.a.sensor: unknown key; did you mean sensors?",
+    ),
     ({"data": SENSORS + '\ncolums = {x = "a"}'}, "data.colums: unknown key; did you mean columns?"),
     ({"data": SENSORS + '\nof = "v"'}, "data.of: should be 'u' or 'state', not 'v'"),
-    ({"data": None, "noise": None, "data.a": 'sensors = "steady.csv"'}, "data.a.sensors: the error of the readings is missing"),
-    ({"data": 'sensors = "steady.csv"', "experiments.a": "", "experiments.b": "q = 2"}, "say which experiment"),
-]  # fmt: skip
+    (
+        {"data": None, "noise": None, "data.a": 'sensors = "steady.csv"'},
+        "data.a.sensors: the error of the readings is missing",
+    ),
+    (
+        {"data": 'sensors = "steady.csv"', "experiments.a": "", "experiments.b": "q = 2"},
+        "say which experiment",
+    ),
+]
 
 
 @pytest.mark.parallel

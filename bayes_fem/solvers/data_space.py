@@ -83,11 +83,14 @@ class DataSpaceSolver(Solver):
     def contrasts(
         cls, equations: NormalEquations, options: SolverOptions, basis: Array, rtol: float | None
     ) -> Contrasts:
-        solver = cls(equations, options.for_solves(0))
+        # Their λ is only the least that a search could reach, and nothing is solved for with it.
+        solver = cls(equations, options.for_solves(0), will_solve=False)
         rotation, values, _ = np.linalg.svd(solver._along(basis.T) * np.sqrt(solver._squares))
         return Contrasts(basis @ rotation, np.pad(values, (0, len(rotation) - len(values))))
 
-    def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
+    def __init__(
+        self, equations: NormalEquations, options: SolverOptions, will_solve: bool = True
+    ) -> None:
         super().__init__(equations, options)
         observation, term, prior = factored(equations, options), equations.readings, equations.prior
         assert observation is not None and term is not None
@@ -99,7 +102,7 @@ class DataSpaceSolver(Solver):
         observation.spectrum[:] = [spectrum]
         factor = (self._roots[0] / spectrum.roots[0]) ** 2
         strength = factor * spectrum.squares.max(initial=0) / equations.lam
-        if strength * _ROUNDING * _SMALL > max(options.acceptable, 1e-4):
+        if will_solve and strength * _ROUNDING * _SMALL > max(options.acceptable, 1e-4):
             raise ConvergenceError(
                 "the sensors are too precise, next to the prior, for double precision: use a "
                 "larger noise level or a larger rtol"

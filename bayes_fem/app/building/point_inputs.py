@@ -248,7 +248,11 @@ class PointInputs:
 
         def read() -> PointTable:
             table, data = load_table(path), self._problem.data
-            options = {"missing": data.missing, "plane": data.plane, "globe": self.globe}
+            options: dict[str, Any] = {
+                "missing": data.missing,
+                "plane": data.plane,
+                "globe": self.globe,
+            }
             timed = self._problem.is_timed and has_times(table, {})
             return select_rays(
                 table, self.dimension, values=False, errors=True, timed=timed, **options

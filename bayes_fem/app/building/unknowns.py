@@ -113,7 +113,7 @@ def _unknown(file: ProblemFile, name: str, space: bf.Space, tagged: TaggedMesh) 
 def _entities(
     tagged: TaggedMesh, kind: Kind, group: str | None, table: Iterable[str]
 ) -> NDArray[np.int32]:
-    """This rank's cells, or facets on the boundary, to which one entry of a table by tag applies."""
+    """This rank's cells, or boundary facets, to which one entry of a table by tag applies."""
     every = boundary_facets(tagged.mesh) if kind == "facets" else owned_cells(tagged.mesh)
     named = [each for each in table if each != OTHERS] if group == OTHERS else [group or ""]
     found = np.concatenate(

@@ -111,7 +111,9 @@ def maximise_evidence(prepared: PreparedProblem) -> learning.Fit | None:
             method = learning.fit_alpha if prior.alpha == FIT else learning.fit
             return method(prepared.problem, data, tau=prior.tau, **common)
         limits = search_limits(prepared)
-        search = partial(learning.fit, tau=problem.scale, tau_name=prior.scale_key, **common)
+        search: Callable[..., learning.Fit] = partial(
+            learning.fit, tau=problem.scale, tau_name=prior.scale_key, **common
+        )
         with warnings.catch_warnings(action="ignore", category=ModelWarning):
             found = search(model.problem if limits else prepared.problem, data, parameters=limits)
             if prepared.is_joint and problem.fits_noise and limits.keys() & found.at_boundary:
