@@ -90,10 +90,8 @@ class Factorisation:
 
         With `transposed` they are those of the transposed system.
         """
-        if transposed:
-            rows = np.ascontiguousarray(as_rows(rhs))
-            return self._mixing[0, 0] * self._factors.solve(rows, True).reshape(rhs.shape)
-        return self.solve(as_rows(rhs)[None]).reshape(rhs.shape)
+        rows = np.multiply(as_rows(rhs), self._mixing[0, 0], order="C")
+        return np.ascontiguousarray(self._factors.solve(rows, transposed)).reshape(rhs.shape)
 
     def log_determinant(self) -> float:
         """log |det| of the system as it was given, without the mixing."""

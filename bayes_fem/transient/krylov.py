@@ -20,12 +20,14 @@ from bayes_fem.model.observation import Indices
 from bayes_fem.transient.exponentials import decayed
 
 _MOST_STEPS, _FIRST_CHECK, _CHECK_EVERY = 64, 4, 2
-# A new direction that is this much smaller than its vector is rounding error.
-_EXHAUSTED = 1e-13
+# A new direction that is below so many roundings of its vector is nothing else.
+_EXHAUSTED = 30
 # A solution that has decayed below this share of its largest size keeps that absolute accuracy.
 _DECAYED = 1e-2
 # Below this tolerance, one pass of Gram–Schmidt would leave the vectors too far from orthogonal.
 _SECOND_PASS = 5e-7
+# Above this one, the vectors are kept in single precision, which halves the memory and its traffic.
+_SINGLE_PRECISION = 3e-5
 # Rounding may keep the error above a smaller tolerance than this, which the last steps accept.
 _ROUNDING, _LAST_STEPS = 1e-9, 8
 
@@ -95,7 +97,7 @@ def solve_window(
         forcing: f = Σ forcing[j] τ^j, of shape (powers, columns, entries).
         expected: About how many steps it will take. No time is spent on checks long before.
     """
-    process = _Arnoldi(system, duals, forcing, 1 if rtol > _SECOND_PASS else 2)
+    process = _Arnoldi(system, duals, forcing, rtol)
     count, size = len(duals), _MOST_STEPS
     rates, starts = np.zeros((count, size, size)), np.zeros((count, size))
     earlier, lengths = np.full((count, len(checks), size), np.inf), np.zeros(count, int)
@@ -140,22 +142,23 @@ class _Arnoldi:
     The powers τ^j of a forcing are appended to each vector, and are zero but on the first rank.
 
     Args:
-        passes: Those of the orthogonalisation.
+        rtol: The accuracy that is wanted of the solutions.
 
     Attributes:
         sizes: The norm of the first vector of each column.
     """
 
     def __init__(
-        self, system: ShiftedSystem, duals: Array, forcing: Array | None, passes: int
+        self, system: ShiftedSystem, duals: Array, forcing: Array | None, rtol: float
     ) -> None:
-        self._system, self._forcing, self._passes = system, forcing, passes
+        self._system, self._forcing, self._passes = system, forcing, 1 + (rtol < _SECOND_PASS)
         count, self._entries = duals.shape
         powers = 0 if forcing is None else len(forcing)
         derivative = np.diag(np.arange(1.0, powers), -1)[:powers, :powers]
         self._resolvent = np.linalg.inv(system.shift * np.eye(powers) - derivative).T
+        kind = np.float32 if rtol > _SINGLE_PRECISION and forcing is None else np.float64
         # Pages of memory that no step reaches are never touched, and so cost nothing.
-        self._vectors = np.empty((count, _MOST_STEPS + 1, self._entries + powers))
+        self._vectors = np.empty((_MOST_STEPS + 1, count, self._entries + powers), kind).swapaxes(0, 1)
         self.hessenberg = np.zeros((count, _MOST_STEPS + 1, _MOST_STEPS))
         self._scales = np.ones((count, 1))
         first = self._solved(np.arange(count), duals, np.tile(np.eye(1, powers), (count, 1)))
@@ -174,7 +177,7 @@ class _Arnoldi:
         if self._forcing is not None:
             powers = comm.bcast(powers)
         rows = self._solved(columns, self._system.capacity(last[:, : self._entries]), powers)
-        along = np.zeros((len(columns), steps))
+        rows, along = rows.astype(last.dtype, copy=False), np.zeros((len(columns), steps))
         # One rank takes a column at a time, whose vectors then stay in the processor's cache.
         for some in np.array_split(np.arange(len(columns)), len(columns) if comm.size == 1 else 1):
             pairs = [(self._vectors[columns[index], :steps], rows[index]) for index in some]
@@ -188,7 +191,7 @@ class _Arnoldi:
         self.hessenberg[columns, : steps + 1, steps - 1] = np.column_stack([along, sizes])
         for column, row, size in zip(columns, rows, sizes, strict=True):
             np.multiply(row, 1 / (size or 1.0), out=self._vectors[column, steps])
-        return comm.bcast(sizes <= _EXHAUSTED * np.linalg.norm(along, axis=1))
+        return comm.bcast(sizes <= _EXHAUSTED * np.finfo(last.dtype).eps * np.linalg.norm(along, axis=1))
 
     def bases(self, lengths: Indices) -> list[Array]:
         """The first so many vectors of each column, without the powers."""
@@ -204,7 +207,7 @@ class _Arnoldi:
         return np.hstack([self._system.solve(duals), appended])
 
     def _norms(self, rows: Array) -> Array:
-        return np.sqrt(self._system.comm.allreduce(np.vecdot(rows, rows)))
+        return np.sqrt(self._system.comm.allreduce(np.vecdot(rows, rows).astype(float)))
 
 
 def _inverted(matrices: Array) -> Array:

@@ -170,7 +170,7 @@ def _of_window(
     def factors(weights: Array) -> Iterator[tuple[Array, Array]]:
         weights, mixing = _compressed(weights, rtol / 10, adjoint)
         if len(mixing):
-            yield weights, adjoint.extended(mixing @ basis)
+            yield weights, adjoint.extended(mixing.astype(basis.dtype) @ basis)
 
     if inputs.impulse is not None:
         at_start = response(place, 0)
