@@ -31,7 +31,9 @@ def cavity(grid: Grid, varies: bool = False) -> bf.InverseProblem:
         model = bf.Transient(space, unknown=u, initial=u, **flow)
         return bf.InverseProblem(forward=model, prior=prior)
     history = bf.space_time_matern(prior, time_range=2.0, duration=4.0, mean=0.0)
-    return bf.InverseProblem(forward=bf.Transient(space, times=history.times, **flow), prior=history)
+    return bf.InverseProblem(
+        forward=bf.Transient(space, times=history.times, **flow), prior=history
+    )
 
 
 def _sensors(problem: bf.InverseProblem, count: int, noise: float) -> bf.TimeSensors:

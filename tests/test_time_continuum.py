@@ -1,5 +1,7 @@
 """Posteriors in time against answers without a mesh, and what is learned from series."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from dolfinx import fem
@@ -7,6 +9,7 @@ from evolving import case, conditioned, interval, square
 from scipy.special import kv
 
 import bayes_fem as bf
+from bayes_fem.linalg.options import SolverOptions
 
 PLACES, POINTS = np.array([[0.15], [0.4], [0.85]]), np.array([[0.1], [0.3], [0.55], [0.9]])
 
@@ -75,7 +78,74 @@ def test_a_flux_in_time_is_that_of_the_cosine_series():
     for index in (3, 210, 555, 990):
         found = posterior.at([[0.0]], of=prior.at_time(middles[index]))
         require_close(found, mean[index], covariance[index, index] ** 0.5)
-    assert 0 < bf.transient.time_error(posterior).knots < 0.2
+
+
+def test_the_error_from_the_knots_is_what_finer_knots_add():
+    space, times = interval(10), np.linspace(0.1, 1, 10)
+    u = fem.Function((flux := bf.scalar_space(space)).V)
+    sensors = bf.TimeSensors.grid(space, np.linspace([0.0], [0.3], 3), times, sd=0.01).with_zeros()
+    fine, coarse = (
+        bf.space_time_matern(flux, time_range=0.3, times=np.linspace(0, 1, count))
+        for count in (121, 16)
+    )
+    models = [
+        bf.Transient(space, unknown=u, times=each.times, walls=bf.Neumann(u))
+        for each in (fine, coarse)
+    ]
+    G = models[0].pull_back([sensors.observation], SolverOptions()).apply(np.eye(121)).T
+    missed = G - G @ coarse.space.hats(fine.times) @ fine.space.hats(coarse.times)
+    exact = np.sqrt(np.vecdot(missed @ fine.in_time, missed).mean()) / 0.01
+    posterior = bf.InverseProblem(forward=models[1], prior=coarse).condition(sensors)
+    assert exact / 2 < bf.transient.time_error(posterior).knots < 2 * exact
+
+
+@pytest.mark.parametrize("varies", [False, True])
+def test_the_mesh_error_is_the_distance_to_a_fine_mesh(varies):
+    def posterior_on(space):
+        prior = bf.Gaussian(100 * space.laplacian() ** -2)
+        if varies:
+            prior = bf.space_time_matern(prior, time_range=1.0, times=[0, 0.5, 1])
+        model = bf.Transient(
+            space,
+            times=prior.times if varies else None,
+            diffusivity=0.1,
+            source=lambda x, t: t * x[0],
+        )
+        data = bf.TimeSensors.grid(
+            space, PLACES, [0.4, 1.0], [[0.1, 0.2, 0], [0.3, 0.3, 0.2]], 0.01
+        )
+        return bf.InverseProblem(forward=model, prior=prior).condition(data)
+
+    coarse, fine = posterior_on(interval(12, 1)), posterior_on(interval(48, 2))
+    views = [fine.equations.prior.at_time(t) for t in (0, 0.5, 0.5, 1)] if varies else ["u"]
+    others = [coarse.equations.prior.at_time(t) for t in (0, 0.5, 0.5, 1)] if varies else ["u"]
+    points = np.linspace([0.01], [0.99], 50)
+    exact = [fine.at(points, of=view) for view in views]
+    gaps = [
+        bf.evaluate(coarse.mean_of(view), points) - each.mean
+        for view, each in zip(others, exact, strict=True)
+    ]
+    distance = np.linalg.norm(gaps) / np.linalg.norm([each.sd for each in exact])
+    assert coarse.mesh_error().mean == pytest.approx(distance, rel=0.3)
+
+
+def test_the_memory_of_a_source_in_time_does_not_follow_the_readings():
+    space = square(24)
+    prior = bf.space_time_matern(space, range=0.5, time_range=1.0, times=np.linspace(0, 1, 21))
+
+    def peak(count):
+        model = bf.Transient(space, times=prior.times, diffusivity=0.1)
+        sensors = bf.TimeSensors.grid(
+            space, [[0.3, 0.3], [0.6, 0.7]], np.linspace(0.1, 1, count), sd=0.01
+        )
+        tracemalloc.start()
+        bf.InverseProblem(forward=model, prior=prior).condition(sensors.with_zeros())
+        largest = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return largest
+
+    # A vector u for each reading would take 63 MB.
+    assert peak(300) - peak(10) < 20e6
 
 
 def scattered_field(count, sd):

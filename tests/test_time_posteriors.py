@@ -12,6 +12,7 @@ from evolving import (
     entries,
     reading_matrix,
     square,
+    units,
 )
 
 import bayes_fem as bf
@@ -159,3 +160,22 @@ def test_lists_of_series_snapshots_and_integrals_are_one_data_set(space, correla
     values = np.concatenate([each.values for each in data])
     mean = base + C @ G.T @ np.linalg.solve(G @ C @ G.T + errors, values - G @ base)
     assert entries(space, problem.condition(data).mean) == pytest.approx(mean, abs=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["points", "field"])
+def test_a_noisy_snapshot_soon_after_the_start(space, kind):
+    model, prior = case("initial", space)
+    steady = (
+        space.region()
+        if kind == "field"
+        else bf.Sensors(space, np.random.default_rng(0).random((60, 2)))
+    )
+    data = steady.with_values(np.ones(len(steady))).with_sd(1.0).reading(model.at(0.1))
+    rows = data.observation.gathered(data.observation.apply(units(len(space.root_volumes)))).T
+    G, sd = (
+        rows @ dense_states(model, [0.1])[0],
+        data.observation.gathered(data.weights(1.0)) ** -0.5,
+    )
+    mean = conditioned(dense_prior(prior), G, data.values, sd)[0]
+    posterior = bf.InverseProblem(forward=model, prior=prior).condition(data)
+    assert entries(space, posterior.mean) == pytest.approx(mean, abs=2e-3)

@@ -57,8 +57,12 @@ class Series:
 class Factorable(Protocol):
     """A capability of an observation of u: it can be put in factors, to a chosen accuracy."""
 
-    def factored(self, rtol: float) -> "FactoredObservation | None":
-        """Its linear part, with each reading accurate to a share rtol; None if it cannot be."""
+    @property
+    def has_factors(self) -> bool:
+        """Whether the two methods may be called."""
+
+    def factored(self, rtol: float) -> "FactoredObservation":
+        """Its linear part, with each reading accurate to a share rtol."""
 
     def roughly(self, vectors: Array) -> Array:
         """`apply` to a few percent, and for little."""
@@ -134,25 +138,25 @@ def factorable(observation: Observation) -> Factorable | None:
         return factorable(observation.groups[0]) if len(observation.groups) == 1 else None
     if isinstance(observation, Stack) and observation.parts:
         parts = [part for part in observation.parts if isinstance(part, Factorable)]
+        parts = [part for part in parts if part.has_factors]
         return (
             _FactorableStack(observation, parts) if len(parts) == len(observation.parts) else None
         )
-    return observation if isinstance(observation, Factorable) else None
+    return observation if isinstance(observation, Factorable) and observation.has_factors else None
 
 
 @dataclass(frozen=True)
 class _FactorableStack:
     whole: Observation
     parts: Sequence[Factorable]
+    has_factors = True
 
     def roughly(self, vectors: Array) -> Array:
         return np.hstack([part.roughly(vectors) for part in self.parts])
 
-    def factored(self, rtol: float) -> FactoredObservation | None:
+    def factored(self, rtol: float) -> FactoredObservation:
         series, bases, readings, rows = [], [], 0, 0
         for part in (each.factored(rtol) for each in self.parts):
-            if part is None:
-                return None
             for each in part.series:
                 moved = slice(rows + each.rows.start, rows + each.rows.stop)
                 series.append(replace(each, readings=readings + each.readings, rows=moved))

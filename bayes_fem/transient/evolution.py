@@ -19,7 +19,9 @@ from bayes_fem.transient.krylov import ShiftedSystem, Window, solve_window
 _SPAN = 32.0
 # The shift, in units of one over the window's length, is within a factor √2 of this.
 _SHIFT = 24.0
-_FACTORS_KEPT, _MOST_CHECKS, _MOST_FAILURES = 4, 8, 12
+_FACTORS_KEPT, _MOST_CHECKS = 4, 8
+# Windows below this share of the time to be reached would be too many to wait for.
+_SHORTEST = 1e-4
 # Times that differ by less than this share are one time.
 _SAME_TIME = 1e-13
 
@@ -85,7 +87,7 @@ class Evolution:
             forcing: f as a polynomial in t / needed[-1], of shape (powers, columns, entries).
             expected: About how many steps the first window will take.
         """
-        start, end, longest, failures = 0.0, float(needed[-1]), math.inf, 0
+        start, end, longest = 0.0, float(needed[-1]), math.inf
         duals, forcing = duals * self._scales, None if forcing is None else forcing * self._scales
         while start < end * (1 - _SAME_TIME):
             ahead = needed[needed > start * (1 + _SAME_TIME)] - start
@@ -103,11 +105,10 @@ class Evolution:
                 # Advection has carried the solution further than one Krylov space can follow.
                 longest = length * max(window.reach, 1 / 4)
             longest *= 2 if window.was_easy else 1
-            failures = 0 if window.reach else failures + 1
-            if failures > _MOST_FAILURES:
+            if longest < _SHORTEST * (start + ahead[0]):
                 raise ConvergenceError(
                     f"the solution in time did not converge after t = {start:g}: the equation may "
-                    "be unstable, or its coefficients span too many decades for double precision"
+                    "be unstable, or oscillate too often within the record"
                 )
             if window.reach:
                 yield start, length, window

@@ -25,7 +25,7 @@ _EXHAUSTED = 30
 # A solution that has decayed below this share of its largest size keeps that absolute accuracy.
 _DECAYED = 1e-2
 # Below this tolerance, one pass of Gram–Schmidt would leave the vectors too far from orthogonal.
-_SECOND_PASS = 5e-7
+_SECOND_PASS = 1e-8
 # Above this one, the vectors are kept in single precision, which halves the memory and its traffic.
 _SINGLE_PRECISION = 3e-5
 # Rounding may keep the error above a smaller tolerance than this, which the last steps accept.
@@ -158,7 +158,9 @@ class _Arnoldi:
         self._resolvent = np.linalg.inv(system.shift * np.eye(powers) - derivative).T
         kind = np.float32 if rtol > _SINGLE_PRECISION and forcing is None else np.float64
         # Pages of memory that no step reaches are never touched, and so cost nothing.
-        self._vectors = np.empty((_MOST_STEPS + 1, count, self._entries + powers), kind).swapaxes(0, 1)
+        self._vectors = np.empty((_MOST_STEPS + 1, count, self._entries + powers), kind).swapaxes(
+            0, 1
+        )
         self.hessenberg = np.zeros((count, _MOST_STEPS + 1, _MOST_STEPS))
         self._scales = np.ones((count, 1))
         first = self._solved(np.arange(count), duals, np.tile(np.eye(1, powers), (count, 1)))
@@ -180,18 +182,23 @@ class _Arnoldi:
         rows, along = rows.astype(last.dtype, copy=False), np.zeros((len(columns), steps))
         # One rank takes a column at a time, whose vectors then stay in the processor's cache.
         for some in np.array_split(np.arange(len(columns)), len(columns) if comm.size == 1 else 1):
-            pairs = [(self._vectors[columns[index], :steps], rows[index]) for index in some]
-            for _ in range(self._passes):
+            # Nearly all that cancels lies along the last two vectors, so those are taken out first.
+            for first in [max(steps - 2, 0)] + [0] * self._passes:
+                pairs = [
+                    (self._vectors[columns[index], first:steps], rows[index]) for index in some
+                ]
                 amounts = np.array([basis @ row for basis, row in pairs])
                 amounts = amounts if comm.size == 1 else comm.allreduce(amounts)
-                along[some] += amounts
+                along[some, first:] += amounts
                 for (basis, row), each in zip(pairs, amounts, strict=True):
                     row -= each @ basis
         sizes = self._norms(rows)
         self.hessenberg[columns, : steps + 1, steps - 1] = np.column_stack([along, sizes])
         for column, row, size in zip(columns, rows, sizes, strict=True):
             np.multiply(row, 1 / (size or 1.0), out=self._vectors[column, steps])
-        return comm.bcast(sizes <= _EXHAUSTED * np.finfo(last.dtype).eps * np.linalg.norm(along, axis=1))
+        return comm.bcast(
+            sizes <= _EXHAUSTED * np.finfo(last.dtype).eps * np.linalg.norm(along, axis=1)
+        )
 
     def bases(self, lengths: Indices) -> list[Array]:
         """The first so many vectors of each column, without the powers."""

@@ -22,6 +22,7 @@ from bayes_fem.transient.stepping_route import SteppingRoute
 # The state for u = 0 is one vector, so it gets this accuracy, whatever the noise may be.
 _KNOWN_RTOL = 1e-10
 _ROUGH_RTOL = 1e-2
+_MOST_SITES = 3000
 
 
 class Propagator:
@@ -95,10 +96,9 @@ class EvolvedReadings(Observation):
     def __len__(self) -> int:
         return len(self.original)
 
-    def factored(self, rtol: float) -> FactoredObservation | None:
+    def factored(self, rtol: float) -> FactoredObservation:
         route = self._propagator.route
-        if not isinstance(route, ExactRoute):
-            return None
+        assert isinstance(route, ExactRoute)
         # A user who asks for more digits in the mean gets them here too.
         rtol = self._propagator.rtol(min(rtol, 1e3 * self.options.acceptable))
         if self._found.get("rtol", np.inf) > rtol:
@@ -112,28 +112,25 @@ class EvolvedReadings(Observation):
     def roughly(self, vectors: Array) -> Array:
         if "factors" in self._found:
             return self._found["factors"].within(self.space).apply(vectors)
-        if self._propagator.equation.varies:
-            return self.apply(vectors)
         return self.marched(self.space.embedding.extend(vectors), _ROUGH_RTOL)
 
     def apply(self, vectors: Array) -> Array:
-        if (factors := self.factored(self._rtol)) is not None:
-            return factors.apply(vectors)
+        if self.has_factors:
+            return self.factored(self._rtol).apply(vectors)
         found = self.marched(self.space.embedding.extend(as_rows(vectors)), self._rtol)
         return found.reshape(*vectors.shape[:-1], len(self.owned))
 
     def apply_adjoint(self, readings: Array) -> Array:
-        if (factors := self.factored(self._rtol)) is not None:
-            return factors.apply_adjoint(readings)
+        if self.has_factors:
+            return self.factored(self._rtol).apply_adjoint(readings)
         route, rows = self._propagator.route, as_rows(self.gathered(readings))
-        assert isinstance(route, SteppingRoute)
         duals = {t: partial(self._duals, rows, index) for index, t in enumerate(self._times)}
-        at_start = duals.pop(0.0, None)
         totals = np.zeros((len(rows), len(route.equation.domain.root_volumes)))
-        if duals:
-            totals += route.adjoint_of_series(duals, len(rows), self._rtol)
-        if at_start is not None:
-            totals += self._propagator.adjoint(at_start(), 0.0, self._rtol)
+        if isinstance(route, SteppingRoute) and self._times[-1] > 0:
+            later = {time: duals.pop(time) for time in self._times if time > 0}
+            totals += route.adjoint_of_series(later, len(rows), self._rtol)
+        for time, at_time in duals.items():
+            totals += self._propagator.adjoint(at_time(), time, self._rtol)
         return self.space.embedding.restrict(totals).reshape(
             *readings.shape[:-1], len(self.space.root_volumes)
         )
@@ -163,6 +160,13 @@ class EvolvedReadings(Observation):
         moved = copy.copy(self)
         moved.space = space
         return moved
+
+    @property
+    def has_factors(self) -> bool:
+        # Steps serve one time of reading only, and a field has too many sites to solve for each.
+        sites = self.original.sites
+        are_fields = any(part.volumes is not None for part in sites.parts)
+        return len(sites) <= _MOST_SITES and not (are_fields or self._propagator.equation.varies)
 
     def _duals(self, readings: Array, index: int) -> Array:
         """The dual vectors of the state at one of the times."""

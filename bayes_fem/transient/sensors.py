@@ -122,7 +122,7 @@ class HistoryReadings(Observation):
     """The readings of a `TimeObservation` of u itself. It is `Factorable`, with no error."""
 
     space: SpaceTime
-    is_verified = True
+    is_verified = has_factors = True
 
     def __init__(self, original: TimeObservation, space: SpaceTime) -> None:
         self.original, self.space, self.owned = original, space, original.owned
