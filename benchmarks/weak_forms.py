@@ -41,18 +41,19 @@ def mean_and_sd(
 
 def weak_forms(large: bool) -> None:
     grids = [Grid(3, 59_000), Grid(3, 59_000, unstructured=True)]
-    grids += [Grid(3, 150_000), Grid(3, 300_000)] * large
+    grids += [Grid(3, 300_000)] * large
     mean_and_sd(Grid(3, 1000), 10, 1e-3)
     heading(
         "A flux on a face of a cube, in forward solves",
-        *("Mesh", "Unit, s", "Sensors", "Noise", "Method", "Mean", "Mean and sd", "Solver and sd"),
+        *("Mesh", "Unit, s", "Sensors", "Noise", "Options", "Mean", "Mean and sd", "Solver and sd"),
     )
     for grid in grids:
         unit = forward_solve_seconds(grid)
-        rows = [(100, 1e-3, "auto")]
+        rows: list[tuple[int, float, dict[str, object]]] = [(100, 1e-3, {})]
         if grid == grids[0]:
-            rows += [(100, 1e-6, "auto"), (100, 1e-3, "direct"), (100, 1e-3, "iterative")]
-            rows += [(10_000, 1e-3, "auto")]
-        for count, noise, method in rows:
-            mean, rest, how = mean_and_sd(grid, count, noise, method=method)
-            report(grid, unit, count, noise, method, mean / unit, (mean + rest) / unit, how)
+            rows += [(100, 1e-6, {}), (100, 1e-3, {"method": "iterative"})]
+            rows += [(100, 1e-3, {"method": "iterative", "rtol": 1e-3})]
+            rows += [(10_000, 1e-3, {}), (10_000, 1e-3, {"solver": "general"})]
+        for count, noise, options in rows:
+            mean, rest, how = mean_and_sd(grid, count, noise, **options)
+            report(grid, unit, count, noise, options or "", mean / unit, (mean + rest) / unit, how)

@@ -10,7 +10,9 @@ from weak_forms import (
     TIGHT,
     TOP,
     adjoint_gap,
+    assert_matches,
     box_space,
+    dense_posterior,
     gathered,
     measures,
     random_points,
@@ -255,3 +257,35 @@ def test_a_model_that_cannot_be_stated_gets_one_clear_error():
     for cause, make in refused(box_space(3)).items():
         with pytest.raises(bf.InputError, match=cause):
             make()
+
+
+@pytest.mark.parallel
+def test_the_error_of_the_mesh_is_that_against_the_series():
+    space, places = box_space(8), (np.arange(200) + 0.5) / 200
+    points = random_points(30) * [1, 0.4] + [0, 0.5]
+    values, mean, deviation = series_posterior(bf.Neumann, points, 1e-2, places)
+    top, model = top_wall(space)
+    problem = bf.InverseProblem(forward=model, prior=bf.Gaussian(top.laplacian() ** -1.5))
+    posterior = problem.condition(bf.Sensors(space, points, values, 1e-2), tau=10.0)
+    on_top, estimate = np.column_stack([places, np.ones(200)]), posterior.mesh_error()
+    for field, exact, share in (
+        (posterior.mean, mean, estimate.mean),
+        (posterior.std().value, deviation, estimate.std),
+    ):
+        error = np.linalg.norm(bf.evaluate(field, on_top) - exact) / np.linalg.norm(deviation)
+        assert error / 1.5 < share < 1.5 * error
+
+
+@pytest.mark.parametrize(("rate", "solver"), [(3.0, "block-factors"), (9.0, "low-rank")])
+def test_a_source_with_a_mild_weight_suits_the_block_solvers(rate, solver):
+    space, points = box_space(8), random_points(60)
+    u, x = fem.Function(space.V), ufl.SpatialCoordinate(space.mesh)
+    source = 1e5 * u * ufl.exp(-fem.Constant(space.mesh, rate) * x[0]) + 1
+    walls = {LEFT: bf.Dirichlet(2.0), TOP: bf.Robin(1.0)}
+    model = bf.PDE.advection_diffusion(space, unknown=u, source=source, walls=walls)
+    prior = bf.Gaussian(1e-8 * space.laplacian(walls=bf.Neumann(), reaction=9.0) ** -2, mean=1e-5)
+    problem, values = bf.InverseProblem(forward=model, prior=prior), 2 + points[:, 0] / 10
+    posterior = problem.condition(bf.Sensors(space, points, values, sd=0.01))
+    assert posterior.solver == solver
+    dense = dense_posterior(prior, lambda u: bf.evaluate(problem.forward(u), points), values, 0.01)
+    assert_matches(posterior, dense)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from functools import reduce
 from numbers import Number
@@ -13,7 +14,7 @@ import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem, la
-from dolfinx.mesh import MeshTags
+from dolfinx.mesh import Mesh, MeshTags
 from scipy.spatial.distance import cdist
 from ufl.corealg.traversal import traverse_unique_terminals
 
@@ -27,6 +28,7 @@ from bayes_fem.fem.laplacian import FiniteElementLaplacian
 from bayes_fem.fem.pde import PDE
 from bayes_fem.fem.recipes import recipe_of
 from bayes_fem.fem.refinement import Refinement, cell_count, facets_of_cells
+from bayes_fem.fem.submeshes import origin_of, submesh_with
 from bayes_fem.fem.unchanged import require_unchanged
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.data import Data, FieldData, ObservedField
@@ -51,7 +53,8 @@ class Carrier:
     """`carrier(part)` is the same part on the fine mesh of a `Refinement`. It is collective.
 
     A formula is evaluated anew, and a field that is known only at nodes stays the same function.
-    Each part is carried once, so parts that shared a space or an A0 still do.
+    Each part is carried once, so parts that shared a space or an A0 still do. A part that lives on
+    a submesh goes to the same part of the fine mesh.
 
     Args:
         make_space: The class `Space`.
@@ -61,11 +64,13 @@ class Carrier:
         self.refinement, self.mesh, self._make_space = refinement, refinement.fine, make_space
         self._carried: dict[int, tuple[Any, Any]] = {}
         self._function_spaces: dict[Any, fem.FunctionSpace] = {}
+        self._of_submeshes: dict[Mesh, Carrier] = {}
+        self._outer: weakref.ref[Carrier] | None = None
 
     def __call__(self, part: Any) -> Any:
         if isinstance(part, FiniteElements):
             part = part.whole
-        return self.once(part, lambda: self._carry(part))
+        return self.once(part, lambda: self._for(_domain_of(part))._carry(part))
 
     def once(self, part: Any, make: Callable[[], Any]) -> Any:
         """The counterpart of a part: what `make` gives, unless the part has been carried before."""
@@ -83,6 +88,20 @@ class Carrier:
         """A field of any space, as one of the carried space."""
         own = getattr(space, "carried_field", None)
         return self(field) if own is None else own(field, self)
+
+    def _for(self, domain: ufl.AbstractDomain | None) -> "Carrier":
+        """The carrier of the mesh with this UFL domain. All share what they have carried."""
+        if domain is None or domain is self.refinement.coarse.ufl_domain():
+            return self
+        if self._outer is not None and (outer := self._outer()) is not None:
+            return outer._for(domain)
+        if (mesh := submesh_with(domain)) is None or (origin := origin_of(mesh)) is None:
+            return self
+        if mesh not in self._of_submeshes:
+            parent = self._for(origin.mesh.ufl_domain()).refinement
+            self._of_submeshes[mesh] = inner = Carrier(parent.of_submesh(mesh), self._make_space)
+            inner._carried, inner._outer = self._carried, weakref.ref(self)
+        return self._of_submeshes[mesh]
 
     def _carry(self, part: Any) -> Any:
         match part:
@@ -274,3 +293,16 @@ class Carrier:
                 self(each.field if isinstance(each, ObservedField) else each) for each in given.data
             ]
             return self(given.problem).condition(data, n=given.n, tau=given.tau)
+
+
+def _domain_of(part: Any) -> ufl.AbstractDomain | None:
+    """That of the mesh on which a part lives, if it names one."""
+    if isinstance(
+        part, fem.Function | fem.Constant | ufl.Argument | ufl.geometry.GeometricQuantity
+    ):
+        return ufl.domain.extract_unique_domain(part)
+    if isinstance(part, ufl.Form):
+        return part.integrals()[0].ufl_domain() if part.integrals() else None
+    holder = part.observation if isinstance(part, Data) else part
+    mesh = getattr(getattr(holder, "space", holder), "mesh", None)
+    return mesh.ufl_domain() if isinstance(mesh, Mesh) else None

@@ -28,6 +28,7 @@ from bayes_fem.fem.mesh_error.estimate import estimate_mesh_error
 from bayes_fem.fem.pde import PDE
 from bayes_fem.fem.recipes import Recipe, remember
 from bayes_fem.fem.seams import warn_of_seams
+from bayes_fem.fem.submeshes import origin_of
 from bayes_fem.linalg.matrix import require_real_double_petsc
 from bayes_fem.model.data import FieldData
 from bayes_fem.model.live import Live
@@ -86,10 +87,16 @@ class Space(FiniteElements):
         on_rim = _NO_NODES if self._is_closed else boundary_dofs(V)
         # The thin side of a plate may have no node off its rim, which only this Laplacian needs.
         owned_on_rim = self.comm.allreduce(int((on_rim < V.dofmap.index_map.size_local).sum()))
-        self._is_all_rim = self.dimension < V.mesh.geometry.dim and owned_on_rim == self.dofs
+        is_part = self.dimension < V.mesh.geometry.dim or origin_of(V.mesh) is not None
+        self._is_all_rim = is_part and owned_on_rim == self.dofs
         fixed = _NO_NODES if self._is_all_rim else on_rim
         self._default = self._plain_laplacian(self._subspace(fixed))
         remember(self._default, Recipe("laplacian", {}, forms.stiffness_form(V)))
+
+    @property
+    def component(self) -> "Space":
+        """The scalar space of each component of a vector field; itself if it is scalar."""
+        return self._component if self.shape else self
 
     def norm(self, field: FieldLike) -> float:
         """The L² norm of a number, UFL expression, Function or function of x, once interpolated."""

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 import basix
 import numpy as np
+import ufl
 from dolfinx import fem, la
 from dolfinx.mesh import Mesh, create_submesh
 from numpy.typing import NDArray
@@ -50,6 +51,11 @@ def origin_of(mesh: Mesh) -> Origin | None:
     return _origins.get(mesh)
 
 
+def submesh_with(domain: ufl.AbstractDomain) -> Mesh | None:
+    """The mesh that `submesh` made and that has this UFL domain, if there is one."""
+    return next((mesh for mesh in list(_origins) if mesh.ufl_domain() is domain), None)
+
+
 def submesh(parent: Mesh, dimension: int, entities: Entities) -> Mesh:
     """The mesh of the cells or facets that any rank names. Collective."""
     parent.topology.create_connectivity(dimension, parent.topology.dim)
@@ -59,6 +65,9 @@ def submesh(parent: Mesh, dimension: int, entities: Entities) -> Mesh:
     local = np.arange(cells.size_local + cells.num_ghosts, dtype=np.int32)
     _origins[made] = Origin(parent, dimension, numbering.sub_topology_to_topology(local, False))
     number_cells(made, _cell_numbers(made, _origins[made]))
+    # mpi4py deadlocks if a communicator is freed while an exception unwinds the stack, which a
+    # temporary submesh's would be. With this cycle only the garbage collector frees it.
+    made.itself = made  # type: ignore[attr-defined]
     return made
 
 

@@ -1,6 +1,7 @@
 """A linear weak form for fixed values of its coefficients, as a forward model."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.recipes import require_unchanged
 from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.model.differential import LinearMap
+from bayes_fem.model.differential import DifferentialOperator, LinearMap
 from bayes_fem.model.forward import ForwardModel
 from bayes_fem.model.types import Field
 from bayes_fem.pde.equations import Equations
 from bayes_fem.pde.statement import Statement
+from bayes_fem.pde.volume_source import as_operator
 
 
 class AssembledPDE(ForwardModel):
@@ -66,6 +68,12 @@ class AssembledPDE(ForwardModel):
             return result
 
         return LinearMap(apply, apply_adjoint)
+
+    @cached_property
+    def operator(self) -> DifferentialOperator | None:
+        # It is assembled from the forms, which must still be those of these matrices.
+        is_current = self.statement.fingerprint() == self._seen
+        return as_operator(self.statement, self.equations, self.range) if is_current else None
 
     def carried(self, carrier: Any) -> "AssembledPDE":
         """The same model on a finer mesh."""
