@@ -1,7 +1,10 @@
 """Problem files with the unknown anywhere, with time and with any data, against closed forms."""
 
+import itertools
+
 import numpy as np
 import pytest
+from manual import blocks_of
 from mesh_files import write_with_gmsh
 from problem_files import SOLVE, WORLD, solved, summary_in, write, write_csv, write_problem
 from scipy.spatial.distance import cdist
@@ -120,6 +123,22 @@ def test_a_source_that_varies_in_time_is_the_slope_of_an_insulated_rod(folder):
     data = 36 * integrals @ matern(fine[:, None] - fine, 1.5) @ integrals.T + 0.05**2 * np.eye(8)
     cross = 36 * matern(np.array([[0.6], [1.3]]) - fine, 1.5) @ integrals.T
     assert_agrees(summary["values"]["u"], kriged(data, cross, 36, values))
+
+
+@pytest.mark.parametrize("pulses", ["(t % 0.5 < 0.001)", "u*(0.3 < t <= 0.302)"])
+def test_no_short_pulse_is_missed(folder, pulses):
+    write_csv(folder / "s.csv", x=[0.5], t=[0.9], value=[3])
+    summary = solved(
+        folder,
+        mesh="cells = [4]" + QUICK,
+        forward=f'capacity = 1\nwalls = "neumann"\nsource = "1000*{pulses}"\ninitial = "u"',
+        prior="scalar = true\nsd = 100",
+        noise="sd = 0.01",
+        data=SENSORS,
+        output=AT_POINTS,
+    )
+    # The pulses add 2, or 2 u, to the initial state u.
+    assert summary["values"]["u"]["mean"] == pytest.approx(1, abs=1e-3)
 
 
 def test_kriging_in_space_and_time_keeps_equal_readings_at_two_times(folder):
@@ -493,3 +512,27 @@ def test_the_studies_refuse_these_keys_by_name(folder, capfd, changes, key):
     write_problem(folder, **changes)
     assert main(["rates", "p.toml", "--gamma", "1"]) == 2
     assert f"{key} is for solve and design" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("example", blocks_of("stating-models.md", "toml"), ids=itertools.count())
+def test_the_examples_of_the_manual_explain_their_data(folder, example):
+    random = np.random.default_rng(5)
+    x, y = np.tile(0.05 + 0.9 * random.random((2, 20)), 4)
+    t = np.repeat([0.1, 0.2, 0.4, 0.6], 20)
+    write_csv(folder / "points.csv", x=x[:20], y=y[:20])
+    write_csv(folder / "history.csv", x=x, y=y, t=t)
+    write_csv(
+        folder / "survey.csv",
+        x=x,
+        y=y,
+        t=t,
+        value=np.sin(3 * x + 4 * t) + random.normal(0, 0.05, 80),
+    )
+    write_csv(folder / "runs.csv", x=x[:40], y=y[:40], experiment=np.repeat(["still", "windy"], 20))
+    write_csv(folder / "rays.csv", x1=0 * x[:20], y1=x[:20], x2=1 + 0 * x[:20], y2=y[:20])
+    quick = "[output]\ncompute = []\nplots = false\n"
+    text = example.replace("[output]\n", quick) if "[output]" in example else example + quick
+    write(folder / "p.toml", text.replace("[mesh]", "[mesh]" + QUICK))
+    assert main(SOLVE) == 0
+    sets = summary_in(folder)["misfit"]["sets"]
+    assert sets and all(each["residual_rms"] < 2 for each in sets.values())

@@ -5,7 +5,7 @@ import difflib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,6 +84,15 @@ _FUNCTIONS: dict[str, tuple[_Function, int | None]] = {
 }
 
 
+# For operations that jump or bend, the number of the smooth piece in which their operands lie.
+_BENDS: dict[str, _Function] = {
+    "Mod": np.floor_divide,
+    "abs": lambda a: 1.0 * (a < 0),
+    "min": lambda *sides: 1.0 * np.argmin(np.broadcast_arrays(*sides), axis=0),
+    "max": lambda *sides: 1.0 * np.argmax(np.broadcast_arrays(*sides), axis=0),
+}
+_SAMPLES_FOR_BREAKS, _BISECTIONS = 20_001, 50
+
 RESERVED_NAMES = frozenset({*_CONSTANTS, *_FUNCTIONS})
 """The names that cannot be variables."""
 
@@ -139,6 +148,20 @@ def _slope(term: _Term, name: str) -> float:
             term.function(*(side if is_number else slope for side, slope, is_number in sides))
         )
     return math.nan
+
+
+def _steps(term: _Term, names: set[str]) -> Iterator[_Term]:
+    """Step functions that change wherever a term jumps or bends, of those free of some names."""
+    if not isinstance(term, _Operation):
+        return
+    for operand in term.operands:
+        yield from _steps(operand, names)
+    if _degree(term, names):
+        return
+    if term.name in ("Lt", "LtE", "Gt", "GtE", "floor", "ceil", "sign"):
+        yield term
+    elif term.name in _BENDS:
+        yield _Operation(term.name, _BENDS[term.name], term.operands)
 
 
 class Expression:
@@ -213,6 +236,23 @@ class Expression:
             if isinstance(node, ast.Name) and node.id == name:
                 node.id = "0"
         return Expression(ast.unparse(tree), self._variables)
+
+    def breaks(self, name: str, end: float) -> NDArray[np.float64]:
+        """The values of a variable, from 0 to `end`, at which the formula jumps or bends.
+
+        Only those are found that are the same for all values of the other variables.
+        """
+        grid, found = np.linspace(0, end, _SAMPLES_FOR_BREAKS), [np.zeros(0)]
+        with np.errstate(all="ignore"):
+            for step in _steps(self._term, set(self._variables) - {name}):
+                pieces = np.asarray(_value(step, {name: grid}))
+                at = np.flatnonzero(np.abs(np.diff(pieces)) > 0)
+                low, high = grid[at], grid[at + 1]
+                for _ in range(_BISECTIONS):
+                    is_before = _value(step, {name: (middle := (low + high) / 2)}) == pieces[at]
+                    low, high = np.where(is_before, middle, low), np.where(is_before, high, middle)
+                found.append(high)
+        return np.unique(np.concatenate(found))
 
     def translated[T](
         self, leaf: Callable[[float | str], T], operation: Callable[[str, list[T]], T]

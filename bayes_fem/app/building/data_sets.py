@@ -1,7 +1,8 @@
 """Each kind of data in a problem file, as the library's `Data`. Everything here is collective."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -24,7 +25,7 @@ from bayes_fem.io.fields import field_and_source
 from bayes_fem.io.meshes import Kind, TaggedMesh
 from bayes_fem.io.sources import SkipReason
 from bayes_fem.io.tables import PointTable
-from bayes_fem.model.data import Data, FieldData
+from bayes_fem.model.data import Data, FieldData, Labels
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ class SetBuilder:
         else:
             values = list(getattr(table, table.kind).values())
             given["values"] = None if None in values else values
-            given["labels"] = lambda index: f"{self._key}.{groups[index]}"
+            given["labels"] = lambda index: f"the reading of {groups[index]!r}"
             times = None if table.time is None else np.full(len(groups), table.time)
         if table.kind == "sensors":
             assert rows is not None
@@ -191,11 +192,11 @@ class SetBuilder:
             equation = (
                 self._model.A or self._model.models[experiment or next(iter(self._model.models))]
             )
-            facets = [self._tagged.tag_of(str(each), "facets") for each in sites]
+            facets = _for_each(sites, partial(self._tagged.tag_of, kind="facets"), given["labels"])
             return bf.Integrals.fluxes(
                 equation, facets, **{k: given[k] for k in given if k != "of"}
             )
-        kinds, choices = zip(*(self._group(str(each)) for each in sites), strict=True)
+        kinds, choices = zip(*_for_each(sites, self._group, given["labels"]), strict=True)
         if len(set(kinds)) > 1:
             raise InputError("averages over cells and over facets need a set each")
         is_cells = kinds[0] == self._model.groups_of(self._reads)
@@ -272,6 +273,17 @@ class SetBuilder:
         whole.x.array[: owned_size(V)] = extension(home.V, V) @ field.x.array[: owned_size(home.V)]
         whole.x.scatter_forward()
         return whole
+
+
+def _for_each[T](groups: NDArray, find: Callable[[str], T], label: Labels) -> list[T]:
+    """Look up each group, and name the reading of one that is not found."""
+    found = []
+    for index, group in enumerate(groups):
+        try:
+            found.append(find(str(group)))
+        except InputError as error:
+            raise InputError(f"{label(index)}: {error}") from error
+    return found
 
 
 def _is_condition(group: str, tagged: TaggedMesh) -> bool:

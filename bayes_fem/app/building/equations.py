@@ -12,6 +12,7 @@ import bayes_fem as bf
 from bayes_fem.app.building import groups
 from bayes_fem.app.building.coefficients import coefficient, expression_in
 from bayes_fem.app.building.symbolic import as_ufl
+from bayes_fem.app.building.timeline import Timeline
 from bayes_fem.app.building.unknowns import Unknown
 from bayes_fem.app.problem_file.forward import ForwardTable
 from bayes_fem.app.problem_file.reader import ProblemFile
@@ -38,11 +39,12 @@ def build_models(
     space: bf.Space,
     tagged: TaggedMesh,
     unknowns: Mapping[str, Unknown],
+    timeline: Timeline | None,
     knots: np.ndarray | None,
 ) -> dict[str, bf.ForwardModel]:
     """The model of each experiment, or the only one by "", with the unknowns where they stand.
 
-    `knots` are those of an unknown that varies in time.
+    An equation in time has a `timeline`, and an unknown that varies in it has `knots`.
     """
     problem, mesh = file.problem, space.mesh
     functions = {name: fem.Function(each.space.V, name=name) for name, each in unknowns.items()}
@@ -66,7 +68,9 @@ def build_models(
             "walls": bf.Dirichlet(),
         } | terms
         with file.blaming(f"experiments.{name}" if name else "forward"):
-            if problem.is_transient:
+            if timeline is not None:
+                formulas = (problem.expression(term.formula) for term in equation.terms())
+                terms["breaks"] = timeline.breaks(formulas)
                 models[name] = bf.Transient(
                     space,
                     unknown=unknown,

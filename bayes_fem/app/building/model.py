@@ -59,7 +59,7 @@ class ModelBuilder:
         file: The problem file.
         space: The space on the whole mesh.
         tagged: The mesh's groups, which are needed if the file names any.
-        timeline: The times to cover, if the unknown varies in time.
+        timeline: The times to cover, in a problem in time.
 
     Attributes:
         unknowns: Each of them, by its name.
@@ -80,7 +80,7 @@ class ModelBuilder:
         self.space = cast(Any, space)
         self.unknowns, self.A, self.models = build_unknowns(file, space, tagged), None, {}
         self.knots: np.ndarray | None = None
-        if timeline is not None:
+        if timeline is not None and any(each.varies for each in self.unknowns.values()):
             (unknown,) = self.unknowns.values()
             in_space = self._prior_in_space(unknown, self.first_guesses())
             with file.blaming(f"{problem.prior_key(unknown.name)}.time_range"):
@@ -89,7 +89,9 @@ class ModelBuilder:
             self.A = build_operator(file, space, tagged)
         elif problem.forward:
             assert tagged is not None
-            self.models = build_models(file, self.space, tagged, self.unknowns, self.knots)
+            self.models = build_models(
+                file, self.space, tagged, self.unknowns, timeline, self.knots
+            )
         self.noise = None if problem.noise.is_white else self._coloured_noise(problem.noise)
 
     @property

@@ -211,9 +211,9 @@ class PointInputs:
 
     @cached_property
     def timeline(self) -> Timeline | None:
-        """The times that an unknown has to cover, or None if it is steady."""
+        """The times that the model has to cover, or None if it is steady."""
         problem = self._problem
-        if not any(each.varies for each in problem.priors.values()):
+        if not problem.is_timed:
             return None
         asked = [each.time for each in problem.output.functionals.values() if each.time is not None]
         at_points = np.zeros(0) if self.targets.times is None else self.targets.times

@@ -1,5 +1,6 @@
 """The times of a problem file: those of the results, and the knots of an unknown that varies."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,11 @@ from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.prior import PriorTable
 from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.errors import InputError
+from bayes_fem.io.expressions import Expression
 
 type Times = NDArray[np.float64]
 
-_USUAL_OUTPUTS = 20
+_USUAL_OUTPUTS, _ROUNDING = 20, 1e-10
 # Kriging has a knot at each time that it reads or reports, and is then exact, up to so many.
 _MOST_EXACT_KNOTS = 400
 # While the range in time is fitted the knots must stay, so they follow the readings instead.
@@ -42,6 +44,17 @@ class Timeline:
 
     readings: Times
     used: Times
+
+    def breaks(self, formulas: Iterable[Expression]) -> Times:
+        """The times at which any formula jumps or bends, so that no short pulse is missed."""
+        end = float(self.used[-1])
+        found = np.unique(np.concatenate([[], *(each.breaks("t", end) for each in formulas)]))
+        # A step that only rounding separates from another, or from a reading, would be useless.
+        nearest = self.used[
+            np.searchsorted(self.used, found - _ROUNDING * end).clip(max=len(self.used) - 1)
+        ]
+        found = np.where(np.abs(nearest - found) <= _ROUNDING * end, nearest, found)
+        return found[np.diff(found, prepend=0.0) > _ROUNDING * end]
 
     def knots(self, table: PriorTable, in_space: Any, has_equation: bool) -> Times:
         """The times at which an unknown has its values, given its prior `in_space`."""
