@@ -181,13 +181,14 @@ def set_up(
             space = bf.MeshFreeSpace(space, np.vstack(points))
     console.expect(space.dofs)
     _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
-    with file.blaming("output.samples"):
-        check_sample_count(file.problem.output.samples, space.dofs)
     with console.stage("tables"):
         timeline = point_inputs.timeline
     with console.stage("model"):
         model = ModelBuilder(file, space, tagged, timeline)
         problem = model.problem(**model.first_guesses(likely_range))
+    with file.blaming("output.samples"):
+        size = space.dofs if file.problem.has_plain_model else problem.space.whole.size
+        check_sample_count(file.problem.output.samples, size)
     functionals = _functionals(model, problem, tagged)
     with console.stage("tables"):
         point_inputs.read()
