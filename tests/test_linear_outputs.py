@@ -94,7 +94,6 @@ def test_a_flux_lies_on_its_wall_and_the_state_in_the_volume(folder):
     assert pictures(summary) == {"posterior.png", "state.png", "sensors.png", "loo.png"}
 
 
-@pytest.mark.parallel
 def test_several_unknowns_are_reported_by_name(folder):
     scattered(folder)
     tables = {
@@ -125,7 +124,6 @@ def test_several_unknowns_are_reported_by_name(folder):
     assert {"posterior.png", "posterior_heat.png", "posterior_level.png"} < pictures(summary)
 
 
-@pytest.mark.parallel
 @pytest.mark.parametrize("is_hierarchical", [False, True])
 def test_the_series_of_the_state_agrees_with_the_points(folder, is_hierarchical):
     in_time(folder)
@@ -153,7 +151,9 @@ def test_the_series_of_the_state_agrees_with_the_points(folder, is_hierarchical)
         assert pictures(summary) == {"posterior.png", "state.png", "sensors.png"}
 
 
-@pytest.mark.parametrize("times", ["", "times = [0.033, 0.15]"])
+@pytest.mark.parametrize(
+    "times", [pytest.param("", marks=pytest.mark.parallel), "times = [0.033, 0.15]"]
+)
 def test_a_flux_that_varies_in_time_is_a_series(folder, times):
     in_time(folder)
     summary = solved(
@@ -212,7 +212,6 @@ def test_kriging_in_time_maps_the_prediction(folder):
         assert points[key] == pytest.approx(expected, 1e-3, 1e-4)
 
 
-@pytest.mark.parallel
 def test_each_set_has_its_table_its_noise_and_its_outliers(folder):
     rng = np.random.default_rng(1)
     x1, y1, x2, y2, x, y = rng.uniform(0, 1, (6, 40))
@@ -270,3 +269,39 @@ def test_experiments_share_a_table_and_one_has_its_state_saved(folder):
     saved = at(state, *numbers([columns["x"], columns["y"]]).T)
     assert is_warm.sum() == 10 and summary["misfit"]["sets"]["sensors"]["readings"] == 20
     assert (np.isclose(numbers(columns["state_mean"]), saved, 1e-4) == is_warm).all()
+
+
+@pytest.mark.parallel
+def test_functionals_over_facets_integrate_the_saved_state(folder):
+    scattered(folder)
+    summary = solved(
+        folder,
+        mesh=SQUARE,
+        forward=TOP_FLUX,
+        prior=MATERN,
+        noise="sd = 0.01",
+        data='sensors = "wells.csv"\ntruth = "x"',
+        output='plots = false\n[output.functionals]\nflux = {facets = "top"}\nall = {}\n'
+        'hot = {of = "state", tag = "top"}\n'
+        'left = {of = "state", facets = ["top", "left"], weight = "2*(x < 0.5)"}',
+    )
+    found = {name: row["mean"] for name, row in summary["functionals"].items()}
+    state = at(load_results("out").fields["state"], *([x / 8, 1] for x in range(9)))
+    assert found["flux"] == pytest.approx(found["all"])
+    assert found["hot"] == pytest.approx(np.trapezoid(state, dx=1 / 8))
+    assert found["left"] == pytest.approx(2 * np.trapezoid(state[:5], dx=1 / 8))
+
+
+def test_a_tolerance_refines_the_wall_with_the_volume(folder):
+    scattered(folder, count=10)
+    tables = {"forward": TOP_FLUX, "prior": "alpha = 2\ntau = 10", "noise": "sd = 0.01"}
+    tables |= {"data": 'sensors = "wells.csv"\ntruth = "sin(pi*x)"'}
+    tables |= {"output": "points = [[0.5, 1.0]]\nplots = false"}
+    summary = solved(folder, mesh="cells = [4, 4]\ntolerance = 0.1", **tables)
+    error, sensors = summary["mesh_error"], table(folder, "sensors.csv")
+    assert error["within_tolerance"] and error["unknowns"][0] == 25 < summary["dofs"]
+    write_csv(folder / "wells.csv", **{key: sensors[key] for key in ("x", "y", "value")})
+    tables["data"] = 'sensors = "wells.csv"'
+    fine = solved(folder, mesh="cells = [64, 64]\nestimate_error = false", **tables)["points"]
+    assert abs(summary["points"]["mean"][0] - fine["mean"][0]) < 0.2 * fine["std"][0]
+    assert summary["points"]["std"] == pytest.approx(fine["std"], 0.15)

@@ -1,4 +1,4 @@
-"""The linear functionals of a problem file: integrals with a weight, over tagged cells."""
+"""The linear functionals of a problem file: integrals with a weight, over cells or facets."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +12,14 @@ from numpy.typing import NDArray
 from bayes_fem.app.building.coefficients import expression_in
 from bayes_fem.app.building.groups import owned_cells
 from bayes_fem.app.building.model import ModelBuilder
+from bayes_fem.app.building.symbolic import as_ufl
+from bayes_fem.app.problem_file.output import FunctionalTable
 from bayes_fem.errors import InputError
+from bayes_fem.fem.facets import SideFinder, Sides, chosen_facets
 from bayes_fem.fem.fields import sampled
 from bayes_fem.fem.manifolds import user_coordinates
 from bayes_fem.io.expressions import Expression
+from bayes_fem.io.meshes import Kind, TaggedMesh
 from bayes_fem.model.forward import Of
 from bayes_fem.parallel import failing_together
 
@@ -36,6 +40,7 @@ class Functional:
         V: The DOLFINx space of that field.
         weight: The weight, as a function of the coordinates.
         cells: This rank's cells to integrate over.
+        sides: Facets to integrate over in place of those, or None.
     """
 
     name: str
@@ -45,11 +50,14 @@ class Functional:
     V: fem.FunctionSpace
     weight: Expression
     cells: NDArray[np.int32]
+    sides: Sides | None = None
 
     def form(self, V: fem.FunctionSpace) -> ufl.Form:
         """Return the integral as a UFL form in the test function of `V`. Collective."""
         # At quadrature points a jump in the weight along facets stays sharp; at nodes it would not.
         degree = 2 * V.ufl_element().degree + 2
+        if self.sides is not None:
+            return self._over(self.sides, V, degree)
         element = basix.ufl.quadrature_element(V.mesh.basix_cell(), degree=degree)
         weight = fem.Function(fem.functionspace(V.mesh, element))
         with failing_together(V.mesh.comm):
@@ -57,6 +65,14 @@ class Functional:
                 cells = self.cells[start : start + _CELLS_AT_ONCE]
                 weight.interpolate(lambda x: self._weight_at(user_coordinates(V.mesh, x)), cells)
         return weight * ufl.TestFunction(V) * ufl.dx(degree=degree)
+
+    def _over(self, sides: Sides, V: fem.FunctionSpace, degree: int) -> ufl.Form:
+        """The integral over facets, to which an inner one adds half from each of its sides."""
+        pairs = np.column_stack([sides.cells, sides.indices]).astype(np.int32)
+        parts = [(1, pairs[sides.shares == 1].ravel()), (2, pairs[sides.shares < 1].ravel())]
+        ds = ufl.Measure("ds", V.mesh, subdomain_data=parts, metadata={"quadrature_degree": degree})
+        integrand = as_ufl(self.weight, V.mesh, {}) * ufl.TestFunction(V)
+        return integrand * ds(1) + integrand / 2 * ds(2)
 
     def _weight_at(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
         values = sampled(self.weight, x, "the weight")
@@ -76,13 +92,34 @@ def build_functionals(model: ModelBuilder, prior: Any) -> list[Functional]:
         key, space = f"output.functionals.{name}", model.space_of(table.of)
         with file.blaming(key):
             weight = expression_in(table.weight, tagged.mesh.geometry.dim)
-            if table.tag is None:
-                cells = owned_cells(space.mesh)
-            elif space.mesh is tagged.mesh:
-                cells = tagged.cells_in(*table.tag)
-            else:
-                kind = model.groups_of(table.of)
-                cells = space.coefficients.cells([tagged.tag_of(each, kind) for each in table.tag])
+            place = _place(model, table)
             of = model.view(prior, table.of, table.time, table.experiment)
-        functionals.append(Functional(name, key, table.of, of, space.V, weight, cells))
+        functionals.append(Functional(name, key, table.of, of, space.V, weight, *place))
     return functionals
+
+
+def _place(model: ModelBuilder, table: FunctionalTable) -> tuple[NDArray[np.int32], Sides | None]:
+    """The `cells` and the `sides` of a functional. A tag that only facets have names those."""
+    tagged, space, kind = model.tagged, model.space_of(table.of), model.groups_of(table.of)
+    assert tagged is not None
+    every, groups = owned_cells(space.mesh), table.facets or table.tag
+    if groups is None:
+        return every, None
+    if kind == "cells" and (table.facets or _are_only_facets(tagged, groups)):
+        tags = [tagged.tag_of(each, "facets") for each in groups]
+        if space.mesh is not tagged.mesh:
+            raise InputError(f"{table.of} lives in a subdomain, and has no integral over facets")
+        return every, SideFinder(space.mesh)(chosen_facets(model.space, tags))
+    if space.mesh is tagged.mesh:
+        return tagged.cells_in(*groups), None
+    return space.coefficients.cells([tagged.tag_of(each, kind) for each in groups]), None
+
+
+def _are_only_facets(tagged: TaggedMesh, groups: list[int | str]) -> bool:
+    def are_known(kind: Kind) -> bool:
+        try:
+            return bool([tagged.tag_of(each, kind) for each in groups])
+        except InputError:
+            return False
+
+    return not are_known("cells") and are_known("facets")

@@ -145,6 +145,9 @@ def _steady(subjects: list[Subject]) -> list[Subject]:
 
 def _put_std(solved: SolvedProblem, report: Report, subject: Subject, prefix: str) -> None:
     name, mapped, of = f"{prefix}std", solved.mapped, solved.view(subject.name)
+    if not (solved.file.problem.forward or solved.is_plain):
+        # The state is u, whose sd has quicker routes than that of a view.
+        of = "u"
     std = mapped.std(of=of, **solved.std_options)
     report.put_field(name, std)
     put_largest_std(solved, report, subject, name, largest_std(subject, std), std.exact)

@@ -74,22 +74,28 @@ def _draw_unknown(
             path = folder / f"history{suffix}.png"
             names = [f"{unknown.name} at {place(record.place)}, where its mean gets largest"]
         curves = {name: np.array(each) for name, each in record.curves.items()}
-        on_root(comm, partial(_save, path, "histories", record.times, curves, names, level))
+        on_root(comm, partial(_draw_histories, path, record.times, curves, names, level))
     elif unknown.labels:
         rows = {name: report.summary["values"][name] for name in values.names_of(unknown)}
-        on_root(comm, partial(_save, path, "intervals", rows, unknown.name, level))
+        on_root(comm, partial(_draw_intervals, path, rows, unknown.name, level))
     else:
         named = ((name, unknown.prefix + name) for name in _OF_UNKNOWN)
         own = {name: report.fields[saved] for name, saved in named if saved in report.fields}
         _draw_steady(path, solved, unknown, own, list(map(unknown.part_of, samples)), unknown.name)
 
 
-def _save(path: Path, kind: str, *arguments: Any) -> None:
-    """Write the figure that a function of `plot.values` makes. Call it on one rank."""
-    from bayes_fem.plot import figures
-    from bayes_fem.plot import values as drawing
+def _draw_histories(path: Path, *arguments: Any) -> None:
+    from bayes_fem.plot.figures import save_png
+    from bayes_fem.plot.values import histories
 
-    figures.save_png(getattr(drawing, kind)(*arguments), path)
+    save_png(histories(*arguments), path)
+
+
+def _draw_intervals(path: Path, *arguments: Any) -> None:
+    from bayes_fem.plot.figures import save_png
+    from bayes_fem.plot.values import intervals
+
+    save_png(intervals(*arguments), path)
 
 
 def _draw_snapshots(path: Path, solved: SolvedProblem, subject: Subject, report: Report) -> None:
@@ -188,7 +194,7 @@ def _draw_checks(
     globe = globe_of(solved.space.mesh)
     for stem, each in {each.stem: each for each in sets}.items():
         if not solved.is_plain:
-            figure = drawing.residuals(report.tables[f"{stem}.csv"], each.given.name)
+            figure = drawing.residuals(report.tables[f"{stem}.csv"], each.given.name, globe)
             figures.save_png(figure, folder / f"{stem}.png")
         name = readings.loo_stem(each, sets)
         if columns := report.tables.get(f"{name}.csv"):

@@ -48,8 +48,8 @@ class Measured:
                 columns |= {f"{axis}{number}": x for axis, x in coordinate_columns(ends).items()}
         else:
             columns |= coordinate_columns(table.points)
-        if table is not None and table.times is not None:
-            columns["t"] = table.times
+        if (times := getattr(given.data.observation, "times", None)) is not None:
+            columns["t"] = times
         if given.experiment:
             columns["experiment"] = np.full(len(given.data), given.experiment)
         return columns | {"value": given.data.values}

@@ -18,13 +18,20 @@ Computable = Literal["std", "state_std", "point_std", "trace", "spc", "evidence"
 
 
 class FunctionalTable(TomlTable):
-    """An entry of `output.functionals`: a weighted integral of u or the state over some cells."""
+    """An entry of `output.functionals`: a weighted integral over some cells or facets."""
 
     tag: CellTags | None = None
+    facets: CellTags | None = None
     weight: Formula = 1.0
     of: str = "u"
     time: float | None = None
     experiment: str | None = None
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.tag and self.facets:
+            raise ValueError("give tag or facets, not both")
+        return self
 
 
 class ToleranceTable(TomlTable):
