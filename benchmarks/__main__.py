@@ -6,6 +6,7 @@ import warnings
 
 import bayes_fem as bf
 from benchmarks import (
+    advection,
     contraction,
     features,
     kriging,
@@ -17,6 +18,7 @@ from benchmarks import (
     scaling,
     stages,
     uncertainty,
+    walls,
 )
 
 PARTS = {
@@ -37,6 +39,8 @@ PARTS = {
     "learning": learning.learning,
     "kriging": kriging.kriging,
     "mesh-free": mesh_free.mesh_free,
+    "walls": lambda _: walls.walls(),
+    "advection": lambda _: advection.advection(),
     "contraction": lambda _: contraction.main(),
 }
 USUAL = list(PARTS)[:5]

@@ -1,6 +1,4 @@
-"""The posterior with a flow, against that on a fine mesh: `python -m benchmarks.advection`."""
-
-import warnings
+"""The posterior with a flow, against that on a fine mesh: `./run bench advection`."""
 
 import numpy as np
 import ufl
@@ -74,8 +72,3 @@ def advection() -> None:
     heading("The error of the mean in sd, for cell Péclet numbers of 10 and 1,000", "Flow", *MESHES)
     for flow in FLOWS:
         report(flow, *map("; ".join, zip(_errors(flow, 10), _errors(flow, 1000), strict=True)))
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", bf.ModelWarning)
-    advection()

@@ -1,10 +1,9 @@
-"""A Matérn prior with default walls, against the stationary field: `python -m benchmarks.walls`.
+"""A Matérn prior with default walls, against the stationary field: `./run bench walls`.
 
 Each shape is also run with the one Robin coefficient that keeps the variance on a flat wall.
 Lengths are in ranges.
 """
 
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -95,8 +94,3 @@ def walls() -> None:
             )
             both = np.transpose([_errors(_covariance(prior, points), exact) for prior in priors])
             report(name, *("{:.2f} ({:.2f})".format(*pair) for pair in both))
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore", bf.ModelWarning)
-    walls()
