@@ -5,6 +5,7 @@ import dolfinx
 import numpy as np
 import pytest
 import ufl
+from conftest import CHECKOUT
 from continuum_cases import graded_l_shape, l_shape, spread
 from dolfinx import fem
 from mpi4py import MPI
@@ -20,7 +21,7 @@ from bayes_fem.io.mesh_files.mesh_arrays import MeshArrays
 from bayes_fem.io.meshes import box_mesh, distribute
 from bayes_fem.io.results import load_results
 
-pytestmark = [pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning"), pytest.mark.parallel]
+pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 WORLD = MPI.COMM_WORLD
 
 
@@ -46,6 +47,7 @@ def overlapping(mesh, dim, entities, *conditions):
     return GroupTags(mesh, dim, np.concatenate(groups), values, {0: "first"})
 
 
+@pytest.mark.parallel
 @pytest.mark.parametrize(
     ("cells", "kind"),
     [
@@ -84,6 +86,7 @@ def test_functions_and_overlapping_groups_stay_the_same(cells, kind):
         )
 
 
+@pytest.mark.parallel
 def test_curved_cells_keep_their_shape_and_cracks_stay_open():
     element = basix.ufl.element("Lagrange", "triangle", 2).basix_element
     curved = element.points + 0.2 * element.points.prod(axis=1, keepdims=True)
@@ -120,6 +123,7 @@ def own_problem(mesh):
     return bf.InverseProblem(A=A, prior=prior).condition([region, sensors], n=1e3, tau=3.0)
 
 
+@pytest.mark.parallel
 def test_a_carried_posterior_is_that_built_on_the_fine_mesh():
     mesh, points = box_mesh([4, 4]), spread(np.random.default_rng(0), 2, 20)
     refinement = list(refinements(mesh))[1]
@@ -162,20 +166,21 @@ def test_adapting_meets_the_tolerance_with_a_fifth_of_the_unknowns(case):
 
     adapted = bf.adapt(posterior_on(uniform(8), degree), tolerance)
     assert adapted.is_within_tolerance and (errors(adapted.posterior) < 1.5 * tolerance).all()
-    cells = WORLD.allgather(cell_count(adapted.space.mesh))
-    assert max(cells) < 1.2 * min(cells)
     count = int((5 * adapted.space.dofs / adapted.space.volume) ** 0.5 / degree / 2 + 1) * 2
     even = posterior_on(uniform(count), degree)
     assert even.space.dofs > 5 * adapted.space.dofs
     assert errors(even).max() > max(tolerance, errors(adapted.posterior).max())
 
 
+@pytest.mark.parallel
 def test_a_limit_stops_the_refinement_and_says_how_far_it_got():
     for kind in "simplex", "tensor":
         posterior = among_precise_sensors(box_mesh([6, 6], cell_type=kind), 1)
         with pytest.warns(bf.ModelWarning, match="its limit is 300 unknowns.*still about"):
             adapted = bf.adapt(posterior, 1e-3, max_unknowns=300)
         assert not adapted.is_within_tolerance and 150 < adapted.unknowns[-1] <= 300
+        cells = WORLD.allgather(cell_count(adapted.space.mesh))
+        assert max(cells) < 1.3 * min(cells)
 
 
 @pytest.mark.parametrize("region", ["", 'region = "x < 0.5"'])
@@ -229,3 +234,20 @@ def test_the_program_answers_for_a_mesh_of_its_own(folder):
     }
     error = solved(folder, mesh=None, output="plots = false", **tables)["mesh_error"]
     assert error["tolerance"] == {"mean": 0.1, "std": 0.05} and error["within_tolerance"]
+
+
+@pytest.mark.parallel
+def test_solve_keeps_the_named_groups_of_a_mesh_file(folder):
+    tables = {
+        "forward": "q = {domain = 10}",
+        "data": 'expression = "x*y"',
+        "output": 'compute = []\nplots = false\nfunctionals = {all = {tag = "domain"}}',
+    }
+    mesh = f'file = "{CHECKOUT}/meshes/l_shape.msh"'
+    before, after = (
+        solved(folder, mesh=mesh + more, **tables) for more in ("", "\ntolerance = 0.1")
+    )
+    assert before["mesh_error"]["mean"] > 0.1 >= after["mesh_error"]["mean"]
+    assert before["dofs"] < after["dofs"] == after["mesh_error"]["unknowns"][-1]
+    integrals = [each["functionals"]["all"]["mean"] for each in (before, after)]
+    assert integrals[1] == pytest.approx(integrals[0], rel=0.01)

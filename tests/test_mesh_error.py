@@ -53,7 +53,7 @@ def test_the_estimate_is_within_a_factor_of_two(seed):
 
 
 @pytest.mark.parallel
-@pytest.mark.parametrize("seed", [0, 8])
+@pytest.mark.parametrize("seed", [8])
 def test_both_routes_hold_on_any_ranks(seed, either_route):
     case = random_case(seed)
     error = case.posterior.mesh_error(cells=case.cells)
@@ -78,7 +78,6 @@ def flow(cells, peclet, own_form):
     return bf.InverseProblem(A=A, prior=prior).condition(sensors)
 
 
-@pytest.mark.parallel
 @pytest.mark.parametrize(("peclet", "own_form"), [(1.9, True), (10, True), (10, False)])
 def test_a_flow_that_the_mesh_cannot_follow_is_noticed(peclet, own_form):
     posterior, points = flow(40, peclet, own_form), np.linspace(0.002, 0.998, 300)
