@@ -56,6 +56,9 @@ def random_space(rng, dimension, nodes, low=0.0, high=1.0):
     kind = str(rng.choice(["simplex", "tensor"]))
     mass = "lumped" if degree == 1 and rng.uniform() < 0.25 else "consistent"
     count = max(round(nodes ** (1 / dimension) / degree), 2)
+    if low:
+        # The cells must end where the unit box does.
+        count = 4 * max(round(count / 4), 1)
     mesh = box_mesh([count] * dimension, [[low] * dimension, [high] * dimension], kind)
     name = f"{dimension}D {count} {kind} P{degree} {mass}"
     if rng.uniform() < 0.4:

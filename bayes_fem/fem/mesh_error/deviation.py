@@ -24,9 +24,12 @@ from bayes_fem.solvers.solver import Solver
 _DRAWS, _DRAWS_IF_LARGE, _LARGE = 4, 2, 20_000
 # On an irregular mesh the nodal variance scatters by about this share of what the mesh drops.
 _SCATTER = 0.3
+# Data that are not stationary add this share of the loss between the nodes; more with lumped mass.
+_BY_GAP = {False: 0.12, True: 0.5}
 # If the number of cells around a vertex varies, its logarithm's scatter times these factors adds
 # that share of the loss of variance between the nodes. They are fitted to bisected meshes.
-_BY_VALENCE = {2: 1.2, 3: 0.5}
+_BY_VALENCE = {2: 1.0, 3: 0.3}
+_ROUGH = 0.7
 _LEAST_SHARE = 1e-4
 _ALONG = (np.arange(12) + 0.5) / 12
 
@@ -62,7 +65,7 @@ class StdEstimator:
         self._is_free = nodal(self._space, np.ones(len(self._space.embedding.free)))[self._dofs] > 0
 
     def correction(
-        self, sd: fem.Function | None, solver: Solver, effects: Array, inside: Array, seed: int
+        self, sd: fem.Function | None, solver: Solver, effects: Array, seed: int
     ) -> StdCorrection:
         """Estimate it.
 
@@ -70,7 +73,6 @@ class StdEstimator:
             sd: The mesh's sd field. Without it, one rough value serves for all nodes.
             solver: That of the softened equations.
             effects: For each coefficient of the trend, a row of what it adds at the local nodes.
-            inside: 1 for the cells on which the error is measured, and 0 for the others.
         """
         scene, cells, V = self._scene, self._cells, self._space.V
         found = [
@@ -78,7 +80,7 @@ class StdEstimator:
             for size, precision in self._kinds
         ]
         if sd is None:
-            variances = self._rough_variances(found, solver, inside, seed)
+            variances = self._rough_variances(found, solver, seed)
             variances = variances + (effects**2).sum(axis=0)[self._dofs]
         else:
             variances = sd.x.array[self._dofs] ** 2
@@ -94,7 +96,10 @@ class StdEstimator:
         scatter = self._scatter(found)
         short = cells.volumes * (np.sqrt(typical + scatter) - np.sqrt(typical)) ** 2
         short += self._at_walls() + self._at_sensors(typical)
-        return StdCorrection(discrete, continuum, short, cells.squares(V, continuum - local))
+        from_sensors = cells.squares(V, continuum - local)
+        # Each of the two parts is rough, so their cancellation cannot be relied on.
+        short += _ROUGH**2 * np.minimum(from_sensors, cells.squares(V, local - discrete))
+        return StdCorrection(discrete, continuum, short, from_sensors)
 
     def between_nodes(self, coarser: float) -> Array:
         """By how much the variance in each cell is below that at the nodes, on coarser cells."""
@@ -116,7 +121,8 @@ class StdEstimator:
         if space.dimension == 1:
             return 0.0
         dropped = [scene.lattice.dropped(scene.spectrum(each), size) for size, each in self._kinds]
-        scatter = _SCATTER * np.array(dropped)[self._of_cell]
+        gaps = np.abs(self._gaps(found))
+        scatter = _SCATTER * np.array(dropped)[self._of_cell] + _BY_GAP[space.is_lumped] * gaps
         if not space.mesh.ufl_cell().is_simplex:
             return scatter
         corners = slice(space.dimension + 1)
@@ -128,10 +134,10 @@ class StdEstimator:
         total = np.maximum(counts.sum(axis=0), 1)
         logs = counts * (logs - (counts * logs).sum(axis=0) / total)
         irregularity = np.sqrt((logs**2).sum(axis=0) / total)
-        return scatter + _BY_VALENCE[space.dimension] * irregularity * np.abs(self._gaps(found))
+        return scatter + _BY_VALENCE[space.dimension] * irregularity * gaps
 
     def _rough_variances(
-        self, found: list[tuple[float, Array]], solver: Solver, inside: Array, seed: int
+        self, found: list[tuple[float, Array]], solver: Solver, seed: int
     ) -> Array:
         """From the lattice if a field is observed, and else the mean square of a few samples."""
         scene, cells, space = self._scene, self._cells, self._space
@@ -142,7 +148,11 @@ class StdEstimator:
         prior = posterior.tau * space.white_noise(seed, Stream.SAMPLE_PRIOR, draws)
         samples = solver.solve(RightHandSide(noise=noise / math.sqrt(posterior.n), prior=prior)).u
         squares = sum(cells.squares(space.V, nodal(space, each)) for each in samples)
-        mean = cells.total(inside * squares) / cells.total(inside * cells.volumes) / self._draws
+        mean = (
+            cells.total(scene.inside * squares)
+            / cells.total(scene.inside * cells.volumes)
+            / self._draws
+        )
         return mean * self._is_free
 
     def _from_sensors(self, solver: Solver, seed: int) -> Array | float:
@@ -199,7 +209,7 @@ class StdEstimator:
                     1 / (precisions + 1 / (variances[cells] + 1e-300)),
                 )
                 depths = np.sqrt(lowest + precisions * lowest * rises[kinds]) - np.sqrt(lowest)
-                np.maximum.at(squares, cells, spacings[kinds] ** d * depths**2 / (d + 1) ** 2)
+                np.maximum.at(squares, cells, spacings[kinds] ** d * depths**2 / (2 * d))
         return squares
 
     def _semivariogram(self, spectrum: Spectrum, distances: Array) -> Array:

@@ -38,8 +38,8 @@ def estimate_mesh_error(
     posterior: Posterior, request: MeshErrorRequest, make_space: Callable[..., Any]
 ) -> MeshError:
     """The `MeshError` of a posterior on finite elements; `make_space` is `Space`. Collective."""
-    scene = Scene(posterior)
     request = checked_request(posterior, request)
+    scene = Scene(posterior, request.cells)
     if (parts := _affordable_parts(scene)) > 1:
         # Some forms cannot be carried over, and a finer mesh may have no digits left.
         with contextlib.suppress(InputError, ConvergenceError):
@@ -74,9 +74,7 @@ class _Level:
     def __init__(self, scene: Scene, request: MeshErrorRequest) -> None:
         self._scene, self._request, self._cells = scene, request, scene.cells
         self._V, self._of_mean = scene.space.V, MeanEstimator(scene)
-        self._inside: Array = np.ones(scene.cells.count)
-        if request.cells is not None:
-            self._inside = np.isin(np.arange(scene.cells.count), request.cells).astype(float)
+        self._inside = scene.inside
         self._covariates = np.array([each.x.array for each in request.covariates or []])
 
     def mean_error(self, coarse: fem.Function | None = None) -> _Error:
@@ -104,7 +102,7 @@ class _Level:
         if request.covariates:
             effects = effects + trend.root @ self._covariates
         solver = self._of_mean.solver(scene.loose.with_rtol(_DRAWS_RTOL))
-        found = estimator.correction(sd, solver, effects, self._inside, request.seed)
+        found = estimator.correction(sd, solver, effects, request.seed)
         given = (
             found.discrete if coarse is None else coarse.x.array[self._V.dofmap.list[: cells.count]]
         )
@@ -157,9 +155,10 @@ class _Level:
 
 def _by_refining(scene: Scene, request: MeshErrorRequest, carry: Carrier, parts: int) -> MeshError:
     posterior, refinement = scene.posterior, carry.refinement
-    fine = Scene(carry(posterior))
+    finer = carried(request, carry)
+    fine = Scene(carry(posterior), finer.cells)
     is_exact = _has_exact_std(scene) and _has_exact_std(fine)
-    level = _Level(fine, replace(carried(request, carry), with_std=is_exact))
+    level = _Level(fine, replace(finer, with_std=is_exact))
 
     def on_parents(error: _Error) -> _Error:
         return replace(error, causes=refinement.to_parents(error.causes))

@@ -26,8 +26,8 @@ from bayes_fem.solvers.structure import EllipticStructure
 
 # The estimates need two digits of each solve.
 _LOOSE_RTOL = 2e-2
-# What a mesh misses of longer waves than this, in units of 1 / size, is shared between sensors.
-_SHORT_WAVES = 0.8
+# What a mesh misses of longer waves than this, per distance between nodes, is shared between sensors.
+_SHORT_WAVES = 0.9
 # Up to this share of a sensor's noise variance, what the mesh misses does not change its weight.
 _NEGLIGIBLE = 0.2
 
@@ -62,7 +62,11 @@ class DataPart:
 class Scene:
     """A posterior on finite elements, seen as a stationary model in each cell. All is collective.
 
+    Args:
+        measured: This rank's cells on which the error is measured; by default all.
+
     Attributes:
+        inside: 1 for each of those cells, and 0 for the others.
         A: The differential operator; a multiple of the identity if the data see u itself.
         C0, C1: The covariances of the prior, for τ = 1, and of a field's noise.
         least: The wavenumber of the longest wave that fits into the domain.
@@ -72,7 +76,7 @@ class Scene:
         InputError: If a part of the model has no meaning beyond this mesh.
     """
 
-    def __init__(self, posterior: Posterior) -> None:
+    def __init__(self, posterior: Posterior, measured: np.ndarray | None = None) -> None:
         self.posterior, self.equations = posterior, posterior.equations
         given, forward = posterior.conditioning, self.equations.forward
         A, C0 = forward.operator, self.equations.prior.operator
@@ -89,6 +93,9 @@ class Scene:
         self.cells = Cells(space)
         dimension, options = self.space.dimension, posterior.problem.options
         volume = self.cells.total(self.cells.volumes)
+        self.inside = np.ones(self.cells.count)
+        if measured is not None:
+            self.inside[:] = np.isin(np.arange(self.cells.count), measured)
         self.least = dimension / 2 * math.pi / volume ** (1 / dimension)
         self.loose = options.with_rtol(max(_LOOSE_RTOL, options.rtol))
 
@@ -168,7 +175,7 @@ class Scene:
                 classes = self.cells.classes[located.cells]
                 for index in np.unique(classes):
                     size, basis = self.cells.class_sizes[index], located.basis[classes == index]
-                    least = max(self.least, _SHORT_WAVES / size)
+                    least = max(self.least, _SHORT_WAVES * self.states.degree / size)
                     true, discrete = lattice.covariances(of_state, size, least)
                     own[classes == index] = true - np.vecdot(basis @ discrete, basis)
         return variances
@@ -198,9 +205,13 @@ class Scene:
         for part in self.parts:
             if part.sensors is not None and readings is not None:
                 term = ReadingsTerm(part.observation, readings.weights[part.rows])
-                total += EllipticStructure(
-                    self.A, self.C0, self.C0**0, self.equations.lam, term
-                ).density
+                model = EllipticStructure(self.A, self.C0, self.C0**0, self.equations.lam, term)
+                # The sensors do not spread into a padding.
+                box = np.ptp(part.sensors.points[:, : self.space.dimension], axis=0).prod()
+                measured = self.cells.total(self.inside * self.cells.volumes)
+                crowding = max(self.space.volume / max(box, measured), 1)
+                most = model.density_for_modes(crowding * len(term) / 2)
+                total += min(crowding * model.mean_density, most)
         return self.posterior.n * total
 
     @cached_property
