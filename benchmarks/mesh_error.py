@@ -69,8 +69,8 @@ def accuracy(large: bool) -> None:
     from tests.continuum_cases import family_of, random_case
 
     ratios = defaultdict(list)
-    # The estimate's constants were chosen on the seeds below 400.
-    for seed in range(400, 1000 if large else 600):
+    # The estimate's constants were chosen on the seeds below 600.
+    for seed in range(600, 1200 if large else 800):
         case = random_case(seed)
         true = np.array(case.true_errors())
         errors: list[bf.MeshError] = [

@@ -25,7 +25,7 @@ _DRAWS, _DRAWS_IF_LARGE, _LARGE = 4, 2, 20_000
 # On an irregular mesh the nodal variance scatters by about this share of what the mesh drops.
 _SCATTER = 0.3
 # Data that are not stationary add this share of the loss between the nodes; more with lumped mass.
-_BY_GAP = {False: 0.12, True: 0.5}
+_BY_GAP = {False: 0.16, True: 0.5}
 # If the number of cells around a vertex varies, its logarithm's scatter times these factors adds
 # that share of the loss of variance between the nodes. They are fitted to bisected meshes.
 _BY_VALENCE = {2: 1.0, 3: 0.3}
@@ -115,14 +115,16 @@ class StdEstimator:
         gaps = [shares @ each.diagonal() - np.vdot(self._mass, each) for _, each in found]
         return np.array(gaps)[self._of_cell]
 
-    def _scatter(self, found: list[tuple[float, Array]]) -> Array | float:
+    def _scatter(self, found: list[tuple[float, Array]]) -> Array:
         """About how far the nodal variance in each cell strays from that of a regular lattice."""
         scene, space = self._scene, self._space
-        if space.dimension == 1:
-            return 0.0
-        dropped = [scene.lattice.dropped(scene.spectrum(each), size) for size, each in self._kinds]
         gaps = np.abs(self._gaps(found))
-        scatter = _SCATTER * np.array(dropped)[self._of_cell] + _BY_GAP[space.is_lumped] * gaps
+        # The loss of a rough field is in its shortest waves, which the data leave alone.
+        by_data = _BY_GAP[space.is_lumped] * gaps * (scene.smoothness >= 1)
+        if space.dimension == 1:
+            return by_data
+        dropped = [scene.lattice.dropped(scene.spectrum(each), size) for size, each in self._kinds]
+        scatter = _SCATTER * np.array(dropped)[self._of_cell] + by_data
         if not space.mesh.ufl_cell().is_simplex:
             return scatter
         corners = slice(space.dimension + 1)

@@ -184,7 +184,7 @@ def _result(scene: Scene, mean: _Error, std: _Error) -> MeshError:
     )
     weights = causes.sum(axis=0) + 1e-300
     size = math.exp(cells.total(weights * np.log(cells.sizes)) / cells.total(weights))
-    smoothness = -scene.C0.order - space.dimension / 2
+    smoothness = scene.smoothness
     of_mean = min(space.degree + 1, 2 * smoothness + 4 * scene.A.order)
     of_std = min(2 * smoothness, 1.5 if space.size < space.dofs else 2)
     in_mean, in_std, at_points = shares.tolist()
@@ -219,6 +219,9 @@ def carried(request: MeshErrorRequest, carry: Carrier) -> MeshErrorRequest:
 def _affordable_parts(scene: Scene) -> int:
     """Into how many parts each edge can be cut for a second solve; 1 if that would take long."""
     equations, options, d = scene.equations, scene.posterior.problem.options, scene.space.dimension
+    if equations.readings is not None and not _has_exact_std(scene):
+        # With fractional powers, readings take a solve for each pole, or many iterations.
+        return 1
     solver = plan(equations, options).solver
     assert solver is not None
     seconds = scene.space.comm.bcast(solver.cost(equations, options, "solve"))

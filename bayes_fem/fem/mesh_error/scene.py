@@ -26,8 +26,9 @@ from bayes_fem.solvers.structure import EllipticStructure
 
 # The estimates need two digits of each solve.
 _LOOSE_RTOL = 2e-2
-# What a mesh misses of longer waves than this, per distance between nodes, is shared between sensors.
-_SHORT_WAVES = 0.9
+# What a mesh misses of longer waves than this, in radians per node, is shared between sensors.
+# The limit is higher for a state that is smoother than the elements, since its long waves dominate.
+_SHORT_WAVES, _SHORT_IF_SMOOTH = 0.9, 2.0
 # Up to this share of a sensor's noise variance, what the mesh misses does not change its weight.
 _NEGLIGIBLE = 0.2
 
@@ -104,6 +105,11 @@ class Scene:
         """Whether the state is u, or a multiple of it."""
         return self.A.order == 0
 
+    @property
+    def smoothness(self) -> float:
+        """The ν of the prior: its draws have up to that many derivatives."""
+        return -self.C0.order - self.space.dimension / 2
+
     @cached_property
     def lattice(self) -> Lattice:
         """That of the typical cell, with lengths as the prior's diffusivity measures them."""
@@ -166,6 +172,10 @@ class Scene:
         lattice = self.lattice if self.states.whole == self.space.whole else None
         lattice = lattice or Lattice(self.states, self._shape)
 
+        cutoff = _SHORT_WAVES * self.states.degree
+        if self.smoothness + 2 * self.A.order > self.states.degree + 1:
+            cutoff = max(cutoff, _SHORT_IF_SMOOTH)
+
         def of_state(squares: Array) -> Array:
             return self.prior(squares) * self.forward(squares) ** 2
 
@@ -175,7 +185,7 @@ class Scene:
                 classes = self.cells.classes[located.cells]
                 for index in np.unique(classes):
                     size, basis = self.cells.class_sizes[index], located.basis[classes == index]
-                    least = max(self.least, _SHORT_WAVES * self.states.degree / size)
+                    least = max(self.least, cutoff / size)
                     true, discrete = lattice.covariances(of_state, size, least)
                     own[classes == index] = true - np.vecdot(basis @ discrete, basis)
         return variances
