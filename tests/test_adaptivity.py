@@ -174,11 +174,13 @@ def test_adapting_meets_the_tolerance_with_a_fifth_of_the_unknowns(case):
 
 @pytest.mark.parallel
 def test_a_limit_stops_the_refinement_and_says_how_far_it_got():
-    for kind in "simplex", "tensor":
-        posterior = among_precise_sensors(box_mesh([6, 6], cell_type=kind), 1)
+    for kind, count in ("simplex", 15), ("tensor", 6):
+        space = bf.Space(box_mesh([count] * 2, cell_type=kind))
+        problem = bf.InverseProblem(prior=bf.Gaussian(space.laplacian() ** -2))
+        posterior = problem.condition(lambda x: x[0] * x[1], n=1e4)
         with pytest.warns(bf.ModelWarning, match="its limit is 300 unknowns.*still about"):
             adapted = bf.adapt(posterior, 1e-3, max_unknowns=300)
-        assert not adapted.is_within_tolerance and 150 < adapted.unknowns[-1] <= 300
+        assert not adapted.is_within_tolerance and space.dofs < adapted.unknowns[-1] <= 300
         cells = WORLD.allgather(cell_count(adapted.space.mesh))
         assert max(cells) < 1.3 * min(cells)
 
