@@ -44,6 +44,11 @@ class Case:
             field.x.array[:] = posterior.at(np.vstack(nodes)).sd[first:][: len(field.x.array)]
         return mean, np.linalg.norm(bf.evaluate(field, self.points) - self.sd) / norm
 
+    def true_point_error(self):
+        """That of the sd which `Posterior.at` gives."""
+        found, true = self.posterior.at(self.points[:300]).sd, self.sd[:300]
+        return np.linalg.norm(found - true) / np.linalg.norm(true)
+
 
 def spread(rng, dimension, count=POINTS):
     """Points of a low-discrepancy sequence in the unit box."""

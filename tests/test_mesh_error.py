@@ -62,6 +62,45 @@ def test_both_routes_hold_on_any_ranks(seed, either_route):
     assert comm.allreduce(error.causes.sum(axis=1)) == pytest.approx([error.mean, error.std])
 
 
+@pytest.mark.parametrize("seed", [5, 20])
+def test_at_points_the_sd_between_the_nodes_counts(seed):
+    case = random_case(seed)
+    error = case.posterior.mesh_error(cells=case.cells, at_points=True)
+    assert error.std == error.point_std > case.posterior.mesh_error(cells=case.cells).std
+    assert_within_two(error.std, case.true_point_error())
+
+
+def kriged_in_box(cells, corner):
+    """A Matérn field with a range of 1, and 25 readings that vary along the long sides only."""
+    space = bf.Space(box_mesh(cells, [[0] * len(corner), corner]))
+    places = spread(np.random.default_rng(0), len(corner), 25) * corner
+    sensors = bf.Sensors(space, places, np.sin(7 * places[:, :-1]).sum(axis=1), sd=0.05)
+    return bf.InverseProblem(prior=bf.matern(space, range=1.0)).condition(sensors)
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize(
+    ("cells", "finer", "corner"),
+    [([34, 34], [2000, 2], [4, 0.02]), ([8, 8, 3], [40, 40, 2], [2, 2, 0.02])],
+)
+def test_many_cells_across_a_thin_domain_do_not_hide_the_error(cells, finer, corner):
+    posterior, points = kriged_in_box(cells, corner), spread(np.random.default_rng(1), len(corner))
+    error = posterior.mesh_error()
+    true = distances(posterior, kriged_in_box(finer, corner), points[:40] * corner)
+    assert error.is_stretched
+    assert_within_two([error.mean, error.point_std], true)
+
+
+def test_stretched_cells_are_refined_everywhere_and_only_while_they_can_be_checked(monkeypatch):
+    posterior = kriged_in_box([16, 4], [4, 0.02])
+    assert bf.adapt(posterior, 0.1).unknowns[:2] == [17 * 5, 33 * 9]
+    monkeypatch.setitem(estimate.MAX_UNKNOWNS, 2, 4 * 300)
+    with pytest.warns(bf.ModelWarning, match="stopped at 297 unknowns, for its limit is 300"):
+        bf.adapt(posterior, 0.01, max_unknowns=10_000)
+    with pytest.raises(bf.ConvergenceError, match="long and thin"):
+        kriged_in_box([34, 34], [4, 0.02]).mesh_error()
+
+
 def flow(cells, peclet, own_form):
     """−k z″ + z′ = u, where 40 cells have this Péclet number, and the readings of u = 1."""
     space, k = bf.Space(box_mesh(cells)), 1 / 80 / peclet
@@ -178,7 +217,7 @@ def test_solve_reports_the_error_and_its_advice_holds(folder, capsys):
     error = summary["mesh_error"]
     assert error["std"] > 0.05 and error["cell_size"] == pytest.approx(1 / 12)
     (warning,) = (each for each in summary["warnings"] if "too coarse:" in each)
-    assert f"cells of size {error['cell_size_needed']:.2g}" in warning
+    assert f"smaller, of size {error['cell_size_needed']:.2g}" in warning
     assert not any("noise level:" in each for each in summary["warnings"])
     assert "mesh_error" in summary["seconds"]["stages"]
     assert "on this mesh" in summary["accuracy_means"]

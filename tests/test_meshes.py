@@ -10,8 +10,8 @@ import ufl
 from mpi4py import MPI
 from scipy.spatial.distance import cdist
 
-from bayes_fem.app.study.mesh_hierarchy import refined
 from bayes_fem.errors import InputError
+from bayes_fem.fem.refinement import subdivided
 from bayes_fem.io.mesh_files.mesh_arrays import MeshArrays
 from bayes_fem.io.meshes import box_mesh, distribute, read_mesh
 from bayes_fem.parallel import on_root
@@ -329,7 +329,7 @@ def test_a_refined_curved_mesh_is_the_same_domain_in_one_piece(dim, cell_type, d
     cells, nodes = V.dofmap.list.astype(np.int64), bent(V.tabulate_dof_coordinates()[:, :dim])
     arrays = MeshArrays(box.topology.cell_name(), degree, nodes, cells, np.arange(0), None, None)
     spacing = V.element.basix_element.lagrange_variant
-    fine = refined(distribute(arrays if WORLD.rank == 0 else None, WORLD, spacing))
+    fine = subdivided(distribute(arrays if WORLD.rank == 0 else None, WORLD, spacing)).fine
     assert cell_count(fine) == 2**dim * len(cells)
     assert fine.topology.index_map(0).size_global == 5**dim
     vertices = fine.geometry.x[fine.geometry.dofmaps[0][:, : fine.ufl_cell().num_vertices], :dim]

@@ -14,7 +14,7 @@ from test_continuum import CASES
 from test_spectral import problem_of
 
 import bayes_fem as bf
-from bayes_fem.app.study.mesh_hierarchy import refined
+from bayes_fem.fem.refinement import subdivided
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import box_mesh, read_mesh
 from bayes_fem.io.meshing import mesh_outline
@@ -73,8 +73,8 @@ def test_orders_against_a_manufactured_solution(number, dimension, degree, count
 def test_a_reentrant_corner_lowers_the_orders():
     corners = np.array([[0, 0], [1, 0], [1, 0.5], [0.5, 0.5], [0.5, 1], [0, 1]])
     meshes = [mesh_outline(corners, 0.1, MPI.COMM_WORLD).mesh]
-    meshes += [refined(meshes[0])]
-    meshes += [refined(meshes[1])]
+    meshes += [subdivided(meshes[0]).fine]
+    meshes += [subdivided(meshes[1]).fine]
     spaces = [bf.Space(mesh, degree=2) for mesh in meshes]
     study = refinement_study(spaces, example(1), data=lambda x: x[0] * x[1], n=1e6, **MEAN_ONLY)
     assert study.l2.order == pytest.approx(4 / 3, abs=0.1)
@@ -284,14 +284,16 @@ def test_refining_curved_cells_keeps_the_domain(shape):
     mesh = dolfinx.mesh.create_mesh(
         MPI.COMM_WORLD, cells[own], ufl.Mesh(element), points[own], partitioner
     )
-    coarse, fine = bf.Space(mesh), bf.Space(refined(mesh))
+    coarse, fine = bf.Space(mesh), bf.Space(subdivided(mesh).fine)
     assert (fine.dofs, fine.laplacian().space.size) == (5**dimension, 3**dimension)
     assert fine.volume == pytest.approx(coarse.volume, 1e-12)
 
 
 def test_refining_a_mesh_from_a_file_halves_h():
     mesh = read_mesh(MESHES / "interval.msh").mesh
-    assert mesh_size(bf.Space(refined(mesh))) == pytest.approx(mesh_size(bf.Space(mesh)) / 2)
+    assert mesh_size(bf.Space(subdivided(mesh).fine)) == pytest.approx(
+        mesh_size(bf.Space(mesh)) / 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from problem_files import SOLVE, solved, write_problem
 
 import bayes_fem as bf
 from bayes_fem.app.cli import main
-from bayes_fem.app.study.mesh_hierarchy import refined
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.assembly import boundary_facets
+from bayes_fem.fem.refinement import subdivided
 from bayes_fem.fem.seams import warn_of_seams
 from bayes_fem.io.meshes import read_mesh
 from bayes_fem.io.results import load_results
@@ -243,4 +243,4 @@ def test_a_crack_that_is_meant_is_solved_refined_and_saved(folder, capfd):
     # Each square is solved alone: the Fourier series gives 0.07367 at its centre.
     state = np.genfromtxt(folder / "out" / "points.csv", delimiter=",", names=True)["state_mean"]
     assert state == pytest.approx([0.07367, 0], abs=2e-5)
-    assert (boundary_facet_count(saved), boundary_facet_count(refined(saved))) == (64, 128)
+    assert (boundary_facet_count(saved), boundary_facet_count(subdivided(saved).fine)) == (64, 128)

@@ -148,26 +148,28 @@ def can_bisect(mesh: Mesh) -> bool:
 def subdivided(mesh: Mesh, parts: int = 2) -> Refinement:
     """Cut every edge into equal parts. Collective."""
     geometry = mesh.ufl_domain().ufl_coordinate_element().basix_element
-    ways, count = _subdivision(mesh, parts), cell_count(mesh)
+    (patterns, of_cell), count = _patterns(mesh, parts), cell_count(mesh)
     straight = basix.create_element(basix.ElementFamily.P, geometry.cell_type, 1)
-    points = (straight.tabulate(0, geometry.points)[0, :, :, 0] @ ways).reshape(-1, ways.shape[2])
+    points = straight.tabulate(0, geometry.points)[0, :, :, 0] @ patterns
 
     # The children's nodes are those of a higher degree, so such a space numbers them on all ranks.
     shape, spacing = mesh.topology.cell_name(), basix.LagrangeVariant.equispaced
     numbering = basix.ufl.element("P", shape, parts * geometry.degree, spacing)
     dofmap = fem.functionspace(mesh, numbering).dofmap
-    local = dofmap.list[:, KDTree(numbering.basix_element.points).query(points)[1]]
+    places = numbering.basix_element.points
+    among = KDTree(places).query(points)[1].reshape(len(patterns), -1)
+    local = np.take_along_axis(dofmap.list, among[of_cell], axis=1)
     nodes = np.empty((dofmap.index_map.size_local + dofmap.index_map.num_ghosts, mesh.geometry.dim))
     old = mesh.geometry.x[mesh.geometry.dofmaps[0], : mesh.geometry.dim]
-    nodes[local] = geometry.tabulate(0, points)[0, :, :, 0] @ old
+    nodes[dofmap.list] = geometry.tabulate(0, places)[0, :, :, 0] @ old
     local = local[:count].reshape(-1, geometry.dim)
     return Refinement(
         mesh,
         dofmap.index_map.local_to_global(local.ravel()).reshape(local.shape),
         nodes[: dofmap.index_map.size_local],
         nodes[local].mean(axis=1),
-        np.repeat(np.arange(count), len(ways)),
-        np.tile(ways, (count, 1, 1)),
+        np.repeat(np.arange(count), patterns.shape[1]),
+        patterns[of_cell[:count]].reshape(-1, *patterns.shape[2:]),
     )
 
 
@@ -212,6 +214,21 @@ def kuhn_simplices(dimension: int) -> Array:
     """The simplices that fill the unit cube along its diagonal: (simplices, vertices, axes)."""
     steps = np.eye(dimension)[list(itertools.permutations(range(dimension)))]
     return np.pad(steps.cumsum(axis=1), [(0, 0), (1, 0), (0, 0)])
+
+
+def _patterns(mesh: Mesh, parts: int) -> tuple[Array, NDArray[np.intp]]:
+    """The ways to cut a cell, each as for `_subdivision`, and the one for each local cell."""
+    pattern, nodes = _subdivision(mesh, parts), mesh.geometry.dofmaps[0]
+    if mesh.basix_cell() != basix.CellType.tetrahedron:
+        return pattern[None], np.zeros(len(nodes), np.intp)
+    # Every child repeats the three edges of a path through the vertices. The shortest path keeps
+    # the shape of the cell, whereas another turns a flat cell into slivers, which gain no accuracy.
+    paths = np.array([each for each in itertools.permutations(range(4)) if each[0] < each[-1]])
+    vertices = mesh.geometry.x[nodes[:, :4]]
+    squares = ((vertices[:, :, None] - vertices[:, None]) ** 2).sum(axis=-1)
+    corners = np.asarray(basix.geometry(mesh.basix_cell()))[paths][:, None]
+    patterns = corners[:, :, :1] + pattern @ (corners[:, :, 1:] - corners[:, :, :1])
+    return patterns, squares[:, paths[:, :-1], paths[:, 1:]].sum(axis=-1).argmin(axis=1)
 
 
 def _subdivision(mesh: Mesh, parts: int) -> Array:

@@ -17,12 +17,14 @@ class MeshError:
 
     Attributes:
         mean: ‖m_h − m‖ / ‖sd‖.
-        std: ‖sd_h − sd‖ / ‖sd‖, for the field that `Posterior.std` gives.
+        std: ‖sd_h − sd‖ / ‖sd‖, for the field that `Posterior.std` gives; or `point_std`, if the
+            estimate was made `at_points` and that is larger.
         point_std: The same for the sd that `Posterior.at` gives, which is lower between nodes.
         cell_size: The typical length of an edge where the errors arise; None without a mesh.
         orders: The powers of the cell size with which `mean` and `std` are expected to fall.
         causes: Of shape (2, this rank's cells): how much of `mean` and of `std` each cell causes.
         is_rough: Whether it was made without the sd field.
+        is_stretched: Whether the cells are long and thin, as the prior measures lengths.
     """
 
     mean: float
@@ -32,6 +34,7 @@ class MeshError:
     orders: tuple[float, float] = (2.0, 2.0)
     causes: Array | None = field(default=None, repr=False, compare=False)
     is_rough: bool = False
+    is_stretched: bool = False
 
     def __repr__(self) -> str:
         return (
@@ -69,6 +72,7 @@ class MeshErrorRequest:
     with_std: bool = True
     rtol: float = 0.03
     seed: int = 0
+    at_points: bool = False
     with_causes: bool = False
 
 

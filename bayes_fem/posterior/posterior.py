@@ -153,6 +153,7 @@ class Posterior:
         with_std: bool = True,
         rtol: float = 0.03,
         seed: int = 0,
+        at_points: bool = False,
     ) -> MeshError:
         """Estimate how far the mean and the sd of u are from those of the continuum posterior.
 
@@ -162,14 +163,16 @@ class Posterior:
             covariates: One field for each, to measure u plus the trend in a model without A.
             with_std: Use the field of `std(rtol=rtol, seed=seed)`, which is computed only once.
                 Without it, a large mesh takes far less time, and the estimate is rougher.
+            at_points: Let `std` also cover the sd that `at` gives between the nodes.
 
         Raises:
             InputError: If a part of the model, such as a matrix, has no meaning beyond this mesh.
+            ConvergenceError: If the mesh is both large and made of stretched cells.
         """
         if not isinstance(self.space, KnowsMeshError):
             raise InputError(f"there is no estimate of the mesh's error on {self.space}")
         self.problem.require_unchanged()
-        request = MeshErrorRequest(cells, covariates, with_std, checked_rtol(rtol), seed)
+        request = MeshErrorRequest(cells, covariates, with_std, checked_rtol(rtol), seed, at_points)
         return self.space.mesh_error(self, request)
 
     def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:

@@ -34,8 +34,6 @@ def mesh_error(solved: SolvedProblem, report: Report) -> None:
     report.put_accuracy("mesh_error", "estimated")
 
     sizes = f"about {error.mean:.2g} sd in the mean and {_percent(error.std)} in the sd"
-    has_points = solved.output.has_point_std and len(solved.point_inputs.targets.points) > 0
-    is_worse_at_points = has_points and error.point_std > max(1.25 * error.std, FINE_STD)
     if not error.mean and not error.std:
         report.lines.append("Error due to the mesh: none at its nodes and at the points.")
         return
@@ -50,14 +48,9 @@ def mesh_error(solved: SolvedProblem, report: Report) -> None:
         return
     advice = _advice(solved, error, needed)
     report.lines.append(f"Error due to the mesh: {sizes}; {advice}.")
-    if is_worse_at_points:
-        report.lines.append(
-            f"Between the nodes, as at the output points, the sd errs by about "
-            f"{_percent(error.point_std)}, and is mostly too low."
-        )
     if refined is not None and not refined.goal.is_met(error):
         shortfall = refined.goal.shortfall(error, refined.unknowns[-1], len(refined.unknowns) - 1)
-        warnings.warn(f"{shortfall}; raise mesh.max_unknowns{_degree(solved)}", ModelWarning, 1)
+        warnings.warn(f"{shortfall}; {_remedy(solved, error)}", ModelWarning, 1)
     elif not error.is_fine_enough and refined is None:
         warnings.warn(f"the mesh is too coarse: its error is {sizes}; {advice}", ModelWarning, 1)
 
@@ -78,22 +71,24 @@ def _put_refinement(refined: Refined, report: Report) -> None:
 def _advice(solved: SolvedProblem, error: MeshError, needed: float | None) -> str:
     if error.is_fine_enough:
         return "the mesh is fine enough"
-    if needed is None:
+    if needed is None or error.cell_size is None:
         return "it comes from the approximation for very many readings"
     if solved.refined is not None:
         is_met = solved.refined.goal.is_met(error)
-        return (
-            "that is within mesh.tolerance" if is_met else "a higher mesh.max_unknowns would help"
-        )
+        return "that is within mesh.tolerance" if is_met else _remedy(solved, error)
     return (
-        f"cells of size {needed:.2g} in place of {error.cell_size:.2g}, or mesh.tolerance = "
-        f"{FINE_STD:g}, would bring it to {FINE_MEAN:g} sd and {FINE_STD:.0%}"
+        f"mesh.tolerance = {FINE_STD:g} would bring it to {FINE_MEAN:g} sd and {FINE_STD:.0%}, and "
+        f"so might cells {error.cell_size / needed:.2g} times smaller, of size {needed:.2g}"
     )
 
 
-def _degree(solved: SolvedProblem) -> str:
+def _remedy(solved: SolvedProblem, error: MeshError) -> str:
+    """What to do if refinement has stopped short of its goal."""
+    if error.is_stretched:
+        return "start from cells that are less long and thin"
     table = solved.file.problem.mesh
-    return " or mesh.degree" if table.degree < 3 and table.mass == "consistent" else ""
+    can_rise = table.degree < 3 and table.mass == "consistent"
+    return "raise mesh.max_unknowns" + " or mesh.degree" * can_rise
 
 
 def _percent(share: float) -> str:

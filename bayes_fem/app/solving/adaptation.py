@@ -42,7 +42,8 @@ def refine_to_tolerance(solved: SolvedProblem, console: Console) -> SolvedProble
     last, unknowns = solved, [solved.space.dofs]
     try:
         for found, error in _solutions(solved, goal, unknowns, console):
-            last = replace(found, refined=Refined(goal, error, unknowns.copy(), solved))
+            reachable = goal.reachable(error, found.space.dimension)
+            last = replace(found, refined=Refined(reachable, error, unknowns.copy(), solved))
     except ConvergenceError as cause:
         if solved.file.problem.mesh.tolerance is not None:
             raise

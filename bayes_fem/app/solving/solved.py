@@ -85,7 +85,10 @@ class SolvedProblem(PreparedProblem):
         """What the maps show and where, with the sd field if that is needed anyway. Collective."""
         covariates = self.covariate_fields if self.predicts else None
         with_std = "std" in self.output.compute and self.gaussian is not None
-        return MeshErrorRequest(self.cells_of_interest, covariates, with_std, **self.std_options)
+        at_points = self.output.has_point_std and len(self.point_inputs.targets.points) > 0
+        return MeshErrorRequest(
+            self.cells_of_interest, covariates, with_std, at_points=at_points, **self.std_options
+        )
 
     @property
     def fit_may_hide_error(self) -> bool:

@@ -2,23 +2,16 @@
 
 import copy
 
-import basix
-import basix.ufl
-import dolfinx
 import numpy as np
-from dolfinx.mesh import Mesh
-from mpi4py import MPI
-from numpy.typing import NDArray
-from scipy.spatial.distance import cdist
 
 from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.errors import InputError
-from bayes_fem.fem.distribution import partitioned_mesh
+from bayes_fem.fem.refinement import subdivided
 from bayes_fem.fem.seams import accept_seams
 from bayes_fem.fem.space import Space
-from bayes_fem.io.mesh_files.mesh_arrays import MAX_CELLS, MeshArrays
-from bayes_fem.io.meshes import box_mesh, distribute
+from bayes_fem.io.mesh_files.mesh_arrays import MAX_CELLS
+from bayes_fem.io.meshes import box_mesh
 
 # By default a mesh is refined up to so many unknowns in any case, and up to the second number while
 # that may decide an answer. In 1D rounding sets the limits, not time.
@@ -107,7 +100,7 @@ class MeshHierarchy:
         if self._table.cells:
             self.spaces.append(self._box(self.finer + 1))
         else:
-            mesh = accept_seams(refined(self.spaces[-1].mesh))
+            mesh = accept_seams(subdivided(self.spaces[-1].mesh).fine)
             self.spaces.append(Space(mesh, self._table.degree, self._table.mass))
         return self.spaces[-1]
 
@@ -116,47 +109,3 @@ class MeshHierarchy:
         counts = np.ceil(np.array(table.cells) * 2.0**level).astype(int).tolist()
         mesh = box_mesh(counts, table.extent, table.cell_type or "simplex", self._comm)
         return Space(mesh, table.degree, table.mass)
-
-
-def refined(mesh: Mesh) -> Mesh:
-    """Return the mesh with every edge halved. Curved cells keep their shape. Collective."""
-    if mesh.geometry.cmaps[0].degree > 1:
-        return _refined_curved(mesh)
-    for dimension in range(1, max(mesh.topology.dim, 2)):
-        mesh.topology.create_entities(dimension)
-    if mesh.topology.dim == 1:
-        return dolfinx.mesh.refine(mesh)[0]
-    return dolfinx.mesh.uniform_refine(mesh)
-
-
-def _refined_curved(mesh: Mesh) -> Mesh:
-    """Refine the reference cell and map it to each cell, since DOLFINx refines no curved ones."""
-    cell_map = mesh.ufl_domain().ufl_coordinate_element()
-    element, shape = cell_map.basix_element, mesh.topology.cell_name()
-    tdim, gdim = mesh.topology.dim, mesh.geometry.dim
-    corners = basix.geometry(element.cell_type)
-    whole = np.arange(len(corners))
-    children = refined(
-        distribute(MeshArrays(shape, 1, corners, whole[None], whole, None, None), MPI.COMM_SELF)
-    ).geometry
-    straight = basix.create_element(basix.ElementFamily.P, element.cell_type, 1)
-
-    def in_children(points: NDArray) -> NDArray:
-        places = straight.tabulate(0, points)[0, :, :, 0] @ children.x[children.dofmaps[0]]
-        return places.reshape(-1, 3)[:, :tdim].copy()
-
-    # The children's nodes are those of twice the degree, so such a space numbers them on all ranks.
-    once, twice = (
-        basix.ufl.element("P", shape, degree, basix.LagrangeVariant.equispaced)
-        for degree in (element.degree, 2 * element.degree)
-    )
-    dofmap = dolfinx.fem.functionspace(mesh, twice).dofmap
-    among_twice = cdist(in_children(once.basix_element.points), twice.basix_element.points)
-    local = dofmap.list[:, among_twice.argmin(axis=1)]
-    weights = element.tabulate(0, in_children(element.points))[0, :, :, 0]
-    nodes = np.empty((dofmap.index_map.size_local + dofmap.index_map.num_ghosts, gdim))
-    nodes[local] = weights @ mesh.geometry.x[mesh.geometry.dofmaps[0], :gdim]
-    local = local[: mesh.topology.index_map(tdim).size_local].reshape(-1, element.dim)
-    cells = dofmap.index_map.local_to_global(local.ravel()).reshape(local.shape)
-    owned = nodes[: dofmap.index_map.size_local]
-    return partitioned_mesh(mesh.comm, cell_map, cells, owned, nodes[local].mean(axis=1))

@@ -14,7 +14,12 @@ from mpi4py import MPI
 from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.fem.carrying import Carrier
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.fem.mesh_error.estimate import carried, checked_request
+from bayes_fem.fem.mesh_error.estimate import (
+    MAX_UNKNOWNS,
+    carried,
+    checked_request,
+    most_if_stretched,
+)
 from bayes_fem.fem.refinement import Refinement, bisected, can_bisect, subdivided
 from bayes_fem.fem.space import Space
 from bayes_fem.linalg.matrix import Array
@@ -24,8 +29,6 @@ from bayes_fem.posterior.posterior import Posterior
 
 logger = logging.getLogger("bayes_fem")
 
-MAX_UNKNOWNS = {1: 100_000, 2: 300_000, 3: 100_000}
-"""By dimension, the limit of refinement unless the user gives one."""
 _MOST_STEPS = 60
 # A step refines the cells that cause at least, and at most, these shares of an error.
 _LEAST_SHARE, _MOST_SHARE = 0.15, 0.6
@@ -57,6 +60,11 @@ class Goal:
         """Whether a better estimate might find it met."""
         return error.is_within(2 * self.mean, 2 * self.std)
 
+    def reachable(self, error: MeshError, dimension: int) -> "Goal":
+        """The goal with a limit up to which the error of such a mesh can be estimated."""
+        most = most_if_stretched(dimension) if error.is_stretched else self.max_unknowns
+        return replace(self, max_unknowns=min(most, self.max_unknowns))
+
     def shortfall(self, error: MeshError, unknowns: int, steps: int) -> str:
         """How far refinement got, for a goal that it has not met."""
         limit = (
@@ -65,7 +73,7 @@ class Goal:
         aim = f"{self.mean:g}" + f" and {self.std:g}" * (self.std != self.mean)
         return (
             f"refinement stopped at {unknowns:,} unknowns, for its limit is {limit}: the mesh's "
-            f"error is still about {error.mean:.2g} sd in the mean and {error.std:.2g} in the sd, "
+            f"error is still about {error.mean:.2g} sd in the mean and {error.std:.1%} in the sd, "
             f"where the aim was {aim}"
         )
 
@@ -96,16 +104,17 @@ def adapt(
     max_unknowns: int | None = None,
     cells: object = None,
     covariates: Sequence[GivenField] | None = None,
+    at_points: bool = False,
     seed: int = 0,
 ) -> Adaptation:
     """Refine the mesh until both errors of `Posterior.mesh_error` are within a share. Collective.
 
-    Straight simplices are refined where the error is caused, and other cells everywhere. If a limit
-    is reached first, a `ModelWarning` says how far it got.
+    Straight simplices are refined where the error is caused, and other or stretched cells
+    everywhere. If a limit is reached first, a `ModelWarning` says how far it got.
 
     Args:
         max_unknowns: The limit; by default 300,000 in 2D, and otherwise 100,000.
-        cells, covariates, seed: As for `Posterior.mesh_error`.
+        cells, covariates, at_points, seed: As for `Posterior.mesh_error`.
     """
     space = posterior.space.whole
     if not isinstance(space, FiniteElements):
@@ -114,7 +123,9 @@ def adapt(
     if not isinstance(limit, Integral) or limit < 1:
         raise InputError(f"max_unknowns must be a positive whole number, not {max_unknowns!r}")
     goal = Goal(positive(tolerance, "the tolerance"), tolerance, limit)
-    request = checked_request(posterior, MeshErrorRequest(cells, covariates, seed=seed))
+    request = checked_request(
+        posterior, MeshErrorRequest(cells, covariates, seed=seed, at_points=at_points)
+    )
     unknowns = [space.dofs]
     error = guiding_error(posterior, request, goal)
     while refinement := next_refinement(space, error, goal, len(unknowns) - 1):
@@ -123,6 +134,7 @@ def adapt(
         unknowns.append(space.dofs)
         error = guiding_error(posterior, request, goal)
     if not goal.is_met(error):
+        goal = goal.reachable(error, space.dimension)
         warnings.warn(goal.shortfall(error, space.dofs, len(unknowns) - 1), ModelWarning, 2)
     return Adaptation(posterior, space, error, goal.is_met(error), unknowns)
 
@@ -142,10 +154,12 @@ def next_refinement(
     space: FiniteElements, error: MeshError, goal: Goal, steps: int
 ) -> Refinement | None:
     """The step towards a goal, after so many; None if that is met or at its limit. Collective."""
+    goal = goal.reachable(error, space.dimension)
     mesh, room = space.mesh, goal.max_unknowns / space.dofs - 1
     if goal.is_met(error) or steps >= _MOST_STEPS or room < _LEAST_ROOM:
         return None
-    if not can_bisect(mesh):
+    # Bisecting a stretched cell makes angles near 180°, which gain no accuracy.
+    if error.is_stretched or not can_bisect(mesh):
         return uniform_refinement(space, goal)
     assert error.causes is not None
     urgency = np.zeros(error.causes.shape[1])

@@ -69,26 +69,61 @@ class Cells:
 
         Its determinant is ±1, and it gives lengths as measured after the linear map `metric`.
         """
-        shapes = metric @ self._sampled_jacobians
-        if self._is_simplex:
-            vertices = np.pad(shapes.mT, [(0, 0), (1, 0), (0, 0)])
-        else:
-            vertices = kuhn_simplices(self.dimension)[0] @ shapes.mT
-        vertices /= np.abs(_determinants(shapes))[:, None, None] ** (1 / self.dimension)
-        median = np.argsort(vertices.var(axis=1).sum(axis=1))[len(shapes) // 2]
+        vertices, volumes = self._sampled_simplices(metric)
+        vertices /= volumes[:, None, None] ** (1 / self.dimension)
+        median = np.argsort(vertices.var(axis=1).sum(axis=1))[len(volumes) // 2]
         # Each order of a simplex's vertices gives a lattice. That with the shortest edges is taken.
         orders = list(itertools.permutations(range(self.dimension + 1)))
         maps = np.diff(vertices[median][orders if self._is_simplex else orders[:1]], axis=1).mT
         edges = np.array(list(np.ndindex(*[2] * self.dimension))).T
         return maps[((maps @ edges) ** 2).sum(axis=(1, 2)).argmin()]
 
+    def aspect_ratio(self, metric: Array) -> float:
+        """The ratio of length to width that the cells in a fifth of the volume exceed. Collective.
+
+        Lengths are measured after the linear map `metric`. The simplices of a cube have 1.7 to 2.4.
+        """
+        vertices, volumes = self._sampled_simplices(metric)
+        ratios = np.linalg.cond(vertices - vertices.mean(axis=1, keepdims=True))
+        return float(np.quantile(ratios, 0.8, weights=volumes, method="inverted_cdf"))
+
+    def _sampled_simplices(self, metric: Array) -> tuple[Array, Array]:
+        """For some cells, the vertices of a simplex in each, and their volumes up to a factor."""
+        shapes = metric @ self._sampled_jacobians
+        if self._is_simplex:
+            vertices = np.pad(shapes.mT, [(0, 0), (1, 0), (0, 0)])
+        else:
+            vertices = kuhn_simplices(self.dimension)[0] @ shapes.mT
+        return vertices, np.abs(_determinants(shapes))
+
+    def random_points(self, weights: Array, count: int, seed: int) -> Array:
+        """Points, the same on every rank, whose density follows a weight for each cell."""
+        geometry, some = self._mesh.geometry, self._sampled
+        numbers, chances, nodes = (
+            np.concatenate(self.comm.allgather(each))
+            for each in (
+                self._mesh.topology.original_cell_index[some],
+                (weights[some] + 1e-9) * self.volumes[some],
+                geometry.x[geometry.dofmaps[0][some, : self._mesh.ufl_cell().num_vertices]],
+            )
+        )
+        rng, order = np.random.default_rng(seed), numbers.argsort()
+        chosen = nodes[rng.choice(order, count, p=chances[order] / chances.sum())]
+        shares = rng.dirichlet(np.ones(chosen.shape[1]), count)
+        return np.einsum("pn,pnx->px", shares, chosen[..., : geometry.dim])
+
     @cached_property
-    def _sampled_jacobians(self) -> Array:
+    def _sampled(self) -> np.ndarray:
+        """This rank's part of some hundreds of cells that stand for all."""
         topology = self._mesh.topology
         # A prime step does not line up with the rows of a box.
         step = math.ceil(topology.index_map(self.dimension).size_global / _SAMPLED_SHAPES)
         marks = topology.original_cell_index[: self.count] * 7919 % 104_729 % step
-        return np.concatenate(self.comm.allgather(self._jacobians(np.flatnonzero(marks == 0))))
+        return np.flatnonzero(marks == 0)
+
+    @cached_property
+    def _sampled_jacobians(self) -> Array:
+        return np.concatenate(self.comm.allgather(self._jacobians(self._sampled)))
 
     def _jacobians(self, cells: slice | np.ndarray) -> Array:
         """At the centres, of shape (cells, axes of space, reference axes)."""

@@ -1,7 +1,7 @@
 """The mesh's error of a posterior on finite elements.
 
-A small problem is solved again on a mesh that is some times finer, which shows most of the error
-however coarse the mesh is. What the finest mesh still lacks is estimated without solving anew.
+A small problem, or one on stretched cells, is solved again on a mesh that is some times finer,
+which shows most of the error. What the finest mesh still lacks is estimated without solving anew.
 """
 
 import contextlib
@@ -26,12 +26,16 @@ from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.solvers.plan import plan
 
+MAX_UNKNOWNS = {1: 100_000, 2: 300_000, 3: 100_000}
+"""By dimension, the limit of refinement unless the user gives one."""
 # By dimension, the limits of a finer mesh that takes less time than starting the program.
 _MOST_NODES = {1: 2500, 2: 4500, 3: 2500}
 _MOST_PARTS = {1: 8, 2: 4, 3: 3}
 _MOST_SECONDS = 0.5
 # The scatter of a few draws is larger than this anyway.
 _DRAWS_RTOL = 0.15
+# On stretched cells the sd is compared at so many points. It converges with an order of 1 to 2.
+_POINTS, _ORDER = 16, 1.5
 
 
 def estimate_mesh_error(
@@ -40,14 +44,25 @@ def estimate_mesh_error(
     """The `MeshError` of a posterior on finite elements; `make_space` is `Space`. Collective."""
     request = checked_request(posterior, request)
     scene = Scene(posterior, request.cells)
-    if (parts := _affordable_parts(scene)) > 1:
+    parts = _affordable_parts(scene)
+    if scene.is_stretched:
+        if scene.space.dofs > most_if_stretched(scene.space.dimension):
+            raise ConvergenceError(
+                "the cells are long and thin for this prior, and too many to check on a finer "
+                "mesh; compare meshes with `bayes-fem refine`, or use cells of a rounder shape"
+            )
+        return replace(_by_refining(scene, request, make_space, max(parts, 2)), is_stretched=True)
+    if parts > 1:
         # Some forms cannot be carried over, and a finer mesh may have no digits left.
         with contextlib.suppress(InputError, ConvergenceError):
-            return _by_refining(
-                scene, request, Carrier(subdivided(scene.space.mesh, parts), make_space), parts
-            )
+            return _by_refining(scene, request, make_space, parts)
     level = _Level(scene, request)
     return _result(scene, level.mean_error(), level.std_error())
+
+
+def most_if_stretched(dimension: int) -> int:
+    """The number of unknowns up to which a mesh of stretched cells has an estimate."""
+    return MAX_UNKNOWNS[dimension] // 2**dimension
 
 
 @dataclass(frozen=True)
@@ -107,12 +122,17 @@ class _Level:
             found.discrete if coarse is None else coarse.x.array[self._V.dofmap.list[: cells.count]]
         )
         between = np.sqrt(np.maximum(given**2 - estimator.between_nodes(parts)[:, None], 0))
-        size, at_points = (
-            self._norm(cells.squares(self._V, found.continuum - each) + found.short)
-            for each in (given, between)
+        of_field, of_points = (
+            cells.squares(self._V, found.continuum - x) for x in (given, between)
         )
-        norm = self._norm(cells.squares(self._V, found.continuum))
-        return _Error(size, self._std_causes(found), norm, at_points, sd is None)
+        size, at_points = (self._norm(each + found.short) for each in (of_field, of_points))
+        norm, causes = self._norm(cells.squares(self._V, found.continuum)), self._std_causes(found)
+        if request.at_points and at_points > size:
+            # The dip between nodes is caused where it shows.
+            dips = self._inside * np.maximum(of_points - of_field, 0)
+            causes = self._mixed((size, causes), (math.sqrt(at_points**2 - size**2), dips))
+            size = at_points
+        return _Error(size, causes, norm, at_points, sd is None)
 
     def _mean_causes(self, found: MeanCorrection, long: float) -> Array:
         """The short part is caused where it shows, and the long one by the defects."""
@@ -153,8 +173,11 @@ class _Level:
         return math.sqrt(self._cells.total(self._inside * squares))
 
 
-def _by_refining(scene: Scene, request: MeshErrorRequest, carry: Carrier, parts: int) -> MeshError:
-    posterior, refinement = scene.posterior, carry.refinement
+def _by_refining(
+    scene: Scene, request: MeshErrorRequest, make_space: Callable[..., Any], parts: int
+) -> MeshError:
+    posterior, refinement = scene.posterior, subdivided(scene.space.mesh, parts)
+    carry = Carrier(refinement, make_space)
     finer = carried(request, carry)
     fine = Scene(carry(posterior), finer.cells)
     is_exact = _has_exact_std(scene) and _has_exact_std(fine)
@@ -166,9 +189,21 @@ def _by_refining(scene: Scene, request: MeshErrorRequest, carry: Carrier, parts:
     mean = on_parents(level.mean_error(carry(_mean_of(posterior, request.covariates))))
     if not is_exact:
         # The difference of two sampled fields would show only their noise.
-        return _result(scene, mean, _Level(scene, request).std_error())
-    std = level.std_error(carry(_std_of(posterior, request)), parts)
-    return _result(scene, mean, on_parents(std))
+        std = _Level(scene, request).std_error()
+    else:
+        std = on_parents(level.std_error(carry(_std_of(posterior, request)), parts))
+    if scene.is_stretched:
+        seen = std.sd_norm * _change_at_points(scene, fine, request.seed) / (1 - parts**-_ORDER)
+        size = max(std.size, seen) if request.at_points or not is_exact else std.size
+        std = replace(std, size=size, at_points=max(std.at_points, seen))
+    return _result(scene, mean, std)
+
+
+def _change_at_points(coarse: Scene, fine: Scene, seed: int) -> float:
+    """By what share the exact sd at a few points differs between two meshes."""
+    points = coarse.cells.random_points(coarse.inside, _POINTS, seed)
+    before, after = (each.posterior.at(points).sd for each in (coarse, fine))
+    return float(np.linalg.norm(after - before) / np.linalg.norm(after))
 
 
 def _result(scene: Scene, mean: _Error, std: _Error) -> MeshError:

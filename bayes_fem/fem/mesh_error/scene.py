@@ -31,6 +31,7 @@ _LOOSE_RTOL = 2e-2
 _SHORT_WAVES, _SHORT_IF_SMOOTH = 0.9, 2.0
 # Up to this share of a sensor's noise variance, what the mesh misses does not change its weight.
 _NEGLIGIBLE = 0.2
+_MOST_ASPECT_RATIO = 6.0
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,11 @@ class Scene:
     def lattice(self) -> Lattice:
         """That of the typical cell, with lengths as the prior's diffusivity measures them."""
         return Lattice(self.space, self._shape)
+
+    @cached_property
+    def is_stretched(self) -> bool:
+        """Whether the cells are so long and thin that estimates on this mesh alone are too low."""
+        return self.cells.aspect_ratio(self._metric) > _MOST_ASPECT_RATIO
 
     def prior(self, squares: Array) -> Array:
         """The `Spectrum` of u under the prior."""
@@ -226,6 +232,11 @@ class Scene:
 
     @cached_property
     def _shape(self) -> Array:
+        return self.cells.typical_shape(self._metric)
+
+    @cached_property
+    def _metric(self) -> Array:
+        """The linear map after which the prior's diffusivity is isotropic."""
         # The second moments of the stiffness matrix are the integral of the diffusivity.
         space, stiffness = self.space, Operator(self.C0.laplacian, 1.0).hierarchy.stiffness
         x = fields.node_coordinates(space.V)[space.embedding.free, : space.dimension].T
@@ -236,8 +247,7 @@ class Scene:
         moments = space.comm.allreduce(x @ images[1:].T - x * images[0] @ x.T)
         values, axes = np.linalg.eigh(moments)
         is_sound = values[0] > 1e-10 * values[-1] > 0
-        metric = (axes / np.sqrt(values)).T if is_sound else np.eye(space.dimension)
-        return self.cells.typical_shape(metric)
+        return (axes / np.sqrt(values)).T if is_sound else np.eye(space.dimension)
 
 
 def _parts(sets: Any, equations: NormalEquations) -> list[DataPart]:
