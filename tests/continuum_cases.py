@@ -44,6 +44,11 @@ class Case:
             field.x.array[:] = posterior.at(np.vstack(nodes)).sd[first:][: len(field.x.array)]
         return mean, np.linalg.norm(bf.evaluate(field, self.points) - self.sd) / norm
 
+    def true_point_error(self):
+        """That of the sd which `Posterior.at` gives."""
+        found, true = self.posterior.at(self.points[:300]).sd, self.sd[:300]
+        return np.linalg.norm(found - true) / np.linalg.norm(true)
+
 
 def spread(rng, dimension, count=POINTS):
     """Points of a low-discrepancy sequence in the unit box."""
@@ -56,6 +61,9 @@ def random_space(rng, dimension, nodes, low=0.0, high=1.0):
     kind = str(rng.choice(["simplex", "tensor"]))
     mass = "lumped" if degree == 1 and rng.uniform() < 0.25 else "consistent"
     count = max(round(nodes ** (1 / dimension) / degree), 2)
+    if low:
+        # The cells must end where the unit box does.
+        count = 4 * max(round(count / 4), 1)
     mesh = box_mesh([count] * dimension, [[low] * dimension, [high] * dimension], kind)
     name = f"{dimension}D {count} {kind} P{degree} {mass}"
     if rng.uniform() < 0.4:

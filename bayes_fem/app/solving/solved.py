@@ -112,7 +112,10 @@ class SolvedProblem(PreparedProblem):
         covariates = self.covariate_fields if self.predicts and not self.is_timed else None
         with_std = "std" in self.output.compute and self.gaussian is not None
         cells = self.cells_of_interest if self.is_one_field else None
-        return MeshErrorRequest(cells, covariates, with_std, **self.std_options)
+        at_points = self.output.has_point_std and len(self.point_inputs.targets.points) > 0
+        return MeshErrorRequest(
+            cells, covariates, with_std, at_points=at_points, **self.std_options
+        )
 
     @property
     def fit_may_hide_error(self) -> bool:

@@ -1,7 +1,7 @@
 """The mesh's error of a posterior on finite elements.
 
-A small problem is solved again on a mesh that is some times finer, which shows most of the error
-however coarse the mesh is. What the finest mesh still lacks is estimated without solving anew.
+A small problem, or one on stretched cells, is solved again on a mesh that is some times finer,
+which shows most of the error. What the finest mesh still lacks is estimated without solving anew.
 """
 
 import contextlib
@@ -28,12 +28,16 @@ from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.solvers.plan import plan
 
+MAX_UNKNOWNS = {1: 100_000, 2: 300_000, 3: 100_000}
+"""By dimension, the limit of refinement unless the user gives one."""
 # By dimension, the limits of a finer mesh that takes less time than starting the program.
 _MOST_NODES = {1: 2500, 2: 4500, 3: 2500}
 _MOST_PARTS = {1: 8, 2: 4, 3: 3}
 _MOST_SECONDS = 0.5
 # The scatter of a few draws is larger than this anyway.
 _DRAWS_RTOL = 0.15
+# On stretched cells the sd is compared at so many points. It converges with an order of 1 to 2.
+_POINTS, _ORDER = 16, 1.5
 
 
 def estimate_mesh_error(
@@ -43,15 +47,26 @@ def estimate_mesh_error(
     request = checked_request(posterior, request)
     if not Scene.describes(posterior):
         return by_solving_again(posterior, request, make_space)
-    scene = Scene(posterior)
-    if (parts := _affordable_parts(scene)) > 1:
+    scene = Scene(posterior, request.cells)
+    parts = _affordable_parts(scene)
+    if scene.is_stretched:
+        if scene.space.dofs > most_if_stretched(scene.space.dimension):
+            raise ConvergenceError(
+                "the cells are long and thin for this prior, and too many to check on a finer "
+                "mesh; compare meshes with `bayes-fem refine`, or use cells of a rounder shape"
+            )
+        return replace(_by_refining(scene, request, make_space, max(parts, 2)), is_stretched=True)
+    if parts > 1:
         # Some forms cannot be carried over, and a finer mesh may have no digits left.
         with contextlib.suppress(InputError, ConvergenceError):
-            return _by_refining(
-                scene, request, Carrier(subdivided(scene.space.mesh, parts), make_space), parts
-            )
+            return _by_refining(scene, request, make_space, parts)
     level = _Level(scene, request)
     return _result(scene, level.mean_error(), level.std_error())
+
+
+def most_if_stretched(dimension: int) -> int:
+    """The number of unknowns up to which a mesh of stretched cells has an estimate."""
+    return MAX_UNKNOWNS[dimension] // 2**dimension
 
 
 @dataclass(frozen=True)
@@ -78,9 +93,7 @@ class _Level:
     def __init__(self, scene: Scene, request: MeshErrorRequest) -> None:
         self._scene, self._request, self._cells = scene, request, scene.cells
         self._V, self._of_mean = scene.space.V, MeanEstimator(scene)
-        self._inside: Array = np.ones(scene.cells.count)
-        if request.cells is not None:
-            self._inside = np.isin(np.arange(scene.cells.count), request.cells).astype(float)
+        self._inside = scene.inside
         self._covariates = np.array([each.x.array for each in request.covariates or []])
 
     def mean_error(self, coarse: fem.Function | None = None) -> _Error:
@@ -108,17 +121,22 @@ class _Level:
         if request.covariates:
             effects = effects + trend.root @ self._covariates
         solver = self._of_mean.solver(scene.loose.with_rtol(_DRAWS_RTOL))
-        found = estimator.correction(sd, solver, effects, self._inside, request.seed)
+        found = estimator.correction(sd, solver, effects, request.seed)
         given = (
             found.discrete if coarse is None else coarse.x.array[self._V.dofmap.list[: cells.count]]
         )
         between = np.sqrt(np.maximum(given**2 - estimator.between_nodes(parts)[:, None], 0))
-        size, at_points = (
-            self._norm(cells.squares(self._V, found.continuum - each) + found.short)
-            for each in (given, between)
+        of_field, of_points = (
+            cells.squares(self._V, found.continuum - x) for x in (given, between)
         )
-        norm = self._norm(cells.squares(self._V, found.continuum))
-        return _Error(size, self._std_causes(found), norm, at_points, sd is None)
+        size, at_points = (self._norm(each + found.short) for each in (of_field, of_points))
+        norm, causes = self._norm(cells.squares(self._V, found.continuum)), self._std_causes(found)
+        if request.at_points and at_points > size:
+            # The dip between nodes is caused where it shows.
+            dips = self._inside * np.maximum(of_points - of_field, 0)
+            causes = self._mixed((size, causes), (math.sqrt(at_points**2 - size**2), dips))
+            size = at_points
+        return _Error(size, causes, norm, at_points, sd is None)
 
     def _mean_causes(self, found: MeanCorrection, long: float) -> Array:
         """The short part is caused where it shows, and the long one by the defects."""
@@ -159,11 +177,15 @@ class _Level:
         return math.sqrt(self._cells.total(self._inside * squares))
 
 
-def _by_refining(scene: Scene, request: MeshErrorRequest, carry: Carrier, parts: int) -> MeshError:
-    posterior, refinement = scene.posterior, carry.refinement
-    fine = Scene(carry(posterior))
+def _by_refining(
+    scene: Scene, request: MeshErrorRequest, make_space: Callable[..., Any], parts: int
+) -> MeshError:
+    posterior, refinement = scene.posterior, subdivided(scene.space.mesh, parts)
+    carry = Carrier(refinement, make_space)
+    finer = carried(request, carry)
+    fine = Scene(carry(posterior), finer.cells)
     is_exact = _has_exact_std(scene) and _has_exact_std(fine)
-    level = _Level(fine, replace(carried(request, carry), with_std=is_exact))
+    level = _Level(fine, replace(finer, with_std=is_exact))
 
     def on_parents(error: _Error) -> _Error:
         return replace(error, causes=refinement.to_parents(error.causes))
@@ -171,9 +193,21 @@ def _by_refining(scene: Scene, request: MeshErrorRequest, carry: Carrier, parts:
     mean = on_parents(level.mean_error(carry(mean_with_trend(posterior, request.covariates))))
     if not is_exact:
         # The difference of two sampled fields would show only their noise.
-        return _result(scene, mean, _Level(scene, request).std_error())
-    std = level.std_error(carry(std_with_trend(posterior, request).value), parts)
-    return _result(scene, mean, on_parents(std))
+        std = _Level(scene, request).std_error()
+    else:
+        std = on_parents(level.std_error(carry(std_with_trend(posterior, request).value), parts))
+    if scene.is_stretched:
+        seen = std.sd_norm * _change_at_points(scene, fine, request.seed) / (1 - parts**-_ORDER)
+        size = max(std.size, seen) if request.at_points or not is_exact else std.size
+        std = replace(std, size=size, at_points=max(std.at_points, seen))
+    return _result(scene, mean, std)
+
+
+def _change_at_points(coarse: Scene, fine: Scene, seed: int) -> float:
+    """By what share the exact sd at a few points differs between two meshes."""
+    points = coarse.cells.random_points(coarse.inside, _POINTS, seed)
+    before, after = (each.posterior.at(points).sd for each in (coarse, fine))
+    return float(np.linalg.norm(after - before) / np.linalg.norm(after))
 
 
 def _result(scene: Scene, mean: _Error, std: _Error) -> MeshError:
@@ -189,7 +223,7 @@ def _result(scene: Scene, mean: _Error, std: _Error) -> MeshError:
     )
     weights = causes.sum(axis=0) + 1e-300
     size = math.exp(cells.total(weights * np.log(cells.sizes)) / cells.total(weights))
-    smoothness = -scene.C0.order - space.dimension / 2
+    smoothness = scene.smoothness
     of_mean = min(space.degree + 1, 2 * smoothness + 4 * scene.A.order)
     of_std = min(2 * smoothness, 1.5 if space.size < space.dofs else 2)
     in_mean, in_std, at_points = shares.tolist()
@@ -220,6 +254,9 @@ def checked_request(posterior: Posterior, request: MeshErrorRequest) -> MeshErro
 def _affordable_parts(scene: Scene) -> int:
     """Into how many parts each edge can be cut for a second solve; 1 if that would take long."""
     equations, options, d = scene.equations, scene.posterior.problem.options, scene.space.dimension
+    if equations.readings is not None and not _has_exact_std(scene):
+        # With fractional powers, readings take a solve for each pole, or many iterations.
+        return 1
     solver = plan(equations, options).solver
     assert solver is not None
     seconds = scene.space.comm.bcast(solver.cost(equations, options, "solve"))

@@ -27,10 +27,12 @@ from bayes_fem.solvers.structure import EllipticStructure
 
 # The estimates need two digits of each solve.
 _LOOSE_RTOL = 2e-2
-# What a mesh misses of longer waves than this, in units of 1 / size, is shared between sensors.
-_SHORT_WAVES = 0.8
+# What a mesh misses of longer waves than this, in radians per node, is shared between sensors.
+# The limit is higher for a state that is smoother than the elements, since its long waves dominate.
+_SHORT_WAVES, _SHORT_IF_SMOOTH = 0.9, 2.0
 # Up to this share of a sensor's noise variance, what the mesh misses does not change its weight.
 _NEGLIGIBLE = 0.2
+_MOST_ASPECT_RATIO = 6.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,11 @@ class DataPart:
 class Scene:
     """A posterior on finite elements, seen as a stationary model in each cell. All is collective.
 
+    Args:
+        measured: This rank's cells on which the error is measured; by default all.
+
     Attributes:
+        inside: 1 for each of those cells, and 0 for the others.
         A: The differential operator; a multiple of the identity if the data see u itself.
         C0, C1: The covariances of the prior, for τ = 1, and of a field's noise.
         least: The wavenumber of the longest wave that fits into the domain.
@@ -95,7 +101,7 @@ class Scene:
             and (posterior.problem.reads_own_state or len(data) == len(given.data))
         )
 
-    def __init__(self, posterior: Posterior) -> None:
+    def __init__(self, posterior: Posterior, measured: np.ndarray | None = None) -> None:
         self.posterior, self.equations = posterior, posterior.equations
         given, forward = posterior.conditioning, self.equations.forward
         A, C0 = forward.operator, self.equations.prior.operator
@@ -109,6 +115,9 @@ class Scene:
         self.cells = Cells(space)
         dimension, options = self.space.dimension, posterior.problem.options
         volume = self.cells.total(self.cells.volumes)
+        self.inside = np.ones(self.cells.count)
+        if measured is not None:
+            self.inside[:] = np.isin(np.arange(self.cells.count), measured)
         self.least = dimension / 2 * math.pi / volume ** (1 / dimension)
         self.loose = options.with_rtol(max(_LOOSE_RTOL, options.rtol))
 
@@ -117,10 +126,20 @@ class Scene:
         """Whether the state is u, or a multiple of it."""
         return self.A.order == 0
 
+    @property
+    def smoothness(self) -> float:
+        """The ν of the prior: its draws have up to that many derivatives."""
+        return -self.C0.order - self.space.dimension / 2
+
     @cached_property
     def lattice(self) -> Lattice:
         """That of the typical cell, with lengths as the prior's diffusivity measures them."""
         return Lattice(self.space, self._shape)
+
+    @cached_property
+    def is_stretched(self) -> bool:
+        """Whether the cells are so long and thin that estimates on this mesh alone are too low."""
+        return self.cells.aspect_ratio(self._metric) > _MOST_ASPECT_RATIO
 
     def prior(self, squares: Array) -> Array:
         """The `Spectrum` of u under the prior."""
@@ -179,6 +198,10 @@ class Scene:
         lattice = self.lattice if self.states.whole == self.space.whole else None
         lattice = lattice or Lattice(self.states, self._shape)
 
+        cutoff = _SHORT_WAVES * self.states.degree
+        if self.smoothness + 2 * self.A.order > self.states.degree + 1:
+            cutoff = max(cutoff, _SHORT_IF_SMOOTH)
+
         def of_state(squares: Array) -> Array:
             return self.prior(squares) * self.forward(squares) ** 2
 
@@ -188,7 +211,7 @@ class Scene:
                 classes = self.cells.classes[located.cells]
                 for index in np.unique(classes):
                     size, basis = self.cells.class_sizes[index], located.basis[classes == index]
-                    least = max(self.least, _SHORT_WAVES / size)
+                    least = max(self.least, cutoff / size)
                     true, discrete = lattice.covariances(of_state, size, least)
                     own[classes == index] = true - np.vecdot(basis @ discrete, basis)
         return variances
@@ -218,15 +241,24 @@ class Scene:
         for part in self.parts:
             if part.sensors is not None and readings is not None:
                 term = ReadingsTerm(part.observation, readings.weights[part.rows])
-                total += EllipticStructure(
-                    self.A, self.C0, self.C0**0, self.equations.lam, term
-                ).density
+                model = EllipticStructure(self.A, self.C0, self.C0**0, self.equations.lam, term)
+                # The sensors do not spread into a padding.
+                box = np.ptp(part.sensors.points[:, : self.space.dimension], axis=0).prod()
+                measured = self.cells.total(self.inside * self.cells.volumes)
+                crowding = max(self.space.volume / max(box, measured), 1)
+                most = model.density_for_modes(crowding * len(term) / 2)
+                total += min(crowding * model.mean_density, most)
         return self.posterior.n * total
 
     @cached_property
     def _shape(self) -> Array:
+        return self.cells.typical_shape(self._metric)
+
+    @cached_property
+    def _metric(self) -> Array:
+        """The linear map after which the prior's diffusivity is isotropic."""
         if is_embedded(self.space.mesh):
-            return self.cells.typical_shape(np.eye(self.space.dimension))
+            return np.eye(self.space.dimension)
         # The second moments of the stiffness matrix are the integral of the diffusivity.
         space, stiffness = self.space, Operator(self.C0.laplacian, 1.0).hierarchy.stiffness
         x = fields.node_coordinates(space.V)[space.embedding.free, : space.dimension].T
@@ -237,8 +269,7 @@ class Scene:
         moments = space.comm.allreduce(x @ images[1:].T - x * images[0] @ x.T)
         values, axes = np.linalg.eigh(moments)
         is_sound = values[0] > 1e-10 * values[-1] > 0
-        metric = (axes / np.sqrt(values)).T if is_sound else np.eye(space.dimension)
-        return self.cells.typical_shape(metric)
+        return (axes / np.sqrt(values)).T if is_sound else np.eye(space.dimension)
 
 
 def _parts(sets: Any, equations: NormalEquations) -> list[DataPart]:
