@@ -12,6 +12,7 @@ from mpi4py import MPI
 from scipy.special import roots_sh_legendre
 
 import bayes_fem as bf
+from bayes_fem.solvers.plan import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 WORLD = MPI.COMM_WORLD
@@ -146,6 +147,7 @@ def test_a_ray_that_is_not_inside_the_mesh_is_named():
     [
         pytest.param("dense", 150, 1e-3, marks=pytest.mark.parallel),
         ("dense", 20, 2e-5),
+        pytest.param("dense-readings", 30, 1e-3, marks=pytest.mark.parallel),
         ("low-rank", 20, 1e-3),
         ("general", 150, 1e-3),
     ],
@@ -178,6 +180,15 @@ def test_each_solver_gives_the_dense_posterior(solver, count, sd):
     normal = posterior.at(points[:5])
     scores = (posterior.sample(200, 0).at(points[:5]) - normal.mean) / normal.sd
     assert np.abs(scores.std(axis=0) - 1).max() < 0.2
+
+
+def test_the_plan_for_many_rays_follows_the_memory():
+    space = bf.Space(mesh.create_unit_square(WORLD, 60, 60))
+    rays = bf.Rays(space, *crossing_rays(3100), np.zeros(3100), 0.01)
+    for memory, solves, name in ((8, 1, "dense"), (1, 1, "general"), (1, 500, "dense-readings")):
+        problem = bf.InverseProblem(prior=bf.matern(space, range=0.3), memory=memory)
+        linear = problem.linear_problem(rays)
+        assert plan(linear.equations, linear.options.for_solves(solves)).solver.name == name
 
 
 def sine_series_posterior(starts, ends, values, sd, points, terms=90):

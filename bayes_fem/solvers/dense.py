@@ -5,44 +5,58 @@ B is neither sparse nor near the prior's precision, and its dense Cholesky facto
 way to the mean, and above all to the exact variances.
 """
 
-import itertools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from mpi4py import MPI
 from scipy import sparse
-from scipy.linalg import blas, lapack
 
 from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.dense_factor import SECONDS_PER_OPERATION, DenseFactor
 from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.kernel import Kernel
 from bayes_fem.linalg.matrix import Array, Map, Matrix, global_norm
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.refinement import refine
 from bayes_fem.model.batches import batches, unit_vectors
-from bayes_fem.model.misfit_terms import ReadingsTerm
+from bayes_fem.model.misfit_terms import MisfitTerm
 from bayes_fem.model.spaces import Stream
-from bayes_fem.parallel import failing_together
 from bayes_fem.solvers.costs import whitened_seconds
 from bayes_fem.solvers.decompositions import Decompositions
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
 from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.solvers.solver import SelectedInverse, Solver, Task
 
-_SECONDS_PER_OPERATION = 3e-11
 # A prior whose variances span more than this leaves the factor too few digits.
 _WIDEST_SPAN = 1e11
-_TOO_PRECISE = (
+TOO_PRECISE = (
     "the data are too precise, next to the prior, for double precision: use a larger noise level"
 )
 
-# The mean, the variances and the samples of a posterior share one factor. Only the last is kept.
-_last: WeakKeyDictionary[NormalEquations, "_Factor"] = WeakKeyDictionary()
+# All results of a posterior have the same misfit, and share one factor. Only the last is kept.
+_last: WeakKeyDictionary[MisfitTerm, tuple[tuple[str, float], DenseFactor]] = WeakKeyDictionary()
 # The log determinant of a prior is kept for as long as the problem keeps its decompositions.
 _of_priors: WeakKeyDictionary[Decompositions, float] = WeakKeyDictionary()
+
+
+def has_factor(equations: NormalEquations, name: str) -> bool:
+    """Whether the factor that is kept is that of the solver with this name. Collective."""
+    is_kept = _last.get(equations.misfit, [None])[0] == (name, equations.lam)
+    return bool(equations.space.comm.allreduce(is_kept, op=MPI.LAND))
+
+
+def kept_factor(
+    equations: NormalEquations, name: str, make: Callable[[], DenseFactor]
+) -> DenseFactor:
+    """A solver's factor, which is made unless it is the one that is kept. Collective."""
+    if not has_factor(equations, name):
+        _last.clear()
+        _last[equations.misfit] = (name, equations.lam), make()
+    return _last[equations.misfit][1]
 
 
 class DenseSolver(Solver):
@@ -83,17 +97,18 @@ class DenseSolver(Solver):
         size, C0 = equations.space.size, equations.prior.operator
         assert C0 is not None
         setting_up = 0.05 + size * whitened_seconds(equations) / (1 if C0.order % 1 else 8)
-        factors = (equations not in _last) * (setting_up + _SECONDS_PER_OPERATION * size**3 / 3)
+        factors = (not has_factor(equations, cls.name)) * (
+            setting_up + SECONDS_PER_OPERATION * size**3 / 3
+        )
         rest = 2 * size**2 * options.solves if task == "solve" else size**3 / 3
-        return factors + _SECONDS_PER_OPERATION * rest
+        return factors + SECONDS_PER_OPERATION * rest
 
     def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
         super().__init__(equations, options)
         self._space = equations.space
-        if not self._space.comm.allreduce(equations in _last, op=MPI.LAND):
-            _last.clear()
-            _last[equations] = _Factor(equations, options, with_data=True)
-        self._factor = _last[equations]
+        self._factor = kept_factor(
+            equations, self.name, partial(_factor_of, equations, options, True)
+        )
 
     def solve(self, rhs: RightHandSide) -> Solution:
         equations, options, misfit = self.equations, self.options, self.equations.misfit
@@ -115,7 +130,7 @@ class DenseSolver(Solver):
         if rhs.columns > 1 and self._error <= options.rtol:
             u = correction(u)
         elif not refine(u, correction, self._relative_size, options.rtol) <= options.acceptable:
-            raise ConvergenceError(_TOO_PRECISE)
+            raise ConvergenceError(TOO_PRECISE)
         return Solution(u, u, 1)
 
     def quadratic_forms(self, duals: Array, of: Quantity) -> Array:
@@ -137,7 +152,9 @@ class DenseSolver(Solver):
     def log_determinant(self) -> float:
         equations, key = self.equations, self.equations.decompositions
         if key not in _of_priors:
-            _of_priors[key] = _Factor(equations.with_lam(1.0), self.options, False).log_determinant
+            _of_priors[key] = _factor_of(
+                equations.with_lam(1.0), self.options, False
+            ).log_determinant
         of_prior = _of_priors[key] + self._space.size * math.log(equations.lam)
         return self._factor.log_determinant - of_prior
 
@@ -164,88 +181,28 @@ class DenseSolver(Solver):
         return change / (size or 1e-300)
 
 
-class _Factor:
-    """The lower Cholesky factor L of B, or of λ times the prior's precision. All is collective.
+def _factor_of(equations: NormalEquations, options: SolverOptions, with_data: bool) -> DenseFactor:
+    """That of B, or of λ times the prior's precision. Collective."""
+    space, readings = equations.space, equations.readings
+    matrix = readings and readings.observation.sparse_matrix
+    assert readings is not None and isinstance(matrix, Matrix)
+    comm, count = space.comm, len(space.root_volumes)
+    first, precision = comm.scan(count) - count, _precision_for_all(equations, options)
+    G = sparse.vstack(
+        comm.allgather(sparse.diags_array(np.sqrt(readings.weights)) @ matrix.rows()), format="csr"
+    )
+    transposed, own = G.T.tocsr(), G[:, first : first + count]
 
-    Attributes:
-        error: That of its solves, once it has been measured.
-    """
+    def rows() -> Iterator[Array]:
+        for batch in batches(space, 0, space.size, "columns"):
+            block = equations.lam * precision(unit_vectors(batch, first + np.arange(count)))
+            yield (
+                block + (transposed[batch.start : batch.stop] @ own).toarray()
+                if with_data
+                else block
+            )
 
-    def __init__(self, equations: NormalEquations, options: SolverOptions, with_data: bool) -> None:
-        space, readings = equations.space, equations.readings
-        assert readings is not None
-        self._comm, size, count = space.comm, space.size, len(space.root_volumes)
-        self._ends = np.cumsum(space.comm.allgather(count))
-        self._is_root, self._is_inverted = space.comm.rank == 0, False
-        self.error: float | None = None
-        self._lower = np.empty((size, size) if self._is_root else (0, 0), order="F")
-        precision, owned = (
-            _precision_for_all(equations, options),
-            self._ends[space.comm.rank] - count + np.arange(count),
-        )
-        G = self._whitened_rows(readings) if with_data else None
-        transposed = None if G is None else G.T.tocsr()
-        for batch in batches(space, 0, size, "columns"):
-            columns = self._gathered(equations.lam * precision(unit_vectors(batch, owned)))
-            if transposed is not None:
-                columns += (transposed[batch.start : batch.stop] @ G).toarray()
-            if self._is_root:
-                self._lower.T[batch.start : batch.stop] = columns
-        total = 0.0
-        with failing_together(self._comm):
-            if self._is_root:
-                self._lower, failure = lapack.dpotrf(self._lower, lower=1, clean=1, overwrite_a=1)
-                if failure:
-                    raise ConvergenceError(_TOO_PRECISE)
-                total = 2 * float(np.log(self._lower.diagonal()).sum())
-        self.log_determinant: float = self._comm.bcast(total)
-
-    def solve(self, duals: Array) -> Array:
-        """B⁻¹ times a block of dual vectors."""
-        whole = self._gathered(duals).T
-        if self._is_root:
-            whole = self._half(self._half(whole, False), True)
-        pieces = np.split(whole.T, self._ends[:-1], axis=1) if self._is_root else None
-        return np.ascontiguousarray(self._comm.scatter(pieces))
-
-    def quadratic_forms(self, duals: Array) -> Array:
-        """fᵀB⁻¹f for each of a block of dual vectors."""
-        whole = self._gathered(duals).T
-        return self._comm.bcast(
-            (self._half(whole, False) ** 2).sum(axis=0) if self._is_root else None
-        )
-
-    def inverse_on(self, pattern: sparse.csr_array) -> sparse.csr_array:
-        """The entries of B⁻¹ in this rank's rows of a symmetric pattern."""
-        patterns, pieces = self._comm.gather(pattern), None
-        if patterns is not None:
-            if not self._is_inverted:
-                self._lower = lapack.dtrtri(self._lower, lower=1, overwrite_c=1)[0]
-                self._is_inverted = True
-            upper, columns = sparse.triu(sparse.vstack(patterns), format="csr"), self._lower.T
-            for row in range(len(columns)):
-                own = slice(*upper.indptr[row : row + 2])
-                upper.data[own] = [columns[k, k:] @ columns[row, k:] for k in upper.indices[own]]
-            whole = (upper + sparse.triu(upper, 1).T).tocsr()
-            pieces = [whole[a:b] for a, b in itertools.pairwise([0, *self._ends])]
-        return self._comm.scatter(pieces)
-
-    def _half(self, columns: Array, transposed: bool) -> Array:
-        """L⁻¹, or its transpose, times some columns."""
-        apply = blas.dtrmm if self._is_inverted else blas.dtrsm
-        return apply(1.0, self._lower, columns, lower=1, trans_a=int(transposed))
-
-    def _gathered(self, block: Array) -> Array:
-        """The whole vectors of a block on the first rank; the others keep their part."""
-        pieces = self._comm.gather(block) if self._comm.size > 1 else None
-        return block if pieces is None else np.hstack(pieces)
-
-    def _whitened_rows(self, readings: ReadingsTerm) -> sparse.csr_array | None:
-        """W^(1/2) G on the first rank."""
-        matrix = readings.observation.sparse_matrix
-        assert matrix is not None
-        pieces = self._comm.gather(sparse.diags_array(np.sqrt(readings.weights)) @ matrix.rows())
-        return None if pieces is None else sparse.vstack(pieces, format="csr")
+    return DenseFactor(comm, count, rows(), TOO_PRECISE)
 
 
 def _precision_for_all(equations: NormalEquations, options: SolverOptions) -> Map:

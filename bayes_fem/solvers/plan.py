@@ -9,6 +9,7 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.solvers.block import BlockFactors, BlockMultigrid
 from bayes_fem.solvers.data_space import DataSpaceSolver
 from bayes_fem.solvers.dense import DenseSolver
+from bayes_fem.solvers.dense_readings import DenseReadingsSolver
 from bayes_fem.solvers.equations import NormalEquations
 from bayes_fem.solvers.general import GeneralSolver
 from bayes_fem.solvers.kriging import KrigingSolver
@@ -25,6 +26,7 @@ SOLVERS: tuple[type[Solver], ...] = (
     DataSpaceSolver,
     LowRankSolver,
     DenseSolver,
+    DenseReadingsSolver,
     RationalSolver,
     KrigingSolver,
     GeneralSolver,
