@@ -95,18 +95,12 @@ class Sensors(Data):
         changed._space = observation.space  # type: ignore[assignment]
         return changed
 
-    def on_space(self, space: FiniteElements | MeshFreeSpace) -> "Sensors":
-        """The same sensors of plain values on another space of the domain. Collective."""
-        self._require_plain()
-        moved = self.through(space.whole.evaluation(self.points, self.label))
-        moved._space = space
-        return moved
-
     def subset(
         self, indices: Indices, space: FiniteElements | MeshFreeSpace | None = None
     ) -> "Sensors":
         """Some of the sensors with Gaussian errors, perhaps on another space. Collective."""
-        self._require_plain()
+        if not self._is_plain or len(self) != len(self.points):
+            raise InputError("a subset needs Sensors that each read one value of a scalar field")
         values, sd, covariates, root = (
             None if each is None else each[indices]
             for each in (self.values, self.sd, self.covariates, self.errors.correlation_root)
@@ -121,10 +115,6 @@ class Sensors(Data):
             covariates=covariates,
             of=self.of,
         )
-
-    def _require_plain(self) -> None:
-        if not self._is_plain or len(self) != len(self.points):
-            raise InputError("this needs Sensors that each read one value of a scalar field")
 
 
 def _expression(

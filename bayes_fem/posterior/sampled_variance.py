@@ -29,7 +29,7 @@ from bayes_fem.solvers.equations import NormalEquations, Quantity
 
 _FIRST_DRAWS = 32
 # Modes are worth solving for if a few samples explain this share of the variance of another.
-_LEAST_EXPLAINED = 0.4
+_LEAST_EXPLAINED = 0.25
 # A mode with less than this share of the largest variance would show the solver's errors.
 _LEAST_MODE, _MODE_RTOL = 1e-4, 1e-7
 
@@ -169,8 +169,8 @@ def _explained_share(samples: Array, comm: MPI.Comm) -> float:
 
 def _with_modes(sampler: _Sampler, samples: Array, draws: int) -> Estimate[Array]:
     """The variance to the accuracy of so many plain `draws`, given a few samples of the field."""
-    comm, rest, cost = sampler.space.comm, (samples**2).mean(axis=0), float(draws)
-    while True:
+    comm, rest, usual = sampler.space.comm, (samples**2).mean(axis=0), float(draws)
+    for _ in range(draws // (2 * _FIRST_DRAWS)):
         # In units of each node's sd, the modes favour no part of the domain.
         variance = sampler.explained + rest
         weights = (variance > 0) / np.sqrt(np.where(variance > 0, variance, 1))
@@ -179,10 +179,12 @@ def _with_modes(sampler: _Sampler, samples: Array, draws: int) -> Estimate[Array
             sampler.explain(basis * weights)
         # Samples that chose the modes cannot also measure what those leave.
         samples = sampler.drawn(_FIRST_DRAWS)
-        rest, before = (samples**2).mean(axis=0), cost
-        wanted, cost = _cheapest(_draws_needed(sampler.explained, rest, draws), len(samples), comm)
-        # Another round takes two solves for each sample, and saves less than the last one did.
-        if min(cost - len(samples), before - cost) < 3 * _FIRST_DRAWS:
+        rest = (samples**2).mean(axis=0)
+        needed = _draws_needed(sampler.explained, rest, draws)
+        wanted, cost = _cheapest(needed, len(samples), comm)
+        before, usual = usual, comm.allreduce(needed.sum()) / sampler.space.size
+        # Another round takes two solves for each sample, so it must have that many to save.
+        if cost < 4 * _FIRST_DRAWS or usual > (1 - _LEAST_EXPLAINED) * before:
             break
     rest = (len(samples) * rest + sampler.squares(wanted - len(samples))) / wanted
     variance, error = sampler.explained + rest, rest * math.sqrt(2 / wanted)
