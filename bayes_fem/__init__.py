@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bayes_fem.errors import BayesFemError, ConvergenceError, InputError, ModelWarning
 
 if TYPE_CHECKING:
+    from bayes_fem import transient as transient
     from bayes_fem.fem.boundary_conditions import Dirichlet as Dirichlet
     from bayes_fem.fem.boundary_conditions import Neumann as Neumann
     from bayes_fem.fem.boundary_conditions import Robin as Robin
@@ -26,12 +27,24 @@ if TYPE_CHECKING:
     from bayes_fem.learning import leave_one_out as leave_one_out
     from bayes_fem.learning import outliers as outliers
     from bayes_fem.learning import write_draws as write_draws
+    from bayes_fem.measurements import Integrals as Integrals
+    from bayes_fem.measurements import Rays as Rays
+    from bayes_fem.measurements import facet_region as facet_region
     from bayes_fem.model.differential import LinearMap as LinearMap
     from bayes_fem.model.forward import ForwardModel as ForwardModel
+    from bayes_fem.model.forward import StatelessModel as StatelessModel
     from bayes_fem.model.likelihood import Likelihood as Likelihood
     from bayes_fem.model.matrices import Observations as Observations
     from bayes_fem.model.observation import Observation as Observation
     from bayes_fem.model.operators import Operator as Operator
+    from bayes_fem.pde import PDE as PDE
+    from bayes_fem.pde import Joint as Joint
+    from bayes_fem.pde import Prescribed as Prescribed
+    from bayes_fem.pde import cell_space as cell_space
+    from bayes_fem.pde import facet_space as facet_space
+    from bayes_fem.pde import independent as independent
+    from bayes_fem.pde import scalar_space as scalar_space
+    from bayes_fem.pde import zone_space as zone_space
     from bayes_fem.posterior.contraction import Contraction as Contraction
     from bayes_fem.posterior.estimate import Estimate as Estimate
     from bayes_fem.posterior.estimate import Normal as Normal
@@ -45,11 +58,15 @@ if TYPE_CHECKING:
     from bayes_fem.solvers.equations import RightHandSide as RightHandSide
     from bayes_fem.solvers.equations import Solution as Solution
     from bayes_fem.solvers.solver import Solver as Solver
+    from bayes_fem.transient import TimeSensors as TimeSensors
+    from bayes_fem.transient import Transient as Transient
+    from bayes_fem.transient import space_time_matern as space_time_matern
 
 # These are loaded on first use, so that `bayes_fem.theory` works without DOLFINx and MPI.
 _HOMES = {
     "PDE": "pde",
     "Joint": "pde",
+    "Prescribed": "pde",
     "independent": "pde",
     "facet_space": "pde",
     "cell_space": "pde",
@@ -62,6 +79,7 @@ _HOMES = {
     "TimeSensors": "transient",
     "space_time_matern": "transient",
     "ForwardModel": "model.forward",
+    "StatelessModel": "model.forward",
     "LinearMap": "model.differential",
     "Likelihood": "model.likelihood",
     "Observation": "model.observation",
@@ -107,6 +125,8 @@ __all__ += list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _HOMES.values():
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:

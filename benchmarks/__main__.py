@@ -12,13 +12,17 @@ from benchmarks import (
     kriging,
     learning,
     mean,
+    measurements,
     mesh_error,
     mesh_free,
     peers,
     scaling,
     stages,
+    surfaces,
+    transient,
     uncertainty,
     walls,
+    weak_forms,
 )
 
 PARTS = {
@@ -39,6 +43,10 @@ PARTS = {
     "learning": learning.learning,
     "kriging": kriging.kriging,
     "mesh-free": mesh_free.mesh_free,
+    "measurements": measurements.measurements,
+    "weak-forms": weak_forms.weak_forms,
+    "surfaces": surfaces.surfaces,
+    "transient": transient.transient,
     "walls": lambda _: walls.walls(),
     "advection": lambda _: advection.advection(),
     "contraction": lambda _: contraction.main(),

@@ -12,6 +12,10 @@ STANDALONE = [
     "README.md",
     "docs/python.md",
     "docs/mesh-error.md",
+    "docs/data.md",
+    "docs/weak-forms.md",
+    "docs/surfaces.md",
+    "docs/time.md",
     "docs/learning.md",
     "docs/verification.md",
 ]

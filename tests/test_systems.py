@@ -186,10 +186,7 @@ def test_posteriors_agree_with_dense_algebra(case):
 def test_each_component_of_a_vector_has_the_scalar_prior_and_noise_of_its_own():
     vector = box_space(18, shape=(2,))
     scalar, points = bf.Space(vector.mesh), random_points(30)
-    priors = [
-        bf.matern(each, range=0.5, sd=2.0, smoothness=0.7, boundary="neumann")
-        for each in (scalar, vector)
-    ]
+    priors = [bf.matern(each, range=0.5, sd=2.0, smoothness=0.7) for each in (scalar, vector)]
     values = np.column_stack([np.sin(4 * points[:, 0]), points[:, 1]])
     both = bf.InverseProblem(prior=priors[1]).condition(bf.Sensors(vector, points, values, sd=0.1))
     places, sd = random_points(5, seed=1), both.std()

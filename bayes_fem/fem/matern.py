@@ -60,7 +60,7 @@ def matern(
     facets = facets[np.array([wall == "robin" for wall in by_tag.values()])[entries]]
     local = WallCoefficients()
     if space.comm.allreduce(len(facets)):
-        local = stationary_walls(space, facets, nu, range**2 * H)
+        local = stationary_walls(space.component, facets, nu, range**2 * H)
     factor, determinant = evening_factor(space.mesh, diffusivity, alpha)
     named = {**_FIXED, "robin": Robin(factor * local.robin * across(space, diffusivity))}
     A0 = space.laplacian(

@@ -77,6 +77,8 @@ def by_solving_again(
     if change.causes is not None:
         causes = (causes + [_shares(each, comm) for each in change.causes]) / 2
     size = math.exp(comm.allreduce(_shares(causes.sum(axis=0), comm) @ np.log(diameters)))
+    if request.at_points:
+        errors[1] = errors[1:].max()
     mean, std, at_points = map(float, errors)
     return MeshError(
         mean,
