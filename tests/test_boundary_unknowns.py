@@ -101,7 +101,8 @@ def test_the_parts_of_a_joint_unknown_are_views():
         np.testing.assert_allclose(own.value.x.array, both[name].x.array)
         np.testing.assert_allclose(posterior.mean_of(part).x.array, posterior.mean[name].x.array)
     assert level.range.values(both["level"]) == pytest.approx(at.sd)
-    drawn = [level.range.values(each["level"])[0] for each in draws]
+    drawn = gathered(prior.space, draws.vectors[:, prior.space.places["level"]])
+    assert level.range.values(draws[7]["level"]) == pytest.approx(1 + drawn[7])
     assert np.std(drawn) == pytest.approx(at.sd[0], rel=0.12)
     lower, _ = posterior.band()
     assert level.range.values(lower.value["level"]) == pytest.approx(at.interval(0.95)[0])
@@ -135,7 +136,7 @@ def test_thousands_of_readings_give_what_their_averages_do():
 def test_the_general_solver_bounds_the_error_of_its_sd(sd):
     space, points = box_space(14), random_points(150)
     u, x = fem.Function(space.V), ufl.SpatialCoordinate(space.mesh)
-    model = bf.PDE.advection_diffusion(space, unknown=u, source=u * ufl.exp(-5 * x[0]))
+    model = bf.PDE.advection_diffusion(space, unknown=u, source=u * ufl.exp(-9 * x[0]))
     prior, sensors = (
         bf.matern(space, range=0.5, sd=10),
         bf.Sensors(space, points, 0 * points[:, 0], sd),
@@ -289,3 +290,12 @@ def test_a_source_with_a_mild_weight_suits_the_block_solvers(rate, solver):
     assert posterior.solver == solver
     dense = dense_posterior(prior, lambda u: bf.evaluate(problem.forward(u), points), values, 0.01)
     assert_matches(posterior, dense)
+
+
+def test_hierarchical_bayes_for_a_joint_unknown_recovers_the_level():
+    space = box_space(6)
+    model, prior = flux_and_level(space)
+    problem, truth = bf.InverseProblem(forward=model, prior=prior), {"flux": 0.5, "level": 3.0}
+    sensors = problem.simulate(truth, sensors=bf.Sensors(space, random_points(20)), n=1e4, seed=0)
+    level = bf.hierarchical(problem, sensors).at([[0.5, 0.5]], of=prior.part("level"))
+    assert abs(level.mean - 3) < 3 * level.sd < 0.05
