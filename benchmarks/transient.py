@@ -10,21 +10,21 @@ import bayes_fem as bf
 from bayes_fem.transient import series, time_error
 from benchmarks.cases import Grid, forward_solve_seconds, heading, report, timed
 
-_ALONG = np.linspace(0.25, 0.75, 21)[:-1]
-# The 80 sensors stand on a square, as if around a building.
-_PLACES = np.array(
-    [point for s in _ALONG for point in ((s, 0.25), (0.75, s), (1 - s, 0.75), (0.25, 1 - s))]
-)
+_ALONG = np.linspace(-1, 1, 21)[:-1]
+_SQUARE = np.array([point for s in _ALONG for point in ((s, -1), (1, s), (-s, 1), (-1, -s))])
+# As in hIPPYlib's example, the 80 sensors are on walls. In the stream they see far more.
+_PLACES = {"walls": 0.5 + _SQUARE / 2, "stream": 0.5 + _SQUARE / 4}
 
 
 def cavity(grid: Grid, varies: bool = False) -> bf.InverseProblem:
-    """A tracer in a vortex with the top speed 0.5, at a diffusivity of 0.001, between closed walls.
+    """A tracer in a vortex with the top speed 0.5, at a diffusivity of 0.001, between still walls.
 
     The unknown is its initial state, or a source that `varies` in time.
     """
     space = grid.space()
     u, (x, y) = fem.Function(space.V), np.pi * ufl.SpatialCoordinate(space.mesh)
-    wind = ufl.as_vector([ufl.sin(x) * ufl.cos(y), -ufl.cos(x) * ufl.sin(y)]) / 2
+    stream = (ufl.sin(x) * ufl.sin(y)) ** 2 / (2 * np.pi)
+    wind = ufl.as_vector([stream.dx(1), -stream.dx(0)])
     flow = {"diffusivity": 1e-3, "velocity": wind, "walls": bf.Neumann()}
     prior = bf.Gaussian(space.laplacian(walls=bf.Robin(2.0), reaction=8.0) ** -2, mean=0.25)
     if not varies:
@@ -36,9 +36,9 @@ def cavity(grid: Grid, varies: bool = False) -> bf.InverseProblem:
     )
 
 
-def _sensors(problem: bf.InverseProblem, count: int, noise: float) -> bf.TimeSensors:
+def _sensors(problem: bf.InverseProblem, count: int, noise: float, where: str) -> bf.TimeSensors:
     times, space = np.linspace(1, 4, count), problem.forward_model.space  # type: ignore[attr-defined]
-    return bf.TimeSensors.grid(space, _PLACES, times, sd=noise)
+    return bf.TimeSensors.grid(space, _PLACES[where], times, sd=noise)
 
 
 def _blob(x: np.ndarray) -> np.ndarray:
@@ -46,35 +46,37 @@ def _blob(x: np.ndarray) -> np.ndarray:
 
 
 def conditioned(
-    grid: Grid, count: int, noise: float, varies: bool = False
+    grid: Grid, count: int, noise: float, where: str = "walls", varies: bool = False
 ) -> tuple[float, bf.Posterior]:
     """The seconds from the mesh to the mean, and the posterior."""
     made = cavity(grid, varies)
-    values = made.simulate(_blob, sensors=_sensors(made, count, noise), seed=0).values
+    values = made.simulate(_blob, sensors=_sensors(made, count, noise, where), seed=0).values
 
     def condition() -> bf.Posterior:
         problem = cavity(grid, varies)
-        return problem.condition(_sensors(problem, count, noise).with_values(values))
+        return problem.condition(_sensors(problem, count, noise, where).with_values(values))
 
     return timed(condition)
 
 
 def transient(large: bool) -> None:
-    grid = Grid(2, 40_000, degree=2)
+    small, big = Grid(2, 10_000, degree=2), Grid(2, 40_000, degree=2)
     # The first problems of a process may compile their forms again.
     for _ in range(3):
         conditioned(Grid(2, 500, degree=2), 4, 1e-2)[1].std()
-    unit = forward_solve_seconds(grid)
+    units = {grid: forward_solve_seconds(grid) for grid in (small, big)}
     heading(
-        f"An initial state from 80 sensors on {grid}, in forward solves of {unit:.2g} s",
-        *("Readings", "Noise", "Mean", "Mean and sd", "Error in time, over the noise"),
+        "An initial state from 80 sensors, in forward solves",
+        *("Mesh", "Unit, s", "Sensors", "Readings", "Noise", "Mean and sd", "Error over noise"),
     )
-    for count, noise in [(16, 1e-3), (16, 1e-2), (16, 1e-4), (16, 1e-6), (160, 1e-3)]:
-        mean, posterior = conditioned(grid, count, noise)
-        rest = timed(posterior.std)[0]
-        report(80 * count, noise, mean / unit, (mean + rest) / unit, time_error(posterior).solution)
+    rows = [(big, "walls", 16, 1e-3), (small, "walls", 16, 1e-3), (small, "walls", 160, 1e-3)]
+    rows += [(small, "walls", 16, 1e-5), (small, "stream", 16, 1e-3)]
+    for grid, where, count, noise in rows:
+        mean, posterior = conditioned(grid, count, noise, where)
+        total, error = mean + timed(posterior.std)[0], time_error(posterior).solution
+        report(grid, units[grid], where, 80 * count, noise, total / units[grid], error)
     if large:
-        _streams(Grid(2, 10_000, degree=2))
+        _streams(small)
 
 
 def _streams(grid: Grid) -> None:

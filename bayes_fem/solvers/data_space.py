@@ -67,7 +67,7 @@ class DataSpaceSolver(Solver):
 
     @classmethod
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
-        if (observation := factored(equations, options)) is None:
+        if (observation := factored(equations, options, task != "contrasts")) is None:
             return "it needs series of readings in time, with independent errors"
         count = sum(min(len(each.weights), each.weights[0].size) for each in observation.series)
         if count > _MOST_COMBINATIONS:
@@ -92,7 +92,8 @@ class DataSpaceSolver(Solver):
         self, equations: NormalEquations, options: SolverOptions, will_solve: bool = True
     ) -> None:
         super().__init__(equations, options)
-        observation, term, prior = factored(equations, options), equations.readings, equations.prior
+        observation = factored(equations, options, will_solve)
+        term, prior = equations.readings, equations.prior
         assert observation is not None and term is not None
         self._observation, self._term, self._space = observation, term, equations.space
         self._roots = np.sqrt(term.observation.gathered(term.weights))
@@ -260,10 +261,13 @@ class DataSpaceSolver(Solver):
         spectrum.rotation[:, first:] = spectrum.rotation[:, first:] @ turn[:, ::-1]
 
 
-def factored(equations: NormalEquations, options: SolverOptions) -> FactoredObservation | None:
+def factored(
+    equations: NormalEquations, options: SolverOptions, will_solve: bool = True
+) -> FactoredObservation | None:
     """The observation of u in factors, whose errors are far below the noise; or None. Collective.
 
-    Draws from the prior show how large the readings can be, next to their noise.
+    Draws from the prior show how large the readings can be, next to their noise. Unless a solver
+    `will_solve` with this λ, it may be the least that a search could reach, and eight digits do.
     """
     term = equations.readings
     if term is None or not equations.forward.is_identity:
@@ -276,7 +280,7 @@ def factored(equations: NormalEquations, options: SolverOptions) -> FactoredObse
         total = equations.space.comm.allreduce((term.weights * source.roughly(draws) ** 2).sum())
         strength = _STRENGTHS[equations.misfit] = total / (len(draws) * len(term))
     share = _SHARE_OF_NOISE / math.sqrt(strength / equations.lam + 1)
-    return source.factored(max(2.0 ** math.floor(math.log2(share)), 1e-12))
+    return source.factored(max(2.0 ** math.floor(math.log2(share)), 1e-12 if will_solve else 1e-8))
 
 
 def _covariance_of_combinations(

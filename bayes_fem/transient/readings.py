@@ -149,11 +149,14 @@ class EvolvedReadings(Observation):
 
     def marched(self, u: Array, rtol: float, known: bool = False) -> Array:
         """This rank's readings for a block of u on the whole space, by solving forward in time."""
-        sites, readings = self.original.sites, np.zeros((len(u), len(self)))
+        sites, readings = self.original.sites, np.zeros((len(u), len(self.owned)))
+        # A reading belongs to the rank that owns its site.
+        order = np.argsort(sites.owned)
+        columns = order[np.searchsorted(sites.owned[order], self.original.site_of[self.owned])]
         for index, states in enumerate(self._propagator.states(u, self._times, rtol, known)):
-            now = self._time_of == index
-            readings[:, now] = sites.gathered(sites.apply(states))[:, self.original.site_of[now]]
-        return readings[:, self.owned]
+            now = self._time_of[self.owned] == index
+            readings[:, now] = sites.apply(states)[:, columns[now]]
+        return readings
 
     def on(self, space: Discretisation) -> "EvolvedReadings":
         self.require_space(space)
