@@ -88,8 +88,8 @@ _FUNCTIONS: dict[str, tuple[_Function, int | None]] = {
 _BENDS: dict[str, _Function] = {
     "Mod": np.floor_divide,
     "abs": lambda a: 1.0 * (a < 0),
-    "min": lambda *sides: 1.0 * np.argmin(np.broadcast_arrays(*sides), axis=0),
-    "max": lambda *sides: 1.0 * np.argmax(np.broadcast_arrays(*sides), axis=0),
+    "min": lambda *sides: np.argmin(np.broadcast_arrays(*sides), axis=0).astype(float),
+    "max": lambda *sides: np.argmax(np.broadcast_arrays(*sides), axis=0).astype(float),
 }
 _SAMPLES_FOR_BREAKS, _BISECTIONS = 20_001, 50
 
