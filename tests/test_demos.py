@@ -24,8 +24,9 @@ def test_demo_recovers_its_truth(start_python, tmp_path, name):
 
     (folder,) = tmp_path.iterdir()
     assert str(folder) in output
-    fields = load_results(folder, MPI.COMM_SELF).fields
-    mean, truth = fields["mean"].x.array, fields["truth"].x.array
+    results = load_results(folder, MPI.COMM_SELF)
+    frames = list(results.series["u"]) if "mean" not in results.fields else [results.fields]
+    mean, truth = (np.hstack([each[key].x.array for each in frames]) for key in ("mean", "truth"))
     assert np.linalg.norm(mean - truth) < 0.4 * np.linalg.norm(truth)
     is_coloured = np.ptp(imread(folder / "posterior.png")[..., :3], axis=-1) > 0.1
     assert is_coloured.mean() > 0.002
