@@ -459,6 +459,10 @@ FAULTS = [
     (HEAT | {"data": 'sensors = "steady.csv"'}, "steady.csv: the times need a column t or time"),
     (HEAT | {"output": "times = [-2]"}, "output.times: -2 is before the start"),
     (HEAT | {"data": "truth = 1"}, "data.time is missing"),
+    (
+        {"prior": 'trend = "1"', "data": SENSORS + "\ntruth = 1", "output": 'compute = "spc"'},
+        'output.compute: "spc" is not defined for sensors with a trend',
+    ),
     ({"output": "times = [1]"}, "output.times: it needs forward.capacity"),
     (
         {"data": 'rays = "r.csv"'},

@@ -184,7 +184,8 @@ class SetBuilder:
         """Steady data. A site is a group, or a row with a point and an end or a direction."""
         space, kind = self._space, self._table.kind
         if kind == "rays":
-            return bf.Rays(space, *np.hsplit(sites, 2), **given)
+            starts, ends = np.hsplit(sites, 2)
+            return bf.Rays(space, starts, ends, **given)
         if kind == "gradients":
             points, directions = np.hsplit(sites, 2)
             return bf.Sensors(space, points, expression=ufl.grad, directions=directions, **given)
@@ -200,9 +201,8 @@ class SetBuilder:
         if len(set(kinds)) > 1:
             raise InputError("averages over cells and over facets need a set each")
         is_cells = kinds[0] == self._model.groups_of(self._reads)
-        return bf.Integrals.averages(
-            space, **{"cells" if is_cells else "facets": list(choices)}, **given
-        )
+        given = given | {"cells" if is_cells else "facets": list(choices)}
+        return bf.Integrals.averages(space, **given)
 
     def _group(self, group: str) -> tuple[Kind, Any]:
         """The kind and the tag of a group, or the condition that chooses some cells."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -98,7 +98,7 @@ def _unknown(file: ProblemFile, name: str, space: bf.Space, tagged: TaggedMesh) 
             raise InputError(
                 f"{name} is one number at an end of an interval: set scalar = true and sd"
             )
-        home = bf.facet_space(space, entities)
+        home = bf.facet_space(space, cast(Any, entities))
     elif entities is not None and not _are_all_cells(tagged, entities):
         home = SubmeshSpace(space, space.dimension, entities, None, ())
     if table.zones:

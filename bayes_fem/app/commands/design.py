@@ -200,10 +200,13 @@ def _rays(prepared: PreparedProblem, places: TargetPoints, sd: Any) -> Any:
     assert places.ends is not None
     space, given = prepared.model.space_of("state"), {"sd": sd, "labels": places.label}
     given["of"] = prepared.view("state")
+    starts, ends = np.hsplit(places.ends, 2)
     if places.times is None:
-        return bf.Rays(space, *np.hsplit(places.ends, 2), **given)
-    ends, firsts, sites = np.unique(places.ends, True, True, axis=0)
-    steady = bf.Rays(space, *np.hsplit(ends, 2), labels=lambda i: places.label(int(firsts[i])))
+        return bf.Rays(space, starts, ends, **given)
+    _, firsts, sites = np.unique(places.ends, True, True, axis=0)
+    steady = bf.Rays(
+        space, starts[firsts], ends[firsts], labels=lambda i: places.label(int(firsts[i]))
+    )
     return bf.TimeSensors.repeating(steady, places.times, sites=sites.ravel(), **given)
 
 

@@ -230,6 +230,11 @@ def check_output(problem: Any) -> None:
     output = problem.output
     if "spc" in output.compute and problem.data.truth is None:
         raise ValueError('output.compute: "spc" needs data.truth')
+    if "spc" in output.compute and problem.prior.trend:
+        raise ValueError('output.compute: "spc" is not defined for sensors with a trend')
+    has_field = any(each.kind == "field" for each in problem.data.sets.values())
+    if "evidence" in output.compute and problem.prior.trend and has_field:
+        raise ValueError('output.compute: "evidence" does not go with both a trend and a field')
     if output.times and not problem.is_timed:
         raise ValueError(f"output.times: it {_NEEDS_TIME}")
     if output.times and problem.is_transient and min(output.times) < 0:
