@@ -30,6 +30,8 @@ from bayes_fem.pde.prescribed import (
 from bayes_fem.pde.state_solver import StateSolver
 from bayes_fem.pde.unknowns import Unknowns
 
+_ROUNDING = 1e-14
+
 
 @dataclass(frozen=True, eq=False)
 class Statement:
@@ -39,7 +41,7 @@ class Statement:
         space: The whole elements of the state.
         terms: "F" and "bcs", or else the arguments of the built-in equation.
         values: What some Constants and Functions in the terms hold in this experiment.
-        solvers: Those of all experiments with this equation, by the checksum of their matrices.
+        solvers: Those of all experiments with this equation, by a checksum of their coefficients.
     """
 
     space: FiniteElements
@@ -115,9 +117,15 @@ class Statement:
     def solver(self, equations: Equations, bilinear: ufl.Form) -> StateSolver:
         """That of an experiment with the same matrix and Dirichlet nodes, or else a new one."""
         comm, rows = self.space.comm, equations.matrix.rows()
-        key = checksum(comm, [rows.data, rows.indices, equations.free.free])
+        with self.holding_values():
+            key = checksum(comm, [rows.indices, equations.free.free, *changeable_arrays(bilinear)])
         found = self.solvers.get(key)
-        if not comm.allreduce(found is not None, op=MPI.LAND):
+        is_same = False
+        if found is not None and (known := found.matrix.rows()).nnz == rows.nnz:
+            # Ranks add up their entries in any order, so equal forms differ by rounding.
+            gaps, sizes = (abs(each).sum(axis=1) for each in (known - rows, rows))
+            is_same = bool((gaps <= _ROUNDING * sizes).all())
+        if not comm.allreduce(is_same, op=MPI.LAND):
             with self.holding_values(), self.space.setup_time.running():
                 found = StateSolver(self.space, bilinear, equations, self.null_space)
             self.solvers[key] = found
