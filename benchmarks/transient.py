@@ -76,7 +76,7 @@ def transient(large: bool) -> None:
         total, error = mean + timed(posterior.std)[0], time_error(posterior).solution
         report(grid, units[grid], where, 80 * count, noise, total / units[grid], error)
     if large:
-        _streams(small)
+        _streams(Grid(2, 1700, degree=2))
 
 
 def _streams(grid: Grid) -> None:

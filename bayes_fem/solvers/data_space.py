@@ -2,7 +2,7 @@
 
 The readings of one place are first reduced to the few combinations that depend on u. Their
 covariance then takes one product with the prior for each row of the observation's basis, in space
-alone. So the cost follows neither the noise, nor the number of readings, nor the times of u.
+alone. So the work on the mesh follows neither the number of readings nor the times of u.
 """
 
 import math
