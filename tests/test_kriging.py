@@ -331,10 +331,39 @@ def test_the_page_on_kriging():
     assert names["fit"].values["stretch"] > 1.5
 
 
-@pytest.mark.parametrize(("size", "is_named"), [(0.2, True), (0.02, False)])
-def test_a_functional_on_too_few_nodes_is_named(folder, size, is_named):
+@pytest.mark.parametrize(("size", "is_named"), [(0.2, True), (0.01, False)])
+def test_a_functional_on_too_few_points_is_named(folder, size, is_named):
     points = np.random.default_rng(10).uniform(size=(60, 2))
-    tables = {"mesh": f"size = {size}\npadding = 0.5", "output": "functionals = {total = {}}"}
-    prior = "range = 0.2\nsd = 1\nsmoothness = 0.5"
+    tables = {
+        "mesh": f"size = {size}",
+        "output": 'compute = ["point_std"]\nfunctionals = {total = {}}',
+    }
+    prior = "range = 0.04\nsd = 1\nsmoothness = 0.5"
     summary = kriged(folder, points, points[:, 0], points[:1], prior, "sd = 0.1", **tables)[0]
-    assert any("too few nodes" in each for each in summary["warnings"]) == is_named
+    assert any("too few points" in each for each in summary["warnings"]) == is_named
+
+
+@pytest.mark.parametrize(("smoothness", "mesh"), [(0.5, None), (1.5, "size = 0.2")])
+def test_plots_of_any_size_get_the_mean_and_sd_of_the_process(folder, smoothness, mesh):
+    rng, prior = np.random.default_rng(11), {"range": 0.5, "smoothness": smoothness}
+    points = np.vstack([[0.402, 0.403], rng.uniform(size=(29, 2))])
+    dense = Kriging(points, 1e-4 * np.eye(30), lambda x: x[:, :1] ** [0, 2], **prior)
+    values = dense.draw(rng) + 1e6 + 1e4 * points[:, 0] ** 2
+    sides = {"large": 0.3, "small": 0.02, "tiny": 0.005}
+    output = 'compute = ["point_std"]\n' + "".join(
+        f'functionals.{name}.weight = "(0.4 < x < 0.4 + {s} and 0.4 < y < 0.4 + {s}) / {s}**2"\n'
+        for name, s in sides.items()
+    )
+    keys = f'range = 0.5\nsd = 1\nsmoothness = {smoothness}\ntrend = ["1", "x**2"]'
+    summary = kriged(
+        folder, points, values, points[:1], keys, "sd = 0.01", output=output, mesh=mesh
+    )[0]
+    nodes, weights = np.polynomial.legendre.leggauss(36)
+    grid = np.dstack(np.meshgrid(*2 * [(nodes + 1) / 2])).reshape(-1, 2)
+    weights = np.outer(weights, weights).ravel() / 4
+    for name, side in sides.items():
+        mean, covariance = dense.predict(values, 0.4 + side * grid)
+        found, sd = summary["functionals"][name], np.sqrt(weights @ covariance @ weights)
+        assert found["mean"] == pytest.approx(weights @ mean, abs=0.01 * sd)
+        assert found["std"] == pytest.approx(sd, rel=0.01)
+    assert summary["accuracy"]["functionals"] == "exact"

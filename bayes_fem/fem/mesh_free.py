@@ -18,6 +18,7 @@ from scipy.spatial import KDTree
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields
 from bayes_fem.fem.fields import FieldLike
+from bayes_fem.fem.point_sums import PointSum
 from bayes_fem.fem.points import Labels, evaluate, point_label, shared_points
 from bayes_fem.fem.space import Space
 from bayes_fem.linalg import random
@@ -53,7 +54,8 @@ class MeshFreeSpace:
 
     On this space `matern` is the stationary process itself, with no walls and no error from the
     mesh. It serves kriging: `Sensors` read u itself, with Gaussian errors. Results are Functions
-    with the right values at the nodes, and integrals are sums over those.
+    with the right values at the nodes, and a UFL form is a sum over those. A `PointSum` is a
+    functional with points of its own.
 
     `Discretisation` documents the methods that have no docstring here. All are collective.
 
@@ -132,11 +134,12 @@ class MeshFreeSpace:
         mean, std = solver.approximation_errors(posterior.trend.residuals, posterior.tau)
         return MeshError(mean, std, std)
 
-    def quadrature_sd(self, posterior: Posterior, form: ufl.Form) -> float:
-        """About the error of a functional from waves that are too short for the nodes."""
+    def quadrature_sd(self, posterior: Posterior, form: ufl.Form | PointSum) -> float:
+        """About the error of a functional from waves that are too short for its points."""
         function, weights = posterior.equations.prior.covariance_function, self.functional(form)
         assert function is not None
-        missed = posterior.tau**2 * function.variance_beyond(self.dofs)
+        modes = form.density * self.volume if isinstance(form, PointSum) else self.dofs
+        missed = posterior.tau**2 * function.variance_beyond(modes)
         return math.sqrt(missed * self.comm.allreduce(weights @ weights))
 
     def evaluation(self, points: ArrayLike, labels: Labels = point_label) -> "PointValues":
@@ -181,10 +184,15 @@ class MeshFreeSpace:
     def dual(self, field: FieldLike, name: str) -> Array:
         return self.apply_mass(self.vector(field, name))
 
-    def functional(self, form: ufl.Form) -> Array:
+    def functional(self, form: ufl.Form | PointSum) -> Array:
+        if isinstance(form, PointSum):
+            indices = self.indices_of(form.points, point_label)
+            return np.bincount(indices, form.weights, self.size)[self.owned].astype(float)
         return np.pad(self.elements.functional(form), (0, len(self.owned) - self._nodes))
 
-    def functional_of(self, form: ufl.Form, field: fem.Function) -> float:
+    def functional_of(self, form: ufl.Form | PointSum, field: fem.Function) -> float:
+        if isinstance(form, PointSum):
+            return self.comm.allreduce(self.functional(form) @ self.vector(field))
         return self.elements.functional_of(form, field)
 
     @property

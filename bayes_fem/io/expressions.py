@@ -132,6 +132,11 @@ class Expression:
     def __reduce__(self) -> tuple[type, tuple[str, tuple[str, ...]]]:
         return Expression, (self.text, self._variables)
 
+    @property
+    def syntax(self) -> ast.expr:
+        """The formula as a syntax tree."""
+        return self._parse()
+
     def __call__(self, x: ArrayLike) -> NDArray[np.float64]:
         """Return the N values at coordinates of shape (d, N), whose rows are x, y and z."""
         coordinates = np.asarray(x, dtype=float)

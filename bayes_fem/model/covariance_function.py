@@ -79,8 +79,18 @@ class CovarianceFunction:
         rows = np.flatnonzero(block.any(axis=1))
         if len(rows) * len(block) > _MOST_EXACT_ENTRIES:
             return self.root.times(self.root.transposed_times(block))
+        return self._exactly_times(block, rows, self.places)
+
+    def quadratic_forms(self, block: Array) -> Array:
+        """Each column's product with its image under `times`. Only rows not zero cost time."""
+        rows = np.flatnonzero(block.any(axis=1))
+        if len(rows) ** 2 > _MOST_EXACT_ENTRIES:
+            return np.square(self.root.transposed_times(block)).sum(axis=0)
+        return np.vecdot(block[rows].T, self._exactly_times(block, rows, self.places[rows]).T)
+
+    def _exactly_times(self, block: Array, rows: Indices, at: Array) -> Array:
         places, used = self.places[rows], block[rows]
-        parts = np.array_split(self.places, 1 + len(rows) * len(block) // _ENTRIES_AT_ONCE)
+        parts = np.array_split(at, 1 + len(rows) * len(at) // _ENTRIES_AT_ONCE)
         return np.vstack([self(part, places) @ used for part in parts])
 
     def variance_beyond(self, modes: float) -> float:

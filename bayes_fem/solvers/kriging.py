@@ -11,7 +11,7 @@ import numpy as np
 from bayes_fem.linalg.kernel import Kernel
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.solvers.equations import NormalEquations, RightHandSide, Solution
+from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
 from bayes_fem.solvers.kriging_weights import MOST_EXACT, KrigingWeights
 from bayes_fem.solvers.point_readings import PointReadings
 from bayes_fem.solvers.solver import Contrasts, SelectedInverse, Solver, Task
@@ -85,6 +85,12 @@ class KrigingSolver(Solver):
             data += self._term.observation.gathered(given).T
         u = (start + self._weights.apply(data - readings.read(start)))[space.owned].T.copy()
         return Solution(u, u, 1, forms)
+
+    def quadratic_forms(self, duals: Array, of: Quantity) -> Array:
+        functionals = self._space.gathered(duals)
+        weights = self._weights.transposed(functionals)
+        of_field = self._function.quadratic_forms(functionals - self.readings.spread(weights))
+        return (of_field + self.readings.noise @ weights**2) / self.equations.lam
 
     def data_products(self, rows: Array) -> Array:
         values = self._term.observation.gathered(rows).T

@@ -1,8 +1,7 @@
 """The linear functionals of a problem file: integrals with a weight, over tagged cells."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem
@@ -12,12 +11,15 @@ from bayes_fem.app.building.coefficients import expression_in
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import sampled
+from bayes_fem.fem.point_sums import LEAST_POINTS, PointSum
+from bayes_fem.fem.weights import IntegratedWeight
+from bayes_fem.io.breaks import breaks_of
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import TaggedMesh
-from bayes_fem.parallel import failing_together
 from bayes_fem.solvers.equations import Quantity
 
-_CELLS_AT_ONCE = 20_000
+# The points that all the mesh-free functionals may have together, and that each may have anyway.
+_MOST_POINTS, _POINTS_OF_EACH = 100_000, 256
 # The variance contains the square of the weight, which must not overflow.
 _LARGEST_WEIGHT = 1e100
 
@@ -32,6 +34,7 @@ class Functional:
         of: Whether u or the state is integrated.
         weight: The weight, as a function of the coordinates.
         cells: This rank's cells to integrate over.
+        at_points: For the mesh-free process, what `integral` returns.
     """
 
     name: str
@@ -39,17 +42,28 @@ class Functional:
     of: Quantity
     weight: Expression
     cells: NDArray[np.int32]
+    at_points: tuple[PointSum, float] | None = None
 
-    def form(self, V: fem.FunctionSpace) -> ufl.Form:
-        """Return the integral as a UFL form in the test function of `V`. Collective."""
-        # At quadrature points a jump in the weight along facets stays sharp; at nodes it would not.
-        degree = 2 * V.ufl_element().degree + 2
-        element = basix.ufl.quadrature_element(V.mesh.basix_cell(), degree=degree)
-        weight = fem.Function(fem.functionspace(V.mesh, element))
-        with failing_together(V.mesh.comm):
-            for start in range(0, len(self.cells), _CELLS_AT_ONCE):
-                weight.interpolate(self._weight_at, self.cells[start : start + _CELLS_AT_ONCE])
-        return weight * ufl.TestFunction(V) * ufl.dx(degree=degree)
+    def form(self, V: fem.FunctionSpace) -> ufl.Form | PointSum:
+        """Return the integral, as `Posterior.functional` takes it for the space `V`. Collective."""
+        return self.integral(V)[0]
+
+    def integral(self, V: fem.FunctionSpace) -> tuple[ufl.Form | PointSum, float]:
+        """Return the `form`, and about its error for a field of size 1. Collective."""
+        if self.at_points:
+            return self.at_points
+        integrated = self._integrated(V)
+        return integrated.form(), integrated.error
+
+    def mesh_free(self, V: fem.FunctionSpace, sensors: NDArray, among: int) -> "Functional":
+        """Return it with points of its own, as one `among` so many functionals. Collective."""
+        most = max(_MOST_POINTS // among, _POINTS_OF_EACH)
+        integrated = self._integrated(V, min(LEAST_POINTS[V.mesh.topology.dim], most))
+        rule = PointSum.condensing(V, integrated.atoms, sensors, most)
+        return replace(self, at_points=(rule, integrated.error))
+
+    def _integrated(self, V: fem.FunctionSpace, least_parts: int = 0) -> IntegratedWeight:
+        return IntegratedWeight(V, self._weight_at, self.cells, breaks_of(self.weight), least_parts)
 
     def _weight_at(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
         values = sampled(self.weight, x, "the weight")

@@ -1,10 +1,13 @@
 """The list of the steps that compute the outputs of `solve`, and those for scalars and samples."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 from dolfinx import fem
+from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.app.outputs import checks, maps, predictions
@@ -13,6 +16,7 @@ from bayes_fem.app.reporting.inputs import put_inputs
 from bayes_fem.app.reporting.report import Report, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
+from bayes_fem.solvers.equations import Quantity
 from bayes_fem.solvers.kriging_weights import MOST_EXACT
 from bayes_fem.stopwatch import Stages
 
@@ -22,6 +26,8 @@ _log = logging.getLogger(__name__)
 _SAMPLE_BYTES_PER_RANK = 2e8
 # An independent error of this share of an sd widens that by 5%.
 _COARSE_QUADRATURE = 0.3
+# A smaller error from the integral of a weight, as a share of the sd, is not worth carrying.
+_NEGLIGIBLE_ERROR = 0.05
 
 
 def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
@@ -91,26 +97,42 @@ def _left_out(solved: SolvedProblem, report: Report) -> None:
 
 
 def _functionals(solved: SolvedProblem, report: Report) -> None:
-    rows, level = {}, solved.output.level
+    rows, level, is_exact = {}, solved.output.level, True
     for functional in solved.functionals:
         _log.info("computing the functional %s", functional.name)
         with solved.file.blaming(functional.key):
-            form = functional.form(solved.space.V)
+            form, error = functional.integral(solved.space.V)
             found = solved.mapped.functional(form, of=functional.of)
-        if isinstance(solved.space, bf.MeshFreeSpace):
+        if isinstance(solved.space, bf.MeshFreeSpace) and found.sd:
             _check_quadrature(
                 functional.name, solved.space.quadrature_sd(solved.representative, form) / found.sd
             )
+        if (error := error * _largest_mean(solved, functional.of)) > _NEGLIGIBLE_ERROR * found.sd:
+            warnings.warn(
+                f"the weight of the functional {functional.name!r} is hard to integrate, which "
+                f"leaves an error of about {error:.2g}; its sd and interval include that",
+                ModelWarning,
+                stacklevel=1,
+            )
+            found, is_exact = bf.Normal(found.mean, math.hypot(found.sd, error)), False
         rows[functional.name] = {key: float(x) for key, x in summarise(found, level).items()}
     if rows:
         title = "Without the trend, " * solved.maps_residual_only
         report.put_named(solved.key("functionals"), rows, level, title)
+    if not is_exact:
+        report.put_accuracy(solved.key("functionals"), "estimated")
+
+
+def _largest_mean(solved: SolvedProblem, of: Quantity) -> float:
+    is_state = of == "state" and not solved.predicts
+    values = (solved.posterior.state if is_state else solved.mapped.mean).x.array
+    return solved.space.comm.allreduce(np.abs(values).max(initial=0), op=MPI.MAX)
 
 
 def _check_quadrature(name: str, share: float) -> None:
     if share > _COARSE_QUADRATURE:
         warnings.warn(
-            f"the functional {name!r} is a sum over too few nodes: that may move it by about "
+            f"the functional {name!r} is a sum over too few points: that may move it by about "
             f"{share:.2g} of its sd, and widens its interval; set a smaller mesh.size",
             ModelWarning,
             stacklevel=1,

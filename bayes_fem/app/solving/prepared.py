@@ -120,17 +120,22 @@ def set_up(
         further_points: Where results will be asked for, besides the sensors and output points.
         data_on: Gives the data of an earlier mesh on the new space, in place of the file's.
     """
+    functionals = _functionals(file, tagged)
     with console.stage("space"):
         space: MeshSpace = space_on(file, tagged)
         if isinstance(space, bf.Space) and file.problem.is_mesh_free:
-            sensors = [point_inputs.sensors.points] if file.problem.data.sensors else []
-            points = [*sensors, point_inputs.targets.points, *further_points]
+            targets = point_inputs.targets.points
+            sensors = point_inputs.sensors.points if file.problem.data.sensors else targets[:0]
+            points = [sensors, targets, *further_points]
+            for index, functional in enumerate(functionals):
+                with file.blaming(functional.key):
+                    functionals[index] = functional.mesh_free(space.V, sensors, len(functionals))
+            points += [each.at_points[0].points for each in functionals if each.at_points]
             space = bf.MeshFreeSpace(space, np.vstack(points))
     console.expect(space.dofs)
     _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
     with file.blaming("output.samples"):
         check_sample_count(file.problem.output.samples, space.dofs)
-    functionals = _functionals(file, tagged)
     start = {"smoothness": 1.0, "alpha": 2.0, "anisotropy": None}
     if "range" in (fitted := file.problem.prior.fitted):
         start["range"] = likely_range or space.volume ** (1 / space.dimension) / 3
