@@ -129,7 +129,7 @@ REFUSED = {
     "is missing": lambda s: model(s).condition(1.0),
     "seed must be": lambda s: model(s).simulate(1.0, n=1, seed=-1),
     "rtol must be": lambda s: model(s, rtol=0),
-    "no interior node": lambda s: bf.Space(box("interval", 1, MPI.COMM_SELF)),
+    "no interior node": lambda s: bf.Space(box("interval", 1, MPI.COMM_SELF)).laplacian(),
     "degree must be": lambda s: bf.Space(s.mesh, 4),
     "lumped mass needs": lambda s: bf.Space(s.mesh, 2, "lumped"),
     "continuous Lagrange": lambda s: bf.Space(fem.functionspace(s.mesh, ("DG", 1))),

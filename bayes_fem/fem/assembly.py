@@ -30,7 +30,10 @@ class FreeDofs(Embedding):
         self.checksum: int = comm.allreduce(zlib.crc32(is_free.data, comm.rank))
         self._first = comm.scan(len(self.free)) - len(self.free)
         if self.size == 0:
-            raise InputError("the mesh has no interior node: refine it or raise the degree")
+            raise InputError(
+                "the mesh has no interior node, and the walls fix all the others: "
+                "refine it or raise the degree"
+            )
 
     def numbers(self, index_map: IndexMap) -> NDArray[np.int64]:
         """The global number among the free ones of each local and ghost node, or −1. Collective."""

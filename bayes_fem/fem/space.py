@@ -1,7 +1,7 @@
 """A Lagrange space, and the operators and observations that are built on it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import basix
@@ -71,14 +71,17 @@ class Space(FiniteElements):
         super().__init__(whole.coefficients, _NO_NODES, whole.is_lumped, whole)
         self._subspaces = {whole: whole}
         self._plain_laplacians: dict[FiniteElements, FiniteElementLaplacian] = {}
-        self._default = self._plain_laplacian(self._subspace(boundary_dofs(V)))
-        remember(self._default, Recipe("laplacian", {}, forms.stiffness_form(V)))
+        self._on_boundary = fixed = boundary_dofs(V)
+        owned = np.unique(fixed[fixed < V.dofmap.index_map.size_local])
+        # A mesh one cell thick has no interior node, and serves only models with other walls.
+        has_interior = self.comm.allreduce(len(owned)) < self.dofs
+        self._usual = self._default if has_interior else self._plain_laplacian(whole)
         whole.error_estimator = partial(estimate_mesh_error, make_space=Space)
 
     def norm(self, field: FieldLike) -> float:
         """The L² norm of a number, UFL expression, Function or function of x, once interpolated."""
         # Most models assemble the mass matrix of this subspace anyway.
-        return self._default.space.norm(field)
+        return self._usual.space.norm(field)
 
     def laplacian(
         self,
@@ -119,7 +122,7 @@ class Space(FiniteElements):
 
     def identity(self) -> Operator:
         """The identity, as an operator."""
-        return Operator(self._default, power=0.0)
+        return Operator(self._usual, power=0.0)
 
     def operator(
         self, a: ufl.Form, bcs: Sequence[fem.DirichletBC] = (), source: ufl.Form | None = None
@@ -160,6 +163,12 @@ class Space(FiniteElements):
             where: Cell tags, or a function of x that is true at the centres of its cells.
         """
         return FieldData(Quadrature(self.whole, self.coefficients.cells(where)))
+
+    @cached_property
+    def _default(self) -> FiniteElementLaplacian:
+        """Minus the Laplacian with zero walls."""
+        A0 = self._plain_laplacian(self._subspace(self._on_boundary))
+        return remember(A0, Recipe("laplacian", {}, forms.stiffness_form(self.V)))
 
     def _subspace(self, fixed: NDArray[np.int32]) -> FiniteElements:
         """The functions that vanish at these nodes. Equal subspaces share their mass matrix."""

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import ArrayLike
 from scipy.linalg import solve_triangular
 
@@ -30,6 +31,7 @@ from bayes_fem.solvers.solver import Solver
 
 # Covariates that are dependent to within this share cannot be told apart.
 _DEPENDENT = 1e-10
+_LITTLE_VARIATION = 0.05
 _SAMPLES_AT_ONCE = 50
 
 
@@ -58,9 +60,15 @@ class DetrendedData:
         units = data.covariates / np.where(norms > 0, norms, 1)[:, None]
         left, values, self.basis = thin_svd(units, self._weigh, space.comm, _DEPENDENT)
         if self.count <= 0 or len(values) < columns:
+            cause = "one is a combination of the others there, or the sensors are too few"
+            if self.count > 0 and _is_far_from_zero(data.covariates, space.comm):
+                cause = (
+                    "some vary little next to their size, as powers of map coordinates do. Centre "
+                    "the coordinates on the site, as in (x - 500000)**2; if that does not help, "
+                    "one is a combination of the others there"
+                )
             raise InputError(
-                f"the {size} sensors cannot tell the {columns} covariates apart: "
-                "one is a combination of the others there, or the sensors are too few"
+                f"the {size} sensors cannot tell the {columns} covariates apart: {cause}"
             )
         self.to_coefficients = (left / values).T / norms
         self.log_volume = float(np.log(values * norms).sum())
@@ -87,6 +95,13 @@ class DetrendedData:
         likely = None if self._data.likely_state is None else self._data.likely_state[None]
         rows = np.vstack([self.basis, self.rest / self.scale])
         return RightHandSide(data=rows, likely_state=likely)
+
+
+def _is_far_from_zero(covariates: Array, comm: MPI.Comm) -> bool:
+    """Whether one of the rows varies, but only by a small share of its size. Collective."""
+    low = comm.allreduce(covariates.min(axis=1, initial=np.inf), op=np.minimum)
+    high = comm.allreduce(covariates.max(axis=1, initial=-np.inf), op=np.maximum)
+    return bool(((low < high) & (high - low < _LITTLE_VARIATION * np.abs(high))).any())
 
 
 def data_products(solver: Solver, rhs: RightHandSide, means: Solution | None = None) -> Array:
