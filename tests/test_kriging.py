@@ -367,3 +367,72 @@ def test_plots_of_any_size_get_the_mean_and_sd_of_the_process(folder, smoothness
         assert found["mean"] == pytest.approx(weights @ mean, abs=0.01 * sd)
         assert found["std"] == pytest.approx(sd, rel=0.01)
     assert summary["accuracy"]["functionals"] == "exact"
+
+
+@pytest.mark.parametrize("anisotropy", ["", "anisotropy = [[2, 1.2], [1.2, 1]]"])
+def test_the_domain_and_its_total_do_not_depend_on_the_cells(folder, anisotropy):
+    points = np.vstack([[0, 0], [2, 1], np.random.default_rng(12).uniform(size=(20, 2)) * [2, 1]])
+    output = 'compute = ["point_std", "trace"]\nfunctionals.all = {}'
+    prior = f'range = 1\nsd = 1\ntrend = ["1"]\n{anisotropy}'
+    first, second = (
+        kriged(
+            folder,
+            points,
+            100 + points[:, 0],
+            points[:1],
+            prior,
+            "sd = 0.1",
+            output=output,
+            mesh=mesh,
+        )[0]
+        for mesh in (None, "size = 0.06")
+    )
+    for each in (first, second):
+        assert np.ravel(each["domain"]["extent"]) == pytest.approx([-0.1, -0.05, 2.1, 1.05])
+        assert each["domain"]["measure"] == pytest.approx(2.42)
+    total = first["functionals"]["all"]
+    assert second["functionals"]["all"] == pytest.approx(total, abs=0.02 * total["std"])
+    assert second["trace"] == pytest.approx(first["trace"], rel=0.02)
+
+
+@pytest.mark.parametrize(("length", "is_raised"), [(3000, True), (0.3, False)])
+def test_a_raised_noise_is_reported_if_it_changes_the_results(folder, length, is_raised):
+    points = np.linspace(0, 1, 25)[:, None]
+    prior = f"range = {length}\nsd = 1\nsmoothness = 1.5"
+    summary = kriged(folder, points, 1e-5 * points[:, 0], points[:1] + 0.01, prior, "sd = 1e-8")[0]
+    assert any("noise was raised" in each for each in summary["warnings"]) == is_raised
+    assert set(summary["accuracy"].values()) - {"estimated"} == {
+        "approximated" if is_raised else "exact"
+    }
+
+
+def test_a_raised_noise_does_not_matter_between_readings_of_one_point():
+    points = np.random.default_rng(13).uniform(size=(10, 2)).repeat(2, axis=0)
+    space = space_of(points)
+    problem = bf.InverseProblem(prior=bf.matern(space, range=0.5))
+    posterior = problem.condition(bf.Sensors(space, points, points[:, 0], 1e-9))
+    assert space.approximations(posterior) == (False, None)
+
+
+def test_nothing_that_is_kriged_by_tiles_is_called_exact(folder):
+    points = np.random.default_rng(14).uniform(size=(3100, 1))
+    summary = kriged(folder, points, points[:, 0], points[:1], "range = 0.3\nsd = 1", "sd = 0.1")[0]
+    assert {summary["accuracy"][key] for key in ("std", "lower", "points.std")} == {"approximated"}
+
+
+def test_a_quadratic_trend_in_map_coordinates_is_told_to_centre_them():
+    points = 5e6 + np.random.default_rng(15).uniform(0, 10, (20, 1))
+    space = space_of(points)
+    sensors = bf.Sensors(space, points, np.ones(20), 0.1, covariates=points ** [0, 1, 2])
+    with pytest.raises(bf.InputError, match="Centre the coordinates"):
+        bf.InverseProblem(prior=bf.matern(space, range=5)).condition(sensors)
+
+
+def test_a_plate_one_cell_thick_is_kriged_like_one_of_two(folder):
+    points, targets = np.random.default_rng(16).uniform(0, [1, 1, 0.01], (2, 15, 3))
+    prior, values = "range = 0.6\nsd = 1\nsmoothness = 0.5", np.sin(5 * points[:, 0])
+    meshes = (f"cells = [16, 16, {count}]\nextent = [[0, 0, 0], [1, 1, 0.01]]" for count in (1, 2))
+    one, two = (
+        kriged(folder, points, values, targets, prior, "sd = 0.3", mesh=mesh)[1] for mesh in meshes
+    )
+    assert max(errors(one, two.mean, np.diag(two.sd**2))) < 0.02

@@ -61,6 +61,17 @@ def test_the_budget_of_nodes_is_kept_and_reported(dim):
     assert 200 < len(tagged.mesh.geometry.x) <= 500
 
 
+@pytest.mark.parametrize("dim", [1, 2, 3])
+@pytest.mark.parametrize("cells_per_range", [0.5, 4])
+def test_the_domain_is_the_same_for_any_cells_and_anisotropy(dim, cells_per_range):
+    points = np.vstack([np.zeros(dim), np.eye(dim), np.ones(dim)])
+    H = np.eye(dim) + 2 * np.ones((dim, dim))
+    tagged = mesh_around(points, 1, SELF, padding=1, cells_per_range=cells_per_range, anisotropy=H)
+    inner = corners(tagged, "domain")[..., :dim]
+    assert [inner.min(), inner.max()] == pytest.approx([-0.05, 1.05])
+    assert 2 * area(inner) / max(dim * (dim - 1), 1) == pytest.approx(1.1**dim)
+
+
 def test_a_slanted_transect_gets_a_narrow_box_and_one_point_a_small_one():
     transect = np.outer(np.linspace(0, 10, 7), [1, 1])
     assert area(corners(mesh_around(transect, 1, SELF), "domain")) < 10

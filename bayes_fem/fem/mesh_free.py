@@ -134,6 +134,17 @@ class MeshFreeSpace:
         mean, std = solver.approximation_errors(posterior.trend.residuals, posterior.tau)
         return MeshError(mean, std, std)
 
+    def approximations(self, posterior: Posterior) -> tuple[bool, float | None]:
+        """How a posterior differs from that of exact kriging.
+
+        Returns:
+            Whether the readings are so many that they are kriged by tiles; and the sd to which
+            their noise was raised for double precision, or None if that changes nothing.
+        """
+        solver = KrigingSolver(posterior.equations, posterior.problem.options)
+        raised = solver.raised_noise()
+        return solver.is_tiled, None if raised is None else posterior.tau * math.sqrt(raised)
+
     def quadrature_sd(self, posterior: Posterior, form: ufl.Form | PointSum) -> float:
         """About the error of a functional from waves that are too short for its points."""
         function, weights = posterior.equations.prior.covariance_function, self.functional(form)

@@ -6,8 +6,9 @@ in units of a cell, since its tolerances are absolute and map coordinates are la
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -44,6 +45,9 @@ _NODE_DENSITY = {1: 1.0, 2: 1.16, 3: 0.8}
 # But the coarser mesh must be this large, and its cells grow faster, which limits the halvings.
 _LEAST_NODES_TO_HALVE, _LEAST_NODES_PER_CORNER = 4000, 20
 _MOST_HALVINGS = {_DELAUNAY: 2, _FRONTAL: 1}
+# A box reaches past the points by this share of each side, and no side is less than this share of
+# their diameter.
+_MARGIN, _LEAST_SIDE = 0.05, 0.04
 # gmsh's defaults, which a caller's own use of it may have changed.
 _OPTIONS = {
     "General.NumThreads": 1,
@@ -58,6 +62,36 @@ _OPTIONS = {
 }
 
 
+@dataclass(frozen=True)
+class Box:
+    """A domain, as its centre and a row for each of the edges that meet at a corner."""
+
+    centre: NDArray[np.float64]
+    edges: NDArray[np.float64]
+
+    @classmethod
+    def around(cls, points: NDArray, range: float, anisotropy: ArrayLike | None = None) -> "Box":
+        """The bounding box of some points with a margin, turned if that halves it.
+
+        The anisotropy only tells which sides are too thin. Points at one place get half the range.
+        """
+        axes = _isotropic_axes(anisotropy, points.shape[1])
+        origin, spans = _centre_and_spans(points)
+        points, least = points - origin, _LEAST_SIDE * float(np.linalg.norm(spans[:, None] * axes))
+
+        def along(turn: NDArray) -> "Box":
+            middle, sides = _centre_and_spans(points @ turn.T)
+            thinnest = (least or range / 2) / np.linalg.norm(turn @ axes, axis=1)
+            sides = np.maximum((1 + 2 * _MARGIN) * sides, thinnest)
+            return cls(origin + middle @ turn, sides[:, None] * turn)
+
+        deviations = points - points.mean(axis=0)
+        upright = along(np.eye(len(origin)))
+        turned = along(np.linalg.eigh(deviations.T @ deviations).eigenvectors.T)
+        is_halved = 2 * abs(np.linalg.det(turned.edges)) < np.linalg.det(upright.edges)
+        return turned if is_halved else upright
+
+
 def mesh_around(
     points: ArrayLike,
     range: float,
@@ -67,6 +101,7 @@ def mesh_around(
     cells_per_range: float = 10.0,
     max_nodes: int = 50_000,
     anisotropy: ArrayLike | None = None,
+    box: Box | None = None,
 ) -> TaggedMesh:
     """Mesh a box around the points evenly, and pad it with cells that grow outward. Collective.
 
@@ -79,31 +114,33 @@ def mesh_around(
         cells_per_range: Sets the size of the inner cells.
         max_nodes: To stay within it, the cells are made larger, with a `ModelWarning`.
         anisotropy: The matrix that `matern` takes. Cells and padding are stretched as the range is.
+        box: The domain, in place of `Box.around` the points. Neither depends on the cells' size.
     """
     cloud = _checked_points(points)
-    axes, origin = _isotropic_axes(anisotropy, cloud.shape[1]), _centre_and_spans(cloud)[0]
-    cloud, back = (cloud - origin) @ axes, np.linalg.inv(axes)
+    axes = _isotropic_axes(anisotropy, cloud.shape[1])
     wanted = _length(range, "range") / _length(cells_per_range, "cells_per_range")
     width = _length(padding, "padding", or_zero=True) * range
     if not _LEAST_BUDGET <= _length(max_nodes, "max_nodes") <= MAX_NODES:
         raise InputError(f"max_nodes must be {_LEAST_BUDGET} to {MAX_NODES:,}, not {max_nodes:,}")
-    dim, size = cloud.shape[1], wanted
+    dim, size, domain = cloud.shape[1], wanted, box or Box.around(cloud, range, anisotropy)
+    # Where the anisotropy has vanished the box may be sheared. Its longest edge is put along x.
+    edges = domain.edges @ axes
+    turn, upper = np.linalg.qr(edges[np.argsort(-np.linalg.norm(edges, axis=1), kind="stable")].T)
+    edges, spans, back = upper.T, np.abs(upper.diagonal()), turn.T @ np.linalg.inv(axes)
 
     def make() -> MeshFile:
         nonlocal size
-        centre, turn, spans = _enclosing_box(cloud, 2 * wanted)
         while _nodes_in_boxes(spans, width, size) > max_nodes:
             size *= 1.02
         while True:
-            # Margins follow the cells, or a coarsened mesh would have slivers for a padding.
-            sides, margin = spans / size + 2, width and max(width / size, 1)
+            # The padding follows the cells, or a coarsened mesh would have slivers for one.
+            sides, margin = spans / size, width and max(width / size, 1)
             room = (
                 _room_to_coarsen(sides.prod(), 8, min(*sides, margin or np.inf)) if dim == 2 else 1
             )
-            file = _generate(dim, partial(_draw_boxes, sides, margin), _FRONTAL, room)
+            file = _generate(dim, partial(_draw_boxes, edges / size, margin), _FRONTAL, room)
             if len(file.points) <= max_nodes:
-                places = centre + size * file.points[:, :dim] @ turn
-                return replace(file, points=origin + places @ back)
+                return replace(file, points=domain.centre + size * file.points[:, :dim] @ back)
             size *= 1.02 * (len(file.points) / max_nodes) ** (1 / dim)
 
     tagged = mesh_from_root(make, comm)
@@ -189,17 +226,6 @@ def _centre_and_spans(points: NDArray) -> tuple[NDArray, NDArray]:
     return (points.min(axis=0) + points.max(axis=0)) / 2, np.ptp(points, axis=0)
 
 
-def _enclosing_box(points: NDArray, margin: float) -> tuple[NDArray, NDArray, NDArray]:
-    """Return a bounding box's centre, axes (as rows) and sides; rotated if that halves it."""
-    centre, spans = _centre_and_spans(points)
-    deviations = points - points.mean(axis=0)
-    axes = np.linalg.eigh(deviations.T @ deviations).eigenvectors.T
-    shift, turned_spans = _centre_and_spans((points - centre) @ axes.T)
-    if 2 * np.prod(turned_spans + 2 * margin) < np.prod(spans + 2 * margin):
-        return centre + shift @ axes, axes, turned_spans + 2 * margin
-    return centre, np.eye(len(centre)), spans + 2 * margin
-
-
 def _nodes_in_boxes(spans: NDArray, padding: float, size: float) -> float:
     """Estimate the number of nodes in a padded box, from shells of ever larger cells."""
     dim, distances = len(spans), np.geomspace(1, 1 + padding / size, 50) - 1
@@ -240,27 +266,52 @@ def _generate(
         return contents_of(gmsh.model, Path("the generated mesh"))
 
 
-def _draw_boxes(spans: NDArray, padding: float, model: "type[gmsh.model]") -> None:
-    dim, occ = len(spans), model.occ
-
-    def box(sides: NDArray) -> tuple[int, int]:
-        if dim == 1:
-            return 1, occ.addLine(*(occ.addPoint(end * sides[0], 0, 0) for end in (-0.5, 0.5)))
-        corner = np.pad(-sides / 2, (0, 3 - dim))
-        return dim, (occ.addRectangle if dim == 2 else occ.addBox)(*corner, *sides)
-
-    inner = everything = [box(spans)]
+def _draw_boxes(edges: NDArray, padding: float, model: "type[gmsh.model]") -> None:
+    dim, geo = len(edges), model.geo
+    inner = outer = _draw_walls(edges, 1, model)
     if padding:
-        everything, (inner, _) = occ.fragment(inner, [box(spans + 2 * padding)])
-    occ.synchronize()
-    model.mesh.setSize(model.getEntities(0), 1 + _GROWTH * padding)
-    model.mesh.setSize(model.getBoundary(inner, recursive=True), 1)
-    model.addPhysicalGroup(dim, [inner[0][1]], _DOMAIN, "domain")
+        around = np.diag(np.abs(edges).sum(axis=0) + 2 * padding)
+        outer = _draw_walls(around, 1 + _GROWTH * padding, model)
+
+    def filled(*shells: list[int]) -> int:
+        if dim == 2:
+            return int(geo.addPlaneSurface([geo.addCurveLoop(each) for each in shells]))
+        return int(geo.addVolume([geo.addSurfaceLoop(each) for each in shells]))
+
+    domain, layer = [geo.addLine(*inner) if dim == 1 else filled(inner)], []
+    if padding and dim == 1:
+        layer = [geo.addLine(outer[0], inner[0]), geo.addLine(inner[1], outer[1])]
+    elif padding:
+        layer = [filled(outer, inner)]
+    geo.synchronize()
+    model.addPhysicalGroup(dim, domain, _DOMAIN, "domain")
     if padding:
-        around = [tag for _, tag in everything if tag != inner[0][1]]
-        model.addPhysicalGroup(dim, around, _PADDING, "padding")
-    boundary = [tag for _, tag in model.getBoundary(everything, oriented=False)]
-    model.addPhysicalGroup(dim - 1, boundary, _OUTER, "outer")
+        model.addPhysicalGroup(dim, layer, _PADDING, "padding")
+    model.addPhysicalGroup(dim - 1, [abs(wall) for wall in outer], _OUTER, "outer")
+
+
+def _draw_walls(edges: NDArray, size: float, model: "type[gmsh.model]") -> list[int]:
+    """Draw the boundary of a box about the origin: two points, a loop of lines, or six faces."""
+    dim, geo = len(edges), model.geo
+    signs = np.array(list(product((-0.5, 0.5), repeat=dim)))
+    corners = [geo.addPoint(*np.pad(x, (0, 3 - dim)), size) for x in signs @ edges]
+    lines: dict[tuple[int, int], int] = {}
+
+    def loop(face: NDArray) -> list[int]:
+        ring = [corners[index] for index in face[[0, 1, 3, 2]]]
+        pairs = list(zip(ring, [*ring[1:], ring[0]], strict=True))
+        for a, b in pairs:
+            if (a, b) not in lines:
+                lines[a, b] = geo.addLine(a, b)
+                lines[b, a] = -lines[a, b]
+        return [lines[pair] for pair in pairs]
+
+    if dim == 1:
+        return corners if edges[0, 0] > 0 else corners[::-1]
+    if dim == 2:
+        return loop(np.arange(4))
+    faces = (np.flatnonzero(column == side) for column in signs.T for side in (-0.5, 0.5))
+    return [geo.addPlaneSurface([geo.addCurveLoop(loop(face))]) for face in faces]
 
 
 def _draw_rings(rings: list[polygons.Ring], padding: float, model: "type[gmsh.model]") -> None:

@@ -28,13 +28,18 @@ _ROWS_AT_ONCE = 64
 _ROUNDING = 4e-15
 
 
+def least_noise(count: int) -> float:
+    """The least variance of the errors of so many values, as a share of the values' own."""
+    return _ROUNDING * math.sqrt(max(count, 25))
+
+
 def lower_factor(matrix: Array, noise: Array) -> tuple[Array, Array]:
     """The Cholesky factor of a covariance matrix with noise added, and the noise that was added.
 
     That is at least what rounding errors need. The matrix's lower triangle is read and overwritten.
     """
     diagonal = np.einsum("ii->i", matrix)
-    noise = np.maximum(noise, _ROUNDING * math.sqrt(max(len(noise), 25)) * diagonal)
+    noise = np.maximum(noise, least_noise(len(noise)) * diagonal)
     diagonal += noise
     upper, failure = lapack.dpotrf(matrix.T, overwrite_a=True)
     if failure:

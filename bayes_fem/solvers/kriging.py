@@ -11,14 +11,17 @@ import numpy as np
 from bayes_fem.linalg.kernel import Kernel
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.vecchia import least_noise
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
-from bayes_fem.solvers.kriging_weights import MOST_EXACT, KrigingWeights
+from bayes_fem.solvers.kriging_weights import MOST_EXACT, KrigingWeights, is_exact_for
 from bayes_fem.solvers.point_readings import PointReadings
 from bayes_fem.solvers.solver import Contrasts, SelectedInverse, Solver, Task
 
 # So many right-hand sides come in several batches, which pays for keeping the weights.
 _MANY_SOLVES = 32
 _CHECKED_TILES = 6
+# Added noise moves the mean by about the root of its share of a reading's variance, in sds.
+_MATERIAL_SHARE = 1e-3
 
 
 class KrigingSolver(Solver):
@@ -110,6 +113,21 @@ class KrigingSolver(Solver):
         trace = space.comm.allreduce(space.apply_mass(variances).sum())
         return SelectedInverse({"u": kernel, "state": kernel}, float(trace), 0.0)
 
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the readings are too many for every point to be kriged from all of them."""
+        return not is_exact_for(self.readings)
+
+    def raised_noise(self) -> float | None:
+        """The variance to which rounding errors raised the noise, if that changes the results."""
+        readings = self.readings
+        if readings.mixing is None:
+            prior = self._function.variance
+            if readings.noise.min(initial=np.inf) >= least_noise(len(readings)) * prior:
+                return None
+        share, noise = self._weights.added_noise()
+        return noise if share > _MATERIAL_SHARE else None
+
     def approximation_errors(self, data: Array, tau: float) -> tuple[float, float]:
         """The rms errors of the mean and of the sd, over the rms sd; 0 if kriging is exact.
 
@@ -119,7 +137,7 @@ class KrigingSolver(Solver):
             data: This rank's readings, less any trend.
             tau: The scale of the prior.
         """
-        if self._weights.is_exact:
+        if not self.is_tiled:
             return 0.0, 0.0
         values, step = (
             self._term.observation.gathered(data)[:, None],

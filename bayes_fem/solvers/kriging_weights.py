@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import cho_solve, solve_triangular
+from mpi4py import MPI
+from scipy.linalg import cho_solve, lapack, solve_triangular
 
 from bayes_fem.linalg.cluster_tree import Indices
 from bayes_fem.linalg.matrix import Array
@@ -47,6 +48,7 @@ class _AllReadings:
     def __init__(self, readings: PointReadings) -> None:
         self._readings, self.size = readings, len(readings)
         self._factor, self._noise = readings.factor()
+        self.given_noise = readings.noise
         count = readings.function.space.size
         self.tiles = np.array_split(np.arange(count), -(-count // _POINTS_AT_ONCE))
 
@@ -73,6 +75,7 @@ class _Clusters:
         self._tree = space.tiling(readings.indices, self._function.metric).tree
         self.size, order = self._tree.size, self._tree.order
         self._averages = Averages(self._tree, readings.places[order], readings.noise[order])
+        self.given_noise = self._averages.noise
         self._points = np.pad(
             readings.indices[order], (0, self.size - len(order)), constant_values=-1
         )
@@ -96,6 +99,16 @@ class _Clusters:
         return _solve(sources.factor, block)
 
 
+def is_exact_for(readings: PointReadings) -> bool:
+    """Whether every point is kriged from every one of these readings."""
+    # Below this the tiles together would cost more than one exact factorisation.
+    return len(readings) <= max(MOST_EXACT, 2.5 * _clusters_for(readings))
+
+
+def _clusters_for(readings: PointReadings) -> int:
+    return _CLUSTERS[readings.function.space.dimension][readings.function.smoothness > 1]
+
+
 class KrigingWeights:
     """The matrix of kriging weights. Its methods are collective, as the ranks share the tiles.
 
@@ -112,9 +125,7 @@ class KrigingWeights:
 
     def __init__(self, readings: PointReadings, room: float = 0, effort: int = 1) -> None:
         self._function, self._room, space = readings.function, room, readings.function.space
-        most = _CLUSTERS[space.dimension][self._function.smoothness > 1]
-        # Below this the tiles together would cost more than one exact factorisation.
-        self.is_exact = len(readings) <= max(MOST_EXACT, 2.5 * most)
+        most, self.is_exact = _clusters_for(readings), is_exact_for(readings)
         self._sources = (
             _AllReadings(readings) if self.is_exact else _Clusters(readings, effort * most)
         )
@@ -164,6 +175,30 @@ class KrigingWeights:
                 )
                 result[tile] = np.maximum(before - np.square(explained).sum(axis=0), 0)
         return self._comm.allreduce(result)
+
+    def added_noise(self) -> tuple[float, float]:
+        """How much noise was added against rounding errors.
+
+        Returns:
+            The largest share that it has of a reading's variance given all the others, and the
+            variance of that reading's noise with it.
+        """
+        worst = 0.0, 0.0
+        with failing_together(self._comm):
+            for _, tile in self._own(slice(1 if self.is_exact else None)):
+                near = self._sources.near(tile)
+                added = near.noise - self._sources.given_noise[near.indices]
+                if not added.any():
+                    continue
+                inverse = lapack.dtrtri(near.factor.T)[0]
+                # Readings of one point have only their noise between them, so they count as one.
+                labels = np.where(near.points < 0, -1 - np.arange(len(added)), near.points)
+                groups = np.unique(labels, return_inverse=True)[1]
+                rows = np.zeros((groups.max() + 1, len(added)))
+                np.add.at(rows, groups, inverse)
+                shares = added / np.bincount(groups)[groups] * np.vecdot(rows, rows)[groups]
+                worst = max(worst, (float(shares.max()), float(near.noise[shares.argmax()])))
+        return self._comm.allreduce(worst, op=MPI.MAX)
 
     def _own(self, tiles: slice = slice(None)) -> Iterator[tuple[int, Indices]]:
         for number in range(len(self.tiles))[tiles][self._comm.rank :: self._comm.size]:

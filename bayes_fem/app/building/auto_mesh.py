@@ -19,7 +19,7 @@ from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.fem.coefficients import isotropic_axes, positive_definite
 from bayes_fem.io.meshes import TaggedMesh
-from bayes_fem.io.meshing import MAX_NODES, mesh_around
+from bayes_fem.io.meshing import MAX_NODES, Box, mesh_around
 from bayes_fem.io.tables import PointTable
 
 # Each pair is the value for a new mesh, and the least that is accepted once the range is fitted.
@@ -54,6 +54,7 @@ class AutoMesh:
             since padding costs few nodes.
         fixed_padding: The padding if it must not follow the range, because the file gives it or the
             model depends on where the boundary is. Otherwise None.
+        box: The domain if there is no outline. It stays the same when the mesh is made again.
     """
 
     file: ProblemFile
@@ -63,6 +64,7 @@ class AutoMesh:
     readings: float
     least_padding: float
     fixed_padding: float | None
+    box: Box
 
     @classmethod
     def first(cls, file: ProblemFile, point_inputs: PointInputs, others: Sequence[NDArray]) -> Self:
@@ -109,7 +111,8 @@ class AutoMesh:
             )
         count = len(sensors.points) if sensors else np.inf
         least = 0 if given else 1.5 * diameter
-        auto_mesh = cls(file, points, length, anisotropy, count, least, padding)
+        box = Box.around(points, length, anisotropy)
+        auto_mesh = cls(file, points, length, anisotropy, count, least, padding, box)
         smallest = auto_mesh._spacing(points, MAX_NODES / 2)
         if is_stray.any():
             auto_mesh._check_strays(point_inputs, is_stray, smallest)
@@ -181,6 +184,7 @@ class AutoMesh:
                 cells_per_range=1,
                 max_nodes=MAX_NODES,
                 anisotropy=self._of_cells,
+                box=self.box,
             )
 
     def improved(self, fitted_range: float, anisotropy: ArrayLike | None) -> Self | None:

@@ -11,13 +11,13 @@ from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.app.outputs import checks, maps, predictions
+from bayes_fem.app.outputs.domain import chosen_domain
 from bayes_fem.app.outputs.mesh_error import mesh_error
 from bayes_fem.app.reporting.inputs import put_inputs
 from bayes_fem.app.reporting.report import Report, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
 from bayes_fem.solvers.equations import Quantity
-from bayes_fem.solvers.kriging_weights import MOST_EXACT
 from bayes_fem.stopwatch import Stages
 
 _log = logging.getLogger(__name__)
@@ -43,10 +43,10 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
     report = Report()
     if isinstance(solved.space, bf.Space):
         report.exactly = "exact on this mesh"
-    elif solved.sensors is not None and len(solved.sensors) > MOST_EXACT:
-        report.exactly = "approximated by tiles"
     for name, step in (
         ("posterior", _solver_statistics),
+        ("posterior", chosen_domain),
+        ("posterior", _kriging_approximations),
         ("posterior", maps.means),
         ("uncertainty", _fitted),
         ("points", predictions.point_means),
@@ -80,6 +80,25 @@ def _solver_statistics(solved: SolvedProblem, report: Report) -> None:
         report.summary |= {"lambda": gaussian.lam, "iterations": gaussian.iterations}
         report.put("seconds.mean", gaussian.seconds)
     report.put("solver", solved.solver)
+
+
+def _kriging_approximations(solved: SolvedProblem, report: Report) -> None:
+    if not isinstance(solved.space, bf.MeshFreeSpace):
+        return
+    is_tiled, noise = solved.space.approximations(solved.representative)
+    if is_tiled:
+        report.exactly = "approximated by tiles"
+    if noise is not None:
+        report.exactly = "approximated with a larger noise"
+        report.put("raised_noise_sd", noise)
+        warnings.warn(
+            f"the readings are too precise and too close together for double precision, so their "
+            f"noise was raised to an sd of {noise:.2g}. That changes the results: they are those "
+            "for the larger noise, with wider intervals and another mean",
+            ModelWarning,
+            stacklevel=1,
+        )
+    report.is_approximated = is_tiled or noise is not None
 
 
 def _fitted(solved: SolvedProblem, report: Report) -> None:

@@ -57,6 +57,7 @@ class Report:
         draws: Draws from a hierarchical posterior by name, of shape (chains, draws, ...).
         lines: The text for the terminal.
         exactly: What the text calls a result that has no error of sampling.
+        is_approximated: Whether such a result is still not that of the model as it was given.
     """
 
     summary: dict[str, Any] = field(default_factory=dict)
@@ -67,6 +68,7 @@ class Report:
     draws: dict[str, NDArray] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
     exactly: str = "exact"
+    is_approximated: bool = False
 
     def put(self, key: str, value: object) -> None:
         """Set an entry of the summary. A key with dots, such as "spc.total", names a nested one."""
@@ -79,12 +81,16 @@ class Report:
     def put_accuracy(self, key: str, accuracy: str) -> None:
         """Record in the summary whether the result `key` is "exact" or "estimated".
 
-        The entry `accuracy_means` says that neither covers the error that the mesh causes.
+        If the report `is_approximated`, "approximated" stands for "exact". The entry
+        `accuracy_means` says that none covers the error that the mesh causes.
         """
         self.summary["accuracy_means"] = (
             '"exact" is free of sampling error, to the solver\'s tolerance, for the discrete '
             "posterior on this mesh; mesh_error is its distance from the continuum posterior"
         )
+        if self.is_approximated:
+            self.summary["accuracy_means"] += f'; "approximated" is {self.exactly}'
+            accuracy = "approximated" if accuracy == "exact" else accuracy
         self.summary.setdefault("accuracy", {})[key] = accuracy
 
     def put_number(self, key: str, estimate: Estimate[float], title: str = "") -> None:
