@@ -25,7 +25,7 @@ from bayes_fem.fem.seams import accept_seams
 from bayes_fem.io import polygons
 from bayes_fem.io.mesh_files.mesh_arrays import Block, MeshFile
 from bayes_fem.io.meshes import TaggedMesh, mesh_from_root
-from bayes_fem.io.meshing import MAX_NODES, mesh_around, mesh_outline
+from bayes_fem.io.meshing import MAX_NODES, Box, mesh_around, mesh_outline
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.arrays import real_array
 
@@ -63,6 +63,7 @@ def mesh_on_globe(
     max_nodes: int = 50_000,
     anisotropy: ArrayLike | None = None,
     globe: Globe | None = None,
+    box: Box | None = None,
 ) -> TaggedMesh:
     """Mesh the region around some places, or the whole Earth if they are far apart. Collective.
 
@@ -73,6 +74,7 @@ def mesh_on_globe(
         places: Longitudes and latitudes, of shape (count, 2); None for the whole Earth.
         range, padding, cells_per_range, max_nodes, anisotropy: As for `mesh_around`.
         globe: Which way the Earth is turned; by default `Globe.around(places)`.
+        box: For a region, its domain on the chart of that globe.
     """
     size = positive(range, "range") / positive(cells_per_range, "cells_per_range")
     if places is not None:
@@ -88,6 +90,7 @@ def mesh_on_globe(
                 cells_per_range=cells_per_range,
                 max_nodes=max_nodes,
                 anisotropy=anisotropy,
+                box=box,
             )
             if _reach(flat) < 1.95 * RADIUS:
                 return _moved(flat, globe, globe.lifted)

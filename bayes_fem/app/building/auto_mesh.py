@@ -22,7 +22,7 @@ from bayes_fem.fem.coefficients import isotropic_axes, positive_definite
 from bayes_fem.fem.globe import Globe
 from bayes_fem.io.geography import is_region, mesh_on_globe, most_padding
 from bayes_fem.io.meshes import TaggedMesh
-from bayes_fem.io.meshing import MAX_NODES, mesh_around
+from bayes_fem.io.meshing import MAX_NODES, Box, mesh_around
 from bayes_fem.io.tables import PointTable
 
 # Each pair is the value for a new mesh, and the least that is accepted once the range is fitted.
@@ -59,6 +59,7 @@ class AutoMesh:
         fixed_padding: The padding if it must not follow the range, because the file gives it or the
             model depends on where the boundary is. Otherwise None.
         globe: The globe, if the mesh is to lie on it.
+        box: The domain if there is no outline. It stays the same when the mesh is made again.
     """
 
     file: ProblemFile
@@ -69,6 +70,7 @@ class AutoMesh:
     least_padding: float
     fixed_padding: float | None
     globe: Globe | None
+    box: Box
 
     @classmethod
     def first(cls, file: ProblemFile, point_inputs: PointInputs, others: Sequence[NDArray]) -> Self:
@@ -123,7 +125,8 @@ class AutoMesh:
             )
         count = len(sensors.points) if sensors else np.inf
         least = 0 if given else 1.5 * diameter
-        auto_mesh = cls(file, points, length, anisotropy, count, least, padding, globe)
+        box = Box.around(points, length, anisotropy)
+        auto_mesh = cls(file, points, length, anisotropy, count, least, padding, globe, box)
         if globe and padding and padding > (most := _room(points, widest, auto_mesh._of_cells)):
             with file.blaming("mesh.padding"):
                 raise InputError(f"it would wrap round the globe; the most is {most:.0f} km")
@@ -202,6 +205,7 @@ class AutoMesh:
                 cells_per_range=1,
                 max_nodes=MAX_NODES,
                 anisotropy=self._of_cells,
+                box=self.box,
             )
 
     def improved(self, fitted_range: float, anisotropy: ArrayLike | None) -> Self | None:

@@ -1,9 +1,9 @@
 """The linear functionals of a problem file: integrals with a weight, over cells or facets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem
@@ -18,12 +18,15 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem.facets import SideFinder, Sides, chosen_facets
 from bayes_fem.fem.fields import sampled
 from bayes_fem.fem.manifolds import user_coordinates
+from bayes_fem.fem.point_sums import LEAST_POINTS, PointSum
+from bayes_fem.fem.weights import IntegratedWeight
+from bayes_fem.io.breaks import breaks_of
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import Kind, TaggedMesh
 from bayes_fem.model.forward import Of
-from bayes_fem.parallel import failing_together
 
-_CELLS_AT_ONCE = 20_000
+# The points that all the mesh-free functionals may have together, and that each may have anyway.
+_MOST_POINTS, _POINTS_OF_EACH = 100_000, 256
 # The variance contains the square of the weight, which must not overflow.
 _LARGEST_WEIGHT = 1e100
 
@@ -41,6 +44,7 @@ class Functional:
         weight: The weight, as a function of the coordinates.
         cells: This rank's cells to integrate over.
         sides: Facets to integrate over in place of those, or None.
+        at_points: For the mesh-free process, what `integral` returns.
     """
 
     name: str
@@ -51,20 +55,40 @@ class Functional:
     weight: Expression
     cells: NDArray[np.int32]
     sides: Sides | None = None
+    at_points: tuple[PointSum, float] | None = None
 
-    def form(self, V: fem.FunctionSpace) -> ufl.Form:
-        """Return the integral as a UFL form in the test function of `V`. Collective."""
-        # At quadrature points a jump in the weight along facets stays sharp; at nodes it would not.
-        degree = 2 * V.ufl_element().degree + 2
+    def form(self, V: fem.FunctionSpace) -> ufl.Form | PointSum:
+        """Return the integral, as `Posterior.functional` takes it for the space `V`. Collective."""
+        return self.integral(V)[0]
+
+    def integral(self, V: fem.FunctionSpace) -> tuple[ufl.Form | PointSum, float]:
+        """Return the `form`, and about its error for a field of size 1. Collective."""
+        if self.at_points:
+            return self.at_points
         if self.sides is not None:
-            return self._over(self.sides, V, degree)
-        element = basix.ufl.quadrature_element(V.mesh.basix_cell(), degree=degree)
-        weight = fem.Function(fem.functionspace(V.mesh, element))
-        with failing_together(V.mesh.comm):
-            for start in range(0, len(self.cells), _CELLS_AT_ONCE):
-                cells = self.cells[start : start + _CELLS_AT_ONCE]
-                weight.interpolate(lambda x: self._weight_at(user_coordinates(V.mesh, x)), cells)
-        return weight * ufl.TestFunction(V) * ufl.dx(degree=degree)
+            return self._over(self.sides, V, 2 * V.ufl_element().degree + 2), 0.0
+        integrated = self._integrated(V)
+        return integrated.form(), integrated.error
+
+    def mesh_free(self, V: fem.FunctionSpace, sensors: NDArray, among: int) -> "Functional":
+        """Return it with points of its own, as one `among` so many functionals. Collective."""
+        if self.sides is not None:
+            return self
+        most = max(_MOST_POINTS // among, _POINTS_OF_EACH)
+        integrated = self._integrated(V, min(LEAST_POINTS[V.mesh.topology.dim], most))
+        rule = PointSum.condensing(V, integrated.atoms, sensors, most)
+        return replace(self, at_points=(rule, integrated.error))
+
+    def _integrated(self, V: fem.FunctionSpace, least_parts: int = 0) -> IntegratedWeight:
+        def at_positions(function: Any, x: NDArray[np.float64]) -> NDArray[np.float64]:
+            return function(user_coordinates(V.mesh, x))
+
+        weight = partial(at_positions, self._weight_at)
+        breaks = [
+            replace(each, function=partial(at_positions, each.function))
+            for each in breaks_of(self.weight)
+        ]
+        return IntegratedWeight(V, weight, self.cells, breaks, least_parts)
 
     def _over(self, sides: Sides, V: fem.FunctionSpace, degree: int) -> ufl.Form:
         """The integral over facets, to which an inner one adds half from each of its sides."""

@@ -1,18 +1,23 @@
 """The list of the steps that compute the outputs of `solve`, and those for scalars and samples."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+from mpi4py import MPI
+
 import bayes_fem as bf
 from bayes_fem.app.outputs import checks, maps, predictions, readings, values
+from bayes_fem.app.outputs.domain import chosen_domain
 from bayes_fem.app.outputs.mesh_error import mesh_error
 from bayes_fem.app.reporting.inputs import put_inputs
 from bayes_fem.app.reporting.report import Report, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
-from bayes_fem.solvers.kriging_weights import MOST_EXACT
+from bayes_fem.model.forward import Of
 from bayes_fem.stopwatch import Stages
 
 _log = logging.getLogger(__name__)
@@ -21,6 +26,8 @@ _log = logging.getLogger(__name__)
 _SAMPLE_BYTES_PER_RANK = 2e8
 # An independent error of this share of an sd widens that by 5%.
 _COARSE_QUADRATURE = 0.3
+# A smaller error from the integral of a weight, as a share of the sd, is not worth carrying.
+_NEGLIGIBLE_ERROR = 0.05
 
 
 def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
@@ -37,10 +44,10 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
     report = Report()
     if isinstance(solved.space, bf.Space):
         report.exactly = "exact on this mesh"
-    elif solved.sensors is not None and len(solved.sensors) > MOST_EXACT:
-        report.exactly = "approximated by tiles"
     for name, step in (
         ("posterior", _solver_statistics),
+        ("posterior", chosen_domain),
+        ("posterior", _kriging_approximations),
         ("posterior", maps.means),
         ("uncertainty", _fitted),
         ("points", predictions.point_means),
@@ -86,6 +93,25 @@ def _solver_statistics(solved: SolvedProblem, report: Report) -> None:
         report.put("unknown_values", solved.posterior.space.size)
 
 
+def _kriging_approximations(solved: SolvedProblem, report: Report) -> None:
+    if not isinstance(solved.space, bf.MeshFreeSpace):
+        return
+    is_tiled, noise = solved.space.approximations(solved.representative)
+    if is_tiled:
+        report.exactly = "approximated by tiles"
+    if noise is not None:
+        report.exactly = "approximated with a larger noise"
+        report.put("raised_noise_sd", noise)
+        warnings.warn(
+            f"the readings are too precise and too close together for double precision, so their "
+            f"noise was raised to an sd of {noise:.2g}. That changes the results: they are those "
+            "for the larger noise, with wider intervals and another mean",
+            ModelWarning,
+            stacklevel=1,
+        )
+    report.is_approximated = is_tiled or noise is not None
+
+
 def _fitted(solved: SolvedProblem, report: Report) -> None:
     if solved.file.problem.fitted:
         from bayes_fem.app.outputs import fitted
@@ -107,28 +133,44 @@ def _time_error(solved: SolvedProblem, report: Report) -> None:
 
 
 def _functionals(solved: SolvedProblem, report: Report) -> None:
-    rows, level = {}, solved.output.level
+    rows, level, is_exact = {}, solved.output.level, True
     for functional in solved.functionals:
         _log.info("computing the functional %s", functional.name)
         with solved.file.blaming(functional.key):
-            form = functional.form(functional.V)
+            form, error = functional.integral(functional.V)
             mapped = solved.mapped_at(solved.output.functionals[functional.name].time)
             found = mapped.functional(form, of=functional.of)
-        if isinstance(solved.posterior.space, bf.MeshFreeSpace):
+        if isinstance(solved.posterior.space, bf.MeshFreeSpace) and found.sd:
             _check_quadrature(
                 functional.name,
                 solved.posterior.space.quadrature_sd(solved.representative, form) / found.sd,
             )
+        if (error := error * _largest_mean(solved, functional.of)) > _NEGLIGIBLE_ERROR * found.sd:
+            warnings.warn(
+                f"the weight of the functional {functional.name!r} is hard to integrate, which "
+                f"leaves an error of about {error:.2g}; its sd and interval include that",
+                ModelWarning,
+                stacklevel=1,
+            )
+            found, is_exact = bf.Normal(found.mean, math.hypot(found.sd, error)), False
         rows[functional.name] = {key: float(x) for key, x in summarise(found, level).items()}
     if rows:
         title = "Without the trend, " * solved.maps_residual_only
         report.put_named(solved.key("functionals"), rows, level, title)
+    if not is_exact:
+        report.put_accuracy(solved.key("functionals"), "estimated")
+
+
+def _largest_mean(solved: SolvedProblem, of: Of) -> float:
+    is_predicted = solved.predicts and not solved.is_timed
+    values = (solved.mapped.mean if is_predicted else solved.posterior.mean_of(of)).x.array
+    return solved.space.comm.allreduce(np.abs(values).max(initial=0), op=MPI.MAX)
 
 
 def _check_quadrature(name: str, share: float) -> None:
     if share > _COARSE_QUADRATURE:
         warnings.warn(
-            f"the functional {name!r} is a sum over too few nodes: that may move it by about "
+            f"the functional {name!r} is a sum over too few points: that may move it by about "
             f"{share:.2g} of its sd, and widens its interval; set a smaller mesh.size",
             ModelWarning,
             stacklevel=1,

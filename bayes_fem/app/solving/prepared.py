@@ -173,11 +173,19 @@ def set_up(
         data_on: Gives the data of an earlier mesh on the new space, in place of the file's.
         earlier: In place of `data_on`, data of an earlier mesh whose simulated readings are kept.
     """
+    functionals: list[Functional] = []
     with console.stage("space"):
         space: MeshSpace = space_on(file, tagged)
         if isinstance(space, bf.Space) and file.problem.is_mesh_free:
-            sensors = [point_inputs.sensors.points] if file.problem.data.sensors else []
-            points = [*sensors, point_inputs.targets.points, *further_points]
+            targets = point_inputs.targets.points
+            sensors = point_inputs.sensors.points if file.problem.data.sensors else targets[:0]
+            points = [sensors, targets, *further_points]
+            # Their points must be known before the space is.
+            functionals = _functionals(ModelBuilder(file, space, tagged, None), None, tagged)
+            for index, functional in enumerate(functionals):
+                with file.blaming(functional.key):
+                    functionals[index] = functional.mesh_free(space.V, sensors, len(functionals))
+            points += [each.at_points[0].points for each in functionals if each.at_points]
             space = bf.MeshFreeSpace(space, np.vstack(points))
     console.expect(space.dofs)
     _log.info("setting up the model and the data for %s unknowns", f"{space.dofs:,}")
@@ -189,7 +197,7 @@ def set_up(
     with file.blaming("output.samples"):
         size = space.dofs if file.problem.has_plain_model else problem.space.whole.size
         check_sample_count(file.problem.output.samples, size)
-    functionals = _functionals(model, problem, tagged)
+    functionals = functionals or _functionals(model, problem.prior, tagged)
     with console.stage("tables"):
         point_inputs.read()
     with console.stage("data"):
@@ -208,11 +216,11 @@ def _has_padding(file: ProblemFile, tagged: TaggedMesh) -> bool:
 
 
 def _functionals(
-    model: ModelBuilder, problem: bf.InverseProblem, tagged: TaggedMesh
+    model: ModelBuilder, prior: bf.Prior | None, tagged: TaggedMesh
 ) -> list[Functional]:
     """Build the functionals. Untagged ones leave out the padding if there is no forward model."""
     file = model.file
-    functionals, tables = build_functionals(model, problem.prior), file.problem.output.functionals
+    functionals, tables = build_functionals(model, prior), file.problem.output.functionals
     if not functionals or file.problem.forward or not _has_padding(file, tagged):
         return functionals
     inside = tagged.cells_in("domain")
