@@ -305,3 +305,35 @@ def test_a_tolerance_refines_the_wall_with_the_volume(folder):
     fine = solved(folder, mesh="cells = [64, 64]\nestimate_error = false", **tables)["points"]
     assert abs(summary["points"]["mean"][0] - fine["mean"][0]) < 0.2 * fine["std"][0]
     assert summary["points"]["std"] == pytest.approx(fine["std"], 0.15)
+
+
+def test_knots_that_are_too_far_apart_are_named(folder):
+    write_csv(folder / "wells.csv", x=[0.1] * 20, t=np.linspace(0.05, 1, 20))
+    summary = solved(
+        folder,
+        mesh="cells = [10]",
+        forward='capacity = 1\nwalls = {left = {neumann = "u"}, others = "dirichlet"}',
+        prior="scalar = true\nsd = 1\ntime_range = 0.3\ntime_steps = 4",
+        noise="sd = 0.005",
+        data='sensors = "wells.csv"\ntruth = "t"',
+        output="plots = false",
+    )
+    assert summary["time_error"]["knots"] > 0.5 > 10 * summary["time_error"]["solution"]
+    assert any("raise prior.time_steps" in each for each in summary["warnings"])
+
+
+def test_a_number_that_is_read_directly_has_the_textbook_posterior(folder):
+    scattered(folder, count=4, value=[1, 2, 3, 6])
+    summary = solved(
+        folder,
+        mesh="cells = [4, 4]",
+        forward=None,
+        prior="scalar = true\nsd = 1",
+        noise="sd = 2",
+        data='sensors = "wells.csv"',
+        output='compute = ["std", "state_std"]\nsamples = 1',
+    )
+    row = summary["values"]["u"]
+    assert (row["mean"], row["std"]) == pytest.approx((1.5, 0.5**0.5), 1e-5)
+    assert load_results("out").fields["state_std"].x.array == pytest.approx(row["std"])
+    assert pictures(summary) == {"posterior.png", "sensors.png"}

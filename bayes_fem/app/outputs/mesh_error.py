@@ -5,7 +5,7 @@ import warnings
 
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import Refined, SolvedProblem
-from bayes_fem.errors import ConvergenceError, ModelWarning
+from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
 from bayes_fem.posterior.mesh_error import FINE_MEAN, FINE_STD, KnowsMeshError, MeshError
 
 _log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def mesh_error(solved: SolvedProblem, report: Report) -> None:
         assert isinstance(posterior.space, KnowsMeshError)
         try:
             error = posterior.space.mesh_error(posterior, solved.mesh_error_request)
-        except ConvergenceError as cause:
+        except (ConvergenceError, InputError) as cause:
             warnings.warn(f"the mesh's error is unknown, since {cause}", ModelWarning, 1)
             return
     needed = error.size_for()

@@ -39,7 +39,7 @@ def draw(folder: Path, solved: SolvedProblem, report: Report, samples: Sequence[
     """
     unknowns, state, fields = unknowns_of(solved), state_of(solved), report.fields
     first = unknowns[0]
-    if not (solved.is_joint or solved.is_timed) and first.space.V == state.space.V:
+    if solved.is_one_field and not solved.is_timed and first.space.V == state.space.V:
         _draw_steady(folder / "posterior.png", solved, first, fields, samples, STATE)
     else:
         for each in unknowns:
@@ -47,7 +47,8 @@ def draw(folder: Path, solved: SolvedProblem, report: Report, samples: Sequence[
             _draw_unknown(folder, suffix, solved, each, report, samples)
         if STATE in report.records:
             _draw_snapshots(folder / "state.png", solved, state, report)
-        elif own := {name: x for name, x in fields.items() if _is_of_state(name, unknowns)}:
+        elif solved.file.problem.forward and not solved.is_timed:
+            own = {name: x for name, x in fields.items() if _is_of_state(name, unknowns)}
             _draw_steady(folder / "state.png", solved, state, own, (), STATE)
     sets = readings.measured_sets(solved)
     on_root(solved.space.comm, partial(_draw_checks, folder, solved, sets, report))

@@ -1,7 +1,7 @@
 """The fields that `solve` reports on: each unknown, and the state."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -79,7 +79,9 @@ def unknowns_of(solved: SolvedProblem) -> list[Subject]:
 
 
 def state_of(solved: SolvedProblem) -> Subject:
-    """The state that is reported. Collective."""
+    """The state that is reported. Without a forward model it is u. Collective."""
+    if not solved.file.problem.forward:
+        return replace(unknowns_of(solved)[0], name=STATE, prefix="state_")
     return Subject(STATE, "state_", solved.space, solved.is_timed, (), solved.cells_of_interest)
 
 

@@ -11,7 +11,7 @@ from bayes_fem.app.reporting.console import Console
 from bayes_fem.app.solving.preparation import fit_marked
 from bayes_fem.app.solving.prepared import set_up
 from bayes_fem.app.solving.solved import Refined, SolvedProblem, conditioned
-from bayes_fem.errors import ConvergenceError, ModelWarning
+from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
 from bayes_fem.fem.carrying import Carrier
 from bayes_fem.fem.mesh_error.adaptivity import (
     MAX_UNKNOWNS,
@@ -44,7 +44,7 @@ def refine_to_tolerance(solved: SolvedProblem, console: Console) -> SolvedProble
         for found, error in _solutions(solved, goal, unknowns, console):
             reachable = goal.reachable(error, found.space.dimension)
             last = replace(found, refined=Refined(reachable, error, unknowns.copy(), solved))
-    except ConvergenceError as cause:
+    except (ConvergenceError, InputError) as cause:
         if solved.file.problem.mesh.tolerance is not None:
             raise
         # Nobody asked for finer meshes, so their failure must not cost the result.
