@@ -17,7 +17,7 @@ from bayes_fem.app.problem_file.output import FunctionalTable
 from bayes_fem.errors import InputError
 from bayes_fem.fem.facets import SideFinder, Sides, chosen_facets
 from bayes_fem.fem.fields import sampled
-from bayes_fem.fem.manifolds import user_coordinates
+from bayes_fem.fem.manifolds import is_embedded, user_coordinates
 from bayes_fem.fem.point_sums import LEAST_POINTS, PointSum
 from bayes_fem.fem.weights import IntegratedWeight
 from bayes_fem.io.breaks import breaks_of
@@ -72,7 +72,8 @@ class Functional:
 
     def mesh_free(self, V: fem.FunctionSpace, sensors: NDArray, among: int) -> "Functional":
         """Return it with points of its own, as one `among` so many functionals. Collective."""
-        if self.sides is not None:
+        # On facets and on curved surfaces the integral stays a sum over the nodes.
+        if self.sides is not None or is_embedded(V.mesh):
             return self
         most = max(_MOST_POINTS // among, _POINTS_OF_EACH)
         integrated = self._integrated(V, min(LEAST_POINTS[V.mesh.topology.dim], most))

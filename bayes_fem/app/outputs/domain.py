@@ -4,6 +4,7 @@ import numpy as np
 
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
+from bayes_fem.fem.manifolds import is_embedded
 from bayes_fem.io.files import place
 
 _MEASURES = {1: "length", 2: "area", 3: "volume"}
@@ -11,7 +12,7 @@ _MEASURES = {1: "length", 2: "area", 3: "volume"}
 
 def chosen_domain(solved: SolvedProblem, report: Report) -> None:
     """Report the box around the points, without any padding, if the file gives none. Collective."""
-    if not solved.file.problem.mesh.is_around_points:
+    if not solved.file.problem.mesh.is_around_points or is_embedded(solved.tagged.mesh):
         return
     mesh, dim = solved.tagged.mesh, solved.space.dimension
     cells = solved.tagged.cells_in("domain")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from dolfinx import fem
 from mpi4py import MPI
 
 import bayes_fem as bf
@@ -163,7 +164,8 @@ def _functionals(solved: SolvedProblem, report: Report) -> None:
 
 def _largest_mean(solved: SolvedProblem, of: Of) -> float:
     is_predicted = solved.predicts and not solved.is_timed
-    values = (solved.mapped.mean if is_predicted else solved.posterior.mean_of(of)).x.array
+    mean = solved.mapped.mean if is_predicted else solved.posterior.mean_of(of)
+    values = mean.x.array if isinstance(mean, fem.Function) else mean.values
     return solved.space.comm.allreduce(np.abs(values).max(initial=0), op=MPI.MAX)
 
 

@@ -177,9 +177,9 @@ def set_up(
     with console.stage("space"):
         space: MeshSpace = space_on(file, tagged)
         if isinstance(space, bf.Space) and file.problem.is_mesh_free:
-            targets = point_inputs.targets.points
-            sensors = point_inputs.sensors.points if file.problem.data.sensors else targets[:0]
-            points = [sensors, targets, *further_points]
+            asked = point_inputs.targets.points
+            sensors = point_inputs.sensors.points if file.problem.data.sensors else asked[:0]
+            points = [sensors, asked, *further_points]
             # Their points must be known before the space is.
             functionals = _functionals(ModelBuilder(file, space, tagged, None), None, tagged)
             for index, functional in enumerate(functionals):
@@ -215,9 +215,7 @@ def _has_padding(file: ProblemFile, tagged: TaggedMesh) -> bool:
     return bool(table.outline or table.is_around_points) and "padding" in tagged.names
 
 
-def _functionals(
-    model: ModelBuilder, prior: bf.Prior | None, tagged: TaggedMesh
-) -> list[Functional]:
+def _functionals(model: ModelBuilder, prior: object, tagged: TaggedMesh) -> list[Functional]:
     """Build the functionals. Untagged ones leave out the padding if there is no forward model."""
     file = model.file
     functionals, tables = build_functionals(model, prior), file.problem.output.functionals
