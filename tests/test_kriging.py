@@ -436,3 +436,13 @@ def test_a_plate_one_cell_thick_is_kriged_like_one_of_two(folder):
         kriged(folder, points, values, targets, prior, "sd = 0.3", mesh=mesh)[1] for mesh in meshes
     )
     assert max(errors(one, two.mean, np.diag(two.sd**2))) < 0.02
+
+
+def test_a_plot_counts_in_full_beyond_the_box_but_a_strip_does_not(folder):
+    points = np.vstack([[0, 0], [1, 1], np.random.default_rng(17).uniform(size=(10, 2))])
+    weights = {"plot": "hypot(x - 1, y - 1) < 0.5", "strip": "0.3 < x < 0.3001", "none": "x > 2"}
+    output = "".join(f'functionals.{name}.weight = "{each}"\n' for name, each in weights.items())
+    prior, values = 'range = 0.5\nsd = 1\ntrend = ["1"]', np.full(12, 100.0)
+    found = kriged(folder, points, values, points[:1], prior, "sd = 0.1", output=output)[0]
+    means = [found["functionals"][name]["mean"] for name in weights]
+    assert means == pytest.approx([25 * np.pi, 0.011, 0])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
-from problem_files import solved
+from problem_files import WELLS, solved, write_csv
 
 import bayes_fem as bf
 from bayes_fem.fem.weights import IntegratedWeight
@@ -80,3 +80,19 @@ def test_a_plot_inside_a_cell_has_the_value_at_its_centre(folder):
     summary = solved(folder, output=output)
     for key in ("mean", "std"):
         assert summary["functionals"]["plot"][key] == pytest.approx(summary["points"][key][0])
+
+
+def test_an_error_that_remains_is_carried_into_the_sd(folder):
+    write_csv(folder / "wells.csv", x=[0, 0.5, 1], value=[123456] * 3)
+    summary = solved(
+        folder,
+        mesh="cells = [20]",
+        forward=None,
+        prior='range = 1\nsd = 1\ntrend = ["1"]',
+        noise="sd = 0.1",
+        data=WELLS,
+        output='plots = false\nfunctionals.pole.weight = "x**-0.7"',
+    )
+    found = summary["functionals"]["pole"]
+    assert found["lower"] < 123456 / 0.3 < found["upper"] < 1.001 * 123456 / 0.3
+    assert summary["accuracy"]["functionals"] == "estimated"

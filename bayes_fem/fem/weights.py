@@ -161,6 +161,9 @@ class IntegratedWeight:
             urgency[(masses * self._least_parts > total).any(axis=1)] += 2
             # A part in doubt may hide a plot whose weight has not been seen yet.
             urgency[doubts.reshape(-1, each).any(axis=1)] += 2
+            if not rounds_left:
+                # Only a pole lasts so long, and there the halves show little of the error.
+                doubted += masses.sum(axis=1) * (urgency > 1)
             limit, room = 1.0, 0.7 * allowed if rounds_left else 0
             while (needed := each**2 * comm.allreduce(int((urgency > limit).sum()))) > room:
                 limit *= 1.3

@@ -5,21 +5,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 import ufl
 from dolfinx import fem
+from dolfinx.mesh import Mesh
 from numpy.typing import NDArray
 
 from bayes_fem.app.building.coefficients import expression_in
 from bayes_fem.app.problem_file.reader import ProblemFile
-from bayes_fem.errors import InputError
+from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.fem.fields import sampled
 from bayes_fem.fem.point_sums import LEAST_POINTS, PointSum
 from bayes_fem.fem.weights import IntegratedWeight
 from bayes_fem.io.breaks import breaks_of
 from bayes_fem.io.expressions import Expression
-from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.io.meshes import TaggedMesh, box_mesh
 from bayes_fem.solvers.equations import Quantity
 
 # The points that all the mesh-free functionals may have together, and that each may have anyway.
 _MOST_POINTS, _POINTS_OF_EACH = 100_000, 256
+# A plot is bounded if it avoids the outermost cells of a grid of so many boxes like the mesh's.
+_WIDER = 7
 # The variance contains the square of the weight, which must not overflow.
 _LARGEST_WEIGHT = 1e100
 
@@ -55,12 +58,39 @@ class Functional:
         integrated = self._integrated(V)
         return integrated.form(), integrated.error
 
-    def mesh_free(self, V: fem.FunctionSpace, sensors: NDArray, among: int) -> "Functional":
-        """Return it with points of its own, as one `among` so many functionals. Collective."""
+    def mesh_free(
+        self, V: fem.FunctionSpace, sensors: NDArray, among: int, may_overhang: bool
+    ) -> "Functional":
+        """Return it with points of its own, as one `among` so many functionals. Collective.
+
+        If it `may_overhang`, a bounded plot counts in full, also where it leaves the mesh.
+        """
         most = max(_MOST_POINTS // among, _POINTS_OF_EACH)
-        integrated = self._integrated(V, min(LEAST_POINTS[V.mesh.topology.dim], most))
+        parts = min(LEAST_POINTS[V.mesh.topology.dim], most)
+        whole = self._whole_plot(V.mesh, parts) if may_overhang else None
+        integrated = whole or self._integrated(V, parts)
         rule = PointSum.condensing(V, integrated.atoms, sensors, most)
         return replace(self, at_points=(rule, integrated.error))
+
+    def _whole_plot(self, mesh: Mesh, parts: int) -> IntegratedWeight | None:
+        """The weight on a box far larger than the mesh; None unless it ends inside that box."""
+        comm, x = mesh.comm, mesh.geometry.x[:, : mesh.topology.dim]
+        low = comm.allreduce(x.min(axis=0, initial=np.inf), op=np.minimum)
+        high = comm.allreduce(x.max(axis=0, initial=-np.inf), op=np.maximum)
+        centre, reach, dim = (low + high) / 2, _WIDER * (high - low) / 2, len(low)
+        far = np.random.default_rng(0).uniform(-1, 1, (1000, dim))
+        if self.weight((centre + reach * far / np.abs(far).max(axis=1, keepdims=True)).T).any():
+            return None
+        wider = box_mesh([_WIDER] * dim, [centre - reach, centre + reach], "simplex", comm)
+        cells = np.arange(wider.topology.index_map(dim).size_local, dtype=np.int32)
+        V = fem.functionspace(wider, ("Lagrange", 1))
+        try:
+            found = replace(self, cells=cells)._integrated(V, parts)
+        except (InputError, ConvergenceError):
+            # A weight need not be defined beyond the domain.
+            return None
+        is_far = np.abs(found.atoms[:, :dim] - centre) > (1 - 2 / _WIDER) * reach
+        return None if comm.allreduce(int(is_far.sum())) else found
 
     def _integrated(self, V: fem.FunctionSpace, least_parts: int = 0) -> IntegratedWeight:
         return IntegratedWeight(V, self._weight_at, self.cells, breaks_of(self.weight), least_parts)

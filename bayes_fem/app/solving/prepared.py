@@ -128,8 +128,12 @@ def set_up(
             sensors = point_inputs.sensors.points if file.problem.data.sensors else targets[:0]
             points = [sensors, targets, *further_points]
             for index, functional in enumerate(functionals):
+                tag = file.problem.output.functionals[functional.name].tag
+                may_overhang = file.problem.mesh.is_around_points and tag is None
                 with file.blaming(functional.key):
-                    functionals[index] = functional.mesh_free(space.V, sensors, len(functionals))
+                    functionals[index] = functional.mesh_free(
+                        space.V, sensors, len(functionals), may_overhang
+                    )
             points += [each.at_points[0].points for each in functionals if each.at_points]
             space = bf.MeshFreeSpace(space, np.vstack(points))
     console.expect(space.dofs)
