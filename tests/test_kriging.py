@@ -385,7 +385,7 @@ def test_the_domain_and_its_total_do_not_depend_on_the_cells(folder, anisotropy)
             output=output,
             mesh=mesh,
         )[0]
-        for mesh in (None, "size = 0.06")
+        for mesh in (None, "size = 0.06" if anisotropy else "size = 0.014")
     )
     for each in (first, second):
         assert np.ravel(each["domain"]["extent"]) == pytest.approx([-0.1, -0.05, 2.1, 1.05])

@@ -18,6 +18,8 @@ from bayes_fem.model.spaces import Discretisation
 # A product with the covariance matrix is exact if it takes no more than so many of its entries.
 _MOST_EXACT_ENTRIES = 1e8
 _ENTRIES_AT_ONCE = 1_000_000
+# A variance is exact if it involves no more points than this. By `root` it errs by some percent.
+_MOST_EXACT_ROWS = 30_000
 
 
 class PointSpace(Discretisation, Protocol):
@@ -79,19 +81,23 @@ class CovarianceFunction:
         rows = np.flatnonzero(block.any(axis=1))
         if len(rows) * len(block) > _MOST_EXACT_ENTRIES:
             return self.root.times(self.root.transposed_times(block))
-        return self._exactly_times(block, rows, self.places)
+        places, used = self.places[rows], block[rows]
+        parts = np.array_split(self.places, 1 + len(rows) * len(block) // _ENTRIES_AT_ONCE)
+        return np.vstack([self(part, places) @ used for part in parts])
 
     def quadratic_forms(self, block: Array) -> Array:
         """Each column's product with its image under `times`. Only rows not zero cost time."""
         rows = np.flatnonzero(block.any(axis=1))
-        if len(rows) ** 2 > _MOST_EXACT_ENTRIES:
+        if len(rows) > _MOST_EXACT_ROWS:
             return np.square(self.root.transposed_times(block)).sum(axis=0)
-        return np.vecdot(block[rows].T, self._exactly_times(block, rows, self.places[rows]).T)
-
-    def _exactly_times(self, block: Array, rows: Indices, at: Array) -> Array:
-        places, used = self.places[rows], block[rows]
-        parts = np.array_split(at, 1 + len(rows) * len(at) // _ENTRIES_AT_ONCE)
-        return np.vstack([self(part, places) @ used for part in parts])
+        places, used, total = self.places[rows], block[rows], np.zeros(block.shape[1])
+        step = max(_ENTRIES_AT_ONCE // max(len(rows), 1), 1)
+        for start in range(0, len(rows), step):
+            # By symmetry, the rows before these count twice and those after them not at all.
+            stop = start + step
+            counted = np.vstack([2 * used[:start], used[start:stop]])
+            total += (used[start:stop] * (self(places[start:stop], places[:stop]) @ counted)).sum(0)
+        return total
 
     def variance_beyond(self, modes: float) -> float:
         """The variance of the waves that are shorter than the first so many modes of the domain."""

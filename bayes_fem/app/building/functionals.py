@@ -19,8 +19,9 @@ from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import TaggedMesh, box_mesh
 from bayes_fem.solvers.equations import Quantity
 
-# The points that all the mesh-free functionals may have together, and that each may have anyway.
-_MOST_POINTS, _POINTS_OF_EACH = 100_000, 256
+# The points that all the mesh-free functionals may have together, and the limits on each one's
+# share. With more, its variance would no longer be summed exactly.
+_MOST_POINTS, _POINTS_OF_EACH = 100_000, (256, 24_000)
 # A plot is bounded if it avoids the outermost cells of a grid of so many boxes like the mesh's.
 _WIDER = 7
 # The variance contains the square of the weight, which must not overflow.
@@ -65,7 +66,7 @@ class Functional:
 
         If it `may_overhang`, a bounded plot counts in full, also where it leaves the mesh.
         """
-        most = max(_MOST_POINTS // among, _POINTS_OF_EACH)
+        most = int(np.clip(_MOST_POINTS // among, *_POINTS_OF_EACH))
         parts = min(LEAST_POINTS[V.mesh.topology.dim], most)
         whole = self._whole_plot(V.mesh, parts) if may_overhang else None
         integrated = whole or self._integrated(V, parts)
