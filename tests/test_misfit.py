@@ -200,7 +200,7 @@ def test_solve_names_the_lines_of_outliers_and_no_others(folder, keys, noise, li
     write_wells(folder, noise, shifted(lines, by))
     summary = solved(folder, **KRIGING | keys)
     assert sorted(each["line"] for each in summary["misfit"]["outliers"]) == lines
-    named = " ".join(each for each in summary["warnings"] if "gross outlier" in each)
+    named = " ".join(each for each in summary["warnings"] if "the others predict" in each)
     assert named.count("wells.csv, line") == len(lines)
     assert all(f"wells.csv, line {line} reads" in named for line in lines)
     assert not any("skewed" in each for each in summary["warnings"])
@@ -216,6 +216,37 @@ def test_solve_warns_of_a_model_that_cannot_explain_the_readings(folder, changes
     assert summary["misfit"]["too_large"] == is_refuted
     assert any("cannot explain the data" in each for each in summary["warnings"]) == is_refuted
     assert summary["misfit"]["outliers"] == []
+
+
+@pytest.mark.parallel
+def test_a_coarse_mesh_is_blamed_before_correct_readings(folder):
+    rng, k = np.random.default_rng(0), np.pi * np.arange(1, 2000)
+    x = np.linspace(0.05, 0.95, 40)
+    state = 2**0.5 * np.sin(np.outer(x, k)) @ (rng.normal(size=len(k)) / k**3)
+    write_csv(folder / "wells.csv", x=x, value=state + 1e-8 * rng.normal(size=len(x)))
+    keys = {"forward": "", "prior": "alpha = 1\ntau = 1", "noise": "sd = 1e-8", "data": WELLS}
+    keys["output"] = KRIGING["output"]
+    coarse = solved(folder, mesh="cells = [38]", **keys)
+    assert coarse["misfit"]["outliers"]
+    doubts = [each for each in coarse["warnings"] if "wells.csv" in each]
+    assert len(doubts) == 2
+    assert all("the first suspect is the mesh" in each for each in doubts)
+    assert not any("remove" in each or "outlier" in each for each in doubts)
+    untested = solved(folder, mesh="cells = [38]\nestimate_error = false", **keys)
+    assert any("try a finer one first" in each for each in untested["warnings"])
+    assert solved(folder, mesh="cells = [400]\ndegree = 2", **keys)["warnings"] == []
+
+
+def test_without_a_mesh_only_the_model_and_the_readings_are_blamed(folder):
+    write_wells(folder)
+    keys = KRIGING | {"mesh": None}
+    [refuted] = solved(folder, **keys | {"prior": "range = 0.7\nsd = 0.3"})["warnings"]
+    assert "cannot explain the data" in refuted
+    assert "mesh" not in refuted
+    write_wells(folder, change=shifted([9], 100))
+    said = " ".join(solved(folder, **keys)["warnings"])
+    assert "a gross outlier: wells.csv, line 9" in said
+    assert "mesh" not in said
 
 
 @pytest.mark.parametrize("region", ["", 'region = "x > 0.5"'])

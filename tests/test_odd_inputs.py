@@ -11,6 +11,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 import bayes_fem as bf
+from bayes_fem.io.meshes import box_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:the mesh is too coarse")
 POINTS = np.array([[0.3, 0.4], [0.7, 0.1]])
@@ -106,6 +107,18 @@ def test_a_reading_on_a_dirichlet_wall_is_named(space):
     sensors = bf.Sensors(space, [[0.5, 0.5], [0, 0.5]], [0.01, 5], sd=0.01)
     with pytest.warns(bf.ModelWarning, match="^sensor 2: on a Dirichlet wall"):
         kriging(space, A=space.laplacian()).condition(sensors)
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize("dim", [2, 3])
+def test_a_reading_in_a_cell_without_a_free_node_is_not_said_to_be_on_a_wall(dim):
+    space = bf.Space(box_mesh([4] * dim))
+    points = np.array([[0.5, 0.5, 0.5], [0.95, 0.05, 0.4], [0, 0.3, 0.3]])[:, :dim]
+    with pytest.warns(bf.ModelWarning) as caught:
+        kriging(space, A=space.laplacian()).condition(bf.Sensors(space, points, [0, 0, 0], sd=1))
+    said = [str(each.message) for each in caught]
+    assert any(each.startswith("sensor 2: the nodes around this place inside") for each in said)
+    assert any(each.startswith("sensor 3: on a Dirichlet wall") for each in said)
 
 
 @pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")

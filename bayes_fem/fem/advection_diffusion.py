@@ -68,9 +68,10 @@ def _warn_of_outflow_layer(
     worst, fastest = space.comm.allreduce(rates.max(axis=0, initial=0), op=np.maximum)
     if worst > _LARGEST_RESOLVED_PECLET:
         warnings.warn(
-            "the mesh is too coarse for the layer in which the flow leaves through a Dirichlet "
-            f"wall (cell Péclet number {worst:.2g}), so the state is wrong in the cells next to "
-            f"that wall: a Neumann wall, or cells of size {1 / fastest:.2g} there, would do",
+            "the flow leaves through a Dirichlet wall, where the state has a layer within one cell "
+            f"(cell Péclet number {worst:.2g}). Do not read the state in the cells next to that "
+            "wall, even where u is accurate; if you need it, use a Neumann wall, or cells of size "
+            f"{1 / fastest:.2g} there",
             ModelWarning,
             stacklevel=6,
         )

@@ -3,11 +3,15 @@
 from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.boundary_distance import distances_to_boundary
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.model.data import Data, Labels, sensor_label
 from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.observation import Indices
+
+# A point this near to the boundary, as a share of the nodes' mean spacing, lies on it.
+_ON_BOUNDARY = 1e-3
 
 
 class Sensors(Data):
@@ -67,6 +71,13 @@ class Sensors(Data):
             space, self.points, self.values, None, self.label, covariates=self.covariates
         )
         return moved.with_likelihood(self.likelihood)
+
+    def off_boundary(self, indices: Indices) -> Indices:
+        """Those of some sensors that lie inside the mesh, and not on its boundary. Collective."""
+        space = self._space
+        spacing = (space.volume / space.dofs) ** (1 / space.dimension)
+        distances = distances_to_boundary(space.mesh, self.points[indices])
+        return indices[distances > _ON_BOUNDARY * spacing]
 
     def subset(
         self, indices: Indices, space: FiniteElements | MeshFreeSpace | None = None

@@ -170,6 +170,10 @@ class Data:
         shares = observation.gathered(abs(observation.matrix.rows()).sum(axis=1))
         return np.flatnonzero(shares < 1e-7)
 
+    def off_boundary(self, indices: Indices) -> Indices:
+        """Those of some measurements that are known to lie inside the domain. Collective."""
+        return indices[:0]
+
     def _require_same_on_all_ranks(self, *arrays: Array) -> None:
         summary = [(each.shape, each.sum()) for each in arrays]
         if any(other != summary for other in self.space.comm.allgather(summary)):

@@ -41,7 +41,17 @@ def warn_if_too_coarse(equations: NormalEquations) -> None:
 
 def warn_of_readings_on_boundary(data: Data, states: Discretisation) -> None:
     """Name the sensors that lie where the space of the state prescribes its value. Collective."""
-    if len(blind := data.on_dirichlet_boundary(states)):
+    if not len(blind := data.on_dirichlet_boundary(states)):
+        return
+    if len(inside := data.off_boundary(blind)):
+        warnings.warn(
+            f"{data.listed(inside)}: the nodes around this place inside the domain all lie on "
+            "Dirichlet walls, so on this mesh the model cannot follow a reading there, and learns "
+            "nothing of u from it. Smaller cells there, or a higher degree, would let it count",
+            ModelWarning,
+            stacklevel=4,
+        )
+    if len(blind := np.setdiff1d(blind, inside)):
         warnings.warn(
             f"{data.listed(blind)}: on a Dirichlet wall the state is given, so the model cannot "
             "follow a reading there, and learns nothing of u from it. If the wall's value is not "

@@ -46,6 +46,7 @@ class Level:
         """
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the mesh is too coarse", ModelWarning)
+            warnings.filterwarnings("ignore", "the flow leaves through", ModelWarning)
             return cls(problem, data, problem.condition(data, n=n, tau=tau))
 
     @cached_property

@@ -71,6 +71,24 @@ def _check(solved: SolvedProblem, report: Report) -> None:
         )
 
 
+def _mesh_as_suspect(solved: SolvedProblem) -> str:
+    """Return advice that blames the mesh if its estimate calls it too coarse, and otherwise ""."""
+    error = solved.mesh_error
+    if error is None or error.size_for() is None:
+        return ""
+    return (
+        f"the first suspect is the mesh, whose error is about {error.mean:.2g} sd in the mean and "
+        f"{error.std:.0%} in the sd: keep the data as they are, solve on a finer mesh, and see "
+        "whether this warning remains"
+    )
+
+
+def _is_mesh_untested(solved: SolvedProblem) -> bool:
+    """Return whether the posterior depends on a mesh whose error is not known."""
+    has_mesh = not isinstance(solved.space, bf.MeshFreeSpace)
+    return has_mesh and (solved.mesh_error is None or solved.fit_may_hide_error)
+
+
 def _is_fitted(solved: SolvedProblem) -> bool:
     return bool(solved.file.problem.fitted)
 
@@ -129,7 +147,10 @@ def _put_outliers(
     if len(rows) > len(named):
         named.append("misfit.outliers in summary.json has the rest")
     count = "a gross outlier" if len(rows) == 1 else f"{len(rows)} gross outliers"
-    if is_skewed:
+    if blame := _mesh_as_suspect(solved):
+        count = f"{len(rows)} reading(s) that the model cannot follow on this mesh"
+        advice = f"Correct readings can do this, so {blame}"
+    elif is_skewed:
         advice = "Skewed readings do this, so transform them before you remove any"
     else:
         advice = (
@@ -137,6 +158,8 @@ def _put_outliers(
             f"{'it' if len(rows) == 1 else 'them'}: check the value and the coordinates, "
             "and correct or remove what is wrong"
         )
+        if _is_mesh_untested(solved):
+            advice += ". A coarse mesh does this to correct readings too, so try a finer one first"
     _warn(f"{count}{'' if found.is_complete else ', or more'}: {'; '.join(named)}. {advice}")
 
 
@@ -153,6 +176,8 @@ def _worst_reading(solved: SolvedProblem, screen: Screen, report: Report) -> str
 
 def _remedy(solved: SolvedProblem, report: Report) -> str:
     problem = solved.file.problem
+    if blame := _mesh_as_suspect(solved):
+        return blame
     if report.summary["misfit"].get("outliers"):
         return "see to the outliers first"
     scale = f"prior.{problem.prior.scale_key}"
@@ -167,7 +192,9 @@ def _remedy(solved: SolvedProblem, report: Report) -> str:
         causes.insert(0, "the equation or its boundary conditions may not hold")
     elif not problem.prior.is_matern:
         causes.append("the prior may be wrong to fix u on the boundary")
-    return f"{', '.join(causes)}, or the mesh may be too coarse for the data"
+    if _is_mesh_untested(solved):
+        causes.append("the mesh may be too coarse for the data")
+    return ", or ".join(causes)
 
 
 def _warn_if_skewed(solved: SolvedProblem, sensors: bf.Sensors) -> bool:

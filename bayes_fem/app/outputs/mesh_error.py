@@ -1,32 +1,19 @@
 """What `solve` reports of the error that the mesh causes."""
 
-import logging
 import warnings
 
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import Refined, SolvedProblem
-from bayes_fem.errors import ConvergenceError, ModelWarning
-from bayes_fem.posterior.mesh_error import FINE_MEAN, FINE_STD, KnowsMeshError, MeshError
-
-_log = logging.getLogger(__name__)
+from bayes_fem.errors import ModelWarning
+from bayes_fem.posterior.mesh_error import FINE_MEAN, FINE_STD, MeshError
 
 
 def mesh_error(solved: SolvedProblem, report: Report) -> None:
     """Report the estimate, and warn if the mesh is too coarse. Collective."""
-    if not solved.file.problem.mesh.estimate_error:
+    if (error := solved.mesh_error) is None:
         return
     if (refined := solved.refined) is not None:
-        error = refined.error
         _put_refinement(refined, report)
-    else:
-        _log.info("estimating the mesh's error")
-        posterior = solved.representative
-        assert isinstance(posterior.space, KnowsMeshError)
-        try:
-            error = posterior.space.mesh_error(posterior, solved.mesh_error_request)
-        except ConvergenceError as cause:
-            warnings.warn(f"the mesh's error is unknown, since {cause}", ModelWarning, 1)
-            return
     needed = error.size_for()
     for key in ("mean", "std", "point_std", "cell_size"):
         report.put(f"mesh_error.{key}", getattr(error, key))

@@ -53,11 +53,11 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
         ("posterior", maps.truth),
         ("posterior", maps.data),
         ("points", predictions.at_sensors),
-        ("misfit", checks.check_data),
         ("uncertainty", _functionals),
         # Computing an exact sd field also gives the trace and the sd at points, so it comes first.
         ("uncertainty", maps.stds),
         ("mesh_error", mesh_error),
+        ("misfit", checks.check_data),
         ("uncertainty", predictions.trend),
         ("uncertainty", predictions.point_stds),
         ("uncertainty", _left_out),

@@ -1,5 +1,6 @@
 """A problem file together with its posterior."""
 
+import logging
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +14,8 @@ from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.app.reporting.console import Console
 from bayes_fem.app.solving.preparation import prepare
 from bayes_fem.app.solving.prepared import PreparedProblem
-from bayes_fem.errors import ModelWarning
-from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
+from bayes_fem.errors import ConvergenceError, ModelWarning
+from bayes_fem.posterior.mesh_error import KnowsMeshError, MeshError, MeshErrorRequest
 from bayes_fem.posterior.prediction import Prediction
 
 # The learning package is slow to import, and most runs do not need it.
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from bayes_fem.app.solving.hyperparameters import ConditioningInputs
     from bayes_fem.fem.mesh_error.adaptivity import Goal
     from bayes_fem.learning import HierarchicalPosterior
+
+_log = logging.getLogger(__name__)
 
 _NODES_PER_READING = 2
 
@@ -101,6 +104,22 @@ class SolvedProblem(PreparedProblem):
             return False
         is_coarse = self.space.dofs < _NODES_PER_READING * len(self.sensors)
         return is_coarse and scale in self.fit.intervals and self.fit.intervals[scale][0] == 0
+
+    @cached_property
+    def mesh_error(self) -> MeshError | None:
+        """The estimate; None if the file turns it off or, with a warning, it fails. Collective."""
+        if not self.file.problem.mesh.estimate_error:
+            return None
+        if self.refined is not None:
+            return self.refined.error
+        _log.info("estimating the mesh's error")
+        posterior = self.representative
+        assert isinstance(posterior.space, KnowsMeshError)
+        try:
+            return posterior.space.mesh_error(posterior, self.mesh_error_request)
+        except ConvergenceError as cause:
+            warnings.warn(f"the mesh's error is unknown, since {cause}", ModelWarning, 1)
+            return None
 
     @property
     def solver(self) -> str:
