@@ -1,17 +1,25 @@
 """The diagnostics of a fit: intervals for its values, and notes on what makes them doubtful."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
+from bayes_fem.learning.profile import Profile
 from bayes_fem.learning.search import Point, Search
 from bayes_fem.linalg.matrix import Array
 
 _FLAT_FACTOR = 10.0
 # A maximum this far below the highest is no rival.
 _IRRELEVANT = 10.0
+# The curvature is trusted for an interval with at most this half-width in the logarithm. The noise,
+# and a τ with no parameter to trade against, only add a variance, whose evidence levels off sooner.
+_NARROW, _NARROW_FOR_VARIANCE = math.log(3), 0.35
+# Two maxima whose parameters differ by less than this, in their logarithms, have the same model.
+_SAME_PARAMETER = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,16 @@ class Diagnostics:
                 self.flat += [name] * bool(width > math.log(_FLAT_FACTOR))
         for name, log, ends in zip(names, best.theta, limits, strict=False):
             self._check_parameter(name, log, ends)
+        profile = Profile(search, best, covariance, is_fitted, limits, quantile)
         if best.end:
-            self._check_end(search.profile_end(best, quantile**2 / 2))
+            self._check_end(search.profile_end(best, quantile**2 / 2), profile)
+        for index, (name, width) in enumerate(zip(names, widths, strict=True)):
+            is_variance = name == names[-1] or not best.theta
+            is_wide = width > (_NARROW_FOR_VARIANCE if is_variance else _NARROW)
+            if is_wide and best.end <= 0 and self.methods.get(name) == "curvature":
+                # A model far from the best may not be computable, which must not cost the fit.
+                with contextlib.suppress(ConvergenceError, InputError):
+                    self._check_interval(profile, index, width)
         if self.flat:
             self.notes.append(
                 f"the evidence is flat in {' and '.join(self.flat)}: the data leave a factor of "
@@ -67,8 +83,42 @@ class Diagnostics:
             self.notes.append(
                 f"the evidence has another maximum at {place}, lower by "
                 f"{best.objective - point.objective:.2g} in its logarithm: the data allow that "
-                "explanation too, and a hierarchical posterior weighs both"
+                f"explanation too, and {self._weighing(point)}"
             )
+
+    def _weighing(self, rival: Point) -> str:
+        """What a hierarchical posterior makes of the best maximum and another one."""
+        gaps = np.abs(np.subtract(rival.theta, self.best.theta))
+        names = [
+            name for name, gap in zip(self._names, gaps, strict=False) if gap > _SAME_PARAMETER
+        ]
+        if not names:
+            return "a hierarchical posterior weighs both"
+        return (
+            f"no posterior here weighs both, since a hierarchical one holds {', '.join(names)} "
+            "fixed: solve with those values too, and compare"
+        )
+
+    def _check_interval(self, profile: Profile, index: int, width: float) -> None:
+        """Replace those ends of a wide interval that the evidence itself does not bear out."""
+        name = self._names[index]
+        lower, upper = (profile.corrected_end(index, side, width) for side in (-1, 1))
+        if lower is None and upper is None:
+            return
+        low, high = self.intervals[name]
+        low, high = low if lower is None else lower, high if upper is None else upper
+        self.intervals[name], self.methods[name] = (low, high), "profile"
+        value = self.values[name]
+        if name == self._names[-1]:
+            # A noise level that the data bound from above is known well enough, however small.
+            is_flat = math.isinf(high)
+        else:
+            is_flat = not value / _FLAT_FACTOR <= low <= high <= value * _FLAT_FACTOR
+            # The limits of the search can cut an interval short that the data leave open.
+            is_flat |= (
+                name in self.flat and index < len(self.best.theta) and high > _FLAT_FACTOR * low
+            )
+        self.flat = [each for each in self.flat if each != name] + [name] * is_flat
 
     def _values_at(self, point: Point) -> dict[str, float]:
         entries = zip(self._names, point.logs, self._is_fitted, strict=True)
@@ -107,7 +157,7 @@ class Diagnostics:
                 "their intervals: refine the mesh, and fit again"
             )
 
-    def _check_end(self, crossing: Point | None) -> None:
+    def _check_end(self, crossing: Point | None, profile: Profile) -> None:
         """Describe a maximum at a limit of λ, whose profile interval ends at `crossing`."""
         vanishing, other = (-2, -1) if self.best.end > 0 else (-1, -2)
         index = vanishing if self._is_fitted[vanishing] else other
@@ -116,6 +166,10 @@ class Diagnostics:
             self.intervals[name] = 0.0, math.exp(crossing.logs[index]) if crossing else math.inf
         else:
             self.intervals[name] = math.exp(crossing.logs[index]) if crossing else 0.0, math.inf
+        if index == vanishing == -1 and crossing and self.best.theta:
+            # The crossing holds the parameters, but a smoother field leaves room for more noise.
+            with contextlib.suppress(ConvergenceError, InputError):
+                self.intervals[name] = 0.0, profile.end(len(self._names) - 1, 1) or math.inf
         self.methods[name] = "profile"
         self.at_boundary.append(name)
         self.flat = [each for each in self.flat if each != name] + [name] * (crossing is None)

@@ -72,7 +72,8 @@ class Fit:
         values: Of everything that was fitted, by name.
         intervals: For each of them, at `level`.
         interval_methods: For each, "curvature" (of the log evidence in the logarithms), "profile"
-            (from a maximum at a boundary), or "bounds" (those of the search: the data say nothing).
+            (where the curvature misleads, or from a maximum at a boundary), or "bounds" (those of
+            the search: the data say nothing).
         log_evidence: At the maximum; for a field, log Z.
         at_boundary: The names whose best value is at a limit.
         flat: The names that the data do not determine within a factor of ten.

@@ -57,19 +57,23 @@ def local_maxima(values: Sequence[float] | Array) -> list[int]:
     return sorted(found, key=lambda index: -values[index])
 
 
-def maximise(objective: Callable[[Array], float], start: Array, limits: Array) -> Array:
+def maximise(
+    objective: Callable[[Array], float], start: Array, limits: Array, rough: bool = False
+) -> Array:
     """A place close to a local maximum, found with quadratic models in a trust region.
 
-    `limits` has a row (lower, upper) for each coordinate.
+    `limits` has a row (lower, upper) for each coordinate. A `rough` search starts near the maximum
+    and needs only its height.
     """
+    first, last = (0.3, 0.1) if rough else (0.6, 0.04)
     result = minimize(
         lambda x: -objective(x),
         start,
         method="COBYQA",
         bounds=Bounds(*limits.T),
         options={
-            "initial_tr_radius": min(0.6, np.ptp(limits, axis=1).min() / 4),
-            "final_tr_radius": min(0.04, np.ptp(limits, axis=1).min() / 40),
+            "initial_tr_radius": min(first, np.ptp(limits, axis=1).min() / 4),
+            "final_tr_radius": min(last, np.ptp(limits, axis=1).min() * last / 1.6),
             "maxfev": _MOST_EVALUATIONS * len(start),
         },
     )

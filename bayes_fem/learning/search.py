@@ -104,11 +104,11 @@ class Search:
         if not self._start:
             found = self._along_lam((), None, polish=True)
         else:
-            optima = [self._maximise(start) for start in self._starts(self._best(self._start))]
+            optima = [self._maximise(start) for start in self._starts(self.best_at(self._start))]
             optimum = max(optima, key=lambda point: point.objective)
             if optimum.end > 0:
                 # Without a signal all θ are as good, and the user's start is the most natural.
-                optimum = self._best(self._start)
+                optimum = self.best_at(self._start)
             found = self._along_lam(optimum.theta, optimum.log_lam, polish=True) + optima
         found.sort(key=lambda point: -point.objective - NEGLIGIBLE * abs(point.end))
         best, covariance = self._refine(found[0])
@@ -163,7 +163,8 @@ class Search:
     def _known_log_lam(self) -> float | None:
         return -math.log(self._n * self._tau**2) if self._n and self._tau else None
 
-    def _lam_limits(self, theta: tuple[float, ...]) -> tuple[float, float]:
+    def lam_limits(self, theta: tuple[float, ...]) -> tuple[float, float]:
+        """The least and the largest log λ worth trying for a θ."""
         return self.evidence(theta).limits(self._tau, self._n)
 
     def _scan(self, theta: tuple[float, ...], start: float | None) -> tuple[Array, Array]:
@@ -172,7 +173,7 @@ class Search:
             evidence,
             lambda place: self._point(theta, place).objective,
             likely_log_lam(evidence) if start is None else start,
-            self._lam_limits(theta),
+            self.lam_limits(theta),
         )
 
     def _along_lam(
@@ -198,7 +199,8 @@ class Search:
             found.append(Point(theta, place, point.log_n, point.objective, end))
         return sorted(found, key=lambda point: -point.objective)
 
-    def _best(self, theta: tuple[float, ...]) -> Point:
+    def best_at(self, theta: tuple[float, ...]) -> Point:
+        """The highest point for a θ."""
         if theta not in self._bests:
             self._bests[theta] = self._along_lam(theta, None, polish=False)[0]
         return self._bests[theta]
@@ -211,13 +213,13 @@ class Search:
         return starts
 
     def _along_axis(self, base: Point, axis: int) -> list[Point]:
-        place, tried = self._coordinates(base)[0], {}
+        place, tried = self.coordinates(base)[0], {}
 
         def objective(value: float) -> float:
             place[axis] = value
             # Where τ → 0 is best, no ridge leads to the λ of another θ.
             follows = not self._is_cheap and not base.end
-            tried[value] = self._located(place) if follows else self._best(tuple(place[:-1]))
+            tried[value] = self.located(place) if follows else self.best_at(tuple(place[:-1]))
             return tried[value].objective
 
         values, objectives = scan(
@@ -230,11 +232,11 @@ class Search:
             return start
         if self._is_cheap or self._known_log_lam is not None:
             theta = maximise(
-                lambda x: self._best(tuple(x)).objective, np.array(start.theta), self._limits
+                lambda x: self.best_at(tuple(x)).objective, np.array(start.theta), self._limits
             )
-            return self._best(tuple(theta))
-        place, limits = self._coordinates(start)
-        optimum = self._located(maximise(lambda x: self._located(x).objective, place, limits))
+            return self.best_at(tuple(theta))
+        place, limits = self.coordinates(start)
+        optimum = self.located(maximise(lambda x: self.located(x).objective, place, limits))
         # The optimiser stalls on a ridge that bends away from its coordinates.
         is_bent = abs(math.log(self._modes_at(optimum) / self._modes)) > 0.4
         return (
@@ -244,19 +246,19 @@ class Search:
         )
 
     def _refine(self, optimum: Point) -> tuple[Point, Array]:
-        place, limits = self._coordinates(optimum)
+        place, limits = self.coordinates(optimum)
         # Without a signal, θ has no effect.
         free = np.append(np.full(len(optimum.theta), optimum.end <= 0), not optimum.end)
         free[-1] &= self._known_log_lam is None
 
         def measure(x: Array) -> Array:
-            point = self._located(x)
+            point = self.located(x)
             return np.append(point.objective, point.logs)
 
         place, covariance = refine_maximum(measure, place, limits, free)
         if self._tau is None and self._n is None:
             covariance[-2:, -2:] += 0.5 / self.evidence(optimum.theta).problem.count
-        point = self._located(place)
+        point = self.located(place)
         return Point(
             point.theta, point.log_lam, point.log_n, point.objective, optimum.end
         ), covariance
@@ -273,16 +275,16 @@ class Search:
         problem = self.evidence(theta).problem
         return problem.space.comm.bcast(problem.log_lam_for(self._modes))
 
-    def _coordinates(self, point: Point) -> tuple[Array, Array]:
+    def coordinates(self, point: Point) -> tuple[Array, Array]:
         """The coordinates of a point, and their limits. It also sets the origin of log λ."""
         self._modes = self._modes_at(point)
         origin = self._origin(point.theta)
-        low, high = self._lam_limits(point.theta)
+        low, high = self.lam_limits(point.theta)
         ends = np.array([min(low, point.log_lam), max(high, point.log_lam)]) - origin
         return np.append(point.theta, point.log_lam - origin), np.vstack([self._limits, ends])
 
-    def _located(self, coordinates: Array) -> Point:
-        """The point that has these `_coordinates`."""
+    def located(self, coordinates: Array) -> Point:
+        """The point that has these `coordinates`."""
         theta, known = tuple(coordinates[:-1]), self._known_log_lam
         log_lam = self._origin(theta) + coordinates[-1] if known is None else known
         # A point that comes back from its coordinates is not solved for again.
