@@ -42,7 +42,7 @@ _LEFT, _RIGHT, _BELOW, _ABOVE = 1.0, 1.3, 0.6, 0.5
 _DOTS_PER_INCH = 100
 # A map more elongated than this is stretched, since little could be seen at true scale.
 _LONGEST_TRUE_ASPECT = 5.0
-# Sensors this close to a slice, as a fraction of its size, are drawn on it.
+# Sensors this close to a slice, as a fraction of the picture's extent across it, are drawn on it.
 _SLICE_THICKNESS = 0.05
 # More sensors than this would hide the map, so a random subset is drawn.
 _MOST_SENSORS_DRAWN = 10_000
@@ -113,7 +113,9 @@ def maps(
                 image = _draw_map(panel, view, name, _title(name, titles), colours)
                 if sensors is not None and name == leader and not name.endswith("exceedance"):
                     observed = name == _observed(view.images)
-                    _draw_sensors(panel, view, sensors, readings if observed else None, colours)
+                    shown = _shown_on(view, views, sensors)
+                    values = readings[shown] if observed and readings is not None else None
+                    _draw_sensors(panel, view, sensors[shown], values, colours)
             bar = panel.inset_axes((1.04, 0, 0.04, 1))
             extend = "neither" if name in scaled_by else "both"
             ticks = MaxNLocator(5, steps=[1, 2, 5, 10])
@@ -279,19 +281,31 @@ def _draw_map(panel: Axes, view: View, name: str, title: str, colours: dict[str,
     return image
 
 
+def _shown_on(view: View, views: Sequence[View], sensors: NDArray) -> NDArray:
+    """The indices of the sensors to draw on one of the `views`, in the order of drawing.
+
+    A slice shows, for each of its pixels, only the sensor nearest to it, and only if that is near.
+    """
+    shown = np.random.default_rng(0).permutation(len(sensors))
+    extents = {axis: np.ptp(at) for each in views for axis, at in each.axes.items()}
+    for axis, position in view.fixed.items():
+        gaps = np.abs(sensors[:, axis] - position)
+        shown = shown[gaps[shown] <= _SLICE_THICKNESS * extents.get(axis, min(extents.values()))]
+        shown = shown[np.argsort(gaps[shown], kind="stable")]
+        pixels = [np.searchsorted(at, sensors[shown, along]) for along, at in view.axes.items()]
+        shown = shown[np.sort(np.unique(pixels, axis=1, return_index=True)[1])]
+    # Where marks overlap, as those of a slanting borehole do, the nearest comes out on top.
+    return shown[:_MOST_SENSORS_DRAWN][::-1]
+
+
 def _draw_sensors(
     panel: Axes, view: View, sensors: NDArray, readings: NDArray | None, colours: dict[str, Any]
 ) -> None:
     """Dots, or discs in the colour of their readings."""
-    near = np.full(len(sensors), True)
-    for axis, position in view.fixed.items():
-        thickness = _SLICE_THICKNESS * min(np.ptp(centres) for centres in view.axes.values())
-        near = np.abs(sensors[:, axis] - position) <= thickness
-    drawn = np.random.default_rng(0).permutation(np.flatnonzero(near))[:_MOST_SENSORS_DRAWN]
-    x, y = (sensors[drawn, axis] for axis in view.axes)
+    x, y = (sensors[:, axis] for axis in view.axes)
     area = dot_area(len(x))
     ink = "black" if colours["cmap"] == "coolwarm" else "white"
     if readings is None:
         panel.scatter(x, y, s=area / 5, color=ink, linewidths=0)
     else:
-        panel.scatter(x, y, s=area, c=readings[drawn], edgecolors=ink, lw=area / 60, **colours)
+        panel.scatter(x, y, s=area, c=readings, edgecolors=ink, lw=area / 60, **colours)
