@@ -1,6 +1,7 @@
 """The command line: its answers, its refusals, and how its jobs end."""
 
 import csv
+import itertools
 import json
 import signal
 import time
@@ -374,3 +375,14 @@ def test_progress_goes_to_stderr(folder, capsys):
     write_problem(folder)
     assert main([*SOLVE, "--verbose"]) == 0
     assert "s] solving by block-factors" in capsys.readouterr().err
+
+
+def test_progress_has_no_details_and_no_repeats_unless_asked(folder, capsys, monkeypatch):
+    monkeypatch.setattr("bayes_fem.app.reporting.console._QUIET_DOFS", 0)
+    keys = {"mesh": "cells = [8]\ntolerance = 0.2", "prior": 'tau = "fit"', "hyperprior": ""}
+    write_problem(folder, **keys, data='truth = "sin(pi*x)"', output="plots = false")
+    assert main(SOLVE) == 0
+    lines = [x.partition(" s] ")[2] for x in capsys.readouterr().err.splitlines() if " s] " in x]
+    assert "writing the results" in lines
+    assert not any("cost" in line or "MeshError" in line for line in lines)
+    assert all(line != following for line, following in itertools.pairwise(lines))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import free_dropped_objects
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.progress import DETAIL
 from bayes_fem.solvers.block import BlockFactors, BlockMultigrid
 from bayes_fem.solvers.equations import NormalEquations
 from bayes_fem.solvers.general import GeneralSolver
@@ -71,7 +72,7 @@ def solver_for(equations: NormalEquations, options: SolverOptions, log: bool = F
         )
         raise InputError(f"{which} solve this model; {chosen.reason}")
     level = logging.INFO if log else logging.DEBUG
-    logger.log(level, "solving by %s (%s)", chosen.solver.name, chosen.reason)
+    logger.log(level, "solving by %s (%s)", chosen.solver.name, chosen.reason, extra=DETAIL)
     free_dropped_objects(equations.space.comm)
     return chosen.solver(equations, options)
 

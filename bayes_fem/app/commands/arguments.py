@@ -15,7 +15,9 @@ def add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="the folder for the results"
     )
-    parser.add_argument("-v", "--verbose", action="store_true", help="show progress from the start")
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="show progress from the start, with details"
+    )
 
 
 def add_gamma(parser: argparse.ArgumentParser) -> None:

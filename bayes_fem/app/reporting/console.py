@@ -11,6 +11,7 @@ from typing import Any
 from mpi4py import MPI
 
 from bayes_fem.errors import ModelWarning
+from bayes_fem.progress import is_detail
 from bayes_fem.stopwatch import Stages
 
 _QUIET_SECONDS = 5.0
@@ -22,7 +23,7 @@ class Console(logging.Handler):
 
     Args:
         comm: The ranks of the job. Only rank 0 prints.
-        verbose: Show progress from the start.
+        verbose: Show progress from the start, and the details of the methods too.
 
     Attributes:
         stage: `with console.stage(name)` adds the time of a block to the stage of that name.
@@ -32,7 +33,8 @@ class Console(logging.Handler):
         super().__init__()
         self.stage = Stages()
         self._comm = comm
-        self._verbose = verbose
+        self._verbose = self._shows_at_once = verbose
+        self._last_shown = ""
         self._start = time.perf_counter()
         self._caveats: list[tuple[str | None, str]] = []
         self._show_other_warning = warnings.showwarning
@@ -44,7 +46,7 @@ class Console(logging.Handler):
 
     def expect(self, dofs: int) -> None:
         """Announce the number of unknowns, so that a large problem shows progress at once."""
-        self._verbose |= dofs > _QUIET_DOFS
+        self._shows_at_once |= dofs > _QUIET_DOFS
 
     def caveats(self) -> list[str]:
         """Return the warnings collected so far on all ranks, without repeats. Collective."""
@@ -63,9 +65,13 @@ class Console(logging.Handler):
         self._caveats[:mark] = [each for each in self._caveats[:mark] if each[0] not in stages]
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Print a log record with the elapsed time, if progress is being shown."""
-        if self._verbose or self.seconds > _QUIET_SECONDS:
-            self.say(f"[{self.seconds:6.1f} s] {record.getMessage()}")
+        """Print a log record with the elapsed time, if progress is being shown and it is news."""
+        if is_detail(record) and not self._verbose:
+            return
+        is_due = self._shows_at_once or self.seconds > _QUIET_SECONDS
+        if is_due and (message := record.getMessage()) != self._last_shown:
+            self._last_shown = message
+            self.say(f"[{self.seconds:6.1f} s] {message}")
 
     def say(self, line: str) -> None:
         """Print a line on stderr, on rank 0 only."""

@@ -89,7 +89,4 @@ def running_study(
         exclusive_form_cache(comm),
         resumable(arguments.out, file, options, comm) as journal,
     ):
-        if not arguments.verbose:
-            # A study solves many problems, and the plan of each would drown its progress.
-            console.addFilter(lambda record: record.module != "plan")
         yield StudyRun(file, arguments.out, comm, console, journal)

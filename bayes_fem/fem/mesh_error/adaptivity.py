@@ -26,6 +26,7 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.types import GivenField
 from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
 from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.progress import DETAIL
 
 logger = logging.getLogger("bayes_fem")
 
@@ -146,7 +147,7 @@ def guiding_error(posterior: Posterior, request: MeshErrorRequest, goal: Goal) -
     error = space.mesh_error(posterior, replace(request, with_std=False))
     if request.with_std and error.is_rough and goal.is_near(error):
         error = space.mesh_error(posterior, request)
-    logger.info("%s unknowns: %s", f"{space.dofs:,}", error)
+    logger.info("%s unknowns: %s", f"{space.dofs:,}", error, extra=DETAIL)
     return error
 
 
