@@ -1,5 +1,7 @@
 """The misfit and the search for outliers, against dense kriging and draws from the model."""
 
+import re
+
 import numpy as np
 import pytest
 from problem_files import SOLVE, WELLS, solved, summary_in, write_csv, write_problem
@@ -275,3 +277,17 @@ def test_very_few_or_equal_readings_are_checked_too(folder, values):
     found = solved(folder, **KRIGING | keys)["misfit"]
     assert found["too_large"] == (max(values) > 100)
     assert [each["line"] for each in found["outliers"]] == [8] * (max(values) == 5432)
+
+
+def test_values_far_from_zero_are_printed_with_the_digits_that_differ(folder, capsys):
+    write_wells(folder, change=lambda values: shifted([9], 100)(values) + 1e9)
+    summary = solved(folder, **KRIGING | {"mesh": None})
+    printed = capsys.readouterr()
+    row, [outlier] = summary["trend"]["1"], summary["misfit"]["outliers"]
+    shown = re.search(r"of 1: (\S+), sd .* interval (\S+) to (\S+)", printed.out).groups()
+    expected = [row["mean"], row["lower"], row["upper"]]
+    assert list(map(float, shown)) == pytest.approx(expected, abs=row["std"] / 20)
+    shown = re.search(r"reads (\S+), .* predict \((\S+)\)", printed.err).groups()
+    assert list(map(float, shown)) == pytest.approx(
+        [outlier["value"], outlier["prediction"]], abs=5
+    )

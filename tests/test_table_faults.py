@@ -403,6 +403,15 @@ def test_a_copy_that_differs_by_rounding_counts_once(read_inputs, count, columns
     assert "up to rounding: line 42" in found.said
 
 
+@pytest.mark.parametrize(("noise", "decimals"), [(0.05, 12), (0.002, 12), (0.2, 5)])
+def test_replicates_far_from_zero_are_no_copies(read_inputs, noise, decimals):
+    rows = np.repeat(range(COUNT), 3)
+    values = 1e6 + HEADS[rows] + noise * np.random.default_rng(1).normal(size=len(rows))
+    found = read_inputs({"x": X[rows], "y": Y[rows], "value": values.round(decimals)})
+    assert found.said == ""
+    assert len(found.sensors.rows) == len(rows)
+
+
 def test_equal_readings_down_a_borehole_are_no_copies(read_inputs):
     rows, z = np.repeat(range(COUNT), 10), np.tile(np.arange(10) / 10, COUNT)
     assert read_inputs({"x": X[rows], "y": Y[rows], "z": z, "value": HEADS[rows]}).said == ""

@@ -10,6 +10,8 @@ type Numbers = NDArray[np.float64]
 type Indices = NDArray[np.intp]
 
 _DECIMALS = range(-2, 16)
+# Arithmetic in double precision, as in a change of units and back, moves a number by less.
+_DOUBLE_RTOL = 1e-15
 # Rounding moves a point by less than this share of the points' mean spacing, and of the distance
 # to its fourth neighbour. The second limit keeps the points of a dense transect apart.
 _SHARE_OF_SPACING, _NEIGHBOUR = 0.1, 4
@@ -36,11 +38,30 @@ def exact_places(points: Numbers) -> Indices:
 
 
 def agree_in_single_precision(first: Numbers, second: Numbers) -> NDArray[np.bool_]:
-    """Return, entry by entry, whether two arrays are equal once stored as 32-bit numbers."""
+    """Return, entry by entry, whether one is the other after a passage through 32 bits.
+
+    Two numbers that merely share their first seven digits are distinct. One of them must be the
+    32-bit number, or the other one, to all the digits that it has.
+    """
     with np.errstate(over="ignore"):
         is_equal = first.astype(np.float32) == second.astype(np.float32)
     # Numbers beyond the range of single precision all become zero or infinity.
-    return is_equal & np.isclose(first, second, rtol=1e-6, atol=0)
+    is_equal &= np.isclose(first, second, rtol=1e-6, atol=0)
+    is_open = is_equal & ~np.isclose(first, second, rtol=_DOUBLE_RTOL, atol=0)
+    singles = first[is_open].astype(np.float32).tolist()
+    is_equal[is_open] = [
+        any(_is_rounding(*pair) for pair in ((a, single), (b, single), (a, b), (b, a)))
+        for a, b, single in zip(
+            first[is_open].tolist(), second[is_open].tolist(), singles, strict=True
+        )
+    ]
+    return is_equal
+
+
+def _is_rounding(short: float, full: float) -> bool:
+    """Return whether `short` is `full`, to the significant digits that `short` has."""
+    digits = len(repr(short).partition("e")[0].replace(".", "").strip("-0"))
+    return abs(float(f"{full:.{digits}g}") - short) <= _DOUBLE_RTOL * abs(short)
 
 
 def agree_when_rounded(first: Numbers, second: Numbers) -> NDArray[np.bool_]:

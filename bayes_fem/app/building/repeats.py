@@ -30,6 +30,8 @@ _COPIED = SkipReason(
 _ROUNDED = SkipReason("the place and value of another row, up to rounding", _COPIED.remedy)
 # Rounding changes a value by less than this share of the sd of all the values.
 _ROUNDING_PER_SPREAD = 0.2
+# Single precision changes a copy by less than this share of the usual gap between replicates.
+_ROUNDING_PER_NOISE = 1e-3
 # A value that more than this share of the rows have, such as a zero, says nothing of copying.
 _COMMON_SHARE, _FEWEST_COMMON = 0.1, 5
 _VERTICAL = {"z", "depth"}
@@ -89,6 +91,10 @@ def _rounded_copies(sensors: PointTable) -> NDArray[np.bool_]:
     is_rounded &= values[second] - values[first] <= _ROUNDING_PER_SPREAD * values.std()
     _, kinds, counts = np.unique(values, return_inverse=True, return_counts=True)
     is_rounded &= counts[kinds[first]] <= max(_COMMON_SHARE * len(values), _FEWEST_COMMON)
+    # Far from zero, single precision is as coarse as the noise, and replicates agree in it too.
+    gaps = values[second] - values[first]
+    if (is_distinct := is_pair & ~is_same).any():
+        is_same &= gaps <= _ROUNDING_PER_NOISE * np.median(gaps[is_distinct])
     # Among many real replicates, a few look like rounded copies by chance.
     if 2 * is_rounded.sum() >= is_pair.sum():
         is_same |= is_rounded

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import bayes_fem as bf
-from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.reporting.report import Report, resolving
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ConvergenceError, ModelWarning
 from bayes_fem.io.tabular.numerals import is_number
@@ -137,9 +137,8 @@ def _put_outliers(
     ]
     report.put("misfit.outliers", rows)
     named = [
-        f"{table.label(index)} reads {row['value']:.7g}, {abs(found.scores[place]):,.0f} sd from "
-        + "what the others predict"
-        + ("" if row["prediction"] is None else f" ({row['prediction']:.6g})")
+        f"{table.label(index)} reads "
+        + _against_prediction(float(table.values[index]), row["prediction"], found.scores[place])
         for place, (index, row) in enumerate(
             zip(found.indices, rows[:_OUTLIERS_SHOWN], strict=False)
         )
@@ -161,6 +160,13 @@ def _put_outliers(
         if _is_mesh_untested(solved):
             advice += ". A coarse mesh does this to correct readings too, so try a finer one first"
     _warn(f"{count}{'' if found.is_complete else ', or more'}: {'; '.join(named)}. {advice}")
+
+
+def _against_prediction(value: float, prediction: float | None, score: float) -> str:
+    """Return words for a reading and its prediction, with enough digits to tell them apart."""
+    gap = 0.0 if prediction is None else abs(value - prediction)
+    words = f"{resolving(value, gap, 7)}, {abs(score):,.0f} sd from what the others predict"
+    return words if prediction is None else f"{words} ({resolving(prediction, gap)})"
 
 
 def _worst_reading(solved: SolvedProblem, screen: Screen, report: Report) -> str:

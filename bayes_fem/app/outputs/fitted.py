@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.app.outputs.predictions import coefficients_with
-from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.reporting.report import Report, resolving
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
 from bayes_fem.io.files import place
@@ -137,6 +137,7 @@ def _put_value(
     low, high = map(float, interval)
     report.put(f"fitted.{name}", float(value))
     report.put(f"fitted.intervals.{name}", [low, high if math.isfinite(high) else None])
+    ends = " to ".join(resolving(end, high - low, 3) for end in (low, high))
     report.lines.append(
-        f"Fitted {name}: {value:.4g}, {100 * level:g}% interval {low:.3g} to {high:.3g}"
+        f"Fitted {name}: {resolving(value, high - low, 4)}, {100 * level:g}% interval {ends}"
     )

@@ -1,5 +1,6 @@
 """The results of a run, collected for the results folder and the terminal."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -39,6 +40,14 @@ def summarise(distribution: Distribution, level: float) -> Row:
     """Return "mean", "std", and the "lower" and "upper" ends of the interval at `level`."""
     lower, upper = distribution.interval(level)
     return {"mean": distribution.mean, "std": distribution.sd, "lower": lower, "upper": upper}
+
+
+def resolving(value: float, spread: float, digits: int = 6) -> str:
+    """Format a value with at least so many digits, and enough to show two of its `spread`."""
+    if 0 < spread < abs(value) < math.inf:
+        places = math.floor(math.log10(abs(value))) - math.floor(math.log10(spread))
+        digits = min(max(digits, places + 2), 16)
+    return f"{value:.{digits}g}"
 
 
 @dataclass
@@ -122,9 +131,10 @@ class Report:
             title: Printed before each name.
         """
         for name, row in rows.items():
+            mean, lower, upper = (resolving(row[k], row["std"]) for k in ("mean", "lower", "upper"))
             self.lines.append(
-                f"{title}{name}: {row['mean']:.6g}, sd {row['std']:.3g}, "
-                f"{100 * level:g}% interval {row['lower']:.6g} to {row['upper']:.6g}"
+                f"{title}{name}: {mean}, sd {row['std']:.3g}, "
+                f"{100 * level:g}% interval {lower} to {upper}"
             )
         self.put(key, rows)
         self.put_accuracy(key, "exact")
