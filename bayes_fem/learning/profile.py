@@ -78,16 +78,18 @@ class Profile:
         """The end of an interval; None if the curvature's, `width` away in the logarithm, holds."""
         if (path := self._path(index, side)) is None:
             return None
-        if self._is_cheap:
-            distance = min(width, path.farthest)
-        else:
-            # τ and the noise level change as √λ at most, and that is how these paths count.
-            spread = self._covariance[-2:, -2:] @ [1, -1] @ [1, -1]
-            distance = min(self._quantile * math.sqrt(abs(spread)), path.farthest)
+        distance = expected = width
+        if not self._is_cheap:
+            # These paths hold ½ log λ, so the check is made at the end of its own interval.
+            with_lam = self._covariance[:, -1] - self._covariance[:, -2]
+            deviation = math.sqrt(abs(with_lam[-1] - with_lam[-2])) or 1.0
+            distance = self._quantile * deviation
+            expected = self._quantile * abs(with_lam[index]) / deviation
+        distance = min(distance, path.farthest)
         guesses = path.start, path.moved(path.start, distance)
         point = max((path.at(distance, each) for each in guesses), key=lambda x: x.objective)
         reached = side * (point.logs[index] - self._best.logs[index])
-        if 1 / _TOLERATED < self._share(point) * width / max(reached, 1e-9) < _TOLERATED:
+        if 1 / _TOLERATED < self._share(point) * expected / max(reached, 1e-9) < _TOLERATED:
             return None
         return self._end(path, index, side)
 
