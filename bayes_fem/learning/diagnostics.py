@@ -108,17 +108,11 @@ class Diagnostics:
         low, high = self.intervals[name]
         low, high = low if lower is None else lower, high if upper is None else upper
         self.intervals[name], self.methods[name] = (low, high), "profile"
-        value = self.values[name]
-        if name == self._names[-1]:
-            # A noise level that the data bound from above is known well enough, however small.
-            is_flat = math.isinf(high)
-        else:
-            is_flat = not value / _FLAT_FACTOR <= low <= high <= value * _FLAT_FACTOR
-            # The limits of the search can cut an interval short that the data leave open.
-            is_flat |= (
-                name in self.flat and index < len(self.best.theta) and high > _FLAT_FACTOR * low
-            )
-        self.flat = [each for each in self.flat if each != name] + [name] * is_flat
+        # A noise level that the data bound from above is known well enough, however small. The
+        # profile makes nothing flat: a range that is open upwards still fixes the predictions.
+        is_bounded = math.isfinite(high) if name == self._names[-1] else high < _FLAT_FACTOR * low
+        if is_bounded and name in self.flat:
+            self.flat.remove(name)
 
     def _values_at(self, point: Point) -> dict[str, float]:
         entries = zip(self._names, point.logs, self._is_fitted, strict=True)
