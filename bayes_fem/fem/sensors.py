@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError
+from bayes_fem.fem.boundary_distance import distances_to_boundary
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.fem.point_expressions import OfState, PointExpression, linear_expression
@@ -15,6 +16,9 @@ from bayes_fem.model.data import Data, Labels, sensor_label
 from bayes_fem.model.forward import Of
 from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.observation import Indices, Observation
+
+# A point this near to the boundary, as a share of the nodes' mean spacing, lies on it.
+_ON_BOUNDARY = 1e-3
 
 
 class Sensors(Data):
@@ -94,6 +98,13 @@ class Sensors(Data):
         changed = super().through(observation)
         changed._space = observation.space  # type: ignore[assignment]
         return changed
+
+    def off_boundary(self, indices: Indices) -> Indices:
+        """Those of some sensors that lie inside the mesh, and not on its boundary. Collective."""
+        space = self._space
+        spacing = (space.volume / space.dofs) ** (1 / space.dimension)
+        distances = distances_to_boundary(space.mesh, self.points[indices])
+        return indices[distances > _ON_BOUNDARY * spacing]
 
     def subset(
         self, indices: Indices, space: FiniteElements | MeshFreeSpace | None = None

@@ -296,3 +296,7 @@ class _ValuesAtPoints(Observation):
 
     def apply_adjoint(self, readings: Array) -> Array:
         return self._matrix.transposed_times(readings)
+
+    def carried(self, carrier: Any) -> Observation:
+        """The same readings on a finer mesh."""
+        return carrier(self.space).evaluation(self.points)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import ufl
 from dolfinx import fem
+from dolfinx.mesh import Mesh
 from numpy.typing import NDArray
 
 from bayes_fem.app.building.coefficients import expression_in
@@ -14,7 +15,7 @@ from bayes_fem.app.building.groups import owned_cells
 from bayes_fem.app.building.model import ModelBuilder
 from bayes_fem.app.building.symbolic import as_ufl
 from bayes_fem.app.problem_file.output import FunctionalTable
-from bayes_fem.errors import InputError
+from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.fem.facets import SideFinder, Sides, chosen_facets
 from bayes_fem.fem.fields import sampled
 from bayes_fem.fem.manifolds import is_embedded, user_coordinates
@@ -22,11 +23,14 @@ from bayes_fem.fem.point_sums import LEAST_POINTS, PointSum
 from bayes_fem.fem.weights import IntegratedWeight
 from bayes_fem.io.breaks import breaks_of
 from bayes_fem.io.expressions import Expression
-from bayes_fem.io.meshes import Kind, TaggedMesh
+from bayes_fem.io.meshes import Kind, TaggedMesh, box_mesh
 from bayes_fem.model.forward import Of
 
-# The points that all the mesh-free functionals may have together, and that each may have anyway.
-_MOST_POINTS, _POINTS_OF_EACH = 100_000, 256
+# The points that all the mesh-free functionals may have together, and the limits on each one's
+# share. With more, its variance would no longer be summed exactly.
+_MOST_POINTS, _POINTS_OF_EACH = 100_000, (256, 24_000)
+# A plot is bounded if it avoids the outermost cells of a grid of so many boxes like the mesh's.
+_WIDER = 7
 # The variance contains the square of the weight, which must not overflow.
 _LARGEST_WEIGHT = 1e100
 
@@ -70,15 +74,42 @@ class Functional:
         integrated = self._integrated(V)
         return integrated.form(), integrated.error
 
-    def mesh_free(self, V: fem.FunctionSpace, sensors: NDArray, among: int) -> "Functional":
-        """Return it with points of its own, as one `among` so many functionals. Collective."""
+    def mesh_free(
+        self, V: fem.FunctionSpace, sensors: NDArray, among: int, may_overhang: bool
+    ) -> "Functional":
+        """Return it with points of its own, as one `among` so many functionals. Collective.
+
+        If it `may_overhang`, a bounded plot counts in full, also where it leaves the mesh.
+        """
         # On facets and on curved surfaces the integral stays a sum over the nodes.
         if self.sides is not None or is_embedded(V.mesh):
             return self
-        most = max(_MOST_POINTS // among, _POINTS_OF_EACH)
-        integrated = self._integrated(V, min(LEAST_POINTS[V.mesh.topology.dim], most))
+        most = int(np.clip(_MOST_POINTS // among, *_POINTS_OF_EACH))
+        parts = min(LEAST_POINTS[V.mesh.topology.dim], most)
+        whole = self._whole_plot(V.mesh, parts) if may_overhang else None
+        integrated = whole or self._integrated(V, parts)
         rule = PointSum.condensing(V, integrated.atoms, sensors, most)
         return replace(self, at_points=(rule, integrated.error))
+
+    def _whole_plot(self, mesh: Mesh, parts: int) -> IntegratedWeight | None:
+        """The weight on a box far larger than the mesh; None unless it ends inside that box."""
+        comm, x = mesh.comm, mesh.geometry.x[:, : mesh.topology.dim]
+        low = comm.allreduce(x.min(axis=0, initial=np.inf), op=np.minimum)
+        high = comm.allreduce(x.max(axis=0, initial=-np.inf), op=np.maximum)
+        centre, reach, dim = (low + high) / 2, _WIDER * (high - low) / 2, len(low)
+        far = np.random.default_rng(0).uniform(-1, 1, (1000, dim))
+        if self.weight((centre + reach * far / np.abs(far).max(axis=1, keepdims=True)).T).any():
+            return None
+        wider = box_mesh([_WIDER] * dim, [centre - reach, centre + reach], "simplex", comm)
+        cells = np.arange(wider.topology.index_map(dim).size_local, dtype=np.int32)
+        V = fem.functionspace(wider, ("Lagrange", 1))
+        try:
+            found = replace(self, cells=cells)._integrated(V, parts)
+        except (InputError, ConvergenceError):
+            # A weight need not be defined beyond the domain.
+            return None
+        is_far = np.abs(found.atoms[:, :dim] - centre) > (1 - 2 / _WIDER) * reach
+        return None if comm.allreduce(int(is_far.sum())) else found
 
     def _integrated(self, V: fem.FunctionSpace, least_parts: int = 0) -> IntegratedWeight:
         def at_positions(function: Any, x: NDArray[np.float64]) -> NDArray[np.float64]:

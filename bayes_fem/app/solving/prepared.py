@@ -183,8 +183,12 @@ def set_up(
             # Their points must be known before the space is.
             functionals = _functionals(ModelBuilder(file, space, tagged, None), None, tagged)
             for index, functional in enumerate(functionals):
+                tag = file.problem.output.functionals[functional.name].tag
+                may_overhang = file.problem.mesh.is_around_points and tag is None
                 with file.blaming(functional.key):
-                    functionals[index] = functional.mesh_free(space.V, sensors, len(functionals))
+                    functionals[index] = functional.mesh_free(
+                        space.V, sensors, len(functionals), may_overhang
+                    )
             points += [each.at_points[0].points for each in functionals if each.at_points]
             space = bf.MeshFreeSpace(space, np.vstack(points))
     console.expect(space.dofs)
