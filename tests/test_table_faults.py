@@ -386,7 +386,7 @@ def test_replicates_stay_and_a_correlation_matrix_stays_in_step(read_inputs, fol
     write(folder / "r.csv", "\n".join(",".join(map(str, row)) for row in matrix))
     found = read_inputs(text, noise='sd = 1\ncorrelation_matrix = "r.csv"')
     assert found.sensors.rows.tolist() == [2, 4, 6]
-    assert found.correlation == pytest.approx(matrix[::2, ::2])
+    assert found.correlation_of("sensors") == pytest.approx(matrix[::2, ::2])
     assert read_inputs(text, "replicates = true").sensors.rows.tolist() == [2, 3, 4, 6]
 
 
