@@ -103,7 +103,8 @@ class Sensors(Data):
         """Those of some sensors that lie inside the mesh, and not on its boundary. Collective."""
         space = self._space
         spacing = (space.volume / space.dofs) ** (1 / space.dimension)
-        distances = distances_to_boundary(space.mesh, self.points[indices])
+        places = self.points[indices // (len(self) // len(self.points))]
+        distances = distances_to_boundary(space.mesh, places)
         return indices[distances > _ON_BOUNDARY * spacing]
 
     def subset(
