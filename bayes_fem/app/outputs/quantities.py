@@ -95,9 +95,9 @@ def _solver_statistics(solved: SolvedProblem, report: Report) -> None:
 
 
 def _kriging_approximations(solved: SolvedProblem, report: Report) -> None:
-    if not isinstance(solved.space, bf.MeshFreeSpace):
+    if not isinstance(space := solved.posterior.space, bf.MeshFreeSpace):
         return
-    is_tiled, noise = solved.space.approximations(solved.representative)
+    is_tiled, noise = space.approximations(solved.representative)
     if is_tiled:
         report.exactly = "approximated by tiles"
     if noise is not None:

@@ -180,15 +180,8 @@ def set_up(
             asked = point_inputs.targets.points
             sensors = point_inputs.sensors.points if file.problem.data.sensors else asked[:0]
             points = [sensors, asked, *further_points]
-            # Their points must be known before the space is.
-            functionals = _functionals(ModelBuilder(file, space, tagged, None), None, tagged)
-            for index, functional in enumerate(functionals):
-                tag = file.problem.output.functionals[functional.name].tag
-                may_overhang = file.problem.mesh.is_around_points and tag is None
-                with file.blaming(functional.key):
-                    functionals[index] = functional.mesh_free(
-                        space.V, sensors, len(functionals), may_overhang
-                    )
+            if not file.problem.varies("u"):
+                functionals = _mesh_free_functionals(file, space, tagged, sensors)
             points += [each.at_points[0].points for each in functionals if each.at_points]
             space = bf.MeshFreeSpace(space, np.vstack(points))
     console.expect(space.dofs)
@@ -227,3 +220,16 @@ def _functionals(model: ModelBuilder, prior: object, tagged: TaggedMesh) -> list
         return functionals
     inside = tagged.cells_in("domain")
     return [replace(f, cells=inside) if tables[f.name].tag is None else f for f in functionals]
+
+
+def _mesh_free_functionals(
+    file: ProblemFile, space: bf.Space, tagged: TaggedMesh, sensors: NDArray
+) -> list[Functional]:
+    """Build the functionals with points of their own, which the mesh-free space must hold."""
+    functionals, found = _functionals(ModelBuilder(file, space, tagged, None), None, tagged), []
+    for each in functionals:
+        tag = file.problem.output.functionals[each.name].tag
+        may_overhang = file.problem.mesh.is_around_points and tag is None
+        with file.blaming(each.key):
+            found.append(each.mesh_free(space.V, sensors, len(functionals), may_overhang))
+    return found
