@@ -107,7 +107,10 @@ def create_mesh_on_ranks(
 
     cell_map = fem.coordinate_element(element.basix_element)._cpp_object
     flat, nodes = cells.astype(np.int64).ravel(), np.ascontiguousarray(nodes, dtype=float)
-    made = cpp.mesh.create_mesh(comm, [flat], [cell_map], nodes, partitioner, 2)
+    # With a limit of 2, a junction that has two cells on one rank is cut off from those on others.
+    may_branch = nodes.shape[1] > element.cell.topological_dimension
+    cells_per_facet = None if may_branch else 2
+    made = cpp.mesh.create_mesh(comm, [flat], [cell_map], nodes, partitioner, cells_per_facet)
     return mesh.Mesh(made, ufl.Mesh(element))
 
 

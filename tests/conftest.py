@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -14,13 +15,19 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 JOB_VARIABLES = {"MPIEXEC_TIMEOUT": "280", "PYTHONPATH": str(CHECKOUT)}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share", nargs=2, type=int, metavar=("K", "N"), help="part K of N of tests")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "parallel: test_ranks.py runs it again on 2 and 3 ranks")
     config.addinivalue_line("markers", "job: it starts processes of its own, and needs all cores")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if share := config.getoption("--share"):
+        items[:] = [x for x in items if zlib.crc32(x.nodeid.encode()) % share[1] == share[0]]
     for item in items:
         if "start_python" in item.fixturenames:
             item.add_marker(pytest.mark.job)

@@ -1,4 +1,7 @@
-"""The tests marked `parallel`, again under MPI."""
+"""A fixed share of the tests marked `parallel`, again under MPI.
+
+`./run mpirun -n 3 python -m pytest -m parallel` runs them all, which takes too long for CI.
+"""
 
 from pathlib import Path
 
@@ -10,9 +13,10 @@ TESTS = Path(__file__).parent
 
 # Three ranks on two cores wait for each other's time slices, which makes them many times slower.
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_parallel_tests_pass_on_several_ranks(start_python, ranks):
-    job = start_python(ranks, *PYTEST, "-m", "parallel", cwd=TESTS.parent, MPIEXEC_TIMEOUT="580")
+@pytest.mark.parametrize(("ranks", "share"), [(2, (0, 2)), (3, (1, 6))])
+def test_parallel_tests_pass_on_several_ranks(start_python, ranks, share):
+    chosen = "-m", "parallel", "--share", *share
+    job = start_python(ranks, *PYTEST, *chosen, cwd=TESTS.parent, MPIEXEC_TIMEOUT="580")
     output = "".join(job.communicate())
     assert job.returncode == 0, output
 
