@@ -289,3 +289,27 @@ def test_the_jason3_winds_agree_with_dense_algebra_and_the_published_fit(shared_
     assert -3655.566 < held.log_evidence.value < free.log_evidence.value < -3655.3
     for name, value in (published | {"smoothness": nu}).items():
         assert free.intervals[name][0] < value < free.intervals[name][1]
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize(
+    ("east", "north"), [([5, 15, 10], [55, 56, 55.5]), ([0, 120, -120, -170], [0, 20, -30, 80])]
+)
+def test_a_plot_counts_in_full_wherever_the_sensors_are(folder, east, north):
+    write_csv(folder / "s.csv", longitude=east, latitude=north, value=[1] * len(east))
+    plots = [(8, 12, 54, 58), (-20, 20, 0, 10), (170, 190, 80, 90)]
+    weights = (
+        f'p{w + 20} = {{weight = "{w} < x < {e} and {s} < y < {n}"}}' for w, e, s, n in plots
+    )
+    summary = solved(
+        folder,
+        mesh=None,
+        forward=None,
+        prior="range = 3000\nsd = 1\nmean = 1",
+        noise="sd = 0.1",
+        data='sensors = "s.csv"',
+        output="plots = false\npoints = [[2, 5]]\n[output.functionals]\n" + "\n".join(weights),
+    )
+    for w, e, s, n in plots:
+        area = 6371.0088**2 * np.radians(e - w) * (np.sin(np.radians(n)) - np.sin(np.radians(s)))
+        assert summary["functionals"][f"p{w + 20}"]["mean"] == pytest.approx(area, rel=1e-6)

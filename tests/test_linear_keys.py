@@ -125,7 +125,15 @@ def test_a_source_that_varies_in_time_is_the_slope_of_an_insulated_rod(folder):
     assert_agrees(summary["values"]["u"], kriged(data, cross, 36, values))
 
 
-@pytest.mark.parametrize("pulses", ["(t % 0.5 < 0.001)", "u*(0.3 < t <= 0.302)"])
+@pytest.mark.parametrize(
+    "pulses",
+    [
+        "(t % 0.5 < 0.001)",
+        "u*(0.3 < t <= 0.302)",
+        "0.002*exp(-((t - 0.373)/1e-4)**2)/1e-4/sqrt(pi)",
+        "0.002*exp(-((t - 0.37301)/1e-6)**2)/1e-6/sqrt(pi)",
+    ],
+)
 def test_no_short_pulse_is_missed(folder, pulses):
     write_csv(folder / "s.csv", x=[0.5], t=[0.9], value=[3])
     summary = solved(

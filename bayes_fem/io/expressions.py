@@ -91,7 +91,9 @@ _BENDS: dict[str, _Function] = {
     "min": lambda *sides: np.argmin(np.broadcast_arrays(*sides), axis=0).astype(float),
     "max": lambda *sides: np.argmax(np.broadcast_arrays(*sides), axis=0).astype(float),
 }
-_SAMPLES_FOR_BREAKS, _BISECTIONS = 20_001, 50
+_SAMPLES_FOR_BREAKS, _BISECTIONS, _PASSES = 20_001, 50, 4
+# A smooth pulse begins, rises and ends where its exponent passes these values.
+_STEEP_LEVELS = -30.0, -4.0, 4.0, 30.0
 
 RESERVED_NAMES = frozenset({*_CONSTANTS, *_FUNCTIONS})
 """The names that cannot be variables."""
@@ -162,6 +164,27 @@ def _steps(term: _Term, names: set[str]) -> Iterator[_Term]:
         yield term
     elif term.name in _BENDS:
         yield _Operation(term.name, _BENDS[term.name], term.operands)
+    elif term.name in ("exp", "tanh", "cosh", "erf"):
+        yield _Operation(term.name, _level, term.operands)
+    elif term.name == "Pow" and _degree(term.operands[0], {"t"}) == 1:
+        # This is the peak of a pulse such as exp(-(t - 5)**2), however narrow it is.
+        yield _Operation("sign", np.sign, term.operands[:1])
+
+
+def _level(exponent: _Value) -> _Value:
+    return np.asarray(np.digitize(exponent, _STEEP_LEVELS), dtype=np.float64)
+
+
+def _changes(step: _Term, name: str, grid: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The first change of a step function between each two samples at which it differs."""
+    with np.errstate(all="ignore"):
+        pieces = np.broadcast_to(_value(step, {name: grid}), grid.shape)
+        at = np.flatnonzero(np.abs(np.diff(pieces)) > 0)
+        low, high = grid[at], grid[at + 1]
+        for _ in range(_BISECTIONS):
+            is_before = _value(step, {name: (middle := (low + high) / 2)}) == pieces[at]
+            low, high = np.where(is_before, middle, low), np.where(is_before, high, middle)
+    return high
 
 
 class Expression:
@@ -243,21 +266,19 @@ class Expression:
         return Expression(ast.unparse(tree), self._variables)
 
     def breaks(self, name: str, end: float) -> NDArray[np.float64]:
-        """The values of a variable, from 0 to `end`, at which the formula jumps or bends.
+        """The values of a variable, from 0 to `end`, at which the formula jumps, bends or is steep.
 
         Only those are found that are the same for all values of the other variables.
         """
-        grid, found = np.linspace(0, end, _SAMPLES_FOR_BREAKS), [np.zeros(0)]
-        with np.errstate(all="ignore"):
-            for step in _steps(self._term, set(self._variables) - {name}):
-                pieces = np.asarray(_value(step, {name: grid}))
-                at = np.flatnonzero(np.abs(np.diff(pieces)) > 0)
-                low, high = grid[at], grid[at + 1]
-                for _ in range(_BISECTIONS):
-                    is_before = _value(step, {name: (middle := (low + high) / 2)}) == pieces[at]
-                    low, high = np.where(is_before, middle, low), np.where(is_before, high, middle)
-                found.append(high)
-        return np.unique(np.concatenate(found))
+        grid, found = np.linspace(0, end, _SAMPLES_FOR_BREAKS), np.zeros(0)
+        steps = list(_steps(self._term, set(self._variables) - {name}))
+        # A break may reveal others that lie with it between the same two samples.
+        for _ in range(_PASSES):
+            grid, count = np.union1d(grid, found), len(found)
+            found = np.unique(np.concatenate([[], *(_changes(x, name, grid) for x in steps)]))
+            if len(found) == count:
+                break
+        return found
 
     def translated[T](
         self, leaf: Callable[[float | str], T], operation: Callable[[str, list[T]], T]

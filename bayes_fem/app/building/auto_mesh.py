@@ -227,7 +227,11 @@ class AutoMesh:
     @property
     def _places(self) -> NDArray[np.float64]:
         """The points in the user's coordinates."""
-        return self.globe.places(self.globe.lifted(self.points)) if self.globe else self.points
+        if self.globe is None:
+            return self.points
+        places = self.globe.places(self.globe.lifted(self.points))
+        places[places[:, 0] > 360, 0] -= 360
+        return places
 
     @property
     def _of_cells(self) -> NDArray[np.float64]:

@@ -18,7 +18,8 @@ from bayes_fem.app.problem_file.output import FunctionalTable
 from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.fem.facets import SideFinder, Sides, chosen_facets
 from bayes_fem.fem.fields import sampled
-from bayes_fem.fem.manifolds import is_embedded, user_coordinates
+from bayes_fem.fem.globe import RADIUS
+from bayes_fem.fem.manifolds import globe_of, is_embedded, user_coordinates
 from bayes_fem.fem.point_sums import LEAST_POINTS, PointSum
 from bayes_fem.fem.weights import IntegratedWeight
 from bayes_fem.io.breaks import breaks_of
@@ -81,15 +82,36 @@ class Functional:
 
         If it `may_overhang`, a bounded plot counts in full, also where it leaves the mesh.
         """
+        most = int(np.clip(_MOST_POINTS // among, *_POINTS_OF_EACH))
+        parts = min(LEAST_POINTS[V.mesh.topology.dim], most)
+        if self.sides is None and may_overhang and globe_of(V.mesh):
+            return replace(self, at_points=self._plot_on_globe(V.mesh, sensors, parts, most))
         # On facets and on curved surfaces the integral stays a sum over the nodes.
         if self.sides is not None or is_embedded(V.mesh):
             return self
-        most = int(np.clip(_MOST_POINTS // among, *_POINTS_OF_EACH))
-        parts = min(LEAST_POINTS[V.mesh.topology.dim], most)
         whole = self._whole_plot(V.mesh, parts) if may_overhang else None
         integrated = whole or self._integrated(V, parts)
         rule = PointSum.condensing(V, integrated.atoms, sensors, most)
         return replace(self, at_points=(rule, integrated.error))
+
+    def _plot_on_globe(
+        self, mesh: Mesh, sensors: NDArray, parts: int, most: int
+    ) -> tuple[PointSum, float] | None:
+        """Its rule in longitude and latitude, however those are counted; None if it goes round."""
+        comm, area = mesh.comm, np.radians(RADIUS) ** 2
+        chart = box_mesh([36, 9], [[-360, -90], [360, 90]], "simplex", comm)
+        V = fem.functionspace(chart, ("Lagrange", 1))
+        weight = Expression(f"({self.weight.text}) * cos(y*pi/180) * {area}")
+        try:
+            found = replace(self, weight=weight, cells=owned_cells(chart))._integrated(V, parts)
+        except (InputError, ConvergenceError):
+            return None
+        east = np.concatenate(comm.allgather(found.atoms[:, 0]))
+        if not len(east) or np.ptp(east) > 360 or np.abs(east).max() > 359:
+            return None
+        rule = PointSum.condensing(V, found.atoms, sensors, most)
+        points = rule.points.clip([-360, -90], [360, 90])
+        return PointSum(points, rule.weights, rule.density / area), found.error
 
     def _whole_plot(self, mesh: Mesh, parts: int) -> IntegratedWeight | None:
         """The weight on a box far larger than the mesh; None unless it ends inside that box."""
