@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 
 @contextmanager
@@ -26,3 +28,10 @@ def on_root[T](comm: MPI.Comm, work: Callable[[], T]) -> T:
         result = work() if comm.rank == 0 else None
     shared: T = comm.bcast(result, root=0)
     return shared
+
+
+def bounding_box(comm: MPI.Comm, points: NDArray) -> tuple[NDArray, NDArray]:
+    """The lowest and highest coordinates of all ranks' points, of shape (..., axes). Collective."""
+    leading = tuple(range(points.ndim - 1))
+    low = comm.allreduce(points.min(axis=leading, initial=np.inf), op=np.minimum)
+    return low, comm.allreduce(points.max(axis=leading, initial=-np.inf), op=np.maximum)

@@ -152,13 +152,13 @@ def _slope(term: _Term, name: str) -> float:
     return math.nan
 
 
-def _steps(term: _Term, names: set[str]) -> Iterator[_Term]:
-    """Step functions that change wherever a term jumps or bends, of those free of some names."""
+def _steps(term: _Term, name: str, others: set[str]) -> Iterator[_Term]:
+    """Step functions that change where a term jumps, bends or is steep in one variable alone."""
     if not isinstance(term, _Operation):
         return
     for operand in term.operands:
-        yield from _steps(operand, names)
-    if _degree(term, names):
+        yield from _steps(operand, name, others)
+    if _degree(term, others):
         return
     if term.name in ("Lt", "LtE", "Gt", "GtE", "floor", "ceil", "sign"):
         yield term
@@ -166,7 +166,7 @@ def _steps(term: _Term, names: set[str]) -> Iterator[_Term]:
         yield _Operation(term.name, _BENDS[term.name], term.operands)
     elif term.name in ("exp", "tanh", "cosh", "erf"):
         yield _Operation(term.name, _level, term.operands)
-    elif term.name == "Pow" and _degree(term.operands[0], {"t"}) == 1:
+    elif term.name == "Pow" and _degree(term.operands[0], {name}) == 1:
         # This is the peak of a pulse such as exp(-(t - 5)**2), however narrow it is.
         yield _Operation("sign", np.sign, term.operands[:1])
 
@@ -271,7 +271,7 @@ class Expression:
         Only those are found that are the same for all values of the other variables.
         """
         grid, found = np.linspace(0, end, _SAMPLES_FOR_BREAKS), np.zeros(0)
-        steps = list(_steps(self._term, set(self._variables) - {name}))
+        steps = list(_steps(self._term, name, set(self._variables) - {name}))
         # A break may reveal others that lie with it between the same two samples.
         for _ in range(_PASSES):
             grid, count = np.union1d(grid, found), len(found)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from bayes_fem.fem import manifolds
 from bayes_fem.fem.globe import Globe
 from bayes_fem.fem.nearest_points import NearestPoints
+from bayes_fem.parallel import bounding_box
 from bayes_fem.plot.view import Layout
 
 # A bent surface is seen from this direction and from the opposite one. No face of a box is edge-on.
@@ -87,8 +88,7 @@ def _map(
     # Each cell stays in one piece at the edge of the map, and a pole has any longitude.
     offsets = (places[..., 0] - middles + 180) % 360 - 180
     places[..., 0] = middles + offsets * (np.abs(places[..., 1]) < 90 - 1e-9)
-    low = comm.allreduce(places.min(axis=(0, 1), initial=np.inf), op=np.minimum)
-    high = comm.allreduce(places.max(axis=(0, 1), initial=-np.inf), op=np.maximum)
+    low, high = bounding_box(comm, places)
     goes_round = high[0] - low[0] > 180 and (low[1] > -30 or high[1] < 30)
     if polar and goes_round and abs(globe.latitude) > 45:
         flat = globe.chart(nodes.reshape(-1, 3)).reshape(places.shape)

@@ -5,6 +5,7 @@ from dolfinx.mesh import Mesh, compute_midpoints
 from numpy.typing import NDArray
 
 from bayes_fem.fem.manifolds import globe_of
+from bayes_fem.parallel import bounding_box
 
 
 def evenly_spaced_points(
@@ -26,8 +27,7 @@ def evenly_spaced_points(
         cells = np.arange(mesh.topology.index_map(dim).size_local, dtype=np.int32)
     centres = compute_midpoints(mesh, dim, cells)[:, : mesh.geometry.dim]
     numbers = mesh.topology.original_cell_index[cells]
-    low = comm.allreduce(centres.min(axis=0, initial=np.inf), op=np.minimum)
-    high = comm.allreduce(centres.max(axis=0, initial=-np.inf), op=np.maximum)
+    low, high = bounding_box(comm, centres)
 
     def thinned(points: NDArray, numbers: NDArray, side: float) -> tuple[NDArray, NDArray]:
         scaled = (points - low) / side + 0.5

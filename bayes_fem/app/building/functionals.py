@@ -26,6 +26,7 @@ from bayes_fem.io.breaks import breaks_of
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import Kind, TaggedMesh, box_mesh
 from bayes_fem.model.forward import Of
+from bayes_fem.parallel import bounding_box
 
 # The points that all the mesh-free functionals may have together, and the limits on each one's
 # share. With more, its variance would no longer be summed exactly.
@@ -116,8 +117,7 @@ class Functional:
     def _whole_plot(self, mesh: Mesh, parts: int) -> IntegratedWeight | None:
         """The weight on a box far larger than the mesh; None unless it ends inside that box."""
         comm, x = mesh.comm, mesh.geometry.x[:, : mesh.topology.dim]
-        low = comm.allreduce(x.min(axis=0, initial=np.inf), op=np.minimum)
-        high = comm.allreduce(x.max(axis=0, initial=-np.inf), op=np.maximum)
+        low, high = bounding_box(comm, x)
         centre, reach, dim = (low + high) / 2, _WIDER * (high - low) / 2, len(low)
         far = np.random.default_rng(0).uniform(-1, 1, (1000, dim))
         if self.weight((centre + reach * far / np.abs(far).max(axis=1, keepdims=True)).T).any():

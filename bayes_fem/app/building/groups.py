@@ -12,6 +12,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem.assembly import boundary_facets
 from bayes_fem.fem.tags import GroupTags, entry_of_each
 from bayes_fem.io.meshes import Kind, TaggedMesh
+from bayes_fem.parallel import bounding_box
 
 OTHERS = "others"
 
@@ -68,8 +69,7 @@ def with_sides(box: Mesh) -> TaggedMesh:
     dim, facets = box.topology.dim, boundary_facets(box)
     centres = dolfinx.mesh.compute_midpoints(box, dim - 1, facets)[:, :dim]
     x = box.geometry.x[:, :dim]
-    low = box.comm.allreduce(x.min(axis=0, initial=np.inf), op=np.minimum)
-    high = box.comm.allreduce(x.max(axis=0, initial=-np.inf), op=np.maximum)
+    low, high = bounding_box(box.comm, x)
     gaps = np.stack([centres - low, high - centres], axis=2) / (high - low)[:, None]
     sides = 1 + gaps.reshape(-1, 2 * dim).argmin(axis=1).astype(np.int32)
     tags = GroupTags(box, dim - 1, facets, sides, dict(enumerate(_SIDES[dim], 1)))

@@ -6,6 +6,7 @@ from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.fem.manifolds import is_embedded
 from bayes_fem.io.files import place
+from bayes_fem.parallel import bounding_box
 
 _MEASURES = {1: "length", 2: "area", 3: "volume"}
 
@@ -19,8 +20,7 @@ def chosen_domain(solved: SolvedProblem, report: Report) -> None:
     corners = mesh.geometry.x[mesh.geometry.dofmaps[0][cells], :dim]
     sizes = np.abs(np.linalg.det(corners[:, 1:] - corners[:, :1])) / np.prod(range(1, dim + 1))
     measure = float(mesh.comm.allreduce(sizes.sum()))
-    low = mesh.comm.allreduce(corners.min(axis=(0, 1), initial=np.inf), op=np.minimum)
-    high = mesh.comm.allreduce(corners.max(axis=(0, 1), initial=-np.inf), op=np.maximum)
+    low, high = bounding_box(mesh.comm, corners)
     report.put("domain", {"extent": [low.tolist(), high.tolist()], "measure": measure})
     box = "the box" if measure > 0.999 * np.prod(high - low) else "a turned box inside that"
     report.lines.append(
