@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 import zlib
 from pathlib import Path
 
@@ -53,6 +54,8 @@ def end_job_on_failure(report, config):
         with config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
             heading = f"FAILED on rank {WORLD.rank} of {WORLD.size}: {report.nodeid}"
             os.write(2, f"\n{heading}\n{report.longreprtext}\n".encode())
+            # On an abort, mpirun drops the output that it has not yet collected.
+            time.sleep(1)
             WORLD.Abort(1)
 
 

@@ -22,6 +22,7 @@ from bayes_fem.io.versions import __version__
 
 _DONE, _FAILED, _BAD_INPUT = 0, 1, 2
 _SECONDS_FOR_ALL_RANKS_TO_FAIL = 3.0
+_SECONDS_TO_PASS_ON_OUTPUT = 1.0
 
 
 def program() -> int:
@@ -69,6 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if alone or world.rank == 0:
             print(_error_message(error), file=sys.stderr, flush=True)
         if alone:
+            # On an abort, mpirun drops the output that it has not yet collected.
+            time.sleep(_SECONDS_TO_PASS_ON_OUTPUT)
             world.Abort(status)
         return status
     finally:
