@@ -172,6 +172,7 @@ def test_a_length_that_may_be_in_degrees_never_becomes_km(folder, capsys, key, t
         ({"mesh": "cells = [4, 4]\nextent = [[0, 0], [900, 900]]"}, "only if it is in degrees"),
         ({"mesh": "cells = [4, 4]\nextent = [[0, 70], [30, 90]]"}, "cannot reach a pole"),
         ({"mesh": "cells = [4, 4]\nextent = [[0, 70], [30, 75]]"}, "outside the mesh by about"),
+        ({"mesh": "cells = [4, 4]\nextent = [[170, 70], [-170, 75]]"}, "write 190 for -170"),
         ({"mesh": "padding = 9000", "forward": "q = 1"}, "wrap round the globe"),
     ],
 )
@@ -313,3 +314,28 @@ def test_a_plot_counts_in_full_wherever_the_sensors_are(folder, east, north):
     for w, e, s, n in plots:
         area = 6371.0088**2 * np.radians(e - w) * (np.sin(np.radians(n)) - np.sin(np.radians(s)))
         assert summary["functionals"][f"p{w + 20}"]["mean"] == pytest.approx(area, rel=1e-6)
+
+
+def test_the_whole_globe_counts_longitudes_in_the_usual_way():
+    assert Globe.around(np.array([[0, 0], [140, 20], [70, -30.0]])) == Globe(0, 0)
+    assert Globe.around(np.array([[110, 0], [-110, 20], [180, -30.0]])) == Globe(180, 0)
+
+
+def test_a_box_on_the_globe_has_sides_and_takes_plots_in_either_way_of_counting(folder, capsys):
+    write_csv(folder / "s.csv", longitude=[175, -175], latitude=[55, 56], value=[1, 1])
+    summary = solved(
+        folder,
+        mesh="cells = [20, 10]\nextent = [[170, 50], [190, 60]]\nestimate_error = false",
+        forward=None,
+        prior="range = 3000\nsd = 1\nmean = 1",
+        noise="sd = 0.1",
+        data='sensors = "s.csv"',
+        output='plots = false\n[output.functionals]\nrim = {facets = "top"}\n'
+        'west = {weight = "-178 < x < -173"}\neast = {weight = "182 < x < 187"}\n'
+        'none = {weight = "y < 0"}',
+    )
+    found = {name: each["mean"] for name, each in summary["functionals"].items()}
+    area = 6371.0088**2 * np.radians(5) * (np.sin(np.radians(60)) - np.sin(np.radians(50)))
+    rim = 6371.0088 * np.radians(20) / 2
+    assert found == pytest.approx({"rim": rim, "west": area, "east": area, "none": 0}, rel=1e-3)
+    assert "'none' is zero whatever the data say" in capsys.readouterr().err

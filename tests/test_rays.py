@@ -292,3 +292,11 @@ def test_rays_see_the_values_of_zones():
     )
     found = bf.InverseProblem(prior=bf.independent(zones, 10.0)).condition(rays)
     np.testing.assert_allclose(zones.values(found.mean), [2, 3], rtol=1e-6)
+
+
+@pytest.mark.parallel
+def test_rays_see_one_number_times_their_lengths():
+    number = bf.scalar_space(bf.Space(mesh.create_unit_square(WORLD, 4, 4)))
+    rays = bf.Rays(number, [[0, 0], [0, 0.5]], [[0.6, 0.8], [0.5, 0.5]], [2, 1], 1e-6)
+    found = bf.InverseProblem(prior=bf.independent(number, 10.0)).condition(rays)
+    np.testing.assert_allclose(number.values(found.mean), [2], rtol=1e-6)

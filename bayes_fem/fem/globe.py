@@ -13,6 +13,9 @@ from bayes_fem.linalg.matrix import Array
 RADIUS = 6371.0088
 """The mean radius of the Earth, in km."""
 
+REGION = 60.0
+"""Places within so many degrees of their middle are meshed as a region, not as the whole globe."""
+
 # Longitudes that span more than this go round a pole.
 _WIDEST_REGION = 270
 
@@ -32,21 +35,25 @@ class Globe:
     latitude: float = 0.0
 
     @classmethod
-    def around(cls, places: Array) -> Self:
-        """The globe for some places. It keeps their way of counting longitudes where it can."""
+    def around(cls, places: Array, reach: float = REGION) -> Self:
+        """The globe for some places. It keeps their way of counting longitudes where it can.
+
+        If they lie more than `reach` degrees from their middle, they are no region, and the
+        longitudes run from −180 or from 0.
+        """
         require_degrees(places)
         usual, other = (cls(180.0), cls()) if places[:, 0].max() > 180 else (cls(), cls(180.0))
         spans = [np.ptp(each.wrapped(places)[:, 0]) for each in (usual, other)]
         is_across_cut = spans[1] < min(spans[0] - 1e-6, _WIDEST_REGION)
-        east = (other if is_across_cut else usual).wrapped(places)[:, 0]
+        whole = other if is_across_cut else usual
+        east = whole.wrapped(places)[:, 0]
         if np.ptp(east) > _WIDEST_REGION:
             turned = cls(usual.longitude, float(np.copysign(90, places[:, 1].mean())))
         else:
             rough = cls(float(east.min() + east.max()) / 2)
             mean = rough.places(rough.positions(places).mean(axis=0, keepdims=True))
             turned = cls(*rough.wrapped(cls(*mean[0])._middle_of(places))[0].round(4).tolist())
-        is_in_hemisphere = turned.positions(places)[:, 2].min() >= 0
-        return turned if is_in_hemisphere else usual
+        return turned if turned.positions(places)[:, 2].min() >= RADIUS * cosdg(reach) else whole
 
     def positions(self, places: Array) -> Array:
         """The Cartesian coordinates of places, of shape (count, 3)."""

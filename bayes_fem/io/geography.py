@@ -20,7 +20,7 @@ from bayes_fem.dolfinx_private import with_coordinates
 from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.fem import manifolds
 from bayes_fem.fem.coefficients import positive_definite
-from bayes_fem.fem.globe import RADIUS, Globe, require_degrees
+from bayes_fem.fem.globe import RADIUS, REGION, Globe, require_degrees
 from bayes_fem.fem.seams import accept_seams
 from bayes_fem.io import polygons
 from bayes_fem.io.mesh_files.mesh_arrays import Block, MeshFile
@@ -31,8 +31,8 @@ from bayes_fem.model.arrays import real_array
 
 __all__ = ["Globe", "mesh_on_globe", "onto_globe", "outline_on_globe", "sphere_mesh"]
 
-# On the chart, a region's points lie within 60° of its middle, and its mesh within 128°.
-_WIDEST_REGION, _WIDEST_MESH = RADIUS, 1.8 * RADIUS
+# On the chart, the mesh of a region lies within 128° of its middle.
+_WIDEST_MESH = 1.8 * RADIUS
 # An icosahedron whose edges are cut into n parts has cells of about this size over n, in radii.
 _EDGE = 1.2
 # The nodes of a sphere from a file are within this share of one radius.
@@ -121,7 +121,7 @@ def outline_on_globe(
     An edge is straight in longitude and latitude, and takes the shorter way round.
     """
     rings = [_checked(each, "the vertices") for each in (outline, *holes)]
-    globe = globe or Globe.around(rings[0])
+    globe = globe or Globe.around(rings[0], reach=90)
     outer, *inner = (ring_on_chart(globe, ring) for ring in rings)
     if np.hypot(*outer.T).max() > _WIDEST_MESH:
         raise InputError("the outline covers most of the globe: leave it out to take the whole")
@@ -168,7 +168,7 @@ def onto_globe(tagged: TaggedMesh, globe: Globe | None = None) -> TaggedMesh:
 
 def is_region(chart: Array) -> bool:
     """Whether points of a globe's chart lie close enough together to be meshed as a region."""
-    return bool(np.hypot(*chart.T).max() <= _WIDEST_REGION)
+    return bool(np.hypot(*chart.T).max() <= 2 * RADIUS * math.sin(math.radians(REGION / 2)))
 
 
 def most_padding(chart: Array, size: float, anisotropy: ArrayLike | None) -> float:

@@ -113,7 +113,7 @@ def _text(point: Array) -> str:
 def _require_usable(space: Any) -> None:
     if not hasattr(space, "V") or isinstance(space, MeshFreeSpace):
         raise InputError(f"Rays need a Space, not {type(space).__name__}")
-    if space.V.value_shape or space.V.ufl_element().is_real:
+    if space.V.value_shape:
         raise InputError("Rays need a scalar field: for one component, give a view of it as `of`")
     if manifolds.is_embedded(space.mesh):
         raise InputError(

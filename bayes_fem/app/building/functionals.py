@@ -10,10 +10,10 @@ from dolfinx import fem
 from dolfinx.mesh import Mesh
 from numpy.typing import NDArray
 
-from bayes_fem.app.building.coefficients import expression_in
 from bayes_fem.app.building.groups import owned_cells
 from bayes_fem.app.building.model import ModelBuilder
 from bayes_fem.app.building.symbolic import as_ufl
+from bayes_fem.app.building.weights import on_mesh, weight_of
 from bayes_fem.app.problem_file.output import FunctionalTable
 from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.fem.facets import SideFinder, Sides, chosen_facets
@@ -137,10 +137,11 @@ class Functional:
         def at_positions(function: Any, x: NDArray[np.float64]) -> NDArray[np.float64]:
             return function(user_coordinates(V.mesh, x))
 
-        weight = partial(at_positions, self._weight_at)
+        formula = on_mesh(self.weight, V.mesh)
+        weight = partial(at_positions, partial(_limited, formula))
         breaks = [
             replace(each, function=partial(at_positions, each.function))
-            for each in breaks_of(self.weight)
+            for each in breaks_of(formula)
         ]
         return IntegratedWeight(V, weight, self.cells, breaks, least_parts)
 
@@ -149,14 +150,15 @@ class Functional:
         pairs = np.column_stack([sides.cells, sides.indices]).astype(np.int32)
         parts = [(1, pairs[sides.shares == 1].ravel()), (2, pairs[sides.shares < 1].ravel())]
         ds = ufl.Measure("ds", V.mesh, subdomain_data=parts, metadata={"quadrature_degree": degree})
-        integrand = as_ufl(self.weight, V.mesh, {}) * ufl.TestFunction(V)
+        integrand = as_ufl(on_mesh(self.weight, V.mesh), V.mesh, {}) * ufl.TestFunction(V)
         return integrand * ds(1) + integrand / 2 * ds(2)
 
-    def _weight_at(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
-        values = sampled(self.weight, x, "the weight")
-        if np.abs(values).max() > _LARGEST_WEIGHT:
-            raise InputError(f"the weight is past the limit of {_LARGEST_WEIGHT:g}")
-        return values
+
+def _limited(weight: Expression, x: NDArray[np.float64]) -> NDArray[np.float64]:
+    values = sampled(weight, x, "the weight")
+    if np.abs(values).max() > _LARGEST_WEIGHT:
+        raise InputError(f"the weight is past the limit of {_LARGEST_WEIGHT:g}")
+    return values
 
 
 def build_functionals(model: ModelBuilder, prior: Any) -> list[Functional]:
@@ -169,7 +171,7 @@ def build_functionals(model: ModelBuilder, prior: Any) -> list[Functional]:
     for name, table in file.problem.output.functionals.items():
         key, space = f"output.functionals.{name}", model.space_of(table.of)
         with file.blaming(key):
-            weight = expression_in(table.weight, tagged.mesh.geometry.dim)
+            weight = weight_of(table, tagged.mesh)
             place = _place(model, table)
             of = model.view(prior, table.of, table.time, table.experiment)
         functionals.append(Functional(name, key, table.of, of, space.V, weight, *place))

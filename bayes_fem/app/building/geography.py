@@ -45,7 +45,8 @@ def globe_for(file: ProblemFile) -> Globe | None:
             )
     # Programs write (0, 0) where they have no position.
     has_position = found.points.any(axis=1)
-    return Globe.around(found.points[has_position | (not np.any(has_position))])
+    places = found.points[has_position | (not np.any(has_position))]
+    return Globe.around(places, reach=90) if problem.mesh.outline else Globe.around(places)
 
 
 def is_in_doubt(file: ProblemFile) -> bool:

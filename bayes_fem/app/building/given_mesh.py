@@ -1,11 +1,15 @@
 """A mesh that the problem file specifies completely. `auto_mesh` chooses the others."""
 
+from typing import Any
+
+import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.app.building import groups
 from bayes_fem.app.building.geography import globe_for
 from bayes_fem.app.building.outlines import filled_outline
 from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.errors import InputError
 from bayes_fem.io.geography import onto_globe
 from bayes_fem.io.meshes import TaggedMesh, box_mesh, read_mesh
 from bayes_fem.parallel import on_root
@@ -19,9 +23,20 @@ def build_mesh(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
     globe, tagged = on_root(comm, lambda: globe_for(file)), _box_or_file(file, comm)
     if not (globe or file.problem.data.globe):
         return tagged
+    with file.blaming("mesh.extent"):
+        _require_west_first(table.extent)
     with file.blaming("mesh"):
         # A plane mesh counts its longitudes in its own way.
         return onto_globe(tagged, globe if tagged.mesh.geometry.dim == 3 else None)
+
+
+def _require_west_first(extent: Any) -> None:
+    """Refuse a box in degrees that may be meant to cross the date line, or the meridian of 0°."""
+    if np.shape(extent) == (2, 2) and (west := extent[0][0]) - (east := extent[1][0]) > 180:
+        raise InputError(
+            f"longitudes must rise from the first corner to the second: write {east + 360:g} for "
+            f"{east:g} to go east from {west:g}, or put {east:g} first for the wide box"
+        )
 
 
 def _box_or_file(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:

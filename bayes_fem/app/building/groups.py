@@ -58,7 +58,7 @@ def by_tag[T, U](
 
 def names_boundary_groups(problem: ProblemSpec) -> bool:
     """Return whether the file may name a part of the boundary."""
-    if not problem.is_plain:
+    if not problem.is_plain or any(x.facets or x.tag for x in problem.output.functionals.values()):
         return True
     tables = problem.prior.boundary, problem.forward and problem.forward.walls
     return any(isinstance(table, dict) and set(table) != {OTHERS} for table in tables)

@@ -141,6 +141,13 @@ def _functionals(solved: SolvedProblem, report: Report) -> None:
             form, error = functional.integral(functional.V)
             mapped = solved.mapped_at(solved.output.functionals[functional.name].time)
             found = mapped.functional(form, of=functional.of)
+        if not (found.mean or found.sd):
+            warnings.warn(
+                f"the functional {functional.name!r} is zero whatever the data say: check that its "
+                "weight is not zero on the whole domain",
+                ModelWarning,
+                stacklevel=1,
+            )
         if isinstance(solved.posterior.space, bf.MeshFreeSpace) and found.sd:
             _check_quadrature(
                 functional.name,
