@@ -227,10 +227,11 @@ def test_views_that_cannot_be_used_are_refused(survey):
     other = bf.Space(space.mesh, 2)
     bent = Shifted(space, survey.A0)
     bent.is_linear = False
+    with pytest.raises(bf.InputError, match="must be linear"):
+        posterior.std(of=bent)
     for of, message in (
         ("z", "must be 'u' or 'state'"),
         (Shifted(other, other.laplacian()), "must be the space of u"),
-        (bent, "must be linear"),
         (Shifted(space, survey.A0, adjoint_factor=1.0), "does not agree with its adjoint"),
     ):
         with pytest.raises(bf.InputError, match=message):

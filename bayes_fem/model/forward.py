@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal, NoReturn
 
-from bayes_fem.errors import InputError
+import numpy as np
+
+from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
@@ -15,13 +17,14 @@ from bayes_fem.model.differential import DifferentialOperator, LinearMap, load_o
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.state_equation import StateEquation
 from bayes_fem.model.types import Field, GivenField
 
 
 class ForwardModel(ABC):
     """A map from the unknown u to the state. Its methods are collective.
 
-    A subclass sets the attributes and implements `state` and `linearise`. A linear one also
+    A subclass sets the attributes and implements `state` and `linearise`. Any model also
     serves as a *view*: results and data take it as their `of`, and then concern its state.
 
     Attributes:
@@ -51,6 +54,24 @@ class ForwardModel(ABC):
         A linear model gets None for u. The map is to be accurate to `options.rtol`, and will be
         applied to about `options.solves` vectors in all.
         """
+
+    def linearised(self, u: Field, options: SolverOptions) -> "ForwardModel":
+        """The *tangent* at u: the frozen linear model with the same state and derivative there.
+
+        The model is solved once, here, and the tangent gives its state at u without another solve.
+        The field u must not be changed afterwards. A linear model is its own tangent.
+
+        Raises:
+            ConvergenceError: If the model has no solution at u.
+        """
+        if self.is_linear:
+            return self
+        state = self.state(u, options)
+        try:
+            # This makes a copy, since a model may reuse its result.
+            return Linearisation(self, u, self.range.interpolate(state, "the state"))
+        except InputError as error:
+            raise ConvergenceError(f"the forward model has no solution: {error}") from error
 
     def state_at_zero(self, options: SolverOptions) -> Field | None:
         """The state for u = 0. A model that knows it to be zero may return None."""
@@ -85,6 +106,11 @@ class ForwardModel(ABC):
         return None
 
     @property
+    def state_equation(self) -> StateEquation | None:
+        """A capability of a linear model: the sparse equation that its state solves."""
+        return None
+
+    @property
     def is_identity(self) -> bool:
         """A capability: the state is u itself."""
         return False
@@ -96,9 +122,10 @@ class ForwardModel(ABC):
 
 
 class StatelessModel(ForwardModel):
-    """A linear model whose state is too large for a vector, such as a whole history.
+    """A model whose state is too large for a vector, such as a whole history.
 
-    A subclass sets `domain` and implements `pull_back`. Results come from views of it.
+    A subclass sets `domain` and implements `pull_back`; or, if it is not linear, `linearised`, to
+    give a model of this kind that is. Results come from views of it.
 
     Attributes:
         advice: What a user who asks for the state should do instead.
@@ -107,7 +134,6 @@ class StatelessModel(ForwardModel):
     is_linear, has_state = True, False
     advice = "give a view of it as `of`"
 
-    @abstractmethod
     def pull_back(self, observations: Sequence[Observation], options: SolverOptions) -> Observation:
         raise NotImplementedError
 
@@ -226,7 +252,11 @@ class Linearisation(ForwardModel):
         self.domain, self.range, self.is_verified = model.domain, model.range, model.is_verified
 
     def state(self, u: Field, options: SolverOptions) -> Field:
-        step = self.domain.vector(self.domain.combined([(1.0, u), (-1.0, self._at)]), "u")
+        if u is self._at:
+            return self._state
+        step = self.domain.vector(u, "u") - self.domain.vector(self._at, "u")
+        if not self.domain.comm.allreduce(np.count_nonzero(step)):
+            return self._state
         change = self.linearise(None, options).apply(step)
         return Affine(self.range, self._state).field(change, "state")
 
@@ -235,7 +265,7 @@ class Linearisation(ForwardModel):
 
 
 type Of = Literal["u", "state"] | ForwardModel | DifferentialOperator
-"""Names a field: u, the problem's state, that of a linear model, or A⁻¹u for an operator A."""
+"""Names a field: u, the problem's state, that of another model, or A⁻¹u for an operator A."""
 
 
 def checked_view(of: object) -> Of:
@@ -245,7 +275,7 @@ def checked_view(of: object) -> Of:
     if isinstance(of, str) and of in ("u", "state"):
         return "u" if of == "u" else "state"
     raise InputError(
-        f"`of` must be 'u' or 'state', a linear ForwardModel or a differential operator, not {of!r}"
+        f"`of` must be 'u' or 'state', a ForwardModel or a differential operator, not {of!r}"
     )
 
 

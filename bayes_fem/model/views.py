@@ -1,6 +1,7 @@
 """The fields that depend on u, and the readings of any of them as one observation.
 
-A *view* is a linear forward model on the space of u. Both u and the problem's state are views.
+A *view* is a forward model on the space of u. Both u and the problem's state are views. Those that
+are not linear are all replaced by their tangents at one u before anything is solved for.
 """
 
 import copy
@@ -122,16 +123,33 @@ class Views:
     """
 
     def __init__(self, model: ForwardModel, fields: Affine, covariance: Operator | None) -> None:
-        self.model, self._given, self.fields, self.identity = model, model, fields, model
+        self._given, self.fields, self.identity = model, fields, model
         if not model.is_identity:
             self.identity = InverseOperator(covariance and covariance**0, fields)
         self._kept: list[_Group] = []
+        self._at: tuple[Field, SolverOptions] | None = None
+        self._tangents: list[tuple[ForwardModel, ForwardModel]] = []
 
-    def linearised(self, model: ForwardModel) -> Self:
-        """The same views, with a linear model in place of the problem's own."""
+    @property
+    def model(self) -> ForwardModel:
+        """The problem's own model, or its tangent if these views are `linearised`."""
+        return self.tangent(self._given)
+
+    def linearised(self, u: Field, options: SolverOptions) -> Self:
+        """The same views, with each model replaced by its tangent at u when it is first named."""
         changed = copy.copy(self)
-        changed.model = model
+        changed._at, changed._tangents = (u, options), []
         return changed
+
+    def tangent(self, model: ForwardModel) -> ForwardModel:
+        """That of a frozen model; the model itself unless these views are `linearised`."""
+        if model.is_linear or self._at is None:
+            return model
+        for known, tangent in self._tangents:
+            if known == model:
+                return tangent
+        self._tangents.append((model, model.linearised(*self._at)))
+        return self._tangents[-1][1]
 
     def frozen(self, of: Of) -> Of:
         """A name for the same field that no longer follows any Constants and Functions."""
@@ -141,29 +159,18 @@ class Views:
         return of.frozen() if isinstance(of, ForwardModel) else of.current().frozen()
 
     def model_of(self, of: Of) -> ForwardModel:
-        """The frozen model whose state `of` names."""
-        of, space = self.frozen(of), self.fields.space
-        if isinstance(of, str):
-            return self.identity if of == "u" else self.model
-        if not isinstance(of, ForwardModel):
-            of = InverseOperator(checked_operator(of, space), self.fields)
-        if of in (self._given, self.model):
-            return self.model
-        if of.domain.whole != space.whole:
-            raise InputError("the domain of the model that `of` names must be the space of u")
-        if not of.is_linear:
-            raise InputError("the model that `of` names must be linear")
-        return self.identity if of.is_identity else of
+        """The frozen model whose state `of` names, or its `tangent`."""
+        return self.tangent(self._named(of))
 
     def reading(self, of: Of, observation: Observation) -> Reading:
         """An observation of a view, as one of the largest model that the view is a part of."""
-        model = self.model_of(of)
+        model = self._named(of)
         if model.has_state:
             observation = observation.on(model.range)
         whole, lifted = model.lift(observation)
         if whole is model:
-            return Reading(model, observation)
-        return self.reading(whole, lifted)
+            whole, lifted = self.tangent(model), observation
+        return Reading(model, observation) if whole is model else self.reading(whole, lifted)
 
     def readings(self, data: Sequence[Data]) -> list[Reading]:
         """The `reading` of each data set."""
@@ -191,17 +198,29 @@ class Views:
         self._kept = kept + [each for each in self._kept if each not in kept][: len(kept)]
         return Reading(self.identity, PulledStack(self.fields.space, readings, groups))
 
-    def noiseless(
-        self, data: Sequence[Data], u: Field, options: SolverOptions, state: Field | None = None
-    ) -> list[Array]:
-        """This rank's readings of each data set for a field u, whose `state` may be at hand."""
-        model, whole = self.joined(self.readings(data), options)
-        if model is not self.model:
-            state = u
-        elif state is None:
-            state = copied_state(model, u, options.tighter(1e-4))
-        values = whole.apply_to_field(state)
+    def noiseless(self, data: Sequence[Data], u: Field, options: SolverOptions) -> list[Array]:
+        """This rank's readings of each data set for a field u."""
+        tight = options.tighter(1e-4)
+        views = self if self._at or self.are_linear(data) else self.linearised(u, tight)
+        model, whole = views.joined(views.readings(data), options)
+        values = whole.apply_to_field(copied_state(model, u, tight) if model is views.model else u)
         return [values[own] for own in slices_of([each.observation for each in data])]
+
+    def are_linear(self, data: Sequence[Data]) -> bool:
+        """Whether the problem's own model is linear, and so is every other that the data read."""
+        return self._given.is_linear and all(self._named(each.of).is_linear for each in data)
+
+    def _named(self, of: Of) -> ForwardModel:
+        of, space = self.frozen(of), self.fields.space
+        if isinstance(of, str):
+            return self.identity if of == "u" else self._given
+        if not isinstance(of, ForwardModel):
+            of = InverseOperator(checked_operator(of, space), self.fields)
+        if of == self._given:
+            return self._given
+        if of.domain.whole != space.whole:
+            raise InputError("the domain of the model that `of` names must be the space of u")
+        return self.identity if of.is_identity else of
 
     def _group(
         self, model: ForwardModel, observations: Sequence[Observation], options: SolverOptions
@@ -216,15 +235,29 @@ class Views:
             is_same = is_same and layout.is_same_as(Stack(space, known.observations))
             if space.comm.allreduce(is_same, op=MPI.LAND):
                 return known
-        pulled = model.pull_back(observations, tight.for_solves(min(len(layout), _MOST_SOLVES) + 8))
-        if len(pulled) != len(layout):
-            raise InputError(
-                f"the forward model's `pull_back` gives {len(pulled)} readings, not {len(layout)}"
-            )
-        pulled = pulled.on(space)
-        if not space.comm.allreduce(np.array_equal(pulled.owned, layout.owned), op=MPI.LAND):
-            pulled = Redistributed(pulled, layout.owned)
-        return _Group(model, observations, tight.rtol, pulled)
+        many = tight.for_solves(min(len(layout), _MOST_SOLVES) + 8)
+        return _Group(
+            model, observations, tight.rtol, pulled_back(model, observations, space, many)
+        )
+
+
+def pulled_back(
+    model: ForwardModel,
+    observations: Sequence[Observation],
+    space: Discretisation,
+    options: SolverOptions,
+) -> Observation:
+    """A linear model's `pull_back` to a space of u, with the owners of the given readings."""
+    if model.is_identity:
+        return stacked(space, observations)
+    pulled, layout = model.pull_back(observations, options), Stack(space, observations)
+    if len(pulled) != len(layout):
+        raise InputError(
+            f"the forward model's `pull_back` gives {len(pulled)} readings, not {len(layout)}"
+        )
+    pulled = pulled.on(space)
+    is_in_order = space.comm.allreduce(np.array_equal(pulled.owned, layout.owned), op=MPI.LAND)
+    return pulled if is_in_order else Redistributed(pulled, layout.owned)
 
 
 def checked_operator(A: DifferentialOperator, space: Discretisation) -> DifferentialOperator:

@@ -115,7 +115,12 @@ def _is_linear_on_blocks(apply: Map, row: Array, rtol: float, comm: MPI.Intracom
 def require_sound_view(
     model: ForwardModel, prior: GaussianMeasure, at: Field | None, options: SolverOptions
 ) -> None:
-    """Refuse a user's linear model whose map disagrees with its adjoint, or with its `state`."""
+    """Refuse a model that is not linear, or a user's that disagrees with its adjoint or `state`."""
+    if not model.is_linear:
+        raise InputError(
+            "the model that `of` names must be linear for a posterior that is Gaussian: apply it "
+            "to samples of u instead"
+        )
     if model.is_verified or not model.has_state:
         return
     space, tight = prior.space, options.tighter(1e-4)

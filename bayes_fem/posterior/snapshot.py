@@ -17,7 +17,8 @@ from bayes_fem.model.operators import Operator
 from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
 from bayes_fem.model.types import Field, GivenField
 from bayes_fem.model.views import Views, checked_operator
-from bayes_fem.posterior.gauss_newton import GaussNewton
+from bayes_fem.posterior.density import Density
+from bayes_fem.posterior.gauss_newton import GaussNewton, Mode, Start
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.own_parts import Probe, require_derivative, require_sound_view
 from bayes_fem.posterior.posterior import Posterior
@@ -135,16 +136,14 @@ class Snapshot:
         n: float,
         tau: float,
         options: SolverOptions,
-        linearised: ForwardModel | None = None,
+        views: Views | None = None,
     ) -> LinearProblem:
-        """The equations for Gaussian data, with the forward model or a `linearised` one."""
+        """The equations for Gaussian data, with linear models or with linearised `views`."""
         if not 1e-200 < (strength := n * positive(tau, "tau") * tau) < 1e200:
             raise InputError(f"n·tau² = {strength:g} is outside the limits 1e-200 to 1e200")
-        is_unchanged = linearised in (None, self.forward_model)
-        views = (
-            self.views if linearised is None or is_unchanged else self.views.linearised(linearised)
-        )
+        views = views or self.views
         model, others = views.model, []
+        is_unchanged = model is self.forward_model
         if len(sets) == 1 and isinstance(sets[0], ObservedField) and self._shared_laplacian:
             states = self.states(options)
             data = WeightedData.of_field(sets[0].field, states, self._noise_covariance)
@@ -174,32 +173,52 @@ class Snapshot:
             cache = cache.for_checksum(probe.checksum(equations))
             equations = replace(equations, decompositions=cache)
         if model is self.forward_model:
-            self._require_derivative(self.fields.base, tau, options)
+            self._require_derivative(model, self.fields.base, tau, options)
         return LinearProblem(equations, data, n, self.fields, states, options, views, probe)
 
-    def _require_derivative(self, at: Field | None, tau: float, options: SolverOptions) -> None:
-        """Check a forward model that a user has written, at a field or at zero."""
-        model = self.forward_model
-        if self._is_users_model and model.has_state and not isinstance(model, MatrixModel):
-            at = self.space.interpolate(0.0 if at is None else at, "u")
-            require_derivative(model, self.prior, tau, at, options)
+    def is_gaussian(self, sets: Sequence[DataSet]) -> bool:
+        """Whether the posterior for these data is: all errors Gaussian, and all models linear."""
+        readings = [each for each in sets if isinstance(each, Data)]
+        return all(each.is_gaussian for each in sets) and self.views.are_linear(readings)
+
+    def density(self, data: Sequence[Data], tau: float, options: SolverOptions) -> Density:
+        """The negative log posterior, for data that each have their own sd or likelihood."""
+        return Density(self.views, self.prior, positive(tau, "tau"), data, options)
+
+    def mode(
+        self, data: Sequence[Data], tau: float, options: SolverOptions, start: Start | None = None
+    ) -> Mode:
+        """The least point of the `density`, searched for from a `start` or from the prior mean."""
+
+        def linear_problem(views: Views, gaussian: Sequence[Data]) -> LinearProblem:
+            return self.linear_problem(gaussian, 1.0, tau, options, views)
+
+        density = self.density(data, tau, options)
+        models = [self.forward_model]
+        models += [
+            x.model for x in density.groups if not x.model.is_linear and x.model != models[0]
+        ]
+        for model in models:
+            self._require_derivative(model, self.fields.base, tau, options)
+        mode = GaussNewton(density, linear_problem).mode(start)
+        # A derivative may be right at the start by chance, and the sd depends on that at the mode.
+        for model in models:
+            self._require_derivative(model, mode.point.field, tau, options)
+        return mode
 
     def laplace_approximation(
         self, data: list[Data], tau: float, options: SolverOptions
     ) -> Posterior:
         """The Gaussian at the mode, for data that each have their own sd or likelihood."""
+        return Posterior(self.mode(data, tau, options).problem, is_gaussian=False)
 
-        def condition(model: ForwardModel, gaussian: list[Data]) -> Posterior:
-            return Posterior(
-                self.linear_problem(gaussian, 1.0, tau, options, model), is_gaussian=False
-            )
-
-        parts = self.views, self.prior, positive(tau, "tau")
-        self._require_derivative(self.fields.base, tau, options)
-        posterior = GaussNewton(*parts, data, options, condition).posterior()
-        # A derivative may be right at the start by chance, and the sd depends on that at the mode.
-        self._require_derivative(posterior.mean, tau, options)
-        return posterior
+    def _require_derivative(
+        self, model: ForwardModel, at: Field | None, tau: float, options: SolverOptions
+    ) -> None:
+        """Check a forward model that a user has written, at a field or at zero."""
+        if not model.is_verified and model.has_state and not isinstance(model, MatrixModel):
+            at = self.space.interpolate(0.0 if at is None else at, "u")
+            require_derivative(model, self.prior, tau, at, options)
 
 
 def _on_laplacian_of(C0: Operator, operator: Any) -> Any:
