@@ -1,5 +1,6 @@
 """The equation E z′ + A z = f with matrices that are constant in time, solved window by window."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -41,6 +42,22 @@ class Piece:
     walls: Array | None = None
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """One window of the solution within a piece.
+
+    Attributes:
+        start, length: Those of the window, with times counted from the start of the piece.
+        asked: The times within it at which the state was asked for, counted in the same way.
+    """
+
+    piece: Piece
+    start: float
+    length: float
+    window: Window
+    asked: Array
+
+
 class Evolution:
     """E and A on the nodes without a Dirichlet condition. All methods are collective.
 
@@ -63,6 +80,11 @@ class Evolution:
     @cached_property
     def adjoint(self) -> "Evolution":
         """The equation with the transposed matrices."""
+        if self._may_be_definite:
+            # A copy shares the factors so far, and makes no circle of references.
+            same = copy.copy(self)
+            same._factors = dict(self._factors)
+            return same
         parts = self.capacity.transposed(), self.operator.transposed()
         return Evolution(*parts, self.free, self._volumes, self._dimension)
 
@@ -126,6 +148,23 @@ class Evolution:
             impulses: E z(0), as dual vectors of the whole space.
             pieces: They follow each other, from 0 to the last time or beyond.
         """
+        for stretch in self.stretches(impulses, pieces, times, rtol):
+            yield from (self.states(stretch, time) for time in stretch.asked)
+
+    def states(self, stretch: Stretch, time: float) -> Array:
+        """The block of states, on the whole space, at a time since the start of the piece."""
+        piece, share = stretch.piece, min((time - stretch.start) / stretch.length, 1.0)
+        states = self.extended(stretch.window.states(share))
+        if piece.walls is not None:
+            states += np.polynomial.polynomial.polyval(
+                time / (piece.end - piece.start), piece.walls
+            )
+        return states
+
+    def stretches(
+        self, impulses: Array, pieces: Iterable[Piece], times: Array, rtol: float
+    ) -> Iterator[Stretch]:
+        """The whole solution up to the last of the times. The arguments are those of `march`."""
         free, done, steps = self.free, 0, 0
         for piece in pieces:
             if done == len(times):
@@ -151,14 +190,11 @@ class Evolution:
                 last = np.searchsorted(
                     needed, (start + length * window.reach) * (1 + 4 * _SAME_TIME), "right"
                 )
-                for index in range(count, last):
-                    state = self.extended(window.states(min((needed[index] - start) / length, 1.0)))
-                    if walls is not None:
-                        state += np.polynomial.polynomial.polyval(needed[index] / span, walls)
-                    if index < len(own):
-                        yield state
+                stretch = Stretch(piece, start, length, window, own[count:last])
+                yield stretch
                 count, steps = int(last), window.starts.shape[1]
-            impulses = self.capacity @ state
+            if done < len(times):
+                impulses = self.capacity @ self.states(stretch, span)
 
     def _shifted(self, length: float) -> ShiftedSystem:
         rate = 2.0 ** round(math.log2(_SHIFT / length))

@@ -10,23 +10,36 @@ So one ψ serves all times, and its Krylov spaces hold all that the place can se
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
-from scipy import sparse
 
 from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.linalg.orthonormal import thin_svd
 from bayes_fem.transient.evolution import Evolution
 from bayes_fem.transient.history import SpaceTime
 from bayes_fem.transient.krylov import Window
+from bayes_fem.transient.panels import interpolation, nodes_of
 
-# A window is tabulated for interpolation, on panels of this degree, if more times are asked of it.
-_MOST_DIRECT_TIMES, _DEGREE, _EVEN_PANELS = 300, 16, 8
+# A window is tabulated for interpolation, if more times are asked of it.
+_MOST_DIRECT_TIMES, _EVEN_PANELS = 300, 8
 # A reading that sees less than this share of the most at its place keeps that absolute accuracy.
 _FAINT = 1e-3
 
 type Factors = tuple[Array, Array]
 """Weights of shape (readings, knots, rows), and as many rows: dual vectors of u at one time."""
+
+
+class VaryingLoad(Protocol):
+    """A load of a steady u that changes with time. Its methods are collective."""
+
+    def shortest_lag(self, times: Array) -> float:
+        """The least time over which ψ must be accurate, for readings at some positive times."""
+
+    def factors(
+        self, adjoint: Evolution, window: Window, span: Array, times: list[Array], rtol: float
+    ) -> Iterator[tuple[int, Factors]]:
+        """What a window of ψ, whose `span` is its start and length, adds at each place."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Inputs:
         initial: Of z(0).
         root_volumes: Those of the space of u at one time.
         history: The space of u, if u varies in time.
+        varying: What is added to the load, in the tangent of a nonlinear equation.
     """
 
     load: Map | None
@@ -48,6 +62,7 @@ class Inputs:
     initial: Map | None
     root_volumes: Array
     history: SpaceTime | None
+    varying: VaryingLoad | None = None
 
 
 def responses(
@@ -67,11 +82,18 @@ def responses(
             # A reading also sees the knots just before it.
             shortest = min(np.diff(inputs.history.knots).min(), needed[0])
             needed = np.union1d(needed, np.geomspace(shortest, needed[-1], 30)[:-1])
+        if inputs.varying is not None:
+            shortest = inputs.varying.shortest_lag(needed)
+            needed = np.union1d(needed, np.geomspace(shortest, needed[-1], 30)[:-1])
         for start, length, window in adjoint.windows(adjoint.free.restrict(duals), needed, rtol):
             lags = [_lags(inputs, own) - start for own in times]
             response = _Response(window, length, lags)
             for place, own in enumerate(parts):
                 own += _of_window(adjoint, inputs, response, place, rtol)
+            if inputs.varying is not None:
+                span = np.array([start, length])
+                for place, added in inputs.varying.factors(adjoint, window, span, times, rtol):
+                    parts[place].append(added)
             del window, response
     return [
         _joined(own, len(each), inputs, adjoint, rtol)
@@ -110,9 +132,7 @@ class _Response:
             least = max(self._nodes[self._nodes > 0][0] / window.reach, 1e-9)
             early = 0.5 ** np.arange(-np.log2(least) + 1)
             self._edges = window.reach * np.union1d(early, np.linspace(0, 1, _EVEN_PANELS + 1))
-            self._nodes = (
-                self._edges[:-1, None] + np.outer(np.diff(self._edges), _LOBATTO)
-            ).ravel()
+            self._nodes = nodes_of(self._edges)
         self._tables: dict[int, Array] = {}
 
     def __call__(self, place: int, integrals: int) -> Array:
@@ -125,7 +145,7 @@ class _Response:
         if self._edges is None:
             values = table[np.searchsorted(self._nodes, times)]
         else:
-            values = (_interpolation(self._edges, times.ravel()) @ table).reshape(
+            values = (interpolation(self._edges, times.ravel()) @ table).reshape(
                 *times.shape, table.shape[1]
             )
         lags, end = self.lags[place][..., None], self._length * self.window.reach
@@ -135,21 +155,6 @@ class _Response:
         if integrals == 2 and (lags > end).any():
             values = values + np.maximum(lags - end, 0) * self(place, 1)
         return values
-
-
-_LOBATTO = (1 - np.cos(np.pi * np.arange(_DEGREE + 1) / _DEGREE)) / 2
-
-
-def _interpolation(edges: Array, times: Array) -> sparse.csr_array:
-    """The matrix from values at the Lobatto points of some panels to those at the times."""
-    panels = np.clip(np.searchsorted(edges, times) - 1, 0, len(edges) - 2)
-    gaps = ((times - edges[panels]) / np.diff(edges)[panels])[:, None] - _LOBATTO
-    signs = (-1.0) ** np.arange(_DEGREE + 1) * np.r_[0.5, np.ones(_DEGREE - 1), 0.5]
-    weights = signs / np.where(gaps == 0, 1e-100, gaps)
-    weights /= weights.sum(axis=1, keepdims=True)
-    columns = (_DEGREE + 1) * panels[:, None] + np.arange(_DEGREE + 1)
-    entries = weights.ravel(), columns.ravel(), (_DEGREE + 1) * np.arange(len(times) + 1)
-    return sparse.csr_array(entries, (len(times), (_DEGREE + 1) * (len(edges) - 1)))
 
 
 def _of_window(
@@ -168,7 +173,7 @@ def _of_window(
         return -np.diff(means, axis=1, prepend=lower[:, :1], append=0 * lower[:, :1])
 
     def factors(weights: Array) -> Iterator[tuple[Array, Array]]:
-        weights, mixing = _compressed(weights, rtol / 10, adjoint)
+        weights, mixing = compressed(weights, rtol / 10, adjoint)
         if len(mixing):
             yield weights, adjoint.extended(mixing.astype(basis.dtype) @ basis)
 
@@ -187,7 +192,7 @@ def _of_window(
             yield weights, -inputs.wall(adjoint.capacity @ rows)
 
 
-def _compressed(weights: Array, rtol: float, adjoint: Evolution) -> tuple[Array, Array]:
+def compressed(weights: Array, rtol: float, adjoint: Evolution) -> tuple[Array, Array]:
     """Weights on fewer orthonormal combinations of orthonormal rows, and those combinations."""
     mixing = None
     if adjoint.comm.rank == 0:
@@ -219,5 +224,5 @@ def _joined(
     if not len(rows) or (len(parts) == 1 and is_on_volume):
         return weights, rows
     left, values, rows = thin_svd(rows / inputs.root_volumes, np.asarray, adjoint.comm)
-    weights, mixing = _compressed(weights @ (left * values), rtol / 10, adjoint)
+    weights, mixing = compressed(weights @ (left * values), rtol / 10, adjoint)
     return weights, (mixing @ rows) * inputs.root_volumes

@@ -1,8 +1,4 @@
-"""States and readings of an equation whose matrices depend on time, by Radau IIA steps.
-
-The method has three stages and the order 5, and damps what a rough start excites. The Dirichlet
-conditions stay among the equations, so that their values need no derivative.
-"""
+"""States and readings of an equation whose matrices depend on time, by Radau IIA steps."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -11,25 +7,16 @@ from functools import cached_property
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.linalg.costs import factor_bytes
-from bayes_fem.linalg.direct import Factorisation, Symmetry
-from bayes_fem.linalg.matrix import Array, Matrix, global_norms
-from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.matrix import Array, global_norms
 from bayes_fem.model.spaces import Stream
+from bayes_fem.transient import radau
 from bayes_fem.transient.semidiscrete import SemiDiscrete
 
-_STAGES = np.array([(4 - math.sqrt(6)) / 10, (4 + math.sqrt(6)) / 10, 1.0])
-# From the stages less the start to the slopes at the stages, for a step of length 1.
-_SLOPES = (np.arange(1, 4) * _STAGES[:, None] ** np.arange(3)) @ np.linalg.inv(
-    _STAGES[:, None] ** np.arange(1, 4)
-)
 _LEAST_STEPS, _MOST_STEPS = 16, 100_000
 # The first step is this share of the first time that is needed. Its error decays before then.
 _FIRST_STEP = 1e-3
 # The tolerance of the known inputs and of white noise, which is far rougher than any u.
 _LENIENCE = np.array([1.0, 10.0])
-# Each large factorisation takes several of MPI's communicators.
-_MOST_KEPT, _MOST_KEPT_IF_SMALL, _SMALL = 120, 4000, 1000
 
 
 class _Step:
@@ -37,60 +24,37 @@ class _Step:
 
     def __init__(self, route: "SteppingRoute", start: float, length: float) -> None:
         self._route, self._equation, self._length = route, route.equation, length
-        # The last stage is just inside the step, so that an input may jump at its end.
-        self._times = start + length * _STAGES * (1 - 1e-10)
+        self._times = radau.stage_times(start, length)
         self._matrices, self._known = [], []
         for time in self._times:
             self._matrices.append(self._equation.matrices(time))
             self._known.append(self._equation.known(time))
         history = self._equation.history
         self._hats = np.ones((3, 1)) if history is None else history.hats(self._times)
-        self._weights = _SLOPES.sum(axis=1) / length
         # Steps with the same matrices share their factors.
         self._key = round(math.log(length), 9), start if self._equation.operator_varies else 0.0
 
     def forward(self, states: Array, fields: Array, known: Array) -> Array:
         """`fields` is u by knot, and `known` says how much each column has of the known inputs."""
-        is_free, rhs = self._route.is_free, []
-        for given, parts, weight, hats in zip(
-            self._known, self._matrices, self._weights, self._hats, strict=True
-        ):
-            u = np.tensordot(fields[:, hats > 0], hats[hats > 0], (1, 0))
-            loads, walls = given[:, None] * known[:, None]
-            loads = (
-                loads + weight * (parts.capacity @ states) + (parts.load @ u if parts.load else 0)
-            )
-            rhs.append(np.where(is_free, loads, walls + (parts.wall @ u if parts.wall else 0)))
-        return self._factors(False).solve(np.array(rhs))[-1]
+        sources, walls = np.array(self._known).swapaxes(0, 1)
+        rhs = np.where(self._route.is_free, sources, walls)[:, None] * known[:, None]
+        return self._linear.forward(self._factors(), states, fields, rhs)[-1]
 
     def backward(self, duals: Array, totals: Array) -> Array:
         """The transpose: it adds to the `totals` by knot, and returns the duals at the start."""
-        is_free, earlier = self._route.is_free, np.zeros(duals.shape)
-        stages = self._factors(True).solve(np.array([earlier, earlier, duals]))
-        for stage, parts, weight, hats in zip(
-            stages, self._matrices, self._weights, self._hats, strict=True
-        ):
-            earlier += weight * parts.capacity.transposed_times(is_free * stage)
-            for matrix, rows in ((parts.load, is_free), (parts.wall, ~is_free)):
-                if matrix is not None:
-                    totals[:, hats > 0] += (
-                        hats[hats > 0, None] * matrix.transposed_times(rows * stage)[:, None]
-                    )
-        return earlier
+        return self._linear.backward(self._factors(), np.array([0 * duals] * 2 + [duals]), totals)
 
-    def _factors(self, transposed: bool) -> Factorisation:
-        route, key = self._route, (*self._key, transposed)
-        if (found := route.factors.get(key)) is None:
-            mask, terms = route.is_free.astype(float), [(np.eye(3), route.fixed_rows)]
-            for unit, parts in zip(np.eye(3), self._matrices, strict=True):
-                terms.append((unit[:, None] * _SLOPES / self._length, parts.capacity.scaled(mask)))
-                terms.append((np.diag(unit), parts.operator.scaled(mask)))
-            if transposed:
-                terms = [(small.T, matrix.transposed()) for small, matrix in terms]
-            found = Factorisation(terms, self._equation.space.dimension, Symmetry.NONE)
+    @property
+    def _linear(self) -> radau.LinearStep:
+        return radau.LinearStep(self._length, self._matrices, self._hats, self._route.is_free)
+
+    def _factors(self) -> radau.StageFactors:
+        route = self._route
+        if (found := route.factors.get(self._key)) is None:
+            found = radau.StageFactors(self._linear, self._equation.space.dimension)
             if len(route.factors) >= route.most_kept:
                 route.factors.popitem()
-            route.factors[key] = found
+            route.factors[self._key] = found
         return found
 
 
@@ -103,11 +67,8 @@ class SteppingRoute:
     def __init__(self, equation: SemiDiscrete) -> None:
         self.equation, space = equation, equation.space
         self.is_free = equation.free.extend(np.ones(len(equation.free.free))) > 0
-        self.fixed_rows = Matrix.from_diagonal(np.where(self.is_free, 0.0, 1.0), space.comm)
-        self.factors: dict[tuple[float, float, bool], Factorisation] = {}
-        room = SolverOptions().budget(space.comm).optional_factors
-        fitting = max(int(room / (2 * factor_bytes(space.size, 3, space.dimension))), 2)
-        self.most_kept = min(fitting, _MOST_KEPT_IF_SMALL if space.size <= _SMALL else _MOST_KEPT)
+        self.factors: dict[tuple[float, float], radau.StageFactors] = {}
+        self.most_kept = radau.most_kept(space)
         self._last: tuple[bytes, float, Array] | None = None
         self._kept: dict[tuple[float, float], _Step] = {}
 
