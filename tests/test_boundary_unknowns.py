@@ -230,11 +230,7 @@ def refused(space):
 
     return {
         "appears nowhere": lambda: solve(a - v * dx),
-        "not linear in the state": lambda: solve(a + z**3 * v * dx - u * v * ds),
-        "not linear in the unknown": lambda: solve(a + c * z * v * dx, c),
-        "Only linear": lambda: solve(a - (c + ufl.conditional(c > 0, 1, 0)) * v * dx, c),
-        "prescribed value is not linear": lambda: solve(a, bcs=[bf.pde.Prescribed(u**2)]),
-        "u in diffusivity": lambda: bf.PDE.advection_diffusion(space, unknown=c, diffusivity=1 + c),
+        "only through a step": lambda: solve(a - ufl.conditional(c > 0, 1, 0) * v * dx, c),
         "over cells": lambda: solve(a - u * v * dx),
         "its gradient": lambda: solve(a - u.dx(0) * v * ds),
         "another mesh": lambda: solve(a, other),

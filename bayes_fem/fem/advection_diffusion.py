@@ -26,10 +26,12 @@ def advection_diffusion_forms(
     q: Scalar,
     walls: Walls,
     source: Scalar | None,
+    varies: bool = False,
 ) -> tuple[ufl.Form, list[fem.DirichletBC], Any]:
     """The bilinear form, the Dirichlet conditions and the `RightSide`, stabilised. Collective.
 
-    The arguments are those of `Space.advection_diffusion`.
+    The arguments are those of `Space.advection_diffusion`. With `varies` the coefficients hold an
+    unknown, so the stabilisation must follow them and have a derivative.
     """
     V, given = space.V, space.coefficients
     u, v, dx = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.dx(**forms.quadrature(V))
@@ -38,7 +40,7 @@ def advection_diffusion_forms(
     a, test, added_load = forms.stiffness_form(V, tensor) + reaction * u * v * dx, v, None
     if velocity is not None:
         flow = given.vector(velocity, "the velocity")
-        upwinding = Upwinding(V, tensor, flow, reaction)
+        upwinding = Upwinding(V, tensor, flow, reaction, varies)
         a += ufl.dot(flow, forms.along_mesh(ufl.grad(u), V.mesh)) * v * dx
         a += upwinding.residual * upwinding.test * dx
         test, added_load = v + upwinding.test, u * upwinding.test * dx

@@ -30,37 +30,74 @@ _INVERSE_ESTIMATE = {1: 0.0, 2: 12.0, 3: 60.0}
 class Upwinding:
     """The terms of SUPG for −∇·(diffusivity ∇z) + velocity·∇z + q z. Creating it is collective.
 
+    Args:
+        varies: Whether the coefficients hold an unknown. τ is then a smooth UFL expression of them.
+
     Attributes:
         test: τ velocity·∇v, which is added to the test function v.
         residual: The equation's left side within a cell, for the trial function.
-        peclet: The Péclet number of each owned cell, over the degree.
+        peclet: The Péclet number of each owned cell, over the degree; empty if it varies.
     """
 
     def __init__(
-        self, V: fem.FunctionSpace, diffusivity: Expression, velocity: Expression, q: Expression
+        self,
+        V: fem.FunctionSpace,
+        diffusivity: Expression,
+        velocity: Expression,
+        q: Expression,
+        varies: bool = False,
     ) -> None:
         mesh, degree = V.mesh, V.ufl_element().degree
         z, v = ufl.TrialFunction(V), ufl.TestFunction(V)
-        crossing, gradients = crossing_rate(mesh, velocity), _coordinate_gradients(mesh)
-        spreading = sum(ufl.dot(each, diffusivity * each) for each in gradients)
-        along = tangential(velocity, mesh)
-        balancing = ufl.dot(along, ufl.inv(tangential(diffusivity, mesh)) * along)
-        rates = _averaging(V, [crossing, balancing, spreading, ufl.algebra.Abs(q)], ufl.dx)
-        self.peclet, cells = _time_scales(degree, *rates().T)[0], fem.functionspace(mesh, ("DG", 0))
-
-        def fill(times: fem.Function) -> None:
-            values = _time_scales(degree, *rates().T)[1]
-            times.x.array[cells.dofmap.list[: len(values), 0]] = values
-
+        if varies:
+            self.peclet, times = np.zeros(0), _smooth_times(V, diffusivity, velocity, q)
+        else:
+            self.peclet, times = _cell_times(V, diffusivity, velocity, q)
         slope = forms.along_mesh(ufl.grad(z), mesh)
-        self.test = Derived(cells, fill) * ufl.dot(velocity, forms.along_mesh(ufl.grad(v), mesh))
+        self.test = times * ufl.dot(velocity, forms.along_mesh(ufl.grad(v), mesh))
         self.residual = ufl.dot(velocity, slope) + q * z
         # Degree 1 has no second derivatives to speak of, and keeps its order without this term.
         if degree > 1:
             curvature = forms.along_mesh(ufl.grad(ufl.grad(z)), mesh)
             self.residual -= ufl.inner(diffusivity, curvature)
             if not ufl.checks.is_cellwise_constant(diffusivity):
-                self.residual -= ufl.dot(_divergence(V, diffusivity), slope)
+                self.residual -= ufl.dot(_divergence(V, diffusivity, varies), slope)
+
+
+def _cell_times(
+    V: fem.FunctionSpace, diffusivity: Expression, velocity: Expression, q: Expression
+) -> tuple[Array, Derived]:
+    """The Péclet number over the degree, and τ, from the means of the coefficients in each cell."""
+    mesh, degree = V.mesh, V.ufl_element().degree
+    along = tangential(velocity, mesh)
+    balancing = ufl.dot(along, ufl.inv(tangential(diffusivity, mesh)) * along)
+    spreading, size = _spreading_rate(mesh, diffusivity), ufl.algebra.Abs(q)
+    rates = _averaging(V, [crossing_rate(mesh, velocity), balancing, spreading, size], ufl.dx)
+    cells = fem.functionspace(mesh, ("DG", 0))
+
+    def fill(times: fem.Function) -> None:
+        values = _time_scales(degree, *rates().T)[1]
+        times.x.array[cells.dofmap.list[: len(values), 0]] = values
+
+    return _time_scales(degree, *rates().T)[0], Derived(cells, fill)
+
+
+def _smooth_times(
+    V: fem.FunctionSpace, diffusivity: Expression, velocity: Expression, q: Expression
+) -> Expression:
+    """A τ with the same limits for strong flow, diffusion and reaction, and without kinks."""
+    mesh, degree = V.mesh, V.ufl_element().degree
+    gradients = _coordinate_gradients(mesh)
+    # On a simplex the gradients add up to zero, so each direction is counted twice.
+    repeats = 2 if len(gradients) > mesh.topology.dim else 1
+    speeds = [ufl.dot(velocity, each) / _SHARE_OF_CROSSING[degree] for each in gradients]
+    spreading = _spreading_rate(mesh, diffusivity) / len(gradients)
+    diffusing = 6 * degree / _SHARE_OF_CROSSING[degree] * spreading
+    return 1 / ufl.sqrt(sum(each**2 for each in speeds) / repeats + diffusing**2 + q**2)
+
+
+def _spreading_rate(mesh: Mesh, diffusivity: Expression) -> Expression:
+    return sum(ufl.dot(each, diffusivity * each) for each in _coordinate_gradients(mesh))
 
 
 def crossing_rate(mesh: Mesh, vector: Expression) -> Expression:
@@ -133,12 +170,15 @@ def _coordinate_gradients(mesh: Mesh) -> list[Expression]:
     return gradients
 
 
-def _divergence(V: fem.FunctionSpace, tensor: Expression) -> Expression:
+def _divergence(V: fem.FunctionSpace, tensor: Expression, varies: bool) -> Expression:
     """The divergence of a matrix field's projection on the polynomials in each cell. Collective.
 
     The field itself may be known at quadrature points only, or have a kink, as |velocity| does.
+    One that `varies` with an unknown is differentiated as it stands.
     """
     mesh, axes = V.mesh, range(tensor.ufl_shape[0])
+    if varies:
+        return ufl.as_vector([sum(tensor[i, j].dx(i) for i in axes) for j in axes])
     element = basix.ufl.element(
         "DG",
         mesh.basix_cell(),

@@ -9,18 +9,21 @@ import numpy as np
 from bayes_fem.errors import InputError
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.recipes import require_unchanged
-from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.linalg.embedding import Embedding
+from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.differential import DifferentialOperator, LinearMap
 from bayes_fem.model.forward import ForwardModel
 from bayes_fem.model.types import Field
 from bayes_fem.pde.equations import Equations
+from bayes_fem.pde.jacobian import Jacobian
+from bayes_fem.pde.state_solver import StateSolver
 from bayes_fem.pde.statement import Statement
 from bayes_fem.pde.volume_source import as_operator
 
 
 class AssembledPDE(ForwardModel):
-    """What `PDE.frozen` gives. Creating it and calling its methods is collective.
+    """What `PDE.frozen` gives for a linear equation. Creating and using it is collective.
 
     Attributes:
         solver: It holds the factors, which other experiments may share.
@@ -45,29 +48,15 @@ class AssembledPDE(ForwardModel):
         if equations.wall_load is not None:
             walls = walls + equations.wall_load @ vector
         duals = equations.source + equations.load @ vector
-        return self.range.whole.function(self._solved(duals, walls, options), "state")
+        return self.range.whole.function(_solved(self.solver, duals, walls, options), "state")
 
     def state_at_zero(self, options: SolverOptions) -> Field | None:
         known = np.array([self.equations.source, self.equations.wall_values])
         return super().state_at_zero(options) if global_norm(self.range.comm, known) else None
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
-        equations, kept, wall_load = self.equations, self.range.embedding, self.equations.wall_load
-
-        def apply(vectors: Array) -> Array:
-            walls = None if wall_load is None else wall_load @ vectors
-            return kept.restrict(self._solved(equations.load @ vectors, walls, options))
-
-        def apply_adjoint(duals: Array) -> Array:
-            duals = kept.extend(duals)
-            adjoint = self.solver.solve(duals, options, transposed=True)
-            result = equations.load.transposed_times(adjoint)
-            if wall_load is not None:
-                reactions = duals - equations.matrix.transposed_times(adjoint)
-                result += wall_load.transposed_times(reactions)
-            return result
-
-        return LinearMap(apply, apply_adjoint)
+        load = LinearMap(self.equations.load.__matmul__, self.equations.load.transposed_times)
+        return state_map(self.range.embedding, self.solver, load, self.equations.wall_load, options)
 
     @cached_property
     def operator(self) -> DifferentialOperator | None:
@@ -80,10 +69,37 @@ class AssembledPDE(ForwardModel):
         require_unchanged(self.statement.fingerprint(), self._seen)
         return AssembledPDE(carrier(self.statement))
 
-    def _solved(self, duals: Array, walls: Array | None, options: SolverOptions) -> Array:
-        if walls is None:
-            return self.solver.solve(duals, options)
-        return walls + self.solver.solve(duals - self.equations.matrix @ walls, options)
+
+def state_map(
+    kept: Embedding,
+    solver: StateSolver | Jacobian,
+    load: LinearMap,
+    wall_load: Matrix | None,
+    options: SolverOptions,
+) -> LinearMap:
+    """The linear part of some `Equations`, from u to the `kept` entries of the state."""
+
+    def apply(vectors: Array) -> Array:
+        walls = None if wall_load is None else wall_load @ vectors
+        return kept.restrict(_solved(solver, load.apply(vectors), walls, options))
+
+    def apply_adjoint(duals: Array) -> Array:
+        duals = kept.extend(duals)
+        adjoint = solver.solve(duals, options, transposed=True)
+        result = load.apply_adjoint(adjoint)
+        if wall_load is not None:
+            result += wall_load.transposed_times(duals - solver.matrix.transposed_times(adjoint))
+        return result
+
+    return LinearMap(apply, apply_adjoint)
+
+
+def _solved(
+    solver: StateSolver | Jacobian, duals: Array, walls: Array | None, options: SolverOptions
+) -> Array:
+    if walls is None:
+        return solver.solve(duals, options)
+    return walls + solver.solve(duals - solver.matrix @ walls, options)
 
 
 def _varying(states: FiniteElements, equations: Equations) -> FiniteElements:

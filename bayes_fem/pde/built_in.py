@@ -1,4 +1,4 @@
-"""The built-in equation of advection and diffusion as a residual, with u anywhere on its right."""
+"""The built-in equation of advection and diffusion as a residual, with u anywhere in it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,11 +8,12 @@ import numpy as np
 import ufl
 from dolfinx import fem
 
+from bayes_fem.errors import InputError
 from bayes_fem.fem.advection_diffusion import advection_diffusion_forms
 from bayes_fem.fem.assembly import boundary_facets
 from bayes_fem.fem.boundary_conditions import Dirichlet, Neumann, Robin
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.pde.linearity import depends_on, refuse_nonlinear
+from bayes_fem.pde.linearity import depends_on
 from bayes_fem.pde.prescribed import Condition, Prescribed
 from bayes_fem.pde.unknowns import Unknowns
 
@@ -23,22 +24,26 @@ def advection_diffusion_residual(
     """The residual and the bcs for the arguments of `PDE.advection_diffusion`. Collective."""
     functions, walls = [each.function for each in unknowns.parts], terms["walls"]
     walls = dict(walls) if isinstance(walls, Mapping) else {"others": walls}
-    robin = [wall.coefficient for wall in walls.values() if isinstance(wall, Robin)]
-    for name, term in {**terms, "a Robin coefficient": robin}.items():
-        if name not in ("walls", "source") and depends_on(term, functions):
-            refuse_nonlinear(
-                f"with u in {name}, the equation", "the unknown and the state together"
-            )
 
     def moved(term: Any) -> Any:
         if isinstance(term, Mapping):
             return {key: moved(value) for key, value in term.items()}
+        if isinstance(term, list | tuple):
+            return [moved(each) for each in term]
         if isinstance(term, Dirichlet | Neumann | Robin):
             return replace(term, **moved(vars(term)))
         return unknowns.on_mesh_of_state(term, space.mesh)
 
-    a, bcs, right_side = advection_diffusion_forms(space, **moved({**terms, "walls": walls}))
     fixed = [(tag, wall) for tag, wall in walls.items() if isinstance(wall, Dirichlet)]
+    if depends_on([wall.value for _, wall in fixed], [state]):
+        raise InputError("the value of a Dirichlet wall cannot depend on the state")
+    # A value such as log(u) need not be finite for the stand-in, which is zero.
+    known = walls | {tag: Dirichlet() for tag, wall in fixed if depends_on(wall.value, functions)}
+    varies = depends_on(
+        [terms[name] for name in ("diffusivity", "velocity", "q")], [state, *functions]
+    )
+    given = moved({**terms, "walls": known})
+    a, bcs, right_side = advection_diffusion_forms(space, **given, varies=varies)
     conditions: list[Condition] = [
         Prescribed(wall.value, _facets_of(space, tag, walls))
         if depends_on(wall.value, functions)

@@ -1,4 +1,4 @@
-"""From a weak form to the matrices of a linear equation for the state."""
+"""From a weak form to its derivatives, and to the matrices of a linear equation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.tags import Entities, GroupTags
 from bayes_fem.linalg.embedding import Embedding, picking
 from bayes_fem.linalg.matrix import Array, Matrix
-from bayes_fem.pde.linearity import depends_on, require_linear
+from bayes_fem.pde.linearity import depends_on, is_linear, refuse_nonlinear
 from bayes_fem.pde.prescribed import Condition, WallValues, wall_values
 from bayes_fem.pde.unknowns import Unknown, Unknowns
 
@@ -43,7 +43,7 @@ class Equations:
     wall_load: Matrix | None
 
 
-class LinearResidual:
+class Residual:
     """A residual, with the forms that its terms in the state and in each unknown make.
 
     Nothing is assembled when it is made. Creating it and calling its methods is collective.
@@ -57,9 +57,8 @@ class LinearResidual:
         loads: The derivative with respect to the stand-in of each unknown.
         at_zero: The residual on the state's mesh, with stand-ins, for a state and unknowns of zero.
         zero: The stand-in of the state.
-
-    Raises:
-        InputError: If it is not linear in the state and the unknowns together.
+        is_linear_in_state: Whether it is so for each u, but for a constant.
+        is_linear: Whether it is so in the state and the unknowns together. The bcs do not count.
     """
 
     def __init__(
@@ -81,33 +80,58 @@ class LinearResidual:
                 "F must be integrated over the mesh of the state: give each measure domain=mesh, "
                 "or use the `measure` of the unknown's space"
             )
-        self._space, self._unknowns, self.zero = space, unknowns, fem.Function(space.V)
+        self.space, self.unknowns, self.zero = space, unknowns, fem.Function(space.V)
         F = unknowns.on_mesh_of_state(ufl.replace(F, {state: self.zero}), space.mesh)
         self.bcs = bcs
-        self.at_zero = _with_one_set_of_tags(F)
+        self.at_zero = with_one_set_of_tags(F)
         self.bilinear = self._derivative(self.zero)
         if not depends_on(F, [self.zero]):
             raise InputError("the state appears nowhere in F")
         self.loads = [self._derivative(each.stand_in) for each in unknowns.parts]
         stand_ins = [each.stand_in for each in unknowns.parts]
-        require_linear(F, self.bilinear, [self.zero], "F", "the state")
-        for form in (self.bilinear, *self.loads):
-            require_linear(F, form, stand_ins, "F", "the unknown and the state together")
+        self.is_linear_in_state = is_linear(F, self.bilinear, [self.zero])
+        derivatives = [self.bilinear, *self.loads]
+        self.is_linear = self.is_linear_in_state and is_linear(F, derivatives, stand_ins)
         for unknown, form in zip(unknowns.parts, self.loads, strict=True):
             if unknown.origin is not None and unknown.origin.is_facets:
                 _require_on_facets(form, unknown)
 
+    def _derivative(self, function: fem.Function) -> ufl.Form:
+        trial = ufl.TrialFunction(function.function_space)
+        return expand_derivatives(ufl.derivative(self.at_zero, function, trial))
+
+
+class LinearResidual(Residual):
+    """A `Residual` whose matrices can each be assembled alone and again.
+
+    Raises:
+        InputError: If it is not linear in the state and the unknowns together.
+    """
+
+    def __init__(
+        self,
+        F: ufl.Form,
+        bcs: Sequence[Condition],
+        state: fem.Function,
+        space: FiniteElements,
+        unknowns: Unknowns,
+    ) -> None:
+        super().__init__(F, bcs, state, space, unknowns)
+        if not self.is_linear:
+            others = "the unknown and " * self.is_linear_in_state
+            refuse_nonlinear("F", f"{others}the state")
+
     def matrix(self) -> Matrix:
         """The `matrix` of the `equations`, for the values that its coefficients have now."""
-        return forms.rectangular_matrix(self.bilinear, self._space.comm)
+        return forms.rectangular_matrix(self.bilinear, self.space.comm)
 
     def source(self) -> Array:
         """The `source` of the `equations`, for the values that its coefficients have now."""
-        return -self._space.functional(self.at_zero)
+        return -self.space.functional(self.at_zero)
 
     def load(self) -> Matrix:
         """The `load` of the `equations`, for the values that its coefficients have now."""
-        space, unknowns = self._space, self._unknowns
+        space, unknowns = self.space, self.unknowns
         nothing = np.full(space.embedding.owned, -1)
         terms = [picking(nothing, unknowns.space.embedding.owned, space.comm)]
         for form, spreading in self._load_terms:
@@ -117,7 +141,7 @@ class LinearResidual:
     @cached_property
     def _load_terms(self) -> list[tuple[fem.Form, Matrix]]:
         """A compiled form for each piece of each unknown, and the piece's `spreading`."""
-        unknowns, terms = self._unknowns, []
+        unknowns, terms = self.unknowns, []
         for unknown, form, pieces in zip(unknowns.parts, self.loads, unknowns.pieces, strict=True):
             if form.empty():
                 continue
@@ -125,16 +149,16 @@ class LinearResidual:
             form = -ufl.replace(form, {trial: unknown.confined(trial)})
             for piece in pieces:
                 within = form if piece.facets is None else self._within(form, piece.facets)
-                terms.append((forms.compiled(within, self._space.comm), piece.spreading))
+                terms.append((forms.compiled(within, self.space.comm), piece.spreading))
         return terms
 
     def walls(self) -> WallValues:
         """What the Dirichlet conditions prescribe now."""
-        return wall_values(self._space, self._unknowns, self.bcs)
+        return wall_values(self.space, self.unknowns, self.bcs)
 
     def equations(self) -> Equations:
         """Assemble everything."""
-        space, comm = self._space, self._space.comm
+        space, comm = self.space, self.space.comm
         space.geometry.require_unmoved()
         with space.setup_time.running():
             walls = self.walls()
@@ -147,18 +171,14 @@ class LinearResidual:
             raise InputError("F, or a value in its bcs, is NaN or infinite somewhere")
         return found
 
-    def _derivative(self, function: fem.Function) -> ufl.Form:
-        trial = ufl.TrialFunction(function.function_space)
-        return expand_derivatives(ufl.derivative(self.at_zero, function, trial))
-
     def _within(self, form: ufl.Form, facets: Entities) -> ufl.Form:
         """Integrals over facets, cut down to those that an unknown lives on."""
-        integrals, mesh = form.integrals(), self._space.mesh
-        groups = [np.intersect1d(facets, _entities(each, facets)) for each in integrals]
-        return _on_groups(integrals, groups, mesh, mesh.topology.dim - 1)
+        integrals, mesh = form.integrals(), self.space.mesh
+        groups = [np.intersect1d(facets, entities_of(each, facets)) for each in integrals]
+        return on_groups(integrals, groups, mesh, mesh.topology.dim - 1)
 
 
-def _entities(integral: ufl.Integral, everywhere: Entities) -> Entities:
+def entities_of(integral: ufl.Integral, everywhere: Entities) -> Entities:
     """The local cells or facets that an integral's measure names."""
     tags, named = integral.subdomain_data(), integral.subdomain_id()
     if named == "everywhere":
@@ -168,7 +188,7 @@ def _entities(integral: ufl.Integral, everywhere: Entities) -> Entities:
     return np.concatenate([tags.find(tag) for tag in np.atleast_1d(named)])
 
 
-def _on_groups(
+def on_groups(
     integrals: Sequence[ufl.Integral], groups: Sequence[Entities], mesh: object, dimension: int
 ) -> ufl.Form:
     """The integrals, each over its own group of cells or facets."""
@@ -179,8 +199,8 @@ def _on_groups(
     )
 
 
-def _with_one_set_of_tags(form: ufl.Form) -> ufl.Form:
-    """DOLFINx takes all integrals of one kind from the same tags, whatever their measures say."""
+def with_one_set_of_tags(form: ufl.Form) -> ufl.Form:
+    """The same form, in which all integrals of one kind have the same tags, as DOLFINx assumes."""
     kinds: dict[str, list[ufl.Integral]] = {}
     kept = []
     for each in form.integrals():
@@ -196,9 +216,9 @@ def _with_one_set_of_tags(form: ufl.Form) -> ufl.Form:
     for integrals in kinds.values():
         if len({id(each.subdomain_data()) for each in integrals}) > 1:
             mesh = extract_arguments(form)[0].ufl_function_space().mesh
-            groups = [_entities(each, np.zeros(0, np.int32)) for each in integrals]
+            groups = [entities_of(each, np.zeros(0, np.int32)) for each in integrals]
             dimension = integrals[0].subdomain_data().dim
-            integrals = list(_on_groups(integrals, groups, mesh, dimension).integrals())
+            integrals = list(on_groups(integrals, groups, mesh, dimension).integrals())
         kept += integrals
     return ufl.Form(kept)
 

@@ -1,4 +1,4 @@
-"""The matrix that takes a function to the values of a linear expression of it at nodes."""
+"""The values of an expression at nodes, and the matrix that gives those of a linear one."""
 
 import numpy as np
 import ufl
@@ -17,8 +17,15 @@ from bayes_fem.linalg.matrix import Array, Matrix, lasting_communicator
 _VALUES_AT_ONCE = 4_000_000
 
 
+def compiled_at_nodes(expression: ufl.core.expr.Expr, V: fem.FunctionSpace) -> fem.Expression:
+    """An expression, compiled for the nodes of a scalar space. Collective."""
+    comm = lasting_communicator(V.mesh.comm)
+    with exclusive_form_cache(comm):
+        return fem.Expression(expression, V.element.interpolation_points, comm)
+
+
 def nodal_sums(
-    expression: ufl.core.expr.Expr,
+    expression: ufl.core.expr.Expr | fem.Expression,
     source: fem.FunctionSpace,
     target: fem.FunctionSpace,
     component: Component,
@@ -31,7 +38,7 @@ def nodal_sums(
     expression jumps between cells. Collective.
 
     Args:
-        expression: A scalar that is linear in the test function of `source`.
+        expression: A scalar that is linear in the test function of `source`, perhaps compiled.
         component: That of `target` whose nodes are meant.
         cells: Local cells, which may be repeated. No other rank may give the same term.
         chosen: For each of those, the indices of some of the cell's nodes.
@@ -46,9 +53,10 @@ def nodal_sums(
     shape = len(component.dofs), comm.allreduce(owned_size(source))
     sums, step = sparse.csr_array(shape), _VALUES_AT_ONCE // source.element.space_dimension
     step = max(step // len(points), 1)
-    if ufl.algorithms.extract_arguments(expression):
-        with exclusive_form_cache(comm):
-            compiled = fem.Expression(expression, points, comm)
+    compiled = expression
+    if not isinstance(compiled, fem.Expression):
+        compiled = compiled_at_nodes(compiled, component.V)
+    if ufl.algorithms.extract_arguments(compiled.ufl_expression):
         for some in (slice(start, start + step) for start in range(0, len(cells), step)):
             values = compiled.eval(mesh, cells[some]).reshape(len(cells[some]), len(points), -1)
             values = np.take_along_axis(values, chosen[some, :, None], axis=1)

@@ -1,4 +1,4 @@
-"""Dirichlet conditions whose values may be linear in the unknown, imposed strongly."""
+"""Dirichlet conditions whose values may hold the unknown, imposed strongly."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ from bayes_fem.fem.tags import Entities
 from bayes_fem.linalg.embedding import picking
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.pde.interpolation import nodal_sums
-from bayes_fem.pde.linearity import depends_on, require_linear
+from bayes_fem.pde.linearity import depends_on, is_linear_expression, require_linear, slope_of
 from bayes_fem.pde.subdomains import Facets, chosen_facets
 from bayes_fem.pde.unknowns import Unknowns
 
@@ -37,8 +37,8 @@ class Prescribed:
     """A Dirichlet condition of a `PDE`: the state equals a value at the nodes of some facets.
 
     Args:
-        value: A number, function of x or UFL expression, which may be linear in the unknown. A
-            vector may also be given as a sequence of these.
+        value: A number, function of x or UFL expression, which may hold the unknown. A vector may
+            also be given as a sequence of these.
         facets: Facet tags of the state's `Space`, a function of x that is true at the vertices of
             boundary facets, or an array of local facets. By default they are those on which the
             unknown in the value lives, or else the whole boundary.
@@ -161,17 +161,34 @@ def _of_dolfinx(space: FiniteElements, unknowns: Unknowns, bc: fem.DirichletBC) 
     return WallValues(is_fixed[:count], values[:count], None)
 
 
-def _of_prescribed(space: FiniteElements, unknowns: Unknowns, condition: Prescribed) -> WallValues:
-    parts, name = _components_of(space, condition.part), "a prescribed value"
-    values = [
-        unknowns.on_mesh_of_state(each, space.mesh)
-        for each in vector_fields.entries(condition.value, len(parts), name)
+def is_linear_condition(space: FiniteElements, unknowns: Unknowns, condition: Condition) -> bool:
+    """Whether a condition's value is linear in the unknowns, but for a constant. Collective."""
+    functions = [each.function for each in unknowns.parts]
+    if not isinstance(condition, Prescribed) or not depends_on(condition.value, functions):
+        return True
+    stand_ins = [each.stand_in for each in unknowns.parts]
+    values = scalar_values(space, unknowns, condition)
+    return all(is_linear_expression(value, stand_ins) for _, value in values)
+
+
+def scalar_values(
+    space: FiniteElements, unknowns: Unknowns, condition: Prescribed
+) -> list[tuple[Component, Any]]:
+    """Each component that a condition fixes, with its value in the stand-ins. Collective."""
+    parts = _components_of(space, condition.part)
+    values = vector_fields.entries(condition.value, len(parts), "a prescribed value")
+    return [
+        (p, unknowns.on_mesh_of_state(x, space.mesh)) for p, x in zip(parts, values, strict=True)
     ]
+
+
+def _of_prescribed(space: FiniteElements, unknowns: Unknowns, condition: Prescribed) -> WallValues:
+    values, name = scalar_values(space, unknowns, condition), "a prescribed value"
     facets = facets_of(space, unknowns, condition)
     is_fixed, known = np.zeros(local_size(space.V), bool), np.zeros(local_size(space.V))
     loads = []
-    for part, value in zip(parts, values, strict=True):
-        loads += _loads_of(space, unknowns, value, part, facets)
+    for part, value in values:
+        loads += loads_of(space, unknowns, value, part, facets)
         nodes = fem.locate_dofs_topological(part.V, space.dimension - 1, facets)
         is_fixed[part.dofs[nodes]] = True
         known[part.dofs[nodes]] = fields.interpolated(part.V, value, name).x.array[nodes]
@@ -201,7 +218,7 @@ def _components_of(space: FiniteElements, part: int | tuple[int, ...]) -> list[C
     return parts
 
 
-def _loads_of(
+def loads_of(
     space: FiniteElements, unknowns: Unknowns, value: Any, part: Component, facets: Entities
 ) -> list[Matrix]:
     """For each unknown in a scalar value, the matrix from u to that value at the facets' nodes."""
@@ -212,8 +229,7 @@ def _loads_of(
         if not depends_on(value, [unknown.stand_in]):
             continue
         source = unknown.stand_in.function_space
-        test = ufl.TestFunction(source)
-        slope = ufl.algorithms.expand_derivatives(ufl.derivative(value, unknown.stand_in, test))
+        test, slope = ufl.TestFunction(source), slope_of(value, unknown.stand_in)
         require_linear(value, slope, stand_ins, "a prescribed value", "the unknown")
         slope, sums, counts = ufl.replace(slope, {test: unknown.confined(test)}), [], []
         for piece in pieces:

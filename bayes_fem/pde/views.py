@@ -1,17 +1,12 @@
-"""A linear expression of a PDE's state, such as a stress or the pressure, as a view."""
+"""An expression of a PDE's state, such as a stress, a flux or the pressure, as a view."""
 
-from collections.abc import Callable
-from functools import reduce
-from operator import add
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import ufl
-from dolfinx import fem
 
 from bayes_fem.errors import InputError
-from bayes_fem.fem import vector_fields
-from bayes_fem.fem.components import components
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.fem.recipes import require_unchanged
 from bayes_fem.fem.space import Space
@@ -22,9 +17,8 @@ from bayes_fem.model.forward import ForwardModel
 from bayes_fem.model.live import Live
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.types import Field
-from bayes_fem.pde.assembled import AssembledPDE
-from bayes_fem.pde.interpolation import nodal_sums
-from bayes_fem.pde.linearity import depends_on, require_linear
+from bayes_fem.pde.linearity import depends_on, is_linear_expression
+from bayes_fem.pde.nodal_expression import NodalExpression
 from bayes_fem.pde.statement import Statement
 
 
@@ -32,26 +26,24 @@ class ExpressionView(ForwardModel):
     """What `PDE.view` gives. It follows the model and the expression's Constants and Functions.
 
     Args:
-        model: Gives the model for the present values.
         statement: That of the model.
         space: Where the expression is interpolated; None for elements of the state's degree.
     """
 
-    is_linear = is_verified = True
+    is_verified = True
 
     def __init__(
         self,
-        model: Callable[[], AssembledPDE],
+        model: ForwardModel,
         statement: Statement,
         expression: ufl.core.expr.Expr,
         space: Space | None,
     ) -> None:
-        states, state = statement.space, statement.state
+        states, state, parts = statement.space, statement.state, statement.unknowns.parts
         if not isinstance(expression, ufl.core.expr.Expr) or not depends_on(expression, [state]):
             raise InputError("a view needs a UFL expression of the state, such as z[0] or z.dx(1)")
-        if depends_on(expression, [each.function for each in statement.unknowns.parts]):
-            raise InputError("the expression of a view may hold the state, but not the unknown")
-        at_zero, _ = _parts_of(expression, state)
+        if depends_on(expression, [x.function for x in parts if x.origin and x.origin.is_facets]):
+            raise InputError("the expression of a view cannot hold an unknown that lives on facets")
         if space is None:
             tags: Any = {f"{kind}_tags": each for kind, each in states.coefficients.tags.items()}
             degree = min(max(states.degree, 1), 3)
@@ -59,9 +51,11 @@ class ExpressionView(ForwardModel):
         if not isinstance(space, FiniteElements) or space.mesh is not states.mesh:
             raise InputError("the space of a view must be a Space on the mesh of the state")
         self.domain, self.range = statement.unknowns.space, space
+        own = [state, *(each.function for each in parts)]
+        self.is_linear = model.is_linear and is_linear_expression(expression, own)
         self._live = Live.lazy(
-            lambda: _Interpolated(model(), expression, space.whole),
-            lambda: (model(), states.fingerprint(at_zero)),
+            lambda: _Interpolated(model.frozen(), _Terms(statement, expression, space.whole)),
+            lambda: (model.frozen(), statement.fingerprint(expression)),
         )
 
     def frozen(self) -> ForwardModel:
@@ -73,99 +67,129 @@ class ExpressionView(ForwardModel):
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
         return self.frozen().linearise(u, options)
 
+    def linearised(self, u: Field, options: SolverOptions) -> ForwardModel:
+        return self.frozen().linearised(u, options)
+
+
+class _Terms(NodalExpression):
+    """The expression of a view, which all of its tangents share."""
+
+    def __init__(
+        self, statement: Statement, expression: ufl.core.expr.Expr, space: FiniteElements
+    ) -> None:
+        super().__init__(statement, expression, space)
+        self._statement, self._seen = statement, statement.fingerprint(expression)
+
+    @cached_property
+    def at_zero(self) -> tuple[Array, Matrix, Matrix | None]:
+        """The value and the `derivatives` of a linear expression."""
+        spaces = self._statement.space, self._statement.unknowns.space
+        z, u = (np.zeros(each.embedding.owned) for each in spaces)
+        return self.values(z, u), *self.derivatives(z, u)
+
+    def carried(self, carrier: Any) -> "_Terms":
+        require_unchanged(self._statement.fingerprint(self.expression), self._seen)
+        statement = carrier(self._statement)
+        return _Terms(statement, carrier(self.expression), carrier(self.space).whole)
+
 
 class _Interpolated(ForwardModel):
-    """The view for fixed values: `known` plus `matrix` times the whole state of the model."""
+    """The view for fixed values.
 
-    is_linear = is_verified = True
+    Args:
+        at: For a tangent of a nonlinear expression, the vectors z and u at which it touches.
+    """
+
+    is_verified = True
     range: FiniteElements
 
     def __init__(
-        self, model: AssembledPDE, expression: ufl.core.expr.Expr, space: FiniteElements
+        self, model: ForwardModel, terms: _Terms, at: tuple[Array, Array] | None = None
     ) -> None:
-        self.domain, self.range, self.model, self._expression = (
-            model.domain,
-            space,
-            model,
-            expression,
-        )
-        self._at_zero, slope = _parts_of(expression, model.statement.state)
-        self._seen = space.fingerprint(self._at_zero)
-        with model.statement.holding_values():
-            self.known = space.vector(self._at_zero, "the expression of a view")
-            self.matrix = _at_nodes(slope, model.range.V, space)
+        self.domain, self.range, self.model, self._terms = model.domain, terms.space, model, terms
+        self._at, self.is_linear = at, model.is_linear and (terms.is_linear or at is not None)
 
     def __repr__(self) -> str:
         return "a view of a PDE"
 
     def state(self, u: Field, options: SolverOptions) -> Field:
-        vector = self.model.range.whole.vector(self.model.state(u, options), "the state")
-        return self.range.function(self.known + self.matrix @ vector, "view")
+        point = _point(self.model, u, options)
+        if self._at is None:
+            return self.range.function(self._terms.values(*point), "view")
+        vector = self._terms.values(*self._at)
+        if self.range.comm.allreduce(not all(map(np.array_equal, point, self._at))):
+            for matrix, new, old in zip(self._derivatives, point, self._at, strict=True):
+                vector += 0 if matrix is None else matrix @ (new - old)
+        return self.range.function(vector, "view")
+
+    def linearised(self, u: Field, options: SolverOptions) -> ForwardModel:
+        if self.is_linear:
+            return self
+        tangent = self.model.linearised(u, options)
+        at = None if self._terms.is_linear else _point(tangent, u, options)
+        return _Interpolated(tangent, self._terms, at)
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
-        inner, kept = self.model.linearise(u, options), self.model.range.embedding
+        if not self.is_linear:
+            return self.linearised(u, options).linearise(None, options)
+        inner, kept = self.model.linearise(None, options), self.model.range.embedding
+        matrix, direct = self._derivatives
+
+        def apply(vectors: Array) -> Array:
+            through_state = matrix @ kept.extend(inner.apply(vectors))
+            return through_state if direct is None else through_state + direct @ vectors
 
         def apply_adjoint(duals: Array) -> Array:
-            return inner.apply_adjoint(kept.restrict(self.matrix.transposed_times(duals)))
+            found = inner.apply_adjoint(kept.restrict(matrix.transposed_times(duals)))
+            return found if direct is None else found + direct.transposed_times(duals)
 
-        return LinearMap(lambda u: self.matrix @ kept.extend(inner.apply(u)), apply_adjoint)
+        return LinearMap(apply, apply_adjoint)
 
     def lift(self, observation: Observation) -> tuple[ForwardModel, Observation]:
-        # An observation of the state is linear, so it has no place for a constant term.
-        if self.range.comm.allreduce(np.count_nonzero(self.known)):
+        terms = self._terms
+        if not terms.is_linear or terms.holds_unknown:
             return self, observation
-        return self.model, _OfState(self, observation)
+        # An observation of the state is linear, so it has no place for a constant term.
+        if self.range.comm.allreduce(np.count_nonzero(terms.at_zero[0])):
+            return self, observation
+        return self.model, _OfState(terms.at_zero[1], self.model.range.whole, observation)
 
-    def carried(self, carrier: Any) -> "_Interpolated":
-        require_unchanged(self.range.fingerprint(self._at_zero), self._seen)
-        return _Interpolated(
-            carrier(self.model), carrier(self._expression), carrier(self.range).whole
-        )
+    def carried(self, carrier: Any) -> ForwardModel:
+        model, terms = carrier(self.model), carrier(self._terms)
+        if self._at is None:
+            return _Interpolated(model, terms)
+        u = carrier.field(self.domain, self.domain.function(self._at[1], "u"))
+        return _Interpolated(model, terms, _point(model, u, SolverOptions().tighter(1e-4)))
+
+    @cached_property
+    def _derivatives(self) -> tuple[Matrix, Matrix | None]:
+        return self._terms.at_zero[1:] if self._at is None else self._terms.derivatives(*self._at)
 
 
 class _OfState(Observation):
-    """The readings of a view, as an observation of the state that it is made from."""
+    """The readings of a view that is a matrix times the state, as an observation of that."""
 
     is_verified = True
 
-    def __init__(self, view: _Interpolated, observation: Observation) -> None:
-        self._view, self._observation = view, observation
-        self.space, self.owned = view.model.range.whole, observation.owned
+    def __init__(self, matrix: Matrix, states: Any, observation: Observation) -> None:
+        self._matrix, self._observation = matrix, observation
+        self.space, self.owned = states, observation.owned
 
     def __len__(self) -> int:
         return len(self._observation)
 
     def apply(self, vectors: Array) -> Array:
-        return self._observation.apply(self._view.matrix @ vectors)
+        return self._observation.apply(self._matrix @ vectors)
 
     def apply_adjoint(self, readings: Array) -> Array:
-        return self._view.matrix.transposed_times(self._observation.apply_adjoint(readings))
+        return self._matrix.transposed_times(self._observation.apply_adjoint(readings))
 
     def is_same_as(self, other: Observation) -> bool:
-        is_alike = isinstance(other, _OfState) and other._view is self._view
+        is_alike = isinstance(other, _OfState) and other._matrix is self._matrix
         return is_alike and self._observation.is_same_as(other._observation)  # type: ignore[attr-defined]
 
 
-def _parts_of(
-    expression: ufl.core.expr.Expr, state: fem.Function
-) -> tuple[ufl.core.expr.Expr, ufl.core.expr.Expr]:
-    """An expression for a state of zero, and its linear part in the state's test function."""
-    zero, test = fem.Function(state.function_space), ufl.TestFunction(state.function_space)
-    at_zero = ufl.replace(expression, {state: zero})
-    slope = ufl.algorithms.expand_derivatives(ufl.derivative(at_zero, zero, test))
-    require_linear(at_zero, slope, [zero], "the expression of a view", "the state")
-    return at_zero, slope
-
-
-def _at_nodes(slope: ufl.core.expr.Expr, V: fem.FunctionSpace, space: FiniteElements) -> Matrix:
-    """From a state on V to the expression at the nodes, averaged over the cells around each."""
-    parts, terms = components(space.V), []
-    cells = space.coefficients.cells(None)
-    for part, entry in zip(
-        parts, vector_fields.entries(slope, len(parts), "the view"), strict=True
-    ):
-        every = np.arange(part.V.dofmap.list.shape[1])
-        chosen = np.broadcast_to(every, (len(cells), len(every)))
-        sums, counts = nodal_sums(entry, V, space.V, part, cells, chosen)
-        terms.append(sums.scaled(1 / np.maximum(counts, 1)))
-    return reduce(add, terms)
+def _point(model: ForwardModel, u: Field, options: SolverOptions) -> tuple[Array, Array]:
+    """The whole vectors of the state of u, and of u."""
+    z = model.range.whole.vector(model.state(u, options), "the state")
+    return z, model.domain.vector(u, "u")
