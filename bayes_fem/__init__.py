@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from bayes_fem.model.forward import ForwardModel as ForwardModel
     from bayes_fem.model.forward import StatelessModel as StatelessModel
     from bayes_fem.model.likelihood import Likelihood as Likelihood
+    from bayes_fem.model.likelihoods import Binomial as Binomial
+    from bayes_fem.model.likelihoods import Poisson as Poisson
+    from bayes_fem.model.likelihoods import Student as Student
     from bayes_fem.model.matrices import Observations as Observations
     from bayes_fem.model.observation import Observation as Observation
     from bayes_fem.model.operators import Operator as Operator
@@ -82,6 +85,9 @@ _HOMES = {
     "StatelessModel": "model.forward",
     "LinearMap": "model.differential",
     "Likelihood": "model.likelihood",
+    "Student": "model.likelihoods",
+    "Poisson": "model.likelihoods",
+    "Binomial": "model.likelihoods",
     "Observation": "model.observation",
     "Observations": "model.matrices",
     "Prior": "posterior.gaussian",

@@ -15,7 +15,7 @@ from bayes_fem.app.cli import main
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.learning import gross_errors
 from bayes_fem.learning.gross_errors import outliers
-from bayes_fem.posterior.misfit import misfit, misfit_of
+from bayes_fem.posterior.misfit import misfit
 from bayes_fem.posterior.screening import Screen
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
@@ -135,9 +135,7 @@ def test_the_misfit_and_the_screen_refuse_what_they_cannot_judge():
         misfit(survey.problem, [])
     with pytest.raises(bf.InputError, match="no other data"):
         Screen(survey.problem.condition([sensors, sensors]), sensors)
-    laplace = bf.Posterior(survey.problem.linear_problem(sensors), is_gaussian=False)
-    with pytest.raises(bf.InputError, match="Gaussian errors"):
-        misfit_of(laplace)
+    laplace = survey.problem.condition(sensors.with_likelihood(bf.Student(0.01)), check=False)
     with pytest.raises(bf.InputError, match="Gaussian errors"):
         Screen(laplace, sensors)
 

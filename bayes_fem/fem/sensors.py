@@ -35,7 +35,7 @@ class Sensors(Data):
         correlation: Of the errors, as a matrix of shape (count, count). By default there is none.
         covariates: Of shape (count, p). The sensors see the state plus `covariates @ β`, and the
             coefficients β are inferred under a flat prior.
-        likelihood: For errors that are not Gaussian, in place of `sd` and `correlation`.
+        likelihood: Such as `Student`, `Poisson` or `Binomial`, in place of `sd` and `correlation`.
         of: The field that is read: the problem's "state", "u", or the state of a linear
             `ForwardModel` on the space of u. An operator A stands for the model A⁻¹u.
         expression: Read this linear function of the field, such as `ufl.grad`, or
@@ -110,14 +110,14 @@ class Sensors(Data):
     def subset(
         self, indices: Indices, space: FiniteElements | MeshFreeSpace | None = None
     ) -> "Sensors":
-        """Some of the sensors with Gaussian errors, perhaps on another space. Collective."""
+        """Some of the sensors with a noise level, perhaps on another space. Collective."""
         if not self._is_plain or len(self) != len(self.points):
             raise InputError("a subset needs Sensors that each read one value of a scalar field")
         values, sd, covariates, root = (
             None if each is None else each[indices]
-            for each in (self.values, self.sd, self.covariates, self.errors.correlation_root)
+            for each in (self.values, self.likelihood.scale, self.covariates, self.correlation_root)
         )
-        return Sensors(
+        some = Sensors(
             space or self._space,
             self.points[indices],
             values,
@@ -127,6 +127,7 @@ class Sensors(Data):
             covariates=covariates,
             of=self.of,
         )
+        return some if self.is_gaussian else some.with_likelihood(self.likelihood.with_scale(sd))
 
 
 def _expression(

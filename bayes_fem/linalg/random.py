@@ -31,13 +31,18 @@ def chosen_seed(seed: int | None, comm: MPI.Comm) -> int:
     return comm.bcast(secrets.randbits(63)) if seed is None else seed
 
 
-def normals(keys: Keys, seed: int, stream: int, draws: Iterable[int]) -> Array:
-    """Independent standard normals of shape (draws, keys)."""
+def sequence_of(seed: int, stream: int, draw: int) -> np.random.SeedSequence:
+    """The source of the random numbers of one draw, for a user's seed."""
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"seed must be a whole number, at least 0, not {seed!r}")
+    return np.random.SeedSequence(int(seed), spawn_key=(stream, draw))
+
+
+def normals(keys: Keys, seed: int, stream: int, draws: Iterable[int]) -> Array:
+    """Independent standard normals of shape (draws, keys)."""
     rows = []
     for draw in draws:
-        salt = np.random.SeedSequence(int(seed), spawn_key=(stream, draw))
+        salt = sequence_of(seed, stream, draw)
         bits = _mix(keys ^ salt.generate_state(1, np.uint64)) >> np.uint64(12)
         rows.append(ndtri((bits + 0.5) * 2.0**-52))
     return np.array(rows)

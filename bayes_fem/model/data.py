@@ -1,24 +1,21 @@
 """Data: an observation, the values that were measured, and their likelihood."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError
+from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.arrays import real_array
 from bayes_fem.model.forward import Of, checked_view
-from bayes_fem.model.likelihood import GaussianLikelihood, Likelihood
+from bayes_fem.model.likelihood import GaussianLikelihood, Labels, Likelihood
 from bayes_fem.model.observation import Indices, Observation
-from bayes_fem.model.spaces import Discretisation
+from bayes_fem.model.spaces import Discretisation, Stream
 from bayes_fem.model.types import Field
-
-type Labels = Callable[[int], str]
-"""Gives the name of a reading in messages, from its index."""
 
 MOST_CORRELATED = 3000
 _MOST_NAMED = 5
@@ -41,7 +38,7 @@ class Data:
         correlation: Of the errors, as a matrix of shape (count, count). By default there is none.
         covariates: Of shape (count, p). The readings are those of the state plus `covariates @ β`,
             and the coefficients β of this *trend* are inferred under a flat prior.
-        likelihood: For errors that are not Gaussian, in place of `sd` and `correlation`.
+        likelihood: Such as `Student`, `Poisson` or `Binomial`, in place of `sd` and `correlation`.
         of: The field that is read: the problem's "state", "u", or the state of a linear
             `ForwardModel` on the space of u. An operator A stands for the model A⁻¹u.
     """
@@ -75,8 +72,9 @@ class Data:
                 raise InputError(
                     "give either a Likelihood, or the sd and correlation of the errors"
                 )
-            self.likelihood = likelihood
-        arrays = self.values, self.sd, self.covariates
+            self.likelihood = likelihood.checked(len(self), self.label)
+        self.require_possible_values()
+        arrays = self.values, self.likelihood.scale, self.covariates
         self._require_same_on_all_ranks(*(each for each in arrays if each is not None))
 
     def __len__(self) -> int:
@@ -113,9 +111,14 @@ class Data:
         return self.likelihood.sd if isinstance(self.likelihood, GaussianLikelihood) else None
 
     @property
+    def correlation_root(self) -> Array | None:
+        """The lower Cholesky factor of the errors' correlation; None if they are independent."""
+        return self.errors.correlation_root if self.is_gaussian else None
+
+    @property
     def needs_precision(self) -> bool:
         """Whether the size of the errors is left to the precision n."""
-        return self.is_gaussian and self.sd is None
+        return self.likelihood.has_scale and self.likelihood.scale is None
 
     @property
     def owned_values(self) -> Array:
@@ -145,19 +148,26 @@ class Data:
         return self.with_owned_values(np.zeros(len(self.observation.owned)))
 
     def with_sd(self, sd: ArrayLike) -> Self:
-        """The same sensors with other standard deviations: one number, or one for each."""
-        return self.with_likelihood(replace(self.errors, sd=self._checked_sd(sd)))
+        """The same sensors with another sd, or Student's scale: one number, or one for each."""
+        return self.with_likelihood(self.likelihood.with_scale(self._checked_sd(sd)))
 
     def with_sd_times(self, factor: float) -> Self:
         """The same data, which have their own sd, with that multiplied by a factor."""
-        assert self.sd is not None
-        return self.with_sd(factor * self.sd)
+        scale = self.likelihood.scale
+        return self.with_sd(factor if scale is None else factor * scale)
 
     def with_likelihood(self, likelihood: Likelihood) -> Self:
         """The same sensors and values with another likelihood."""
+        if not isinstance(likelihood, Likelihood) or self.is_field:
+            raise InputError("a Likelihood is for measurements; a field has Gaussian noise")
         changed = copy.copy(self)
-        changed.likelihood = likelihood
+        changed.likelihood = likelihood.checked(len(self), self.label)
         return changed
+
+    def require_possible_values(self) -> None:
+        """Refuse a value that the likelihood rules out, such as a negative count."""
+        if not self.is_gaussian and self.values is not None:
+            self.likelihood.require_possible(self.values, self.label)
 
     def reading(self, of: Of) -> Self:
         """The same sensors or region, as readings of another field: see the argument `of`."""
@@ -170,6 +180,20 @@ class Data:
         changed = copy.copy(self)
         changed.observation = observation
         return changed
+
+    def simulated(self, predicted: Array, n: float, seed: int, draw: int) -> Self:
+        """The same sensors with a numbered draw of their values. Collective.
+
+        Args:
+            predicted: This rank's noiseless readings.
+            n: The precision of the noise, if the data need one.
+        """
+        if self.is_gaussian:
+            errors = self.draw_errors(n, seed, Stream.DATA_NOISE, draw)
+            return self.with_owned_values(predicted + errors)
+        generator = np.random.default_rng(random.sequence_of(seed, Stream.DATA_NOISE, draw))
+        likelihood = (self.with_sd(n**-0.5) if self.needs_precision else self).likelihood
+        return self.with_values(likelihood.draw(self.observation.gathered(predicted), generator))
 
     def draw_errors(self, n: float, seed: int, stream: int, draw: int) -> Array:
         """A numbered draw of the Gaussian errors of this rank's readings. Collective."""

@@ -10,6 +10,7 @@ import numpy as np
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.data import Data
+from bayes_fem.model.likelihood import Likelihood
 
 # Places are scaled to the unit box, so this gap keeps each reading's neighbours in its own set.
 _GAP_BETWEEN_SETS = 100.0
@@ -57,7 +58,7 @@ class JoinedData:
     @property
     def is_correlated(self) -> bool:
         """Whether the errors of any set are correlated."""
-        return any(each.errors.correlation_root is not None for each in self.sets)
+        return any(each.correlation_root is not None for each in self.sets)
 
     def decorrelated(self, columns: Array, transposed: bool = False) -> Array:
         """L⁻¹, or its transpose, times some columns, where LLᵀ is the correlation of the errors.
@@ -65,17 +66,27 @@ class JoinedData:
         Any rows past those of the readings stay as they are.
         """
         pairs = zip(self.sets, self.slices, strict=True)
-        parts = [each.errors.decorrelated(columns[own], transposed) for each, own in pairs]
+        parts = [
+            x.errors.decorrelated(columns[own], transposed) if x.is_gaussian else columns[own]
+            for x, own in pairs
+        ]
         return np.concatenate([*parts, columns[len(self) :]])
 
-    def sd(self, n: float | None, problem: str) -> Array:
-        """That of each error, from its set or else from the precision n; else the `problem`."""
-        if any(x.is_field or (x.errors.sd is None and n is None) for x in self.sets):
+    def likelihoods(self, n: float | None, problem: str) -> list[Likelihood]:
+        """That of each set, with its own noise level or that of the precision n; else `problem`."""
+        if any(x.is_field or (x.needs_precision and n is None) for x in self.sets):
             raise InputError(problem)
         common = (n or 1.0) ** -0.5
-        return np.concatenate(
-            [np.full(len(x), common) if x.sd is None else x.sd for x in self.sets]
-        )
+        return [(x.with_sd(common) if x.needs_precision else x).likelihood for x in self.sets]
+
+    def sd(self, n: float | None, problem: str, predicted: Array | None = None) -> Array:
+        """That of each error, or of a Gaussian one with as much information near a prediction.
+
+        The other arguments are those of `likelihoods`.
+        """
+        at = np.zeros(len(self)) if predicted is None else predicted
+        pairs = zip(self.likelihoods(n, problem), self.slices, strict=True)
+        return np.concatenate([each.information(at[own]) for each, own in pairs]) ** -0.5
 
     @cached_property
     def places(self) -> Array:

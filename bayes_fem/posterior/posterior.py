@@ -20,8 +20,10 @@ from bayes_fem.model.forward import Of
 from bayes_fem.model.joined_data import JoinedData, data_list
 from bayes_fem.model.types import Field, Functional, GivenField
 from bayes_fem.posterior.contraction import Contraction, contraction
+from bayes_fem.posterior.density import Density
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.posterior.evidence import log_evidence
+from bayes_fem.posterior.gauss_newton import Mode
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.marginal import Marginal
 from bayes_fem.posterior.mesh_error import (
@@ -60,17 +62,21 @@ class Posterior:
         iterations: Those of the outer solver, for the mean.
         seconds: For the mean: its solve, and all assembly and set-up on the space so far.
         is_gaussian: False if this is the Laplace approximation of another posterior.
+        mode: For a Laplace approximation, the point at which it is made; otherwise None.
         problem: The equations and the weighted data.
-        condition_on_more: What `condition` calls, with the further data and their n.
+        condition_on_more: What `condition` calls, with the further data, their n and itself.
+        density_of: Makes the `density` of a Gaussian posterior.
         conditioning: The problem and the data that it was made from.
         kept_solver: That of the mean if the options ask to keep it, until `mesh_error` takes it.
     """
 
-    condition_on_more: Callable[[Any, float | None], "Posterior"]
+    condition_on_more: Callable[[Any, float | None, "Posterior"], "Posterior"]
+    density_of: Callable[[], Density]
     conditioning: Conditioning | None = None
 
-    def __init__(self, problem: LinearProblem, is_gaussian: bool = True) -> None:
-        self.problem, self.equations, self.is_gaussian = problem, problem.equations, is_gaussian
+    def __init__(self, problem: LinearProblem, mode: Mode | None = None) -> None:
+        self.problem, self.equations = problem, problem.equations
+        self.mode, self.is_gaussian = mode, mode is None
         self.space, self.n, self.lam = self.equations.space, problem.n, self.equations.lam
         self.tau = (self.n * self.lam) ** -0.5
         start, earlier_setup = time.perf_counter(), self.space.setup_time.seconds
@@ -98,6 +104,11 @@ class Posterior:
     def state(self) -> Field:
         """The state of the posterior mean."""
         return self.mean_of("state") if self._state is None else self._state
+
+    @cached_property
+    def density(self) -> Density:
+        """The exact negative log posterior, of which a Laplace approximation is a quadratic."""
+        return self.density_of() if self.mode is None else self.mode.density
 
     def mean_of(self, of: Of) -> Field:
         """The posterior mean of a field, such as the state at one time or in one experiment."""
@@ -128,7 +139,7 @@ class Posterior:
 
         `data` and `n` are as for `InverseProblem.condition`; the earlier data keep their noise.
         """
-        return self.condition_on_more(data, n)
+        return self.condition_on_more(data, n, self)
 
     def sample(
         self, count: int, seed: int | None = None, *, of: Of = "u", first: int = 0

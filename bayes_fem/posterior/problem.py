@@ -8,14 +8,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from bayes_fem.errors import InputError, ModelWarning, positive
 from bayes_fem.linalg import random
+from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import Method, SolverOptions
 from bayes_fem.model.affine import Affine
+from bayes_fem.model.arrays import real_array
 from bayes_fem.model.data import Data, ObservedField
 from bayes_fem.model.differential import DifferentialOperator
 from bayes_fem.model.forward import ForwardModel, copied_state
-from bayes_fem.model.joined_data import data_list
+from bayes_fem.model.joined_data import data_list, shared_count
 from bayes_fem.model.matrices import MatrixModel, UserMatrix
 from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
 from bayes_fem.model.spaces import Discretisation, Stream
@@ -23,6 +28,8 @@ from bayes_fem.model.types import Field, GivenField
 from bayes_fem.model.views import Views
 from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.covariance import Covariance
+from bayes_fem.posterior.density import Density
+from bayes_fem.posterior.gauss_newton import Mode, Start
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.mesh_error import Conditioning
 from bayes_fem.posterior.posterior import Posterior
@@ -111,8 +118,18 @@ class InverseProblem:
         )
         return f"InverseProblem(A={forward}, C0={C0}, C1={C1}, on {self.space})"
 
-    def condition(self, data: GivenData, *, n: float | None = None, tau: float = 1.0) -> Posterior:
+    def condition(
+        self,
+        data: GivenData,
+        *,
+        n: float | None = None,
+        tau: float = 1.0,
+        start: GivenField | Posterior | None = None,
+        check: bool = True,
+    ) -> Posterior:
         """The posterior, with its mean solved for.
+
+        For a nonlinear model, or errors that are not Gaussian, it is the Laplace approximation.
 
         Args:
             data: The observed field (a Function, UFL expression or function of x), `Sensors`,
@@ -120,34 +137,56 @@ class InverseProblem:
                 errors. An empty list gives the prior.
             n: The precision of the noise of all data that have no sd of their own.
             tau: The scale of the prior.
+            start: A field or a posterior, where the search for the mode of a Laplace approximation
+                begins. By default it is the prior mean.
+            check: Measure how good a Laplace approximation is, and warn unless it is good.
         """
         problem = self.frozen()
         snapshot, options = problem._snapshot, self.options
         sets = snapshot.data_sets(data)
         conditioning, n = Conditioning(problem, sets, n, tau), _precision(n, sets)
-        if problem.forward_model.is_linear and all(each.is_gaussian for each in sets):
+        if snapshot.is_gaussian(sets):
             posterior = Posterior(snapshot.linear_problem(sets, n, tau, options))
         else:
-            posterior = snapshot.laplace_approximation(
-                snapshot.with_own_sd(sets, n, options), tau, options
-            )
+            readings = snapshot.with_own_sd(sets, n, options)
+            mode = problem.mode(readings, tau, problem._start(start, readings))
+            posterior = Posterior(mode.problem, mode)
+        posterior.density_of = partial(problem._density, sets, n, tau)
         posterior.condition_on_more = partial(problem._condition_on_more, sets, n, tau)
         posterior.conditioning = conditioning
         problem._warn_of_doubts(sets, posterior)
         return posterior
 
+    def is_gaussian(self, data: GivenData) -> bool:
+        """Whether the posterior for these data is: all errors Gaussian, and all models linear."""
+        self.refresh()
+        sets = data if isinstance(data, list | tuple) else [data]
+        return self._snapshot.is_gaussian([each for each in sets if isinstance(each, Data)])
+
     def linear_problem(
-        self, data: GivenData, *, n: float | None = None, tau: float = 1.0
+        self,
+        data: GivenData,
+        *,
+        n: float | None = None,
+        tau: float = 1.0,
+        views: Views | None = None,
     ) -> LinearProblem:
         """The equations and the weighted data behind `condition`, with nothing solved.
 
-        The model must be linear, and the errors Gaussian.
+        The errors must be Gaussian, and the models linear unless linearised `views` are given.
         """
         self.refresh()
-        if not self.forward_model.is_linear:
-            raise InputError("this needs a linear forward model")
         sets = self._snapshot.data_sets(data)
-        return self._snapshot.linear_problem(sets, _precision(n, sets), tau, self.options)
+        if views is None and not self.views.are_linear([x for x in sets if isinstance(x, Data)]):
+            raise InputError("this needs a linear forward model")
+        return self._snapshot.linear_problem(sets, _precision(n, sets), tau, self.options, views)
+
+    def mode(self, data: Sequence[Data], tau: float, start: Start | None = None) -> Mode:
+        """The mode behind a Laplace approximation, for data from `with_own_sd`."""
+        self.refresh()
+        for each in data:
+            each.require_possible_values()
+        return self._snapshot.mode(data, tau, self.options, start)
 
     def with_own_sd(self, data: GivenData, n: float) -> list[Data]:
         """Copies of the data sets, in which those without an sd have that of the precision n."""
@@ -201,10 +240,15 @@ class InverseProblem:
         n: float | None = None,
         seed: int | None = None,
         sensors: Data | Sequence[Data] | None = None,
+        coefficients: ArrayLike | None = None,
     ) -> Any:
         """Noisy data from a true u: a field, or the given sensors, region or list with values.
 
-        One seed gives the same noise on any number of ranks. Without one the noise is fresh.
+        The values follow the sensors' likelihood. One seed gives the same on any number of ranks,
+        and without one they are fresh.
+
+        Args:
+            coefficients: Those of the sensors' covariates. By default there is no trend.
         """
         self.refresh()
         u, seed = (
@@ -216,11 +260,15 @@ class InverseProblem:
             self._snapshot.require_field_for_noise(sets)
             n = _precision(n, sets)
             exact = self._snapshot.views.noiseless(sets, u, self.options)
+            if coefficients is not None:
+                exact = list(map(np.add, exact, _trends(sets, coefficients)))
             noisy = [
-                each.with_owned_values(own + each.draw_errors(n, seed, Stream.DATA_NOISE, draw))
+                each.simulated(own, n, seed, draw)
                 for draw, (each, own) in enumerate(zip(sets, exact, strict=True))
             ]
             return noisy[0] if isinstance(sensors, Data) else noisy
+        if coefficients is not None:
+            raise InputError("`coefficients` go with sensors that have covariates")
         state = self.forward(u)
         n = _precision(n, [ObservedField(state)])
         space = self.forward_model.range
@@ -296,13 +344,32 @@ class InverseProblem:
         """The possible states of a linear model: that of the prior mean, plus a vector."""
         return self._snapshot.states(self.options)
 
-    def _condition_on_more(
-        self, sets: Sequence[DataSet], n: float, tau: float, more: GivenData, more_n: float | None
-    ) -> Posterior:
-        added = more if isinstance(more, list | tuple) else [more]
-        return self.condition(
-            [*self._snapshot.with_own_sd(sets, n, self.options), *added], n=more_n, tau=tau
+    def _start(self, given: GivenField | Posterior | None, data: Sequence[Data]) -> Start | None:
+        if given is None:
+            return None
+        field, found = (
+            (given.mean, given.trend.mean) if isinstance(given, Posterior) else (given, ())
         )
+        count = shared_count({x.covariates.shape[1] for x in data if x.covariates is not None})
+        coefficients = np.asarray(found) if len(found) == count else np.zeros(count)
+        return self.space.interpolate(field, "the start"), coefficients
+
+    def _density(self, sets: Sequence[DataSet], n: float, tau: float) -> Density:
+        data = self._snapshot.with_own_sd(sets, n, self.options)
+        return self._snapshot.density(data, tau, self.options)
+
+    def _condition_on_more(
+        self,
+        sets: Sequence[DataSet],
+        n: float,
+        tau: float,
+        more: GivenData,
+        more_n: float | None,
+        start: Posterior,
+    ) -> Posterior:
+        earlier = self._snapshot.with_own_sd(sets, n, self.options)
+        added = more if isinstance(more, list | tuple) else [more]
+        return self.condition([*earlier, *added], n=more_n, tau=tau, start=start)
 
     def _warn_of_doubts(self, sets: Sequence[DataSet], posterior: Posterior) -> None:
         for each in sets:
@@ -327,6 +394,18 @@ class InverseProblem:
                 Exponents.of(self).require_rate()
             except OutsideTheory as reason:
                 warnings.warn(f"{reason}; the posterior is valid all the same", ModelWarning, 3)
+
+
+def _trends(sets: Sequence[Data], coefficients: ArrayLike) -> list[Array | float]:
+    """What a user's coefficients add to this rank's readings of each data set."""
+    count = shared_count({x.covariates.shape[1] for x in sets if x.covariates is not None})
+    requirement = f"`coefficients` must be a finite number for each of the {count} covariate(s)"
+    numbers = real_array(coefficients, requirement).ravel()
+    if len(numbers) != count or not np.isfinite(numbers).all():
+        raise InputError(requirement)
+    return [
+        0 if x.covariates is None else x.covariates[x.observation.owned] @ numbers for x in sets
+    ]
 
 
 def _precision(n: float | None, sets: Sequence[DataSet]) -> float:

@@ -21,7 +21,6 @@ from bayes_fem.posterior.density import Density
 from bayes_fem.posterior.gauss_newton import GaussNewton, Mode, Start
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.own_parts import Probe, require_derivative, require_sound_view
-from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.solvers.decompositions import Decompositions
 from bayes_fem.solvers.equations import NormalEquations
@@ -205,12 +204,6 @@ class Snapshot:
         for model in models:
             self._require_derivative(model, mode.point.field, tau, options)
         return mode
-
-    def laplace_approximation(
-        self, data: list[Data], tau: float, options: SolverOptions
-    ) -> Posterior:
-        """The Gaussian at the mode, for data that each have their own sd or likelihood."""
-        return Posterior(self.mode(data, tau, options).problem, is_gaussian=False)
 
     def _require_derivative(
         self, model: ForwardModel, at: Field | None, tau: float, options: SolverOptions
