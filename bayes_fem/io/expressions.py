@@ -5,7 +5,7 @@ import difflib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,17 +84,6 @@ _FUNCTIONS: dict[str, tuple[_Function, int | None]] = {
 }
 
 
-# For operations that jump or bend, the number of the smooth piece in which their operands lie.
-_BENDS: dict[str, _Function] = {
-    "Mod": np.floor_divide,
-    "abs": lambda a: 1.0 * (a < 0),
-    "min": lambda *sides: np.argmin(np.broadcast_arrays(*sides), axis=0).astype(float),
-    "max": lambda *sides: np.argmax(np.broadcast_arrays(*sides), axis=0).astype(float),
-}
-_SAMPLES_FOR_BREAKS, _BISECTIONS, _PASSES = 20_001, 50, 4
-# A smooth pulse begins, rises and ends where its exponent passes these values.
-_STEEP_LEVELS = -30.0, -4.0, 4.0, 30.0
-
 RESERVED_NAMES = frozenset({*_CONSTANTS, *_FUNCTIONS})
 """The names that cannot be variables."""
 
@@ -152,41 +141,6 @@ def _slope(term: _Term, name: str) -> float:
     return math.nan
 
 
-def _steps(term: _Term, name: str, others: set[str]) -> Iterator[_Term]:
-    """Step functions that change where a term jumps, bends or is steep in one variable alone."""
-    if not isinstance(term, _Operation):
-        return
-    for operand in term.operands:
-        yield from _steps(operand, name, others)
-    if _degree(term, others):
-        return
-    if term.name in ("Lt", "LtE", "Gt", "GtE", "floor", "ceil", "sign"):
-        yield term
-    elif term.name in _BENDS:
-        yield _Operation(term.name, _BENDS[term.name], term.operands)
-    elif term.name in ("exp", "tanh", "cosh", "erf"):
-        yield _Operation(term.name, _level, term.operands)
-    elif term.name == "Pow" and _degree(term.operands[0], {name}) == 1:
-        # This is the peak of a pulse such as exp(-(t - 5)**2), however narrow it is.
-        yield _Operation("sign", np.sign, term.operands[:1])
-
-
-def _level(exponent: _Value) -> _Value:
-    return np.asarray(np.digitize(exponent, _STEEP_LEVELS), dtype=np.float64)
-
-
-def _changes(step: _Term, name: str, grid: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The first change of a step function between each two samples at which it differs."""
-    with np.errstate(all="ignore"):
-        pieces = np.broadcast_to(_value(step, {name: grid}), grid.shape)
-        at = np.flatnonzero(np.abs(np.diff(pieces)) > 0)
-        low, high = grid[at], grid[at + 1]
-        for _ in range(_BISECTIONS):
-            is_before = _value(step, {name: (middle := (low + high) / 2)}) == pieces[at]
-            low, high = np.where(is_before, middle, low), np.where(is_before, high, middle)
-    return high
-
-
 class Expression:
     """A formula such as `"10 + 8*sin(3*x)"`, or a plain number.
 
@@ -236,6 +190,8 @@ class Expression:
         """Evaluate the formula for an array of each variable, broadcast to a common shape."""
         if absent := self.names - columns.keys():
             raise self._error(f"there is no {min(absent)} here, only {', '.join(columns)}")
+        if any(map(_is_duck_array, columns.values())):
+            return _value(self._term, columns)  # type: ignore[arg-type, return-value]
         shape = np.broadcast_shapes(*(np.shape(column) for column in columns.values()))
         used = {
             name: np.broadcast_to(np.asarray(columns[name], dtype=float), shape).reshape(-1)
@@ -264,21 +220,6 @@ class Expression:
             if isinstance(node, ast.Name) and node.id == name:
                 node.id = "0"
         return Expression(ast.unparse(tree), self._variables)
-
-    def breaks(self, name: str, end: float) -> NDArray[np.float64]:
-        """The values of a variable, from 0 to `end`, at which the formula jumps, bends or is steep.
-
-        Only those are found that are the same for all values of the other variables.
-        """
-        grid, found = np.linspace(0, end, _SAMPLES_FOR_BREAKS), np.zeros(0)
-        steps = list(_steps(self._term, name, set(self._variables) - {name}))
-        # A break may reveal others that lie with it between the same two samples.
-        for _ in range(_PASSES):
-            grid, count = np.union1d(grid, found), len(found)
-            found = np.unique(np.concatenate([[], *(_changes(x, name, grid) for x in steps)]))
-            if len(found) == count:
-                break
-        return found
 
     def translated[T](
         self, leaf: Callable[[float | str], T], operation: Callable[[str, list[T]], T]
@@ -393,6 +334,11 @@ class Expression:
         if count != (expected or max(count, 2)):
             raise self._error(f"{name} takes {expected or '2 or more'} argument(s), not {count}")
         return function
+
+
+def _is_duck_array(value: object) -> bool:
+    """Whether it answers NumPy's functions in its own way, as an interval of time does."""
+    return hasattr(value, "__array_function__") and not isinstance(value, np.ndarray)
 
 
 def _shortened(text: str) -> str:

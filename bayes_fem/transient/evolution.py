@@ -14,6 +14,7 @@ from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
+from bayes_fem.transient.events import resolution
 from bayes_fem.transient.krylov import ShiftedSystem, Window, solve_window
 
 # A window ends at most this many times later than the first time in it that is needed.
@@ -170,7 +171,7 @@ class Evolution:
             if done == len(times):
                 return
             span = piece.end - piece.start
-            own = times[done : np.searchsorted(times, piece.end * (1 + _SAME_TIME), "right")]
+            own = times[done : np.searchsorted(times, piece.end + resolution(piece.end), "right")]
             done += len(own)
             own = np.minimum(own - piece.start, span)
             needed = own if done == len(times) else np.append(own, span)

@@ -3,26 +3,20 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
-from numpy.polynomial import chebyshev, polynomial
 
-from bayes_fem.linalg.matrix import Array, Map, Matrix, global_norms
+from bayes_fem.linalg.matrix import Array, Map, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import unit_vectors
 from bayes_fem.model.factored import FactoredObservation, Series
 from bayes_fem.transient.evolution import Evolution, Piece
+from bayes_fem.transient.pieces import known_pieces
 from bayes_fem.transient.responses import Factors, Inputs, responses
 from bayes_fem.transient.semidiscrete import SemiDiscrete
 from bayes_fem.transient.sensors import TimeObservation
+from bayes_fem.transient.survey import USUAL_CARE, Care
 
-# Known inputs are polynomials of this degree, on at least so many pieces.
-_DEGREE, _LEAST_PIECES = 7, 8
-# The ends of a piece are sampled just inside it, so that an input may jump there.
-_NODES = 0.5 + (0.5 - 1e-9) * chebyshev.chebpts2(_DEGREE + 1)
-_TO_POWERS = np.linalg.inv(polynomial.polyvander(_NODES, _DEGREE))
-_TO_LAST_TERMS = np.linalg.inv(chebyshev.chebvander(2 * _NODES - 1, _DEGREE))[-2:]
 # A Krylov space has about so many vectors, and fewer places than this are slower to solve for.
 _USUAL_STEPS, _LEAST_PLACES = 40, 8
 
@@ -30,9 +24,15 @@ _USUAL_STEPS, _LEAST_PLACES = 40, 8
 class ExactRoute:
     """Solves by Krylov spaces, with no steps in time. All methods are collective."""
 
-    def __init__(self, equation: SemiDiscrete) -> None:
+    def __init__(self, equation: SemiDiscrete, care: Care = USUAL_CARE) -> None:
+        self._care = care
         self.equation, self._matrices = equation, equation.matrices(0.0)
-        parts, space = (self._matrices.capacity, self._matrices.operator), equation.space
+        operator, space = self._matrices.operator, equation.space
+        if care.rounding:
+            operator = operator + Matrix.from_diagonal(
+                care.rounding * operator.diagonal, space.comm
+            )
+        parts = self._matrices.capacity, operator
         self._evolution = Evolution(*parts, equation.free, equation.volumes, space.dimension)
 
     def states(self, u: Array, times: Array, rtol: float) -> Iterator[Array]:
@@ -116,26 +116,4 @@ class ExactRoute:
         )
 
     def _known_pieces(self, times: Array, rtol: float) -> Iterator[Piece]:
-        """Polynomials for the known sources and wall values, halved until they are accurate."""
-        equation, end = self.equation, float(times[-1])
-        early = times[0] * 8.0 ** np.arange(math.log(end / _LEAST_PIECES / times[0], 8))
-        edges = np.union1d(np.linspace(0, end, _LEAST_PIECES + 1), early)
-        edges = equation.with_breaks(edges)
-
-        def sizes(values: Array) -> Array:
-            return global_norms(equation.space.comm, values).max(axis=0)
-
-        scales = sizes(np.array([equation.known(t) for t in (edges[1:] + edges[:-1]) / 2])) / 100
-        waiting = list(pairwise(edges))[::-1]
-        while waiting:
-            start, stop = waiting.pop()
-            values = np.array([equation.known(start + (stop - start) * node) for node in _NODES])
-            scales = np.maximum(scales, sizes(values[1:-1]))
-            # An error over a short time, long before the next reading, hardly changes that reading.
-            share = min((stop - start) / (times[np.searchsorted(times, start, "right")] - start), 1)
-            errors = share * sizes(np.tensordot(_TO_LAST_TERMS, values, 1))
-            if (errors > rtol * scales).any() and stop - start > 1e-10 * max(stop, times[0]):
-                waiting += [((start + stop) / 2, stop), (start, (start + stop) / 2)]
-                continue
-            loads, walls = np.tensordot(_TO_POWERS, values, 1).transpose(1, 0, 2)[:, :, None]
-            yield Piece(start, stop, loads, walls if scales[1] else None)
+        return known_pieces(self.equation, times, rtol, self._care)

@@ -49,8 +49,8 @@ class Transient(StatelessModel):
         capacity: A positive field, or one for each cell tag.
         diffusivity, velocity, q, walls, source: As for `Space.advection_diffusion`.
         initial: The state at t = 0.
-        breaks: Times at which a known input jumps or bends. They are found without this, at some
-            cost, but a pulse shorter than a hundredth of the record may be missed.
+        breaks: Times at which a known input jumps or bends. They are found without this, except
+            for a very short pulse in a Python function that is not written with NumPy.
         tolerance: The relative error of the solution in time. By default it follows the noise.
 
     Attributes:
@@ -317,6 +317,8 @@ def _own_equation(
             return lambda x: field(float(clock.time.value))
         return lambda x: at_time(field, float(clock.time.value))(x)
 
+    clock.watch(F, space.V, "a term of F")
+    clock.watch(terms["bcs"], space.V, "a value in bcs")
     timed: list[bool] = []
     mapped(terms["bcs"], lambda each: timed.append("t" in parameters_of(each)) or each)  # type: ignore[func-returns-value]
     bcs = [mapped(each, now) if isinstance(each, Prescribed) else each for each in terms["bcs"]]

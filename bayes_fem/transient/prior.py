@@ -31,6 +31,10 @@ _CHEAP_ENTRIES = 200_000
 _LARGEST_SMOOTHNESS = 10
 
 
+class TooManyKnots(InputError):
+    """The duration of a prior is too many times its range in time for the knots to be chosen."""
+
+
 def space_time_matern(
     space: Any,
     *,
@@ -86,10 +90,8 @@ def _knots(
         raise InputError("give the prior either a `duration` or its `times`")
     if times is not None:
         knots = np.unique(checked_times(times, "the times of the prior"))
-        # Times that differ by rounding alone are one knot.
-        knots = (
-            knots[np.diff(knots, prepend=-np.inf) > 1e-9 * np.ptp(knots)] if len(knots) else knots
-        )
+        # Times that differ by rounding alone, as sums of steps do, are one knot.
+        knots = knots[np.diff(knots, prepend=-np.inf) > 1e-13 * np.abs(knots).max(initial=0)]
         if not 2 <= len(knots) <= _MOST_KNOTS:
             raise InputError(f"the prior needs 2 to {_MOST_KNOTS:,} times, not {len(knots):,}")
         return knots
@@ -103,7 +105,7 @@ def _knots(
     is_fine |= is_fair & (steps * size >= _CHEAP_ENTRIES)
     count = steps[np.argmax(is_fine)] if is_fine.any() else steps[-1]
     if rate * end / count > 0.5:
-        raise InputError(
+        raise TooManyKnots(
             f"the duration is too many times the time_range for {_MOST_CHOSEN_KNOTS:,} knots: "
             "give the knots as `times`, or split the record"
         )

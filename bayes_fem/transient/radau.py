@@ -18,6 +18,7 @@ from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.spaces import Discretisation
+from bayes_fem.transient.events import resolution
 from bayes_fem.transient.semidiscrete import Matrices
 
 STAGES = np.array([(4 - math.sqrt(6)) / 10, (4 + math.sqrt(6)) / 10, 1.0])
@@ -42,7 +43,8 @@ SLOPES = slopes(STAGES)
 
 def stage_times(start: float, length: float) -> Array:
     """The last is just inside the step, so that an input may jump at its end."""
-    return start + length * STAGES * (1 - 1e-10)
+    inset = min(max(2 * resolution(start + length), 1e-12 * length), length / 4)
+    return start + np.minimum(length * STAGES, length - inset)
 
 
 def most_kept(space: Discretisation) -> int:

@@ -18,9 +18,8 @@ from bayes_fem.transient.exact_route import ExactRoute
 from bayes_fem.transient.semidiscrete import SemiDiscrete
 from bayes_fem.transient.sensors import TimeObservation
 from bayes_fem.transient.stepping_route import SteppingRoute
+from bayes_fem.transient.survey import USUAL_CARE, Care
 
-# The state for u = 0 is one vector, so it gets this accuracy, whatever the noise may be.
-_KNOWN_RTOL = 1e-10
 _ROUGH_RTOL = 1e-2
 _MOST_SITES = 3000
 
@@ -30,11 +29,17 @@ class Propagator:
 
     Args:
         tolerance: A relative error to use in place of those that are asked for.
+        care: By default the usual one, or that of the `tolerance`.
     """
 
-    def __init__(self, equation: SemiDiscrete, tolerance: float | None) -> None:
+    def __init__(
+        self, equation: SemiDiscrete, tolerance: float | None, care: Care | None = None
+    ) -> None:
         self.equation, self._tolerance = equation, tolerance
-        self.route = (SteppingRoute if equation.varies else ExactRoute)(equation)
+        self.care = care or (
+            Care(tolerance, min(tolerance, USUAL_CARE.crowded_rtol)) if tolerance else USUAL_CARE
+        )
+        self.route = (SteppingRoute if equation.varies else ExactRoute)(equation, self.care)
         self._last: EvolvedReadings | None = None
 
     def rtol(self, wanted: float) -> float:
@@ -52,7 +57,7 @@ class Propagator:
         if equation.space.comm.allreduce(int(u.any())):
             parts.append(self.route.states(u, later, rtol))
         if known and equation.has_known:
-            accuracy = rtol if equation.varies else self._tolerance or min(rtol, _KNOWN_RTOL)
+            accuracy = rtol if equation.varies else min(rtol, self.care.rtol)
             parts.append(self.route.known_states(later, accuracy))
         for _ in later:
             yield sum(map(next, parts), np.zeros((len(u), len(equation.volumes))))

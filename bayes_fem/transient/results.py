@@ -200,7 +200,9 @@ def time_error(posterior: Posterior, *, seed: int = 0) -> TimeError:
         if isinstance(model, Evolving) and isinstance(observation, TimeObservation):
             equation = model.propagator.equation
             finer = Propagator(
-                equation, _FINE_STEPS if equation.varies else max(_FINE / signal, 1e-11)
+                equation,
+                _FINE_STEPS if equation.varies else max(_FINE / signal, 1e-11),
+                model.propagator.care.closer(),
             )
             exact = EvolvedReadings(finer, observation, problem.options).marched(
                 base + space.embedding.extend(vectors), finer.rtol(0.0), known=True

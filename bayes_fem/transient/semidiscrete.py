@@ -21,7 +21,9 @@ from bayes_fem.pde.linearity import depends_on, require_linear
 from bayes_fem.pde.prescribed import Condition, Prescribed
 from bayes_fem.pde.unknowns import Unknowns
 from bayes_fem.transient.clock import Clock
+from bayes_fem.transient.events import with_others
 from bayes_fem.transient.history import SpaceTime
+from bayes_fem.transient.survey import Slab, Survey
 
 
 @dataclass(frozen=True)
@@ -120,12 +122,12 @@ class SemiDiscrete:
         sizes = np.vstack([self.known(0.0), self.impulse.known]) if not self.known_varies else None
         return sizes is None or global_norm(self.space.comm, sizes) > 0
 
-    def matrices(self, time: float) -> Matrices:
+    def matrices(self, time: float, slab: Slab | None = None) -> Matrices:
         """Those at a time. Only the ones that depend on it are assembled."""
         found = self._first
         if not self.varies:
             return found
-        self._clock.set(time)
+        self._clock.set(time, slab)
         if self.operator_varies:
             found = Matrices(*self._operators(), found.load, found.wall)
         if self._load_moves:
@@ -134,9 +136,9 @@ class SemiDiscrete:
             found = replace(found, wall=self._residual.walls().load)
         return found
 
-    def known(self, time: float) -> Array:
+    def known(self, time: float, slab: Slab | None = None) -> Array:
         """The source and the values on the walls at a time, as two rows."""
-        self._clock.set(time)
+        self._clock.set(time, slab)
         walls, source = self._walls, np.zeros(len(self.volumes))
         if self._walls_move:
             walls = self._residual.walls()
@@ -151,10 +153,14 @@ class SemiDiscrete:
         """A block of u in the shape (columns, knots, entries). A steady u has one knot."""
         return vectors[:, None] if self.history is None else self.history.by_knot(vectors)
 
-    def with_breaks(self, times: Array) -> Array:
+    def survey(self, end: float, scrutiny: int = 1) -> Survey:
+        """That of the inputs, from t = 0 to `end`."""
+        return self._clock.survey(end, scrutiny)
+
+    def with_breaks(self, times: Array, scrutiny: int = 1) -> Array:
         """Some rising times, with the breaks that lie among them."""
-        inside = self._breaks[(self._breaks > times[0]) & (self._breaks < times[-1])]
-        return np.union1d(times, inside)
+        found = self.survey(float(times[-1]), scrutiny).breaks
+        return with_others(times, np.append(self._breaks, found))
 
     def initial_states(self, u: Array, known: Array) -> Array:
         """z(0) for a block of u at t = 0, of which each has some multiple of the known part."""

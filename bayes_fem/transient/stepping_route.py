@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.matrix import Array, global_norms
 from bayes_fem.model.spaces import Stream
 from bayes_fem.transient import radau
+from bayes_fem.transient.events import resolution, with_others
 from bayes_fem.transient.semidiscrete import SemiDiscrete
+from bayes_fem.transient.survey import USUAL_CARE, Care, Survey
 
 _LEAST_STEPS, _MOST_STEPS = 16, 100_000
 # The first step is this share of the first time that is needed. Its error decays before then.
@@ -22,13 +25,15 @@ _LENIENCE = np.array([1.0, 10.0])
 class _Step:
     """The linear map from the state and u at the start of a step to the state at its end."""
 
-    def __init__(self, route: "SteppingRoute", start: float, length: float) -> None:
+    def __init__(self, route: "SteppingRoute", start: float, length: float, survey: Survey) -> None:
         self._route, self._equation, self._length = route, route.equation, length
         self._times = radau.stage_times(start, length)
+        # The stages integrate a polynomial of this degree times a quadratic one exactly.
+        self.slab = survey.slab(start, start + length, 2)
         self._matrices, self._known = [], []
         for time in self._times:
-            self._matrices.append(self._equation.matrices(time))
-            self._known.append(self._equation.known(time))
+            self._matrices.append(self._equation.matrices(time, self.slab))
+            self._known.append(self._equation.known(time, self.slab))
         history = self._equation.history
         self._hats = np.ones((3, 1)) if history is None else history.hats(self._times)
         # Steps with the same matrices share their factors.
@@ -64,8 +69,8 @@ class SteppingRoute:
     The steps are chosen once for a set of times, so each map is linear and has an exact transpose.
     """
 
-    def __init__(self, equation: SemiDiscrete) -> None:
-        self.equation, space = equation, equation.space
+    def __init__(self, equation: SemiDiscrete, care: Care = USUAL_CARE) -> None:
+        self.equation, self._care, space = equation, care, equation.space
         self.is_free = equation.free.extend(np.ones(len(equation.free.free))) > 0
         self.factors: dict[tuple[float, float], radau.StageFactors] = {}
         self.most_kept = radau.most_kept(space)
@@ -95,7 +100,7 @@ class SteppingRoute:
         for start, end in zip(edges[-2::-1], edges[:0:-1], strict=True):
             if end in duals:
                 current = current + duals[end]()
-            current = self._step(start, end).backward(current, by_knot)
+            current = self._step(start, end, edges[-1]).backward(current, by_knot)
         if equation.impulse.matrix is not None:
             by_knot[:, 0] += equation.initial_adjoint(current)
         return totals
@@ -105,13 +110,13 @@ class SteppingRoute:
         for start, end, is_needed in zip(
             edges[:-1], edges[1:], np.isin(edges[1:], times), strict=True
         ):
-            states = self._step(start, end).forward(states, fields, known)
+            states = self._step(start, end, edges[-1]).forward(states, fields, known)
             if is_needed:
                 yield states
 
-    def _step(self, start: float, end: float) -> _Step:
+    def _step(self, start: float, end: float, last: float) -> _Step:
         if (step := self._kept.get((start, end))) is None:
-            step = _Step(self, start, end - start)
+            step = _Step(self, start, end - start, self.equation.survey(last, self._care.scrutiny))
             if len(self._kept) < self.most_kept:
                 self._kept[start, end] = step
         return step
@@ -127,37 +132,44 @@ class SteppingRoute:
         """Steps that agree with their two halves, for the known inputs and for a rough u."""
         equation, end, known = self.equation, float(times[-1]), np.array([1.0, 0.0])
         knots = np.zeros(0) if equation.history is None else equation.history.knots
-        stops = equation.with_breaks(np.union1d(np.append(times, 0), knots[knots < end]))
+        survey, stops = equation.survey(end, self._care.scrutiny), np.append(0, times)
+        stops = equation.with_breaks(with_others(stops, knots), self._care.scrutiny)
         states, roots = equation.initial_states(self._probe[:, 0], known), np.sqrt(equation.volumes)
-        # Times that differ by rounding alone need no step between them, unless both are read.
-        is_near = np.diff(stops) < 1e-9 * stops[1:]
-        stops = stops[
-            np.isin(stops, times) | ~(np.append(is_near, False) | np.append(False, is_near))
-        ]
         time, length, largest, count = 0.0, _FIRST_STEP * float(times[0]), np.zeros(2), 0
         yield time
-        for stop in stops[1:]:
+        for previous, stop in pairwise(stops):
             while time < stop:
                 # Lengths that are powers of two let steps share their factors.
                 step = 2.0 ** math.floor(math.log2(min(length, end / _LEAST_STEPS)))
                 reached = stop if stop - time < 1.01 * step else time + step
                 step, middle = reached - time, (time + reached) / 2
                 self.factors = dict(list(self.factors.items())[-8:])
-                trial = _Step(self, time, step)
+                trial = _Step(self, time, step, survey)
                 whole = trial.forward(states, self._probe, known)
                 halves = states
                 for start in (time, middle):
-                    halves = _Step(self, start, step / 2).forward(halves, self._probe, known)
+                    halves = _Step(self, start, step / 2, survey).forward(
+                        halves, self._probe, known
+                    )
                 sizes, errors = global_norms(
                     equation.space.comm, np.array([halves, whole - halves]) * roots
                 )
-                allowed = rtol * _LENIENCE * np.maximum(sizes, largest / 100) + 1e-300
+                shares = rtol * _LENIENCE
+                if trial.slab is not None:
+                    # The short waves in the error of a projection decay before a distant reading.
+                    ahead = times[np.searchsorted(times, time, "right")] - time
+                    shares = np.maximum(
+                        shares, self._care.crowded_rtol * min(ahead / step, 1e4) ** 0.5
+                    )
+                allowed = shares * np.maximum(sizes, largest / 100) + 1e-300
                 excess = float((errors / allowed).max())
                 if (count := count + 1) > _MOST_STEPS or not math.isfinite(excess):
                     raise ConvergenceError(
                         f"the solution in time did not converge after t = {time:g}"
                     )
-                if excess <= 1 or time == 0 or step < 1e-3 * rtol * stop:
+                # A jump that the survey has not found is crossed by a step this short.
+                shortest = max(1e-3 * rtol * (stop - previous), 8 * resolution(stop))
+                if excess <= 1 or time == 0 or step < shortest:
                     if len(self._kept) < self.most_kept:
                         self._kept[time, reached] = trial
                     time, states, largest = reached, halves, np.maximum(largest, sizes)

@@ -22,7 +22,7 @@ def coefficient(formula: float | str, space: Any, timed: bool = False) -> Any:
     dim = space.mesh.geometry.dim if hasattr(space, "mesh") else space.dimension
     expression = expression_in(formula, dim, *["t"] * timed)
     if expression.names == {"t"}:
-        return lambda t: float(expression.evaluate({"t": t}))
+        return lambda t: expression.evaluate({"t": t})
     if "t" in expression.names:
         return lambda x, t: expression.evaluate(dict(zip("xyz", x, strict=False)) | {"t": t})
     return expression if expression.constant is None else expression.constant

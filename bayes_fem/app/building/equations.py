@@ -69,8 +69,6 @@ def build_models(
         } | terms
         with file.blaming(f"experiments.{name}" if name else "forward"):
             if timeline is not None:
-                formulas = (problem.expression(term.formula) for term in equation.terms())
-                terms["breaks"] = timeline.breaks(formulas)
                 models[name] = bf.Transient(
                     space,
                     unknown=unknown,

@@ -1,6 +1,5 @@
 """The times of a problem file: those of the results, and the knots of an unknown that varies."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +11,11 @@ from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.prior import PriorTable
 from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.errors import InputError
-from bayes_fem.io.expressions import Expression
+from bayes_fem.transient.prior import TooManyKnots
 
 type Times = NDArray[np.float64]
 
-_USUAL_OUTPUTS, _ROUNDING = 20, 1e-10
+_USUAL_OUTPUTS = 20
 # Kriging has a knot at each time that it reads or reports, and is then exact, up to so many.
 _MOST_EXACT_KNOTS = 400
 # While the range in time is fitted the knots must stay, so they follow the readings instead.
@@ -45,17 +44,6 @@ class Timeline:
     readings: Times
     used: Times
 
-    def breaks(self, formulas: Iterable[Expression]) -> Times:
-        """The times at which any formula jumps or bends, so that no short pulse is missed."""
-        end = float(self.used[-1])
-        found = np.unique(np.concatenate([[], *(each.breaks("t", end) for each in formulas)]))
-        # A step that only rounding separates from another, or from a reading, would be useless.
-        nearest = self.used[
-            np.searchsorted(self.used, found - _ROUNDING * end).clip(max=len(self.used) - 1)
-        ]
-        found = np.where(np.abs(nearest - found) <= _ROUNDING * end, nearest, found)
-        return found[np.diff(found, prepend=0.0) > _ROUNDING * end]
-
     def knots(self, table: PriorTable, in_space: Any, has_equation: bool) -> Times:
         """The times at which an unknown has its values, given its prior `in_space`."""
         start, end = 0.0 if has_equation else self.used[0], self.used[-1]
@@ -69,4 +57,10 @@ class Timeline:
             steps = np.clip(_STEPS_PER_READING * len(self.readings), _FEWEST_STEPS, _MOST_STEPS)
             return np.linspace(start, end, int(steps) + 1)
         in_time = {key: getattr(table, key) for key in table.given("time_range", "time_smoothness")}
-        return start + bf.space_time_matern(in_space, duration=end - start, **in_time).times
+        try:
+            return start + bf.space_time_matern(in_space, duration=end - start, **in_time).times
+        except TooManyKnots as error:
+            raise InputError(
+                f"it is too short for a record from t = {start:g} to {end:g}: count the times from "
+                "a start nearer to the readings, split the record, or set time_steps"
+            ) from error

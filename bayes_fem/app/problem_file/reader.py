@@ -25,6 +25,10 @@ _SHOWN = {"named": "NAME", "unknowns": "unknowns.NAME", "experiments": "experime
 _NAMED = frozenset(_SHOWN)
 
 
+class _Blamed(InputError):
+    """Its message names the file and the key at fault already."""
+
+
 @dataclass(frozen=True)
 class ProblemFile:
     """A problem file that has been read and validated.
@@ -60,8 +64,10 @@ class ProblemFile:
         """Prefix this file's path and `key` to the message of any `InputError` in the block."""
         try:
             yield
+        except _Blamed:
+            raise
         except InputError as error:
-            raise InputError(_line(str(self.path), key, str(error))) from error
+            raise _Blamed(_line(str(self.path), key, str(error))) from error
 
 
 def read_problem_file(
