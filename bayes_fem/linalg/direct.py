@@ -70,13 +70,15 @@ class Factorisation:
             symmetry, mixing = Symmetry.NONE, None
         self._mixing = np.eye(fields) if mixing is None else mixing
         rows = _interleaved_rows([(self._mixing @ small, matrix) for small, matrix in terms])
-        self._factors: _SuperLU | _Cholmod | _Mumps
+        self._factors: _SuperLU | _Cholmod | PetscFactors
         if symmetry is Symmetry.DEFINITE and comm.size == 1:
             self._factors = _Cholmod(rows)
         elif is_small:
             self._factors = _SuperLU(rows, comm)
         else:
-            self._factors = _Mumps(rows, comm, symmetry, _ordering(nodes, fields, dimension, comm))
+            self._factors = PetscFactors(
+                rows, comm, symmetry, ordering(nodes, fields, dimension, comm)
+            )
 
     def solve(self, rhs: Array) -> Array:
         """The solutions for right-hand sides of shape (fields, columns, nodes), in that shape."""
@@ -114,7 +116,7 @@ def _interleaved_rows(terms: Sequence[Term]) -> sparse.csr_array:
     return sparse.csr_array((values, (rows, columns)), (count * owned, count * nodes))
 
 
-def _ordering(nodes: int, fields: int, dimension: int, comm: MPI.Comm) -> dict[int, int]:
+def ordering(nodes: int, fields: int, dimension: int, comm: MPI.Comm) -> dict[int, int]:
     """The controls of MUMPS that decide the order of elimination."""
     # With all fields of a node in one front a pivot is always at hand. Otherwise delayed pivots
     # make the factorisation some twenty times slower.
@@ -170,8 +172,17 @@ class _Cholmod:
         return self._factors.logdet()
 
 
-class _Mumps:
-    """Distributed LU, LDLᵀ or Cholesky factors."""
+class PetscFactors:
+    """Distributed LU, LDLᵀ or Cholesky factors of the matrix with these rows. All is collective.
+
+    Args:
+        controls: Those of MUMPS, by their numbers.
+        package: On one rank, "cholmod" gives supernodal Cholesky factors, which scikit-sparse
+            would turn into slower ones.
+
+    Raises:
+        ConvergenceError: If the factorisation fails.
+    """
 
     def __init__(
         self,
@@ -179,6 +190,7 @@ class _Mumps:
         comm: MPI.Intracomm,
         symmetry: Symmetry,
         controls: dict[int, int],
+        package: str = "mumps",
     ) -> None:
         PETSc.garbage_cleanup(comm)
         self._comm = comm
@@ -192,16 +204,30 @@ class _Mumps:
         self._pc = pc = self._ksp.pc
         pc.setOperators(matrix)
         pc.setType("lu" if symmetry is Symmetry.NONE else "cholesky")
-        pc.setFactorSolverType("mumps")
+        pc.setFactorSolverType(package)
         pc.setFactorSetUpSolverType()
         usual = {_EXTRA_WORKSPACE: 100, _COLUMNS_AT_ONCE: 64, _DETERMINANT: 1}
-        for control, value in (usual | controls).items():
+        for control, value in (usual | controls).items() if package == "mumps" else ():
             pc.getFactorMatrix().setMumpsIcntl(control, value)
-        pc.setUp()
-        if comm.allreduce(pc.getFailedReason() != 0, op=MPI.LOR):
+        self._factorise(rows)
+
+    def refactorise(self, rows: sparse.csr_array) -> None:
+        """Become the factors of a matrix with the same pattern, without a new analysis."""
+        matrix = self._pc.getOperators()[0]
+        matrix.setValuesCSR(rows.indptr, rows.indices, rows.data)
+        matrix.assemble()
+        self._factorise(rows)
+
+    def _factorise(self, rows: sparse.csr_array) -> None:
+        try:
+            self._pc.setUp()
+        except PETSc.Error as error:
+            raise _failure(rows) from error
+        if self._comm.allreduce(self._pc.getFailedReason() != 0, op=MPI.LOR):
             raise _failure(rows)
 
     def solve(self, rhs: Array, transposed: bool = False) -> Array:
+        """The solutions for right-hand sides of shape (columns, this rank's rows)."""
         solution = np.empty(rhs.shape)
         sizes = self._layout, (PETSc.DECIDE, len(rhs))
         source, image = (
@@ -217,6 +243,7 @@ class _Mumps:
         return solution
 
     def log_determinant(self) -> float:
+        """log |det|, from MUMPS."""
         factors = self._pc.getFactorMatrix()
         mantissa, exponent = factors.getMumpsRinfog(_MANTISSA), factors.getMumpsInfog(_EXPONENT)
         return math.log(abs(mantissa)) + exponent * math.log(2)

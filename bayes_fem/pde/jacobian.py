@@ -15,8 +15,8 @@ from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, free_dropped_objects
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.refactoring import Factors, Refactoring
 from bayes_fem.pde.pattern import Pattern
-from bayes_fem.pde.refactoring import Analysis, Factors
 from bayes_fem.pde.state_solver import SingularEquation, SolvedNodes, StateSolver, Sums
 
 # In 3D, the factors of n nodes cost as much as n divided by this many solves by multigrid.
@@ -61,14 +61,14 @@ class Jacobians:
         return last
 
     @cached_property
-    def analysis(self) -> Analysis:
-        """That of the pattern, on one rank."""
-        return Analysis(self.pattern.rows, self.nodes.solved.free)
+    def refactoring(self) -> Refactoring:
+        """It keeps the analysis of the pattern."""
+        return Refactoring(self.pattern.rows, self.nodes.solved, self.space.dimension)
 
     def prefers_factors(self, solves: float, options: SolverOptions) -> bool:
-        """Whether to try factors that reuse the `analysis`, for about so many solves."""
+        """Whether to try factors that reuse the analysis, for about so many solves."""
         space, count = self.space, self.space.V.value_size
-        if space.comm.size > 1 or options.method == "iterative":
+        if options.method == "iterative":
             return False
         size = factor_bytes(space.dofs // count, count, space.dimension)
         if size > options.budget(space.comm).necessary_factors:
@@ -80,8 +80,8 @@ class Jacobians:
 class Jacobian:
     """∂F/∂z at one point. Nothing is computed before the first solve. All is collective.
 
-    On one rank it is factorised with the least overhead. Where that is not to be trusted or not the
-    quickest, and on several ranks, a `StateSolver` takes over.
+    It is factorised with the least overhead. Where multigrid is quicker, or rounding would spoil
+    such plain factors, a `StateSolver` takes over.
     """
 
     def __init__(self, family: Jacobians, entries: Array, sums: Sums | None) -> None:
@@ -121,7 +121,7 @@ class Jacobian:
     @cached_property
     def _factors(self) -> Factors | None:
         vars(self).pop("_careful", None)
-        return self._family.analysis.factors(self.entries)
+        return self._family.refactoring.factors(self.entries)
 
     @cached_property
     def _careful(self) -> StateSolver:

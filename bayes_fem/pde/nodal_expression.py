@@ -2,6 +2,7 @@
 
 from functools import cached_property, reduce
 from operator import add
+from typing import Any
 
 import numpy as np
 import ufl
@@ -11,6 +12,7 @@ from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.fem import fields, vector_fields
 from bayes_fem.fem.components import components, global_numbers, owned_size
 from bayes_fem.fem.elements import FiniteElements
+from bayes_fem.fem.recipes import require_unchanged
 from bayes_fem.linalg.embedding import picking
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.pde.inputs import Inputs
@@ -36,7 +38,9 @@ class NodalExpression:
     def __init__(
         self, statement: Statement, expression: ufl.core.expr.Expr, space: FiniteElements
     ) -> None:
-        self.space, self.expression, unknowns = space, expression, statement.unknowns
+        self.space, self._given, unknowns = space, (statement, expression), statement.unknowns
+        self._seen = statement.fingerprint(expression)
+        self._constant: tuple[Matrix, Matrix | None] | None = None
         self._state, self._variables = (
             fem.Function(statement.space.V),
             Variables(unknowns, space.mesh),
@@ -71,11 +75,21 @@ class NodalExpression:
 
     def derivatives(self, z: Array, u: Array) -> tuple[Matrix, Matrix | None]:
         """Those by z and by u; the latter is None if u is not in it."""
+        if self._constant is not None:
+            return self._constant
         self._set(z, u)
         with self._inputs.restored():
             by_state = self._derivative(self._state)
             terms = [(self._derivative(each.function), each) for each in self._present]
-        return by_state, self._variables.joined(terms, 0) if terms else None
+        found = by_state, self._variables.joined(terms, 0) if terms else None
+        self._constant = found if self.is_linear else None
+        return found
+
+    def carried(self, carrier: Any) -> "NodalExpression":
+        """The same expression on a finer mesh."""
+        statement, expression = self._given
+        require_unchanged(statement.fingerprint(expression), self._seen)
+        return NodalExpression(carrier(statement), carrier(expression), carrier(self.space).whole)
 
     def _set(self, z: Array, u: Array) -> None:
         assign(self._state, z)

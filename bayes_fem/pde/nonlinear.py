@@ -1,10 +1,11 @@
 """A nonlinear weak form for fixed values of its coefficients, and its tangents, as models."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.fem.elements import FiniteElements
@@ -15,7 +16,7 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.differential import LinearMap
 from bayes_fem.model.forward import ForwardModel
 from bayes_fem.model.types import Field
-from bayes_fem.pde.assembled import state_map
+from bayes_fem.pde.assembled import FreeEquation, state_map
 from bayes_fem.pde.equations import Equations
 from bayes_fem.pde.inputs import Inputs
 from bayes_fem.pde.jacobian import Jacobian, Jacobians
@@ -23,6 +24,7 @@ from bayes_fem.pde.newton import System, continued, newton
 from bayes_fem.pde.nonlinear_residual import NonlinearResidual
 from bayes_fem.pde.nonlinear_walls import NonlinearWalls
 from bayes_fem.pde.statement import Statement
+from bayes_fem.pde.views import Interpolated
 
 # After so many products with single vectors, the matrix ∂F/∂u is the cheaper way.
 _PRODUCTS_WITHOUT_MATRIX = 2
@@ -101,6 +103,17 @@ class NonlinearPDE(ForwardModel):
             entries, lambda of_columns: self.assembled(lambda F: F.sums(of_columns), z, u)
         )
 
+    def load(self, u: Array, z: Array) -> Matrix:
+        """−∂F/∂u at a point."""
+        load = self.assembled(NonlinearResidual.load, z, u)
+        _require_finite(load.comm, load.row_sums())
+        return load
+
+    @cached_property
+    def reactions(self) -> ForwardModel:
+        """The view whose vector is the residual, which the Dirichlet conditions balance."""
+        return Interpolated(self, _Reactions(self))
+
     def carried(self, carrier: Any) -> "NonlinearPDE":
         """The same model on a finer mesh."""
         require_unchanged(self.statement.fingerprint(), self._seen)
@@ -166,6 +179,7 @@ class Tangent(ForwardModel):
     ) -> None:
         self._model, self.u, self.z, self.rtol, self._products = model, u, z, rtol, 0
         self.domain, self.range, self.statement = model.domain, model.range, model.statement
+        self._load = cache(partial(model.load, u, z))
         if jacobian is not None:
             self.solver = jacobian
 
@@ -184,7 +198,7 @@ class Tangent(ForwardModel):
         return self.range.whole.function(z, "state")
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
-        load = LinearMap(lambda vectors: self._load @ vectors, self._load_adjoint)
+        load = LinearMap(lambda vectors: self._load() @ vectors, self._load_adjoint)
         return state_map(self.range.embedding, self.solver, load, self._wall_load, options)
 
     @cached_property
@@ -197,9 +211,15 @@ class Tangent(ForwardModel):
         """Its sparse matrices."""
         model, matrix, wall_load = self._model, self.solver.matrix, self._wall_load
         residual = model.assembled(NonlinearResidual.vector, self.z, self.u)
-        source = matrix @ self.z - self._load @ self.u - residual
+        source = matrix @ self.z - self._load() @ self.u - residual
         walls = model.walls.values(self.u) - (0 if wall_load is None else wall_load @ self.u)
-        return Equations(matrix, source, self._load, model.walls.free, walls, wall_load)
+        return Equations(matrix, source, self._load(), model.walls.free, walls, wall_load)
+
+    @property
+    def state_equation(self) -> FreeEquation | None:
+        if self._wall_load is not None or self.statement.null_space:
+            return None
+        return self._free_equation
 
     def carried(self, carrier: Any) -> "Tangent":
         """The tangent, at the same u, of the model on a finer mesh."""
@@ -207,10 +227,14 @@ class Tangent(ForwardModel):
         return carrier(self._model).linearised(u, SolverOptions(self.rtol, needed=1e-6))
 
     @cached_property
-    def _load(self) -> Matrix:
-        load = self._model.assembled(NonlinearResidual.load, self.z, self.u)
-        self._require_finite(load.row_sums())
-        return load
+    def _free_equation(self) -> FreeEquation:
+        # It must not refer back to the tangent, or the factors would outlive their use.
+        assembled = partial(self._model.assembled, z=self.z, u=self.u)
+
+        def second_derivatives(adjoint: Array) -> tuple[Matrix | None, ...]:
+            return assembled(lambda F: F.second_derivatives(adjoint))
+
+        return FreeEquation(self.range.embedding, self.solver, self._load, second_derivatives)
 
     @cached_property
     def _wall_load(self) -> Matrix | None:
@@ -219,11 +243,31 @@ class Tangent(ForwardModel):
     def _load_adjoint(self, adjoints: Array) -> Array:
         self._products += len(rows := as_rows(adjoints))
         if len(rows) != 1 or self._products > _PRODUCTS_WITHOUT_MATRIX:
-            return self._load.transposed_times(adjoints)
+            return self._load().transposed_times(adjoints)
         dual = self._model.assembled(lambda F: F.load_adjoint(rows[0]), self.z, self.u)
-        self._require_finite(dual)
+        _require_finite(self.range.comm, dual)
         return dual.reshape(*adjoints.shape[:-1], len(dual))
 
-    def _require_finite(self, values: Array) -> None:
-        if self.range.comm.allreduce(not np.isfinite(values).all()):
-            raise ConvergenceError("the equation's derivative by u is NaN or infinite somewhere")
+
+class _Reactions:
+    """The residual as the `Terms` of a view."""
+
+    is_linear, holds_unknown = False, True
+
+    def __init__(self, model: NonlinearPDE) -> None:
+        self._model, self.space = model, model.range.whole
+
+    def values(self, z: Array, u: Array) -> Array:
+        return self._model.assembled(NonlinearResidual.vector, z, u)
+
+    def derivatives(self, z: Array, u: Array) -> tuple[Matrix, Matrix]:
+        by_unknown = self._model.load(u, z).scaled(np.full(len(z), -1.0))
+        return self._model.jacobian(u, z).matrix, by_unknown
+
+    def carried(self, carrier: Any) -> "_Reactions":
+        return _Reactions(carrier(self._model))
+
+
+def _require_finite(comm: MPI.Comm, values: Array) -> None:
+    if comm.allreduce(not np.isfinite(values).all()):
+        raise ConvergenceError("the equation's derivative by u is NaN or infinite somewhere")

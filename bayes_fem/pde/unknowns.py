@@ -36,10 +36,12 @@ class Piece:
     Attributes:
         spreading: From a vector of all the unknowns to the owned entries of the stand-in.
         facets: The local facets that make up the part; None for the whole mesh.
+        is_all: Whether `spreading` is the identity.
     """
 
     spreading: Matrix
     facets: Entities | None = None
+    is_all: bool = False
 
 
 class Unknown:
@@ -129,7 +131,9 @@ class Unknowns:
         """Those of each part."""
         space, count = self.space, self.space.embedding.owned
         if not isinstance(space, JointSpace):
-            return [self.parts[0].pieces(selection(np.arange(count), count, space.comm))]
+            pieces = self.parts[0].pieces(selection(np.arange(count), count, space.comm))
+            is_all = self.parts[0].origin is None and not isinstance(space, FewValues)
+            return [[replace(each, is_all=is_all) for each in pieces]]
         pairs = zip(self.parts, space.parts, strict=True)
         return [part.pieces(space.selection(key)) for part, key in pairs]
 

@@ -25,6 +25,10 @@ class Variable:
     function: fem.Function
     piece: Piece
 
+    def spread(self, matrix: Matrix) -> Matrix:
+        """From a matrix that acts on the Function's vector to one that acts on u. Collective."""
+        return matrix if self.piece.is_all else matrix.composed(self.piece.spreading)
+
 
 class Variables:
     """What replaces the stand-ins, which stay zero, in a nonlinear form. All is collective.
@@ -67,7 +71,7 @@ class Variables:
         """From matrices that act on some variables to their sum as one that acts on u."""
         if not terms:
             return picking(np.full(rows, -1), self.size, self._unknowns.space.comm)
-        return reduce(add, (matrix.composed(each.piece.spreading) for matrix, each in terms))
+        return reduce(add, (each.spread(matrix) for matrix, each in terms))
 
     def _split(self, integral: ufl.Integral) -> Sequence[ufl.Integral]:
         """An integral over facets, cut up so that each unknown has one piece or none in each."""

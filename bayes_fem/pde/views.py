@@ -1,14 +1,13 @@
 """An expression of a PDE's state, such as a stress, a flux or the pressure, as a view."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import ufl
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.fem.recipes import require_unchanged
 from bayes_fem.fem.space import Space
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
@@ -54,7 +53,9 @@ class ExpressionView(ForwardModel):
         own = [state, *(each.function for each in parts)]
         self.is_linear = model.is_linear and is_linear_expression(expression, own)
         self._live = Live.lazy(
-            lambda: _Interpolated(model.frozen(), _Terms(statement, expression, space.whole)),
+            lambda: Interpolated(
+                model.frozen(), NodalExpression(statement, expression, space.whole)
+            ),
             lambda: (model.frozen(), statement.fingerprint(expression)),
         )
 
@@ -71,30 +72,20 @@ class ExpressionView(ForwardModel):
         return self.frozen().linearised(u, options)
 
 
-class _Terms(NodalExpression):
-    """The expression of a view, which all of its tangents share."""
+class Terms(Protocol):
+    """A function of the vectors z and u, with the members of a `NodalExpression`."""
 
-    def __init__(
-        self, statement: Statement, expression: ufl.core.expr.Expr, space: FiniteElements
-    ) -> None:
-        super().__init__(statement, expression, space)
-        self._statement, self._seen = statement, statement.fingerprint(expression)
+    space: FiniteElements
+    is_linear: bool
+    holds_unknown: bool
 
-    @cached_property
-    def at_zero(self) -> tuple[Array, Matrix, Matrix | None]:
-        """The value and the `derivatives` of a linear expression."""
-        spaces = self._statement.space, self._statement.unknowns.space
-        z, u = (np.zeros(each.embedding.owned) for each in spaces)
-        return self.values(z, u), *self.derivatives(z, u)
+    def values(self, z: Array, u: Array) -> Array: ...
 
-    def carried(self, carrier: Any) -> "_Terms":
-        require_unchanged(self._statement.fingerprint(self.expression), self._seen)
-        statement = carrier(self._statement)
-        return _Terms(statement, carrier(self.expression), carrier(self.space).whole)
+    def derivatives(self, z: Array, u: Array) -> tuple[Matrix, Matrix | None]: ...
 
 
-class _Interpolated(ForwardModel):
-    """The view for fixed values.
+class Interpolated(ForwardModel):
+    """The frozen view that some terms make of a frozen model.
 
     Args:
         at: For a tangent of a nonlinear expression, the vectors z and u at which it touches.
@@ -104,7 +95,7 @@ class _Interpolated(ForwardModel):
     range: FiniteElements
 
     def __init__(
-        self, model: ForwardModel, terms: _Terms, at: tuple[Array, Array] | None = None
+        self, model: ForwardModel, terms: Terms, at: tuple[Array, Array] | None = None
     ) -> None:
         self.domain, self.range, self.model, self._terms = model.domain, terms.space, model, terms
         self._at, self.is_linear = at, model.is_linear and (terms.is_linear or at is not None)
@@ -127,7 +118,7 @@ class _Interpolated(ForwardModel):
             return self
         tangent = self.model.linearised(u, options)
         at = None if self._terms.is_linear else _point(tangent, u, options)
-        return _Interpolated(tangent, self._terms, at)
+        return Interpolated(tangent, self._terms, at)
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
         if not self.is_linear:
@@ -150,20 +141,24 @@ class _Interpolated(ForwardModel):
         if not terms.is_linear or terms.holds_unknown:
             return self, observation
         # An observation of the state is linear, so it has no place for a constant term.
-        if self.range.comm.allreduce(np.count_nonzero(terms.at_zero[0])):
+        if self.range.comm.allreduce(np.count_nonzero(terms.values(*self._zeros))):
             return self, observation
-        return self.model, _OfState(terms.at_zero[1], self.model.range.whole, observation)
+        return self.model, _OfState(self._derivatives[0], self.model.range.whole, observation)
 
     def carried(self, carrier: Any) -> ForwardModel:
         model, terms = carrier(self.model), carrier(self._terms)
         if self._at is None:
-            return _Interpolated(model, terms)
+            return Interpolated(model, terms)
         u = carrier.field(self.domain, self.domain.function(self._at[1], "u"))
-        return _Interpolated(model, terms, _point(model, u, SolverOptions().tighter(1e-4)))
+        return Interpolated(model, terms, _point(model, u, SolverOptions().tighter(1e-4)))
 
     @cached_property
     def _derivatives(self) -> tuple[Matrix, Matrix | None]:
-        return self._terms.at_zero[1:] if self._at is None else self._terms.derivatives(*self._at)
+        return self._terms.derivatives(*(self._at or self._zeros))
+
+    @property
+    def _zeros(self) -> tuple[Array, Array]:
+        return np.zeros(self.model.range.embedding.owned), np.zeros(self.domain.embedding.owned)
 
 
 class _OfState(Observation):
