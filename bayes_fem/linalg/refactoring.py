@@ -1,9 +1,11 @@
 """Factors of many matrices with one sparsity pattern, which is analysed once."""
 
 import copy
+import ctypes
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -23,7 +25,10 @@ _SYMMETRIC, _STABLE = 1e-13, 1e-11
 # The relative error of a solution for each unit of the condition number, with room to spare.
 _ERROR_PER_CONDITION = 1e-16
 # By dimension, the sizes up to which Cholesky and LU factors are quicker without dense blocks.
-_SMALL = {1: (np.inf, np.inf), 2: (20_000, 4000), 3: (1000, 600)}
+_SMALL = {1: (np.inf, np.inf), 2: (200_000, 4000), 3: (1000, 600)}
+
+_suitesparse = ctypes.CDLL(cholmod.__file__)
+_suitesparse.SuiteSparse_config_printf_func_get.restype = ctypes.c_void_p
 
 
 class Factors:
@@ -82,8 +87,7 @@ class Refactoring:
         rows.data *= self._met(scales)[rows.indices]
         may_be_definite = self._is_symmetric(rows) and not comm.allreduce((diagonal <= 0).any())
         for kind in [Symmetry.DEFINITE] * may_be_definite + [Symmetry.NONE]:
-            # The solvers warn of a nearly singular matrix, which is judged here by what they give.
-            with warnings.catch_warnings(action="ignore"):
+            with _quietly():
                 try:
                     substitute = self._factorised(rows.data, kind)
                     solution = substitute(probe[None].copy(), False)[0]
@@ -156,6 +160,21 @@ class Refactoring:
 
         pool.append((factors, weakref.ref(substitute)))
         return substitute
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Silence the solvers' warnings of a doubtful matrix, which is judged by what they give.
+
+    CHOLMOD prints its own, and neither wrapper passes on the setting that would stop it.
+    """
+    printer = _suitesparse.SuiteSparse_config_printf_func_get()
+    _suitesparse.SuiteSparse_config_printf_func_set(None)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        _suitesparse.SuiteSparse_config_printf_func_set(ctypes.c_void_p(printer))
 
 
 def _with_entries[T: (sparse.csr_array, sparse.csc_array)](pattern: T, entries: Array) -> T:
