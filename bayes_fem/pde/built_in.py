@@ -1,6 +1,6 @@
 """The built-in equation of advection and diffusion as a residual, with u anywhere in it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +42,8 @@ def advection_diffusion_residual(
     varies = depends_on(
         [terms[name] for name in ("diffusivity", "velocity", "q")], [state, *functions]
     )
-    given = moved({**terms, "walls": known})
+    diffusivity = _positive(terms["diffusivity"], [state, *functions])
+    given = moved({**terms, "diffusivity": diffusivity, "walls": known})
     a, bcs, right_side = advection_diffusion_forms(space, **given, varies=varies)
     conditions: list[Condition] = [
         Prescribed(wall.value, _facets_of(space, tag, walls))
@@ -52,6 +53,17 @@ def advection_diffusion_residual(
     ]
     F = ufl.action(a, state)
     return (F if right_side.known is None else F - right_side.known), conditions
+
+
+def _positive(diffusivity: Any, variables: Sequence[fem.Function]) -> Any:
+    """A scalar diffusivity that is NaN where the variables make it negative, so the solve fails."""
+    if isinstance(diffusivity, Mapping):
+        return {tag: _positive(each, variables) for tag, each in diffusivity.items()}
+    if getattr(diffusivity, "ufl_shape", None) != () or not depends_on(diffusivity, variables):
+        return diffusivity
+    if isinstance(diffusivity, ufl.classes.Exp):
+        return diffusivity
+    return ufl.conditional(diffusivity < 0, ufl.sqrt(diffusivity), diffusivity)
 
 
 def _facets_of(space: FiniteElements, tag: Any, walls: Mapping[Any, Any]) -> np.ndarray:

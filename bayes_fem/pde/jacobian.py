@@ -52,7 +52,10 @@ class Jacobians:
         )
         state = 2 if not np.isfinite(entries.sum()) else int(not is_same)
         if (state := self.space.comm.allreduce(state, op=MPI.MAX)) == 2:
-            raise ConvergenceError("a coefficient of the equation is NaN or infinite somewhere")
+            raise ConvergenceError(
+                "a coefficient of the equation is NaN or infinite somewhere, or the diffusivity "
+                "is negative"
+            )
         if state:
             last = Jacobian(self, entries, sums)
             self.nodes.require_null(lambda: last.matrix)

@@ -79,9 +79,11 @@ class Terms(Protocol):
     is_linear: bool
     holds_unknown: bool
 
-    def values(self, z: Array, u: Array) -> Array: ...
+    def values(self, z: Array, u: Array) -> Array:
+        """The vector of the view."""
 
-    def derivatives(self, z: Array, u: Array) -> tuple[Matrix, Matrix | None]: ...
+    def derivatives(self, z: Array, u: Array) -> tuple[Matrix, Matrix | None]:
+        """Those by z and by u; the latter is None if u is not in it."""
 
 
 class Interpolated(ForwardModel):
@@ -146,6 +148,7 @@ class Interpolated(ForwardModel):
         return self.model, _OfState(self._derivatives[0], self.model.range.whole, observation)
 
     def carried(self, carrier: Any) -> ForwardModel:
+        """The same view on a finer mesh."""
         model, terms = carrier(self.model), carrier(self._terms)
         if self._at is None:
             return Interpolated(model, terms)
