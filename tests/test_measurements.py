@@ -11,6 +11,7 @@ from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.fem import form_rows
+from bayes_fem.io.meshes import box_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 WORLD = MPI.COMM_WORLD
@@ -340,3 +341,47 @@ def test_every_kind_of_data_is_carried_to_a_finer_mesh():
             best.sd
         )
         assert 0.5 < error.mean / true < 2
+
+
+def test_fluxes_follow_their_equation_and_no_other():
+    space = tagged_square(4)
+    diffusivity = fem.Constant(space.mesh, 1.0)
+    walls = {LEFT: bf.Dirichlet(0.0), RIGHT: bf.Dirichlet(1.0)}
+    A = space.advection_diffusion(diffusivity=diffusivity, walls=walls)
+    problem = bf.InverseProblem(A=A, prior=bf.matern(space, range=0.5))
+    flux = bf.Integrals.fluxes(A, [LEFT])
+    for value in (1.0, 3.0):
+        diffusivity.value = value
+        assert noiseless(problem, flux, 0.0) == pytest.approx([value])
+    with pytest.raises(bf.InputError, match="belong to the steady equation"):
+        noiseless(problem, flux.reading("state"), 0.0)
+    in_time = bf.InverseProblem(forward=bf.Transient(space, walls=walls), prior=problem.prior)
+    with pytest.raises(bf.InputError, match="belong to the steady equation"):
+        noiseless(in_time, bf.TimeSensors.repeating(flux, [0.1]), 0.0)
+
+
+def test_the_flux_of_a_nonlinear_equation_gives_its_diffusivity():
+    space = tagged_square(4)
+    number = bf.scalar_space(space)
+    u, walls = fem.Function(number.V), {LEFT: bf.Dirichlet(0.0), RIGHT: bf.Dirichlet(1.0)}
+    model = bf.PDE.advection_diffusion(space, unknown=u, diffusivity=ufl.exp(u), walls=walls)
+    problem = bf.InverseProblem(forward=model, prior=bf.independent(number, 10.0))
+    found = problem.condition(bf.Integrals.fluxes(model, [LEFT], values=[3.0], sd=1e-3))
+    assert number.values(found.mean) == pytest.approx([np.log(3)], rel=1e-5)
+    assert number.values(found.std().value) == pytest.approx([1e-3 / 3], rel=1e-3)
+
+
+@pytest.mark.parallel
+def test_inner_facets_need_no_ghost_cells():
+    domain = box_mesh([8, 8])
+    middle = mesh.locate_entities(domain, 1, lambda x: np.isclose(x[0], 0.5))
+    tags = mesh.meshtags(domain, 1, middle, np.full(len(middle), 7, np.int32))
+    space = bf.Space(domain, facet_tags=tags)
+    facets, z, v = bf.facet_space(space, 7), fem.Function(space.V), ufl.TestFunction(space.V)
+    u, y = fem.Function(facets.V), ufl.SpatialCoordinate(domain)[1]
+    F = ufl.inner(ufl.grad(z), ufl.grad(v)) * ufl.dx - u("+") * v("+") * facets.measure
+    ends = bf.Prescribed(0.0, lambda x: np.isclose(x[0] * (1 - x[0]), 0))
+    model = bf.PDE(F, state=z, unknown=u, bcs=[ends])
+    problem = bf.InverseProblem(forward=model, prior=bf.matern(facets, range=1.0))
+    data = bf.Integrals(space, [ufl.avg(y * v) * facets.measure + v * ufl.ds])
+    assert noiseless(problem, data, 4.0) == pytest.approx([0.5 + 1.0])

@@ -300,3 +300,10 @@ def test_rays_see_one_number_times_their_lengths():
     rays = bf.Rays(number, [[0, 0], [0, 0.5]], [[0.6, 0.8], [0.5, 0.5]], [2, 1], 1e-6)
     found = bf.InverseProblem(prior=bf.independent(number, 10.0)).condition(rays)
     np.testing.assert_allclose(number.values(found.mean), [2], rtol=1e-6)
+
+
+@pytest.mark.parallel
+def test_rays_keep_out_of_ghost_cells():
+    space = bf.Space(mesh.create_unit_cube(WORLD, 3, 3, 3, mesh.CellType.hexahedron))
+    rays = bf.Rays(space, *np.random.default_rng(0).uniform(size=(2, 60, 3)))
+    np.testing.assert_allclose(integrals(rays, 1.0), rays.lengths)

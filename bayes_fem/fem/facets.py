@@ -73,5 +73,6 @@ def chosen_facets(space: Any, facets: Facets | Entities) -> Entities:
         groups = [space.coefficients.tagged("facet", tag) for tag in tags]
         found = np.concatenate([np.zeros(0, np.int32), *groups])
     if not space.comm.allreduce(len(found)):
-        raise InputError("no facet has been chosen")
+        hint = ": a function chooses among those on the boundary, and inner ones need tags"
+        raise InputError("no facet has been chosen" + hint * callable(facets))
     return shared(mesh, dimension, found)

@@ -14,6 +14,7 @@ from ufl.corealg.multifunction import MultiFunction
 from bayes_fem.errors import InputError
 from bayes_fem.fem import fields
 from bayes_fem.fem.cell_rows import Indices, column_numbers
+from bayes_fem.fem.inner_facets import without_need_of_ghosts
 from bayes_fem.fem.point_expressions import require_linear
 from bayes_fem.fem.unchanged import require_unchanged
 from bayes_fem.form_cache import exclusive_form_cache
@@ -99,6 +100,7 @@ def over(integral: ufl.Integral, entities: Indices) -> ufl.Integral:
 
 
 def _with_entities(integral: ufl.Integral, mesh: Mesh, index: int) -> ufl.Integral:
+    (integral,) = without_need_of_ghosts(ufl.Form([integral])).integrals()
     if (entities := entities_of(integral, mesh)) is None:
         return integral
     if not mesh.comm.allreduce(len(entities)):

@@ -14,6 +14,7 @@ from mpi4py import MPI
 from bayes_fem.dolfinx_private import kernel_form
 from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import require_real
+from bayes_fem.fem.inner_facets import without_need_of_ghosts
 from bayes_fem.fem.manifolds import axis_count
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.linalg.matrix import Array, Matrix
@@ -24,6 +25,7 @@ _POINTS_AT_ONCE = 100_000
 def compiled(form: ufl.Form, comm: MPI.Comm) -> fem.Form:
     """The DOLFINx form of a real UFL form, from the cache if it is there. Collective."""
     require_real(form, "a form or coefficient")
+    form = without_need_of_ghosts(form)
     with exclusive_form_cache(comm):
         return fem.form(form)
 

@@ -215,9 +215,9 @@ def searches(mesh: Mesh) -> Iterator[Search]:
         return close[which], found[which, order]
 
     def in_boxes(points: Array) -> tuple[Indices, Indices]:
-        sizes = mesh.h(tdim, np.arange(count, dtype=np.int32))
+        sizes = mesh.h(tdim, owned := np.arange(count, dtype=np.int32))
         margin = BULGE if mesh.geometry.cmaps[0].degree > 1 else 1e-6
-        boxes = geometry.bb_tree(mesh, tdim, padding=margin * sizes.max(initial=0))
+        boxes = geometry.bb_tree(mesh, tdim, padding=margin * sizes.max(initial=0), entities=owned)
         hits = geometry.compute_collisions_points(
             boxes, np.pad(points, [(0, 0), (0, 3 - dimension)])
         )

@@ -19,10 +19,10 @@ from bayes_fem.fem.point_expressions import OfState
 from bayes_fem.fem.refinement import cell_count
 from bayes_fem.fem.tags import Entities, known_tags
 from bayes_fem.measurements.averages import Averages
-from bayes_fem.measurements.fluxes import Fluxes
+from bayes_fem.measurements.fluxes import Fluxes, FluxView
 from bayes_fem.model.data import Data, Labels
 from bayes_fem.model.differential import DifferentialOperator
-from bayes_fem.model.forward import ForwardModel, Of
+from bayes_fem.model.forward import ForwardModel, Of, StatelessModel
 from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.observation import Observation
 from bayes_fem.parallel import failing_together
@@ -90,7 +90,7 @@ class Integrals(Data):
             data: `values`, `sd` and the other arguments of the class.
         """
         if not isinstance(space, FiniteElements):
-            raise InputError(f"averages need a Space, not {type(space).__name__}")
+            raise InputError(f"averages need a Space of finite elements, not {space}")
         if (cells is None) == (facets is None):
             raise InputError("give either `cells` or `facets`, with an entry for each average")
         if facets is None:
@@ -123,19 +123,22 @@ class Integrals(Data):
             component: For a vector or mixed state, the one whose equation is meant.
             data: `values`, `sd` and the other arguments of the class, except `of`.
         """
-        if isinstance(equation, DifferentialOperator):
-            equation = equation.current().frozen()
-            space = equation.space.whole
-        elif isinstance(equation, ForwardModel):
-            equation = equation.frozen()
-            space = equation.range.whole
-        else:
-            raise InputError(f"fluxes need an operator or a PDE, not {type(equation).__name__}")
+        if not isinstance(equation, DifferentialOperator | ForwardModel) or isinstance(
+            equation, StatelessModel
+        ):
+            raise InputError(
+                f"fluxes need an operator or a steady PDE, not {type(equation).__name__}"
+            )
+        if "of" in data:
+            raise InputError("fluxes take no `of`: they are those of the equation that is given")
+        view = FluxView(equation)
+        frozen = view.frozen().equation
+        space = (frozen.range if isinstance(frozen, ForwardModel) else frozen.space).whole
         if not isinstance(space, FiniteElements):
             raise InputError("fluxes need an equation on finite elements")
         cells = None if out_of is None else space.coefficients.cells(out_of)
-        found = Fluxes(equation, _facet_sets(space, facets, "flux"), cells, component)
-        return cls(space, found, of=found.view, **data)
+        found = Fluxes(frozen, _facet_sets(space, facets, "flux"), cells, component)
+        return cls(space, found, of=view, **data)
 
 
 class _CellChoice:
