@@ -198,9 +198,16 @@ class WeightedData:
             whole: All their readings, as an observation of the `states`. It is needed if any of
                 them reads another field.
         """
-        counts = {each.covariates.shape[1] for each in data if each.covariates is not None}
         if whole is None:
             whole = stacked(states.space, [each.observation for each in data])
+        return cls.of_differences(data, n, whole, states.known_readings(whole))
+
+    @classmethod
+    def of_differences(
+        cls, data: Sequence[Data], n: float, whole: Observation, known: Array | float = 0.0
+    ) -> "WeightedData":
+        """As `of_readings`, for the values less this rank's `known` readings. Collective."""
+        counts = {each.covariates.shape[1] for each in data if each.covariates is not None}
         rows = [np.zeros((1 + shared_count(counts), 0))]
         for each in data:
             own = np.zeros((len(rows[0]), len(each.observation.owned)))
@@ -209,7 +216,7 @@ class WeightedData:
                 own[1:] = each.covariates[each.observation.owned].T
             rows.append(own)
         table, weights = np.hstack(rows), np.concatenate([[], *(each.weights(n) for each in data)])
-        table[0] -= states.known_readings(whole)
+        table[0] -= known
         roots = [each.errors.correlation_root for each in data]
         if logs := [np.log(root.diagonal()).sum() for root in roots if root is not None]:
             whole = Decorrelated(whole, roots, weights)

@@ -100,6 +100,12 @@ class Density:
         return lambda vectors: apply(vectors) / self.tau**2
 
     @cached_property
+    def covariance(self) -> Map:
+        """τ²C0, from dual vectors to vectors."""
+        apply = self.prior.covariance_of_duals(self._for_many)
+        return lambda duals: apply(duals) * self.tau**2
+
+    @cached_property
     def whitening(self) -> Map:
         """(τ²C0)^(−1/2), which turns draws from the prior into white noise."""
         apply = self.prior.precision_root(self._for_many)
@@ -160,14 +166,18 @@ class Point:
     @cached_property
     def misfit_gradient(self) -> Gradient:
         """That of the misfit, for one adjoint solve of each model."""
-        density, slopes = self.density, self.slopes
-        on_u, on_trend = np.zeros(len(self.vector)), np.zeros(density.trend_size)
-        for group, adjoint in zip(density.groups, self._adjoints, strict=True):
-            on_u += adjoint(np.concatenate([slopes[index] for index in group.indices]))
+        density, slopes, on_trend = self.density, self.slopes, np.zeros(0)
         if density.trend_size:
             own = sum(x @ term.covariates for x, term in zip(slopes, density.terms, strict=True))
             on_trend = density.space.comm.allreduce(own)
-        return Gradient(on_u, on_trend)
+        return Gradient(self.pull_back(slopes), on_trend)
+
+    def pull_back(self, slopes: Sequence[Array]) -> Array:
+        """The gradient by u of the sum of the `predictions` times these numbers."""
+        on_u = np.zeros(len(self.vector))
+        for group, adjoint in zip(self.density.groups, self._adjoints, strict=True):
+            on_u += adjoint(np.concatenate([slopes[index] for index in group.indices]))
+        return on_u
 
     @cached_property
     def gradient(self) -> Gradient:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from bayes_fem.errors import InputError, positive
+from bayes_fem.errors import ConvergenceError, InputError, positive
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
 from bayes_fem.model.composite_observations import WhitenedField
@@ -185,9 +185,17 @@ class Snapshot:
         return Density(self.views, self.prior, positive(tau, "tau"), data, options)
 
     def mode(
-        self, data: Sequence[Data], tau: float, options: SolverOptions, start: Start | None = None
+        self,
+        data: Sequence[Data],
+        tau: float,
+        options: SolverOptions,
+        start: Start | None = None,
+        tolerance: float | None = None,
     ) -> Mode:
-        """The least point of the `density`, searched for from a `start` or from the prior mean."""
+        """The least point of the `density`, searched for from a `start` or from the prior mean.
+
+        The `tolerance` is in posterior standard deviations. By default it is the root of rtol.
+        """
 
         def linear_problem(views: Views, gaussian: Sequence[Data]) -> LinearProblem:
             return self.linear_problem(gaussian, 1.0, tau, options, views)
@@ -197,12 +205,23 @@ class Snapshot:
         models += [
             x.model for x in density.groups if not x.model.is_linear and x.model != models[0]
         ]
-        for model in models:
-            self._require_derivative(model, self.fields.base, tau, options)
-        mode = GaussNewton(density, linear_problem).mode(start)
-        # A derivative may be right at the start by chance, and the sd depends on that at the mode.
-        for model in models:
-            self._require_derivative(model, mode.point.field, tau, options)
+
+        def require_derivatives(at: Field | None) -> None:
+            for model in models:
+                self._require_derivative(model, at, tau, options)
+
+        if start is None:
+            require_derivatives(self.fields.base)
+        search = GaussNewton(density, linear_problem, tolerance or options.rtol**0.5)
+        search.begin(start)
+        # A derivative may be right at the start by chance. A wrong one is the likeliest cause if no
+        # mode is found, and spoils the sd if one is.
+        try:
+            mode = search.mode()
+        except ConvergenceError:
+            require_derivatives(search.point.field)
+            raise
+        require_derivatives(mode.point.field)
         return mode
 
     def _require_derivative(

@@ -28,6 +28,11 @@ def whitened_seconds(equations: NormalEquations) -> float:
     return elliptic_seconds(equations) * (POLES if is_fractional else 1)
 
 
+def product_seconds(equations: NormalEquations) -> float:
+    """Applying the forward map, its adjoint and the prior to a single vector, not in a block."""
+    return 5 * whitened_seconds(equations)
+
+
 def decomposition_seconds(equations: NormalEquations, rank: float) -> float:
     """Setting up the scalar solvers, solving for `rank` vectors, and making those orthogonal."""
     size = equations.space.size

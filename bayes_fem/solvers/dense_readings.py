@@ -36,7 +36,7 @@ class DenseReadingsSolver(Solver):
         readings, space = equations.readings, equations.space
         if readings is None or not len(readings):
             return "it needs readings"
-        if lacking := WhitenedMaps.obstacle(equations):
+        if lacking := WhitenedMaps.obstacle(equations.prior):
             return lacking
         if 8 * len(readings) ** 2 > options.budget(space.comm).optional_factors:
             return "a dense matrix is past the memory budget"

@@ -42,7 +42,7 @@ class GeneralSolver(Solver):
 
     @classmethod
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
-        return WhitenedMaps.obstacle(equations)
+        return WhitenedMaps.obstacle(equations.prior)
 
     @classmethod
     def cost(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> float:

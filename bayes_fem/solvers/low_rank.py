@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.orthonormal import SVD, left_svd, thin_svd
 from bayes_fem.model.batches import orthonormal_basis, paired, unit_vectors
@@ -22,6 +22,8 @@ from bayes_fem.solvers.whitened import WhitenedMaps
 
 # Every rank holds and decomposes a dense matrix with a row and a column for each mode.
 _MOST_MODES = 3000
+# The solves for a preconditioner need only this accuracy.
+_ROUGH = 1e-6
 
 
 class LowRankSolver(Solver):
@@ -41,7 +43,7 @@ class LowRankSolver(Solver):
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
         if (readings := equations.readings) is None:
             return "the data are a field"
-        if lacking := WhitenedMaps.obstacle(equations):
+        if lacking := WhitenedMaps.obstacle(equations.prior):
             return lacking
         space, count = equations.space, len(readings)
         if count > _MOST_MODES and (task == "contrasts" or space.size > _MOST_MODES):
@@ -77,6 +79,26 @@ class LowRankSolver(Solver):
             if len(values) < len(rotation):
                 rotation = np.linalg.qr(rotation, mode="complete").Q
         return Contrasts(basis @ rotation, np.pad(values, (0, len(rotation) - len(values))))
+
+    @classmethod
+    def data_precision(cls, equations: NormalEquations, options: SolverOptions) -> Map:
+        readings = equations.readings
+        assert readings is not None
+        observation, roots, lam = readings.observation, np.sqrt(readings.weights), equations.lam
+        if len(readings) > equations.space.size:
+            solver = cls(equations, options.for_solves(0))
+            left, values = solver.left_vectors, solver.singular_values
+        else:
+            left, values = cls.contrasts(equations, options, np.eye(len(readings)), _ROUGH)
+
+        def apply(data: Array) -> Array:
+            rest = observation.gathered(roots * data)
+            kept = (along := rest @ left) * (lam / (values**2 + lam))
+            # Rounding leaves a little of the modes in the rest, which would outweigh what is kept.
+            rest -= along @ left.T
+            return roots * (rest + (kept - rest @ left) @ left.T)[..., observation.owned]
+
+        return apply
 
     def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
         super().__init__(equations, options)

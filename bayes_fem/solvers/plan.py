@@ -1,6 +1,7 @@
 """The one place that chooses a solver: the cheapest that can do the task within the budget."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 from bayes_fem.errors import InputError
@@ -41,10 +42,12 @@ class Plan:
     Attributes:
         solver: Its class; None if no solver can do the task.
         reason: In words, with the cost or the obstacle of each candidate.
+        cost: That of the solver.
     """
 
     solver: type[Solver] | None
     reason: str
+    cost: float = math.inf
 
 
 def plan(equations: NormalEquations, options: SolverOptions, task: Task = "solve") -> Plan:
@@ -61,9 +64,20 @@ def plan(equations: NormalEquations, options: SolverOptions, task: Task = "solve
     costs = dict(zip(costs, equations.space.comm.bcast(list(costs.values())), strict=True))
     ranking = sorted(costs, key=costs.__getitem__)
     if ranking and options.solver is not None:
-        return Plan(ranking[0], "it was asked for")
+        return Plan(ranking[0], "it was asked for", costs[ranking[0]])
     reason = "; ".join([*(f"{each.name}: cost {costs[each]:.2g}" for each in ranking), *notes])
-    return Plan(ranking[0] if ranking else None, reason)
+    return Plan(ranking[0], reason, costs[ranking[0]]) if ranking else Plan(None, reason)
+
+
+def planned(equations: NormalEquations, options: SolverOptions) -> Plan:
+    """The plan for solving; `InputError` if no solver can. Collective."""
+    chosen = plan(equations, options)
+    if chosen.solver is None:
+        which = (
+            "no solver can" if options.solver is None else "the solver that was asked for cannot"
+        )
+        raise InputError(f"{which} solve this model; {chosen.reason}")
+    return chosen
 
 
 def solver_for(equations: NormalEquations, options: SolverOptions, log: bool = False) -> Solver:
@@ -71,12 +85,8 @@ def solver_for(equations: NormalEquations, options: SolverOptions, log: bool = F
 
     The plan is logged at the level DEBUG, or with `log` at INFO.
     """
-    chosen = plan(equations, options)
-    if chosen.solver is None:
-        which = (
-            "no solver can" if options.solver is None else "the solver that was asked for cannot"
-        )
-        raise InputError(f"{which} solve this model; {chosen.reason}")
+    chosen = planned(equations, options)
+    assert chosen.solver is not None
     level = logging.INFO if log else logging.DEBUG
     logger.log(level, "solving by %s (%s)", chosen.solver.name, chosen.reason, extra=DETAIL)
     free_dropped_objects(equations.space.comm)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bayes_fem.linalg.kernel import Kernel
-from bayes_fem.linalg.matrix import Array, global_norms
+from bayes_fem.linalg.matrix import Array, Map, as_rows, global_norms
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import paired
 from bayes_fem.model.observation import Observation
@@ -110,6 +110,18 @@ class Solver(ABC):
         It is None unless the solver finds these without the posterior means.
         """
         return None
+
+    @classmethod
+    def data_precision(cls, equations: NormalEquations, options: SolverOptions) -> Map:
+        """About Γ⁻¹ / n, as a map from data to weighted data, for preconditioning."""
+        solver, misfit = cls(equations, options), equations.misfit
+        weigh = misfit.weighting(options)
+
+        def apply(data: Array) -> Array:
+            states = solver.solve(RightHandSide(data=as_rows(data))).state
+            return weigh(data - misfit.apply(states).reshape(data.shape))
+
+        return apply
 
     def selected_inverse(self) -> SelectedInverse:
         """The task "selected inverse"."""

@@ -14,6 +14,7 @@ from bayes_fem.linalg.orthonormal import SVD
 from bayes_fem.model.batches import batches, paired
 from bayes_fem.model.factored import Separable
 from bayes_fem.model.observation import Observation
+from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.spaces import Stream
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide
 
@@ -41,9 +42,8 @@ class WhitenedMaps:
         self._root = equations.prior.covariance_root_of_duals(self.options)
 
     @staticmethod
-    def obstacle(equations: NormalEquations) -> str | None:
-        """Why these equations cannot be whitened; None if they can."""
-        prior = equations.prior
+    def obstacle(prior: GaussianMeasure) -> str | None:
+        """Why equations with this prior cannot be whitened; None if they can."""
         steady = prior.in_space if isinstance(prior, Separable) else prior
         is_symmetric = steady.covariance_function is None
         return None if is_symmetric else "it needs the symmetric root of the prior"

@@ -1,0 +1,157 @@
+"""The search for the mode, against SciPy's optimiser on a dense model."""
+
+import numpy as np
+import pytest
+from dense import box
+from rod import Reference, Rod, gaussian
+from scipy.optimize import brentq
+from test_extending import CELLS, VARIANCES, EveryNode, Exponential, IndependentNodes, X, scale
+
+import bayes_fem as bf
+
+pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
+
+POINTS = np.random.default_rng(0).uniform(0.02, 0.98, (12, 1))
+NORMALS = np.random.default_rng(1).standard_normal(12)
+
+
+@pytest.fixture(scope="module")
+def rod():
+    return Rod()
+
+
+def readings(rod, sd):
+    return np.interp(POINTS[:, 0], rod.x, rod.state(rod.truth)) + sd * NORMALS
+
+
+def check(rod, posterior, rows, misfit, covariates=None):
+    near = rod.at_nodes(posterior.mean), posterior.coefficients.mean
+    expected = Reference(rod, rows, misfit, near, covariates)
+    assert expected.distance < 1e-3 and posterior.mode.error < 1e-3
+    assert rod.at_nodes(posterior.std().value) == pytest.approx(expected.sd, 1e-3)
+    return expected
+
+
+def by_sensors(rod, sd, **options):
+    data = bf.Sensors(rod.space, POINTS, readings(rod, sd), sd)
+    return rod.problem(**options).condition(data, check=False)
+
+
+@pytest.mark.parametrize("sd", [1e-1, 1e-3, 1e-6])
+def test_steps_grow_little_as_the_noise_falls(rod, sd):
+    posterior = by_sensors(rod, sd)
+    check(rod, posterior, rod.hats(POINTS), gaussian(readings(rod, sd), np.eye(12) / sd**2))
+    assert posterior.mode.steps <= 10
+
+
+def test_steps_do_not_grow_with_the_mesh(rod):
+    assert by_sensors(Rod(2000), 1e-3).mode.steps <= by_sensors(rod, 1e-3).mode.steps + 1
+
+
+@pytest.mark.parallel
+@pytest.mark.parametrize("solver", [None, "general"])
+def test_a_trend_and_correlated_errors(rod, solver):
+    covariates = np.hstack([POINTS**0, POINTS**2])
+    correlation = np.exp(-abs(POINTS - POINTS.T) / 0.05)
+    values = readings(rod, 1e-3) + covariates @ [30.0, -2.0]
+    data = bf.Sensors(
+        rod.space, POINTS, values, 1e-3, covariates=covariates, correlation=correlation
+    )
+    posterior = rod.problem(solver=solver).condition(data, check=False)
+    misfit = gaussian(values, np.linalg.inv(correlation) * 1e6)
+    check(rod, posterior, rod.hats(POINTS), misfit, covariates)
+
+
+@pytest.mark.parametrize("sd", [1e-2, 1e-5])
+def test_a_level_set(sd):
+    rod = Rod(kind="level set")
+    posterior = by_sensors(rod, sd)
+    check(rod, posterior, rod.hats(POINTS), gaussian(readings(rod, sd), np.eye(12) / sd**2))
+    assert posterior.mode.steps <= 40
+
+
+@pytest.mark.parametrize("dof", [1.0, 4.0])
+def test_student_errors_with_outliers(rod, dof):
+    points = np.linspace(0.02, 0.98, 60)[:, None]
+    rows, student = rod.hats(points), bf.Student(1e-3, dof)
+    values = rows @ rod.state(rod.truth) + 1e-3 * np.random.default_rng(2).standard_t(dof, 60)
+    values[::7] += 0.5
+    data = bf.Sensors(rod.space, points, values, likelihood=student)
+    posterior = rod.problem().condition(data, check=False)
+
+    def misfit(predicted):
+        squares = dof * 1e-6 + (predicted - values) ** 2
+        slopes = (dof + 1) * (predicted - values) / squares
+        return (
+            (dof + 1) * np.log(squares).sum() / 2,
+            slopes,
+            np.diag(student.weights(values, predicted)),
+        )
+
+    check(rod, posterior, rows, misfit)
+    assert abs(rod.at_nodes(posterior.state) - rod.state(rod.truth)).max() < 5e-3
+    assert posterior.mode.steps <= 40
+
+
+def test_a_start_near_the_mode_saves_steps(rod):
+    data, problem = bf.Sensors(rod.space, POINTS, readings(rod, 1e-4), 1e-4), rod.problem()
+    earlier, cold = (problem.condition(data, tau=tau, check=False) for tau in (1.05, 1.0))
+    warm = problem.condition(data, start=earlier, check=False)
+    assert warm.mode.steps <= cold.mode.steps - 3
+    assert rod.at_nodes(warm.mean) == pytest.approx(rod.at_nodes(cold.mean), abs=1e-3)
+    # The equation has no solution at this start, so the search begins at the prior mean.
+    assert problem.condition(data, start=1e4, check=False).mode.steps == cold.mode.steps
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    return bf.Space(box("interval", CELLS, warp=lambda x: x), 1, "lumped")
+
+
+class Bounded(Exponential):
+    """It has no solution where u exceeds a limit."""
+
+    def __init__(self, space, limit):
+        super().__init__(space)
+        self.limit, self.failures = limit, 0
+
+    def state(self, u, options):
+        if self.domain.comm.allreduce(int((u.x.array > self.limit).any())):
+            self.failures += 1
+            raise bf.ConvergenceError("past the limit")
+        return super().state(u, options)
+
+
+@pytest.mark.parallel
+def test_the_search_survives_failed_solves_and_raises_without_a_mode(nodes):
+    data = bf.Observations(nodes, EveryNode(nodes), 20 + 10 * X, sd=0.5)
+    prior, forward = IndependentNodes(nodes, scale), Bounded(nodes, 4.0)
+    posterior = bf.InverseProblem(forward=forward, prior=prior).condition(data, check=False)
+    modes = [
+        brentq(lambda u, y, v: 4 * (np.exp(u) - y) * np.exp(u) + u / v, 0, 5, args=each)
+        for each in zip(data.values, VARIANCES, strict=True)
+    ]
+    assert forward.failures and posterior.at(X[:, None]).mean == pytest.approx(modes, 1e-5)
+    with pytest.raises(bf.ConvergenceError, match="mode"):
+        bf.InverseProblem(forward=Bounded(nodes, 2.0), prior=prior).condition(data)
+
+
+@pytest.mark.parametrize("exposure", [1e-3, 1.0, 1e9])
+def test_counts_with_a_mesh_free_prior_and_a_trend(exposure):
+    generator = np.random.default_rng(3)
+    points = generator.uniform(size=(40, 1))
+    space = bf.MeshFreeSpace(bf.Space(box("interval", 8), 1), points)
+    rates = np.exp(8 + np.sin(6 * points[:, 0]))
+    counts = generator.poisson(exposure * rates / max(exposure**0.5, 1)).astype(float)
+    data = bf.Sensors(
+        space, points, counts, likelihood=bf.Poisson(exposure), covariates=np.ones((40, 1))
+    )
+    prior = bf.matern(space, range=0.4, smoothness=0.5)
+    posterior = bf.InverseProblem(prior=prior).condition(data, check=False)
+    u, covariance = posterior.at(points).mean, np.exp(-abs(points - points.T) * 2 / 0.4)
+    expected = exposure * np.exp(u + posterior.coefficients.mean[0])
+    gradient = np.append(expected - counts + np.linalg.solve(covariance, u), sum(expected - counts))
+    J = np.hstack([np.eye(40), np.ones((40, 1))])
+    hessian = J.T * expected @ J + np.pad(np.linalg.inv(covariance), (0, 1))
+    assert gradient @ np.linalg.solve(hessian, gradient) < 1e-6
+    assert posterior.mode.steps <= 6
