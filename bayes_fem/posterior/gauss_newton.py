@@ -4,7 +4,6 @@ Each step linearises the forward model, and replaces each likelihood by a Gaussi
 gradient. The posterior of the last such problem is the Laplace approximation.
 """
 
-import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -115,7 +114,9 @@ class GaussNewton:
             if not is_inflated and (error <= self._tolerance or step.length <= options.rtol * size):
                 return self._result(count, error)
             may_inflate = not self._is_linear and self._noise.may_rise(step.seen_length)
-            share = self._advance(model, step, options.rtol * size, 2 if may_inflate else _MOST_TRIALS)
+            share = self._advance(
+                model, step, options.rtol * size, 2 if may_inflate else _MOST_TRIALS
+            )
             if may_inflate and not share:
                 self._noise.rise(step.seen_length)
                 self._steps.forget()

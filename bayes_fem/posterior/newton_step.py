@@ -44,7 +44,7 @@ class Step:
         forces: α at its end, for this rank's readings.
         response: The pair of C Jᵀα.
         change: That of this rank's readings, to first order.
-        seen_length, prior_length: Its norms in the weights of the data and in the prior's precision.
+        seen_length, prior_length: Its norms in the data's weights and in the prior's precision.
     """
 
     pair: Array
@@ -73,12 +73,17 @@ class QuadraticModel:
         iterations: Those that `iterated_step` has taken.
     """
 
-    def __init__(self, point: Point, position: Array, residuals: Sequence[Data], inflation: float) -> None:
+    def __init__(
+        self, point: Point, position: Array, residuals: Sequence[Data], inflation: float
+    ) -> None:
         density, views = point.density, point.views
         self._point, self._position, self._space = point, position, density.space
         self._options, self.iterations = density.options.for_solves(_PRODUCTS), 0
         model, whole = views.joined(views.readings(residuals), self._options)
-        self._residuals, self._weighted = residuals, partial(WeightedData.of_differences, n=inflation, whole=whole)
+        self._residuals, self._weighted = (
+            residuals,
+            partial(WeightedData.of_differences, n=inflation, whole=whole),
+        )
         self._data = self._weighted(residuals)
         self.term, self._weights = self._data.term, self._data.term.weights  # type: ignore[attr-defined]
         self.equations = NormalEquations(model, density.prior, self.term, density.tau**-2)

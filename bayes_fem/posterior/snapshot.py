@@ -65,7 +65,10 @@ class Snapshot:
             A = self.A and checked_operator(self.A.frozen(), self.space)
             forward = InverseOperator(A, self.fields)
         elif forward.domain.whole != self.space.whole:
-            raise InputError("the domain of the forward model must be the space of the prior")
+            raise InputError(
+                "the domain of the forward model must be the space of the prior, "
+                f"{self.space.whole}, not {forward.domain.whole}"
+            )
         self.forward_model, self.views = forward, Views(forward, self.fields, C0)
         self._noise_covariance = C1 = self.noise and self.noise.covariance.frozen()
         self.C1: Operator | None = C1 if C1 and (C1**-1).factors() else None

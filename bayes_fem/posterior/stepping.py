@@ -42,7 +42,9 @@ class SolvedSteps:
         self._last = self._reweighted(model.equations)
         return model.solved_step(self._last)
 
-    def correction(self, model: QuadraticModel, step: Step, share: float, trial: Point) -> Step | None:
+    def correction(
+        self, model: QuadraticModel, step: Step, share: float, trial: Point
+    ) -> Step | None:
         """A further step from a trial point back into the valley of the density, if that bends."""
         return None
 
@@ -100,7 +102,9 @@ class IteratedSteps(SolvedSteps):
         step, self._taken = step or model.solved_step(equations), None
         return step
 
-    def correction(self, model: QuadraticModel, step: Step, share: float, trial: Point) -> Step | None:
+    def correction(
+        self, model: QuadraticModel, step: Step, share: float, trial: Point
+    ) -> Step | None:
         start, bend = (0 * step.forces, 0 * step.response), model.of_bend(step, share, trial)
         accuracy = share * step.length / 10
         return bend.iterated_step(start, self._secants, self._precision, _MOST_ITERATIONS, accuracy)
