@@ -53,11 +53,13 @@ if TYPE_CHECKING:
     from bayes_fem.posterior.estimate import Normal as Normal
     from bayes_fem.posterior.gaussian import Gaussian as Gaussian
     from bayes_fem.posterior.gaussian import Prior as Prior
+    from bayes_fem.posterior.laplace_error import LaplaceError as LaplaceError
     from bayes_fem.posterior.mesh_error import MeshError as MeshError
     from bayes_fem.posterior.misfit import misfit as misfit
     from bayes_fem.posterior.posterior import Posterior as Posterior
     from bayes_fem.posterior.problem import InverseProblem as InverseProblem
     from bayes_fem.posterior.samples import Samples as Samples
+    from bayes_fem.posterior.transform import Transform as Transform
     from bayes_fem.solvers.equations import RightHandSide as RightHandSide
     from bayes_fem.solvers.equations import Solution as Solution
     from bayes_fem.solvers.solver import Solver as Solver
@@ -108,6 +110,8 @@ _HOMES = {
     "Operator": "model.operators",
     "Parameter": "learning",
     "Posterior": "posterior.posterior",
+    "LaplaceError": "posterior.laplace_error",
+    "Transform": "posterior.transform",
     "Robin": "fem.boundary_conditions",
     "Samples": "posterior.samples",
     "Sensors": "fem.sensors",

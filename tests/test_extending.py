@@ -128,7 +128,7 @@ def test_a_linear_gaussian_model(space, solver):
 def test_all_five_parts_together(space, solver):
     prior, forward = IndependentNodes(space, scale), Exponential(space)
     data = bf.Observations(space, EveryNode(space), COUNTS, likelihood=Counts())
-    with pytest.warns(bf.ModelWarning, match="Laplace approximation"):
+    with pytest.warns(bf.ModelWarning, match="Laplace approximation is (rough|poor)"):
         posterior = bf.InverseProblem(forward=forward, prior=prior, solver=solver).condition(data)
     modes = np.array(
         [

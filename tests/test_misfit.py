@@ -135,9 +135,6 @@ def test_the_misfit_and_the_screen_refuse_what_they_cannot_judge():
         misfit(survey.problem, [])
     with pytest.raises(bf.InputError, match="no other data"):
         Screen(survey.problem.condition([sensors, sensors]), sensors)
-    laplace = survey.problem.condition(sensors.with_likelihood(bf.Student(0.01)), check=False)
-    with pytest.raises(bf.InputError, match="Gaussian errors"):
-        Screen(laplace, sensors)
 
 
 @pytest.mark.parallel

@@ -292,7 +292,9 @@ class Carrier:
             data = [
                 self(each.field if isinstance(each, ObservedField) else each) for each in given.data
             ]
-            return self(given.problem).condition(data, n=given.n, tau=given.tau)
+            start = None if posterior.is_gaussian else self.field(posterior.space, posterior.mean)
+            problem = self(given.problem)
+            return problem.condition(data, n=given.n, tau=given.tau, start=start, check=False)
 
 
 def _domain_of(part: Any) -> ufl.AbstractDomain | None:

@@ -6,6 +6,7 @@ prediction from the others by (P y)ᵢ / Pᵢᵢ, which has the variance 1 / P�
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -15,8 +16,14 @@ from bayes_fem.learning.whitened_readings import FEW_SENSORS, WhitenedReadings, 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import batches, unit_vectors
 from bayes_fem.model.joined_data import JoinedData
+from bayes_fem.model.types import GivenField
+from bayes_fem.posterior.estimate import Normal
+from bayes_fem.posterior.gauss_newton import Start
+from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.predictive import Predictive
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
+from bayes_fem.posterior.stand_ins import gaussian_data, stand_ins
 
 # The slack of a reading is 1 minus its leverage. Below this, the subtraction leaves too few digits.
 _LEAST_SLACK = 1e-5
@@ -30,23 +37,23 @@ class LeaveOneOut:
         predictions: Each reading as all the others predict it, with the trend fitted without it.
         residuals: The readings minus their predictions.
         sd: The standard deviation of each residual under the model, with the sensor's own noise.
+        standardised: The residuals over their sd, which are standard normal if the model is right.
+            For errors that are not Gaussian they are quantile residuals, of which that holds too.
         slices: For a list of data, the place of each set's readings. A field has none.
     """
 
     predictions: Array
     residuals: Array
     sd: Array
+    standardised: Array
     slices: Sequence[slice] = (slice(None),)
 
     def of_set(self, index: int) -> "LeaveOneOut":
         """The results for one data set of a list, by its index there."""
         own = self.slices[index]
-        return LeaveOneOut(self.predictions[own], self.residuals[own], self.sd[own])
-
-    @property
-    def standardised(self) -> Array:
-        """The residuals over their sd, which are standard normal if the model is right."""
-        return self.residuals / self.sd
+        return LeaveOneOut(
+            self.predictions[own], self.residuals[own], self.sd[own], self.standardised[own]
+        )
 
     @property
     def rmse(self) -> float:
@@ -58,12 +65,18 @@ class LeaveOneOut:
 
 
 def leave_one_out(
-    problem: InverseProblem, sensors: GivenData, *, n: float | None = None, tau: float = 1.0
+    problem: InverseProblem,
+    sensors: GivenData,
+    *,
+    n: float | None = None,
+    tau: float = 1.0,
+    start: GivenField | Posterior | Start | None = None,
 ) -> LeaveOneOut:
     """Predict each reading from all the others, without fitting n or τ again. Collective.
 
     The arguments are as for `InverseProblem.condition`. The readings of a list follow one another;
-    a field in it helps to predict them, and is not left out.
+    a field in it helps to predict them, and is not left out. A Laplace approximation is not made
+    again without each reading: the model and the other readings stay linearised at its mode.
     """
     given = sets_of(sensors)
     measured = [each for each in given if are_measurements(each)]
@@ -71,7 +84,13 @@ def leave_one_out(
         raise InputError("leaving one out needs one set of sensors or more, not a field")
     # With the fields last, the measurements keep their indices among all readings.
     data = [*measured, *(each for each in given if not are_measurements(each))]
-    linear, joined = problem.linear_problem(data, n=n, tau=tau), JoinedData(measured)  # type: ignore[arg-type]
+    posterior = cache(partial(problem.condition, data, n=n, tau=tau, start=start, check=False))
+    mode = None if problem.is_gaussian(data) else posterior().mode
+    if mode is None:
+        linear, joined = problem.linear_problem(data, n=n, tau=tau), JoinedData(measured)  # type: ignore[arg-type]
+    else:
+        linear, joined = mode.problem, JoinedData(gaussian_data(mode.point)[: len(measured)])
+    predict = cache(lambda: posterior().predict(joined.sets))
     readings, values, count = WhitenedReadings(linear), joined.values, len(joined)
     roots = readings.root_weights[:count]
     _require_spare_sensors(joined)
@@ -83,7 +102,7 @@ def leave_one_out(
         root = roots[:, None] * joined.decorrelated(root, transposed=True)[:count]
         products, diagonal = root @ amplitudes, np.vecdot(root, root)
     else:
-        fitted = problem.condition(data, n=n, tau=tau).predict(joined.sets)
+        fitted = predict()
         products, slack = roots**2 * (values - fitted.mean), 1 - linear.n * (roots * fitted.sd) ** 2
         for each, own in zip(joined.sets, joined.slices, strict=True):
             slack[own] *= each.errors.correlation_root is None
@@ -96,9 +115,18 @@ def leave_one_out(
             among = readings.precision_products(units[:, readings.owned])[0]
             products[some], slack[some] = roots[some] * among[-1, :-1], among.diagonal()[:-1]
         diagonal = roots**2 * slack
-    residuals, places = products / diagonal, iter(joined.slices)
+    residuals, sd, places = products / diagonal, (linear.n * diagonal) ** -0.5, iter(joined.slices)
+    predictions, scores = values - residuals, residuals / sd
+    for place, likelihood, measurements, _ in stand_ins(mode.point) if mode else []:
+        # These are the noiseless readings given the others, in a form in which nothing cancels.
+        own, fitted = joined.slices[place], predict()
+        spread = fitted.sd[own] * roots[own] * sd[own]
+        centre = fitted.mean[own] - (values - fitted.mean)[own] * (roots[own] * spread) ** 2
+        new = Predictive(Normal(centre, spread), [likelihood], [slice(None)])
+        predictions[own], sd[own], scores[own] = new.mean, new.sd, new.scores(measurements)
+        residuals[own] = measurements - new.mean
     slices = [next(places) if are_measurements(each) else slice(0) for each in given]
-    return LeaveOneOut(values - residuals, residuals, (linear.n * diagonal) ** -0.5, slices)
+    return LeaveOneOut(predictions, residuals, sd, scores, slices)
 
 
 def _require_spare_sensors(data: JoinedData) -> None:

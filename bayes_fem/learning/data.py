@@ -20,6 +20,11 @@ def sets_of(data: GivenData) -> list[Any]:
     return list(data) if isinstance(data, list | tuple) else [data]
 
 
+def like(data: GivenData, sets: list[Data]) -> GivenData:
+    """Some data sets as a list if `data` is one, and else the only one of them."""
+    return sets if isinstance(data, list | tuple) else sets[0]
+
+
 def are_measurements(data: object) -> TypeGuard[Data | Sequence[Data]]:
     """Whether all the data are finitely many measurements, and not a field or a region of one."""
     sets = sets_of(data)
@@ -34,10 +39,7 @@ def are_sensors(data: object) -> TypeGuard[PointSensors]:
 
 def has_own_sd(data: object) -> bool:
     """Whether all the data give the size of their errors."""
-    return all(
-        isinstance(each, Data) and each.is_gaussian and not each.needs_precision
-        for each in sets_of(data)
-    )
+    return all(isinstance(each, Data) and not each.needs_precision for each in sets_of(data))
 
 
 def frozen_data(data: GivenData, problem: InverseProblem) -> GivenData:
@@ -50,8 +52,10 @@ def frozen_data(data: GivenData, problem: InverseProblem) -> GivenData:
 
 
 def noise_name(data: GivenData) -> str:
-    """The name of 1/√n in results: a factor on the data's own sd, or else the sd itself."""
-    return "noise_factor" if has_own_sd(data) else "noise_sd"
+    """The name of 1/√n in results: a factor on the data's own sd, or else the sd or scale."""
+    if has_own_sd(data):
+        return "noise_factor"
+    return "noise_scale" if isinstance(data, Data) and not data.is_gaussian else "noise_sd"
 
 
 def known_precision(data: GivenData, n: float | None, learn: bool) -> float | None:
@@ -61,6 +65,9 @@ def known_precision(data: GivenData, n: float | None, learn: bool) -> float | No
         n: The precision that the user has given, if any.
         learn: Whether the user has asked to learn it. It is also learned if nothing gives it.
     """
+    if isinstance(data, Data) and not data.likelihood.has_scale and (learn or n is not None):
+        kind = type(data.likelihood).__name__
+        raise InputError(f"a {kind} likelihood has no noise level, so n must be left out")
     if n is not None:
         if has_own_sd(data):
             raise InputError("the sensors have their own sd, so n must be left out")
@@ -81,5 +88,5 @@ def with_precision(data: GivenData, n: float) -> tuple[GivenData, float | None]:
     """The data and the n to condition on. Sensors' own sd are divided by √n, and leave no n."""
     if not has_own_sd(data):
         return data, n
-    scaled = [each.with_sd_times(n**-0.5) for each in sets_of(data)]
-    return (scaled if isinstance(data, list | tuple) else scaled[0]), None
+    scaled = [each if n == 1 else each.with_sd_times(n**-0.5) for each in sets_of(data)]
+    return like(data, scaled), None

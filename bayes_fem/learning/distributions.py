@@ -9,6 +9,7 @@ from scipy.optimize.elementwise import find_root
 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.posterior.estimate import Normal, quantile_of
+from bayes_fem.posterior.transform import GivenTransform, Transform, Transformed, checked_level
 
 _TABLE_SIZE = 4000
 
@@ -98,11 +99,27 @@ class Mixture:
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The central interval that holds this much probability."""
-        lows, highs = self.parts.interval(level)
-        return self._exceeded((1 + level) / 2, lows), self._exceeded((1 - level) / 2, highs)
+        return self.quantile((1 - checked_level(level)) / 2), self.quantile((1 + level) / 2)
 
-    def _exceeded(self, probability: float, of_parts: Array) -> Any:
-        """The value that is exceeded with a probability. Those of the parts bracket it."""
+    @property
+    def median(self) -> Any:
+        """The value that has half the probability below it."""
+        return self.quantile(0.5)
+
+    @property
+    def components(self) -> list[tuple[float, Normal]]:
+        """Each normal distribution in it, after its probability."""
+        means, sds = (np.moveaxis(each, -1, 0) for each in (self.parts.mean, self.parts.sd))
+        return list(zip(self.weights, map(Normal, means, sds), strict=True))
+
+    def transformed(self, transform: GivenTransform) -> Transformed:
+        """The distribution of a function of each number, such as `np.exp`."""
+        return Transformed(self, Transform.of(transform).bound())
+
+    def quantile(self, probability: float) -> Any:
+        """The value that has this much probability below it."""
+        # Those of the parts bracket it.
+        of_parts = self.parts.quantile(probability)
         means, sds, ends = (
             np.reshape(each, (-1, len(self.weights)))
             for each in (self.parts.mean, self.parts.sd, of_parts)
@@ -110,7 +127,7 @@ class Mixture:
 
         def excess(x: Array, rows: Array) -> Array:
             some = Mixture(self.weights, Normal(means[rows], sds[rows]))
-            return some.exceedance(x) - probability
+            return some.exceedance(x) - (1 - probability)
 
         low, high = ends.min(axis=1), ends.max(axis=1)
         found = find_root(excess, (low, high), args=(np.arange(len(ends)),))

@@ -14,6 +14,7 @@ from bayes_fem.learning.cross_validation import LeaveOneOut, leave_one_out
 from bayes_fem.learning.data import (
     frozen_data,
     known_precision,
+    like,
     noise_name,
     sets_of,
     with_precision,
@@ -41,6 +42,7 @@ from bayes_fem.model.forward import ForwardModel
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.posterior.estimate import Estimate, quantile_of
+from bayes_fem.posterior.gauss_newton import Start
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
@@ -87,7 +89,7 @@ class Fit:
         notes: Those three in words, and whether the mesh may have shifted the values. Each was
             also given as a `ModelWarning`.
         evaluations: The number of models set up, or of sparse solves if each λ needs one.
-        problem, data, n, tau: What `posterior` is conditioned from.
+        problem, data, n, tau, start: What `posterior` is conditioned from.
     """
 
     values: dict[str, float]
@@ -104,6 +106,7 @@ class Fit:
     data: GivenData
     n: float | None
     tau: float
+    start: Start | None
 
     def __repr__(self) -> str:
         parts = (
@@ -115,11 +118,11 @@ class Fit:
     @cached_property
     def posterior(self) -> Posterior:
         """The posterior for the fitted values. Collective."""
-        return self.problem.condition(self.data, n=self.n, tau=self.tau)
+        return self.problem.condition(self.data, n=self.n, tau=self.tau, start=self.start)
 
     def leave_one_out(self) -> LeaveOneOut:
         """Cross-validation with the values that were fitted to all the sensors. Collective."""
-        return leave_one_out(self.problem, self.data, n=self.n, tau=self.tau)
+        return leave_one_out(self.problem, self.data, n=self.n, tau=self.tau, start=self.start)
 
 
 class Evidence:
@@ -152,9 +155,10 @@ class Evidence:
             if known is None:
                 raise InputError("n, the precision of the noise, is missing")
             precisions.append(known)
-        log_lam = -math.log(precisions[0] * positive(tau, "tau") ** 2)
-        evidence = self._evidence(np.array(precisions) / precisions[0])
-        return evidence.estimate(log_lam, math.log(precisions[0]))
+        # Only a Gaussian posterior has a common factor on the noise in closed form.
+        common = precisions[0] if self._problem.is_gaussian(sets) else 1.0
+        log_lam = -math.log(common * positive(tau, "tau") ** 2)
+        return self._evidence(np.array(precisions) / common).estimate(log_lam, math.log(common))
 
     def _evidence(self, precisions: Array) -> MarginalLikelihood:
         """That for the inputs as they are now, and these relative precisions of the data sets."""
@@ -168,9 +172,9 @@ class Evidence:
         if seen != self._seen:
             self._seen, self._last, self._shared = seen, None, SharedSignal()
         if self._last is None or not np.allclose(precisions, self._last[0], 1e-13, 0):
-            if len(sets) > 1:
+            if len(sets) > 1 or precisions[0] != 1:
                 pairs = zip(problem.with_own_sd(sets, 1.0), precisions, strict=True)
-                data = [each.with_sd_times(precision**-0.5) for each, precision in pairs]
+                data = [with_precision(each, precision)[0] for each, precision in pairs]
             unit = UnitProblem(problem, data, self._shared if len(sets) > 1 else None)
             self._last = precisions, marginal_likelihood(unit, self._seed)
         return self._last[1]
@@ -188,6 +192,8 @@ def fit(
     tau_name: str = "tau",
 ) -> Fit:
     """Maximise the evidence, with the coefficients of any trend integrated out. Collective.
+
+    For a nonlinear model, or errors that are not Gaussian, it is Laplace's approximation of it.
 
     Args:
         model: A problem, or a function that makes one from the `parameters`, as keywords.
@@ -219,18 +225,18 @@ def fit(
 
     def data_at(theta: tuple[float, ...]) -> GivenData:
         values = dict(zip(parameters, np.exp(theta), strict=True))
-        return data if levels is None else levels.data(values)
+        return data if levels is None else like(data, levels.data(values))
 
     first = tuple(np.log([each.start for each in parameters.values()]))
-    if isinstance(data, list | tuple):
-        levels, known_n = NoiseLevels(problem_at(first), data, n), 1.0
+    if isinstance(data, list | tuple) or not problem_at(first).is_gaussian(data):
+        levels, known_n = NoiseLevels(problem_at(first), sets_of(data), n), 1.0
         _check(model, parameters, [*parameters, *levels.ranges])
         parameters |= {name: Parameter(*each) for name, each in levels.ranges.items()}
     else:
         known_n = known_precision(data, None if n == "fit" else n, learn=n == "fit")  # type: ignore[arg-type,assignment]
         if known_n is None:
             data = without_ties(problem_at(first), data)
-    names = [*parameters, tau_name, noise_name(data)]
+    names = [*parameters, tau_name, "" if levels else noise_name(data)]
     is_fitted = np.array([*[True] * len(parameters), known_tau is None, known_n is None])
     if not is_fitted.any():
         raise InputError('there is nothing to fit: set tau or n to "fit", or give parameters')
@@ -270,17 +276,18 @@ def fit(
             may_average=may_average,
         )
 
-    def searched(may_average: bool) -> Diagnostics:
+    def searched(may_average: bool) -> tuple[Diagnostics, Start | None]:
         chosen = partial(method, may_average=may_average)
         search = Search(unit_problem_at, chosen, start, limits, known_tau, known_n)
-        return Diagnostics(search, names, is_fitted, limits, quantile)
+        found = Diagnostics(search, names, is_fitted, limits, quantile)
+        return found, search.evidence(found.best.theta).start(found.best.log_lam)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ModelWarning)
         try:
-            found = searched(may_average=True)
+            found, mode = searched(may_average=True)
         except AveragingMisleads:
-            found = searched(may_average=False)
+            found, mode = searched(may_average=False)
     for note in found.notes:
         warnings.warn(note, ModelWarning, stacklevel=2)
     best = found.best
@@ -302,6 +309,7 @@ def fit(
         data,
         precision,
         known_tau or math.exp(best.logs[-2]),
+        mode,
     )
 
 

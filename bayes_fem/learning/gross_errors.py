@@ -11,13 +11,13 @@ out, and each reading is in units of the sd of its own error.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import stdtrit
 
 from bayes_fem.errors import InputError
-from bayes_fem.learning.data import are_measurements
+from bayes_fem.learning.data import are_measurements, sets_of
 from bayes_fem.learning.whitened_readings import FEW_SENSORS, WhitenedReadings, can_decompose
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import unit_vectors
@@ -102,6 +102,9 @@ def outliers(
 ) -> Outliers:
     """The readings that are at least 6 sd from their prediction by the others. Collective.
 
+    A nonlinear model is linearised at the mode. Counts are judged by their deviance, and Student's
+    errors as if they were Gaussian, so that the readings which it discounts are found.
+
     Args:
         problem, sensors, n, tau: As for `problem.condition`.
         fitted: Whether n or tau were fitted to these readings, outliers included. The sd is then
@@ -109,7 +112,7 @@ def outliers(
     """
     if not are_measurements(sensors):
         raise InputError("outliers are sought among measurements, such as Sensors, not in a field")
-    posterior = problem.condition(sensors, n=n, tau=tau)
+    posterior = problem.condition(sensors, n=n, tau=tau, check=False)
     return outliers_of(posterior, sensors, Screen(posterior, sensors), fitted)
 
 
@@ -120,11 +123,24 @@ def outliers_of(
     fitted: bool,
 ) -> Outliers:
     """`outliers` for a posterior at hand, with its sensors and their screen. Collective."""
+    likelihoods = [each.likelihood for each in sets_of(sensors)]
+    least_scale = 0.0 if fitted else _LEAST_GIVEN_SCALE
+    if all(each.has_scale for each in likelihoods):
+        return _among_gaussian(screen.posterior, screen, least_scale)
+    # The scatter of counts is no free parameter, and rare events would make it seem small.
+    found, predictions = _among_gaussian(screen.posterior, screen, 1.0), np.zeros(len(screen.data))
+    predictions[found.indices] = found.predictions
+    for likelihood, own in zip(likelihoods, screen.data.slices, strict=True):
+        predictions[own] = likelihood.moments(predictions[own])[0]
+    return replace(found, predictions=predictions[found.indices])
+
+
+def _among_gaussian(posterior: Posterior, screen: Screen, least_scale: float) -> Outliers:
+    """The outliers of Gaussian data, whose sd is at least a share of what the model says."""
     comm, unknowns = posterior.space.comm, posterior.space.size
     freedom = len(screen.data) - len(posterior.trend.mean)
 
     def examine(precision: _Precision) -> _Deletion:
-        least_scale = 0.0 if fitted else _LEAST_GIVEN_SCALE
         # Rounding could send ranks different ways, and the next solve is collective.
         return comm.bcast(_examine(precision, screen, freedom, least_scale))
 

@@ -9,13 +9,20 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.learning.data import frozen_data, known_precision, noise_name, with_precision
+from bayes_fem.learning.data import (
+    frozen_data,
+    known_precision,
+    like,
+    noise_name,
+    sets_of,
+    with_precision,
+)
 from bayes_fem.learning.distributions import Mixture, Tabulated, quantiles
 from bayes_fem.learning.empirical import fit
 from bayes_fem.learning.hyperposterior import (
@@ -31,14 +38,18 @@ from bayes_fem.learning.ties import without_ties
 from bayes_fem.learning.unit_problem import UnitProblem, checked_problem
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.affine import Affine
 from bayes_fem.model.data import Data
 from bayes_fem.model.forward import Of
-from bayes_fem.model.types import Field, Functional, GivenField
+from bayes_fem.model.types import Field, Functional
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
+from bayes_fem.posterior.laplace_error import LaplaceError
+from bayes_fem.posterior.pointwise import Covariates, Nodal, PointwiseResults, at_points
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.samples import Samples, check_count
 from bayes_fem.posterior.snapshot import GivenData
+from bayes_fem.posterior.transform import GivenTransform
 
 _NODES_IN_N = 6
 # A looser tolerance would take too few random draws to estimate their own error.
@@ -62,6 +73,9 @@ def hierarchical(
     In a list of data, unknown noise levels are first fitted as by `fit`. A common factor on all the
     levels is then integrated out, if none of them was known or `noise_sd` is given.
 
+    For a nonlinear model, or errors that are not Gaussian, the result is a mixture of Laplace
+    approximations. Unknown noise levels are then fitted, and only τ is integrated out.
+
     Args:
         data: One data set or a list, as for `InverseProblem.condition`.
         tau: A hyperprior, or a known value.
@@ -72,10 +86,18 @@ def hierarchical(
     """
     data, n = single_if_one(data, n)
     levels: dict[str, float] = {}
-    if isinstance(data, list | tuple):
-        count = len(data)
-        data, levels = _with_fitted_levels(checked_problem(problem).frozen(), data, n, tau, seed)
-        n, noise_sd = None, noise_sd or ("default" if len(levels) == count else None)
+    if not (is_gaussian := checked_problem(problem).is_gaussian(data)) and noise_sd is not None:
+        raise InputError(
+            "for a nonlinear model, or errors that are not Gaussian, only τ is integrated out: "
+            'leave out noise_sd, and give the noise level or let it be fitted with n="fit"'
+        )
+    if isinstance(data, list | tuple) or not is_gaussian:
+        count = len(sets_of(data))
+        data, levels = _with_fitted_levels(problem.frozen(), data, n, tau, seed)
+        n, noise_sd = (
+            None,
+            noise_sd or ("default" if is_gaussian and len(levels) == count else None),
+        )
     is_learned = noise_sd is not None or n == "fit"
     known_n = known_precision(data, None if n == "fit" else n, is_learned)  # type: ignore[arg-type]
     if known_n is None:
@@ -89,7 +111,10 @@ def hierarchical(
         # scipy.stats takes most of a second to import.
         from scipy.stats import halfcauchy
 
-        pairs = zip(given, default_scales(evidence), strict=True)
+        linear = (
+            evidence if is_gaussian else marginal_likelihood(evidence.problem.linearised(), seed)
+        )
+        pairs = zip(given, default_scales(linear), strict=True)
         given = [halfcauchy(scale=scale) if each == "default" else each for each, scale in pairs]
     priors = {name: Hyperprior(each, name) for name, each in zip(names, given, strict=True)}
     if all(prior.is_known for prior in priors.values()):
@@ -108,18 +133,18 @@ def hierarchical(
 
 
 def _with_fitted_levels(
-    problem: InverseProblem, data: Sequence[GivenData], n: Precisions, tau: object, seed: int
+    problem: InverseProblem, data: GivenData, n: Precisions, tau: object, seed: int
 ) -> tuple[GivenData, dict[str, float]]:
     """The data sets, each with its own sd, and the noise levels that had to be fitted for that."""
     with warnings.catch_warnings(action="ignore", category=ModelWarning):
-        levels = NoiseLevels(problem, data, n)
+        levels = NoiseLevels(problem, sets_of(data), n)
     if not levels.ranges:
-        return levels.data({}), {}
+        return like(data, levels.data({})), {}
     found = fit(problem, data, tau=float(tau) if isinstance(tau, Real) else "fit", n=n, seed=seed)
     return found.data, {name: found.values[name] for name in levels.ranges}
 
 
-class HierarchicalPosterior:
+class HierarchicalPosterior(PointwiseResults):
     """The result of `hierarchical`: a mixture of Gaussian posteriors. Its methods are collective.
 
     Those that `Posterior` also has take the same arguments.
@@ -127,7 +152,7 @@ class HierarchicalPosterior:
     Attributes:
         marginals: The posterior of each hyperparameter, by name.
         hyperpriors: The distribution that each was given.
-        noise_levels: For a list of data, the levels that were fitted, by name.
+        noise_levels: The levels that were fitted and not integrated out, by name.
         weights: The probability of each of the `components`.
         quadrature_error: The relative error of those in the means of τ² and the noise variance.
     """
@@ -171,7 +196,10 @@ class HierarchicalPosterior:
                 if index != self.weights.argmax():
                     warnings.simplefilter("ignore", ModelWarning)
                 tau = math.exp(-log_lam / 2) / math.sqrt(n)
-                found.append(self._problem.condition(data, n=precision, tau=tau))
+                start, check = self._grid.start(log_lam), index == self.weights.argmax()
+                found.append(
+                    self._problem.condition(data, n=precision, tau=tau, start=start, check=check)
+                )
         return found
 
     @cached_property
@@ -185,11 +213,27 @@ class HierarchicalPosterior:
         """The posterior mean of the state."""
         return self.mean_of("state", "state")
 
-    def mean_of(self, of: Of, name: str = "mean") -> Field:
+    def mean_of(
+        self,
+        of: Of,
+        name: str = "mean",
+        *,
+        transform: GivenTransform | None = None,
+        covariates: Covariates = None,
+        rtol: float = 0.03,
+        seed: int = 0,
+    ) -> Field:
         """The posterior mean of a field, under this name."""
+        if transform is not None:
+            nodal = self.nodal(of, covariates, rtol, seed)
+            return nodal.field(name, lambda x: x.mean, transform).value
         parts = [part.marginal(of) for part in self.components]
-        terms = zip(self.weights, (part.mean_field() for part in parts), strict=True)
+        terms = zip(self.weights, (part.mean_field("", covariates) for part in parts), strict=True)
         return parts[0].space.combined(list(terms), name)
+
+    def laplace_error(self, *, effort: int = 1, seed: int = 0) -> LaplaceError:
+        """That of the most probable of the `components`."""
+        return self.components[self.weights.argmax()].laplace_error(effort=effort, seed=seed)
 
     def predict(self, data: Data | Sequence[Data]) -> Mixture:
         """The distribution of what each reading of some data would be without its error."""
@@ -201,10 +245,16 @@ class HierarchicalPosterior:
         return self.mixture([part.coefficients for part in self.components])
 
     def at(
-        self, points: ArrayLike, *, of: Of = "u", covariates: ArrayLike | None = None
-    ) -> Mixture:
+        self,
+        points: ArrayLike,
+        *,
+        of: Of = "u",
+        covariates: ArrayLike | None = None,
+        transform: GivenTransform | None = None,
+    ) -> Any:
         """The distribution of the value at each of the points, of shape (count, dimension)."""
-        return self.mixture([p.at(points, of=of, covariates=covariates) for p in self.components])
+        found = self.mixture([p.at(points, of=of, covariates=covariates) for p in self.components])
+        return at_points(found, transform, self.components[0].marginal(of).space, points)
 
     def functional(self, form: Functional, *, of: Of = "u") -> Mixture:
         """The distribution of a linear functional."""
@@ -216,9 +266,12 @@ class HierarchicalPosterior:
         of: Of = "u",
         rtol: float = 0.03,
         seed: int = 0,
-        covariates: Sequence[GivenField] | None = None,
+        covariates: Covariates = None,
+        transform: GivenTransform | None = None,
     ) -> Estimate[Field]:
         """The standard deviation, as a field."""
+        if transform is not None:
+            return self.nodal(of, covariates, rtol, seed).field("std", lambda x: x.sd, transform)
         parts, fields, means = self.components, covariates or (), []
         stds = [
             part.std(of=of, rtol=own_rtol, seed=own_seed, covariates=covariates)
@@ -246,6 +299,16 @@ class HierarchicalPosterior:
             all(std.exact for std in stds),
         )
 
+    def nodal(self, of: Of, covariates: Covariates, rtol: float, seed: int) -> Nodal:
+        parts = [x.nodal(of, covariates, *own) for x, *own in self._sharing_out(rtol, seed)]  # type: ignore[arg-type]
+        is_exact = all(part.wider is None for part in parts)
+        return Nodal(
+            parts[0].space,
+            self.mixture([part.free for part in parts]),
+            self.mixture([part.fixed for part in parts]),
+            None if is_exact else self.mixture([part.wider or part.free for part in parts]),
+        )
+
     def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:
         """The integral of the variance of u."""
         space = self.space
@@ -260,25 +323,34 @@ class HierarchicalPosterior:
         error = np.linalg.norm(self.weights * [trace.error for trace in traces])
         return Estimate(float(value), float(error), all(trace.exact for trace in traces))
 
-    def sample(self, count: int, seed: int | None = None, *, of: Of = "u") -> Samples:
+    def sample(
+        self,
+        count: int,
+        seed: int | None = None,
+        *,
+        of: Of = "u",
+        covariates: Covariates = None,
+        transform: GivenTransform | None = None,
+    ) -> Samples:
         """Independent samples. They go with the `draws` of the same count and seed."""
         seed = random.chosen_seed(seed, self.space.comm)
         along_lam, along_n = _uniforms(count, seed)
         chosen = np.searchsorted(np.cumsum(self.weights)[:-1], along_lam)
         affine = self.components[0].marginal(of).affine
+        affine = affine if covariates is None else Affine(affine.space.whole)
         samples, first = Samples(affine, count, []), 0
         for index in np.unique(chosen):
             part, rows = self.components[index], np.flatnonzero(chosen == index)
-            own = part.sample(len(rows), seed, of=of, first=first)
+            own = part.sample(len(rows), seed, of=of, first=first, covariates=covariates)
             mean, centre = (
-                affine.space.vector(each.less(part.mean_of(of)), "")
+                affine.space.vector(each.less(part.mean_of(of, covariates=covariates)), "")
                 for each in (affine, own.affine)
             )
             log_n = quantiles(self._log_n[index], self._masses[index], along_n[rows])
             scales = np.sqrt(self._n[index] * np.exp(-log_n))
             samples.vectors[rows] = mean + scales[:, None] * (own.vectors - centre)
             first += len(rows)
-        return samples
+        return samples.transformed(transform)
 
     def draws(
         self,

@@ -9,7 +9,7 @@ from scipy.special import logsumexp, softmax
 from bayes_fem.errors import InputError, positive
 from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
 from bayes_fem.learning.quadrature import DEPTH, fine_rule, panel_rule
-from bayes_fem.learning.search import likely_log_lam, scan_lam
+from bayes_fem.learning.search import scan_lam
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.posterior.evidence import EvidenceTerms
 
@@ -89,10 +89,12 @@ class Hyperposterior:
         log_n, masses: For each of those, the midpoints of the cells in log n and their
             probabilities, of shape (cells, cells of n). The masses sum to 1.
         is_cut_off: Whether it has mass beyond the λ that can be solved for.
+        start: That of the evidence.
     """
 
     def __init__(self, evidence: MarginalLikelihood, tau: Hyperprior, noise: Hyperprior) -> None:
         self._evidence, self._tau, self._noise = evidence, tau, noise
+        self.start = evidence.start
         allowed = np.array([2 * (noise.low - tau.high), 2 * (noise.high - tau.low)])
         known_n = math.exp(-2 * noise.middle) if noise.is_known else None
         # Beyond the scales of the problem the evidence is constant, and the hyperpriors decide.
@@ -104,7 +106,7 @@ class Hyperposterior:
         places, log_densities = scan_lam(
             evidence,
             lambda place: float(self._log_marginal(evidence.terms(place), np.array(place))),
-            likely_log_lam(evidence),
+            evidence.first_log_lam(),
             limits,
         )
         inside = np.flatnonzero(log_densities > log_densities.max() - DEPTH)

@@ -7,7 +7,7 @@ terms Q(λ) and D(λ). The classes here are the methods of finding those for man
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -20,7 +20,15 @@ from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.posterior.determinant import IntegratedDeterminant, log_determinant
 from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.posterior.evidence import EvidenceTerms, Numbers, evidence_solver, solved_terms
+from bayes_fem.posterior.evidence import (
+    EvidenceTerms,
+    LogDensity,
+    Numbers,
+    evidence_solver,
+    solved_terms,
+)
+from bayes_fem.posterior.gauss_newton import Start
+from bayes_fem.posterior.stand_ins import require_posterior, stand_ins
 from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.solvers.block import BlockFactors
 from bayes_fem.solvers.low_rank import LowRankSolver
@@ -74,6 +82,11 @@ class MarginalLikelihood(ABC):
         terms = self.terms(log_lam)
         return self.problem.log_density.estimate(terms, log_n, self._determinant_error(log_lam))
 
+    def first_log_lam(self) -> float:
+        """A guess at the best log λ, at which the data determine a small share of their modes."""
+        count = self.problem.count
+        return self.problem.log_lam_for(min(count / 10, 3 * math.sqrt(count)))
+
     def limits(
         self, tau: float | None, n: float | None, margin: float = _MARGIN
     ) -> tuple[float, float]:
@@ -85,6 +98,10 @@ class MarginalLikelihood(ABC):
             all_noise = math.log(problem.total / problem.count / tau**2)
             low, high = min(low, all_noise), max(high, all_noise)
         return max(low - margin, self.scales[1] - _SPAN), high + margin
+
+    def start(self, log_lam: float) -> Start | None:
+        """Where the search for the mode at a log λ should begin, if there is such a search."""
+        return None
 
     def _determinant_error(self, log_lam: float) -> float:
         return 0.0
@@ -134,6 +151,8 @@ class SolvedEvidence(MarginalLikelihood):
     """Q comes from a posterior solve for each λ. The subclasses differ in how they find D."""
 
     is_cheap = False
+    # Q is interpolated in this form, and turned back by the second function.
+    _forms: tuple[Callable[[Array], Array], Callable[[Array], Array]] = np.log, np.exp
 
     def __init__(self, problem: UnitProblem) -> None:
         super().__init__(problem)
@@ -144,11 +163,7 @@ class SolvedEvidence(MarginalLikelihood):
 
     def terms(self, log_lam: float) -> EvidenceTerms:
         if log_lam not in self._known:
-            solver = evidence_solver(self._linear, math.exp(log_lam))
-            square, of_trend = solved_terms(solver, self.problem.linear.detrended)
-            determinant = self._determinant(log_lam, solver)
-            found = EvidenceTerms(square, determinant.value + of_trend), determinant.error
-            self._known[log_lam] = self.problem.space.comm.bcast(found)
+            self._known[log_lam] = self.problem.space.comm.bcast(self._solved(log_lam))
         return self._known[log_lam][0]
 
     def tabulated(self, low: float, high: float) -> Callable[[Array], EvidenceTerms]:
@@ -157,14 +172,21 @@ class SolvedEvidence(MarginalLikelihood):
         middle, half = (high + low) / 2, (high - low) / 2
         squares, determinants = np.array([self.terms(middle + half * x) for x in nodes]).T
         series = chebyshev.chebfit(
-            nodes, np.column_stack([np.log(squares), determinants]), len(nodes) - 1
+            nodes, np.column_stack([self._forms[0](squares), determinants]), len(nodes) - 1
         )
 
         def terms(log_lam: Array) -> EvidenceTerms:
-            log_square, determinant = chebyshev.chebval((log_lam - middle) / half, series)
-            return EvidenceTerms(np.exp(log_square), determinant)
+            square, determinant = chebyshev.chebval((log_lam - middle) / half, series)
+            return EvidenceTerms(self._forms[1](square), determinant)
 
         return terms
+
+    def _solved(self, log_lam: float) -> tuple[EvidenceTerms, float]:
+        """The `terms`, and the standard error of D."""
+        solver = evidence_solver(self._linear, math.exp(log_lam))
+        square, of_trend = solved_terms(solver, self._linear.detrended)
+        determinant = self._determinant(log_lam, solver)
+        return EvidenceTerms(square, determinant.value + of_trend), determinant.error
 
     @abstractmethod
     def _determinant(self, log_lam: float, solver: Solver) -> Estimate[float]:
@@ -251,6 +273,64 @@ class AveragedEvidence(SolvedEvidence):
         return self._spectrum.trace(np.log1p(self._variances / math.exp(log_lam)))
 
 
+@dataclass
+class _Best:
+    """The mode with the highest evidence so far, and its space."""
+
+    log_evidence: float = -math.inf
+    space: object = None
+    start: Start | None = None
+
+
+class LaplaceEvidence(SolvedEvidence):
+    """Laplace's approximation, for a posterior that is not Gaussian. It holds for n = 1 only.
+
+    Each λ has a mode of its own, and a linear problem there, which gives D. Q takes up all the
+    rest, and may be negative. The search for a mode starts from that of the nearest λ, or else from
+    the best of any other problem.
+    """
+
+    _forms = np.asarray, np.asarray
+
+    def __init__(self, problem: UnitProblem, seed: int, best: _Best | None = None) -> None:
+        super().__init__(problem)
+        assert problem.exact is not None
+        (self._exact, self._data), self._seed, self._best = problem.exact, seed, best or _Best()
+        self._starts: dict[float, Start] = {}
+        if best is None:
+            require_posterior(self._data)
+
+    def for_other(self, problem: UnitProblem) -> MarginalLikelihood:
+        return LaplaceEvidence(problem, self._seed, self._best)
+
+    def estimate(self, log_lam: float, log_n: float) -> Estimate[float]:
+        return replace(super().estimate(log_lam, log_n), is_laplace=True)
+
+    def first_log_lam(self) -> float:
+        # A prior far wider than the user's would make the first search for a mode the hardest.
+        return max(super().first_log_lam(), min(0.0, self.scales[1]))
+
+    def start(self, log_lam: float) -> Start | None:
+        if self._starts:
+            return self._starts[min(self._starts, key=lambda known: abs(known - log_lam))]
+        return self._best.start if self._best.space == self.problem.space.whole else None
+
+    def _solved(self, log_lam: float) -> tuple[EvidenceTerms, float]:
+        mode = self._exact.mode(self._data, math.exp(-log_lam / 2), self.start(log_lam))
+        self._linear, self._starts[log_lam] = mode.problem, mode.start
+        terms, error = super()._solved(log_lam)
+        value = LogDensity(mode.problem)(terms, 0.0) + sum(x.excess for x in stand_ins(mode.point))
+        # The tangents and their factors are not kept.
+        self._linear, value = self.problem.linear, self.problem.space.comm.bcast(float(value))
+        if value > self._best.log_evidence:
+            vars(self._best).update(vars(_Best(value, self.problem.space.whole, mode.start)))
+        square = 2 * (self.problem.log_density(terms._replace(square=0.0), 0.0) - value)
+        return terms._replace(square=square), error
+
+    def _determinant(self, log_lam: float, solver: Solver) -> Estimate[float]:
+        return log_determinant(solver.equations, self.problem.options, None, self._seed, solver)
+
+
 def marginal_likelihood(
     problem: UnitProblem,
     seed: int,
@@ -268,6 +348,8 @@ def marginal_likelihood(
             factors, even if this problem has.
         may_average: Whether the caller is prepared for `AveragingMisleads`.
     """
+    if problem.exact is not None:
+        return LaplaceEvidence(problem, seed)
     equations, options = problem.equations, problem.options
     is_decomposable = can_decompose(problem.linear)
     if is_decomposable and equations.misfit.noise_space.size <= few_sensors:

@@ -9,7 +9,9 @@ from bayes_fem.errors import InputError
 from bayes_fem.learning.data import has_own_sd, known_precision, noise_name
 from bayes_fem.learning.ties import without_ties
 from bayes_fem.model.data import Data
+from bayes_fem.model.likelihood import GaussianLikelihood
 from bayes_fem.posterior.problem import InverseProblem
+from bayes_fem.posterior.screening import robust_sd
 from bayes_fem.posterior.snapshot import GivenData
 
 type Fitted = float | Literal["fit"]
@@ -35,7 +37,7 @@ class NoiseLevels:
         self._sets: list[tuple[Data, str | None]] = []
         for number, (each, own) in enumerate(zip(data, precision_of_each(data, n), strict=True), 1):
             known = known_precision(each, None if own == "fit" else own, learn=own == "fit")
-            name = None if known else f"{noise_name(each)}_{number}"
+            name = None if known else noise_name(each) + f"_{number}" * (len(data) > 1)
             (readings,) = problem.with_own_sd(
                 each if known else without_ties(problem, each), known or 1.0
             )
@@ -60,7 +62,10 @@ def precision_of_each(data: Sequence[GivenData], n: Precisions) -> list[Fitted |
                 f"n needs one entry for each of the {len(data)} data sets, not {len(n)}"
             )
         return list(n)
-    is_shared = n is None or isinstance(n, str) or has_own_sd(data)
+    if isinstance(n, str):
+        has_level = [not isinstance(x, Data) or x.likelihood.has_scale for x in data]
+        return [n if own or not any(has_level) else None for own in has_level]
+    is_shared = n is None or has_own_sd(data)
     return [n if is_shared or not has_own_sd(each) else None for each in data]  # type: ignore[misc]
 
 
@@ -72,15 +77,21 @@ def single_if_one(data: GivenData, n: Precisions) -> tuple[GivenData, Precisions
 
 
 def _scatter(problem: InverseProblem, data: Data) -> float:
-    """The root mean square of the data about the readings of the prior mean, in their own sd."""
+    """The root mean square of the data about the readings of the prior mean, in their own sd.
+
+    For errors with heavy tails it is a robust estimate.
+    """
     base = problem.fields.base
     u = problem.space.interpolate(0.0 if base is None else base, "u")
     known = problem.views.noiseless([data], u, problem.options)[0]
+    if is_robust := not data.is_gaussian:
+        data = data.with_likelihood(GaussianLikelihood(data.likelihood.scale))
     rest = data.observation.gathered((data.owned_values - known) * np.sqrt(data.weights(1.0)))
     if data.covariates is not None and data.sd is not None and len(data) > data.covariates.shape[1]:
         columns = data.covariates / data.sd[:, None]
         columns = columns / np.maximum(np.linalg.norm(columns, axis=0), 1e-300)
         rest = rest - columns @ np.linalg.lstsq(columns, rest)[0]
-    if not (scatter := data.space.comm.bcast(float(np.sqrt(np.mean(rest**2))))):
+    typical = robust_sd(rest - np.median(rest)) if is_robust else 0
+    if not (scatter := data.space.comm.bcast(float(typical or np.sqrt(np.mean(rest**2))))):
         raise InputError("the prior mean explains a data set exactly, so it shows no noise level")
     return scatter

@@ -15,6 +15,7 @@ NEGLIGIBLE = 2e-3
 _MOST_EVALUATIONS, _MOST_NEWTON_STEPS = 150, 40
 _DIFFERENCE_STEP = 0.05
 _LEAST_CURVATURE = 1e-4
+_WELL_BELOW = 3.0
 
 
 def scan(
@@ -36,7 +37,13 @@ def scan(
             last = place
             place += np.copysign(step, limit - place)
             place = limit if abs(limit - last) < 1.5 * step else place
-            found[place] = objective(place)
+            try:
+                found[place] = objective(place)
+            except ConvergenceError:
+                # A model far from the best may not be computable, which must not cost the search.
+                if found[last] > max(found.values()) - _WELL_BELOW:
+                    raise
+                break
             if found[place] < min(max(found.values()) - depth, found[last]):
                 break
     places = sorted(found)

@@ -77,12 +77,13 @@ def design(
     """Choose `count` of the candidates, each time the one that removes most variance. Collective.
 
     Args:
-        problem: The prior and a linear forward model.
+        problem: The prior and the forward model. A nonlinear one is linearised at the mode.
         candidates: `Sensors`, `Rays` or other measurements, or a list of these. They need no
             values. Their errors are independent, with their own sd or else the precision n. If the
-            data have a trend, they need its covariates.
+            data have a trend, they need its covariates. A count is taken to inform as it would at
+            the posterior mean.
         count: How many to choose. None is chosen twice.
-        data: The data so far, with Gaussian errors, as for `InverseProblem.condition`. Sensors
+        data: The data so far, as for `InverseProblem.condition`. For a Gaussian posterior they
             need no values. With None, the design starts from the prior.
         n, tau: As for `InverseProblem.condition`.
         functional: A linear form whose variance is the target. By default, the total variance.
@@ -99,8 +100,19 @@ def design(
     joined = _checked_candidates(candidates, count, sets)
     # The n of a field is a precision per unit volume, which says nothing of a sensor.
     shared = None if n is None or (sets and not are_measurements(sets)) else positive(n, "n")
-    noise = joined.sd(shared, "the noise of the candidates is not known: give them an sd") ** 2
-    posterior = _posterior_so_far(problem, sets, n, tau)
+    unknown = "the noise of the candidates is not known: give them an sd"
+    has_fixed_noise = all(each.has_scale for each in joined.likelihoods(shared, unknown))
+    if has_fixed_noise and problem.is_gaussian(sets):
+        # Variances then do not depend on the values, and there may be none yet.
+        sets = [each.with_zeros() if isinstance(each, Data) else each for each in sets]
+    elif any(x.values is None for x in sets if isinstance(x, Data) and not x.is_field):
+        raise InputError(
+            "with a nonlinear model or with counts, a design depends on what has been measured: "
+            "give the data so far their values"
+        )
+    posterior = problem.condition(sets, n=n, tau=tau)
+    predicted = None if has_fixed_noise else posterior.predict(joined.sets).mean
+    noise = joined.sd(shared, unknown, predicted) ** 2
     target = target_of(posterior, functional, over, of, covariates)
     greedy = _Greedy(posterior, joined, noise, target)
     first_gains, gains = greedy.gains, []
@@ -141,18 +153,6 @@ def _checked_candidates(
 
 def _covariate_count(data: Data | GivenField) -> int:
     return data.covariates.shape[1] if isinstance(data, Data) and data.covariates is not None else 0
-
-
-def _posterior_so_far(
-    problem: InverseProblem, sets: Sequence[Data | GivenField], n: float | None, tau: float
-) -> Posterior:
-    """A posterior with the covariance that these data leave; for no data, the prior."""
-    is_gaussian = all(each.is_gaussian for each in sets if isinstance(each, Data))
-    if not (problem.forward_model.is_linear and is_gaussian):
-        raise InputError("a design needs a linear forward model and Gaussian errors")
-    # Variances do not depend on the values, and there may be none yet.
-    blank = [each.with_zeros() if isinstance(each, Data) else each for each in sets]
-    return problem.condition(blank, n=n, tau=tau)
 
 
 class _Greedy:

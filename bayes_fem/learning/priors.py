@@ -84,7 +84,7 @@ def fit_matern(
         anisotropy: A known matrix; "fit" for an ellipse in the x-y plane and, in 3D, a vertical
             range; or "fit vertical" for a range of its own along the last axis only.
         boundary, mean: As for `matern`.
-        options: Further arguments of `InverseProblem`.
+        options: Further arguments of `InverseProblem`, such as `forward`.
     """
     d, stretches = anisotropy_size(space.mesh), {}
     if isinstance(anisotropy, str):
@@ -124,6 +124,7 @@ def fit_matern(
         stretches
         and isinstance(space, MeshFreeSpace)
         and are_sensors(data)
+        and data.is_gaussian
         and len(data) > MOST_EXACT
     ):
         # The neighbours must suit the anisotropy, so a sample of the sensors gives that first.

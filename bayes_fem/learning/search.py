@@ -59,12 +59,6 @@ def scan_lam(
     return scan(objective, start, limits, step, depth)
 
 
-def likely_log_lam(evidence: MarginalLikelihood) -> float:
-    """A first guess at the best log λ, at which the data determine a small share of their modes."""
-    problem = evidence.problem
-    return problem.log_lam_for(min(problem.count / 10, 3 * math.sqrt(problem.count)))
-
-
 class Search:
     """Finds the maxima of the evidence over θ and λ. It and its methods are collective.
 
@@ -172,7 +166,7 @@ class Search:
         return scan_lam(
             evidence,
             lambda place: self._point(theta, place).objective,
-            likely_log_lam(evidence) if start is None else start,
+            evidence.first_log_lam() if start is None else start,
             self.lam_limits(theta),
         )
 

@@ -1,5 +1,6 @@
 """A problem with its data at n = τ = 1, from which the evidence for other values follows."""
 
+import copy
 import math
 
 import numpy as np
@@ -8,9 +9,11 @@ from bayes_fem.errors import InputError
 from bayes_fem.learning.data import has_own_sd
 from bayes_fem.learning.whitened_readings import SharedSignal
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.data import Data
 from bayes_fem.model.laplacian import eigenvalue_at
 from bayes_fem.model.spaces import Stream
 from bayes_fem.posterior.evidence import LogDensity
+from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
 from bayes_fem.solvers.whitened import lam_for_modes
@@ -26,14 +29,34 @@ def checked_problem(problem: object) -> InverseProblem:
     return problem
 
 
+def _first_linearisation(problem: InverseProblem, data: list[Data]) -> LinearProblem:
+    """The tangents at the prior mean, with Gaussian data that need no search. Collective."""
+    base, options = problem.fields.base, problem.options
+    u = problem.space.interpolate(0.0 if base is None else base, "u")
+    views, gaussian = problem.views.linearised(u, options.tighter(1e-4)), []
+    for each in data:
+        if not each.is_gaussian:
+            likelihood, values = each.likelihood, np.asarray(each.values)
+            # Errors with a scale lie around the prediction, so the values are a guess at that.
+            guess = values if likelihood.has_scale else likelihood.first_guess(values)
+            if guess is None:
+                guess = each.observation.gathered(views.noiseless([each], u, options)[0])
+            values, errors = likelihood.gaussian_at(values, guess)
+            each = each.with_likelihood(errors).with_values(values)
+        gaussian.append(each)
+    return problem.linear_problem(gaussian, views=views)
+
+
 class UnitProblem:
-    """A linear problem with its data, for n = τ = 1. Creating it is collective.
+    """A problem with its data, for n = τ = 1. Creating it is collective.
 
     m and Q are as in `posterior.evidence`.
 
     Attributes:
         shared: Where problems that differ only in their noise levels keep their solves.
         linear: The equations and the weighted data.
+        exact: If the posterior is not Gaussian, the problem and its data. All else then concerns
+            a first linearisation, which gives a search its scales.
         log_density: The log evidence as a function of its terms.
         count: m, the number of data less that of covariates.
         total: The weighted sum of the squares of the detrended data, which is Q for λ → ∞.
@@ -44,7 +67,12 @@ class UnitProblem:
     ) -> None:
         self.shared = shared
         problem = checked_problem(problem).frozen()
-        self.linear = problem.linear_problem(data, n=None if has_own_sd(data) else 1.0)
+        self.exact: tuple[InverseProblem, list[Data]] | None = None
+        if problem.is_gaussian(data):
+            self.linear = problem.linear_problem(data, n=None if has_own_sd(data) else 1.0)
+        else:
+            self.exact = problem, problem.with_own_sd(data, 1.0)
+            self.linear = _first_linearisation(*self.exact)
         self.equations, self.options = self.linear.equations, self.linear.options
         self.space, self._noise = problem.space, problem.noise
         detrended = self.linear.detrended
@@ -55,6 +83,12 @@ class UnitProblem:
             )
         self.log_density = LogDensity(self.linear)
         self._lam_for_modes = lam_for_modes(self.equations, self.options)
+
+    def linearised(self) -> "UnitProblem":
+        """The same, with its `linear` problem taken as the whole truth."""
+        changed = copy.copy(self)
+        changed.exact = None
+        return changed
 
     def log_lam_for(self, modes: float) -> float:
         """About the log λ at which the data determine so many modes, and at least the first."""

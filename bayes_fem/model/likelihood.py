@@ -75,6 +75,10 @@ class Likelihood(ABC):
         """Predictions that suit the values, if those are better to start from than the prior's."""
         return None
 
+    def open_ends(self, values: Array) -> Array:
+        """−1 or 1 for a value that only gets likelier as its prediction falls or rises; else 0."""
+        return np.zeros(len(values))
+
     def checked(self, count: int, label: Labels) -> Self:
         """The likelihood of `count` readings; `InputError` if its own numbers do not suit them."""
         return self

@@ -194,6 +194,9 @@ class Poisson(_Counts):
     def first_guess(self, values: Array) -> Array:
         return np.log((values + 0.5) / self.exposure)
 
+    def open_ends(self, values: Array) -> Array:
+        return -1.0 * (values == 0)
+
     def _misfits(self, values: Array, predicted: Array) -> Array:
         return _half_deviances(values, predicted + np.log(self.exposure))
 
@@ -252,6 +255,9 @@ class Binomial(_Counts):
 
     def first_guess(self, values: Array) -> Array:
         return np.log((values + 0.5) / (self.trials - values + 0.5)) - self.offset
+
+    def open_ends(self, values: Array) -> Array:
+        return 1.0 * (values == self.trials) - (values == 0)
 
     def _misfits(self, values: Array, predicted: Array) -> Array:
         logits, log_trials = predicted + self.offset, np.log(self.trials)

@@ -30,13 +30,14 @@ _SPACING, _QUADRATURE_ERROR = 2.5, 1e-3
 def log_determinant(
     equations: NormalEquations,
     options: SolverOptions,
-    rtol: float,
+    rtol: float | None,
     seed: int,
     solver: Solver | None = None,
 ) -> Estimate[float]:
     """The log determinant: exact where that is affordable, and else to a share rtol. Collective.
 
     Args:
+        rtol: None gives an estimate from fixed probes, as for `IntegratedDeterminant`.
         solver: One that has just solved these equations, and may still have its factors.
     """
     chosen = plan(equations, options.for_solves(0), "determinant").solver

@@ -8,6 +8,13 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
 from bayes_fem.errors import InputError
+from bayes_fem.posterior.transform import (
+    GivenTransform,
+    Transform,
+    Transformed,
+    checked_level,
+    checked_threshold,
+)
 
 
 @dataclass(frozen=True)
@@ -16,18 +23,23 @@ class Estimate[T]:
 
     An exact result has the error zero: it is as accurate as the solver's tolerance allows.
     Neither covers the error that the mesh causes, which `Posterior.mesh_error` estimates.
+
+    Attributes:
+        is_laplace: Whether it is an evidence by Laplace's method, whose own error is left out.
     """
 
     value: T
     error: T
     exact: bool
+    is_laplace: bool = False
 
     def __repr__(self) -> str:
         if not isinstance(self.value, float) or not isinstance(self.error, float | int):
             accuracy = "exact on this mesh" if self.exact else "with a standard error"
             return f"Estimate(a field, {accuracy})"
         if self.exact:
-            return f"{self.value:.8g} (exact on this mesh)"
+            label = "by Laplace's method" if self.is_laplace else "exact on this mesh"
+            return f"{self.value:.8g} ({label})"
         known = np.log10(abs(self.value) / self.error) if self.value and self.error else 0
         return f"{self.value:.{int(np.clip(known + 3, 6, 16))}g} ± {self.error:.2g}"
 
@@ -38,6 +50,24 @@ class Normal:
 
     mean: Any
     sd: Any
+
+    @property
+    def median(self) -> Any:
+        """The same as the mean."""
+        return self.mean
+
+    @property
+    def components(self) -> list[tuple[float, "Normal"]]:
+        """Itself with the probability 1, as a mixture would list it."""
+        return [(1.0, self)]
+
+    def quantile(self, probability: float) -> Any:
+        """The value that has this much probability below it."""
+        return self.mean + float(ndtri(probability)) * self.sd
+
+    def transformed(self, transform: GivenTransform) -> Transformed:
+        """The distribution of a function of each number, such as `np.exp`."""
+        return Transformed(self, Transform.of(transform).bound())
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The central interval that holds this much probability."""
@@ -50,9 +80,7 @@ class Normal:
 
     def score(self, threshold: ArrayLike) -> Any:
         """By how many standard deviations the mean is above the threshold."""
-        if np.iscomplexobj(threshold) or not np.isfinite(threshold).all():
-            raise InputError(f"the threshold must be real and finite, not {threshold!r}")
-        excess = np.subtract(self.mean, threshold)
+        excess = np.subtract(self.mean, checked_threshold(threshold))
         certain = np.where(excess > 0, np.inf, -np.inf)
         with np.errstate(over="ignore"):
             return np.divide(excess, self.sd, out=certain, where=np.greater(self.sd, 0))
@@ -60,9 +88,7 @@ class Normal:
 
 def quantile_of(level: float) -> float:
     """The half width, in standard deviations, of a normal interval with this probability."""
-    if not 0 < level < 1:
-        raise InputError(f"the level of an interval must lie between 0 and 1, not {level}")
-    return float(ndtri((1 + level) / 2))
+    return float(ndtri((1 + checked_level(level)) / 2))
 
 
 def checked_rtol(rtol: float) -> float:

@@ -1,8 +1,9 @@
 """The posterior distribution of one field: u, the state, or another view."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,9 +18,10 @@ from bayes_fem.model.differential import LinearMap
 from bayes_fem.model.forward import copied_state
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.spaces import Stream
-from bayes_fem.model.types import Field, Functional, GivenField
-from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol, quantile_of
+from bayes_fem.model.types import Field, Functional
+from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.posterior.linear_problem import LinearProblem
+from bayes_fem.posterior.pointwise import Covariates, Nodal
 from bayes_fem.posterior.samples import Samples, check_count
 from bayes_fem.posterior.trend import Trend
 from bayes_fem.posterior.variances import Variances
@@ -61,27 +63,37 @@ class Marginal:
         """From the view's block of the solutions to the field, for about so many vectors."""
         return self.view.map(self._problem.equations, self._problem.options.for_solves(solves))
 
-    def mean_field(self, name: str = "") -> Field:
-        """The posterior mean, as a new field."""
-        return self.affine.field(self._mean, name)
+    def mean_field(self, name: str = "", covariates: Covariates = None) -> Field:
+        """The posterior mean as a new field, plus the trend if there are covariates."""
+        field = self.affine.field(self._mean, name)
+        if covariates is None:
+            return field
+        self._require_trend_of(len(covariates))
+        terms = zip(self._trend.mean, covariates, strict=True)
+        return self.space.combined([(1.0, field), *terms], name)
 
-    def sample(self, count: int, seed: int, first: int) -> Samples:
-        """The samples `first` to `first + count` of the seed's series."""
+    def sample(self, count: int, seed: int, first: int, covariates: Covariates = None) -> Samples:
+        """The samples `first` to `first + count` of the seed's series, perhaps with the trend."""
         check_count(count, "the number of samples")
         check_count(first, "first")
         covariance, push = self._variances.covariance(count), self.map(count).apply
         keys = random.keys_of(np.arange(len(self.effects)))
+        affine, whole = self.affine, self.space.whole
+        if covariates is not None:
+            affine = Affine(whole, self.mean_field("", covariates))
+            trends = self._trend.root @ [whole.vector(x, "a covariate") for x in covariates]
 
         def drawn() -> Iterator[Array]:
             for batch in batches(self.space, first, first + count, "samples"):
-                trend = random.normals(keys, seed, Stream.SAMPLE_TREND, batch) @ self.effects
-                yield (
-                    self._mean
-                    + trend
-                    + push(covariance.fluctuations(seed, batch).of(self.view.block))
-                )
+                normals = random.normals(keys, seed, Stream.SAMPLE_TREND, batch)
+                block = push(covariance.fluctuations(seed, batch).of(self.view.block))
+                block = block + normals @ self.effects
+                if covariates is None:
+                    yield self._mean + block
+                else:
+                    yield self.space.embedding.extend(block) + normals @ trends
 
-        return Samples(self.affine, count, drawn())
+        return Samples(affine, count, drawn())
 
     def at(self, points: ArrayLike, covariates: ArrayLike | None) -> Normal:
         """The distribution at each point; with covariates there, that of the field plus trend."""
@@ -140,41 +152,19 @@ class Marginal:
         """The name of the sd field."""
         return "std" if self.view == View("u") else "state_std"
 
-    def std(
-        self, rtol: float, seed: int, covariates: Sequence[GivenField] | None
-    ) -> Estimate[Field]:
+    def std(self, rtol: float, seed: int, covariates: Covariates) -> Estimate[Field]:
         """The sd field; with a field for each covariate, that of the field plus the trend."""
-        space, name = self.space, self.std_name
-        if covariates is None:
-            return self._field(self._sd(rtol, seed, self.effects), name, 0.0)
-        self._require_trend_of(len(covariates))
-        trends = [
-            space.combined(list(zip(row, covariates, strict=True))) for row in self._trend.root
-        ]
-        effects = self.effects + [space.vector(each, "a covariate") for each in trends]
-        on_boundary = np.sqrt(sum(space.boundary_values(each) ** 2 for each in trends))
-        return self._field(self._sd(rtol, seed, effects), name, on_boundary)
+        (sd, on_boundary), field = self._sd(rtol, seed, covariates), self.space.nodal_function
+        error = field(sd.error, f"{self.std_name}_error", 0.0)
+        return Estimate(field(sd.value, self.std_name, on_boundary), error, sd.exact)
 
-    def band(self, level: float, rtol: float, seed: int) -> tuple[Estimate[Field], Estimate[Field]]:
-        """The lower and upper ends of the pointwise intervals that have the probability `level`."""
-        quantile, sd = quantile_of(level), self._sd(rtol, seed, self.effects)
-        nodes, boundary = self._at_nodes(sd)
-        lower, upper = (
-            Estimate(end, quantile * sd.error, sd.exact) for end in nodes.interval(level)
-        )
-        return self._field(lower, "lower", boundary.mean), self._field(
-            upper, "upper", boundary.mean
-        )
-
-    def exceedance(self, threshold: float, rtol: float, seed: int) -> Estimate[Field]:
-        """The probability of a value above the threshold, as a field."""
-        sd = self._sd(rtol, seed, self.effects)
-        nodes, boundary = self._at_nodes(sd)
-        score = np.clip(nodes.score(threshold), -40, 40)
-        slope = np.abs(score) * np.exp(-(score**2) / 2) / math.sqrt(math.tau)
-        error = slope * sd.error / np.where(sd.value > 0, sd.value, 1)
-        inside = Estimate(nodes.exceedance(threshold), error, sd.exact)
-        return self._field(inside, "exceedance", boundary.exceedance(threshold))
+    def nodal(self, covariates: Covariates, rtol: float, seed: int) -> Nodal:
+        """The distribution at each node; with covariates, that of the field plus the trend."""
+        space, mean = self.space, self.mean_field("", covariates)
+        sd, on_boundary = self._sd(rtol, seed, covariates)
+        inside, fixed = space.nodal_values(space.vector(mean, "")), space.boundary_values(mean)
+        wider = None if sd.exact else Normal(inside, sd.value + sd.error)
+        return Nodal(space, Normal(inside, sd.value), Normal(fixed, on_boundary + 0 * fixed), wider)
 
     def _require_trend_of(self, count: int) -> None:
         is_unread = self.view == View("u") and self._problem.reads_own_state
@@ -197,26 +187,19 @@ class Marginal:
             self._nodal[rtol, seed] = found or view_variance(self._problem, self.view, rtol, seed)
         return self._nodal[rtol, seed]
 
-    def _sd(self, rtol: float, seed: int, effects: Array) -> Estimate[Array]:
+    def _sd(self, rtol: float, seed: int, covariates: Covariates) -> tuple[Estimate[Array], Any]:
+        """That at the free nodes, and that of the `boundary_values`."""
+        space, effects, on_boundary = self.space, self.effects, 0.0
+        if covariates is not None:
+            self._require_trend_of(len(covariates))
+            trends = [
+                space.combined(list(zip(row, covariates, strict=True))) for row in self._trend.root
+            ]
+            effects = effects + [space.vector(each, "a covariate") for each in trends]
+            on_boundary = np.sqrt(sum(space.boundary_values(each) ** 2 for each in trends))
         variance = self._variance(checked_rtol(rtol), seed)
-        added = sum(self.space.nodal_values(effect) ** 2 for effect in effects)
+        added = sum(space.nodal_values(effect) ** 2 for effect in effects)
         sd = np.sqrt(np.maximum(variance.value, 0) + added)
         # A variance below its own error leaves the sd open up to the root of that error.
         error = variance.error / np.maximum(2 * sd, np.sqrt(variance.error) + 1e-300)
-        return Estimate(sd, error, variance.exact)
-
-    def _at_nodes(self, sd: Estimate[Array]) -> tuple[Normal, Normal]:
-        """The distributions at the free nodes, and on the boundary where the values are given."""
-        space, mean = self.space, self.mean_field()
-        inside = space.nodal_values(space.vector(mean, "the mean"))
-        return Normal(inside, sd.value), Normal(space.boundary_values(mean), 0.0)
-
-    def _field(
-        self, nodal: Estimate[Array], name: str, on_boundary: Array | float
-    ) -> Estimate[Field]:
-        field = self.space.nodal_function
-        value, error = (
-            field(nodal.value, name, on_boundary),
-            field(nodal.error, f"{name}_error", 0.0),
-        )
-        return Estimate(value, error, nodal.exact)
+        return Estimate(sd, error, variance.exact), on_boundary

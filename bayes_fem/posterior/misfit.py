@@ -3,10 +3,14 @@
 The statistic is the minimum over u, and over the coefficients of any trend, of the weighted squared
 residuals plus the prior's penalty. It equals yᵀΓ⁻¹y for the covariance Γ of the data under the
 model, so it has a chi-squared distribution if the model is right.
+
+For a nonlinear model that holds about as well as the Laplace approximation does. With errors that
+are not Gaussian, the residuals are quantile residuals, which are normal even for rare events.
 """
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.special import chdtrc
@@ -20,8 +24,10 @@ from bayes_fem.model.composite_observations import slices_of
 from bayes_fem.model.misfit_terms import ReadingsTerm
 from bayes_fem.posterior.penalty import penalties
 from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.predictive import normal_scores
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
+from bayes_fem.posterior.stand_ins import stand_ins
 from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.solvers.plan import solver_for
 
@@ -63,7 +69,7 @@ class Misfit:
 def misfit(
     problem: InverseProblem, data: GivenData, *, n: float | None = None, tau: float = 1.0
 ) -> Misfit:
-    """Test whether a linear model with Gaussian errors can explain the data. Collective.
+    """Test whether a model can explain the data. Collective.
 
     If n or tau were fitted to these data, the fit has already brought the ratio near 1.
 
@@ -73,18 +79,28 @@ def misfit(
         n: The precision of the noise of all data that have no sd of their own.
         tau: The scale of the prior.
     """
-    return misfit_of(problem.condition(data, n=n, tau=tau))
+    return misfit_of(problem.condition(data, n=n, tau=tau, check=False))
 
 
 def misfit_of(posterior: Posterior) -> Misfit:
-    """Test whether the model of a Gaussian posterior can explain its data. Collective.
+    """Test whether the model of a posterior can explain its data. Collective.
 
     It costs no solve, unless the solver's error in the mean would show in the statistic.
     """
+    found = _of_linear_problem(posterior)
+    if posterior.mode is None:
+        return found
+    statistic = found.chi_squared
+    for each in stand_ins(posterior.mode.point):
+        tails = partial(each.likelihood.tails, predicted=each.predicted)
+        scores = normal_scores(tails, each.values, each.likelihood.is_discrete)
+        statistic += float(scores @ scores) - 2 * each.misfit
+    return Misfit(max(float(statistic), 0.0), found.degrees_of_freedom)
+
+
+def _of_linear_problem(posterior: Posterior) -> Misfit:
     equations, trend, n = posterior.equations, posterior.trend, posterior.n
     term, space, options = equations.misfit, equations.space, posterior.problem.options
-    if not posterior.is_gaussian:
-        raise InputError("the misfit test needs a linear forward model and Gaussian errors")
     if not term.noise_space.size:
         raise InputError("the misfit test needs data")
     data, count = _resolved_data(posterior)

@@ -1,10 +1,11 @@
-"""The Gaussian posterior."""
+"""The Gaussian posterior, which is exact or a Laplace approximation."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from bayes_fem.posterior.density import Density
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.posterior.evidence import log_evidence
 from bayes_fem.posterior.gauss_newton import Mode
+from bayes_fem.posterior.laplace_check import estimate_laplace_error
+from bayes_fem.posterior.laplace_error import LaplaceError
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.marginal import Marginal
 from bayes_fem.posterior.mesh_error import (
@@ -32,9 +35,13 @@ from bayes_fem.posterior.mesh_error import (
     MeshError,
     MeshErrorRequest,
 )
+from bayes_fem.posterior.pointwise import Covariates, Nodal, PointwiseResults, at_points
 from bayes_fem.posterior.precision import precision_action
+from bayes_fem.posterior.predictive import Predictive
 from bayes_fem.posterior.samples import Samples
+from bayes_fem.posterior.stand_ins import stand_ins
 from bayes_fem.posterior.traces import USUAL_PROBES
+from bayes_fem.posterior.transform import GivenTransform
 from bayes_fem.posterior.trend import Trend
 from bayes_fem.posterior.variances import Variances
 from bayes_fem.posterior.view import View
@@ -45,13 +52,18 @@ from bayes_fem.solvers.plan import solver_for
 _KEPT_VIEWS = 6
 
 
-class Posterior:
+class Posterior(PointwiseResults):
     """N(m, C) with C = (nB)⁻¹, from `InverseProblem.condition`. All its methods are collective.
 
     `of` names a field: "u", the "state", or the state of any linear `ForwardModel` on the space of
     u. An operator A stands for the model A⁻¹u. `rtol` is the standard error allowed in an estimate,
     as a share of its value; where an exact result is affordable, that is returned instead. It stays
-    the posterior of the data and coefficients as they were when it was made.
+    the posterior of the data and coefficients as they were when it was made. A `transform`, such as
+    `np.exp`, turns the field into a physical quantity.
+
+    With a nonlinear model or errors that are not Gaussian, it is the Laplace approximation: m is
+    the mode, B is the Gauss–Newton Hessian there, and every nonlinear field is replaced by its
+    tangent. Results that are called exact are then exact for that approximation.
 
     Attributes:
         mean: The posterior mean m of u.
@@ -91,6 +103,7 @@ class Posterior:
         self._variances = Variances(self.equations, self.n, problem.options)
         self.coefficients = Normal(self.trend.mean, np.linalg.norm(self.trend.root, axis=0))
         self._marginals: list[Marginal] = []
+        self._laplace_errors: dict[tuple[int, int], LaplaceError] = {}
         self.mean, self._state = self._marginal(View("u")).mean_field("mean"), None
         if problem.views.model.has_state:
             self._state = self._marginal(problem.view("state")).mean_field("state")
@@ -110,17 +123,33 @@ class Posterior:
         """The exact negative log posterior, of which a Laplace approximation is a quadratic."""
         return self.density_of() if self.mode is None else self.mode.density
 
-    def mean_of(self, of: Of) -> Field:
-        """The posterior mean of a field, such as the state at one time or in one experiment."""
-        return self.marginal(of).mean_field("mean")
+    def mean_of(
+        self,
+        of: Of,
+        *,
+        transform: GivenTransform | None = None,
+        covariates: Covariates = None,
+        rtol: float = 0.03,
+        seed: int = 0,
+    ) -> Field:
+        """The posterior mean of a field, such as the state at one time or in one experiment.
 
-    def predict(self, data: Data | Sequence[Data], *, noise: bool = False) -> Normal:
-        """The exact distribution of what each reading of some data would be. They need no values.
+        That of a `transform` depends on the sd, which is found as by `std`.
+        """
+        if transform is None:
+            return self.marginal(of).mean_field("mean", covariates)
+        nodal = self.nodal(of, covariates, rtol, seed)
+        return nodal.field("mean", lambda x: x.mean, transform).value
 
-        The readings of a list follow one another. Data with covariates include the trend.
+    def predict(self, data: Data | Sequence[Data], *, noise: bool = False) -> Any:
+        """The `Normal` distribution of what each reading of some data would be.
+
+        They need no values. The readings of a list follow one another. Data with covariates include
+        the trend. The reading behind a count is its log rate or its logit.
 
         Args:
-            noise: Add the data's own errors, for the distribution of a new measurement.
+            noise: Add the data's own errors, for the distribution of a new measurement. If those
+                are not Gaussian, the result is a `Predictive`, which has the methods of a `Normal`.
         """
         self.problem.require_unchanged()
         joined, count = JoinedData(data_list(data, "`predict` takes")), len(self.trend.mean)
@@ -128,11 +157,15 @@ class Posterior:
             raise InputError(f"the trend has {count} covariate(s), and the data need as many")
         block, observation = self.problem.joined(self.problem.views.readings(joined.sets))
         found = self._marginal(View(block)).readings(observation, joined.covariates)
-        sd, n = found.sd, self.conditioning.n if self.conditioning else None
-        if noise:
-            sd = np.hypot(sd, joined.sd(n, "`noise=True` needs measurements with an sd"))
         shape = data.observation.shape if isinstance(data, Data) else (-1,)
-        return Normal(found.mean.reshape(shape), sd.reshape(shape))
+        found = Normal(found.mean.reshape(shape), found.sd.reshape(shape))
+        if not noise:
+            return found
+        n = self.conditioning.n if self.conditioning else None
+        problem = "`noise=True` needs measurements with an sd"
+        if all(each.is_gaussian for each in joined.sets):
+            return Normal(found.mean, np.hypot(found.sd, joined.sd(n, problem).reshape(shape)))
+        return Predictive(found, joined.likelihoods(n, problem), joined.slices)
 
     def condition(self, data: Any, *, n: float | None = None) -> "Posterior":
         """The posterior given further data, whose errors are independent of the earlier ones.
@@ -142,25 +175,42 @@ class Posterior:
         return self.condition_on_more(data, n, self)
 
     def sample(
-        self, count: int, seed: int | None = None, *, of: Of = "u", first: int = 0
+        self,
+        count: int,
+        seed: int | None = None,
+        *,
+        of: Of = "u",
+        first: int = 0,
+        covariates: Covariates = None,
+        transform: GivenTransform | None = None,
     ) -> Samples:
         """Exact, independent samples: those of the seed's series from number `first` on.
 
         Without a seed, each call gives fresh ones.
         """
-        return self.marginal(of).sample(count, random.chosen_seed(seed, self.space.comm), first)
+        seed = random.chosen_seed(seed, self.space.comm)
+        return self.marginal(of).sample(count, seed, first, covariates).transformed(transform)
 
     def covariance(self, field: GivenField) -> Field:
         """The field C f, for a field f."""
         image = self.covariance_action(solves=1)(self.space.dual(field, "the field"))
         return self.space.function(image, "covariance")
 
-    def at(self, points: ArrayLike, *, of: Of = "u", covariates: ArrayLike | None = None) -> Normal:
-        """The exact distribution of the value at each of the points, of shape (count, dimension).
+    def at(
+        self,
+        points: ArrayLike,
+        *,
+        of: Of = "u",
+        covariates: ArrayLike | None = None,
+        transform: GivenTransform | None = None,
+    ) -> Any:
+        """The distribution of the value at each of the points, of shape (count, dimension).
 
         With the `covariates` at the points, of shape (count, p), the trend is added to the state.
+        The result is a `Normal`, or with a `transform` a `Transformed`, which has its methods.
         """
-        return self.marginal(of).at(points, covariates)
+        marginal = self.marginal(of)
+        return at_points(marginal.at(points, covariates), transform, marginal.space, points)
 
     def functional(self, form: Functional, *, of: Of = "u") -> Normal:
         """The exact distribution of a linear functional, such as `ufl.TestFunction(V) * dx(2)`."""
@@ -172,25 +222,36 @@ class Posterior:
         of: Of = "u",
         rtol: float = 0.03,
         seed: int = 0,
-        covariates: Sequence[GivenField] | None = None,
+        covariates: Covariates = None,
+        transform: GivenTransform | None = None,
     ) -> Estimate[Field]:
         """The standard deviation, as a field.
 
         With the `covariates`, one field for each, it is that of the state plus the trend.
         """
-        return self.marginal(of).std(rtol, seed, covariates)
+        if transform is None:
+            return self.marginal(of).std(rtol, seed, covariates)
+        return self.nodal(of, covariates, rtol, seed).field("std", lambda x: x.sd, transform)
 
-    def band(
-        self, level: float = 0.95, *, of: Of = "u", rtol: float = 0.03, seed: int = 0
-    ) -> tuple[Estimate[Field], Estimate[Field]]:
-        """The lower and upper ends of the pointwise credible intervals, as fields."""
-        return self.marginal(of).band(level, rtol, seed)
+    def nodal(self, of: Of, covariates: Covariates, rtol: float, seed: int) -> Nodal:
+        return self.marginal(of).nodal(covariates, rtol, seed)
 
-    def exceedance(
-        self, threshold: float, *, of: Of = "u", rtol: float = 0.03, seed: int = 0
-    ) -> Estimate[Field]:
-        """The probability of a value above the threshold, as a field."""
-        return self.marginal(of).exceedance(threshold, rtol, seed)
+    def laplace_error(self, *, effort: int = 1, seed: int = 0) -> LaplaceError:
+        """Estimate how far this Laplace approximation is from the exact posterior.
+
+        `condition` has done so for the default arguments, and the result is kept.
+
+        Args:
+            effort: Multiplies the numbers of draws and of solves, for a less random estimate.
+        """
+        if not isinstance(effort, Integral) or effort < 1:
+            raise InputError(f"effort must be a whole number, at least 1, not {effort!r}")
+        if self.mode is None:
+            return LaplaceError(is_exact=True)
+        if (key := (int(effort), seed)) not in self._laplace_errors:
+            self.problem.require_unchanged()
+            self._laplace_errors[key] = estimate_laplace_error(self.mode, self.trend, *key)
+        return self._laplace_errors[key]
 
     def mesh_error(
         self,
@@ -246,22 +307,34 @@ class Posterior:
 
     def log_normaliser(self, *, rtol: float = 0.01, seed: int = 0) -> Estimate[float]:
         """log Z = log ∫ exp(−Φ) d(prior). `rtol` applies to the log determinant in it."""
-        self._require_plain("log Z")
+        self._require_plain("log Z", may_approximate=True)
         relative_to_noise = replace(self.problem, data=replace(self.problem.data, is_field=True))
-        return log_evidence(relative_to_noise, checked_rtol(rtol), seed)
+        found = log_evidence(relative_to_noise, checked_rtol(rtol), seed)
+        if self.mode is None:
+            return found
+        # Φ is 0 at the prior mean, where the linearised problem has another misfit than this one.
+        point = self.mode.point
+        at_mode = sum(
+            x.likelihood.misfit(x.values, x.predicted) - x.misfit for x in stand_ins(point)
+        )
+        at_start = self.density.at(0 * point.vector).misfit - self.problem.detrended.total / 2
+        return replace(found, value=found.value + at_start - at_mode, is_laplace=True)
 
     def log_evidence(self, *, rtol: float = 0.01, seed: int = 0) -> Estimate[float]:
         """The log marginal likelihood of the sensors' readings. `rtol` is as for log Z.
 
-        A trend's coefficients are integrated out with the prior density 1.
+        A trend's coefficients are integrated out with the prior density 1. For a Laplace
+        approximation the error covers only the determinant, not the approximation itself.
         """
-        self._require_gaussian("the evidence")
+        self.problem.require_unchanged()
         if self.problem.data.is_field:
             raise InputError(
                 "a field has no marginal likelihood, only one relative to pure noise: "
                 "use log_normaliser"
             )
-        return log_evidence(self.problem, checked_rtol(rtol), seed)
+        excess = 0.0 if self.mode is None else sum(x.excess for x in stand_ins(self.mode.point))
+        found = log_evidence(self.problem, checked_rtol(rtol), seed)
+        return replace(found, value=found.value + excess, is_laplace=not self.is_gaussian)
 
     def hellinger(self, other: "Posterior") -> float:
         """The exact Hellinger distance to the posterior of the same model for other data."""
@@ -334,12 +407,9 @@ class Posterior:
         is_alike = own.misfit.ratio_to(theirs.misfit) == 1
         return is_alike and self.problem.fields.has_base_of(other.problem.fields)
 
-    def _require_gaussian(self, what: str) -> None:
-        if not self.is_gaussian:
+    def _require_plain(self, what: str, may_approximate: bool = False) -> None:
+        if not (self.is_gaussian or may_approximate):
             raise InputError(f"{what} is not available for a Laplace approximation")
         self.problem.require_unchanged()
-
-    def _require_plain(self, what: str) -> None:
-        self._require_gaussian(what)
         if len(self.trend.mean):
             raise InputError(f"{what} is not defined for sensors with a trend")

@@ -12,7 +12,7 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.batches import paired
 from bayes_fem.model.forward import Of
 from bayes_fem.model.types import Field, Functional
-from bayes_fem.posterior.estimate import Estimate, Normal, quantile_of
+from bayes_fem.posterior.estimate import Estimate, Normal
 from bayes_fem.posterior.posterior import Posterior
 
 
@@ -21,7 +21,7 @@ class Prediction:
 
     Its methods are collective, and take the arguments of those of `Posterior`. They ignore `of`:
     without a forward operator, the prediction takes the place of both u and the state. `trace`
-    holds only for such a model, and `band` and `exceedance` only for a Gaussian posterior.
+    holds only for such a model.
 
     Args:
         posterior: A `Posterior` or a `HierarchicalPosterior`, for sensors with covariates.
@@ -52,22 +52,16 @@ class Prediction:
         self, level: float, *, of: Of = "u", rtol: float, seed: int
     ) -> tuple[Estimate[Field], Estimate[Field]]:
         """The lower and upper ends of the pointwise credible intervals, as fields."""
-        std = self.std(rtol=rtol, seed=seed)
-        ends = Normal(self.mean.x.array, std.value.x.array).interval(level)
-        error = self._field(quantile_of(level) * std.error.x.array)
-        lower, upper = (Estimate(self._field(end), error, std.exact) for end in ends)
-        return lower, upper
+        given = self._covariates
+        return self._posterior.band(level, of=self._of, covariates=given, rtol=rtol, seed=seed)
 
     def exceedance(
         self, threshold: float, *, of: Of = "u", rtol: float, seed: int
     ) -> Estimate[Field]:
         """The probability of a value above the threshold, as a field."""
-        std = self.std(rtol=rtol, seed=seed)
-        chance, wider = (
-            Normal(self.mean.x.array, std.value.x.array + step).exceedance(threshold)
-            for step in (0, std.error.x.array)
+        return self._posterior.exceedance(
+            threshold, of=self._of, covariates=self._covariates, rtol=rtol, seed=seed
         )
-        return Estimate(self._field(chance), self._field(np.abs(wider - chance)), std.exact)
 
     def functional(self, form: Functional, *, of: Of = "u") -> Any:
         """The exact distribution of a linear functional of the prediction."""
@@ -109,8 +103,3 @@ class Prediction:
     def _plus_trend(self, field: Field, coefficients: Array) -> Field:
         terms = [(1.0, field), *zip(coefficients, self._covariates, strict=True)]
         return self._space.combined(terms, "prediction")
-
-    def _field(self, nodal_values: Array) -> Field:
-        field = self.mean.copy()
-        field.x.array[:] = nodal_values
-        return field

@@ -1,6 +1,7 @@
 """The inverse problem: a prior and a forward model, to be conditioned on data."""
 
 import copy
+import logging
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -36,9 +37,12 @@ from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.resolution import warn_if_too_coarse, warn_of_readings_on_boundary
 from bayes_fem.posterior.samples import Samples, prior_samples
 from bayes_fem.posterior.snapshot import DataSet, GivenData, Snapshot
+from bayes_fem.posterior.stand_ins import require_posterior
 from bayes_fem.posterior.traces import USUAL_PROBES
 from bayes_fem.solvers.plan import candidates
 from bayes_fem.theory.exponents import Exponents, OutsideTheory
+
+logger = logging.getLogger("bayes_fem")
 
 
 class InverseProblem:
@@ -124,7 +128,7 @@ class InverseProblem:
         *,
         n: float | None = None,
         tau: float = 1.0,
-        start: GivenField | Posterior | None = None,
+        start: GivenField | Posterior | Start | None = None,
         check: bool = True,
     ) -> Posterior:
         """The posterior, with its mean solved for.
@@ -149,12 +153,13 @@ class InverseProblem:
             posterior = Posterior(snapshot.linear_problem(sets, n, tau, options))
         else:
             readings = snapshot.with_own_sd(sets, n, options)
+            require_posterior(readings)
             mode = problem.mode(readings, tau, problem._start(start, readings))
             posterior = Posterior(mode.problem, mode)
         posterior.density_of = partial(problem._density, sets, n, tau)
         posterior.condition_on_more = partial(problem._condition_on_more, sets, n, tau)
         posterior.conditioning = conditioning
-        problem._warn_of_doubts(sets, posterior)
+        problem._warn_of_doubts(sets, posterior, check)
         return posterior
 
     def is_gaussian(self, data: GivenData) -> bool:
@@ -184,8 +189,6 @@ class InverseProblem:
     def mode(self, data: Sequence[Data], tau: float, start: Start | None = None) -> Mode:
         """The mode behind a Laplace approximation, for data from `with_own_sd`."""
         self.refresh()
-        for each in data:
-            each.require_possible_values()
         return self._snapshot.mode(data, tau, self.options, start)
 
     def with_own_sd(self, data: GivenData, n: float) -> list[Data]:
@@ -344,9 +347,11 @@ class InverseProblem:
         """The possible states of a linear model: that of the prior mean, plus a vector."""
         return self._snapshot.states(self.options)
 
-    def _start(self, given: GivenField | Posterior | None, data: Sequence[Data]) -> Start | None:
-        if given is None:
-            return None
+    def _start(
+        self, given: GivenField | Posterior | Start | None, data: Sequence[Data]
+    ) -> Start | None:
+        if given is None or isinstance(given, tuple):
+            return given
         field, found = (
             (given.mean, given.trend.mean) if isinstance(given, Posterior) else (given, ())
         )
@@ -371,20 +376,18 @@ class InverseProblem:
         added = more if isinstance(more, list | tuple) else [more]
         return self.condition([*earlier, *added], n=more_n, tau=tau, start=start)
 
-    def _warn_of_doubts(self, sets: Sequence[DataSet], posterior: Posterior) -> None:
+    def _warn_of_doubts(self, sets: Sequence[DataSet], posterior: Posterior, check: bool) -> None:
         for each in sets:
             if isinstance(each, Data):
-                model = self.views.model_of(each.of)
+                model = posterior.problem.views.model_of(each.of)
                 if model.has_state:
                     warn_of_readings_on_boundary(each, model.range)
         warn_if_too_coarse(posterior.equations)
         if not posterior.is_gaussian:
-            warnings.warn(
-                "the posterior is not Gaussian, so this is its Laplace approximation, whose error "
-                "is not measured: its mean is the mode, and its sd comes from the curvature there",
-                ModelWarning,
-                stacklevel=3,
-            )
+            if check:
+                logger.info("%s", error := posterior.laplace_error())
+                if error.verdict != "good":
+                    warnings.warn(str(error), ModelWarning, stacklevel=3)
         elif (
             self.A is not None
             and posterior.equations.structure

@@ -15,6 +15,9 @@ from bayes_fem.model.batches import batches
 from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.spaces import Stream
 from bayes_fem.model.types import Field
+from bayes_fem.parallel import failing_together
+from bayes_fem.posterior.pointwise import at_nodes
+from bayes_fem.posterior.transform import GivenTransform, Transform
 
 _MOST_BYTES_PER_RANK = 8e9
 
@@ -63,6 +66,21 @@ class Samples(Sequence[Field]):
         """
         evaluation = self.affine.space.evaluation(points)
         return self.affine.readings(evaluation, self.vectors).reshape(len(self), *evaluation.shape)
+
+    def transformed(self, transform: GivenTransform | None) -> "Samples":
+        """The samples with a transform, such as `np.exp`, applied at each node. Collective."""
+        if transform is None:
+            return self
+        space, whole = self.affine.space, self.affine.space.whole
+        inside, outside = at_nodes(Transform.of(transform), space)
+
+        def changed(field: Field) -> Array:
+            free, fixed = space.nodal_values(space.vector(field, "")), space.boundary_values(field)
+            with failing_together(space.comm):
+                free, fixed = inside(free), outside(np.ravel(fixed)).reshape(np.shape(fixed))
+            return whole.vector(space.nodal_function(free, "", fixed), "the transform")[None]
+
+        return Samples(Affine(whole), len(self), map(changed, self))
 
 
 def prior_samples(

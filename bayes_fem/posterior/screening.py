@@ -21,6 +21,7 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.data import Data
 from bayes_fem.model.joined_data import JoinedData, data_list
 from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.stand_ins import gaussian_data
 
 type Indices = NDArray[np.intp]
 
@@ -53,22 +54,27 @@ class Screen:
     """Rough outlier scores for measurements. Creating it is collective; its methods are not.
 
     Args:
-        posterior: A Gaussian posterior, conditioned on these sensors alone.
+        posterior: One that is conditioned on these sensors alone.
         sensors: One set of measurements, or a list of them.
 
     Attributes:
-        data: All the readings.
+        data: All the readings. Gaussian ones stand in for those with another likelihood.
+        posterior: That for those data.
         weighted: P y, with an entry for each sensor.
         root_precisions: One over the sd of each reading's error.
     """
 
     def __init__(self, posterior: Posterior, sensors: Data | Sequence[Data]) -> None:
-        if not posterior.is_gaussian:
-            raise InputError("the search for outliers needs a linear model and Gaussian errors")
-        term, trend = posterior.equations.readings, posterior.trend
-        self.data = data = JoinedData(data_list(sensors, "outliers are sought among"))
+        term, mode, given = posterior.equations.readings, posterior.mode, posterior.conditioning
+        data = JoinedData(data_list(sensors, "outliers are sought among"))
         if term is None or posterior.problem.data.is_field or len(term) != len(data):
             raise InputError("the search for outliers needs these measurements, and no other data")
+        if mode and given and not all(each.is_gaussian for each in data.sets):
+            sets, views = gaussian_data(mode.point, for_outliers=True), mode.point.views
+            posterior = Posterior(given.problem.linear_problem(sets, tau=given.tau, views=views))
+            data, term = JoinedData(sets), posterior.equations.readings
+            assert term is not None
+        self.posterior, self.data, trend = posterior, data, posterior.trend
         self._points = data.places
         self._tree = KDTree(self._points, balanced_tree=False)
         gathered = term.observation.gathered

@@ -137,7 +137,9 @@ def leave_one_out_errors(solved: SolvedProblem, report: Report) -> None:
         report.put("loo", _judged(loo, level, "", report))
         return
     parts = {
-        name: learning.LeaveOneOut(loo.predictions[rows], loo.residuals[rows], loo.sd[rows])
+        name: learning.LeaveOneOut(
+            loo.predictions[rows], loo.residuals[rows], loo.sd[rows], loo.standardised[rows]
+        )
         for name, rows in named.items()
     }
     # The sets have units of their own, so there is no RMSE of all.

@@ -121,8 +121,8 @@ def adapt(
     """
     space, model = posterior.space.whole, posterior.problem.views.model
     fills_mesh = isinstance(space, FiniteElements) and origin_of(space.mesh) is None
-    if not fills_mesh and model.has_state:
-        space = model.range.whole
+    if not fills_mesh:
+        space = (model.range if model.has_state else getattr(model, "space", space)).whole
     if not isinstance(space, FiniteElements) or origin_of(space.mesh):
         raise InputError(f"adapt needs a posterior on finite elements, not on {space}")
     limit = MAX_UNKNOWNS[space.dimension] if max_unknowns is None else max_unknowns

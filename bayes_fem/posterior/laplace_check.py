@@ -1,0 +1,328 @@
+"""Estimating the error of a Laplace approximation N(m, C), from the exact model and likelihood.
+
+The ratio of the exact density to the approximate one at whole draws is of no use here. It scatters
+ever more with the number of data, and with their precision, even where every single mean and sd is
+right. So the terms that the approximation drops are turned into *forces* f, which move u by C f:
+
+- Each reading's exact likelihood is integrated against its prediction by all the other readings.
+  That shows by how much its mean and variance should change, as in expectation propagation.
+- At a pair of opposite draws, a nonlinear model misses the readings of its tangent, and the misfit
+  pulls in other directions. Moving the draws back onto the data shifts them and scales them.
+- Where the data determine less, the posterior is wider and holds more mass. The force towards such
+  places is the gradient of −log det(Hessian) / 2, which random probes estimate.
+
+Together these give the leading term of the error of the mean, and about that of the sd.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from scipy.special import softmax
+
+from bayes_fem.errors import BayesFemError
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.composite_observations import Decorrelated, slices_of
+from bayes_fem.model.likelihood import Likelihood
+from bayes_fem.model.spaces import Stream
+from bayes_fem.posterior.density import Point
+from bayes_fem.posterior.estimate import Normal
+from bayes_fem.posterior.gauss_newton import Mode
+from bayes_fem.posterior.laplace_error import LaplaceError
+from bayes_fem.posterior.predictive import graded_rule
+from bayes_fem.posterior.trend import Trend
+from bayes_fem.solvers.equations import RightHandSide
+from bayes_fem.solvers.plan import plan, solver_for
+
+# Draws of the approximation give the sds that the errors are measured in. There are as many as add
+# little to the cost of setting their solver up, or take no noticeable time.
+_DRAWS, _UNNOTICED_SECONDS = (64, 32, 16, 8), 0.05
+_PROBES = 4
+# A probe moves u by this share of a draw's size, which leaves the model's own errors harmless.
+_STEP = 0.1
+# A reading's prediction by the others is taken to have at most this many times its own variance.
+_MOST_LEVERAGE = 1e8
+
+
+class _Changes(NamedTuple):
+    """Rows of changes to u, to the coefficients, and to this rank's readings with the trend."""
+
+    u: Array
+    coefficients: Array
+    readings: Array
+
+
+def estimate_laplace_error(mode: Mode, trend: Trend, effort: int, seed: int) -> LaplaceError:
+    """That of the approximation at a mode, whose trend this is. Collective.
+
+    `effort` multiplies the numbers of draws and probes.
+    """
+    if not mode.density.data:
+        return LaplaceError()
+    return _Check(mode, trend, effort, seed).error()
+
+
+class _Check:
+    """Errors are arrays with an entry for each *quantity*: node, coefficient, or reading."""
+
+    def __init__(self, mode: Mode, trend: Trend, effort: int, seed: int) -> None:
+        self._point, self._density, self._trend = mode.point, mode.density, trend
+        self._effort, self._seed = effort, seed
+        problem, equations = mode.problem, mode.problem.equations
+        assert equations.readings is not None
+        self._term, self._space, self._comm = (
+            equations.readings,
+            equations.space,
+            equations.space.comm,
+        )
+        self._covariates, sets = problem.data.covariates, self._density.data
+        self._slices = slices_of([each.observation for each in sets])
+        self._is_site = np.concatenate(
+            [np.full(len(x.observation.owned), not x.is_gaussian) for x in sets]
+        )
+        self._has_sites = not all(each.is_gaussian for each in sets)
+        self._is_linear = all(group.model.is_linear for group in self._density.groups)
+        self._effects = self._covariates
+        if len(trend.mean):
+            self._effects = self._term.apply(trend.effects.state) + trend.root @ self._covariates
+        options = problem.options.tighter(1e-2)
+
+        def seconds(solves: int) -> float:
+            solver = plan(equations, options.for_solves(solves)).solver
+            return (
+                math.inf
+                if solver is None
+                else solver.cost(equations, options.for_solves(solves), "solve")
+            )
+
+        allowed = 1.5 * seconds(_DRAWS[-1]) + _UNNOTICED_SECONDS
+        affordable = [count for count in _DRAWS if seconds(count) <= allowed < math.inf]
+        count = effort * self._comm.bcast(max(affordable, default=_DRAWS[-1]))
+        self._solver = solver_for(equations, options.for_solves(count + effort * _DRAWS[-1]))
+        self._noise = self._term.noise_space.white_noise(seed, Stream.SAMPLE_NOISE, range(count))
+        white = self._white(Stream.SAMPLE_PRIOR, count)
+        self._draws = self._solved(RightHandSide(noise=self._noise, prior=white))
+        self._values = self._quantities(self._draws)
+        # With this divisor, one over the variance has no bias.
+        self._sd = np.sqrt((self._values**2).sum(axis=0) / (count - 2))
+        sizes = len(self._space.root_volumes), len(trend.mean), self._is_site.sum()
+        self._kinds = np.repeat(range(3), sizes)
+        largest = self._comm.allreduce(self._sd.max(initial=0), op=MPI.MAX)
+        self._sd[self._sd <= 1e-14 * largest] = np.inf
+
+    def error(self) -> LaplaceError:
+        means, sds = np.zeros((2, len(self._sd)))
+        if self._has_sites:
+            means, sds = self._of_likelihoods()
+        if not self._is_linear:
+            try:
+                with np.errstate(all="ignore"):
+                    white = self._white(Stream.PROBE, self._effort * _PROBES)
+                    at_mode, *probes = self._slopes(white)
+                    shifts, scaling = self._of_pairs(at_mode)
+                    shifts += self._of_determinant(white, probes)
+            except BayesFemError:
+                return LaplaceError(*[math.inf] * 4)
+            # A skew that shifts the mean by s standard deviations adds about 1.2 s² to the sd.
+            means, sds = means + shifts, sds + scaling + 1.2 * shifts**2
+        sizes = [self._typical(x) for x in (means, sds)] + [
+            self._comm.allreduce(np.abs(x).max(initial=0), op=MPI.MAX) for x in (means, sds)
+        ]
+        return LaplaceError(*map(float, sizes if np.isfinite(sizes).all() else [math.inf] * 4))
+
+    def _of_likelihoods(self) -> tuple[Array, Array]:
+        """The errors that replacing the likelihoods by Gaussians leaves in the means and sds."""
+        weights, readings = self._term.weights, self._draws.readings
+        # A draw splits the variance of its noise into the leverage and the rest.
+        explained = weights * (readings**2).sum(axis=0)
+        rest = ((self._noise - np.sqrt(weights) * readings) ** 2).sum(axis=0)
+        from_others = explained / np.maximum(rest, explained / _MOST_LEVERAGE) / weights
+        forces, softening = np.zeros((2, len(weights)))
+        sets = zip(self._density.data, self._point.predictions, self._slices, strict=True)
+        for data, predicted, own in sets:
+            if not data.is_gaussian:
+                given = data.owned_values, predicted, weights[own], from_others[own]
+                found = _tilted(data.likelihood, *data.observation.gathered(np.array(given)))
+                forces[own], softening[own] = found[:, data.observation.owned]
+        some = slice(self._effort * _DRAWS[-1])
+        rows = np.vstack([forces, softening * readings[some] / 2]) / weights
+        if not self._comm.allreduce(np.isfinite(rows).all(), op=MPI.LAND):
+            return np.full(len(self._sd), np.inf), np.full(len(self._sd), np.inf)
+        found = self._quantities(self._solved(RightHandSide(data=rows)))
+        changes, sizes = (np.linalg.norm(x, axis=0) for x in (found[1:], self._values[some]))
+        shares = changes / np.where(np.isfinite(self._sd), sizes, np.inf)
+        return found[0] / self._sd, np.sqrt(1 + 2 * shares) - 1
+
+    def _slopes(self, white: Array) -> Array:
+        """The misfit's slopes at the mode, and P J x for the prior's draw x from each white noise.
+
+        P is the precision of the readings, and J their derivative. For precise data the slopes are
+        huge weights times tiny residuals, so they take a step of iterative refinement.
+        """
+        term, trend, density = self._term, self._trend, self._density
+        found = self._solved(RightHandSide(prior=white))
+        u = np.vstack([trend.means.u, found.u])
+        residuals = np.vstack([term.apply(trend.means.state) - trend.residuals, found.readings])
+        prior = np.vstack([0 * white[0], white]) - density.tau * density.whitening(u)
+        step = self._solved(RightHandSide(data=-residuals, prior=prior))
+        return term.weights * (residuals + step.readings)
+
+    def _of_pairs(self, slopes: Array) -> tuple[Array, float]:
+        """The errors of the means, and the typical one of the sds, that opposite draws show."""
+        point, draws, count = self._point, self._draws, self._effort
+        pull = self._pulled(point, slopes)
+        # Few draws of few unknowns may be far from the usual size, so all get that size.
+        sizes = np.array([self._typical(each / self._sd, 1) for each in self._values])
+        usual, misses, pulls = math.sqrt(np.mean(sizes**2)), [], []
+        for index in np.argsort(np.abs(sizes - usual))[:count]:
+            for scale in np.array([1, -1]) * usual / sizes[index]:
+                there = self._density.at(
+                    point.vector + scale * draws.u[index],
+                    point.coefficients + scale * draws.coefficients[index],
+                )
+                misses.append(self._moved(there) - scale * draws.readings[index])
+                pulls.append(self._pulled(there, slopes) - pull)
+        if not self._comm.allreduce(np.isfinite(np.hstack([misses, pulls])).all(), op=MPI.LAND):
+            raise BayesFemError
+
+        def parts(rows: list[Array], share_of_odd: float) -> Array:
+            ahead, behind = np.array(rows[::2]), np.array(rows[1::2])
+            return -np.vstack([ahead + behind, share_of_odd * (ahead - behind)]) / 2
+
+        # A change in the Hessian changes the sd by half as much as it moves a draw.
+        found = self._solved(RightHandSide(data=parts(misses, 1), on_u=parts(pulls, 0.5)))
+        even, odd = np.split(self._of_unknowns(found), 2)
+        return self._mean_of(even), self._typical(odd) + self._typical(even) ** 2 / 2
+
+    def _of_determinant(self, white: Array, probes: list[Array]) -> Array:
+        """The errors of the means that the slope of the Hessian's log determinant causes.
+
+        It is the mean of 2 (J′x)ᵀ P J x over draws x of the prior, where J′x is the change of J
+        along x, and the rest is a probe from `_slopes`.
+        """
+        point, count, options = self._point, len(white), self._solver.options
+        directions = self._density.prior.covariance_root(options.for_solves(count))(white)
+        forces, leverage = [], 0.0
+        for direction, probe in zip(directions, probes, strict=True):
+            values = np.zeros(len(self._sd))
+            values[: len(direction)] = self._space.nodal_values(direction)
+            step = _STEP / self._typical(values / self._sd, 1)
+            there = self._density.at(point.vector + step * direction, point.coefficients)
+            forces.append((self._pulled(point, probe) - self._pulled(there, probe)) / step)
+            leverage += self._comm.allreduce(probe @ self._moved(there)) / step / count
+        # The probes also estimate the sum of the leverages, which the draws know better.
+        known = self._comm.allreduce((self._draws.readings**2).mean(axis=0) @ self._term.weights)
+        ratio = (known - len(self._trend.mean)) / leverage if leverage > 0 else 1.0
+        found = self._solved(RightHandSide(on_u=np.clip(ratio, 0.25, 4) * np.array(forces)))
+        return self._mean_of(self._of_unknowns(found))
+
+    def _solved(self, rhs: RightHandSide) -> _Changes:
+        """The solutions for the posterior covariance with the trend's uncertainty in it."""
+        found, trend = self._solver.solve(rhs), self._trend
+        readings = self._term.apply(found.state)
+        if not len(trend.mean):
+            return _Changes(found.u, np.zeros((len(readings), 0)), readings)
+        data = rhs.noisy_data(self._term, self._solver.options)
+        residuals = self._term.weights * ((0.0 if data is None else data) - readings)
+        amplitudes = self._comm.allreduce(residuals @ self._covariates.T) @ trend.root.T
+        return _Changes(
+            found.u + amplitudes @ trend.effects.u,
+            amplitudes @ trend.root,
+            readings + amplitudes @ self._effects,
+        )
+
+    def _white(self, stream: int, count: int) -> Array:
+        return self._density.tau * self._space.white_noise(self._seed, stream, range(count))
+
+    def _pulled(self, point: Point, slopes: Array) -> Array:
+        own = self._combined(slopes, transposed=True)
+        return point.pull_back([own[each] for each in self._slices])
+
+    def _moved(self, there: Point) -> Array:
+        """The exact change of the readings from the mode to another point."""
+        changes = map(np.subtract, there.predictions, self._point.predictions)
+        return self._combined(np.concatenate(list(changes)))
+
+    def _combined(self, readings: Array, transposed: bool = False) -> Array:
+        """From the data's own readings to those of the equations, or the transpose."""
+        observation = self._term.observation
+        is_mixed = isinstance(observation, Decorrelated)
+        return observation.combined(readings, transposed) if is_mixed else readings  # type: ignore[attr-defined]
+
+    def _quantities(self, changes: _Changes) -> Array:
+        nodal = self._space.nodal_values(changes.u)
+        return np.hstack([nodal, changes.coefficients, changes.readings[:, self._is_site]])
+
+    def _of_unknowns(self, changes: _Changes) -> Array:
+        """In sd, and without the readings, for which these moves only make up for the model's."""
+        return self._quantities(changes) / self._sd * (self._kinds < 2)
+
+    def _typical(self, errors: Array, kinds: int = 3) -> float:
+        """The root mean square over the quantities of a kind, for the worst of the first kinds."""
+        squares = (np.atleast_2d(errors) ** 2).mean(axis=0)
+        totals = [np.bincount(self._kinds, x, 3) for x in (squares, np.isfinite(self._sd))]
+        sums, counts = self._comm.allreduce(np.array(totals))
+        return math.sqrt((sums / np.maximum(counts, 1))[:kinds].max())
+
+    def _mean_of(self, samples: Array) -> Array:
+        """That of independent estimates, shrunk by the share of it that their scatter explains."""
+        mean = samples.mean(axis=0)
+        if len(samples) == 1 or not (size := self._typical(mean)):
+            return mean
+        noise = self._typical(samples - mean) ** 2 / (len(samples) - 1)
+        # What is left is itself uncertain, so some of the noise stays in.
+        return mean * math.sqrt(max(1 - noise / size**2, 0.25))
+
+
+def _tilted(
+    likelihood: Likelihood, values: Array, predicted: Array, weights: Array, from_others: Array
+) -> Array:
+    """What the exact likelihood of each reading alone would change.
+
+    Args:
+        weights: Those of the Gaussians that stand in for it.
+        from_others: The variance of each noiseless reading, given all the other readings.
+
+    Returns:
+        The change in the mean of each over its variance, and that in its variance over the square.
+    """
+    from_others = np.maximum(from_others, 1e-100 / weights)
+    variances, slopes = (
+        from_others / (1 + weights * from_others),
+        likelihood.gradient(values, predicted),
+    )
+    cavity = Normal(slopes * from_others, np.sqrt(from_others))
+    steps, logs = graded_rule(0 * variances, np.sqrt(variances), cavity)
+    with np.errstate(all="ignore"):
+        if type(likelihood).log_densities is Likelihood.log_densities:
+            dropped = _integrated(likelihood, values, predicted, steps, slopes + weights * steps)
+        else:
+            exact = likelihood.log_densities(values, predicted + steps)
+            dropped = likelihood.log_densities(values, predicted) - exact
+            dropped -= steps * (slopes + weights * steps / 2)
+    logs -= steps**2 / variances / 2
+    # The same rule for the Gaussian has the same errors, which many readings would add up.
+    both = softmax([logs, logs - np.nan_to_num(dropped, nan=np.inf)], axis=1)
+    means = (both * steps).sum(axis=1)
+    spreads = (both * steps**2).sum(axis=1) - means**2
+    # Where a reading's variance is next to none, these differences are rounding errors.
+    is_resolved = weights * variances > 1e-10
+    changes = np.array([means[1] - means[0], (spreads[1] - spreads[0]) / variances])
+    return np.where(is_resolved, changes / variances, 0)
+
+
+def _integrated(
+    likelihood: Likelihood, values: Array, predicted: Array, steps: Array, of_gaussian: Array
+) -> Array:
+    """What the misfit of each reading exceeds its Gaussian's by, from their gradients at steps."""
+    slopes = np.array([likelihood.gradient(values, predicted + x) for x in steps])
+    excess, is_ahead = slopes - of_gaussian, steps[1:] > 0
+    # Past the end of a reading's range the misfit has no value, and its formula falls outwards.
+    fails = [[not math.isfinite(likelihood.misfit(values, predicted + x))] for x in steps]
+    excess[fails & (slopes * steps < 0)] = np.nan
+    pieces, found = (excess[1:] + excess[:-1]) / 2 * np.diff(steps, axis=0), np.zeros(steps.shape)
+    # The sums run outwards from the mode, so that what fails in a tail spoils only that tail.
+    found[1:] += np.cumsum(np.where(is_ahead, pieces, 0), axis=0)
+    found[:-1] -= np.cumsum(np.where(is_ahead, 0, pieces)[::-1], axis=0)[::-1]
+    return found
