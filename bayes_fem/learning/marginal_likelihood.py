@@ -41,6 +41,8 @@ _MARGIN = 12.0
 # This far below the first mode in log λ, solves lose their digits. Only a known noise leads there.
 _SPAN = 36.0
 _EVIDENCE_RTOL = 1e-6
+# The error of a mode, in posterior sd, shows in D, whose differences give a fit's intervals.
+_MODE_TOLERANCE = 1e-4
 # Averaging q and r may move the maximum by so many standard errors.
 _HARMLESS_SHIFT = 0.1
 
@@ -316,7 +318,8 @@ class LaplaceEvidence(SolvedEvidence):
         return self._best.start if self._best.space == self.problem.space.whole else None
 
     def _solved(self, log_lam: float) -> tuple[EvidenceTerms, float]:
-        mode = self._exact.mode(self._data, math.exp(-log_lam / 2), self.start(log_lam))
+        tau, start = math.exp(-log_lam / 2), self.start(log_lam)
+        mode = self._exact.mode(self._data, tau, start, _MODE_TOLERANCE)
         self._linear, self._starts[log_lam] = mode.problem, mode.start
         terms, error = super()._solved(log_lam)
         value = LogDensity(mode.problem)(terms, 0.0) + sum(x.excess for x in stand_ins(mode.point))

@@ -186,10 +186,19 @@ class InverseProblem:
             raise InputError("this needs a linear forward model")
         return self._snapshot.linear_problem(sets, _precision(n, sets), tau, self.options, views)
 
-    def mode(self, data: Sequence[Data], tau: float, start: Start | None = None) -> Mode:
-        """The mode behind a Laplace approximation, for data from `with_own_sd`."""
+    def mode(
+        self,
+        data: Sequence[Data],
+        tau: float,
+        start: Start | None = None,
+        tolerance: float | None = None,
+    ) -> Mode:
+        """The mode behind a Laplace approximation, for data from `with_own_sd`.
+
+        The tolerance is in posterior standard deviations, and by default the root of rtol.
+        """
         self.refresh()
-        return self._snapshot.mode(data, tau, self.options, start)
+        return self._snapshot.mode(data, tau, self.options, start, tolerance)
 
     def with_own_sd(self, data: GivenData, n: float) -> list[Data]:
         """Copies of the data sets, in which those without an sd have that of the precision n."""
