@@ -50,7 +50,7 @@ def components(V: fem.FunctionSpace) -> list[Component]:
     if (key := id(V)) not in _known:
         scalars: dict[object, fem.FunctionSpace] = {}
         found = []
-        for leaf in _leaves(V):
+        for leaf in leaves(V):
             element = leaf.ufl_element()
             if element not in scalars:
                 scalars[element] = fem.functionspace(V.mesh, element)
@@ -64,7 +64,7 @@ def components(V: fem.FunctionSpace) -> list[Component]:
 
 def has_components(V: fem.FunctionSpace) -> bool:
     """Whether each value of the space's functions is a scalar field with its own nodes."""
-    elements = [leaf.ufl_element() for leaf in _leaves(V)]
+    elements = [leaf.ufl_element() for leaf in leaves(V)]
     is_scalar = all(each.reference_value_shape == () and not each.is_real for each in elements)
     return is_scalar and len(elements) == V.value_size
 
@@ -93,8 +93,9 @@ def cell_dofs(V: fem.FunctionSpace, cells: NDArray[np.integer]) -> NDArray[np.in
     return np.add.outer(width * nodes, np.arange(width)).reshape(len(cells), nodes.shape[1] * width)
 
 
-def _leaves(V: fem.FunctionSpace) -> Iterator[fem.FunctionSpace]:
+def leaves(V: fem.FunctionSpace) -> Iterator[fem.FunctionSpace]:
+    """The subspaces that have none of their own."""
     if not V.num_sub_spaces:
         yield V
     for index in range(V.num_sub_spaces):
-        yield from _leaves(V.sub(index))
+        yield from leaves(V.sub(index))

@@ -87,7 +87,7 @@ class Refactoring:
         rows.data *= self._met(scales)[rows.indices]
         may_be_definite = self._is_symmetric(rows) and not comm.allreduce((diagonal <= 0).any())
         for kind in [Symmetry.DEFINITE] * may_be_definite + [Symmetry.NONE]:
-            with _quietly():
+            with quietly():
                 try:
                     substitute = self._factorised(rows.data, kind)
                     solution = substitute(probe[None].copy(), False)[0]
@@ -163,7 +163,7 @@ class Refactoring:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Silence the solvers' warnings of a doubtful matrix, which is judged by what they give.
 
     CHOLMOD prints its own, and neither wrapper passes on the setting that would stop it.

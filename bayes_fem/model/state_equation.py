@@ -2,8 +2,7 @@
 
 from typing import Protocol
 
-from bayes_fem.linalg.matrix import Array, Matrix
-from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.linalg.matrix import Matrix
 
 
 class StateEquation(Protocol):
@@ -16,12 +15,3 @@ class StateEquation(Protocol):
     @property
     def load(self) -> Matrix:
         """L, minus the derivative of the residual with respect to u."""
-
-    def solve(self, duals: Array, options: SolverOptions, transposed: bool = False) -> Array:
-        """A⁻¹, or its transpose, times a block of dual vectors."""
-
-    def second_derivatives(self, adjoint: Array) -> tuple[Matrix | None, ...]:
-        """Those of the number F(z, u; adjoint) where the model was linearised: zz, zu and uu.
-
-        The matrix zu has the rows of the state and the columns of u. None stands for zero.
-        """

@@ -1,6 +1,5 @@
 """A linear weak form for fixed values of its coefficients, as a forward model."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -69,8 +68,7 @@ class AssembledPDE(ForwardModel):
     def state_equation(self) -> "FreeEquation | None":
         if self.equations.wall_load is not None or self.statement.null_space:
             return None
-        load = self.equations.load
-        return FreeEquation(self.range.embedding, self.solver, lambda: load, lambda _: (None,) * 3)
+        return FreeEquation(self.range.embedding, self.equations.matrix, self.equations.load)
 
     def carried(self, carrier: Any) -> "AssembledPDE":
         """The same model on a finer mesh."""
@@ -79,37 +77,19 @@ class AssembledPDE(ForwardModel):
 
 
 class FreeEquation:
-    """The `StateEquation` on the `free` nodes, made on demand from parts on the whole space."""
+    """The `StateEquation` on the `free` nodes, from the matrices on the whole space. Collective."""
 
-    def __init__(
-        self,
-        free: Embedding,
-        solver: StateSolver | Jacobian,
-        load: Callable[[], Matrix],
-        second_derivatives: Callable[[Array], tuple[Matrix | None, ...]],
-    ) -> None:
-        self._free, self._solver, self._load, self._second = free, solver, load, second_derivatives
+    def __init__(self, free: Embedding, matrix: Matrix, load: Matrix) -> None:
+        self._free, self._matrix, self._load = free, matrix, load
 
     @cached_property
     def matrix(self) -> Matrix:
-        return self._free.restrict_matrix(self._solver.matrix)
+        return self._free.restrict_matrix(self._matrix)
 
     @cached_property
     def load(self) -> Matrix:
-        return self._free_rows(self._load())
-
-    def solve(self, duals: Array, options: SolverOptions, transposed: bool = False) -> Array:
-        return self._free.restrict(
-            self._solver.solve(self._free.extend(duals), options, transposed)
-        )
-
-    def second_derivatives(self, adjoint: Array) -> tuple[Matrix | None, ...]:
-        zz, zu, uu = self._second(self._free.extend(adjoint))
-        return zz and self._free.restrict_matrix(zz), zu and self._free_rows(zu), uu
-
-    def _free_rows(self, matrix: Matrix) -> Matrix:
-        columns = matrix.petsc.getLocalSize()[1]
-        return Matrix.from_rows(matrix.rows()[self._free.free], columns, matrix.comm)
+        columns = self._load.petsc.getLocalSize()[1]
+        return Matrix.from_rows(self._load.rows()[self._free.free], columns, self._load.comm)
 
 
 def state_map(

@@ -42,7 +42,7 @@ def advection_diffusion_residual(
     varies = depends_on(
         [terms[name] for name in ("diffusivity", "velocity", "q")], [state, *functions]
     )
-    diffusivity = _positive(terms["diffusivity"], [state, *functions])
+    diffusivity = positive_or_nan(terms["diffusivity"], [state, *functions])
     given = moved({**terms, "diffusivity": diffusivity, "walls": known})
     a, bcs, right_side = advection_diffusion_forms(space, **given, varies=varies)
     conditions: list[Condition] = [
@@ -55,15 +55,15 @@ def advection_diffusion_residual(
     return (F if right_side.known is None else F - right_side.known), conditions
 
 
-def _positive(diffusivity: Any, variables: Sequence[fem.Function]) -> Any:
-    """A scalar diffusivity that is NaN where the variables make it negative, so the solve fails."""
-    if isinstance(diffusivity, Mapping):
-        return {tag: _positive(each, variables) for tag, each in diffusivity.items()}
-    if getattr(diffusivity, "ufl_shape", None) != () or not depends_on(diffusivity, variables):
-        return diffusivity
-    if isinstance(diffusivity, ufl.classes.Exp):
-        return diffusivity
-    return ufl.conditional(diffusivity < 0, ufl.sqrt(diffusivity), diffusivity)
+def positive_or_nan(coefficient: Any, variables: Sequence[fem.Function]) -> Any:
+    """A scalar coefficient that is NaN where the variables make it negative, so the solve fails."""
+    if isinstance(coefficient, Mapping):
+        return {tag: positive_or_nan(each, variables) for tag, each in coefficient.items()}
+    if getattr(coefficient, "ufl_shape", None) != () or not depends_on(coefficient, variables):
+        return coefficient
+    if isinstance(coefficient, ufl.classes.Exp):
+        return coefficient
+    return ufl.conditional(coefficient < 0, ufl.sqrt(coefficient), coefficient)
 
 
 def _facets_of(space: FiniteElements, tag: Any, walls: Mapping[Any, Any]) -> np.ndarray:

@@ -8,19 +8,22 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 from bayes_fem.errors import ConvergenceError
+from bayes_fem.fem.components import leaves, local_size
 from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Matrix, as_rows, free_dropped_objects
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.refactoring import Factors, Refactoring
+from bayes_fem.linalg.refactoring import Factors, Refactoring, quietly
 from bayes_fem.pde.pattern import Pattern
 from bayes_fem.pde.state_solver import SingularEquation, SolvedNodes, StateSolver, Sums
 
-# In 3D, the factors of n nodes cost as much as n divided by this many solves by multigrid.
-_NODES_PER_SOLVE = 15_000
+# In 3D, the factors of n nodes cost as much as n divided by this many solves by multigrid,
+# whose set-up costs as much as a few more.
+_NODES_PER_SOLVE, _SOLVES_OF_SETUP = 8000, 4
 
 
 class Jacobians:
@@ -64,6 +67,16 @@ class Jacobians:
         return last
 
     @cached_property
+    def fields(self) -> NDArray[np.intp] | None:
+        """The number of the field of each owned entry; None for a state of one field."""
+        if not (V := self.space.V).num_sub_spaces:
+            return None
+        numbers = np.zeros(local_size(V), np.intp)
+        for index, leaf in enumerate(leaves(V)):
+            numbers[leaf.dofmap.list] = index
+        return numbers[: self.nodes.free.owned]
+
+    @cached_property
     def refactoring(self) -> Refactoring:
         """It keeps the analysis of the pattern."""
         return Refactoring(self.pattern.rows, self.nodes.solved, self.space.dimension)
@@ -76,7 +89,7 @@ class Jacobians:
         size = factor_bytes(space.dofs // count, count, space.dimension)
         if size > options.budget(space.comm).necessary_factors:
             return False
-        is_small = space.dofs <= solves * _NODES_PER_SOLVE
+        is_small = space.dofs <= (solves + _SOLVES_OF_SETUP) * _NODES_PER_SOLVE
         return space.dimension < 3 or is_small or options.method == "direct"
 
 
@@ -104,6 +117,25 @@ class Jacobian:
         rows.data = self.entries
         return rows @ vector
 
+    def weights(self, sizes: Array) -> Array | float:
+        """Factors that bring each field to about 1, for a state whose entries have these sizes.
+
+        A field's scale includes what the others drive it with, so one that is zero but for rounding
+        does not count. Nor does a multiplier such as a pressure, which follows the other fields.
+        """
+        if (fields := self._family.fields) is None:
+            return 1.0
+        terms = [self._magnitudes @ sizes, self._magnitudes.diagonal]
+        sums = np.array(
+            [np.bincount(fields, each, self._family.space.V.value_size) for each in terms]
+        )
+        driven, own = self._family.space.comm.allreduce(sums)
+        return (own / np.where(driven > 0, driven, np.inf))[fields]
+
+    @cached_property
+    def _magnitudes(self) -> Matrix:
+        return self._family.pattern.matrix(np.abs(self.entries))
+
     def solve(self, duals: Array, options: SolverOptions, transposed: bool = False) -> Array:
         """As `StateSolver.solve`.
 
@@ -117,7 +149,8 @@ class Jacobian:
             if factors is not None and factors.error <= max(options.rtol, options.rounding):
                 return family.nodes.solve(lambda rows: factors.solve(rows, transposed), duals)
         try:
-            return self._careful.solve(duals, options, transposed)
+            with quietly():
+                return self._careful.solve(duals, options, transposed)
         except SingularEquation as singular:
             raise ConvergenceError(str(singular)) from singular
 

@@ -13,6 +13,8 @@ from bayes_fem.pde.jacobian import Jacobian
 
 _MOST_STEPS, _LEAST_DAMPING = 50, 1e-8
 _MOST_STAGES, _STEPS_OF_STAGE = 40, 12
+# While each correction is below this share of the last, the same factors serve the next.
+_QUICK = 0.05
 
 
 @dataclass(frozen=True)
@@ -57,26 +59,42 @@ def newton(
     """
     comm, z, damping = system.free.comm, start, 1.0
     inner = replace(options.inner(), rtol=max(options.rtol, 1e-6), needed=1e-3, solves=2)
+
+    def is_within(rtol: float, change: Array, state: Array) -> bool:
+        # A solution of zero can be approached only relative to the start.
+        sizes = np.abs(state) + np.abs(change) + 1e-8 * np.abs(start)
+        weights = jacobian.weights(sizes)
+        return global_norm(comm, weights * change) <= rtol * global_norm(comm, weights * sizes)
+
     for _ in range(most_steps):
         jacobian = system.jacobian(z)
         step = system.correction(z, jacobian, inner)
-        if not np.isfinite(length := global_norm(comm, step)):
+        if not np.isfinite(global_norm(comm, step)):
             raise ConvergenceError("the residual is NaN or infinite")
+        weights = jacobian.weights(np.abs(z) + np.abs(step))
+        length = global_norm(comm, weights * step)
         while True:
             trial = z + damping * step
             following = system.correction(trial, jacobian, inner)
-            rest, size = global_norm(comm, following), global_norm(comm, trial)
-            if damping == 1 and rest <= options.rtol * max(size, 1e-8 * global_norm(comm, start)):
-                return trial + following
-            if rest <= (1 - damping / 4) * length:
+            if (rest := global_norm(comm, weights * following)) <= (1 - damping / 4) * length:
                 break
-            if length <= options.acceptable * size and np.isfinite(rest):
+            if np.isfinite(rest) and is_within(options.acceptable, step, z):
                 # Rounding errors keep the corrections from shrinking any further.
                 return trial
-            bend = global_norm(comm, following - (1 - damping) * step)
+            bend = global_norm(comm, weights * (following - (1 - damping) * step))
             best = length * damping**2 / (2 * bend) if 0 < bend < np.inf else 0.0
             if (damping := min(max(best, damping / 10), damping / 2)) < _LEAST_DAMPING:
                 raise ConvergenceError("no damped step of Newton's method comes closer")
+        while damping == 1:
+            if is_within(options.rtol, following, trial):
+                return trial + following
+            if not rest < _QUICK * length:
+                break
+            again = system.correction(trial + following, jacobian, inner)
+            length, rest = rest, global_norm(comm, weights * again)
+            if not rest < length:
+                break
+            trial, following = trial + following, again
         z, damping = trial, min(4 * damping, 1.0)
     raise ConvergenceError(f"Newton's method takes more than {most_steps} steps")
 

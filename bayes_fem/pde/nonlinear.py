@@ -1,7 +1,7 @@
 """A nonlinear weak form for fixed values of its coefficients, and its tangents, as models."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,9 @@ from bayes_fem.pde.jacobian import Jacobian, Jacobians
 from bayes_fem.pde.newton import System, continued, newton
 from bayes_fem.pde.nonlinear_residual import NonlinearResidual
 from bayes_fem.pde.nonlinear_walls import NonlinearWalls
+from bayes_fem.pde.state_solver import SingularEquation
 from bayes_fem.pde.statement import Statement
 from bayes_fem.pde.views import Interpolated
-
-# After so many products with single vectors, the matrix ∂F/∂u is the cheaper way.
-_PRODUCTS_WITHOUT_MATRIX = 2
 
 
 class NonlinearPDE(ForwardModel):
@@ -142,7 +140,8 @@ class NonlinearPDE(ForwardModel):
             try:
                 return attempt()
             except ConvergenceError as failure:
-                causes.append(str(failure))
+                is_singular = isinstance(failure.__cause__, SingularEquation)
+                causes.append("∂F/∂z is singular" if is_singular else str(failure))
         raise ConvergenceError(
             f"no state was found that solves the equation for this u: from a cold start, "
             f"{causes[-2]}, and {causes[-1]}. If there is one, give the PDE a `guess` near it"
@@ -179,7 +178,6 @@ class Tangent(ForwardModel):
     ) -> None:
         self._model, self.u, self.z, self.rtol, self._products = model, u, z, rtol, 0
         self.domain, self.range, self.statement = model.domain, model.range, model.statement
-        self._load = cache(partial(model.load, u, z))
         if jacobian is not None:
             self.solver = jacobian
 
@@ -198,7 +196,7 @@ class Tangent(ForwardModel):
         return self.range.whole.function(z, "state")
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
-        load = LinearMap(lambda vectors: self._load() @ vectors, self._load_adjoint)
+        load = LinearMap(lambda vectors: self._load @ vectors, self._load_adjoint)
         return state_map(self.range.embedding, self.solver, load, self._wall_load, options)
 
     @cached_property
@@ -211,15 +209,15 @@ class Tangent(ForwardModel):
         """Its sparse matrices."""
         model, matrix, wall_load = self._model, self.solver.matrix, self._wall_load
         residual = model.assembled(NonlinearResidual.vector, self.z, self.u)
-        source = matrix @ self.z - self._load() @ self.u - residual
+        source = matrix @ self.z - self._load @ self.u - residual
         walls = model.walls.values(self.u) - (0 if wall_load is None else wall_load @ self.u)
-        return Equations(matrix, source, self._load(), model.walls.free, walls, wall_load)
+        return Equations(matrix, source, self._load, model.walls.free, walls, wall_load)
 
-    @property
+    @cached_property
     def state_equation(self) -> FreeEquation | None:
         if self._wall_load is not None or self.statement.null_space:
             return None
-        return self._free_equation
+        return FreeEquation(self.range.embedding, self.solver.matrix, self._load)
 
     def carried(self, carrier: Any) -> "Tangent":
         """The tangent, at the same u, of the model on a finer mesh."""
@@ -227,23 +225,18 @@ class Tangent(ForwardModel):
         return carrier(self._model).linearised(u, SolverOptions(self.rtol, needed=1e-6))
 
     @cached_property
-    def _free_equation(self) -> FreeEquation:
-        # It must not refer back to the tangent, or the factors would outlive their use.
-        assembled = partial(self._model.assembled, z=self.z, u=self.u)
-
-        def second_derivatives(adjoint: Array) -> tuple[Matrix | None, ...]:
-            return assembled(lambda F: F.second_derivatives(adjoint))
-
-        return FreeEquation(self.range.embedding, self.solver, self._load, second_derivatives)
+    def _load(self) -> Matrix:
+        return self._model.load(self.u, self.z)
 
     @cached_property
     def _wall_load(self) -> Matrix | None:
         return self._model.walls.load(self.u)
 
     def _load_adjoint(self, adjoints: Array) -> Array:
+        # A gradient is one product, which is cheaper without the matrix. More will pay for it.
         self._products += len(rows := as_rows(adjoints))
-        if len(rows) != 1 or self._products > _PRODUCTS_WITHOUT_MATRIX:
-            return self._load().transposed_times(adjoints)
+        if len(rows) != 1 or self._products > 1 or "_load" in vars(self):
+            return self._load.transposed_times(adjoints)
         dual = self._model.assembled(lambda F: F.load_adjoint(rows[0]), self.z, self.u)
         _require_finite(self.range.comm, dual)
         return dual.reshape(*adjoints.shape[:-1], len(dual))

@@ -90,34 +90,6 @@ class NonlinearResidual:
         terms = (x.piece.spreading.transposed_times(f.assemble()) for f, x in self._gradients)
         return sum(terms, np.zeros(self.variables.size))
 
-    def second_derivatives(self, adjoint: Array) -> tuple[Matrix | None, ...]:
-        """Those of the number F(z, u; adjoint): zz, zu and uu. None stands for zero."""
-        assign(self.adjoint, adjoint)
-        sums: list[Matrix | None] = [None] * 3
-        for form, rows, columns in self._curvatures:
-            matrix = form.assemble() if columns is None else columns.spread(form.assemble())
-            if rows is not None and not rows.piece.is_all:
-                matrix = rows.piece.spreading.transposed().composed(matrix)
-            kind = (rows is not None) + (columns is not None)
-            sums[kind] = matrix if (earlier := sums[kind]) is None else earlier + matrix
-        return tuple(sums)
-
-    @cached_property
-    def _work(self) -> ufl.Form:
-        return ufl.replace(self.form, {self.form.arguments()[0]: self.adjoint})
-
-    @cached_property
-    def _curvatures(self) -> list[tuple["MatrixForm", Variable | None, Variable | None]]:
-        """Each with the variables of its rows and its columns, where None is the state."""
-        found, functions = [], {None: self.state} | {x: x.function for x in self.variables.all}
-        for rows, first in functions.items():
-            slope = derivative(self._work, first)
-            for columns, second in functions.items():
-                is_mirrored = columns is None and rows is not None
-                if not is_mirrored and not (form := derivative(slope, second)).empty():
-                    found.append((MatrixForm(form, self.space.comm), rows, columns))
-        return found
-
     @cached_property
     def _residual(self) -> "VectorForm":
         return VectorForm(self.form, self.space.V)
@@ -138,8 +110,9 @@ class NonlinearResidual:
 
     @cached_property
     def _gradients(self) -> list[tuple["VectorForm", Variable]]:
+        work = -ufl.replace(self.form, {self.form.arguments()[0]: self.adjoint})
         return [
-            (VectorForm(derivative(-self._work, each.function), each.function.function_space), each)
+            (VectorForm(derivative(work, each.function), each.function.function_space), each)
             for each in self.variables.all
         ]
 

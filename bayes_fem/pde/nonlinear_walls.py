@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -38,15 +38,26 @@ from bayes_fem.pde.variables import assign
 class NonlinearWalls:
     """What some conditions prescribe, for the present Constants and Functions. All is collective.
 
+    Args:
+        will_change: Compile every value once, so that `refresh` is quick.
+
     Attributes:
         free: The entries of the state without a condition.
         moving: Whether each owned entry has a value that depends on u.
     """
 
-    def __init__(self, space: FiniteElements, unknowns: Unknowns, bcs: Sequence[Condition]) -> None:
+    def __init__(
+        self,
+        space: FiniteElements,
+        unknowns: Unknowns,
+        bcs: Sequence[Condition],
+        will_change: bool = False,
+    ) -> None:
         linear, self._curved = list(bcs), []
         for index, each in reversed(list(enumerate(bcs))):
-            if isinstance(each, Prescribed) and not is_linear_condition(space, unknowns, each):
+            if isinstance(each, Prescribed) and (
+                will_change or not is_linear_condition(space, unknowns, each)
+            ):
                 facets = facets_of(space, unknowns, each)
                 linear[index] = replace(each, value=0.0, facets=facets)
                 overruled = wall_values(space, unknowns, linear[index + 1 :]).is_fixed
@@ -54,13 +65,20 @@ class NonlinearWalls:
                     _Value(space, unknowns, value, part, facets, overruled)
                     for part, value in scalar_values(space, unknowns, each)
                 ]
-        self._linear = found = wall_values(space, unknowns, linear)
+        self._present = partial(wall_values, space, unknowns, linear)
+        self._linear = found = self._present()
         self.free = Embedding(np.flatnonzero(~found.is_fixed), len(found.is_fixed), space.comm)
         self.moving = np.zeros(len(found.is_fixed), bool)
         if found.load is not None:
             self.moving = abs(found.load).row_sums() > 0
         for value in self._curved:
             self.moving[value.entries] |= bool(value.pickers)
+
+    def refresh(self) -> None:
+        """Take the values that the Constants and Functions hold now."""
+        self._linear = self._present()
+        for each in self._curved:
+            each.refresh()
 
     def values(self, u: Array) -> Array:
         """The prescribed values, with zeros at the free nodes."""
@@ -98,8 +116,11 @@ class _Value:
     ) -> None:
         self._mesh, self._part, self._count = space.mesh, part, owned_size(space.V)
         stand_ins = [x.stand_in for x in unknowns.parts if depends_on(value, [x.stand_in])]
-        if not stand_ins:
-            value = fields.interpolated(part.V, value, "a prescribed value")
+        self._sampled: tuple[fem.Function, Any] | None = None
+        if not isinstance(value, ufl.core.expr.Expr):
+            self._sampled = fields.interpolated(part.V, value, "a prescribed value"), value
+            value = self._sampled[0]
+        fields.checked_expression(value, space.mesh, "a prescribed value")
         if depends_on(list(extract_type(expand_derivatives(value), ufl.classes.Grad)), stand_ins):
             raise InputError("a prescribed value that is not linear cannot take the gradient of u")
         self.pickers, self._nodal, changes, scalars = [], [], {}, []
@@ -121,6 +142,15 @@ class _Value:
         self.entries = part.dofs[nodes]
         places = np.unique(part.V.dofmap.list, return_index=True)[1][nodes]
         self._cells, self._within = np.divmod(places.astype(np.int32), part.V.dofmap.list.shape[1])
+
+    def refresh(self) -> None:
+        """Take the present values of its inputs."""
+        if self._sampled is not None:
+            target, given = self._sampled
+            target.x.array[:] = fields.interpolated(
+                self._part.V, given, "a prescribed value"
+            ).x.array
+        self._inputs = self._inputs.renewed()
 
     def derivatives(self, u: Array) -> Array:
         """A row for the value at the `entries`, and one for its slope by each scalar."""
