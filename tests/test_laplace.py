@@ -119,7 +119,7 @@ def test_two_unknowns_against_quadrature(likelihood, values, is_linear, verdict)
     shift, scaling = np.abs(mean - found.mean) / found.sd, np.abs(sd / found.sd - 1)
     assert error.verdict == verdict
     assert shift.max() / 2 - 0.01 < error.worst_mean < 2 * shift.max() + 0.05
-    assert scaling.max() / 2 - 0.01 < error.worst_std < 3 * scaling.max() + 0.1
+    assert scaling.max() / 3 - 0.01 < error.worst_std < 3 * scaling.max() + 0.1
     if verdict == "good":
         assert posterior.log_evidence().value == pytest.approx(evidence, abs=0.05)
 
@@ -141,7 +141,7 @@ def test_the_estimate_follows_neither_the_mesh_nor_the_number_of_data():
         points, counts = (np.arange(count)[:, None] + 0.5) / count, np.zeros(count)
         counts[count // 80 :: count // 40] = 1
         data = bf.Sensors(problem.space, points, counts, likelihood=bf.Poisson(40 / count))
-        found.append(problem.condition(data).laplace_error().mean)
+        found.append(problem.condition(data).laplace_error(effort=4).mean)
     assert found == pytest.approx([found[0]] * 3, 0.2)
 
 

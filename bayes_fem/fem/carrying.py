@@ -208,8 +208,6 @@ class Carrier:
         tags = integral.subdomain_data()
         if not isinstance(tags, MeshTags | None):
             raise InputError("a measure that lists its entities cannot be refined: use MeshTags")
-        if integral.integral_type() == "interior_facet" and self.mesh.comm.size > 1:
-            raise InputError("a form with interior facets can be refined on one rank only")
         return integral.reconstruct(
             self(integral.integrand()), domain=self.mesh.ufl_domain(), subdomain_data=self(tags)
         )

@@ -21,8 +21,9 @@ import numpy as np
 from mpi4py import MPI
 from scipy.special import softmax
 
-from bayes_fem.errors import BayesFemError
+from bayes_fem.errors import BayesFemError, ConvergenceError
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.batches import orthonormal_basis
 from bayes_fem.model.composite_observations import Decorrelated, slices_of
 from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.spaces import Stream
@@ -33,12 +34,18 @@ from bayes_fem.posterior.laplace_error import LaplaceError
 from bayes_fem.posterior.predictive import graded_rule
 from bayes_fem.posterior.trend import Trend
 from bayes_fem.solvers.equations import RightHandSide
-from bayes_fem.solvers.plan import plan, solver_for
+from bayes_fem.solvers.plan import solver_for
 
-# Draws of the approximation give the sds that the errors are measured in. There are as many as add
-# little to the cost of setting their solver up, or take no noticeable time.
-_DRAWS, _UNNOTICED_SECONDS = (64, 32, 16, 8), 0.05
-_PROBES = 4
+# Draws of the approximation give the sds that errors are measured in. Small problems get more.
+_FEWEST_DRAWS, _MOST_DRAWS, _ENTRIES_OF_DRAWS = 12, 64, 50_000
+_DRAWS_FOR_SD = 4
+# A round solves a nonlinear model at a pair of draws, and at random probes; or at a whole basis.
+_PROBES, _MOST_PROBED_EXACTLY = 2, 6
+# There are more rounds while the errors are within these multiples of what is still good.
+_MOST_ROUNDS, _DOUBTFUL = 3, (0.9, 1.8)
+_RULE_STEP = 0.3
+# This takes the values at opposite draws to their even and odd parts.
+_PARTS = np.array([[0.5, 0.5], [0.5, -0.5]])
 # A probe moves u by this share of a draw's size, which leaves the model's own errors harmless.
 _STEP = 0.1
 # A reading's prediction by the others is taken to have at most this many times its own variance.
@@ -56,7 +63,7 @@ class _Changes(NamedTuple):
 def estimate_laplace_error(mode: Mode, trend: Trend, effort: int, seed: int) -> LaplaceError:
     """That of the approximation at a mode, whose trend this is. Collective.
 
-    `effort` multiplies the numbers of draws and probes.
+    `effort` multiplies the numbers of draws and of rounds.
     """
     if not mode.density.data:
         return LaplaceError()
@@ -86,22 +93,11 @@ class _Check:
         self._effects = self._covariates
         if len(trend.mean):
             self._effects = self._term.apply(trend.effects.state) + trend.root @ self._covariates
-        options = problem.options.tighter(1e-2)
-
-        def seconds(solves: int) -> float:
-            solver = plan(equations, options.for_solves(solves)).solver
-            return (
-                math.inf
-                if solver is None
-                else solver.cost(equations, options.for_solves(solves), "solve")
-            )
-
-        allowed = 1.5 * seconds(_DRAWS[-1]) + _UNNOTICED_SECONDS
-        affordable = [count for count in _DRAWS if seconds(count) <= allowed < math.inf]
-        count = effort * self._comm.bcast(max(affordable, default=_DRAWS[-1]))
-        self._solver = solver_for(equations, options.for_solves(count + effort * _DRAWS[-1]))
+        length = max(self._space.size, self._term.space.size, len(self._term))
+        count = effort * int(np.clip(_ENTRIES_OF_DRAWS // length, _FEWEST_DRAWS, _MOST_DRAWS))
+        self._solver = solver_for(equations, problem.options.inner().for_solves(count + 8 * effort))
         self._noise = self._term.noise_space.white_noise(seed, Stream.SAMPLE_NOISE, range(count))
-        white = self._white(Stream.SAMPLE_PRIOR, count)
+        white = self._white(Stream.SAMPLE_PRIOR, range(count))
         self._draws = self._solved(RightHandSide(noise=self._noise, prior=white))
         self._values = self._quantities(self._draws)
         # With this divisor, one over the variance has no bias.
@@ -112,23 +108,31 @@ class _Check:
         self._sd[self._sd <= 1e-14 * largest] = np.inf
 
     def error(self) -> LaplaceError:
-        means, sds = np.zeros((2, len(self._sd)))
-        if self._has_sites:
-            means, sds = self._of_likelihoods()
-        if not self._is_linear:
+        means, sds = self._of_likelihoods() if self._has_sites else np.zeros((2, len(self._sd)))
+        if self._is_linear:
+            return self._summary(means, sds)
+        rounds: list[tuple[Array, Array, Array]] = []
+        for number in range(_MOST_ROUNDS * self._effort):
             try:
                 with np.errstate(all="ignore"):
-                    white = self._white(Stream.PROBE, self._effort * _PROBES)
-                    at_mode, *probes = self._slopes(white)
-                    shifts, scaling = self._of_pairs(at_mode)
-                    shifts += self._of_determinant(white, probes)
+                    rounds.append(self._round(number))
             except BayesFemError:
                 return LaplaceError(*[math.inf] * 4)
+            pairs, drifts, leverages = map(np.concatenate, zip(*rounds, strict=True))
+            even, odd = pairs[::2], pairs[1::2]
+            shifts = self._mean_of(even, np.ones(len(even))) + self._drift(drifts, leverages)
             # A skew that shifts the mean by s standard deviations adds about 1.2 s² to the sd.
-            means, sds = means + shifts, sds + scaling + 1.2 * shifts**2
+            scaling = self._typical(odd) + self._typical(even) ** 2 / 2 + 1.2 * shifts**2
+            found = self._summary(means + shifts, sds + scaling)
+            if len(rounds) >= self._effort and not _DOUBTFUL[0] < found.excess < _DOUBTFUL[1]:
+                break
+        return found
+
+    def _summary(self, means: Array, sds: Array) -> LaplaceError:
         sizes = [self._typical(x) for x in (means, sds)] + [
             self._comm.allreduce(np.abs(x).max(initial=0), op=MPI.MAX) for x in (means, sds)
         ]
+        sizes = self._comm.bcast(sizes)
         return LaplaceError(*map(float, sizes if np.isfinite(sizes).all() else [math.inf] * 4))
 
     def _of_likelihoods(self) -> tuple[Array, Array]:
@@ -145,13 +149,14 @@ class _Check:
                 given = data.owned_values, predicted, weights[own], from_others[own]
                 found = _tilted(data.likelihood, *data.observation.gathered(np.array(given)))
                 forces[own], softening[own] = found[:, data.observation.owned]
-        some = slice(self._effort * _DRAWS[-1])
+        some = slice(self._effort * _DRAWS_FOR_SD)
         rows = np.vstack([forces, softening * readings[some] / 2]) / weights
         if not self._comm.allreduce(np.isfinite(rows).all(), op=MPI.LAND):
             return np.full(len(self._sd), np.inf), np.full(len(self._sd), np.inf)
         found = self._quantities(self._solved(RightHandSide(data=rows)))
-        changes, sizes = (np.linalg.norm(x, axis=0) for x in (found[1:], self._values[some]))
-        shares = changes / np.where(np.isfinite(self._sd), sizes, np.inf)
+        # A large draw changes by much, so the size of these few draws counts beside the sd.
+        changes, sizes = ((x**2).mean(axis=0) for x in (found[1:], self._values[some]))
+        shares = np.sqrt(2 * changes / (sizes + self._sd**2))
         return found[0] / self._sd, np.sqrt(1 + 2 * shares) - 1
 
     def _slopes(self, white: Array) -> Array:
@@ -168,54 +173,68 @@ class _Check:
         step = self._solved(RightHandSide(data=-residuals, prior=prior))
         return term.weights * (residuals + step.readings)
 
-    def _of_pairs(self, slopes: Array) -> tuple[Array, float]:
-        """The errors of the means, and the typical one of the sds, that opposite draws show."""
-        point, draws, count = self._point, self._draws, self._effort
-        pull = self._pulled(point, slopes)
+    def _round(self, number: int) -> tuple[Array, Array, Array]:
+        """What one pair of draws and a few probes show of a nonlinear model.
+
+        Returns:
+            The even and the odd part of the move of the pair, in sd; and from each probe, the
+            shift of the means and an estimate of the sum of the leverages.
+        """
+        white = self._white(Stream.PROBE, range(number * _PROBES, (number + 1) * _PROBES))
+        if (size := self._space.size) <= _MOST_PROBED_EXACTLY:
+            white = (
+                self._density.tau * math.sqrt(size) * orthonormal_basis(self._space, range(size))
+            )
+        at_mode, *probes = self._slopes(white)
+        misses, pulls = self._at_pair(number, at_mode)
+        root = self._density.prior.covariance_root(self._solver.options)
+        forces, leverages = zip(*map(self._at_probe, root(white), probes), strict=True)
+        data = np.pad(-_PARTS @ misses, [(0, len(white)), (0, 0)])
+        # A change in the Hessian changes the sd by half as much as it moves a draw.
+        on_u = np.vstack([-_PARTS * [[1], [0.5]] @ pulls, *forces])
+        if not self._comm.allreduce(np.isfinite(np.hstack([data, on_u])).all(), op=MPI.LAND):
+            raise ConvergenceError("the model has no finite readings or derivative at a draw")
+        moves = self._quantities(self._solved(RightHandSide(data=data, on_u=on_u))) / self._sd
+        # For the readings themselves, these moves only make up for what the tangent misses.
+        moves[:, self._kinds == 2] = 0
+        return moves[:2], moves[2:], np.array(leverages)
+
+    def _at_pair(self, number: int, slopes: Array) -> tuple[Array, Array]:
+        """What the tangent misses of the readings, and of their pull on u, at opposite draws."""
+        point, draws, pull = self._point, self._draws, self._pulled(self._point, slopes)
         # Few draws of few unknowns may be far from the usual size, so all get that size.
         sizes = np.array([self._typical(each / self._sd, 1) for each in self._values])
         usual, misses, pulls = math.sqrt(np.mean(sizes**2)), [], []
-        for index in np.argsort(np.abs(sizes - usual))[:count]:
-            for scale in np.array([1, -1]) * usual / sizes[index]:
-                there = self._density.at(
-                    point.vector + scale * draws.u[index],
-                    point.coefficients + scale * draws.coefficients[index],
-                )
-                misses.append(self._moved(there) - scale * draws.readings[index])
-                pulls.append(self._pulled(there, slopes) - pull)
-        if not self._comm.allreduce(np.isfinite(np.hstack([misses, pulls])).all(), op=MPI.LAND):
-            raise BayesFemError
+        index = self._comm.bcast(np.argsort(np.abs(sizes - usual))[number])
+        for scale in np.array([1, -1]) * usual / sizes[index]:
+            there = self._density.at(
+                point.vector + scale * draws.u[index],
+                point.coefficients + scale * draws.coefficients[index],
+            )
+            misses.append(self._moved(there) - scale * draws.readings[index])
+            pulls.append(self._pulled(there, slopes) - pull)
+        return np.array(misses), np.array(pulls)
 
-        def parts(rows: list[Array], share_of_odd: float) -> Array:
-            ahead, behind = np.array(rows[::2]), np.array(rows[1::2])
-            return -np.vstack([ahead + behind, share_of_odd * (ahead - behind)]) / 2
+    def _at_probe(self, draw: Array, probe: Array) -> tuple[Array, float]:
+        """−(J′x)ᵀ P J x and (J x)ᵀ P J x, for a draw x of the prior and its probe P J x.
 
-        # A change in the Hessian changes the sd by half as much as it moves a draw.
-        found = self._solved(RightHandSide(data=parts(misses, 1), on_u=parts(pulls, 0.5)))
-        even, odd = np.split(self._of_unknowns(found), 2)
-        return self._mean_of(even), self._typical(odd) + self._typical(even) ** 2 / 2
-
-    def _of_determinant(self, white: Array, probes: list[Array]) -> Array:
-        """The errors of the means that the slope of the Hessian's log determinant causes.
-
-        It is the mean of 2 (J′x)ᵀ P J x over draws x of the prior, where J′x is the change of J
-        along x, and the rest is a probe from `_slopes`.
+        J′x is the change of J along x. The mean of the first is the gradient of −log det / 2.
         """
-        point, count, options = self._point, len(white), self._solver.options
-        directions = self._density.prior.covariance_root(options.for_solves(count))(white)
-        forces, leverage = [], 0.0
-        for direction, probe in zip(directions, probes, strict=True):
-            values = np.zeros(len(self._sd))
-            values[: len(direction)] = self._space.nodal_values(direction)
-            step = _STEP / self._typical(values / self._sd, 1)
-            there = self._density.at(point.vector + step * direction, point.coefficients)
-            forces.append((self._pulled(point, probe) - self._pulled(there, probe)) / step)
-            leverage += self._comm.allreduce(probe @ self._moved(there)) / step / count
-        # The probes also estimate the sum of the leverages, which the draws know better.
+        point, values = self._point, np.zeros(len(self._sd))
+        values[: len(draw)] = self._space.nodal_values(draw)
+        step = _STEP / self._typical(values / self._sd, 1)
+        there = self._density.at(point.vector + step * draw, point.coefficients)
+        force = self._pulled(point, probe) - self._pulled(there, probe)
+        return force / step, self._comm.allreduce(probe @ self._moved(there)) / step
+
+    def _drift(self, shifts: Array, leverages: Array) -> Array:
+        """The mean of the probes' shifts."""
+        if self._space.size <= _MOST_PROBED_EXACTLY:
+            return shifts.mean(axis=0)
+        # A probe that overrates the leverages, which the draws know better, overrates its shift.
         known = self._comm.allreduce((self._draws.readings**2).mean(axis=0) @ self._term.weights)
-        ratio = (known - len(self._trend.mean)) / leverage if leverage > 0 else 1.0
-        found = self._solved(RightHandSide(on_u=np.clip(ratio, 0.25, 4) * np.array(forces)))
-        return self._mean_of(self._of_unknowns(found))
+        sizes = leverages / max(known - len(self._trend.mean), 1e-300)
+        return self._mean_of(shifts, sizes.clip(0.1, 10))
 
     def _solved(self, rhs: RightHandSide) -> _Changes:
         """The solutions for the posterior covariance with the trend's uncertainty in it."""
@@ -232,8 +251,8 @@ class _Check:
             readings + amplitudes @ self._effects,
         )
 
-    def _white(self, stream: int, count: int) -> Array:
-        return self._density.tau * self._space.white_noise(self._seed, stream, range(count))
+    def _white(self, stream: int, draws: range) -> Array:
+        return self._density.tau * self._space.white_noise(self._seed, stream, draws)
 
     def _pulled(self, point: Point, slopes: Array) -> Array:
         own = self._combined(slopes, transposed=True)
@@ -254,10 +273,6 @@ class _Check:
         nodal = self._space.nodal_values(changes.u)
         return np.hstack([nodal, changes.coefficients, changes.readings[:, self._is_site]])
 
-    def _of_unknowns(self, changes: _Changes) -> Array:
-        """In sd, and without the readings, for which these moves only make up for the model's."""
-        return self._quantities(changes) / self._sd * (self._kinds < 2)
-
     def _typical(self, errors: Array, kinds: int = 3) -> float:
         """The root mean square over the quantities of a kind, for the worst of the first kinds."""
         squares = (np.atleast_2d(errors) ** 2).mean(axis=0)
@@ -265,12 +280,13 @@ class _Check:
         sums, counts = self._comm.allreduce(np.array(totals))
         return math.sqrt((sums / np.maximum(counts, 1))[:kinds].max())
 
-    def _mean_of(self, samples: Array) -> Array:
-        """That of independent estimates, shrunk by the share of it that their scatter explains."""
-        mean = samples.mean(axis=0)
+    def _mean_of(self, samples: Array, sizes: Array) -> Array:
+        """What independent samples are about `sizes` times, less what their scatter explains."""
+        mean = samples.sum(axis=0) / sizes.sum()
         if len(samples) == 1 or not (size := self._typical(mean)):
             return mean
-        noise = self._typical(samples - mean) ** 2 / (len(samples) - 1)
+        scatter = self._typical(samples - np.outer(sizes, mean)) / sizes.mean()
+        noise = scatter**2 / (len(samples) - 1)
         # What is left is itself uncertain, so some of the noise stays in.
         return mean * math.sqrt(max(1 - noise / size**2, 0.25))
 
@@ -293,7 +309,7 @@ def _tilted(
         likelihood.gradient(values, predicted),
     )
     cavity = Normal(slopes * from_others, np.sqrt(from_others))
-    steps, logs = graded_rule(0 * variances, np.sqrt(variances), cavity)
+    steps, logs = graded_rule(0 * variances, np.sqrt(variances), cavity, _RULE_STEP)
     with np.errstate(all="ignore"):
         if type(likelihood).log_densities is Likelihood.log_densities:
             dropped = _integrated(likelihood, values, predicted, steps, slopes + weights * steps)

@@ -32,12 +32,16 @@ class LaplaceError:
     is_exact: bool = False
 
     @property
+    def excess(self) -> float:
+        """The largest ratio of an error to what a good approximation may have."""
+        return max(getattr(self, name) / limit for name, limit in GOOD.items())
+
+    @property
     def verdict(self) -> Literal["exact", "good", "rough", "poor"]:
         """It is good if means are typically within 0.2 sd, and sds within 10%."""
-        excess = max(getattr(self, name) / limit for name, limit in GOOD.items())
         if self.is_exact:
             return "exact"
-        return "good" if excess <= 1 else "rough" if excess <= _ROUGH else "poor"
+        return "good" if self.excess <= 1 else "rough" if self.excess <= _ROUGH else "poor"
 
     def __str__(self) -> str:
         if self.is_exact:

@@ -18,20 +18,21 @@ from bayes_fem.posterior.transform import Transformed, checked_level, checked_th
 type Tails = Callable[[Array], tuple[Array, Array]]
 """Gives the probabilities of a measurement that is at most each value, and of a larger one."""
 
-_NODES, _REACH = 65, 9.0
+_MOST_NODES, _REACH, _STEP = 65, 9.0, 0.2
 _QUANTILE_RTOL, _MOST_DOUBLINGS = 1e-5, 200
 
 
-def graded_rule(centre: Array, width: Array, normal: Normal) -> tuple[Array, Array]:
+def graded_rule(centre: Array, width: Array, normal: Normal, step: float) -> tuple[Array, Array]:
     """Nodes, and log weights up to a constant, that cover a normal and resolve a narrower feature.
 
-    They are evenly spaced within a `width` of the feature's centre, and geometrically beyond. Each
-    has a row for each node and a column for each number. The weights lack the normal's density.
+    They are about `step` times its `width` apart near the feature's centre, and spaced
+    geometrically beyond. Both results have a row for each node and a column for each number. The
+    weights lack the normal's density.
     """
     ends = normal.mean - centre + _REACH * np.multiply.outer([-1, 1], normal.sd)
     low, high = np.arcsinh(ends / width)
-    least = np.arcsinh(_REACH)
-    steps = np.linspace(np.minimum(low, -least), np.maximum(high, least), _NODES)
+    low, high = np.minimum(low, -np.arcsinh(_REACH)), np.maximum(high, np.arcsinh(_REACH))
+    steps = np.linspace(low, high, int(np.fmin((high - low).max() / step + 2, _MOST_NODES)))
     return centre + width * np.sinh(steps), np.log(np.cosh(steps))
 
 
@@ -130,7 +131,7 @@ class Predictive:
         with np.errstate(all="ignore"):
             centre = np.nan_to_num(self._each(turning, values) - mean).clip(-8 * sd, 8 * sd)
             width = np.fmin(self._each(lambda x, at: x.information(at), mean + centre) ** -0.5, sd)
-        nodes, logs = graded_rule(centre, width, Normal(0.0, sd))
+        nodes, logs = graded_rule(centre, width, Normal(0.0, sd), _STEP)
         weights = softmax(logs - (nodes / sd) ** 2 / 2, axis=0)
         both = self._each(lambda x, own, at: np.array(x.tails(own, at)), values, mean + nodes)
         below, above = (weights * both).sum(axis=1)
