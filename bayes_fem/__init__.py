@@ -58,8 +58,11 @@ if TYPE_CHECKING:
     from bayes_fem.posterior.misfit import misfit as misfit
     from bayes_fem.posterior.posterior import Posterior as Posterior
     from bayes_fem.posterior.problem import InverseProblem as InverseProblem
+    from bayes_fem.posterior.sampled import SampledPosterior as SampledPosterior
     from bayes_fem.posterior.samples import Samples as Samples
     from bayes_fem.posterior.transform import Transform as Transform
+    from bayes_fem.sampling.draws import Draws as Draws
+    from bayes_fem.sampling.groups import chain_ranks as chain_ranks
     from bayes_fem.solvers.equations import RightHandSide as RightHandSide
     from bayes_fem.solvers.equations import Solution as Solution
     from bayes_fem.solvers.solver import Solver as Solver
@@ -113,6 +116,9 @@ _HOMES = {
     "LaplaceError": "posterior.laplace_error",
     "Transform": "posterior.transform",
     "Robin": "fem.boundary_conditions",
+    "Draws": "sampling.draws",
+    "chain_ranks": "sampling.groups",
+    "SampledPosterior": "posterior.sampled",
     "Samples": "posterior.samples",
     "Sensors": "fem.sensors",
     "Space": "fem.space",

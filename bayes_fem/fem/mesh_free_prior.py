@@ -58,6 +58,11 @@ class MeshFreeMatern(Prior):
         apply = self._on_vectors(self._function.root.times)
         return lambda noise: apply(self.space.to_orthonormal(noise))
 
+    def covariance_root_of_duals(self, options: SolverOptions) -> Map:
+        """The transpose of `covariance_root`, which is not symmetric here."""
+        apply = self._on_vectors(self._function.root.transposed_times)
+        return lambda duals: self.space.from_orthonormal(apply(duals))
+
     def precision_root(self, options: SolverOptions) -> Map:
         apply = self._on_vectors(self._function.root.solve)
         return lambda vectors: self.space.from_orthonormal(apply(vectors))

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
+from os import PathLike
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import ArrayLike
 from petsc4py import PETSc
 
@@ -29,6 +31,7 @@ from bayes_fem.posterior.laplace_check import estimate_laplace_error
 from bayes_fem.posterior.laplace_error import LaplaceError
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.marginal import Marginal
+from bayes_fem.posterior.mcmc import Quantities, sample_exactly
 from bayes_fem.posterior.mesh_error import (
     Conditioning,
     KnowsMeshError,
@@ -38,6 +41,7 @@ from bayes_fem.posterior.mesh_error import (
 from bayes_fem.posterior.pointwise import Covariates, Nodal, PointwiseResults, at_points
 from bayes_fem.posterior.precision import precision_action
 from bayes_fem.posterior.predictive import Predictive
+from bayes_fem.posterior.sampled import SampledPosterior
 from bayes_fem.posterior.samples import Samples
 from bayes_fem.posterior.stand_ins import stand_ins
 from bayes_fem.posterior.traces import USUAL_PROBES
@@ -45,6 +49,7 @@ from bayes_fem.posterior.transform import GivenTransform
 from bayes_fem.posterior.trend import Trend
 from bayes_fem.posterior.variances import Variances
 from bayes_fem.posterior.view import View
+from bayes_fem.sampling.run import Goal
 from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.solvers.plan import solver_for
 
@@ -173,6 +178,45 @@ class Posterior(PointwiseResults):
         `data` and `n` are as for `InverseProblem.condition`; the earlier data keep their noise.
         """
         return self.condition_on_more(data, n, self)
+
+    def mcmc(
+        self,
+        effective_draws: int = 400,
+        *,
+        seed: int | None = None,
+        quantities: Quantities | None = None,
+        transform: GivenTransform | None = None,
+        chains: int | None = None,
+        comm: MPI.Intracomm | None = None,
+        max_solves: float | None = None,
+        max_seconds: float | None = None,
+        checkpoint: str | PathLike[str] | None = None,
+    ) -> SampledPosterior:
+        """The exact posterior, by Hamiltonian Monte Carlo that tunes itself.
+
+        Args:
+            effective_draws: Sample until u and the state have so many at every node, as have the
+                trend's coefficients, the misfit and the `quantities`.
+            seed: Without one, each call gives fresh draws.
+            quantities: A function from the sampled posterior to further results by name, such as
+                `lambda sampled: {"wells": sampled.at(points)}`.
+            transform: A function of u whose mean is wanted, such as `np.exp`. The chains then pay
+                more attention to the tails on which that mean depends.
+            chains: By default 4, or one for each group of ranks if those are more.
+            comm: The ranks that run chains side by side. Each of them, or each of the groups that
+                `chain_ranks` makes, must hold the whole problem. The call is collective on them.
+            max_solves: A limit on the forward and adjoint solves of this call, in all chains
+                together. By default it is 2,500 for each effective draw.
+            max_seconds: A limit on the time of this call. At a limit, chains that have mixed are
+                returned with a warning.
+            checkpoint: A folder in which the run is saved as it goes, and from which it resumes.
+
+        Raises:
+            ConvergenceError: If the chains have not mixed, or their paths keep diverging.
+        """
+        self.problem.require_unchanged()
+        goal = Goal(effective_draws, max_solves, max_seconds)
+        return sample_exactly(self, goal, seed, chains, comm, quantities, transform, checkpoint)
 
     def sample(
         self,
