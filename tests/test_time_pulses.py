@@ -194,3 +194,15 @@ def test_a_time_at_fault_is_blamed_on_one_key(folder, capfd, time, message):
     )
     assert main(SOLVE) != 0
     assert re.match(rf"bayes-fem: error: [^:]*: {message}", capfd.readouterr().err)
+
+
+def test_a_sharp_spot_on_a_wall_carries_an_unknown_flux():
+    space = square(4)
+    u, t = fem.Function(bf.facet_space(space, 1).V), fem.Constant(space.mesh, 0.0)
+    y = ufl.SpatialCoordinate(space.mesh)[1]
+    flux = bf.Neumann(100 * u * between(t, 1 + y, 1.01 + y))
+    model = bf.Transient(space, unknown=u, time=t, walls={1: flux})
+    pulled = model.pull_back(
+        [bf.TimeSensors(space, [[0.5, 0.5]], [9.0]).observation], SolverOptions()
+    )
+    assert pulled.apply_to_field(lambda x: 2 * x[1]) == pytest.approx([1], abs=1e-5)

@@ -1,6 +1,6 @@
 """Observations whose many readings are combinations of a few dual vectors, and priors in time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -68,6 +68,14 @@ class Factorable(Protocol):
         """`apply` to a few percent, and for little."""
 
 
+@runtime_checkable
+class Checkable(Protocol):
+    """A capability of a `Factorable` whose tolerance is a guide, and no bound on its error."""
+
+    def check(self, rtol: float, draws: Callable[[], Array], weights: Array) -> None:
+        """Refine new factors until their errors in some draws, times weights, have norms of 1."""
+
+
 class FactoredObservation(Observation):
     """Readings of u that see it only through a basis of dual vectors of its space at one time.
 
@@ -79,7 +87,7 @@ class FactoredObservation(Observation):
         owned: The indices of this rank's readings.
 
     Attributes:
-        spectrum: Where the data-space solver keeps its last decomposition.
+        covariance: Where the data-space solver keeps that of the readings under its last prior.
     """
 
     is_verified = True
@@ -89,7 +97,7 @@ class FactoredObservation(Observation):
     ) -> None:
         self.space, self.basis, self.series, self.owned = space, basis, series, owned
         self._count = sum(len(each.readings) for each in series)
-        self.spectrum: list[Any] = []
+        self.covariance: list[Any] = []
         self._on_subspace: FactoredObservation | None = None
 
     def __len__(self) -> int:

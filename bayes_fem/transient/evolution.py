@@ -3,7 +3,8 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,8 +15,10 @@ from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
+from bayes_fem.linalg.sweeps import Sweeps
 from bayes_fem.transient.events import resolution
 from bayes_fem.transient.krylov import ShiftedSystem, Window, solve_window
+from bayes_fem.transient.quantities import Quantities
 
 # A window ends at most this many times later than the first time in it that is needed.
 _SPAN = 32.0
@@ -24,6 +27,14 @@ _SHIFT = 24.0
 _FACTORS_KEPT, _MOST_CHECKS = 4, 8
 # Windows below this share of the time to be reached would be too many to wait for.
 _SHORTEST = 1e-4
+# `Sweeps` pay off for so many columns, in 2D, at these sizes and down to this tolerance.
+_MANY_COLUMNS, _SWEPT_SIZES, _FINEST_SWEPT = 24, range(2000, 400_000), 1e-9
+# The error of a solve grows by about this factor over a window.
+_AMPLIFICATION = 100
+# So many solves carry a start into all the quantities that are coupled to it.
+_MOST_PROBES = 4
+# A quantity without a rate, such as a pressure, would make the small system unstable if it counted.
+_WITHOUT_RATE = 1e-4
 # Times that differ by less than this share are one time.
 _SAME_TIME = 1e-13
 
@@ -66,17 +77,25 @@ class Evolution:
         capacity, operator: E and A on the whole space.
         free: The nodes without a Dirichlet condition.
         volumes: The weights of all nodes in an inner product.
+        quantities: Those of the whole space.
     """
 
     def __init__(
-        self, capacity: Matrix, operator: Matrix, free: Embedding, volumes: Array, dimension: int
+        self,
+        capacity: Matrix,
+        operator: Matrix,
+        free: Embedding,
+        volumes: Array,
+        quantities: Quantities,
+        dimension: int,
     ) -> None:
         self.capacity, self.operator, self.free, self.comm = capacity, operator, free, free.comm
-        self._volumes, self._dimension = volumes, dimension
+        self._volumes, self._quantities, self._dimension = volumes, quantities, dimension
         # With entries times the roots of their volumes, the Euclidean norm is about that of L².
         self._scales = scales = free.restrict(volumes) ** -0.5
         self._inner = [free.restrict_matrix(x).scaled(scales, scales) for x in (capacity, operator)]
         self._factors: dict[float, Factorisation] = {}
+        self._sweeps: tuple[float, float, Sweeps | None] = 0.0, 0.0, None
 
     @cached_property
     def adjoint(self) -> "Evolution":
@@ -87,7 +106,7 @@ class Evolution:
             same._factors = dict(self._factors)
             return same
         parts = self.capacity.transposed(), self.operator.transposed()
-        return Evolution(*parts, self.free, self._volumes, self._dimension)
+        return Evolution(*parts, self.free, self._volumes, self._quantities, self._dimension)
 
     def extended(self, rows: Array) -> Array:
         """From combinations of a window's basis to vectors of the whole space."""
@@ -116,12 +135,14 @@ class Evolution:
             ahead = needed[needed > start * (1 + _SAME_TIME)] - start
             length = min(end - start, _SPAN * max(ahead[0], start), longest)
             moved = None if forcing is None else _rescaled(forcing, start / end, length / end)
+            moved = None if moved is None else length * moved
+            system = self._shifted(length, len(duals), rtol)
             window = solve_window(
-                self._shifted(length),
+                self._balanced(system, duals, moved),
                 duals,
                 _checks(ahead / length),
                 rtol,
-                None if moved is None else length * moved,
+                moved,
                 expected if start == 0 else 0,
             )
             if window.reach < 1:
@@ -197,8 +218,17 @@ class Evolution:
             if done < len(times):
                 impulses = self.capacity @ self.states(stretch, span)
 
-    def _shifted(self, length: float) -> ShiftedSystem:
+    def _shifted(self, length: float, columns: int, rtol: float) -> ShiftedSystem:
         rate = 2.0 ** round(math.log2(_SHIFT / length))
+        capacity, shift = self._inner[0], rate * length
+        if columns >= _MANY_COLUMNS and (sweeps := self._swept(rate, rtol)):
+            return ShiftedSystem(
+                shift,
+                lambda duals: sweeps.solve(duals) / length,
+                capacity.__matmul__,
+                lambda rows: sweeps.solve_product(rows) * (1 / shift),
+                self.comm,
+            )
         factors = self._factors.pop(rate, None) or self._factorised(rate)
         self._factors = dict([*self._factors.items(), (rate, factors)][-_FACTORS_KEPT:])
 
@@ -207,7 +237,42 @@ class Evolution:
             solutions /= length
             return solutions
 
-        return ShiftedSystem(rate * length, solve, self._inner[0].__matmul__, self.comm)
+        return ShiftedSystem(
+            shift, solve, capacity.__matmul__, lambda rows: solve(capacity @ rows), self.comm
+        )
+
+    def _swept(self, rate: float, rtol: float) -> Sweeps | None:
+        """Factors for many columns, if they are quicker than the usual ones. The last are kept."""
+        is_plain = self.comm.size == 1 and self._dimension == 2 and self._quantities.count == 1
+        if not is_plain or rtol < _FINEST_SWEPT or len(self.free.free) not in _SWEPT_SIZES:
+            return None
+        if self._sweeps[:2] != (rate, rtol):
+            self._sweeps, capacity = (rate, rtol, None), rate * self._inner[0].rows()
+            with suppress(ConvergenceError):
+                found = Sweeps(capacity + self._inner[1].rows(), capacity, rtol / _AMPLIFICATION)
+                self._sweeps = rate, rtol, found
+        return self._sweeps[2]
+
+    def _balanced(
+        self, system: ShiftedSystem, duals: Array, forcing: Array | None
+    ) -> ShiftedSystem:
+        """With a norm in which all the quantities of a solution are about as large."""
+        quantities = self._quantities.at(self.free.free)
+        if quantities.count == 1:
+            return system
+        if forcing is not None:
+            duals = duals + np.tensordot(0.6 ** np.arange(len(forcing)), forcing, 1) / system.shift
+        # Disturbing the start gives a size to a quantity that symmetry would keep at zero.
+        probes = system.solve(duals * (1 + np.cos(np.arange(duals.shape[1]) ** 2.0) / 2))
+        sizes = np.zeros((len(duals), quantities.count))
+        for _ in range(min(quantities.count, _MOST_PROBES)):
+            probes = system.shift * system.resolvent(probes)
+            sizes = np.maximum(sizes, quantities.norms(probes))
+        weights = 1 / np.where(sizes > 0, sizes, sizes.max(axis=1, keepdims=True) + 1e-100)
+        used = abs(self._inner[0]).transposed_times(np.ones((1, len(quantities.labels))))
+        has_rate = quantities.norms(used) > 0
+        weights = (weights * np.where(has_rate, 1, _WITHOUT_RATE))[:, quantities.labels]
+        return replace(system, weights=weights, is_singular=not has_rate.all())
 
     def _factorised(self, rate: float) -> Factorisation:
         terms = [(rate * np.eye(1), self._inner[0]), (np.eye(1), self._inner[1])]

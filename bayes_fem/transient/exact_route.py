@@ -12,6 +12,7 @@ from bayes_fem.model.batches import unit_vectors
 from bayes_fem.model.factored import FactoredObservation, Series
 from bayes_fem.transient.evolution import Evolution, Piece
 from bayes_fem.transient.pieces import known_pieces
+from bayes_fem.transient.quantities import Quantities
 from bayes_fem.transient.responses import Factors, Inputs, responses
 from bayes_fem.transient.semidiscrete import SemiDiscrete
 from bayes_fem.transient.sensors import TimeObservation
@@ -33,7 +34,9 @@ class ExactRoute:
                 care.rounding * operator.diagonal, space.comm
             )
         parts = self._matrices.capacity, operator
-        self._evolution = Evolution(*parts, equation.free, equation.volumes, space.dimension)
+        self._evolution = Evolution(
+            *parts, equation.free, equation.volumes, Quantities.of(space), space.dimension
+        )
 
     def states(self, u: Array, times: Array, rtol: float) -> Iterator[Array]:
         """The states that a block of u alone causes, at rising, positive times."""
@@ -112,6 +115,7 @@ class ExactRoute:
             transposed(equation.impulse.matrix),
             equation.initial_adjoint if equation.impulse.matrix else None,
             equation.fields.root_volumes,
+            Quantities.of(equation.fields),
             equation.history,
         )
 

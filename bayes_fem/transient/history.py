@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,8 @@ from bayes_fem.model.types import Field, GivenField
 from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
 
 _ONE_TIME = "ask for one time, with of=prior.at_time(time)"
+# A time within this share of a step from a knot is that knot.
+_AT_KNOT = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +30,14 @@ class History:
 
     Attributes:
         values: Of shape (knots, this rank's entries at one time).
+        is_linear: Whether it is linear in time between the knots. An sd, the end of a band and a
+            probability are not, and are known only at the knots.
     """
 
     space: "SpaceTime"
     values: Array
     name: str = ""
+    is_linear: bool = True
 
     @property
     def times(self) -> Array:
@@ -41,8 +46,23 @@ class History:
 
     def at(self, time: float) -> Field:
         """The field at one time. Collective."""
-        vector = self.space.hats(np.array([time], float))[0] @ self.values
-        return self.space.fields.function(vector, self.name)
+        hats = self.space.hats(np.array([time], float))[0]
+        if not self.is_linear and hats.max() < 1 - _AT_KNOT:
+            raise InputError(
+                f"{self.name!r} is known only at the knots of the prior, and t = {time:g} is "
+                f"none: {_ONE_TIME}"
+            )
+        return self.space.fields.function(hats @ self.values, self.name)
+
+    def over(self, start: float, end: float) -> Field:
+        """The integral of the field over a period. Collective."""
+        if not self.is_linear:
+            raise InputError(
+                f"{self.name!r} does not add up over time: give of=prior.over(start, end)"
+            )
+        return self.space.fields.function(
+            self.space.hat_integrals(start, end) @ self.values, self.name
+        )
 
 
 class SpaceTime:
@@ -86,6 +106,16 @@ class SpaceTime:
         weights = np.zeros((len(times), len(knots)))
         weights[rows, before], weights[rows, before + 1] = 1 - shares, shares
         return weights
+
+    def hat_integrals(self, start: float, end: float) -> Array:
+        """The weight of each knot in the integral of the field over a period."""
+        self.require_times(ends := checked_times([start, end], "the ends of a period"))
+        if start >= end:
+            raise InputError(
+                f"a period must end after its start, not run from {start:g} to {end:g}"
+            )
+        edges = np.union1d(ends, self.knots[(self.knots > start) & (self.knots < end)])
+        return np.diff(edges) @ self.hats((edges[1:] + edges[:-1]) / 2)
 
     def require_times(self, times: Array) -> None:
         """Refuse times at which the histories are not defined."""
@@ -187,7 +217,7 @@ class SpaceTime:
         return self.embedding.restrict(self.whole.apply_mass(self.whole.vector(field, name)))
 
     def function(self, vector: Array, name: str = "") -> History:
-        return self.nodal_function(vector, name, 0.0)
+        return replace(self.nodal_function(vector, name, 0.0), is_linear=True)
 
     def norm(self, field: GivenField) -> float:
         vector = self.whole.vector(field)
@@ -209,7 +239,7 @@ class SpaceTime:
     def nodal_function(self, values: Array, name: str, on_boundary: Array | float) -> History:
         whole = np.full(self.embedding.owned, on_boundary, float)
         whole[self.embedding.free] = values
-        return History(self.whole, self.whole.by_knot(whole), name)
+        return History(self.whole, self.whole.by_knot(whole), name, is_linear=False)
 
     def functional(self, form: Any) -> Array:
         """The dual vector of the integral over time of a functional in space."""

@@ -9,11 +9,13 @@ Each vector of a block has a space of its own, and all share the sparse solves. 
 the solution of a further small system, whose unknowns are appended to z.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
+from scipy import linalg
 
 from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.model.observation import Indices
@@ -30,6 +32,8 @@ _SECOND_PASS = 1e-8
 _SINGLE_PRECISION = 3e-5
 # Rounding may keep the error above a smaller tolerance than this, which the last steps accept.
 _ROUNDING, _LAST_STEPS = 1e-9, 8
+# If E is singular, modes that are this many times quicker than the shift take no time at all.
+_INSTANT = 1e3
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,18 @@ class ShiftedSystem:
 
     Attributes:
         solve: (σE + A)⁻¹.
-        capacity: E.
+        capacity, resolvent: E and Z.
+        weights: For each column, a factor on each entry in that norm; None for 1.
+        is_singular: Whether a quantity, such as a pressure, has no rate.
     """
 
     shift: float
     solve: Map
     capacity: Map
+    resolvent: Map
     comm: MPI.Intracomm
+    weights: Array | None = None
+    is_singular: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,19 +63,27 @@ class Window:
     """The solution of column c at the time τ is `coefficients(τ)[c] @ bases[c]`.
 
     Attributes:
-        bases: For each column, orthonormal rows. Coefficients beyond their number are zero.
+        bases: For each column, rows that are orthonormal in its norm. Coefficients beyond their
+            number are zero.
         rates, starts: The coefficients are exp(−τ rates[c]) @ starts[c].
+        impulses: Those of δ(τ) and of its derivative, which a singular E adds to them.
         reach: The time up to which all columns are accurate: at most 1, and 0 if there is none.
     """
 
     bases: list[Array]
     rates: Array
     starts: Array
+    impulses: Array
     reach: float = 1.0
 
     def coefficients(self, times: Array, integrals: int = 0) -> Array:
         """Of shape (columns, times, size); integrated from 0 so many times, if asked."""
-        return _integrated(self.rates, self.starts, times, integrals)
+        found = _integrated(self.rates, self.starts, times, integrals)
+        for power in range(integrals):
+            if (order := integrals - 1 - power) < 2 and self.impulses[order].any():
+                ramp = (times > 0) * times**power / math.factorial(power)
+                found = found + ramp[..., None] * self.impulses[order][:, None]
+        return found
 
     @property
     def was_easy(self) -> bool:
@@ -100,6 +117,7 @@ def solve_window(
     process = _Arnoldi(system, duals, forcing, rtol)
     count, size = len(duals), _MOST_STEPS
     rates, starts = np.zeros((count, size, size)), np.zeros((count, size))
+    impulses = np.zeros((2, count, size))
     earlier, lengths = np.full((count, len(checks), size), np.inf), np.zeros(count, int)
     active, reached = np.flatnonzero(process.sizes > 0), np.full(count, len(checks))
     reached[active], first_check = 0, max(_FIRST_CHECK, expected - 2 * _CHECK_EVERY)
@@ -109,9 +127,8 @@ def solve_window(
         is_exhausted = process.step(active, steps)
         if not is_exhausted.any() and (steps < first_check or steps % _CHECK_EVERY):
             continue
-        inverse = _inverted(process.hessenberg[active, :steps, :steps])
-        rate = inverse - system.shift * np.eye(steps)
-        start = inverse[:, :, 0] * process.sizes[active, None]
+        rate, start, impulse = _small_systems(process.hessenberg[active, :steps, :steps], system)
+        start, impulse = start * process.sizes[active, None], impulse * process.sizes[active, None]
         allowed = rtol if steps <= size - _LAST_STEPS else max(rtol, _ROUNDING)
         now = decayed(rate, start, checks)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -129,11 +146,18 @@ def solve_window(
         is_better = good >= np.maximum(reached[active], 1)
         better = active[is_better]
         rates[better, :steps, :steps], starts[better, :steps] = rate[is_better], start[is_better]
+        impulses[:, better, :steps] = impulse[:, is_better]
         reached[better], lengths[better] = good[is_better], steps
         active = active[(good < len(checks)) & ~is_exhausted]
     size, least = max(lengths.max(initial=0), 1), reached.min(initial=len(checks))
     reach = float(checks[least - 1]) if least else 0.0
-    return Window(process.bases(lengths), rates[:, :size, :size], starts[:, :size], reach)
+    return Window(
+        process.bases(lengths),
+        rates[:, :size, :size],
+        starts[:, :size],
+        impulses[..., :size],
+        reach,
+    )
 
 
 class _Arnoldi:
@@ -178,7 +202,12 @@ class _Arnoldi:
         powers = last[:, self._entries :] / self._scales[columns]
         if self._forcing is not None:
             powers = comm.bcast(powers)
-        rows = self._solved(columns, self._system.capacity(last[:, : self._entries]), powers)
+        rows, weights = last[:, : self._entries], self._system.weights
+        rows = rows if weights is None else rows / weights[columns]
+        if self._forcing is None:
+            rows = self._weighted(columns, self._system.resolvent(rows))
+        else:
+            rows = self._solved(columns, self._system.capacity(rows), powers)
         rows, along = rows.astype(last.dtype, copy=False), np.zeros((len(columns), steps))
         # One rank takes a column at a time, whose vectors then stay in the processor's cache.
         for some in np.array_split(np.arange(len(columns)), len(columns) if comm.size == 1 else 1):
@@ -203,18 +232,53 @@ class _Arnoldi:
     def bases(self, lengths: Indices) -> list[Array]:
         """The first so many vectors of each column, without the powers."""
         pairs = zip(self._vectors, lengths, strict=True)
-        return [rows[:length, : self._entries] for rows, length in pairs]
+        found = [rows[:length, : self._entries] for rows, length in pairs]
+        weights = self._system.weights
+        return found if weights is None else list(map(np.divide, found, weights))
 
     def _solved(self, columns: Indices, duals: Array, powers: Array) -> Array:
         if self._forcing is None:
-            return self._system.solve(duals)
+            return self._weighted(columns, self._system.solve(duals))
         powers = powers @ self._resolvent
         duals = duals + np.einsum("cj,jcn->cn", powers, self._forcing[:, columns])
         appended = powers * self._scales[columns] * (self._system.comm.rank == 0)
-        return np.hstack([self._system.solve(duals), appended])
+        return np.hstack([self._weighted(columns, self._system.solve(duals)), appended])
+
+    def _weighted(self, columns: Indices, rows: Array) -> Array:
+        return rows if self._system.weights is None else rows * self._system.weights[columns]
 
     def _norms(self, rows: Array) -> Array:
         return np.sqrt(self._system.comm.allreduce(np.vecdot(rows, rows).astype(float)))
+
+
+def _small_systems(projections: Array, system: ShiftedSystem) -> tuple[Array, Array, Array]:
+    """The rates, starts and impulses of a `Window`, for first vectors of the size 1."""
+    count, size, _ = projections.shape
+    impulses = np.zeros((2, count, size))
+    if not system.is_singular:
+        inverses = _inverted(projections)
+        return inverses - system.shift * np.eye(size), inverses[:, :, 0], impulses
+    # The projection puts the null modes on either side of zero, where they would grow at once.
+    rates, starts, least = (
+        np.zeros(projections.shape),
+        np.zeros((count, size)),
+        1 / (_INSTANT * system.shift),
+    )
+    for column, matrix in enumerate(projections):
+        form, axes, slow = linalg.schur(matrix, sort=lambda x, y: math.hypot(x, y) > least)
+        kept, null = form[:slow, :slow], form[slow:, slow:]
+        coupling = np.zeros((slow, size - slow))
+        if coupling.size:
+            coupling = linalg.solve_sylvester(kept, -null, -form[:slow, slow:])
+        inverse, modes = np.linalg.inv(kept), axes[:, :slow]
+        rates[column] = modes @ (inverse - system.shift * np.eye(slow)) @ modes.T
+        starts[column] = modes @ inverse @ (axes[0, :slow] - coupling @ axes[0, slow:])
+        steady = np.linalg.inv(np.eye(size - slow) - system.shift * null)
+        amounts = steady @ axes[0, slow:]
+        impulses[:, column] = [amounts, -null @ steady @ amounts] @ (
+            axes[:, slow:] + modes @ coupling
+        ).T
+    return rates, starts, impulses
 
 
 def _inverted(matrices: Array) -> Array:

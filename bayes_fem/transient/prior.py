@@ -150,6 +150,10 @@ class SpaceTimeMatern(Prior):
         """The view of u at one time, for the `of` of results and data."""
         return FieldAt(self.space.whole, float(time))
 
+    def over(self, start: float, end: float) -> "FieldAt":
+        """The view of the integral of u over a period, for the `of` of results and data."""
+        return FieldAt(self.space.whole, float(start), float(end))
+
     def covariance_root(self, options: SolverOptions) -> Map:
         return self.space.product(
             self._power(0.5), self.in_space.covariance_root(self._inner(options))
@@ -220,26 +224,35 @@ class SpaceTimeMatern(Prior):
 
 
 class FieldAt(ForwardModel):
-    """The view of a `History` u at one time. It is `AtOneTime`."""
+    """The view of a `History` u at one time, or of its integral from then to an `end`.
+
+    It is `AtOneTime`.
+    """
 
     domain: SpaceTime
     is_linear = is_verified = True
 
-    def __init__(self, domain: SpaceTime, time: float) -> None:
-        self.domain, self.range, self.time = domain, domain.fields, time
-        self.hats = domain.hats(np.array([time]))[0]
+    def __init__(self, domain: SpaceTime, time: float, end: float | None = None) -> None:
+        self.domain, self.range, self.time, self.end = domain, domain.fields, time, end
+        self.hats = (
+            domain.hats(np.array([time]))[0] if end is None else domain.hat_integrals(time, end)
+        )
+        self._key = domain, time, end
 
     def __repr__(self) -> str:
-        return f"u at t = {self.time:g}"
+        if self.end is None:
+            return f"u at t = {self.time:g}"
+        return f"the integral of u from t = {self.time:g} to {self.end:g}"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FieldAt) and (other.domain, other.time) == (self.domain, self.time)
+        return isinstance(other, FieldAt) and other._key == self._key
 
     def __hash__(self) -> int:
-        return hash((self.domain, self.time))
+        return hash(self._key)
 
     def state(self, u: Field, options: SolverOptions) -> Field:
-        return self.domain.interpolate(u, "u").at(self.time)
+        history = self.domain.interpolate(u, "u")
+        return self.range.function(self.hats @ history.values, history.name)
 
     def state_at_zero(self, options: SolverOptions) -> None:
         return None
@@ -252,4 +265,4 @@ class FieldAt(ForwardModel):
 
     def carried(self, carrier: Any) -> "FieldAt":
         """The same view on the fine mesh of a `Carrier`. Collective."""
-        return FieldAt(carrier(self.domain), self.time)
+        return FieldAt(carrier(self.domain), self.time, self.end)

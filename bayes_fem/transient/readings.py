@@ -1,14 +1,17 @@
 """The readings of an evolving state, as an observation of u, and the state at one time."""
 
 import copy
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from bayes_fem.linalg.matrix import Array, as_rows
+from bayes_fem.errors import ModelWarning
+from bayes_fem.linalg.matrix import Array, as_rows, global_norm
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.factored import FactoredObservation
 from bayes_fem.model.observation import Observation
@@ -20,7 +23,10 @@ from bayes_fem.transient.sensors import TimeObservation
 from bayes_fem.transient.stepping_route import SteppingRoute
 from bayes_fem.transient.survey import USUAL_CARE, Care
 
-_ROUGH_RTOL = 1e-2
+# Factors are checked against a solution with this tolerance, or one so many times below theirs.
+_PROBE_RTOL, _MARGIN, _FINEST = 5e-5, 8, 1e-11
+# An error that cannot be lowered gets a warning if it is this many times the one that is aimed at.
+_TOLERATED = 4
 _MOST_SITES = 3000
 
 
@@ -44,7 +50,7 @@ class Propagator:
 
     def rtol(self, wanted: float) -> float:
         """The relative error to solve for. Steps are too slow for more than six digits."""
-        return self._tolerance or max(wanted, 1e-6 if self.equation.varies else 1e-11)
+        return self._tolerance or max(wanted, 1e-6 if self.equation.varies else _FINEST)
 
     def states(self, u: Array, times: Array, rtol: float, known: bool = False) -> Iterator[Array]:
         """The states of a block of u at distinct, rising times; with `known` inputs, or without."""
@@ -104,20 +110,46 @@ class EvolvedReadings(Observation):
     def factored(self, rtol: float) -> FactoredObservation:
         route = self._propagator.route
         assert isinstance(route, ExactRoute)
-        # A user who asks for more digits in the mean gets them here too.
-        rtol = self._propagator.rtol(min(rtol, 1e3 * self.options.acceptable))
+        rtol = self._propagator.rtol(rtol)
         if self._found.get("rtol", np.inf) > rtol:
             self._found.pop("factors", None)
             self._found |= {
                 "factors": route.factored(self.original, rtol, self.options),
                 "rtol": rtol,
+                "is_checked": False,
             }
         return self._found["factors"].within(self.space)
+
+    def check(self, rtol: float, draws: Callable[[], Array], weights: Array) -> None:
+        """As for `Checkable`. A reading that is a faint part of the state needs more digits."""
+        self.factored(rtol)
+        while not self._found.get("is_checked", True):
+            rtol, self._found["is_checked"] = self._found["rtol"], True
+            vectors, exact = self._found.pop("probes", (None, None))
+            if exact is None or rtol < _MARGIN * _PROBE_RTOL:
+                vectors = draws()
+                exact = self._forward(vectors, min(rtol / _MARGIN, _PROBE_RTOL))
+            errors = weights * (self.factored(rtol).apply(vectors) - exact)
+            excess = global_norm(self.space.comm, errors) / math.sqrt(len(errors))
+            if excess > 1 and self._propagator.rtol(rtol / (4 * excess)) < rtol:
+                self.factored(rtol / (4 * excess))
+            elif excess > _TOLERATED:
+                warnings.warn(
+                    "solving the equation in time errs by a fair share of the noise, so the "
+                    "intervals may be too narrow: see time_error, and lower any tolerance in time",
+                    ModelWarning,
+                    stacklevel=1,
+                )
 
     def roughly(self, vectors: Array) -> Array:
         if "factors" in self._found:
             return self._found["factors"].within(self.space).apply(vectors)
-        return self.marched(self.space.embedding.extend(vectors), _ROUGH_RTOL)
+        # These readings will also check the factors.
+        self._found["probes"] = vectors, self._forward(vectors, _PROBE_RTOL)
+        return self._found["probes"][1]
+
+    def _forward(self, vectors: Array, rtol: float) -> Array:
+        return self.marched(self.space.embedding.extend(vectors), max(rtol, _FINEST))
 
     def apply(self, vectors: Array) -> Array:
         if self.has_factors:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from scipy import sparse
 
 from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.linalg.orthonormal import thin_svd
@@ -20,6 +21,7 @@ from bayes_fem.transient.evolution import Evolution
 from bayes_fem.transient.history import SpaceTime
 from bayes_fem.transient.krylov import Window
 from bayes_fem.transient.panels import interpolation, nodes_of
+from bayes_fem.transient.quantities import Quantities
 
 # A window is tabulated for interpolation, if more times are asked of it.
 _MOST_DIRECT_TIMES, _EVEN_PANELS = 300, 8
@@ -52,6 +54,7 @@ class Inputs:
         impulse: Of E z(0).
         initial: Of z(0).
         root_volumes: Those of the space of u at one time.
+        quantities: Those of that space.
         history: The space of u, if u varies in time.
         varying: What is added to the load, in the tangent of a nonlinear equation.
     """
@@ -61,6 +64,7 @@ class Inputs:
     impulse: Map | None
     initial: Map | None
     root_volumes: Array
+    quantities: Quantities
     history: SpaceTime | None
     varying: VaryingLoad | None = None
 
@@ -134,6 +138,8 @@ class _Response:
             self._edges = window.reach * np.union1d(early, np.linspace(0, 1, _EVEN_PANELS + 1))
             self._nodes = nodes_of(self._edges)
         self._tables: dict[int, Array] = {}
+        # Places are often read at the same times, and then share the matrix that interpolates.
+        self._last: tuple[Array, sparse.csr_array] | None = None
 
     def __call__(self, place: int, integrals: int) -> Array:
         """ψ at a place's lags, integrated so many times: of shape (readings, knots, rows)."""
@@ -145,9 +151,9 @@ class _Response:
         if self._edges is None:
             values = table[np.searchsorted(self._nodes, times)]
         else:
-            values = (interpolation(self._edges, times.ravel()) @ table).reshape(
-                *times.shape, table.shape[1]
-            )
+            if self._last is None or not np.array_equal(self._last[0], times):
+                self._last = times, interpolation(self._edges, times.ravel())
+            values = (self._last[1] @ table).reshape(*times.shape, table.shape[1])
         lags, end = self.lags[place][..., None], self._length * self.window.reach
         if integrals == 0:
             slack = 1e-12 * end
@@ -196,18 +202,26 @@ def compressed(weights: Array, rtol: float, adjoint: Evolution) -> tuple[Array, 
     """Weights on fewer orthonormal combinations of orthonormal rows, and those combinations."""
     mixing = None
     if adjoint.comm.rank == 0:
-        _, values, turn = np.linalg.svd(_balanced_root(weights), full_matrices=False)
+        values, turn = _principal_axes(_balanced(weights), rtol)
         mixing = turn[values > rtol]
     mixing = adjoint.comm.bcast(mixing)
     return weights @ mixing.T, mixing
 
 
-def _balanced_root(weights: Array) -> Array:
-    """A small root of the Gram matrix of the weights, once every reading has about the size 1."""
+def _principal_axes(rows: Array, rtol: float) -> tuple[Array, Array]:
+    """The singular values above rtol, and the right singular vectors."""
+    if rtol < 1e-6 * np.linalg.norm(rows) / 4:
+        return np.linalg.svd(np.linalg.qr(rows, mode="r"), full_matrices=False)[1:]
+    squares, axes = np.linalg.eigh(rows.T @ rows)
+    return np.sqrt(np.maximum(squares[::-1], 0)), axes.T[::-1]
+
+
+def _balanced(weights: Array) -> Array:
+    """The weights as a matrix, once every reading has about the size 1."""
     count, knots, rows = weights.shape
     sizes = np.sqrt((weights**2).sum(axis=(1, 2), keepdims=True))
     sizes = np.maximum(sizes, _FAINT * sizes.max() + 1e-300)
-    return np.linalg.qr((weights / sizes).reshape(count * knots, rows), mode="r")
+    return (weights / sizes).reshape(count * knots, rows)
 
 
 def _joined(
@@ -223,6 +237,11 @@ def _joined(
     is_on_volume = adjoint.comm.allreduce(entries) >= adjoint.free.size
     if not len(rows) or (len(parts) == 1 and is_on_volume):
         return weights, rows
-    left, values, rows = thin_svd(rows / inputs.root_volumes, np.asarray, adjoint.comm)
-    weights, mixing = compressed(weights @ (left * values), rtol / 10, adjoint)
-    return weights, (mixing @ rows) * inputs.root_volumes
+    # Each quantity keeps its own relative accuracy, since the prior may make any of them matter.
+    amounts = np.sqrt((weights**2).sum(axis=(0, 1))) + 1e-300
+    rows = amounts[:, None] * rows / inputs.root_volumes
+    sizes = np.linalg.norm(inputs.quantities.norms(rows), axis=0)
+    sizes = np.where(sizes > 0, sizes, 1)[inputs.quantities.labels]
+    left, values, rows = thin_svd(rows / sizes, np.asarray, adjoint.comm)
+    weights, mixing = compressed(weights / amounts @ (left * values), rtol / 10, adjoint)
+    return weights, (mixing @ rows) * (sizes * inputs.root_volumes)

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -16,13 +16,13 @@ from bayes_fem.model.batches import batches, orthonormal_basis
 from bayes_fem.model.composite_observations import slices_of
 from bayes_fem.model.data import Data
 from bayes_fem.model.spaces import Stream
-from bayes_fem.model.types import Field
+from bayes_fem.model.types import Field, GivenField
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.sampled_variance import draws_for
 from bayes_fem.solvers.data_space import factored
-from bayes_fem.transient.history import SpaceTime, checked_times
+from bayes_fem.transient.history import SpaceTime, at_time, checked_times, parameters_of
 from bayes_fem.transient.model import Evolving, Transient
 from bayes_fem.transient.prior import SpaceTimeMatern
 from bayes_fem.transient.readings import EvolvedReadings, Propagator
@@ -36,6 +36,8 @@ _DRAWS = 3
 # The tolerances of the solutions that they are measured against: without steps, as a share of the
 # noise, and with steps.
 _FINE, _FINE_STEPS = 1e-4, 1e-8
+# Readings may be a faint part of the state, so the first is never looser than this.
+_FINE_AT_LEAST = 1e-9
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,13 @@ class Frame:
 
     Attributes:
         std: None if it was not asked for.
+        prediction: The frame of the field plus the trend, if `covariates` were given.
     """
 
     time: float
     mean: Field
     std: Estimate[Field] | None
+    prediction: "Frame | None" = None
 
 
 def series(
@@ -59,6 +63,7 @@ def series(
     with_std: bool = True,
     rtol: float = 0.03,
     seed: int = 0,
+    covariates: Sequence[GivenField] = (),
 ) -> Iterator[Frame]:
     """The mean and the sd of a field at each of some times, one frame after the other. Collective.
 
@@ -69,13 +74,20 @@ def series(
         of: The "state" of the problem's `Transient` or that of another, or a "u" that varies in
             time. Without a forward model the state is u.
         rtol: The standard error allowed in an sd that has to be sampled, as a share of it.
+        covariates: For the state of a `Transient`, each covariate of the data's trend, as a field
+            or a function of (x, t) or of (t). The frames then have a `prediction`.
     """
     wanted, problem = np.unique(checked_times(times, "the times")), posterior.problem
     checked_rtol(rtol)
     model, prior = problem.views.model_of(of), problem.equations.prior
+    count = len(posterior.trend.mean) * isinstance(model, Evolving)
+    if len(covariates) not in (0, count):
+        raise InputError(f"the trend of this field has {count} covariate(s), not {len(covariates)}")
     if isinstance(model, Evolving):
         model.require_times(wanted, lambda _: "a frame")
-        return _state_frames(posterior, model.propagator, wanted, rtol if with_std else None, seed)
+        return _state_frames(
+            posterior, model.propagator, wanted, rtol if with_std else None, seed, covariates
+        )
     if not model.is_identity or not isinstance(prior, SpaceTimeMatern):
         raise InputError("a series needs the state of a Transient, or u under space_time_matern")
     views = [prior.at_time(time) for time in wanted]
@@ -90,28 +102,49 @@ def series(
 
 
 def _state_frames(
-    posterior: Posterior, propagator: Propagator, times: Array, rtol: float | None, seed: int
+    posterior: Posterior,
+    propagator: Propagator,
+    times: Array,
+    rtol: float | None,
+    seed: int,
+    covariates: Sequence[GivenField],
 ) -> Iterator[Frame]:
-    space, options = propagator.equation.space, posterior.problem.options
+    space, trend = propagator.equation.space, posterior.trend
+    accuracy = propagator.rtol(posterior.problem.options.acceptable / 10)
     mean = propagator.equation.domain.vector(posterior.mean, "u")[None]
-    means = propagator.states(mean, times, propagator.rtol(options.acceptable / 10), known=True)
-    sds = None if rtol is None else _state_sds(posterior, propagator, times, rtol, seed)
-    for time, block in zip(times, means, strict=True):
-        std = None
-        if sds is not None:
-            sd, share = next(sds)
-            std = Estimate(
-                space.function(sd, "state_std"),
-                space.function(share * sd, "state_std_error"),
-                not share,
+    means = propagator.states(mean, times, accuracy, known=True)
+    effects = propagator.states(posterior.space.embedding.extend(trend.effects.u), times, accuracy)
+    variances = None if rtol is None else _state_variances(posterior, propagator, times, rtol, seed)
+
+    def frame(
+        name: str, time: float, mean: Array, std: tuple[Estimate[Array], Array] | None
+    ) -> Frame:
+        if std is None:
+            return Frame(time, space.function(mean, name), None)
+        sd = np.sqrt(std[0].value + (std[1] ** 2).sum(axis=0))
+        error = std[0].error / (2 * sd + 1e-300)
+        fields = space.function(sd, f"{name}_std"), space.function(error, f"{name}_std_error")
+        return Frame(time, space.function(mean, name), Estimate(*fields, std[0].exact))
+
+    for time, (state,) in zip(times.tolist(), means, strict=True):
+        std = None if variances is None else (next(variances), next(effects))
+        found = frame("state", time, state, std)
+        if len(covariates):
+            now = [
+                at_time(each, time) if "t" in parameters_of(each) else each for each in covariates
+            ]
+            terms = np.array([space.vector(each, "a covariate") for each in now])
+            std = std and (std[0], std[1] + trend.root @ terms)
+            found = replace(
+                found, prediction=frame("prediction", time, state + trend.mean @ terms, std)
             )
-        yield Frame(float(time), space.function(block[0], "state"), std)
+        yield found
 
 
-def _state_sds(
+def _state_variances(
     posterior: Posterior, propagator: Propagator, times: Array, rtol: float, seed: int
-) -> Iterator[tuple[Array, float]]:
-    """The sd at the nodes at each time, and its standard error as a share of it."""
+) -> Iterator[Estimate[Array]]:
+    """Those at the nodes at each time, for known coefficients of the trend."""
     space, domain, options = propagator.equation.space, posterior.space, posterior.problem.options
     room, draws = options.budget(space.comm).dense_vectors / 8, draws_for(rtol)
     at_once = int(
@@ -123,8 +156,6 @@ def _state_sds(
 
     def rows() -> Iterator[Array]:
         """Vectors u whose outer products add up to the posterior covariance."""
-        if len(effects := posterior.trend.effects.u):
-            yield effects
         if is_exact:
             root = _covariance_root(covariance)
             yield from np.array_split(root, math.ceil(len(root) / at_once))
@@ -141,7 +172,7 @@ def _state_sds(
             for total, each in zip(squares, states, strict=True):
                 total += (each**2).sum(axis=0)
         for total in squares:
-            yield np.sqrt(total), 0.0 if is_exact else (2 * draws) ** -0.5
+            yield Estimate(total, total * (0.0 if is_exact else (2 / draws) ** 0.5), is_exact)
 
 
 def _covariance_root(covariance: Covariance) -> Array:
@@ -201,7 +232,7 @@ def time_error(posterior: Posterior, *, seed: int = 0) -> TimeError:
             equation = model.propagator.equation
             finer = Propagator(
                 equation,
-                _FINE_STEPS if equation.varies else max(_FINE / signal, 1e-11),
+                _FINE_STEPS if equation.varies else np.clip(_FINE / signal, 1e-11, _FINE_AT_LEAST),
                 model.propagator.care.closer(),
             )
             exact = EvolvedReadings(finer, observation, problem.options).marched(

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.matrix import Array, global_norms
 from bayes_fem.model.spaces import Stream
 from bayes_fem.transient import radau
@@ -20,19 +21,21 @@ _LEAST_STEPS, _MOST_STEPS = 16, 100_000
 _FIRST_STEP = 1e-3
 # The tolerance of the known inputs and of white noise, which is far rougher than any u.
 _LENIENCE = np.array([1.0, 10.0])
+# The decay of an error counts if the next reading is so many steps away, and for half that time.
+_FAR_AHEAD = 4
 
 
 class _Step:
     """The linear map from the state and u at the start of a step to the state at its end."""
 
     def __init__(self, route: "SteppingRoute", start: float, length: float, survey: Survey) -> None:
-        self._route, self._equation, self._length = route, route.equation, length
+        self._route, self._equation, self.length = route, route.equation, length
         self._times = radau.stage_times(start, length)
         # The stages integrate a polynomial of this degree times a quadratic one exactly.
         self.slab = survey.slab(start, start + length, 2)
-        self._matrices, self._known = [], []
+        self.matrices, self._known = [], []
         for time in self._times:
-            self._matrices.append(self._equation.matrices(time, self.slab))
+            self.matrices.append(self._equation.matrices(time, self.slab))
             self._known.append(self._equation.known(time, self.slab))
         history = self._equation.history
         self._hats = np.ones((3, 1)) if history is None else history.hats(self._times)
@@ -51,7 +54,7 @@ class _Step:
 
     @property
     def _linear(self) -> radau.LinearStep:
-        return radau.LinearStep(self._length, self._matrices, self._hats, self._route.is_free)
+        return radau.LinearStep(self.length, self.matrices, self._hats, self._route.is_free)
 
     def _factors(self) -> radau.StageFactors:
         route = self._route
@@ -73,6 +76,7 @@ class SteppingRoute:
         self.equation, self._care, space = equation, care, equation.space
         self.is_free = equation.free.extend(np.ones(len(equation.free.free))) > 0
         self.factors: dict[tuple[float, float], radau.StageFactors] = {}
+        self._dampings: dict[float, Factorisation] = {}
         self.most_kept = radau.most_kept(space)
         self._last: tuple[bytes, float, Array] | None = None
         self._kept: dict[tuple[float, float], _Step] = {}
@@ -151,16 +155,10 @@ class SteppingRoute:
                     halves = _Step(self, start, step / 2, survey).forward(
                         halves, self._probe, known
                     )
-                sizes, errors = global_norms(
-                    equation.space.comm, np.array([halves, whole - halves]) * roots
-                )
-                shares = rtol * _LENIENCE
-                if trial.slab is not None:
-                    # The short waves in the error of a projection decay before a distant reading.
-                    ahead = times[np.searchsorted(times, time, "right")] - time
-                    shares = np.maximum(
-                        shares, self._care.crowded_rtol * min(ahead / step, 1e4) ** 0.5
-                    )
+                ahead = times[np.searchsorted(times, time, "right")] - time
+                lasting = self._lasting(np.array([halves, whole - halves]), trial, ahead / step)
+                sizes, errors = global_norms(equation.space.comm, lasting * roots)
+                shares = np.maximum(rtol * _LENIENCE, self._care.crowded_rtol * bool(trial.slab))
                 allowed = shares * np.maximum(sizes, largest / 100) + 1e-300
                 excess = float((errors / allowed).max())
                 if (count := count + 1) > _MOST_STEPS or not math.isfinite(excess):
@@ -178,6 +176,34 @@ class SteppingRoute:
                     yield time
                 else:
                     length = step / 2
+
+    def _lasting(self, states: Array, step: _Step, steps_ahead: float) -> Array:
+        """A bound on what diffusion and decay leave of some states, so many steps later.
+
+        Every jump of an input excites short waves, which would take short steps to follow.
+        """
+        equation, parts = self.equation, step.matrices[-1]
+        if steps_ahead < _FAR_AHEAD or equation.space.V.value_shape:
+            return states
+        rate, free = (
+            2.0 ** math.ceil(math.log2(_FAR_AHEAD / (steps_ahead * step.length))),
+            equation.free,
+        )
+        if equation.operator_varies or rate not in self._dampings:
+            terms = [
+                (rate, parts.capacity),
+                (0.5, parts.operator),
+                (0.5, parts.operator.transposed()),
+            ]
+            inner = [(weight * np.eye(1), free.restrict_matrix(each)) for weight, each in terms]
+            self._dampings = dict(list(self._dampings.items())[-2:])
+            self._dampings[rate] = Factorisation(inner, equation.space.dimension, Symmetry.NONE)
+        for _ in range(2):
+            duals = free.restrict(rate * (parts.capacity @ states))
+            states = np.where(
+                self.is_free, free.extend(self._dampings[rate].solve_one_field(duals)), states
+            )
+        return states
 
     @cached_property
     def _probe(self) -> Array:
