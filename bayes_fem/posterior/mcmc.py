@@ -17,7 +17,7 @@ from bayes_fem.posterior.samples import check_count
 from bayes_fem.posterior.tilt import Tilt
 from bayes_fem.posterior.transform import GivenTransform
 from bayes_fem.posterior.whitened_density import WhitenedDensity
-from bayes_fem.sampling.chains import Chains, most_rank
+from bayes_fem.sampling.chains import Chains
 from bayes_fem.sampling.checkpoint import Checkpoint, is_same_problem
 from bayes_fem.sampling.draws import Draws, Weights
 from bayes_fem.sampling.groups import Groups, groups_of
@@ -70,7 +70,7 @@ def sample_exactly(
             saved = checkpoint.load(per_rank)
         if saved is None:
             count = chains or max(_USUAL_CHAINS, groups.across.size)
-            laplace = groups.once(lambda: target.laplace(most_rank(target, memory)))
+            laplace = groups.once(lambda: target.laplace(memory))
             own_seed = random.chosen_seed(seed, everyone)
             state = Chains.started(target, laplace, groups, int(count), int(own_seed))
             saved = state, Table(state.records.shape[1], per_rank)

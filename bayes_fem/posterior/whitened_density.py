@@ -20,7 +20,7 @@ from bayes_fem.posterior.density import Density
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.tilt import Tilt
 from bayes_fem.posterior.trend import Trend
-from bayes_fem.sampling.reference import Reference, laplace_reference
+from bayes_fem.sampling.reference import Reference, laplace_reference, most_rank
 from bayes_fem.sampling.target import Point, Purpose
 
 _MANY_SOLVES = 1000
@@ -119,8 +119,12 @@ class WhitenedDensity:
         v, b = positions[..., : self._entries], positions[..., self._entries :]
         return self._root(v), self.comm.bcast(b) if self.density.trend_size else b
 
-    def laplace(self, most_rank: int) -> Reference:
-        """The Gaussian that has the Gauss–Newton Hessian at the mode."""
+    def laplace(self, memory: float) -> Reference:
+        """The Gaussian that has the Gauss–Newton Hessian at the mode.
+
+        Args:
+            memory: The bytes that a block of vectors may take on all ranks together.
+        """
         equations, space, root_n = self._problem.equations, self._space, self._problem.n**0.5
         misfit, count = equations.misfit, self.density.trend_size
         options = self.density.options.for_solves(min(misfit.noise_space.size, _MANY_SOLVES))
@@ -150,9 +154,8 @@ class WhitenedDensity:
 
         known = np.eye(count, self._entries + self._own_trend, self._entries)
         # The readings of a field are many, and `curvature` holds them for each direction.
-        budget = self.density.options.budget(self.comm).dense_vectors
-        most_rank = min(most_rank, max(int(budget / (8 * misfit.noise_space.size + 8)), 16))
-        return laplace_reference(self, self.mode, known, probes, curvature, count + most_rank)
+        most = count + most_rank(max(self.size, misfit.noise_space.size), memory)
+        return laplace_reference(self, self.mode, known, probes, curvature, most)
 
     def fingerprint(self) -> Array:
         """Numbers that tell one problem from another, and one split of its mesh from another."""

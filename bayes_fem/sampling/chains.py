@@ -27,12 +27,7 @@ _MOST_STEPS = 200
 # One path in so many has much smaller steps, with which a chain leaves any stiff place.
 _CAREFUL_EVERY, _CAREFUL_STEP = 12, 0.3
 _BURN_IN, _FIRST_WINDOW, _LONGEST_WINDOW, _LAST_WINDOW = 12, 16, 128, 20
-_MOST_FITTED_DRAWS, _MOST_RANK = 2000, 1000
-
-
-def most_rank(target: Target, memory: float) -> int:
-    """The largest dimension of the informed subspace, given the bytes for a block of vectors."""
-    return int(np.clip(memory / (8 * target.size), 16, _MOST_RANK))
+_MOST_FITTED_DRAWS = 2000
 
 
 @dataclass
@@ -192,7 +187,7 @@ class Chains:
     def _fitted(self, target: Target, memory: float) -> tuple[Reference, float, float]:
         """The new reference, the target's width in it, and about the effective share of draws."""
         visited, slopes = np.array(self.visited), np.array(self.slopes)
-        reference, width = self.reference.fitted(target, visited, slopes, most_rank(target, memory))
+        reference, width = self.reference.fitted(target, visited, slopes, memory)
         along = components(
             target, np.concatenate(visited), reference.basis[:: 1 + len(reference.basis) // 50]
         )

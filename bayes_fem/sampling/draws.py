@@ -1,7 +1,7 @@
 """What the draws of the chains say about some numbers, and how well.
 
-ArviZ gives the effective sample sizes and R̂. The draws may have weights: means then use those,
-and all else uses draws that are repeated or dropped in proportion to them.
+ArviZ gives the effective sample sizes and R̂. The draws may have weights. ArviZ takes none, so it
+gets draws that are repeated or dropped in proportion to them.
 """
 
 from collections.abc import Callable
@@ -96,16 +96,16 @@ class Draws:
         """The rank-normalised split R̂ of each number, which is near 1 if the chains agree."""
         return _from_arviz("rhat", self.values, 1.0)
 
-    def quantile(self, probability: ArrayLike) -> Any:
+    def quantile(self, probability: Array | float) -> Any:
         """The value that has this much probability below it: one, or one for each number."""
-        ordered = self._ordered
-        place = np.clip(np.multiply(probability, len(ordered)) - 0.5, 0, len(ordered) - 1)
-        place = np.broadcast_to(place, (1, *ordered.shape[1:]))
-        low, high = (
-            np.take_along_axis(ordered, end(place).astype(int), axis=0)
-            for end in (np.floor, np.ceil)
+        ordered, below = self._ordered
+        after = np.clip((below < probability).sum(axis=0, keepdims=True), 1, len(ordered) - 1)
+        low, high, start, end = (
+            np.take_along_axis(each, after + k, axis=0)[0]
+            for each in (ordered, below)
+            for k in (-1, 0)
         )
-        return (low + place % 1 * (high - low))[0]
+        return low + np.clip((probability - start) / (end - start), 0, 1) * (high - low)
 
     def quantile_error(self, probability: float) -> Any:
         """The Monte Carlo standard error of a `quantile`."""
@@ -143,8 +143,12 @@ class Draws:
         return Draws((self._visited - self.mean) ** 2, self._weights)
 
     @cached_property
-    def _ordered(self) -> Array:
-        return np.sort(np.concatenate(self.values), axis=0)
+    def _ordered(self) -> tuple[Array, Array]:
+        """The values of each number in order, and the probability below each."""
+        values = np.concatenate(self._visited)
+        order = np.argsort(values, axis=0)
+        shares = self._weights.values.ravel()[order] / len(values)
+        return np.take_along_axis(values, order, axis=0), shares.cumsum(axis=0) - shares / 2
 
     def _weighted(self, values: Array) -> Array:
         return (values.T * self._weights.values.T).T

@@ -22,6 +22,7 @@ _FELT = 0.1
 _LIKE_THE_PRIOR = 0.01
 # In a fit, the old reference counts as so many draws, and so many more for each direction.
 _OLD_DRAWS, _OLD_DRAWS_PER_DIRECTION = 4, 0.1
+_MOST_RANK = 1000
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,13 @@ class Reference:
         return self.stretched(target, positions - self.centre, -1)
 
     def fitted(
-        self, target: Target, positions: Array, gradients: Array, most_rank: int
+        self, target: Target, positions: Array, gradients: Array, memory: float
     ) -> tuple["Reference", float]:
         """The reference that fits some draws, and about the target's widest sd in its units.
 
         Args:
             positions, gradients: Those of the draws, of shape (draws, chains, entries).
+            memory: The bytes that the basis may take on all ranks together.
         """
         draws, chains, entries = positions.shape
         count = draws * chains
@@ -59,7 +61,7 @@ class Reference:
         z, g = self.whitened(target, x), self.stretched(target, slopes)
         # The gradient has the mean zero, and in a Gaussian it takes all the noise out of this mean.
         centre = self.centre + self.stretched(target, (z - g).mean(axis=0))
-        most = min(count // 4, most_rank - len(self.basis))
+        most = min(count // 4, most_rank(target.size, memory) - len(self.basis))
         forces = g - z - (g - z).mean(axis=0)
         basis = np.vstack([self.basis, _directions(target, forces, self.basis, _FELT, most)])
         rank = len(basis)
@@ -79,13 +81,18 @@ class Reference:
         return _pruned(centre, rotation.T, basis, scales), float(width)
 
 
+def most_rank(size: int, memory: float) -> int:
+    """The largest dimension of the subspace, for vectors of a size and so many bytes."""
+    return int(np.clip(memory / (8 * size), 16, _MOST_RANK))
+
+
 def laplace_reference(
     target: Target,
     mode: Array,
     known: Array,
     probes: Callable[[range], Array],
     curvature: Callable[[Array], Array],
-    most_rank: int,
+    most: int,
 ) -> Reference:
     """The Laplace approximation, by a randomised eigendecomposition of the Hessian. Collective.
 
@@ -93,9 +100,10 @@ def laplace_reference(
         known: Orthonormal vectors that the subspace must hold.
         probes: Gives numbered random vectors whose covariance is the Hessian of the misfit.
         curvature: Gives the Hessian of Φ among some vectors, as a matrix.
+        most: The largest dimension of the subspace.
     """
     basis, drawn = known, 0
-    while (room := min(most_rank, target.size) - len(basis)) > 0:
+    while (room := min(most, target.size) - len(basis)) > 0:
         count = min(max(8, len(basis) // 4), room)
         rest = without_components(
             probes(range(drawn, drawn + count)), basis, target.apply_mass, target.comm

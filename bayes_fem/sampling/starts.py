@@ -1,7 +1,7 @@
 """Where the chains start: spread over all the modes that a search finds, and wider than each.
 
 Chains that all start near one mode would agree with each other, and never show that there is
-another. So descents begin at draws from the prior, in opposite pairs.
+another. So descents begin at draws from the prior, in opposite pairs, and opposite the known mode.
 """
 
 import math
@@ -17,7 +17,8 @@ from bayes_fem.sampling.target import Point, Purpose, Target, components, inner
 
 # A mode with a density this far below the highest, in the logarithm, has next to no probability.
 NEGLIGIBLE = 15.0
-_DESCENTS, _MOST_EVALUATIONS, _REMEMBERED_STEPS = 8, 50, 20
+_DESCENTS, _REMEMBERED_STEPS = 7, 20
+_EVALUATIONS, _EVALUATIONS_PER_DIRECTION = 40, 0.3
 _OVERDISPERSION = 1.5
 
 
@@ -30,6 +31,7 @@ def starting_points(
         if index == _DESCENTS:
             return _energy(target, target.at(reference.centre)), reference.centre
         draw = (-1) ** index * target.white_noise(seed, Purpose.DESCENT, [index // 2])[0]
+        draw = -reference.centre if index == _DESCENTS - 1 else draw
         point = _descended(target, reference, _possible(target, reference.centre, draw))
         return _energy(target, point), point.position
 
@@ -65,15 +67,19 @@ def _possible(target: Target, safe: Array, wanted: Array) -> Point:
 
 
 def _descended(target: Target, reference: Reference, point: Point) -> Point:
-    """Where limited-memory BFGS leads from a point, with the reference as its preconditioner."""
+    """Where limited-memory BFGS leads from a point.
+
+    Far from the mode the data inform other directions than at it, so the preconditioner lies
+    halfway between the prior's covariance and the reference's.
+    """
     history: deque[tuple[Array, Array, float]] = deque(maxlen=_REMEMBERED_STEPS)
     energy, slope = _energy(target, point), point.gradient + point.position
-    direction, share = -reference.stretched(target, slope, 2), 1.0
-    for _ in range(_MOST_EVALUATIONS):
-        # Far from the mode the reference may be a poor guide, so a step stays the size of a draw.
+    direction, share = -reference.stretched(target, slope), 1.0
+    for _ in range(_EVALUATIONS + int(_EVALUATIONS_PER_DIRECTION * len(reference.scales))):
         gain, length = -inner(target, slope, direction), inner(target, direction, direction)
         if not 0.1 < gain < math.inf:
             break
+        # No step is much longer than a draw from the prior.
         share = min(share, 2 * math.sqrt(target.size / length))
         trial = target.at(point.position + share * direction)
         fall = energy - _energy(target, trial)
@@ -89,7 +95,10 @@ def _descended(target: Target, reference: Reference, point: Point) -> Point:
         for move, turn, curvature in reversed(history):
             amounts.append(inner(target, move, direction) / curvature)
             direction = direction - amounts[-1] * turn
-        direction = reference.stretched(target, direction, 2)
+        direction = reference.stretched(target, direction)
+        if history:
+            _, turn, curvature = history[-1]
+            direction *= curvature / inner(target, turn, reference.stretched(target, turn))
         for move, turn, curvature in history:
             direction += (amounts.pop() - inner(target, turn, direction) / curvature) * move
     return point
