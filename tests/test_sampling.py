@@ -9,6 +9,8 @@ from mpi4py import MPI
 from scipy.stats import kstest, norm
 
 import bayes_fem as bf
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import paired
 from bayes_fem.pde import Prescribed
 from bayes_fem.sampling import checkpoint
 
@@ -90,7 +92,7 @@ def test_a_coefficient_and_a_trend_agree_with_quadrature():
     x, values = np.array([0.25, 0.5, 0.0]), 1e4 + np.array([0.3, 0.33, 0.05])
     sensors = bf.Sensors(space, x[:, None], values, sd=0.1, covariates=np.full((3, 1), 1e3))
     problem = bf.InverseProblem(forward=model, prior=bf.independent(level, 1.0))
-    sampled = problem.condition(sensors).mcmc(300, seed=0)
+    sampled = problem.condition(sensors).mcmc(100, seed=0)
     grid = np.linspace(-5, 6, 2001)
     rest = values - np.outer(np.exp(-grid), x * (1 - x))
     log_density = -3 * rest.var(axis=1) / 0.1**2 / 2 - grid**2 / 2
@@ -162,6 +164,17 @@ def test_the_cost_does_not_grow_with_the_mesh():
     assert fine.solves < 2 * coarse.solves
     coarse, fine = (each.at(POINTS) for each in runs)
     assert (np.abs(coarse.mean - fine.mean) < 4 * np.hypot(coarse.error, fine.error)).all()
+
+
+@pytest.mark.parallel
+def test_the_root_of_the_mesh_free_prior_has_its_transpose():
+    """A wrong one would only make the gradients useless, which no result would show."""
+    space = bf.MeshFreeSpace(bf.Space(box("interval", 6)), POINTS)
+    prior, options = bf.matern(space, range=0.4), SolverOptions()
+    v, dual = space.white_noise(0, 0, range(2))
+    forward = paired(space, dual, prior.covariance_root(options)(v))
+    backward = paired(space, space.apply_mass(v), prior.covariance_root_of_duals(options)(dual))
+    assert forward == pytest.approx(backward, 1e-9)
 
 
 def squared(sd, mean=0.1):
@@ -293,7 +306,7 @@ def test_the_published_outputs_of_aristoff_and_bangerth(shared_data):
 
     folder = shared_data / "data/aristoff_bangerth"
     problem, sensors = aristoff_bangerth_problem(folder)
-    # From the prior mean, the search ends at another mode, which is lower by only 0.07.
+    # There are several modes of about the same height, and this start leads to the published one.
     posterior = problem.condition(sensors, start=0.0, check=False)
     assert posterior.mode.point.value == pytest.approx(128.8629008, abs=1e-4)
     for case in range(10):

@@ -26,7 +26,7 @@ from bayes_fem.sampling.groups import Groups
 from bayes_fem.sampling.reference import Reference
 from bayes_fem.sampling.table import Table
 
-SECONDS_BETWEEN_SAVES = 10.0
+_SECONDS_BETWEEN_SAVES, _SHARE_OF_TIME = 10.0, 0.03
 _LISTS = ("visited", "slopes", "energies")
 
 
@@ -43,7 +43,7 @@ class Checkpoint:
     ) -> None:
         self._folder, self._groups, self._rank = Path(folder), groups, rank
         self._fingerprint, self._saves, self._rows = fingerprint, 0, 0
-        self._due = time.monotonic() + SECONDS_BETWEEN_SAVES
+        self._due = time.monotonic() + _SECONDS_BETWEEN_SAVES
         with self._using():
             self._folder.mkdir(parents=True, exist_ok=True)
 
@@ -95,9 +95,7 @@ class Checkpoint:
                     json.dump(progress, file)
                 draft.replace(self._folder / "progress.json")
         now = time.monotonic()
-        self._due = now + max(
-            SECONDS_BETWEEN_SAVES, 30 * (now - start) * bool(SECONDS_BETWEEN_SAVES)
-        )
+        self._due = now + max(_SECONDS_BETWEEN_SAVES, (now - start) / _SHARE_OF_TIME)
 
     def _state_file(self) -> Path:
         return self._folder / f"state-{self._saves % 2}-{self._rank}.npz"

@@ -18,11 +18,12 @@ from bayes_fem.sampling.draws import Draws, Weights
 from bayes_fem.sampling.groups import Groups
 from bayes_fem.sampling.table import Table
 from bayes_fem.sampling.target import Target
+from bayes_fem.sampling.warm_up import warm_up
 
 _log = logging.getLogger("bayes_fem")
 
 # With fewer effective draws or a larger R̂, not even the Monte Carlo errors can be trusted.
-FEWEST_EFFECTIVE_DRAWS, _LARGEST_R_HAT = 100, 1.05
+_FEWEST_EFFECTIVE, _LARGEST_R_HAT = 100, 1.05
 _FEWEST_DRAWS = 50
 _SOLVES_PER_DRAW = 2500
 _RARE, _MOST_REDUCTIONS = 0.02, 4
@@ -41,9 +42,9 @@ class Goal:
 
     def __post_init__(self) -> None:
         wanted = self.effective_draws
-        if not isinstance(wanted, Integral) or wanted < FEWEST_EFFECTIVE_DRAWS:
+        if not isinstance(wanted, Integral) or wanted < _FEWEST_EFFECTIVE:
             raise InputError(
-                f"effective_draws must be a whole number, at least {FEWEST_EFFECTIVE_DRAWS}, since "
+                f"effective_draws must be a whole number, at least {_FEWEST_EFFECTIVE}, since "
                 f"fewer cannot show that the chains have mixed, not {wanted!r}"
             )
         for name in ("max_solves", "max_seconds"):
@@ -162,7 +163,7 @@ class Run:
             if chains.time and chains.time % _PATIENCE == 0:
                 self._require_together()
             if chains.window:
-                chains.warm_up(self._target, self._groups, goal.effective_draws, memory)
+                warm_up(chains, self._target, self._groups, goal.effective_draws, memory)
                 chains.warm_up_solves = chains.solves
             elif (count := len(self._table) // len(chains)) < max(chains.next_check, fewest):
                 chains.outcomes += chains.advance(self._target, self._groups).sum(axis=0)
@@ -233,7 +234,7 @@ class Run:
             )
         size, r_hat = self._worst(None)
         diverged = self._chains.outcomes[1] / len(self._table)
-        if size < FEWEST_EFFECTIVE_DRAWS or r_hat > _LARGEST_R_HAT or diverged > _RARE:
+        if size < _FEWEST_EFFECTIVE or r_hat > _LARGEST_R_HAT or diverged > _RARE:
             raise ConvergenceError(
                 f"the chains have not mixed at {limit}: the worst quantity has {size:.0f} "
                 f"effective draws, R̂ reaches {r_hat:.3f}, and {diverged:.0%} of the paths "
