@@ -1,4 +1,4 @@
-"""Linear Bayesian inverse problems on finite-element meshes."""
+"""Bayesian inverse problems on finite-element meshes."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from bayes_fem.pde import cell_space as cell_space
     from bayes_fem.pde import facet_space as facet_space
     from bayes_fem.pde import independent as independent
+    from bayes_fem.pde import level_set as level_set
     from bayes_fem.pde import scalar_space as scalar_space
     from bayes_fem.pde import zone_space as zone_space
     from bayes_fem.posterior.contraction import Contraction as Contraction
@@ -76,6 +77,7 @@ _HOMES = {
     "Joint": "pde",
     "Prescribed": "pde",
     "independent": "pde",
+    "level_set": "pde",
     "facet_space": "pde",
     "cell_space": "pde",
     "zone_space": "pde",

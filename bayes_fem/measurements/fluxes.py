@@ -31,7 +31,7 @@ from bayes_fem.model.forward import ForwardModel, InverseOperator, StatelessMode
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.operators import Operator
 from bayes_fem.model.sparse_observation import SparseObservation
-from bayes_fem.model.types import GivenField
+from bayes_fem.model.types import Field, GivenField
 
 
 @dataclass(frozen=True)
@@ -157,6 +157,9 @@ class FluxView(StatelessModel):
     def frozen(self) -> "FluxView":
         is_model = isinstance(self.equation, ForwardModel)
         return FluxView((self.equation if is_model else self.equation.current()).frozen())
+
+    def linearised(self, u: Field, options: SolverOptions) -> "FluxView":
+        return self if self.is_linear else FluxView(self.equation.linearised(u, options))
 
     def lift(self, observation: Observation) -> tuple[ForwardModel, Observation]:
         if self.is_linear:
