@@ -112,8 +112,8 @@ class Heads:
             **options,
         )
         if self.sensors:
-            return problem.condition(bf.Sensors(states, *self.data, sd=self.sd))
-        return problem.condition(self.data, n=self.sd**-2)
+            return problem.condition(bf.Sensors(states, *self.data, sd=self.sd), check=False)
+        return problem.condition(self.data, n=self.sd**-2, check=False)
 
     def by_hippylibx(self) -> tuple[float, float, int, Array]:
         """The seconds for its mode and its Laplace approximation, its CG steps, and its mode.

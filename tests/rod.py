@@ -68,12 +68,12 @@ class Rod:
 
 
 class Reference:
-    """The mode and the Gauss–Newton covariance, by SciPy's optimiser and complex steps.
+    """A point's distance in sd from SciPy's mode, and the Gauss–Newton covariance at the point.
 
     Args:
         rows: From the nodal state to the readings.
         misfit: Gives its value, its gradient and the matrix of weights at some predictions.
-        near: Nodal values and coefficients to start from, since there may be several modes.
+        near: The point, as nodal values and coefficients.
     """
 
     def __init__(self, rod, rows, misfit, near, covariates=None):
@@ -97,10 +97,9 @@ class Reference:
             return value, gradient @ scaling
 
         found = minimize(objective, 0 * start, jac=True, options={"gtol": 1e-6})
-        v = start + scaling @ found.x
-        self.value, gradient, hessian = parts(v)
+        assert found.jac @ found.jac < 1e-8
+        hessian = parts(start)[2]
         covariance = np.linalg.inv(hessian)
-        assert gradient @ covariance @ gradient < 1e-8
         self.distance = np.linalg.norm(found.x)
         self.log_determinant = np.linalg.slogdet(hessian).logabsdet
         self.sd, self.state_sd = (

@@ -44,8 +44,9 @@ def test_steps_grow_little_as_the_noise_falls(rod, sd):
     assert posterior.mode.steps <= 10
 
 
-def test_steps_do_not_grow_with_the_mesh(rod):
-    assert by_sensors(Rod(2000), 1e-3).mode.steps <= by_sensors(rod, 1e-3).mode.steps + 1
+def test_steps_do_not_grow_with_the_mesh():
+    coarse, fine = (by_sensors(Rod(cells), 1e-3).mode.steps for cells in (5000, 40_000))
+    assert fine <= coarse + 1
 
 
 @pytest.mark.parallel

@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bayes_fem.linalg.flux_form import FluxMatrix
-from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.matrix import Array, Matrix, as_rows
+
+# NumPy scatters a block column by column, which for longer rows is slower than a loop over them.
+_LONG_ROW = 2000
 
 
 class Embedding:
@@ -29,12 +32,16 @@ class Embedding:
     def extend(self, vectors: Array) -> Array:
         """Vectors on the free degrees of freedom, with zeros put in for all others."""
         whole = np.zeros((*vectors.shape[:-1], self.owned))
-        whole[..., self.free] = vectors
+        if self.owned < _LONG_ROW:
+            whole[..., self.free] = vectors
+        else:
+            for row, vector in zip(as_rows(whole), as_rows(vectors), strict=True):
+                row[self.free] = vector
         return whole
 
     def restrict(self, vectors: Array) -> Array:
         """The entries of vectors at the free degrees of freedom: the transpose of `extend`."""
-        return vectors[..., self.free]
+        return np.take(vectors, self.free, axis=-1)
 
     def extend_matrix(self, matrix: Matrix) -> Matrix:
         """A matrix on the free degrees of freedom, with zero rows and columns added. Collective."""

@@ -29,6 +29,8 @@ class SolverOptions:
         memory: The budget in GB for each rank. None stands for what the machine has.
         solver: The name or class of a solver to use in place of the quickest.
         keeps_solver: A posterior keeps the solver of its mean, for its `mesh_error` to use.
+        noise: The least sd of the data over the size of their values, if that is known. A
+            nonlinear model chooses its steps in time by it.
     """
 
     rtol: float = 1e-6
@@ -40,6 +42,7 @@ class SolverOptions:
     memory: float | None = None
     solver: str | type | None = None
     keeps_solver: bool = False
+    noise: float | None = None
 
     def __post_init__(self) -> None:
         if not 1e-12 <= self.rtol < 1:

@@ -1,16 +1,23 @@
 """Solves with K + shift M for real and complex shifts, in real arithmetic."""
 
 import math
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.coupled import CoupledSystem, Field
+from bayes_fem.linalg.direct import Factorisation
 from bayes_fem.linalg.matrix import Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.two_level import prefers_factors
+
+_in_use: WeakKeyDictionary[Multigrid, WeakValueDictionary[object, Factorisation]] = (
+    WeakKeyDictionary()
+)
 
 
 class ShiftedSolves:
@@ -23,6 +30,7 @@ class ShiftedSolves:
     def __init__(self, grid: Multigrid, reaction: Matrix | None, options: SolverOptions) -> None:
         self._grid, self._reaction, self._options = grid, reaction, options
         self._systems: dict[complex, CoupledSystem] = {}
+        self._in_use = _in_use.setdefault(grid, WeakValueDictionary())
         self._room = options.budget(grid.comm).optional_factors
 
     @property
@@ -41,7 +49,10 @@ class ShiftedSolves:
         # Iterations grow with the digits asked for. A complex shift takes half as many as the cost
         # model expects of two fields.
         effort = (max(-math.log10(rtol) / 5, 1) if rtol else 1) / fields
-        if shift not in self._systems:
+        if shift not in self._systems and (shared := self._shared(shift)) is not None:
+            self._systems[shift] = self._system(shift, factorise=True)
+            self._systems[shift].factors = shared
+        elif shift not in self._systems:
             # The factors of a real shift are one triangle.
             needed = factor_bytes(grid.mass.size, fields, grid.dimension) / (1 if shift.imag else 2)
             fits = needed < self._room or options.method == "direct"
@@ -50,6 +61,8 @@ class ShiftedSolves:
             )
             self._room -= factorise * needed
             self._systems[shift] = self._system(shift, factorise)
+            if factorise:
+                self._in_use[self._reaction, shift] = self._systems[shift].factors
         system = self._systems[shift]
         if not system.is_factorised and prefers_factors(
             grid, fields, options.for_solves(effort * len(duals))
@@ -60,6 +73,12 @@ class ShiftedSolves:
             return system.solve(duals[None], atol, rtol)[0]
         real, imaginary = system.solve(np.array([duals.real, duals.imag]), atol, rtol)
         return real + 1j * imaginary
+
+    def _shared(self, shift: complex) -> Factorisation | None:
+        """The factors for a shift that other solves on this hierarchy are still holding."""
+        factors = self._in_use.get((self._reaction, shift))
+        is_there = factors is not None and self._options.method != "iterative"
+        return factors if self._grid.comm.allreduce(is_there, op=MPI.LAND) else None
 
     def _system(self, shift: complex, factorise: bool) -> CoupledSystem:
         coupling = np.array([[shift.real, -shift.imag], [shift.imag, shift.real]])

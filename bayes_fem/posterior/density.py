@@ -6,6 +6,7 @@ out constants that depend neither on u nor on the coefficients of the trend.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ class Density:
     ) -> None:
         self.views, self.prior, self.tau, self.data = views, prior, tau, data
         self.space, self.fields = views.fields.space, views.fields
-        self.options = options.tighter(1e-4).for_solves(2)
+        self.options = replace(options.tighter(1e-4).for_solves(2), noise=_relative_noise(data))
         self.trend_size = shared_count(
             {each.covariates.shape[1] for each in data if each.covariates is not None}
         )
@@ -245,3 +246,14 @@ class _Group:
             return forward.apply_adjoint(of_state.apply_adjoint(slopes))
 
         return of_state.apply_to_field(tangent.state(point.field, options)), adjoint
+
+
+def _relative_noise(data: Sequence[Data]) -> float | None:
+    """The `noise` of `SolverOptions`; None unless all data are readings with a scale."""
+    shares = []
+    for each in data:
+        if each.is_field or (sd := each.likelihood.scale) is None:
+            return None
+        size = np.abs(each.observation.gathered(each.owned_values)).max()
+        shares.append(sd.min() / max(size, sd.min()))
+    return min(shares, default=None)

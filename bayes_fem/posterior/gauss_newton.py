@@ -34,6 +34,8 @@ type Start = tuple[Field, Array]
 _MOST_STEPS, _MOST_TRIALS, _MOST_RETREATS = 300, 40, 5
 # A step must gain this share of what its slope promises.
 _LEAST_GAIN = 1e-2
+# A step that is shorter than this, and than half the last, is taken whatever it gains.
+_SURE_LENGTH = 0.01
 # Steps are taken to shrink at least so fast, where the last two do not show it.
 _SLOWEST_RATE = 0.95
 # A reading whose misfit is concave keeps at least this share of its weight in a step.
@@ -98,13 +100,16 @@ class GaussNewton:
         self._comm, self._damping, self._noise = density.space.comm, 1.0, Continuation()
         self._last_move: tuple[Array, Array] | None = None
         self._is_linear = all(group.model.is_linear for group in density.groups)
-        self._steps = SolvedSteps() if self._is_linear else IteratedSteps(density, tolerance)
+        self._steps = SolvedSteps() if self._is_linear else IteratedSteps(density)
 
     def mode(self) -> Mode:
         """Search from where `begin` has led. Raises `ConvergenceError` if no mode is found."""
         lengths: list[float] = []
         for count in range(_MOST_STEPS):
-            (model, step), is_inflated = self._next_step(), self._noise.inflation > 1
+            (model, step), is_inflated = (
+                self._next_step(self._tolerance * (1 - _rate(lengths)) / 4),
+                self._noise.inflation > 1,
+            )
             lengths = [] if is_inflated else [*lengths[-3:], step.length]
             error = self._steps.steepest * step.length / (1 - _rate(lengths))
             message = "Newton step %d: misfit %.8g, about %.2g sd from the mode; %d iterations"
@@ -114,9 +119,10 @@ class GaussNewton:
             if not is_inflated and (error <= self._tolerance or step.length <= options.rtol * size):
                 return self._result(count, error)
             may_inflate = not self._is_linear and self._noise.may_rise(step.seen_length)
-            share = self._advance(
-                model, step, options.rtol * size, 2 if may_inflate else _MOST_TRIALS
-            )
+            # A model with adaptive steps is too rough for gains so small, but its tangents hold.
+            is_sure = len(lengths) > 1 and step.length < min(_SURE_LENGTH, lengths[-2] / 2)
+            trials = 2 if may_inflate else _MOST_TRIALS
+            share = self._advance(model, step, math.inf if is_sure else options.rtol * size, trials)
             if may_inflate and not share:
                 self._noise.rise(step.seen_length)
                 self._steps.forget()
@@ -140,6 +146,7 @@ class GaussNewton:
         density, space, given = self._density, self._density.space, None
         if start is not None:
             given = density.trial(space.vector(density.fields.less(start[0]), "u"), start[1])
+            self._damping = _LEAST_DAMPING if given else 1.0
         # For linear models, the predictions of a start say all that matters.
         if given and not self._is_linear and not WhitenedMaps.obstacle(density.prior):
             self.point = given
@@ -156,17 +163,17 @@ class GaussNewton:
         if any(each is not None for each in guesses) and (self._is_linear or given is None):
             pairs = zip(guesses, self.point.predictions, strict=True)
             model = self._model([own if guess is None else guess for guess, own in pairs])
-            step = self._steps.next(model)
+            step = self._steps.next(model, self._tolerance)
             if (trial := self._trial(step.pair, step.coefficients)).gain > 0:
                 self._move(trial)
 
-    def _next_step(self) -> tuple[QuadraticModel, Step]:
+    def _next_step(self, accuracy: float) -> tuple[QuadraticModel, Step]:
         """If the derivative fails at the present point, this first retreats toward the last."""
         retreats = 0
         while True:
             try:
                 model = self._model(self.point.predictions)
-                return model, self._steps.next(model)
+                return model, self._steps.next(model, accuracy)
             except ConvergenceError:
                 if self._last_move is None or (retreats := retreats + 1) > _MOST_RETREATS:
                     raise
@@ -186,13 +193,16 @@ class GaussNewton:
         return QuadraticModel(self.point, self._position, residuals, self._noise.inflation)
 
     def _advance(self, model: QuadraticModel, step: Step, noise: float, trials: int) -> float:
-        """Move along a step, and give the share of it that was taken: 0 if none would do."""
+        """Move along a step, and give the share of it that was taken: 0 if none would do.
+
+        `noise` is the error of the predictions, in sds of the data.
+        """
         share, slope = 1.0, step.length**2
         misfit = abs(self.point.misfit) / self._noise.inflation
         rounding = noise * (1 + math.sqrt(misfit)) + 1e-14 * misfit
         for _ in range(trials):
             trial = self._trial(share * step.pair, share * step.coefficients)
-            needed = _LEAST_GAIN * share * slope - rounding * (share == 1)
+            needed = _LEAST_GAIN * share * slope - (rounding if share == 1 else 0)
             # This is the least point of the parabola through both ends.
             best = share**2 * slope / max(2 * (share * slope - trial.gain), 1e-300)
             if trial.point and trial.gain < needed:
@@ -202,9 +212,10 @@ class GaussNewton:
                 if back and helps and back.prior_length < share * step.prior_length / 2:
                     coefficients = share * step.coefficients + back.coefficients
                     trial = self._trial(share * step.pair + back.pair, coefficients)
-            if trial.gain >= needed:
+            if trial.point and trial.gain >= needed:
                 break
-            share = float(np.clip(best, share / 4, share / 2))
+            if (share := float(np.clip(best, share / 4, share / 2))) * slope < rounding:
+                return 0.0
         else:
             return 0.0
         self._damping = min(5 * self._damping, 1) if share < 1 else self._damping / 2

@@ -31,8 +31,9 @@ from bayes_fem.solvers.plan import solver_for
 
 # About so many products with J and its transpose are made at one point.
 _PRODUCTS = 20
-# The iteration ends when the error of the step is within this share of its length.
-_FORCING = 0.05
+# The iteration ends when the error of the step is within this share of its length. The second is
+# for the first steps, which have no preconditioner.
+_FORCING, _FIRST_FORCING = 0.05, 0.1
 
 
 @dataclass(frozen=True)
@@ -132,10 +133,10 @@ class QuadraticModel:
         count, basis = len(trend), np.empty((len(trend) + most, len(roots)))
         basis[:count], triangle, amounts = trend, np.eye(len(basis)), list(along)
         directions: list[tuple[Array, Array, Array]] = []
-        length = math.inf
+        longest, sizes, forcing = math.inf, [], _FORCING if precision else _FIRST_FORCING
         while True:
-            size = global_norm(comm, residual)
-            if size <= max(_FORCING * length, accuracy):
+            sizes.append(size := global_norm(comm, residual))
+            if size <= max(forcing * longest, accuracy):
                 found = solve_triangular(triangle[:count, :count], amounts) if count else along
                 ends = [forces.copy(), response.copy(), pair.copy()]
                 for amount, parts in zip(found[len(trend) :], directions, strict=True):
@@ -144,9 +145,10 @@ class QuadraticModel:
                 coefficients = found[: len(trend)] @ detrended.to_coefficients
                 rest = ends[0] / self._weights + residual / roots
                 step = self._step(ends[2], coefficients, ends[0], ends[1], rest)
-                if size <= max(1.2 * _FORCING * (length := step.length), accuracy):
+                if size <= max(1.2 * forcing * step.length, accuracy):
                     return step
-            if len(directions) == most:
+                longest = step.length + size
+            if _is_too_slow(sizes, max(forcing * longest, accuracy), most):
                 return None
             direction = precondition(residual / roots)
             own = self.response(direction)
@@ -217,3 +219,12 @@ class QuadraticModel:
     @cached_property
     def _detrended(self) -> DetrendedData:
         return DetrendedData(self._data, self._options)
+
+
+def _is_too_slow(sizes: Sequence[float], aim: float, most: int) -> bool:
+    """Whether residuals that fall as these have will clearly miss an aim in the most iterations."""
+    done = len(sizes) - 1
+    if done < 4 or done >= most:
+        return done >= most
+    rate = (sizes[-1] / sizes[done // 2]) ** (1 / (done - done // 2))
+    return bool(sizes[-1] * rate ** (1.5 * (most - done)) > aim)

@@ -14,13 +14,15 @@ from bayes_fem.posterior.secants import Secants
 from bayes_fem.progress import DETAIL
 from bayes_fem.solvers.costs import product_seconds
 from bayes_fem.solvers.equations import NormalEquations
-from bayes_fem.solvers.plan import planned
+from bayes_fem.solvers.plan import Plan, planned
 
 logger = logging.getLogger("bayes_fem")
 
 _MOST_ITERATIONS = 60
 # A preconditioner serves about so many iterations.
 _USES = 10
+# After a step that is within this factor of the accuracy, too few are left to pay for a new one.
+_NEAR_END = 300
 # The noise is inflated until steps are about so many sd long, and then lowered by this factor.
 _USUAL_LENGTH, _FALL = 5.0, 30.0
 
@@ -37,8 +39,8 @@ class SolvedSteps:
     def __init__(self) -> None:
         self._last: NormalEquations | None = None
 
-    def next(self, model: QuadraticModel) -> Step:
-        """The step to the least point of a model."""
+    def next(self, model: QuadraticModel, accuracy: float) -> Step:
+        """The step to the least point of a model, to an `accuracy` in sd or better."""
         self._last = self._reweighted(model.equations)
         return model.solved_step(self._last)
 
@@ -72,14 +74,15 @@ class IteratedSteps(SolvedSteps):
     The preconditioner is renewed when the iterations since the last have cost as much as it would.
     """
 
-    def __init__(self, density: Density, tolerance: float) -> None:
+    def __init__(self, density: Density) -> None:
         super().__init__()
         self._space, self._options = density.space, density.options.for_solves(_USES)
-        self._accuracy, self._secants, self._spent = tolerance / 20, Secants(self._space.comm), 0
+        self._secants, self._spent = Secants(self._space.comm), 0
         self._precision: Map | None = None
+        self._budget: int | None = None
         self._taken: tuple[Step, Array, bool] | None = None
 
-    def next(self, model: QuadraticModel) -> Step:
+    def next(self, model: QuadraticModel, accuracy: float) -> Step:
         equations, secants = model.equations, self._secants
         if self._taken is None:
             forces = np.zeros(len(model.term.noise_space.root_volumes))
@@ -87,18 +90,26 @@ class IteratedSteps(SolvedSteps):
         else:
             last, move, is_whole = self._taken
             start = last.forces, model.response(last.forces)
+            if last.length < _NEAR_END * accuracy:
+                self._spent = 0
             secants.add(move, last.response - start[1], is_whole * last.length)
-        chosen, self.steepest = planned(equations, self._options), secants.steepest
-        assert chosen.solver is not None
-        budget = int(min(chosen.cost / product_seconds(equations), _MOST_ITERATIONS))
-        most = max(budget - self._spent, 3)
-        step = model.iterated_step(start, secants, self._precision, most, self._accuracy)
+        if self._budget is None:
+            self._budget = _budget(planned(equations, self._options), equations, 0.0)
+        most, self.steepest = max(self._budget - self._spent, 3), secants.steepest
+        accuracy /= self.steepest
+        step = model.iterated_step(start, secants, self._precision, most, accuracy)
         self._spent += max(model.iterations - 2, 0)
         if step is None:
+            chosen = planned(equations, self._options)
+            assert chosen.solver is not None
             logger.info("renewing the preconditioner by %s", chosen.solver.name, extra=DETAIL)
-            self._precision, self._spent = None, 0
+            self._precision, self._spent, self._budget = (
+                None,
+                0,
+                _budget(chosen, equations, chosen.solver.precision_products),
+            )
             self._precision = precision = chosen.solver.data_precision(equations, self._options)
-            step = model.iterated_step(start, secants, precision, _MOST_ITERATIONS, self._accuracy)
+            step = model.iterated_step(start, secants, precision, _MOST_ITERATIONS, accuracy)
         step, self._taken = step or model.solved_step(equations), None
         return step
 
@@ -116,6 +127,11 @@ class IteratedSteps(SolvedSteps):
         knew, self._secants = self._secants.matters, Secants(self._space.comm)
         self._taken = None
         return knew
+
+
+def _budget(chosen: Plan, equations: NormalEquations, products: float) -> int:
+    """So many iterations, with some further products in each, cost as much as a preconditioner."""
+    return int(min(chosen.cost / product_seconds(equations) / (1 + products), _MOST_ITERATIONS))
 
 
 class Continuation:

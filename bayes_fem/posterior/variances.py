@@ -204,8 +204,7 @@ class Variances:
         if not has_data or chosen is None:
             return left, errors
         solver = chosen(equations, options.for_solves(0))
-        share = solver.resolve_variances(rtol / 2)
-        left = left - solver.explained_variances(None, "u")
+        left, share = solver.unexplained_variances(left, rtol / 2)
         return left, errors + share * np.abs(left)
 
     def _kernel_symbol(self, of: Quantity) -> Symbol | None:

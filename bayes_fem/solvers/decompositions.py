@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.orthonormal import SVD
 from bayes_fem.model.misfit_terms import MisfitTerm, ReadingsTerm
 
@@ -18,14 +17,16 @@ class Decomposition:
         rtol: The accuracy of the solves that it was made with.
         cutoff: Singular values below about this are missing. It is 0 if none is.
         bound: About the most that a missing singular value can be.
-        basis: If some are missing, the data on whose span it is exact, orthonormal in the weights.
+        shortfall: About by what factor all that was missing exceeded the last modes added.
+        probes: If some are missing, how many random vectors it was made from.
     """
 
     svd: SVD
     rtol: float
     cutoff: float = 0.0
     bound: float = 0.0
-    basis: Array | None = None
+    shortfall: float = 1.0
+    probes: int = 0
 
 
 class Decompositions:
@@ -51,8 +52,7 @@ class Decompositions:
             kept, scale = self._last[1], math.sqrt(ratio)
             if kept.rtol <= rtol and scale * kept.cutoff <= cutoff:
                 svd = kept.svd._replace(values=scale * kept.svd.values)
-                basis = None if kept.basis is None else kept.basis / scale
-                return Decomposition(svd, kept.rtol, scale * kept.cutoff, scale * kept.bound, basis)
+                return replace(kept, svd=svd, cutoff=scale * kept.cutoff, bound=scale * kept.bound)
         self._last = None
         return None
 

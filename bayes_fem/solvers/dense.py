@@ -6,63 +6,37 @@ way to the mean, and above all to the exact variances.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Iterator
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from mpi4py import MPI
 from scipy import sparse
 
-from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.dense_factor import SECONDS_PER_OPERATION, DenseFactor
 from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.kernel import Kernel
-from bayes_fem.linalg.matrix import Array, Map, Matrix, global_norm
+from bayes_fem.linalg.matrix import Array, Map, Matrix
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.refinement import refine
 from bayes_fem.model.batches import batches, unit_vectors
-from bayes_fem.model.misfit_terms import MisfitTerm
-from bayes_fem.model.spaces import Stream
 from bayes_fem.solvers.costs import whitened_seconds
 from bayes_fem.solvers.decompositions import Decompositions
-from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
+from bayes_fem.solvers.equations import NormalEquations, Quantity
+from bayes_fem.solvers.factored import TOO_PRECISE, FactoredSolver, has_factor, kept_factor
 from bayes_fem.solvers.low_rank import LowRankSolver
-from bayes_fem.solvers.solver import SelectedInverse, Solver, Task
+from bayes_fem.solvers.solver import SelectedInverse, Task
 
 # A prior whose variances span more than this leaves the factor too few digits.
 _WIDEST_SPAN = 1e11
-TOO_PRECISE = (
-    "the data are too precise, next to the prior, for double precision: use a larger noise level"
-)
-
-# All results of a posterior have the same misfit, and share one factor. Only the last is kept.
-_last: WeakKeyDictionary[MisfitTerm, tuple[tuple[str, float], DenseFactor]] = WeakKeyDictionary()
 # The log determinant of a prior is kept for as long as the problem keeps its decompositions.
 _of_priors: WeakKeyDictionary[Decompositions, float] = WeakKeyDictionary()
 
 
-def has_factor(equations: NormalEquations, name: str) -> bool:
-    """Whether the factor that is kept is that of the solver with this name. Collective."""
-    is_kept = _last.get(equations.misfit, [None])[0] == (name, equations.lam)
-    return bool(equations.space.comm.allreduce(is_kept, op=MPI.LAND))
-
-
-def kept_factor(
-    equations: NormalEquations, name: str, make: Callable[[], DenseFactor]
-) -> DenseFactor:
-    """A solver's factor, which is made unless it is the one that is kept. Collective."""
-    if not has_factor(equations, name):
-        _last.clear()
-        _last[equations.misfit] = (name, equations.lam), make()
-    return _last[equations.misfit][1]
-
-
-class DenseSolver(Solver):
+class DenseSolver(FactoredSolver):
     """A dense Cholesky factor of B, which the first rank holds."""
 
     name, tasks = "dense", ("solve", "selected inverse", "determinant")
+    _factor: DenseFactor
 
     @classmethod
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
@@ -110,29 +84,6 @@ class DenseSolver(Solver):
             equations, self.name, partial(_factor_of, equations, options, True)
         )
 
-    def solve(self, rhs: RightHandSide) -> Solution:
-        equations, options, misfit = self.equations, self.options, self.equations.misfit
-        data = rhs.noisy_data(misfit, options)
-        given = replace(rhs, data=None, noise=None)
-        duals = np.zeros((rhs.columns, len(self._space.root_volumes)))
-        if not given.is_data_alone:
-            duals = given.assembled(equations, options.tighter(1e-4))
-        weigh, u = misfit.weighting(options), np.zeros(duals.shape)
-
-        def correction(found: Array) -> Array:
-            # Formed from the misfit, the residual has no large terms that cancel.
-            errors = (0.0 if data is None else data) - misfit.apply(found)
-            residual = duals + misfit.apply_adjoint(weigh(errors))
-            if global_norm(self._space.comm, found):
-                residual -= equations.lam * self._precision(found)
-            return self._factor.solve(residual)
-
-        if rhs.columns > 1 and self._error <= options.rtol:
-            u = correction(u)
-        elif not refine(u, correction, self._relative_size, options.rtol) <= options.acceptable:
-            raise ConvergenceError(TOO_PRECISE)
-        return Solution(u, u, 1)
-
     def quadratic_forms(self, duals: Array, of: Quantity) -> Array:
         if self._error > self.options.acceptable:
             return super().quadratic_forms(duals, of)
@@ -157,28 +108,6 @@ class DenseSolver(Solver):
             ).log_determinant
         of_prior = _of_priors[key] + self._space.size * math.log(equations.lam)
         return self._factor.log_determinant - of_prior
-
-    @cached_property
-    def _precision(self) -> Map:
-        return self.equations.prior.precision_to_duals(self.options.with_rtol(1e-12))
-
-    @property
-    def _error(self) -> float:
-        """A cautious estimate of the relative error of one solve with the factor."""
-        if self._factor.error is None:
-            space, misfit = self._space, self.equations.misfit
-            duals = space.apply_mass(space.white_noise(0, Stream.PROBE, [0]))
-            u = self._factor.solve(duals)
-            seen = misfit.apply_adjoint(misfit.weighted_response(self.options)(u))
-            step = self._factor.solve(duals - seen - self.equations.lam * self._precision(u))
-            self._factor.error = 10 * self._relative_size(step, u)
-        return self._factor.error
-
-    def _relative_size(self, step: Array, u: Array) -> float:
-        change, size = (
-            global_norm(self._space.comm, x * self._space.root_volumes) for x in (step, u)
-        )
-        return change / (size or 1e-300)
 
 
 def _factor_of(equations: NormalEquations, options: SolverOptions, with_data: bool) -> DenseFactor:

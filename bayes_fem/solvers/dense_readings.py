@@ -16,8 +16,8 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.refinement import refine
 from bayes_fem.model.batches import batches, unit_vectors
 from bayes_fem.solvers.costs import whitened_seconds
-from bayes_fem.solvers.dense import TOO_PRECISE, has_factor, kept_factor
 from bayes_fem.solvers.equations import NormalEquations, RightHandSide, Solution
+from bayes_fem.solvers.factored import TOO_PRECISE, has_factor, kept_factor
 from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.solvers.solver import Solver, Task
 from bayes_fem.solvers.whitened import WhitenedMaps

@@ -5,15 +5,15 @@ data determine, so a randomised Nyström approximation of X X* on those modes pr
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
+from mpi4py import MPI
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.krylov import gmres
-from bayes_fem.linalg.matrix import Array, global_norm
+from bayes_fem.linalg.matrix import Array, Map, global_norm
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.linalg.orthonormal import further_basis, thin_svd
+from bayes_fem.linalg.orthonormal import SVD, thin_svd, without_components
 from bayes_fem.linalg.refinement import refine
 from bayes_fem.model.batches import paired
 from bayes_fem.model.observation import Observation
@@ -24,15 +24,14 @@ from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide
 from bayes_fem.solvers.solver import Solver, Task
 from bayes_fem.solvers.whitened import WhitenedMaps
 
-type IsEnough = Callable[[int, float, float], bool]
-"""Judges a decomposition by its rank, its `cutoff` and its `bound`."""
-
 _FIRST_RANK, _USUAL_ITERATIONS = 16, 30
 # Modes on which the data outweigh the prior by less than this are left to the iteration.
 _LARGEST_LEFT_OUT = 10.0
 # GMRES takes about so many iterations for each unit in the root of the condition number. It keeps
 # that rate only up to a restart, so the rank grows at least until none is needed.
 _ITERATIONS_PER_ROOT, _RESTART = 3, 400
+# What is less than this many times the error of the solves is not taken for a mode.
+_MARGIN = 100
 
 
 class GeneralSolver(Solver):
@@ -53,6 +52,20 @@ class GeneralSolver(Solver):
         iterating = 2 * _USUAL_ITERATIONS * options.solves * costs.whitened_seconds(equations)
         return 2 * costs.decomposition_seconds(equations, rank) + iterating
 
+    @classmethod
+    def data_precision(cls, equations: NormalEquations, options: SolverOptions) -> Map:
+        solver, misfit = cls(equations, options), equations.misfit
+        maps, (_, values, modes), space = solver._maps, solver._known.svd, equations.space
+        # The modes' own data are a little larger than their singular values say.
+        shares = 1 / (values**2 + equations.lam + solver._known.cutoff**2)
+
+        def apply(data: Array) -> Array:
+            duals = space.apply_mass(maps.from_weighted(solver._weigh(data)))
+            v = space.comm.allreduce(duals @ modes.T) * shares @ modes
+            return solver._weigh(data - misfit.apply(maps.fields(v)[1]))
+
+        return apply
+
     def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
         super().__init__(equations, options)
         self._space, misfit = equations.space, equations.misfit
@@ -60,14 +73,25 @@ class GeneralSolver(Solver):
         self._maps = WhitenedMaps(equations, options.for_solves(solves))
         self._weigh = misfit.weighting(self._maps.options)
         self._respond = misfit.weighted_response(self._maps.options)
+        empty = SVD(np.eye(0), np.zeros(0), np.zeros((0, len(self._space.root_volumes))))
         known = equations.decompositions.find(misfit, self._maps.options.rtol, math.inf)
-        self._use(known, lambda rank, cutoff, _: self._is_enough(rank, cutoff))
+        self._known = known or Decomposition(empty, self._maps.options.rtol, math.inf, math.inf)
+        while not self._is_enough() and self._grow():
+            pass
 
-    def resolve_variances(self, share: float) -> float:
+    def unexplained_variances(self, prior: Array, share: float) -> tuple[Array, float]:
+        left, error = prior - self.explained_variances(None, "u"), math.inf
         # With a part of norm ελ missing from X X*, each variance is too large by a share up to ε.
-        lam = self.equations.lam
-        self._use(self._known, lambda _, __, bound: bound**2 <= share * lam)
-        return self._known.bound**2 / lam
+        while (error := min(error, self._known.bound**2 / self.equations.lam)) > share:
+            if not self._grow():
+                break
+            before, left = left, prior - self.explained_variances(None, "u")
+            # Most of a variance lies on few modes, so the change shows the error far more sharply.
+            changes = np.abs(before - left) / np.maximum(left, 1e-300)
+            error = self._known.shortfall * self._space.comm.allreduce(
+                changes.max(initial=0), op=MPI.MAX
+            )
+        return left, min(error, self._known.bound**2 / self.equations.lam)
 
     def explained_variances(self, evaluation: Observation | None, of: Quantity) -> Array:
         return self._maps.explained_variances(self._known.svd, evaluation, of)
@@ -125,13 +149,14 @@ class GeneralSolver(Solver):
 
     def _precondition(self, v: Array) -> Array:
         """(I + X X* / λ)^(−1/2) v, with the low-rank approximation of X X*."""
-        along = self._space.comm.allreduce(self._space.apply_mass(v) @ self._modes.T)
-        return v + (along * (self._scales - 1)) @ self._modes
+        _, values, modes = self._known.svd
+        along = self._space.comm.allreduce(self._space.apply_mass(v) @ modes.T)
+        return v + (along * ((1 + values**2 / self.equations.lam) ** -0.5 - 1)) @ modes
 
-    def _is_enough(self, rank: int, left_out: float) -> bool:
-        """Whether to keep a rank past which the singular values are below about `left_out`."""
-        equations, root = self.equations, left_out / math.sqrt(self.equations.lam)
-        if root**2 <= _LARGEST_LEFT_OUT or rank >= self._largest_rank:
+    def _is_enough(self) -> bool:
+        """Whether the decomposition preconditions well enough to be left at its rank."""
+        equations, rank = self.equations, len(self._known.svd.values)
+        if (root := self._known.cutoff / math.sqrt(equations.lam)) ** 2 <= _LARGEST_LEFT_OUT:
             return True
         iterations = _ITERATIONS_PER_ROOT * root
         each = 2 * costs.whitened_seconds(equations) + costs.projection_seconds(equations, rank)
@@ -144,44 +169,47 @@ class GeneralSolver(Solver):
     @property
     def _largest_rank(self) -> int:
         space, data_size = self._space, self.equations.misfit.noise_space.size
-        room = self.options.budget(space.comm).dense_vectors / (8 * (space.size + data_size))
+        room = self.options.budget(space.comm).dense_vectors / (8 * space.size)
         return int(min(space.size, data_size, max(room, _FIRST_RANK)))
 
-    def _use(self, known: Decomposition | None, is_enough: IsEnough) -> None:
-        """Precondition with a known decomposition, or with a larger one if it is not enough."""
-        if known is None or not is_enough(len(known.svd.values), known.cutoff, known.bound):
-            larger = self._nystrom(known, is_enough)
-            known = self.equations.decompositions.keep(self.equations.misfit, larger)
-        self._known, (_, values, self._modes) = known, known.svd
-        self._scales = (1 + values**2 / self.equations.lam) ** -0.5
-
-    def _nystrom(self, known: Decomposition | None, is_enough: IsEnough) -> Decomposition:
-        """Decompose X on a random subspace of the data, which is doubled until it is enough."""
-        space, misfit, maps, comm = self._space, self.equations.misfit, self._maps, self._space.comm
-        basis = np.zeros((0, len(misfit.noise_space.root_volumes)))
-        rows, cutoff, bound = [np.zeros((0, len(space.root_volumes)))], 0.0, 0.0
-        if known is not None and known.basis is not None:
-            basis, rows = known.basis, [known.svd.left * known.svd.values @ known.svd.right]
-            cutoff, bound = known.cutoff, known.bound
-        drawn, whole = len(basis), min(space.size, misfit.noise_space.size)
-        while (count := min(max(len(basis), _FIRST_RANK), self._largest_rank - len(basis))) > 0:
-            noise = (
-                space.white_noise(0, Stream.PROBE, batch)
-                for batch in maps.batches(drawn, drawn + count, "probes")
-            )
-            samples = np.vstack([misfit.apply(maps.fields(each)[1]) for each in noise])
-            added = further_basis(samples, basis, self._weigh, comm)
-            basis, drawn = np.vstack([basis, added]), drawn + count
-            rows.append(maps.from_many_weighted(self._weigh(added)))
-            squares = np.linalg.eigvalsh(comm.allreduce(space.apply_mass(rows[-1]) @ rows[-1].T))
-            cutoff = math.sqrt(abs(squares.sum()) / (len(added) or 1))
-            # The last block has found about the largest of what was missing before it.
-            bound = 0.0 if len(basis) == whole else math.sqrt(squares.max(initial=0))
-            if is_enough(len(basis), cutoff, bound):
-                break
-        svd = thin_svd(np.vstack(rows), space.apply_mass, comm)
-        # A cutoff of 0 would stand for the exact decomposition, which has other left vectors.
-        return Decomposition(svd, maps.options.rtol, max(cutoff, 1e-100), bound, basis)
+    def _grow(self) -> bool:
+        """Double the rank of the Nyström approximation, and tell whether that was possible."""
+        space, maps, comm, known = self._space, self._maps, self._space.comm, self._known
+        _, values, modes = known.svd
+        count = min(max(len(values), _FIRST_RANK), self._largest_rank - len(values))
+        if count <= 0 or not known.bound:
+            return False
+        # Probes without the modes found so far give data that are orthogonal to those of the
+        # earlier ones, so no vector of data has to be kept.
+        probes = space.white_noise(0, Stream.PROBE, range(known.probes, known.probes + count))
+        probes, rows = (
+            without_components(probes, modes, space.apply_mass, comm),
+            np.empty(probes.shape),
+        )
+        for batch in maps.batches(0, count, "probes"):
+            rows[batch] = maps.from_weighted(self._respond(maps.fields(probes[batch])[1]))
+        gram = comm.allreduce(space.apply_mass(probes) @ rows.T)
+        squares, turn = np.linalg.eigh((gram + gram.T) / 2)
+        noise = _MARGIN * maps.options.rtol
+        kept = squares > max((noise * values.max(initial=0)) ** 2, noise * squares[-1], 0.0)
+        rows = (turn[:, kept] / np.sqrt(squares[kept])).T @ rows
+        # These rows hold about the largest of what was missing, next to what was known.
+        fresh = self._precondition(rows)
+        found = np.abs(np.linalg.eigvalsh(comm.allreduce(space.apply_mass(fresh) @ fresh.T)))
+        svd = thin_svd(np.vstack([values[:, None] * modes, rows]), space.apply_mass, comm)
+        whole = min(space.size, self.equations.misfit.noise_space.size)
+        is_whole = len(svd.values) in (whole, len(values))
+        larger = Decomposition(
+            svd,
+            maps.options.rtol,
+            # A cutoff of 0 would stand for the exact decomposition, which has other left vectors.
+            cutoff=max(math.sqrt(found.sum() / (len(found) or 1)) * (not is_whole), 1e-100),
+            bound=0.0 if is_whole else math.sqrt(found.max()),
+            shortfall=max(squares.mean() / (found.sum() or math.inf), 1.0),
+            probes=known.probes + count,
+        )
+        self._known = self.equations.decompositions.keep(self.equations.misfit, larger)
+        return True
 
     def _norm(self, vectors: Array) -> float:
         return global_norm(self._space.comm, vectors * self._space.root_volumes)

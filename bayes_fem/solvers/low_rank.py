@@ -38,6 +38,7 @@ class LowRankSolver(Solver):
     """
 
     name, tasks = "low-rank", ("solve", "determinant", "contrasts", "explained variances")
+    precision_products = 0.0
 
     @classmethod
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:

@@ -16,6 +16,7 @@ from bayes_fem.solvers.equations import NormalEquations
 from bayes_fem.solvers.general import GeneralSolver
 from bayes_fem.solvers.kriging import KrigingSolver
 from bayes_fem.solvers.low_rank import LowRankSolver
+from bayes_fem.solvers.optimality import OptimalitySolver
 from bayes_fem.solvers.rational import RationalSolver
 from bayes_fem.solvers.solver import Solver, Task
 
@@ -27,6 +28,7 @@ SOLVERS: tuple[type[Solver], ...] = (
     BlockMultigrid,
     DataSpaceSolver,
     LowRankSolver,
+    OptimalitySolver,
     DenseSolver,
     DenseReadingsSolver,
     RationalSolver,

@@ -54,11 +54,14 @@ class Solver(ABC):
         name: As the manual and the results give it.
         tasks: What it can do. Any but "solve" needs the method of that name.
         determinant_error: That of the last `log_determinant`, if it was approximated.
+        precision_products: One use of `data_precision` costs about so many products with the
+            forward map and its adjoint.
     """
 
     name: str
     tasks: tuple[Task, ...] = ("solve",)
     determinant_error = 0.0
+    precision_products = 2.0
 
     def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
         self.equations, self.options = equations, options
@@ -134,12 +137,12 @@ class Solver(ABC):
         """
         raise NotImplementedError
 
-    def resolve_variances(self, share: float) -> float:
-        """Try to make the variances that `explained_variances` leave right to within a share.
+    def unexplained_variances(self, prior: Array, share: float) -> tuple[Array, float]:
+        """The `prior` variances of u at the nodes, less the explained ones, right to a share.
 
-        The result is the share by which they may then be too large: 0 if they are exact.
+        With them comes the share by which they may be too large: 0 if they are exact.
         """
-        return 0.0
+        return prior - self.explained_variances(None, "u"), 0.0
 
     def log_determinant(self) -> float | None:
         """The task "determinant": log det(C0 B / λ), or None if rounding errors spoil it."""

@@ -5,18 +5,25 @@ whitened data, and its singular values say how well the data determine each mode
 """
 
 from collections.abc import Callable, Iterator
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from mpi4py import MPI
 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.orthonormal import SVD
 from bayes_fem.model.batches import batches, paired
 from bayes_fem.model.factored import Separable
+from bayes_fem.model.misfit_terms import MisfitTerm
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.spaces import Stream
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide
+
+# Modes on which the data weigh less than this share of the prior hardly change a variance.
+_FAINT = 0.02
+_largest: WeakKeyDictionary[MisfitTerm, float] = WeakKeyDictionary()
 
 
 class WhitenedMaps:
@@ -113,12 +120,35 @@ def lam_for_modes(equations: NormalEquations, options: SolverOptions) -> Callabl
     function, readings = equations.prior.covariance_function, equations.readings
     if function is not None and readings is not None:
         return lambda modes: readings.total_weight * function.mode_variance(modes, len(readings))
-    space, maps = equations.space, WhitenedMaps(equations, options.for_solves(8), rtol=1e-4)
+    # The eigenvalues are taken to fall as Example 1's do.
+    largest = _largest_eigenvalue(equations, options.for_solves(8)) or 1.0
+    return lambda modes: largest / max(modes, 1) ** 4
+
+
+def needed_rank(equations: NormalEquations, options: SolverOptions) -> float:
+    """About how many modes matter to the variances, for a prior that is an operator. Collective.
+
+    The state is taken to be one derivative smoother than u, as it is for a coefficient.
+    """
+    assert equations.prior.operator is not None
+    decay = 2 * (1 - equations.prior.operator.order) / equations.space.dimension
+    return float(
+        (_largest_eigenvalue(equations, options.for_solves(100)) / equations.lam / _FAINT)
+        ** (1 / decay)
+    )
+
+
+def _largest_eigenvalue(equations: NormalEquations, options: SolverOptions) -> float:
+    """About that of X X*, by power iteration."""
+    comm = equations.space.comm
+    if comm.allreduce(equations.misfit in _largest, op=MPI.LAND):
+        return _largest[equations.misfit]
+    space, maps = equations.space, WhitenedMaps(equations, options, rtol=1e-4)
     respond = equations.misfit.weighted_response(maps.options)
     v, largest = space.white_noise(0, Stream.PROBE, [0]), 0.0
     for _ in range(4):
         v = maps.from_weighted(respond(maps.fields(v)[1]))
         largest = float(paired(space, space.apply_mass(v), v)[0]) ** 0.5
         v /= largest or 1.0
-    # Power iteration gives the first eigenvalue, and the rest are taken to fall as Example 1's do.
-    return lambda modes: (largest or 1.0) / max(modes, 1) ** 4
+    _largest[equations.misfit] = largest
+    return largest
