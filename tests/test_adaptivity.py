@@ -253,3 +253,14 @@ def test_solve_keeps_the_named_groups_of_a_mesh_file(folder):
     assert before["dofs"] < after["dofs"] == after["mesh_error"]["unknowns"][-1]
     integrals = [each["functionals"]["all"]["mean"] for each in (before, after)]
     assert integrals[1] == pytest.approx(integrals[0], rel=0.01)
+
+
+def test_a_flux_into_a_transient_model_refines_the_mesh_of_the_state():
+    space = bf.Space(box_mesh([4, 4]))
+    wall = bf.facet_space(space, lambda x: np.isclose(x[0], 1))
+    flux = fem.Function(wall.V)
+    model = bf.Transient(space, unknown=flux, walls=bf.Neumann(flux))
+    problem = bf.InverseProblem(forward=model, prior=bf.matern(wall, range=2.0))
+    posterior = problem.condition(bf.TimeSensors(space, [[0.7, 0.3]], [0.1], [1.0], sd=0.01))
+    adapted = bf.adapt(posterior, tolerance=0.01, max_unknowns=40)
+    assert adapted.unknowns[0] == 25 < adapted.space.dofs

@@ -17,6 +17,7 @@ STANDALONE = [
     "docs/surfaces.md",
     "docs/time.md",
     "docs/learning.md",
+    "docs/nonlinear.md",
     "docs/verification.md",
 ]
 

@@ -125,7 +125,10 @@ def hierarchical(
     if grid.is_cut_off:
         warnings.warn(
             "the posterior reaches noise levels too small to solve for, and is cut off there: "
-            "give the noise a hyperprior that keeps away from zero",
+            "give the noise a hyperprior that keeps away from zero"
+            if is_gaussian
+            else "the posterior reaches values of τ too large to solve for, and is cut off there: "
+            "the data do not bound τ, so give it a hyperprior with a lighter tail",
             ModelWarning,
             stacklevel=2,
         )

@@ -20,6 +20,8 @@ type Precisions = Fitted | Sequence[Fitted | None] | None
 
 # The search for a level starts at, and lies between, these multiples of the data's own scatter.
 _START, _LOWER, _UPPER = 0.1, 1e-6, 10.0
+# Under too small a scale most readings pass for outliers, and the posterior has many modes.
+_ROBUST_START = 0.4
 
 
 class NoiseLevels:
@@ -44,7 +46,8 @@ class NoiseLevels:
             self._sets.append((readings, name))
             if name is not None:
                 scatter = _scatter(problem, readings)
-                start = min(1.0, scatter) if has_own_sd(each) else _START * scatter
+                share = _START if readings.is_gaussian else _ROBUST_START
+                start = min(1.0, scatter) if has_own_sd(each) else share * scatter
                 self.ranges[name] = start, min(_LOWER * scatter, start / 10), _UPPER * scatter
 
     def data(self, values: Mapping[str, float]) -> list[Data]:

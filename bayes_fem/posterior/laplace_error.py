@@ -46,7 +46,9 @@ class LaplaceError:
     def __str__(self) -> str:
         if self.is_exact:
             return "the posterior is Gaussian, so it needs no approximation"
-        if not math.isfinite(self.mean):
+        if self.excess < 0.01:
+            sizes = "its means and sds show no error"
+        elif not math.isfinite(self.mean):
             sizes = "the model or the likelihood fails at values that it deems likely"
         elif self.mean > 2 or self.std > 1:
             sizes = "its means may be off by a sd or more, and its sds by a large factor"
