@@ -262,5 +262,5 @@ def test_a_flux_into_a_transient_model_refines_the_mesh_of_the_state():
     model = bf.Transient(space, unknown=flux, walls=bf.Neumann(flux))
     problem = bf.InverseProblem(forward=model, prior=bf.matern(wall, range=2.0))
     posterior = problem.condition(bf.TimeSensors(space, [[0.7, 0.3]], [0.1], [1.0], sd=0.01))
-    adapted = bf.adapt(posterior, tolerance=0.01, max_unknowns=40)
+    adapted = bf.adapt(posterior, tolerance=0.01, max_unknowns=70)
     assert adapted.unknowns[0] == 25 < adapted.space.dofs

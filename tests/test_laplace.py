@@ -157,6 +157,17 @@ def test_the_estimate_holds_for_precise_data_of_a_nonlinear_model():
     assert errors[1].mean == pytest.approx(errors[0].mean, 0.05) and errors[1].mean < 0.3
 
 
+def test_the_error_of_the_mesh_against_a_far_finer_one(problem):
+    counts, places, found = measured(problem, bf.Poisson(30)).values, np.linspace(0, 1, 401), []
+    for space in (line(10), line(320)):
+        data = bf.Sensors(space, POINTS, counts, likelihood=bf.Poisson(30))
+        prior = bf.matern(space, range=0.4, smoothness=1.5)
+        found.append(bf.InverseProblem(prior=prior).condition(data, check=False))
+    coarse, fine = (each.at(places[:, None]) for each in found)
+    exact = np.linalg.norm(coarse.mean - fine.mean) / np.linalg.norm(fine.sd)
+    assert found[0].mesh_error().mean == pytest.approx(exact, 0.2)
+
+
 def test_intervals_are_calibrated_over_draws_from_the_prior(problem):
     scores, new = [], bf.Sensors(problem.space, POINTS[1::6] + 0.01, likelihood=bf.Poisson(20))
     for seed in range(30):

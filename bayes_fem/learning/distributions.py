@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 from scipy.optimize.elementwise import find_root
 
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.arrays import checked_level
 from bayes_fem.posterior.estimate import Normal, quantile_of
-from bayes_fem.posterior.transform import GivenTransform, Transform, Transformed, checked_level
+from bayes_fem.posterior.transform import GivenTransform, Transform, Transformed
 
 _TABLE_SIZE = 4000
 

@@ -8,13 +8,8 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
 from bayes_fem.errors import InputError
-from bayes_fem.posterior.transform import (
-    GivenTransform,
-    Transform,
-    Transformed,
-    checked_level,
-    checked_threshold,
-)
+from bayes_fem.model.arrays import checked_level, checked_threshold
+from bayes_fem.posterior.transform import GivenTransform, Transform, Transformed
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class LaplaceError:
         elif not math.isfinite(self.mean):
             sizes = "the model or the likelihood fails at values that it deems likely"
         elif self.mean > 2 or self.std > 1:
-            sizes = "its means may be off by a sd or more, and its sds by a large factor"
+            sizes = "the posterior is so far from Gaussian that its errors cannot be told"
         else:
             sizes = (
                 f"its means may be off by about {_digit(self.mean)} sd "

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.arrays import checked_level
 from bayes_fem.model.forward import Of
 from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.types import Field, GivenField
 from bayes_fem.parallel import failing_together
 from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.posterior.transform import GivenTransform, Transform, Transformed, checked_level
+from bayes_fem.posterior.transform import GivenTransform, Transform, Transformed
 
 type Covariates = Sequence[GivenField] | None
 

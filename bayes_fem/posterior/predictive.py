@@ -10,10 +10,11 @@ from scipy.special import ndtri, softmax
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.arrays import checked_level, checked_threshold
 from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.observation import Indices
 from bayes_fem.posterior.estimate import Normal
-from bayes_fem.posterior.transform import Transformed, checked_level, checked_threshold
+from bayes_fem.posterior.transform import Transformed
 
 type Tails = Callable[[Array], tuple[Array, Array]]
 """Gives the probabilities of a measurement that is at most each value, and of a larger one."""

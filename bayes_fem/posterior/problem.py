@@ -388,7 +388,7 @@ class InverseProblem:
     def _warn_of_doubts(self, sets: Sequence[DataSet], posterior: Posterior, check: bool) -> None:
         for each in sets:
             if isinstance(each, Data):
-                model = posterior.problem.views.model_of(each.of)
+                model = self.views.model_of(each.of)
                 if model.has_state:
                     warn_of_readings_on_boundary(each, model.range)
         warn_if_too_coarse(posterior.equations)

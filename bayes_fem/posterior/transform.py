@@ -11,6 +11,7 @@ from scipy.special import ndtr, ndtri
 
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.arrays import checked_level, checked_threshold
 from bayes_fem.model.observation import Indices
 from bayes_fem.model.types import GivenField
 
@@ -229,20 +230,6 @@ class Transformed:
 
     def _shaped(self, values: Array) -> Any:
         return values.reshape(self._shape)[()]
-
-
-def checked_level(level: float) -> float:
-    """A user's probability of an interval, refused unless it lies between 0 and 1."""
-    if not 0 < level < 1:
-        raise InputError(f"the level of an interval must lie between 0 and 1, not {level}")
-    return level
-
-
-def checked_threshold(threshold: ArrayLike) -> Array:
-    """A user's threshold, refused unless it is real and finite."""
-    if np.iscomplexobj(threshold) or not np.isfinite(threshold).all():
-        raise InputError(f"the threshold must be real and finite, not {threshold!r}")
-    return np.asarray(threshold, float)
 
 
 def _chunks(places: Indices, rows: int) -> Iterator[Indices]:

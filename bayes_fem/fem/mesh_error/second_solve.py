@@ -28,6 +28,8 @@ from bayes_fem.posterior.posterior import Posterior
 _USUAL_ORDER, _LEAST_ORDER, _HIGHEST_ORDER = 1.5, 1.0, 3.0
 # By dimension, the most cells that a third mesh may have.
 _MOST_CELLS = {1: 5000, 2: 5000, 3: 6000}
+# The search for a mode costs about as much as so many linear posteriors.
+_SOLVES_FOR_MODE = 10
 # Without the sd field, its norm comes from a trace with this standard error.
 _TRACE_RTOL = 0.02
 
@@ -61,7 +63,8 @@ def by_solving_again(
             "own, build the problem on a finer mesh, and compare"
         ) from error
     change, orders, parts = _change(posterior, request, [carry]), np.full(3, _USUAL_ORDER), 2.0
-    if mesh.topology.index_map(dimension).size_global * 4**dimension <= _MOST_CELLS[dimension]:
+    most = _MOST_CELLS[dimension] / (1 if posterior.is_gaussian else _SOLVES_FOR_MODE)
+    if mesh.topology.index_map(dimension).size_global * 4**dimension <= most:
         further = Carrier(subdivided(carry.mesh), make_space)
         second = _change(fine, carried(request, carry), [further])
         seen = np.log2((change.sizes + 1e-12) / (second.sizes + 1e-12))
