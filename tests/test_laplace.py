@@ -184,6 +184,31 @@ def test_intervals_are_calibrated_over_draws_from_the_prior(problem):
         assert stats.kstest(each.ravel(), "norm").pvalue > 0.01
 
 
+def test_a_nonlinear_model_is_calibrated_over_draws_from_the_prior():
+    space = line(12, MPI.COMM_SELF)
+    prior = bf.matern(space, range=0.4, sd=0.3, smoothness=1.5)
+    problem = bf.InverseProblem(forward=Nodewise(space), prior=prior)
+    sensors, places, scores = bf.Sensors(space, POINTS[::3], sd=0.03), [[0.2], [0.5], [0.9]], []
+    for seed, truth in enumerate(prior.sample(25, seed=0)):
+        data = problem.simulate(truth, sensors=sensors, seed=seed)
+        found = problem.condition(data, check=False).at(places)
+        scores.append((bf.evaluate(truth, places) - found.mean) / found.sd)
+    assert stats.kstest(np.ravel(scores), "norm").pvalue > 0.01
+
+
+def test_a_model_that_fails_at_the_draws_gives_a_poor_approximation():
+    class Limited(Nodewise):
+        def state(self, u, options):
+            if np.abs(u.x.array).max() > 0.3:
+                raise bf.ConvergenceError("no solution")
+            return super().state(u, options)
+
+    space = line(12, MPI.COMM_SELF)
+    problem = bf.InverseProblem(forward=Limited(space), prior=bf.matern(space, range=0.4))
+    with pytest.warns(bf.ModelWarning, match="poor: the model, the likelihood or a solve fails"):
+        problem.condition(bf.Sensors(space, [[0.5]], [1.55], sd=0.1))
+
+
 def test_new_counts_against_sums(problem):
     posterior = problem.condition(measured(problem, bf.Poisson(3)), check=False)
     sets = [
@@ -235,7 +260,6 @@ def test_a_trend_without_a_posterior_is_refused(problem):
             problem.condition(data)
 
 
-@pytest.mark.parallel
 def test_fitted_and_integrated_tau_against_dense_matrices(problem):
     data, covariance = measured(problem, bf.Poisson(8)), prior_covariance(problem, POINTS)
     taus = np.geomspace(0.15, 6, 41)

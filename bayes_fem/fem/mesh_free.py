@@ -53,7 +53,7 @@ class MeshFreeSpace:
     """The values of a field at some points, and at the nodes of a mesh that only shows it.
 
     On this space `matern` is the stationary process itself, with no walls and no error from the
-    mesh. It serves kriging: `Sensors` read u itself, with Gaussian errors. Results are Functions
+    mesh. It serves kriging: `Sensors` read u itself, with any likelihood. Results are Functions
     with the right values at the nodes, and a UFL form is a sum over those. A `PointSum` is a
     functional with points of its own.
 

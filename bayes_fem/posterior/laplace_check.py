@@ -44,6 +44,7 @@ _PROBES, _MOST_PROBED_EXACTLY = 2, 6
 # There are more rounds while the errors are within these multiples of what is still good.
 _MOST_ROUNDS, _DOUBTFUL = 3, (0.9, 1.8)
 _RULE_STEP = 0.3
+_UNKNOWN = LaplaceError(math.inf, math.inf, math.inf, math.inf)
 # This takes the values at opposite draws to their even and odd parts.
 _PARTS = np.array([[0.5, 0.5], [0.5, -0.5]])
 # A probe moves u by this share of a draw's size, which leaves the model's own errors harmless.
@@ -67,7 +68,10 @@ def estimate_laplace_error(mode: Mode, trend: Trend, effort: int, seed: int) -> 
     """
     if not mode.density.data:
         return LaplaceError()
-    return _Check(mode, trend, effort, seed).error()
+    try:
+        return _Check(mode, trend, effort, seed).error()
+    except ConvergenceError:
+        return _UNKNOWN
 
 
 class _Check:
@@ -117,7 +121,7 @@ class _Check:
                 with np.errstate(all="ignore"):
                     rounds.append(self._round(number))
             except BayesFemError:
-                return LaplaceError(*[math.inf] * 4)
+                return _UNKNOWN
             pairs, drifts, leverages = map(np.concatenate, zip(*rounds, strict=True))
             even, odd = pairs[::2], pairs[1::2]
             shifts = self._mean_of(even, np.ones(len(even))) + self._drift(drifts, leverages)
@@ -133,7 +137,7 @@ class _Check:
             self._comm.allreduce(np.abs(x).max(initial=0), op=MPI.MAX) for x in (means, sds)
         ]
         sizes = self._comm.bcast(sizes)
-        return LaplaceError(*map(float, sizes if np.isfinite(sizes).all() else [math.inf] * 4))
+        return LaplaceError(*map(float, sizes)) if np.isfinite(sizes).all() else _UNKNOWN
 
     def _of_likelihoods(self) -> tuple[Array, Array]:
         """The errors that replacing the likelihoods by Gaussians leaves in the means and sds."""

@@ -49,7 +49,7 @@ class LaplaceError:
         if self.excess < 0.01:
             sizes = "its means and sds show no error"
         elif not math.isfinite(self.mean):
-            sizes = "the model or the likelihood fails at values that it deems likely"
+            sizes = "the model, the likelihood or a solve fails at values that it deems likely"
         elif self.mean > 2 or self.std > 1:
             sizes = "the posterior is so far from Gaussian that its errors cannot be told"
         else:
