@@ -214,8 +214,6 @@ def test_models_that_cannot_be_stated_get_one_clear_error():
             "need their times",
         ),
         (lambda: bf.Transient(space, unknown=u), "appears nowhere"),
-        (lambda: bf.Transient(space, unknown=u, source=u**2), "not linear"),
-        (lambda: bf.Transient(space, unknown=u, capacity=1 + u), "not linear"),
         (lambda: bf.Transient(space, capacity=0), "the capacity cannot be 0"),
         (lambda: bf.Transient(space, times=[1, 2]), "must rise from t = 0"),
         (

@@ -11,10 +11,9 @@ from bayes_fem.fem import forms
 from bayes_fem.fem.boundary_conditions import Dirichlet
 from bayes_fem.fem.derived import Derived
 from bayes_fem.fem.elements import FiniteElements
-from bayes_fem.pde.built_in import advection_diffusion_residual
-from bayes_fem.pde.linearity import depends_on, refuse_nonlinear
+from bayes_fem.pde.built_in import advection_diffusion_residual, positive_or_nan
 from bayes_fem.pde.unknowns import Unknowns
-from bayes_fem.transient.clock import Clock, mapped, terminals
+from bayes_fem.transient.clock import Clock, mapped, replaced, terminals
 from bayes_fem.transient.history import at_time, parameters_of
 from bayes_fem.transient.semidiscrete import WeakForm
 
@@ -36,10 +35,9 @@ def heat_equation(
         raise InputError(
             "the built-in equation is scalar: for other states, use Transient.from_form"
         )
-    if depends_on(given["capacity"], [each.function for each in unknowns.parts]):
-        refuse_nonlinear(
-            "with u in the capacity, the equation", "the unknown and the state together"
-        )
+    state, rate = fem.Function(space.V), fem.Function(space.V)
+    if given["state"] is not None:
+        given = replaced(given, {given["state"]: state})
     element = basix.ufl.quadrature_element(space.mesh.basix_cell(), **forms.quadrature(space.V))
     points = fem.functionspace(space.mesh, element)
     terms = {
@@ -48,11 +46,14 @@ def heat_equation(
     }
     walls = clock.following(given["walls"], space.V, "a wall's value")
     terms["walls"] = walls = dict(walls) if isinstance(walls, Mapping) else {"others": walls}
-    state, rate = fem.Function(space.V), fem.Function(space.V)
     scalar = space.coefficients.scalar
-    source = mapped(terms["source"], lambda each: unknowns.on_mesh_of_state(each, space.mesh))
+    variables = [state, *(each.function for each in unknowns.parts)]
+    capacity, source = mapped(
+        [positive_or_nan(terms.pop("capacity"), variables), terms["source"]],
+        lambda each: unknowns.on_mesh_of_state(each, space.mesh),
+    )
     # As a part of the source, the time derivative is in the residual that the upwinding tests.
-    terms["source"] = -scalar(terms.pop("capacity"), "the capacity", above=0) * rate
+    terms["source"] = -scalar(capacity, "the capacity", above=0) * rate
     if source is not None:
         terms["source"] += scalar(source, "the source")
     if given["added"] is not None:

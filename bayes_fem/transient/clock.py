@@ -17,6 +17,7 @@ from bayes_fem.fem.derived import Derived
 from bayes_fem.fem.manifolds import user_coordinates
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.parallel import failing_together
+from bayes_fem.pde.interpolation import compiled_at_nodes
 from bayes_fem.transient import formulas
 from bayes_fem.transient.events import Formula, OpaqueInput
 from bayes_fem.transient.history import parameters_of
@@ -200,9 +201,15 @@ class Clock:
     def driving(self, condition: fem.DirichletBC, value: Any, V: fem.FunctionSpace) -> None:
         """Keep a Dirichlet condition, which has a copy of a value, equal to that value."""
 
+        expression = fields.checked_expression(value, self._mesh, "a wall's value")
+        compiled, values = compiled_at_nodes(expression, V), fem.Function(V)
+
         def update(time: float) -> None:
-            condition.g.x.array[:] = fields.interpolated(
-                V, value, f"a wall's value at t = {time:g}"
-            ).x.array
+            values.interpolate(compiled)
+            values.x.scatter_forward()
+            with failing_together(self._mesh.comm):
+                name = f"a wall's value at t = {time:g}"
+                fields.require_finite(values.x.array, lambda: fields.node_coordinates(V), name)
+            condition.g.x.array[:] = values.x.array
 
         self._updates[id(condition)] = update

@@ -64,13 +64,14 @@ class ExactRoute:
 
     def known_states(self, times: Array, rtol: float) -> Iterator[Array]:
         """The states for u = 0, at rising, positive times."""
-        equation = self.equation
-        if equation.known_varies:
-            pieces = self._known_pieces(times, rtol)
-        else:
-            pieces = iter([Piece(0.0, times[-1], *equation.known(0.0)[:, None, None])])
-        for block in self._evolution.march(equation.impulse.known[None], pieces, times, rtol):
-            yield block[0]
+        impulses, pieces = self.equation.impulse.known[None], self.pieces(times, rtol)
+        return (block[0] for block in self._evolution.march(impulses, pieces, times, rtol))
+
+    def pieces(self, times: Array, rtol: float) -> Iterator[Piece]:
+        """The known inputs, up to the last of some rising, positive times."""
+        if self.equation.known_varies:
+            return known_pieces(self.equation, times, rtol, self._care)
+        return iter([Piece(0.0, times[-1], *self.equation.known(0.0)[:, None, None])])
 
     def adjoint(self, duals: Array, time: float, rtol: float) -> Array:
         """The transpose of `states` at one positive time, for a block of dual vectors."""

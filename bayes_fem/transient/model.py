@@ -1,5 +1,6 @@
 """An equation in time as a forward model, and its state at one time as a view."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,14 +22,17 @@ from bayes_fem.model.forward import ForwardModel, StatelessModel
 from bayes_fem.model.live import Live
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.types import Field
+from bayes_fem.pde.linearity import depends_on
 from bayes_fem.pde.prescribed import Condition, Prescribed, carried_condition, require_conditions
 from bayes_fem.pde.unknowns import GivenUnknowns, Unknowns, elements_on
 from bayes_fem.transient.built_in import heat_equation
 from bayes_fem.transient.clock import Clock, mapped, replaced, terminals
 from bayes_fem.transient.history import at_time, checked_times, parameters_of
+from bayes_fem.transient.nonlinear_equation import NonlinearEquation, is_linear_form
 from bayes_fem.transient.readings import Propagator
 from bayes_fem.transient.semidiscrete import SemiDiscrete, WeakForm
 from bayes_fem.transient.sensors import TimeObservation
+from bayes_fem.transient.tangent import Tangent, Tangents
 
 type Builder = Callable[[FiniteElements, Unknowns, Clock, dict[str, Any]], WeakForm]
 
@@ -36,15 +40,16 @@ type Builder = Callable[[FiniteElements, Unknowns, Clock, dict[str, Any]], WeakF
 class Transient(StatelessModel):
     """capacity ∂z/∂t − ∇·(diffusivity ∇z) + velocity·∇z + q z = source, from t = 0. Collective.
 
-    The unknown may stand, times any known weight, in the source, in the value of any wall and in
-    the initial state. Any input may depend on time: as a Python function of (t) or of (x, t), whose
-    parameter must be called t, or as a UFL expression in the Constant `time`. Data are
-    `TimeSensors`, and results for the state take `of=model.at(time)`.
+    The unknown may stand in any term, in the value or coefficient of any wall and in the initial
+    state, and the `state` in any term but a Dirichlet value. Any input may depend on time: as a
+    Python function of (t) or of (x, t), whose parameter must be called t, or as a UFL expression in
+    the Constant `time`. Data are `TimeSensors`, and results for the state take `of=model.at(time)`.
 
     Args:
         space: The `Space` of the state.
         unknown: As for `PDE`: a Function on the V of the prior's space, or several. Without it,
             the unknown is a source on `space`, which is added to the known one.
+        state: A Function on `space.V` that stands for z, for terms that depend on it.
         times: For an unknown that varies in time, the knots of its prior: `prior.times`.
         capacity: A positive field, or one for each cell tag.
         diffusivity, velocity, q, walls, source: As for `Space.advection_diffusion`.
@@ -55,6 +60,7 @@ class Transient(StatelessModel):
 
     Attributes:
         space: As given.
+        is_linear: Whether the equation is linear in the state and the unknown together.
     """
 
     is_verified = True
@@ -65,6 +71,7 @@ class Transient(StatelessModel):
         space: FiniteElements,
         *,
         unknown: GivenUnknowns | None = None,
+        state: fem.Function | None = None,
         times: ArrayLike | None = None,
         capacity: Scalar = 1.0,
         diffusivity: Tensor = 1.0,
@@ -79,9 +86,11 @@ class Transient(StatelessModel):
     ) -> None:
         if not isinstance(space, FiniteElements):
             raise InputError(f"a Transient needs a Space, not {type(space).__name__}")
+        if state is not None and getattr(state, "function_space", None) != space.V:
+            raise InputError("the state must be a DOLFINx Function on space.V")
         terms: dict[str, Any] = {"diffusivity": diffusivity, "velocity": velocity, "q": q}
         terms |= {"walls": Dirichlet() if walls is None else walls, "source": source}
-        terms |= {"capacity": capacity, "initial": initial, "added": None}
+        terms |= {"capacity": capacity, "initial": initial, "added": None, "state": state}
         if unknown is None:
             terms["added"] = unknown = fem.Function(space.V)
         self._set_up(space, heat_equation, terms, unknown, time, times, breaks, tolerance)
@@ -101,7 +110,7 @@ class Transient(StatelessModel):
         breaks: ArrayLike = (),
         tolerance: float | None = None,
     ) -> "Transient":
-        """Any residual that is linear in the state, its rate and the unknown together. Collective.
+        """Any residual in the state, its rate and the unknown, linear or not. Collective.
 
         The state may be vector-valued or mixed, and some of its parts, such as a pressure, may have
         no rate.
@@ -141,6 +150,10 @@ class Transient(StatelessModel):
         self.space, unknowns = space, Unknowns(unknown, space.V)
         settings = build, knots, checked_times(breaks, "the breaks"), tolerance
         symbols = [each.function for each in unknowns.parts]
+        if any(each is terms["state"] for each in symbols):
+            raise InputError("the state and the unknown must be different Functions")
+        if depends_on(terms["initial"], [terms["state"], terms.get("rate")]):
+            raise InputError("the initial state cannot depend on the state or its rate")
         others = {id(each) for each in (*symbols, time, terms.get("state"), terms.get("rate"))}
         inputs = [each for each in terminals(terms) if id(each) not in others]
 
@@ -152,7 +165,7 @@ class Transient(StatelessModel):
 
         look = partial(space.fingerprint, inputs, terms.get("bcs", []))
         self._live = Live(freeze(), look(), freeze, look)
-        self.domain = self.frozen().domain
+        self.domain, self.is_linear = self.frozen().domain, self.frozen().is_linear
 
     def __repr__(self) -> str:
         return "an equation in time"
@@ -167,13 +180,20 @@ class Transient(StatelessModel):
     def pull_back(self, observations: Sequence[Observation], options: SolverOptions) -> Observation:
         return self.frozen().pull_back(observations, options)
 
+    def linearised(self, u: Field, options: SolverOptions) -> ForwardModel:
+        return self.frozen().linearised(u, options)
+
     def carried(self, carrier: Any) -> "Evolving":
         """The same equation on the fine mesh of a `Carrier`. Collective."""
         return carrier(self.frozen())
 
 
 class Evolving(StatelessModel):
-    """What `Transient.frozen` gives: the equation for fixed Constants and Functions. Collective."""
+    """What `Transient.frozen` gives: the equation for fixed Constants and Functions. Collective.
+
+    Attributes:
+        propagator: Only a linear one has it, such as the tangent of any other.
+    """
 
     is_verified, advice = True, Transient.advice
 
@@ -191,8 +211,15 @@ class Evolving(StatelessModel):
         self.space, self._terms, self._unknowns, self._time = space, terms, unknowns, time
         self._settings, clock = (build, knots, breaks, tolerance), Clock(space.mesh, time)
         form = build(space, unknowns, clock, terms)
-        equation = SemiDiscrete(space, form, unknowns, clock, knots, breaks)
-        self.domain, self.propagator = equation.domain, Propagator(equation, tolerance)
+        parts = space, form, unknowns, clock, knots, breaks
+        self.is_linear = is_linear_form(space, form, unknowns)
+        if self.is_linear:
+            self.propagator = Propagator(SemiDiscrete(*parts), tolerance)
+        else:
+            self._tangents = Tangents(NonlinearEquation(*parts), tolerance)
+        self.domain = (self.propagator if self.is_linear else self._tangents).equation.domain
+        self._end = math.inf if knots is None else knots[-1]
+        self._last: tuple[Evolving, Array, float] | None = None
 
     def __repr__(self) -> str:
         return "an equation in time"
@@ -206,8 +233,7 @@ class Evolving(StatelessModel):
 
     def require_times(self, times: Array, label: Callable[[int], str]) -> None:
         """Refuse times at which the state is not defined. `label` names one by its index."""
-        history = self.propagator.equation.history
-        end = math.inf if history is None else history.knots[-1]
+        end = self._end
         for wrong, cause in (
             (times < 0, "before the start, t = 0"),
             (times > end * (1 + 1e-13), f"after the last time of the prior, {end:g}"),
@@ -216,7 +242,23 @@ class Evolving(StatelessModel):
                 first = int(np.argmax(wrong))
                 raise InputError(f"{label(first)} is at t = {times[first]:g}, {cause}")
 
+    def linearised(self, u: Field, options: SolverOptions) -> "Evolving":
+        """The tangent at u, which solves the equation when it is read. The last one is kept."""
+        if self.is_linear:
+            return self
+        vector, rtol = self.domain.vector(u, "u"), self._tangents.rtol(options)
+        last = self._last
+        is_same = last is not None and np.array_equal(last[1], vector) and last[2] <= rtol
+        if last is None or self.space.comm.allreduce(int(not is_same)):
+            tangent = copy.copy(self)
+            tangent.is_linear, tangent._last = True, None
+            tangent.propagator = Tangent(self._tangents, vector, options)
+            self._last = last = tangent, vector, rtol
+        return last[0]
+
     def pull_back(self, observations: Sequence[Observation], options: SolverOptions) -> Observation:
+        if not self.is_linear:
+            raise InputError("this equation in time is not linear: pull back through its tangent")
         timed = []
         for each in observations:
             if not isinstance(each, TimeObservation):
@@ -234,8 +276,9 @@ class Evolving(StatelessModel):
             return carrier.once(function, lambda: fem.Function(carrier(elements).V))
 
         given = unknowns.like_given([anew(each.function, each.space) for each in unknowns.parts])
-        for name in sorted(terms.keys() & {"state", "rate"}):
-            anew(terms[name], self.space)
+        for name in ("rate", "state"):
+            if terms.get(name) is not None:
+                anew(terms[name], self.space)
         conditions = [
             found
             for each in terms.pop("bcs", [])
@@ -254,13 +297,13 @@ class Evolving(StatelessModel):
 class StateAt(ForwardModel):
     """The view of the state of a `Transient` at one time."""
 
-    is_linear = is_verified = True
+    is_verified = True
 
     def __init__(self, model: Transient | Evolving, time: float) -> None:
         if np.ndim(time):
             raise InputError("a view has one time: for many, use bf.transient.series")
         self.model, self.time = model, float(checked_times(time, "the time")[0])
-        self.domain, self.range = model.domain, model.space.whole
+        self.domain, self.range, self.is_linear = model.domain, model.space.whole, model.is_linear
         model.frozen().require_times(np.array([self.time]), lambda _: "the state that is asked for")
 
     def __repr__(self) -> str:
@@ -279,9 +322,17 @@ class StateAt(ForwardModel):
         return self.model.frozen(), TimeObservation.at(observation, self.time)
 
     def state(self, u: Field, options: SolverOptions) -> Field:
-        return self.range.function(self._states(self.domain.vector(u, "u"), options, True), "state")
+        linear = self if self.is_linear else self.linearised(u, options)
+        return self.range.function(
+            linear._states(self.domain.vector(u, "u"), options, True), "state"
+        )
+
+    def linearised(self, u: Field, options: SolverOptions) -> "StateAt":
+        return StateAt(self.model.frozen().linearised(u, options), self.time)
 
     def linearise(self, u: Field | None, options: SolverOptions) -> LinearMap:
+        if not self.is_linear:
+            return self.linearised(u, options).linearise(None, options)
         propagator = self.model.frozen().propagator
 
         def apply_adjoint(duals: Array) -> Array:

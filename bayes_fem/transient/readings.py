@@ -27,7 +27,9 @@ from bayes_fem.transient.survey import USUAL_CARE, Care
 _PROBE_RTOL, _MARGIN, _FINEST = 5e-5, 8, 1e-11
 # An error that cannot be lowered gets a warning if it is this many times the one that is aimed at.
 _TOLERATED = 4
-_MOST_SITES = 3000
+# Steps are measured against steps with this tolerance.
+_FINE_STEPS = 1e-8
+MOST_SITES = 3000
 
 
 class Propagator:
@@ -47,6 +49,15 @@ class Propagator:
         )
         self.route = (SteppingRoute if equation.varies else ExactRoute)(equation, self.care)
         self._last: EvolvedReadings | None = None
+
+    def finer(self, rtol: float) -> "Propagator":
+        """One with far smaller errors in time: `rtol`, or as small as steps can make them."""
+        tolerance = _FINE_STEPS if self.equation.varies else rtol
+        return Propagator(self.equation, tolerance, self.care.closer())
+
+    def on(self, equation: SemiDiscrete) -> "Propagator":
+        """That of a copy of its equation in which u has further knots."""
+        return Propagator(equation, None)
 
     def rtol(self, wanted: float) -> float:
         """The relative error to solve for. Steps are too slow for more than six digits."""
@@ -186,11 +197,15 @@ class EvolvedReadings(Observation):
 
     def marched(self, u: Array, rtol: float, known: bool = False) -> Array:
         """This rank's readings for a block of u on the whole space, by solving forward in time."""
-        sites, readings = self.original.sites, np.zeros((len(u), len(self.owned)))
+        return self.read(self._propagator.states(u, self._times, rtol, known), len(u))
+
+    def read(self, blocks: Iterator[Array], count: int) -> Array:
+        """This rank's readings of a block of `count` states at each of their distinct times."""
+        sites, readings = self.original.sites, np.zeros((count, len(self.owned)))
         # A reading belongs to the rank that owns its site.
         order = np.argsort(sites.owned)
         columns = order[np.searchsorted(sites.owned[order], self.original.site_of[self.owned])]
-        for index, states in enumerate(self._propagator.states(u, self._times, rtol, known)):
+        for index, states in enumerate(blocks):
             now = self._time_of[self.owned] == index
             readings[:, now] = sites.apply(states)[:, columns[now]]
         return readings
@@ -206,7 +221,7 @@ class EvolvedReadings(Observation):
         # Steps serve one time of reading only, and a field has too many sites to solve for each.
         sites = self.original.sites
         are_fields = any(part.volumes is not None for part in sites.parts)
-        return len(sites) <= _MOST_SITES and not (are_fields or self._propagator.equation.varies)
+        return len(sites) <= MOST_SITES and not (are_fields or self._propagator.equation.varies)
 
     def _duals(self, readings: Array, index: int) -> Array:
         """The dual vectors of the state at one of the times."""

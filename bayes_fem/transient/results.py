@@ -25,19 +25,16 @@ from bayes_fem.solvers.data_space import factored
 from bayes_fem.transient.history import SpaceTime, at_time, checked_times, parameters_of
 from bayes_fem.transient.model import Evolving, Transient
 from bayes_fem.transient.prior import SpaceTimeMatern
-from bayes_fem.transient.readings import EvolvedReadings, Propagator
-from bayes_fem.transient.semidiscrete import SemiDiscrete
+from bayes_fem.transient.readings import Propagator
 from bayes_fem.transient.sensors import HistoryReadings, TimeObservation
 
 # Solving for a state takes the memory of about so many vectors, and so many are solved for at once.
 _VECTORS_PER_STATE, _MOST_AT_ONCE = 30, 128
 # The errors in time are measured on so many draws.
 _DRAWS = 3
-# The tolerances of the solutions that they are measured against: without steps, as a share of the
-# noise, and with steps.
-_FINE, _FINE_STEPS = 1e-4, 1e-8
-# Readings may be a faint part of the state, so the first is never looser than this.
-_FINE_AT_LEAST = 1e-9
+# The tolerance of the solutions that they are measured against, as a share of the noise. Readings
+# may be a faint part of the state, so it is never looser than the second number.
+_FINE, _FINE_AT_LEAST = 1e-4, 1e-9
 
 
 @dataclass(frozen=True)
@@ -229,18 +226,13 @@ def time_error(posterior: Posterior, *, seed: int = 0) -> TimeError:
     for (model, observation), own in zip(readings, slices, strict=True):
         precisions, missed = posterior.n * term.weights[own], None
         if isinstance(model, Evolving) and isinstance(observation, TimeObservation):
-            equation = model.propagator.equation
-            finer = Propagator(
-                equation,
-                _FINE_STEPS if equation.varies else np.clip(_FINE / signal, 1e-11, _FINE_AT_LEAST),
-                model.propagator.care.closer(),
-            )
-            exact = EvolvedReadings(finer, observation, problem.options).marched(
+            finer = model.propagator.finer(float(np.clip(_FINE / signal, 1e-11, _FINE_AT_LEAST)))
+            exact = finer.readings(observation, problem.options).marched(
                 base + space.embedding.extend(vectors), finer.rtol(0.0), known=True
             )
             sums[0] += ((seen[:, own] - exact) ** 2).mean(axis=0) @ precisions
             if isinstance(prior, SpaceTimeMatern):
-                missed = _missed_in_state(prior, equation, observation, seed)
+                missed = _missed_in_state(prior, model.propagator, observation, seed)
         elif isinstance(prior, SpaceTimeMatern) and isinstance(observation, HistoryReadings):
             missed = _missed_in_u(prior, observation.original, seed)
         else:
@@ -260,17 +252,17 @@ def _missed_in_u(prior: SpaceTimeMatern, observation: TimeObservation, seed: int
 
 
 def _missed_in_state(
-    prior: SpaceTimeMatern, equation: SemiDiscrete, observation: TimeObservation, seed: int
+    prior: SpaceTimeMatern, propagator: Propagator, observation: TimeObservation, seed: int
 ) -> Array:
     """`_missed_in_u` for readings of a state, from draws that vanish at the knots."""
-    middles, equation = (prior.times[1:] + prior.times[:-1]) / 2, copy.copy(equation)
+    middles, equation = (prior.times[1:] + prior.times[:-1]) / 2, copy.copy(propagator.equation)
     equation.domain = equation.history = SpaceTime(
         equation.fields, np.union1d(prior.times, middles)
     )
     u = np.zeros((_DRAWS, 2 * len(middles) + 1, len(equation.fields.root_volumes)))
     u[:, 1::2] = _draws(prior, _DRAWS * len(middles), seed).reshape(u[:, 1::2].shape)
     u[:, 1::2] *= np.sqrt(prior.missed_variance(middles))[:, None]
-    finer = EvolvedReadings(Propagator(equation, None), observation, SolverOptions())
+    finer = propagator.on(equation).readings(observation, SolverOptions())
     return (finer.marched(equation.history.flat(u), 1e-2) ** 2).mean(axis=0)
 
 

@@ -17,7 +17,7 @@ from bayes_fem.fem.elements import FiniteElements
 from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.pde.equations import LinearResidual
-from bayes_fem.pde.linearity import depends_on, require_linear
+from bayes_fem.pde.linearity import depends_on
 from bayes_fem.pde.prescribed import Condition, Prescribed
 from bayes_fem.pde.unknowns import Unknowns
 from bayes_fem.transient.clock import Clock
@@ -65,8 +65,8 @@ class WeakForm:
     walls_move: bool = False
 
 
-class SemiDiscrete:
-    """Assembles each part of a `WeakForm` at any time. Creating it and all methods are collective.
+class TimeEquation:
+    """What a linear and a nonlinear `WeakForm` share. Creating it and all methods are collective.
 
     Args:
         knots: Those of u, if it varies in time.
@@ -75,10 +75,6 @@ class SemiDiscrete:
     Attributes:
         space: The whole elements of the state.
         fields, history, domain: The space of u at one time; its `SpaceTime`, or None; that of u.
-        free: The nodes without a Dirichlet condition.
-        operator_varies, varies: Whether E or A depends on time, and whether any matrix does.
-        known_varies: Whether the source or the values on the walls do.
-        impulse: E z(0).
     """
 
     def __init__(
@@ -94,6 +90,62 @@ class SemiDiscrete:
         self.fields, self._breaks, self.volumes = unknowns.space, breaks, space.root_volumes**2
         self.history = None if knots is None else SpaceTime(self.fields, knots)
         self.domain: Any = self.history or self.fields
+        self._set_up()
+
+    def by_knot(self, vectors: Array) -> Array:
+        """A block of u in the shape (columns, knots, entries). A steady u has one knot."""
+        return vectors[:, None] if self.history is None else self.history.by_knot(vectors)
+
+    def survey(self, end: float, scrutiny: int = 1) -> Survey:
+        """That of the inputs, from t = 0 to `end`."""
+        return self._clock.survey(end, scrutiny)
+
+    def with_breaks(self, times: Array, scrutiny: int = 1) -> Array:
+        """Some rising times, with the breaks that lie among them."""
+        found = self.survey(float(times[-1]), scrutiny).breaks
+        return with_others(times, np.append(self._breaks, found))
+
+    def hats(self, times: Array) -> Array:
+        """The weight of each knot of u at each time."""
+        return np.ones((len(times), 1)) if self.history is None else self.history.hats(times)
+
+    def _set_up(self) -> None:
+        raise NotImplementedError
+
+    def _require_rate(self, F: ufl.Form) -> None:
+        if not depends_on(F, [self._form.rate]):
+            raise InputError("the rate appears nowhere in F: a steady equation is a PDE")
+
+    def _given_start(self) -> Any:
+        """z(0): a known vector, an expression in the stand-ins, or None if it is u itself."""
+        space, initial, parts = self.space, self._form.initial, self._unknowns.parts
+        if initial is parts[0].function and self.fields == space:
+            return None
+        if not depends_on(initial, [each.function for each in parts]):
+            return space.vector(initial, "the initial state")
+        initial, z = self._unknowns.on_mesh_of_state(initial, space.mesh), self._form.state
+        if getattr(initial, "ufl_shape", None) != z.ufl_shape:
+            raise InputError(f"the initial state must be an expression of the shape {z.ufl_shape}")
+        if any(
+            each.origin and each.origin.is_facets and depends_on(initial, [each.stand_in])
+            for each in parts
+        ):
+            raise InputError("an unknown that lives on facets cannot be the initial state")
+        return initial
+
+
+class SemiDiscrete(TimeEquation):
+    """Assembles each part of a linear `WeakForm` at any time.
+
+    Attributes:
+        free: The nodes without a Dirichlet condition.
+        operator_varies, varies: Whether E or A depends on time, and whether any matrix does.
+        known_varies: Whether the source or the values on the walls do.
+        impulse: E z(0).
+    """
+
+    def _set_up(self) -> None:
+        space, form, unknowns, clock = self.space, self._form, self._unknowns, self._clock
         self._take_forms()
         walls = self._residual.walls()
         self.free = Embedding(np.flatnonzero(~walls.is_fixed), len(walls.is_fixed), space.comm)
@@ -149,19 +201,6 @@ class SemiDiscrete:
         self._require_finite(source, "the source or a flux")
         return np.array([source, walls.known])
 
-    def by_knot(self, vectors: Array) -> Array:
-        """A block of u in the shape (columns, knots, entries). A steady u has one knot."""
-        return vectors[:, None] if self.history is None else self.history.by_knot(vectors)
-
-    def survey(self, end: float, scrutiny: int = 1) -> Survey:
-        """That of the inputs, from t = 0 to `end`."""
-        return self._clock.survey(end, scrutiny)
-
-    def with_breaks(self, times: Array, scrutiny: int = 1) -> Array:
-        """Some rising times, with the breaks that lie among them."""
-        found = self.survey(float(times[-1]), scrutiny).breaks
-        return with_others(times, np.append(self._breaks, found))
-
     def initial_states(self, u: Array, known: Array) -> Array:
         """z(0) for a block of u at t = 0, of which each has some multiple of the known part."""
         if self._initial is None:
@@ -182,13 +221,9 @@ class SemiDiscrete:
         self._residual = residual = LinearResidual(
             F, self._bcs, form.state, self.space, self._unknowns
         )
-        if not depends_on(residual.at_zero, [form.rate]):
-            raise InputError("the rate appears nowhere in F: a steady equation is a PDE")
+        self._require_rate(residual.at_zero)
         self._capacity = expand_derivatives(ufl.derivative(residual.at_zero, form.rate))
         variables = [form.rate, residual.zero, *stand_ins]
-        require_linear(
-            F, self._capacity, variables, "F", "the rate, the state and the unknown together"
-        )
         zeros = {each: ufl.zero(*each.ufl_shape) for each in variables}
         source = ufl.replace(expand_derivatives(residual.at_zero), zeros)
         self._source = source if source.integrals() else None
@@ -227,21 +262,11 @@ class SemiDiscrete:
 
     def _starts(self) -> tuple[Start, Start | None]:
         """E z(0), and z(0) or with u in it its dual vector. The latter is None if z(0) is u."""
-        space, initial, parts = self.space, self._form.initial, self._unknowns.parts
-        capacity, zero = self._first.capacity, np.zeros(len(self.volumes))
-        if initial is parts[0].function and self.fields == space:
-            return Start(zero, capacity), None
-        if not depends_on(initial, [each.function for each in parts]):
-            state = space.vector(initial, "the initial state")
-            return Start(capacity @ state, None), Start(state, None)
-        initial, z = self._unknowns.on_mesh_of_state(initial, space.mesh), self._form.state
-        if getattr(initial, "ufl_shape", None) != z.ufl_shape:
-            raise InputError(f"the initial state must be an expression of the shape {z.ufl_shape}")
-        if any(
-            each.origin and each.origin.is_facets and depends_on(initial, [each.stand_in])
-            for each in parts
-        ):
-            raise InputError("an unknown that lives on facets cannot be the initial state")
+        space, initial, z = self.space, self._given_start(), self._form.state
+        if initial is None:
+            return Start(np.zeros(len(self.volumes)), self._first.capacity), None
+        if isinstance(initial, np.ndarray):
+            return Start(self._first.capacity @ initial, None), Start(initial, None)
         v, trial = self._capacity.arguments()
         dx, starts = ufl.dx(space.mesh), []
         for known in (ufl.replace(self._capacity, {trial: initial}), ufl.inner(initial, v) * dx):
