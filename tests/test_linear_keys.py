@@ -436,12 +436,6 @@ def test_design_chooses_among_rays(folder):
 FLUX = 'walls = {top = {neumann = "u"}, others = "dirichlet"}'
 HEAT = {"forward": "capacity = 1", "noise": "sd = 1", "data": SENSORS}
 FAULTS = [
-    (
-        {"forward": 'diffusivity = "exp(u)"'},
-        "forward.diffusivity: with 'exp(u)' here the model is not linear",
-    ),
-    ({"forward": 'source = "u**2"'}, "forward.source: with 'u**2' here the model is not linear"),
-    ({"forward": 'walls = {top = {robin = "u"}}'}, "forward.walls.top.robin: with 'u' here"),
     ({"forward": 'source = "1 + 0*u"'}, "forward: u appears nowhere in the equation"),
     ({"forward": 'source = "u*(x > 2)"'}, "its weight in 'u*(x > 2)' is zero on the whole mesh"),
     ({"forward": 'source = "w"'}, "forward.source: expression 'w': unknown name 'w'"),
@@ -542,6 +536,9 @@ def test_the_examples_of_the_manual_explain_their_data(folder, example):
     )
     write_csv(folder / "runs.csv", x=x[:40], y=y[:40], experiment=np.repeat(["still", "windy"], 20))
     write_csv(folder / "rays.csv", x1=0 * x[:20], y1=x[:20], x2=1 + 0 * x[:20], y2=y[:20])
+    people = random.integers(500, 5000, 20)
+    cases = random.poisson(people * np.exp(np.sin(3 * x[:20]) - 5))
+    write_csv(folder / "cases.csv", x=x[:20], y=y[:20], cases=cases, population=people)
     quick = "[output]\ncompute = []\nplots = false\n"
     text = example.replace("[output]\n", quick) if "[output]" in example else example + quick
     write(folder / "p.toml", text.replace("[mesh]", "[mesh]" + QUICK))

@@ -87,7 +87,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
     """Build the parser. Commands are slow to import, so a named one is the only one loaded."""
     parser = _Parser(
-        prog="bayes-fem", description="Linear Bayesian inverse problems on finite-element meshes."
+        prog="bayes-fem", description="Bayesian inverse problems on finite-element meshes."
     )
     parser.add_argument("--version", action="version", version=f"bayes-fem {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -38,6 +38,10 @@ def _erf(x: _Value) -> _Value:
     return erf(x)
 
 
+def _level_set(u: _Value, low: _Value, high: _Value, width: _Value) -> _Value:
+    return low + (high - low) * (1 + np.tanh(u / width)) / 2
+
+
 def _folded(pairwise: _Function) -> _Function:
     return lambda *operands: functools.reduce(pairwise, operands)
 
@@ -81,6 +85,7 @@ _FUNCTIONS: dict[str, tuple[_Function, int | None]] = {
     "min": (_folded(np.minimum), None),
     "max": (_folded(np.maximum), None),
     "where": (_where, 3),
+    "level_set": (_level_set, 4),
 }
 
 

@@ -23,8 +23,8 @@ from bayes_fem.io.tabular.missing import KEEPING_CODES, Kind
 from bayes_fem.io.tabular.roles import assign_roles, coordinate_roles, ray_dimension
 from bayes_fem.parallel import on_root
 
-_ARRAYS = "points", "values", "sd", "covariates", "times", "experiments"
-_KINDS: dict[str, Kind] = {"value": "reading", "sd": "error"}
+_ARRAYS = "points", "values", "sd", "covariates", "times", "experiments", "sizes"
+_KINDS: dict[str, Kind] = {"sd": "error", "exposure": "error", "trials": "error"}
 _NO_NAME = "", "na", "n/a", "#n/a", "nan", "null", "-"
 _WHOLE = re.compile(r"^(\d+)[.,]0+$")
 
@@ -43,6 +43,7 @@ class PointTable:
         times: The time of each row, or None if times were not asked for.
         experiments: The name of each row's experiment, or None if the table has no such column.
         globe: The globe, if the points are longitudes and latitudes on it.
+        sizes: The exposure or the trials of each count, or None if the table has no such column.
     """
 
     points: NDArray[np.float64]
@@ -54,6 +55,7 @@ class PointTable:
     times: NDArray[np.float64] | None = None
     experiments: NDArray[np.str_] | None = None
     globe: Globe | None = None
+    sizes: NDArray[np.float64] | None = None
 
     @property
     def chart(self) -> NDArray[np.float64]:
@@ -216,6 +218,7 @@ def select_points(
     rays: bool = False,
     is_field: bool = False,
     like: Columns | None = None,
+    sizes: str | None = None,
 ) -> PointTable:
     """Take the points from a table, as `read_points` does, but without warning or communicating.
 
@@ -225,15 +228,19 @@ def select_points(
         rays: Read two ends in place of one point, as `select_rays` does.
         is_field: The values are those of a field, in which no later check looks for outliers.
         like: Another table's columns, which show what numbers are usual under the same headings.
+        sizes: For counts, "exposure" or "trials": read that column, if there is one, and no sd.
     """
     if globe and (rays or dim != 2):
         raise InputError(f"{table.path}: the globe takes only points, by longitude and latitude")
-    wanted = {"t": timed, "experiment": experiments, "value": values, "sd": values or errors}
+    wanted = {"t": timed, "experiment": experiments, "value": values}
+    wanted |= {sizes: True} if sizes else {"sd": values or errors}
     axes, others = coordinate_roles(dim, rays), [role for role in wanted if wanted[role]]
     columns = on_globe(table, columns or {}) if globe else columns or {}
     roles = assign_roles(table, dim, columns, others, covariates, rays=rays)
     reader = Columns(table, missing, like)
-    kinds: dict[str, Kind] = _KINDS | {"value": "field"} if is_field else _KINDS
+    kinds: dict[str, Kind] = _KINDS | {
+        "value": "count" if sizes else "field" if is_field else "reading"
+    }
     numbers = {
         role: reader.evaluate(text, kind=kinds.get(role, "coordinate"))
         for role, text in roles.items()
@@ -277,6 +284,7 @@ def select_points(
         times=numbers.get("t"),
         experiments=names,
         globe=globe,
+        sizes=numbers.get(sizes or ""),
     )
     is_empty = is_incomplete & ~np.any(list(reader.coded.values()), axis=0)
     return everything.without_rows({SkipReason("a missing value"): is_empty, **reader.coded})

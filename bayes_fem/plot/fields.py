@@ -31,6 +31,7 @@ def plot_fields(
     threshold: float | None = None,
     cells: NDArray | None = None,
     titles: Mapping[str, str] | None = None,
+    is_physical: bool = False,
 ) -> None:
     """Draw fields into one picture: curves in 1D, maps in 2D, three slices in 3D. Collective.
 
@@ -47,6 +48,8 @@ def plot_fields(
         threshold: The threshold of the exceedance probability, for its title.
         cells: This rank's cells to show; by default all.
         titles: Titles to use in place of the usual ones, by the name of the field.
+        is_physical: The fields are values of a quantity such as exp(u). Maps then show the ends of
+            its band too, and the scale is logarithmic if it is positive and spans decades.
     """
     functions = named_functions(fields)
     mesh = next(iter(functions.values())).function_space.mesh
@@ -54,7 +57,7 @@ def plot_fields(
     if needs_charts and sensors is not None:
         sensors = checked_points(mesh, sensors)
     points, values = _checked_sensors(sensors, readings, dim, mesh.geometry.dim)
-    if dim > 1:
+    if dim > 1 and not is_physical:
         # The ends of a band are left off the maps, unless nothing else was asked for.
         functions = {name: f for name, f in functions.items() if name not in BAND_ENDS} or functions
     shown = itertools.islice(samples, {1: None, 2: 1, 3: 0}[dim])
@@ -68,7 +71,8 @@ def plot_fields(
 
         layout = figures.curves if dim == 1 else figures.maps
         own = {name: figures.literal(title) for name, title in (titles or {}).items()}
-        figures.save(layout(views, points, values, figures.titles(level, threshold) | own), path)
+        named = figures.titles(level, threshold) | own
+        figures.save(layout(views, points, values, named, is_physical), path)
 
     on_root(mesh.comm, draw)
 

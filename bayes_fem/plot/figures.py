@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import Normalize
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
@@ -37,6 +37,7 @@ _LINES: dict[str, dict[str, Any]] = {
 }
 _SUFFIXES = ".png", ".pdf", ".svg", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
 _LABEL_BOX = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
+_LEAST_LOGARITHMIC = 10
 _DARKEST_SHADOW = 0.4
 _PANEL_INCHES = 4.0
 # Around each map, in inches: room for its labels, its title and its colour bar.
@@ -62,7 +63,11 @@ def titles(level: float | None, threshold: float | None) -> dict[str, str]:
 
 
 def curves(
-    views: Sequence[View], sensors: NDArray | None, readings: NDArray | None, titles: dict[str, str]
+    views: Sequence[View],
+    sensors: NDArray | None,
+    readings: NDArray | None,
+    titles: dict[str, str],
+    may_be_log: bool = False,
 ) -> Figure:
     """Draw 1D fields, with one panel for each group of fields that share a scale.
 
@@ -71,6 +76,7 @@ def curves(
         sensors: Their positions, of shape (J, 1) or (J, 3), or None.
         readings: The value at each sensor, or None.
         titles: The label of each field, by name.
+        may_be_log: Whether fields that are positive and span decades get a logarithmic scale.
     """
     (view,) = views
     sensors = _placed(view, sensors)
@@ -83,6 +89,8 @@ def curves(
             _draw_curve(panel, view, name, titles)
         if sensors is not None and readings is not None and leader == _observed(view.images):
             panel.plot(sensors[:, 0], readings, ".", color="C1", label=titles["readings"], zorder=1)
+        if may_be_log and spans_decades(*_limits([view.images[name] for name in names])):
+            panel.set_yscale("log")
         panel.margins(x=0)
         panel.grid(alpha=0.3)
         panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6, frameon=False)
@@ -91,7 +99,11 @@ def curves(
 
 
 def maps(
-    views: Sequence[View], sensors: NDArray | None, readings: NDArray | None, titles: dict[str, str]
+    views: Sequence[View],
+    sensors: NDArray | None,
+    readings: NDArray | None,
+    titles: dict[str, str],
+    may_be_log: bool = False,
 ) -> Figure:
     """Draw fields as colour maps, with one panel for each field and view.
 
@@ -100,6 +112,7 @@ def maps(
         sensors: Points to mark, of shape (J, dim), or None.
         readings: The value at each sensor, which colours its mark, or None.
         titles: The title of each field, by name.
+        may_be_log: As for `curves`.
     """
     groups = _comparable(views[0].images)
     count = len(views[0].images)
@@ -109,7 +122,13 @@ def maps(
     for leader, names in groups.items():
         # Noise would flatten everything else, so the data do not set the scale.
         scaled_by = [name for name in names if name != "data"] or names
-        colours = _colours(leader, [view.images[name] for view in views for name in scaled_by])
+        low, high = _limits([view.images[name] for view in views for name in scaled_by])
+        is_log = may_be_log and spans_decades(low, high)
+        colours = (
+            {"cmap": "viridis", "norm": LogNorm(low, high)}
+            if is_log
+            else _colours(leader, low, high)
+        )
         for name in names:
             for view in views:
                 panel = next(grid)
@@ -122,7 +141,7 @@ def maps(
                     _draw_sensors(panel, view, marks[shown], values, colours)
             bar = panel.inset_axes((1.04, 0, 0.04, 1))
             extend = "neither" if name in scaled_by else "both"
-            ticks = MaxNLocator(5, steps=[1, 2, 5, 10])
+            ticks = None if is_log else MaxNLocator(5, steps=[1, 2, 5, 10])
             figure.colorbar(image, cax=bar, extend=extend, format="{x:g}", ticks=ticks)
     return figure
 
@@ -164,6 +183,11 @@ def save_png(figure: Figure, path: str | PathLike[str]) -> None:
 def literal(text: str) -> str:
     """Escape a user's text, so that Matplotlib does not read it as a formula."""
     return text.replace("$", r"\$")
+
+
+def spans_decades(low: float, high: float) -> bool:
+    """Return whether values between these limits are better shown on a logarithmic scale."""
+    return 0 < low * _LEAST_LOGARITHMIC < high
 
 
 def dot_area(count: int) -> float:
@@ -222,12 +246,15 @@ def _comparable(names: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-def _colours(name: str, images: Sequence[NDArray]) -> dict[str, Any]:
+def _limits(images: Sequence[NDArray]) -> tuple[float, float]:
+    values = np.concatenate([image[np.isfinite(image)] for image in images])
+    return (values.min(), values.max()) if values.size else (0.0, 1.0)
+
+
+def _colours(name: str, low: float, high: float) -> dict[str, Any]:
     """Diverging colours around zero if both signs matter, else sequential ones."""
     if name.endswith("exceedance"):
         return {"cmap": "cividis", "norm": Normalize(0, 1)}
-    values = np.concatenate([image[np.isfinite(image)] for image in images])
-    low, high = (values.min(), values.max()) if values.size else (0.0, 1.0)
     largest = max(-low, high)
     if name in ("std", "state_std", "prediction_std", "residual_std"):
         return {"cmap": "magma", "norm": Normalize(0, high)}

@@ -24,11 +24,11 @@ def residuals(columns: Columns, name: str, globe: Globe | None = None) -> Figure
 
     Args:
         columns: Those of the set's table: "value", "state_mean" and "sd"; the coordinates, the
-            ends of rays or a "group"; and "t" if they have times.
+            ends of rays or a "group"; and "t" if they have times. Counts have "expected".
         name: That of the set.
         globe: The globe, if x and y are longitude and latitude.
     """
-    values, means = columns["value"], columns["state_mean"]
+    values, means = columns["value"], _expected(columns)
     scores, size = (values - means) / columns["sd"], np.sqrt(dot_area(len(values))) + 0.5
     figure, (fitted, placed) = panels(2, width=5.6, height=4.6)
     # Sites that are each read once, as along a track, have no history to draw.
@@ -88,6 +88,10 @@ def places(columns: Columns) -> tuple[NDArray, str]:
     return np.column_stack(axes), ""
 
 
+def _expected(columns: Columns) -> NDArray:
+    return columns.get("expected", columns["state_mean"])
+
+
 def _sites(columns: Columns) -> NDArray:
     """For each reading a number from 0, which those that differ only in their time share."""
     codes = [np.unique(columns[key], return_inverse=True)[1] for key in _OF_SITE if key in columns]
@@ -103,6 +107,6 @@ def _draw_in_time(panel: Axes, columns: Columns, sites: NDArray, name: str) -> N
         rows, colour = rows[np.argsort(times[rows])], f"C{number}"
         panel.plot(times[rows], columns["value"][rows], ".", ms=4, color=colour)
         style = "-" if len(rows) > 1 else "_"
-        panel.plot(times[rows], columns["state_mean"][rows], style, linewidth=1, color=colour)
+        panel.plot(times[rows], _expected(columns)[rows], style, linewidth=1, color=colour)
     some = f", {len(shown)} of {count:,} sites" * (len(shown) < int(count))
     panel.set(xlabel="t", ylabel="readings, and their posterior means", title=literal(name) + some)

@@ -6,18 +6,24 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from bayes_fem.plot.figures import literal, panels
+from bayes_fem.plot.figures import literal, panels, spans_decades
 
 _MOST_LABELS, _MOST_HISTORIES = 40, 12
 
 
 def intervals(rows: Mapping[str, Mapping[str, float]], title: str, level: float) -> Figure:
-    """Plot the "mean" of each named number, its "lower" and "upper" end, and any "truth"."""
+    """Plot the "mean" of each named number, its "lower" and "upper" end, and any "truth".
+
+    Numbers that have a "median" are shown by that, and on a logarithmic axis if that suits them.
+    """
     first, places = next(iter(rows.values())), np.arange(len(rows))
     columns = {key: np.array([row[key] for row in rows.values()]) for key in first}
     figure, (panel,) = panels(1, width=7, height=1.6 + 0.25 * min(len(rows), _MOST_LABELS))
     panel.hlines(places, columns["lower"], columns["upper"], label=f"{100 * level:g}% interval")
-    panel.plot(columns["mean"], places, "o", label="posterior mean")
+    centre = "median" if "median" in columns else "mean"
+    panel.plot(columns[centre], places, "o", label=f"posterior {centre}")
+    if centre == "median" and spans_decades(columns["lower"].min(), columns["upper"].max()):
+        panel.set_xscale("log")
     if "truth" in columns:
         panel.plot(columns["truth"], places, "x", color="black", label="truth")
     step = -(-len(rows) // _MOST_LABELS)

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+
+from bayes_fem.app.problem_file.forward import STATE
 from bayes_fem.errors import InputError
 from bayes_fem.io.expressions import Expression
 
@@ -10,7 +13,8 @@ def expression_in(formula: float | str, dim: int, *names: str) -> Expression:
     """Parse a formula in the coordinates and `names`, refusing one that a `dim`-D mesh lacks."""
     expression = Expression(formula, ("x", "y", "z", *names))
     if absent := expression.names - {*"xyz"[:dim], *names}:
-        raise InputError(f"there is no {min(absent)} on a {dim}D mesh")
+        hint = f"; the state is called {STATE}" * (STATE in names and "z" in absent)
+        raise InputError(f"there is no {min(absent)} on a {dim}D mesh{hint}")
     return expression
 
 
@@ -22,7 +26,12 @@ def coefficient(formula: float | str, space: Any, timed: bool = False) -> Any:
     dim = space.mesh.geometry.dim if hasattr(space, "mesh") else space.dimension
     expression = expression_in(formula, dim, *["t"] * timed)
     if expression.names == {"t"}:
-        return lambda t: expression.evaluate({"t": t})
+        return lambda t: _plain(expression.evaluate({"t": t}))
     if "t" in expression.names:
         return lambda x, t: expression.evaluate(dict(zip("xyz", x, strict=False)) | {"t": t})
     return expression if expression.constant is None else expression.constant
+
+
+def _plain(value: Any) -> Any:
+    """The value at one time as a number. That for an interval of time stays as it is."""
+    return value[()] if isinstance(value, np.ndarray) else value

@@ -51,13 +51,13 @@ class Dataset:
 
     @property
     def noise_names(self) -> dict[str, str]:
-        """For the name that a fit gives to the noise level of one of several sets, the file's."""
+        """For the name that a fit gives to a noise level, the file's. Student's scale is its sd."""
         names = [each.name for each in self.sets]
-        return {
-            f"{level}_{number}": f"{level}_{each.name}"
+        return {"noise_scale": "noise_sd"} | {
+            f"{level}_{number}": f"{level.replace('scale', 'sd')}_{each.name}"
             + f"_{each.experiment}" * (names.count(each.name) > 1)
             for number, each in enumerate(self.sets, 1)
-            for level in ("noise_sd", "noise_factor")
+            for level in ("noise_sd", "noise_scale", "noise_factor")
         }
 
     def carried(self, carrier: Any) -> Self:
@@ -109,6 +109,7 @@ def build_data(
                 else:
                     seed = (table.seed + index * _SEED_STRIDE) % 2**63
                     n = found.table.noise_sd**-2 if found.table.noise_sd else found.precision
+                    n = None if file.problem.likelihood_of(found.name).size_key else n
                     data = problem.simulate(truth, n=n, seed=seed, sensors=found.data)  # type: ignore[arg-type]
                 sets[index] = replace(found, data=data)
     return Dataset(list(map(_with_own_sd, sets)) if len(sets) > 1 else sets, truth)

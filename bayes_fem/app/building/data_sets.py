@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem.app.building.coefficients import coefficient, expression_in
+from bayes_fem.app.building.likelihoods import error_keywords
 from bayes_fem.app.building.model import ModelBuilder
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.building.set_tables import SetRows, has_experiment_column
@@ -36,7 +37,7 @@ class DataSet:
         key: Its full key in the problem file, for messages.
         table: Its keys.
         data: The library's `Data`, or a Function for a field that is observed everywhere.
-        precision: The n of its errors, "fit", or None if its table has their sd.
+        precision: The n of its errors, "fit", or None for counts and if its table has their sd.
         rows: Its rows of its table, or None if it has no such table.
         groups: For averages and fluxes, the group of each reading.
         experiment: Its name, or None if the file has none.
@@ -113,6 +114,8 @@ class SetBuilder:
     def _precision(self, found: SetRows | None) -> float | Literal["fit"] | None:
         problem, errors = self._problem, self._problem.errors_of(self._name)
         place = "noise" if errors is problem.noise else f"data.{self._name}"
+        if problem.likelihood_of(self._name).size_key:
+            return None
         if found is None or found.table.sd is None:
             if not errors.has_level and problem.needs_noise_level:
                 raise InputError(
@@ -155,8 +158,10 @@ class SetBuilder:
         given: dict[str, Any] = {
             "of": self._model.view(self._prior, self._reads, experiment=experiment)
         }
+        errors = self._problem.likelihood_of(self._name)
+        given |= error_keywords(errors, *([] if rows is None else [rows.sd, rows.sizes]))
         if rows is not None:
-            given |= {"values": rows.values, "sd": rows.sd, "labels": rows.label}
+            given |= {"values": rows.values, "labels": rows.label}
             given |= {"correlation": correlation, "covariates": rows.covariates}
             times = rows.times
         else:

@@ -1,7 +1,7 @@
 """The tables of all the data of a problem file, on every rank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.app.building.geography import globe_for
+from bayes_fem.app.building.likelihoods import like_readings
 from bayes_fem.app.building.set_tables import (
     SetRows,
     correlation_at,
@@ -85,11 +86,17 @@ class DataTables:
     def sites(self) -> PointTable | None:
         """The places of all sensors and the ends of all rays; None if there are none.
 
-        Only the steady readings of a single table of sensors come with their values.
+        Only the steady readings of a single table of sensors come with values, which are those
+        of `like_readings`.
         """
         tables = [self.rows_of(name).table for name in self._located]
-        if not tables or self._problem.is_plain:
-            return next(iter(tables), None)
+        if not tables:
+            return None
+        if self._problem.is_plain:
+            own, errors = tables[0], self._problem.likelihood_of("sensors")
+            if own.values is None:
+                return own
+            return replace(own, values=like_readings(errors, own.values, own.sizes))
         points = np.vstack([each.points.reshape(-1, self.dimension) for each in tables])
         labels = [
             (each, i)
@@ -175,7 +182,9 @@ class DataTables:
             "timed": has_time_column(problem, keys),
             "experiments": has_experiment_column(problem, keys),
         }
-        besides = further_roles(table, columns, **wanted).values()
+        besides = list(further_roles(table, columns, **wanted).values())
+        if role := problem.likelihood_of(name).size_key:
+            besides.append(columns.get(role, role))
         numbers = Columns(table, keys.missing)
         return dimension_of(
             numbers, columns, trend_of(problem, name), values=values, besides=besides

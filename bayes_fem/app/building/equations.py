@@ -1,12 +1,11 @@
 """The equation of `[forward]`, and of each experiment. Everything here is collective."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from dolfinx import fem
-from dolfinx.mesh import compute_midpoints
-from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.app.building import groups
@@ -14,13 +13,14 @@ from bayes_fem.app.building.coefficients import coefficient, expression_in
 from bayes_fem.app.building.symbolic import as_ufl
 from bayes_fem.app.building.timeline import Timeline
 from bayes_fem.app.building.unknowns import Unknown
-from bayes_fem.app.problem_file.forward import ForwardTable
+from bayes_fem.app.problem_file.forward import STATE, ForwardTable
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError
 from bayes_fem.fem.manifolds import user_coordinates
 from bayes_fem.fem.pde import PDE
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.meshes import TaggedMesh
+from bayes_fem.parallel import bounding_box
 
 
 def build_operator(file: ProblemFile, space: Any, tagged: TaggedMesh | None) -> bf.Operator | PDE:
@@ -48,12 +48,13 @@ def build_models(
     """
     problem, mesh = file.problem, space.mesh
     functions = {name: fem.Function(each.space.V, name=name) for name, each in unknowns.items()}
-    symbols = {"t": fem.Constant(mesh, 0.0), **functions}
+    symbols = {"t": fem.Constant(mesh, 0.0), **functions, STATE: fem.Function(space.V, name=STATE)}
+    shared: dict[str, Any] = {"state": symbols[STATE]} if problem.terms_with(STATE) else {}
     unknown: Any = functions if len(functions) > 1 else next(iter(functions.values()))
 
     def field(formula: float | str) -> Any:
         expression = expression_in(formula, mesh.geometry.dim, *symbols)
-        if expression.names.isdisjoint(functions):
+        if expression.names.isdisjoint([*functions, STATE]):
             return coefficient(formula, space, timed=True)
         return as_ufl(expression, mesh, symbols)
 
@@ -75,15 +76,30 @@ def build_models(
                     time=symbols["t"],
                     times=knots,
                     tolerance=equation.time_tolerance,
+                    **shared,
                     **terms,
                 )
             elif models:
                 models[name] = next(iter(models.values())).experiment(**terms)
             else:
-                models[name] = bf.PDE.advection_diffusion(space, unknown=unknown, **terms)
-    for name in unknowns:
-        _require_weight(file, name, space)
+                shared |= {"guess": _guess(equation, space)} if shared else {}
+                models[name] = bf.PDE.advection_diffusion(space, unknown=unknown, **shared, **terms)
     return models
+
+
+def _guess(equation: ForwardTable, space: bf.Space) -> Any:
+    """Where Newton's method for the state begins: by default at the mean of the walls' values."""
+    if equation.guess is not None:
+        return coefficient(equation.guess, space)
+    low, high = bounding_box(space.comm, user_coordinates(space.mesh, space.mesh.geometry.x.T).T)
+    values = []
+    for term in equation.terms():
+        # A value that holds an unknown is passed over.
+        with suppress(InputError):
+            if term.role == "dirichlet":
+                values += list(Expression(term.formula)(np.transpose([low, high])))
+    values = list(filter(np.isfinite, values))
+    return float(np.mean(values or [0.0]))
 
 
 def _with_added_u(equation: ForwardTable) -> ForwardTable:
@@ -91,31 +107,6 @@ def _with_added_u(equation: ForwardTable) -> ForwardTable:
     if isinstance(known, dict):
         return equation.model_copy(update={"source": {k: f"u + ({x})" for k, x in known.items()}})
     return equation.model_copy(update={"source": "u" if known is None else f"u + ({known})"})
-
-
-def _require_weight(file: ProblemFile, name: str, space: bf.Space) -> None:
-    """Refuse an unknown that is written in the equation, but times zero wherever it is."""
-    problem, mesh = file.problem, space.mesh
-    if not (written := [problem.expression(term.formula) for _, term in problem.terms_with(name)]):
-        return
-
-    def has_weight(expression: Expression) -> bool:
-        if np.isfinite(slope := expression.slope(name)) or "t" in expression.names:
-            return slope != 0
-        centres = compute_midpoints(mesh, space.dimension, groups.owned_cells(mesh))
-        places = user_coordinates(mesh, np.vstack([mesh.geometry.x, centres]).T)
-        zeros = dict(zip("xyz", places, strict=False)) | dict.fromkeys(problem.priors, 0.0)
-        # A large value shows through the rounding of any known term.
-        return bool(
-            (expression.evaluate(zeros | {name: 1e100}) != expression.evaluate(zeros)).any()
-        )
-
-    if not space.comm.allreduce(any(map(has_weight, written)), op=MPI.LOR):
-        with file.blaming("forward"):
-            raise InputError(
-                f"{name} appears nowhere in the equation, since its weight in "
-                f"{written[0].text!r:.60} is zero on the whole mesh"
-            )
 
 
 def _terms(
@@ -147,6 +138,9 @@ def _terms(
             home = f"experiments.{experiment}" if changed and changed.given(key) else "forward"
             with file.blaming(f"{home}.{key}"):
                 terms[key] = groups.by_tag(
-                    value, tagged, "facets" if key == "walls" else "cells", convert
+                    value,
+                    tagged,
+                    "facets" if key == "walls" else "cells",
+                    convert,
                 )
     return terms

@@ -11,6 +11,7 @@ from bayes_fem.app.building import groups
 from bayes_fem.app.building.coefficients import coefficient
 from bayes_fem.app.building.equations import build_models, build_operator
 from bayes_fem.app.building.given_mesh import build_mesh
+from bayes_fem.app.building.term_checks import TermChecks
 from bayes_fem.app.building.timeline import Timeline
 from bayes_fem.app.building.unknowns import Unknown, build_unknowns
 from bayes_fem.app.problem_file.noise import NoiseTable
@@ -92,7 +93,14 @@ class ModelBuilder:
             self.models = build_models(
                 file, self.space, tagged, self.unknowns, timeline, self.knots
             )
+            self.term_checks.require_start()
         self.noise = None if problem.noise.is_white else self._coloured_noise(problem.noise)
+
+    @cached_property
+    def term_checks(self) -> TermChecks:
+        """Those of the expressions in which an unknown is written. Collective."""
+        assert self.tagged is not None
+        return TermChecks(self.file, self.tagged)
 
     @property
     def forward(self) -> bf.ForwardModel | None:
@@ -143,13 +151,18 @@ class ModelBuilder:
         return "cells" if name == "state" else self.unknowns[name].groups
 
     def view(
-        self, prior: Any, name: str, time: float | None = None, experiment: str | None = None
+        self,
+        prior: Any,
+        name: str,
+        time: float | list[float] | None = None,
+        experiment: str | None = None,
     ) -> Of:
         """The `of` by which data and results name an unknown or "state".
 
         Args:
             prior: That of any `problem`.
-            time: For one time of a field that varies; it is ignored for any other.
+            time: For one time of a field that varies, or the ends of a period over which an
+                unknown is integrated. It is ignored for any other.
             experiment: Whose state is meant; by default `output.experiment`, or else the first.
         """
         problem = self.file.problem
@@ -160,7 +173,7 @@ class ModelBuilder:
             )
             return model.at(time) if is_at_time else "state" if model is self.forward else model
         if is_at_time:
-            return prior.at_time(time)
+            return prior.over(*time) if isinstance(time, list) else prior.at_time(time)
         return "state" if name == "state" else prior.part(name) if len(self.unknowns) > 1 else "u"
 
     @property

@@ -40,6 +40,7 @@ class TargetPoints:
         sd: The noise sd of a sensor at each point, if the table of candidates gives it.
         times: The time of each point, or None in a steady problem.
         ends: For candidates that are rays, their two ends in a row. `points` are their middles.
+        sizes: The exposure or the trials of a count at each point, if the table gives them.
     """
 
     points: NDArray[np.float64]
@@ -49,18 +50,26 @@ class TargetPoints:
     sd: NDArray[np.float64] | None = None
     times: NDArray[np.float64] | None = None
     ends: NDArray[np.float64] | None = None
+    sizes: NDArray[np.float64] | None = None
 
     def at_each(self, times: NDArray[np.float64]) -> "TargetPoints":
         """Each of these points at each of some times, point after point."""
         count = len(times)
-        points, covariates, sd, ends = (
+        points, covariates, sd, ends, sizes = (
             None if each is None else np.repeat(each, count, axis=0)
-            for each in (self.points, self.covariates, self.sd, self.ends)
+            for each in (self.points, self.covariates, self.sd, self.ends, self.sizes)
         )
         assert points is not None
         every, measured = np.tile(times, len(self.points)), self.measured if count == 1 else None
         return TargetPoints(
-            points, lambda index: self.label(index // count), covariates, measured, sd, every, ends
+            points,
+            lambda index: self.label(index // count),
+            covariates,
+            measured,
+            sd,
+            every,
+            ends,
+            sizes,
         )
 
 
@@ -95,7 +104,7 @@ class PointInputs(DataTables):
         problem = self._problem
         if not problem.is_timed:
             return None
-        asked = [each.time for each in problem.output.functionals.values() if each.time is not None]
+        asked = [time for each in problem.output.functionals.values() for time in each.times]
         at_points = np.zeros(0) if self.targets.times is None else self.targets.times
         used = np.unique(np.concatenate([self.reading_times, self.times, asked, at_points]))
         return Timeline(self.reading_times, used)
@@ -132,6 +141,7 @@ class PointInputs(DataTables):
                 "missing": data.missing,
                 "plane": data.plane,
                 "globe": self.globe,
+                "sizes": self._problem.likelihood_of_new("rays").size_key,
             }
             timed = self._problem.is_timed and has_times(table, {})
             return select_rays(
@@ -141,7 +151,14 @@ class PointInputs(DataTables):
         rays = self._recorded("candidates", on_root(self.comm, read))
         middles = np.mean(np.hsplit(rays.points, 2), axis=0)
         return self._in_time(
-            TargetPoints(middles, rays.label, sd=rays.sd, times=rays.times, ends=rays.points)
+            TargetPoints(
+                middles,
+                rays.label,
+                sd=rays.sd,
+                times=rays.times,
+                ends=rays.points,
+                sizes=rays.sizes,
+            )
         )
 
     def targets_at(
@@ -198,17 +215,29 @@ class PointInputs(DataTables):
                 if not headings_in(table, terms[index]):
                     terms[index] = field.text
             like = Columns(self._sensor_file, self._problem.data.missing) if sensors else None
-            found = self._select(table, roles, terms, values=False, errors=errors, like=like)
-            if errors or "value" not in roles:
+            is_measured = "value" in roles and not errors
+            sizes = (
+                self._problem.likelihood_of_new("sensors").size_key
+                if errors or is_measured
+                else None
+            )
+            found = self._select(table, roles, terms, sizes, errors=errors, like=like)
+            if not is_measured:
                 return found.without_text(), None
             reader = Columns(found.table, self._problem.data.missing, like)
-            found, measured = _with_measured(found, roles["value"], reader)
+            found, measured = _with_measured(found, roles["value"], reader, bool(sizes))
             return found.without_text(), None if np.isnan(measured).all() else measured
 
         table, measured = on_root(self.comm, read)
         self._recorded(key, table)
         found = TargetPoints(
-            table.points, table.label, table.covariates, measured, table.sd, table.times
+            table.points,
+            table.label,
+            table.covariates,
+            measured,
+            table.sd,
+            table.times,
+            sizes=table.sizes,
         )
         return self._in_time(found)
 
@@ -217,8 +246,8 @@ class PointInputs(DataTables):
         table: Table,
         columns: Mapping[str, str],
         trend: Sequence[str],
+        sizes: str | None,
         *,
-        values: bool,
         errors: bool,
         like: Columns | None = None,
     ) -> PointTable:
@@ -227,7 +256,8 @@ class PointInputs(DataTables):
             table,
             self.dimension,
             columns,
-            values=values,
+            values=False,
+            sizes=sizes,
             errors=errors,
             covariates=trend,
             missing=data.missing,
@@ -283,12 +313,12 @@ class PointInputs(DataTables):
 
 
 def _with_measured(
-    points: PointTable, value: str, reader: Columns
+    points: PointTable, value: str, reader: Columns, are_counts: bool
 ) -> tuple[PointTable, NDArray[np.float64]]:
     """Read the measured values of output points. A point that lacks one stays, with NaN."""
     table, source = points.table, points.source
     text = spelling(table, value)
-    measured = reader.evaluate(text, kind="reading")
+    measured = reader.evaluate(text, kind="count" if are_counts else "reading")
     unused = tuple(name for name in source.unused if name not in reader.used)
     source = replace(source, roles={**source.roles, "value": text}, unused=unused)
     left_out = (

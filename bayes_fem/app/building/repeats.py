@@ -34,6 +34,8 @@ _ROUNDING_PER_SPREAD = 0.2
 _ROUNDING_PER_NOISE = 1e-3
 # A value that more than this share of the rows have, such as a zero, says nothing of copying.
 _COMMON_SHARE, _FEWEST_COMMON = 0.1, 5
+# Equal counts are suspect if the chance of them is below exp(−this), or all rows come in pairs.
+_LEAST_SURPRISE, _FEWEST_PASTED = 7.0, 10
 _VERTICAL = {"z", "depth"}
 
 
@@ -62,6 +64,31 @@ def screen_repeats(sensors: PointTable, *, are_replicates: bool) -> PointTable:
             )
         sensors = sensors.without_rows({_COPIED: is_copy})
     return sensors.without_rows({_ROUNDED: _rounded_copies(sensors)})
+
+
+def screen_repeated_counts(
+    counts: PointTable, variances: Numbers, *, are_replicates: bool
+) -> PointTable:
+    """As `screen_repeats`. Counts often agree by chance, so all stay, and copies get a warning.
+
+    `variances` are about those of the counts.
+    """
+    places = _on_one_occasion(counts, exact_places(counts.points))
+    counts = counts.with_caveats(*_changes_at_one_place(counts, places))
+    conditions = groups_of(groups_of(places, counts.covariates), counts.sizes)
+    is_copy = _later_copies(counts, readings := groups_of(conditions, counts.values))
+    # Two counts with the variance v agree with a chance of about 1/√(1 + 4πv).
+    surprise = np.log1p(4 * np.pi * variances[is_copy]).sum() / 2
+    differing = readings.max() - conditions.max()
+    is_pasted_twice = not (np.bincount(readings) % 2).any() and is_copy.sum() >= _FEWEST_PASTED
+    is_unlikely = surprise > _LEAST_SURPRISE and is_copy.sum() > _MOST_TIES_PER_NEAR_TIE * differing
+    if are_replicates or not (is_pasted_twice or is_unlikely):
+        return counts
+    return counts.with_caveats(
+        f"{counts.table.path}, {listed_lines(counts.rows[is_copy])}: the place and count of "
+        "another row are kept as a separate count, although chance hardly explains that they "
+        "agree; delete any that is a copy, or set data.replicates = true"
+    )
 
 
 def _on_one_occasion(sensors: PointTable, places: Groups) -> Groups:

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
-from bayes_fem.app.building.repeats import screen_repeats
+from bayes_fem.app.building.likelihoods import screen_counts, sizes_of
+from bayes_fem.app.building.repeats import screen_repeated_counts, screen_repeats
 from bayes_fem.app.building.strays import screen_strays
 from bayes_fem.app.problem_file.data import SetTable
 from bayes_fem.app.problem_file.keys import ProblemSpec
+from bayes_fem.app.problem_file.noise import ErrorsTable
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError
 from bayes_fem.fem.globe import Globe
@@ -54,23 +56,27 @@ def read_set(file: ProblemFile, name: str, dimension: int, globe: Globe | None) 
     """Read and screen the table of a set, whose points have so many coordinates."""
     problem, keys = file.problem, file.problem.data.sets[name]
     text, columns = file.table(keys.file_name or ""), keys.columns.named
+    errors = problem.likelihood_of(name)
     options: dict[str, Any] = {
         "values": problem.needs_sensor_values,
         "errors": problem.data.truth is None,
+        "sizes": errors.size_key,
         "missing": keys.missing,
         "plane": keys.plane,
         "timed": has_time_column(problem, keys),
         "experiments": has_experiment_column(problem, keys),
     }
     if keys.kind in ("averages", "fluxes"):
-        found = _of_groups(text, columns, partial(select_points, **options))
+        found = _of_groups(text, columns, partial(_selected, errors, select_points, **options))
     else:
         select: Callable[..., PointTable] = select_rays if keys.kind == "rays" else select_points
         extra = (
             _direction_terms(keys, text, dimension) if keys.gradients else trend_of(problem, name)
         )
-        table = select(text, dimension, columns, covariates=extra, globe=globe, **options)
-        table = screen_repeats(table, are_replicates=keys.replicates)
+        table = _selected(
+            errors, select, text, dimension, columns, covariates=extra, globe=globe, **options
+        )
+        table = _without_copies(table, errors, keys.replicates)
         if keys.kind != "rays":
             table = screen_strays(table, origin_is_code=keys.missing != [])
         found = _with_directions(table) if keys.gradients else SetRows(table)
@@ -80,6 +86,20 @@ def read_set(file: ProblemFile, name: str, dimension: int, globe: Globe | None) 
     require_after_start(problem, table.times, table.label)
     _check_experiments(problem, table)
     return replace(found, table=table.without_text())
+
+
+def _selected(
+    errors: ErrorsTable, select: Callable[..., PointTable], /, *given: Any, **options: Any
+) -> PointTable:
+    table = select(*given, **options)
+    return screen_counts(table, errors) if errors.size_key else table
+
+
+def _without_copies(table: PointTable, errors: ErrorsTable, are_replicates: bool) -> PointTable:
+    if (counts := table.values) is None or not errors.size_key:
+        return screen_repeats(table, are_replicates=are_replicates)
+    shares = counts / sizes_of(errors, table.sizes) * (errors.likelihood == "binomial")
+    return screen_repeated_counts(table, counts * (1 - shares), are_replicates=are_replicates)
 
 
 def require_after_start(

@@ -12,6 +12,7 @@ from dolfinx.mesh import Mesh
 
 from bayes_fem.fem import manifolds
 from bayes_fem.io.expressions import Expression
+from bayes_fem.pde.level_set import level_set
 
 
 def _truth(test: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,6 +65,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "hypot": lambda *sides: ufl.sqrt(sum(each * each for each in sides)),
     "min": lambda *sides: reduce(ufl.min_value, sides),
     "max": lambda *sides: reduce(ufl.max_value, sides),
+    "level_set": lambda u, low, high, width: level_set(u, low, high, width=width),
     "where": lambda test, a, b: ufl.conditional(ufl.ne(test, 0), a, b),
 }
 

@@ -1,6 +1,6 @@
 """Where each unknown of a problem file lives. Everything here is collective."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.app.building.coefficients import coefficient, expression_in
 from bayes_fem.app.building.groups import OTHERS, owned_cells
+from bayes_fem.app.problem_file.forward import ForwardTable, Term
 from bayes_fem.app.problem_file.prior import PriorTable
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError
@@ -31,6 +32,7 @@ class Unknown:
         space: Its space at one time.
         groups: Whether the cells of that space's mesh are "cells" or "facets" of the whole mesh.
         labels: For zones or a scalar, a name for each of `space.values(field)`.
+        zones: The tags that make up each zone.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Unknown:
     space: Any
     groups: Kind = "cells"
     labels: tuple[str, ...] = ()
+    zones: Sequence[list[int]] = ()
 
     @property
     def varies(self) -> bool:
@@ -62,8 +65,8 @@ class Unknown:
 def build_unknowns(file: ProblemFile, space: Any, tagged: TaggedMesh | None) -> dict[str, Unknown]:
     """Build the space of each unknown, given the `space` on the whole mesh.
 
-    An unknown that is written only in walls lives on their facets, and one that is written only in
-    the source of some groups lives on their cells. Any other lives on the whole mesh.
+    An unknown that is written only in walls lives on their facets, and one that is written only for
+    some groups of cells lives on those. Any other lives on the whole mesh.
     """
     problem = file.problem
     if problem.has_plain_model:
@@ -78,13 +81,11 @@ def build_unknowns(file: ProblemFile, space: Any, tagged: TaggedMesh | None) -> 
 
 def _unknown(file: ProblemFile, name: str, space: bf.Space, tagged: TaggedMesh) -> Unknown:
     table, terms = file.problem.priors[name], file.problem.terms_with(name)
-    keys = {term.key if term.group else "" for _, term in terms}
-    groups: Kind = "facets" if keys == {"walls"} else "cells"
+    kinds = {term.groups if term.group else "" for _, term in terms}
+    groups: Kind = "facets" if kinds == {"facets"} else "cells"
     entities = None
-    if keys in ({"walls"}, {"source"}):
-        parts = [
-            _entities(tagged, groups, term.group, getattr(each, term.key)) for each, term in terms
-        ]
+    if kinds in ({"facets"}, {"cells"}):
+        parts = [entities_of(tagged, each, term) for each, term in terms]
         entities = np.unique(np.concatenate(parts))
         if not space.comm.allreduce(len(entities)):
             raise InputError(
@@ -110,12 +111,13 @@ def _unknown(file: ProblemFile, name: str, space: bf.Space, tagged: TaggedMesh) 
     return Unknown(name, table, "field" if home is space else groups, home, groups)
 
 
-def _entities(
-    tagged: TaggedMesh, kind: Kind, group: str | None, table: Iterable[str]
-) -> NDArray[np.int32]:
-    """This rank's cells, or boundary facets, to which one entry of a table by tag applies."""
+def entities_of(tagged: TaggedMesh, equation: ForwardTable, term: Term) -> NDArray[np.int32]:
+    """This rank's cells, or boundary facets, to which one expression of an equation applies."""
+    kind, group, table = term.groups, term.group, getattr(equation, term.key)
     every = boundary_facets(tagged.mesh) if kind == "facets" else owned_cells(tagged.mesh)
-    named = [each for each in table if each != OTHERS] if group == OTHERS else [group or ""]
+    if group is None:
+        return every
+    named = [each for each in table if each != OTHERS] if group == OTHERS else [group]
     found = np.concatenate(
         [every[:0], *(tagged.tags(kind).find(tagged.tag_of(x, kind)) for x in named)]
     )
@@ -141,4 +143,4 @@ def _zoned(
             f"zones: {name} is not written where the group {names.get(tag, tag)!r} lies"
         )
     labels = tuple(" + ".join(names.get(tag, str(tag)) for tag in zone) for zone in zones)
-    return Unknown(name, table, "zones", bf.zone_space(home, zones), groups, labels)
+    return Unknown(name, table, "zones", bf.zone_space(home, zones), groups, labels, zones)

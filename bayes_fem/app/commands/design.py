@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem import learning
 from bayes_fem.app.building.candidates import evenly_spaced_points
+from bayes_fem.app.building.likelihoods import error_keywords
 from bayes_fem.app.building.point_inputs import PointInputs, TargetPoints
 from bayes_fem.app.building.probes import sensors_at
 from bayes_fem.app.commands import arguments as shared
 from bayes_fem.app.outputs.fitted import put_fit
+from bayes_fem.app.outputs.inference import LAPLACE
 from bayes_fem.app.problem_file.keys import DesignSpec
 from bayes_fem.app.problem_file.reader import ProblemFile, read_problem_file
 from bayes_fem.app.reporting import tables
@@ -28,6 +30,7 @@ from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.hyperparameters import ConditioningInputs
 from bayes_fem.app.solving.preparation import prepare
 from bayes_fem.app.solving.prepared import PreparedProblem
+from bayes_fem.app.solving.sensitivity import insensitive
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.meshes import TaggedMesh
@@ -40,6 +43,8 @@ from bayes_fem.plot.fields import silhouette
 _log = logging.getLogger(__name__)
 
 _MOST_SENSORS = 1000
+# So small a share of the variance is the rounding error of a solve.
+_NO_GAIN = 1e-14
 _USUAL_CANDIDATES, _CANDIDATES_PER_SENSOR = 800, 5
 # In an equation in time each place is a candidate at many times, and costs a solution in time.
 _USUAL_PLACES_IN_TIME = 100
@@ -92,9 +97,12 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
         prepared, fit = prepare(file, comm, console, further_points)
         (places,) = listed(prepared.point_inputs) or [_default_candidates(prepared, arguments.add)]
         title, goal = _goal(prepared, places, arguments.goal)
-        design = _design(
-            prepared, ConditioningInputs.of(prepared, fit), places, arguments.add, goal
-        )
+        with prepared.explaining_failure():
+            design = _design(
+                prepared, ConditioningInputs.of(prepared, fit), places, arguments.add, goal
+            )
+        if file.problem.nonlinear_terms and design.gains.sum() <= _NO_GAIN * design.variance.value:
+            raise insensitive(prepared)
         report = _build_report(prepared, fit, places, design, title)
         with publishing(arguments.out, report.summary, comm) as staging:
             for name, columns in report.tables.items():
@@ -174,12 +182,12 @@ def _design(
     count: int,
     goal: dict[str, Any],
 ) -> learning.Design:
-    sd = places.sd if places.sd is not None else _usual_sd(prepared, conditioning, places)
+    errors = _errors(prepared, conditioning, places)
     _log.info("choosing %d of %s candidates", count, f"{len(places.points):,}")
     if places.ends is None:
-        candidates = _sensors(prepared, "state", places, sd=sd, covariates=places.covariates)
+        candidates = _sensors(prepared, "state", places, covariates=places.covariates, **errors)
     else:
-        candidates = _rays(prepared, places, sd)
+        candidates = _rays(prepared, places, errors)
     design = learning.design(
         conditioning.problem,
         candidates,
@@ -196,10 +204,10 @@ def _design(
     )
 
 
-def _rays(prepared: PreparedProblem, places: TargetPoints, sd: Any) -> Any:
+def _rays(prepared: PreparedProblem, places: TargetPoints, errors: dict[str, Any]) -> Any:
     assert places.ends is not None
-    space, given = prepared.model.space_of("state"), {"sd": sd, "labels": places.label}
-    given["of"] = prepared.view("state")
+    space = prepared.model.space_of("state")
+    given: dict[str, Any] = errors | {"labels": places.label, "of": prepared.view("state")}
     starts, ends = np.hsplit(places.ends, 2)
     if places.times is None:
         return bf.Rays(space, starts, ends, **given)
@@ -210,23 +218,34 @@ def _rays(prepared: PreparedProblem, places: TargetPoints, sd: Any) -> Any:
     return bf.TimeSensors.repeating(steady, places.times, sites=sites.ravel(), **given)
 
 
-def _usual_sd(
+def _errors(
     prepared: PreparedProblem, conditioning: ConditioningInputs, places: TargetPoints
-) -> float | None:
-    """The median sd of the data that are like the candidates; None if the precision n serves."""
-    if not (sets := prepared.data.sets):
-        return None
-    kind = "sensors" if places.ends is None else "rays"
+) -> dict[str, Any]:
+    """Those of the candidates, as keywords: their own, or the median of data that are like them."""
+    kind, sets = "sensors" if places.ends is None else "rays", prepared.data.sets
+    keys = prepared.file.problem.likelihood_of_new(kind)
+    if not sets or places.sd is not None or places.sizes is not None:
+        return error_keywords(keys, places.sd, places.sizes)
     found: Any = conditioning.data if len(sets) > 1 else [conditioning.data]
     alike = [
         data
         for each, data in zip(sets, found, strict=True)
         if (each.kind, each.reads) == (kind, "state")
     ]
-    if not alike:
+    if not (alike or keys.size_key):
         cause = "are a field" if sets[0].kind == "field" else f"have no {kind} of the state"
         raise InputError(f"the data {cause}, so --candidates must give the new {kind} a column sd")
-    return None if alike[0].sd is None else float(np.median(np.concatenate([x.sd for x in alike])))
+    # Without a noise level of their own, they have that of the precision n.
+    known: list[Any] = [getattr(each.likelihood, keys.size_key or "scale", None) for each in alike]
+    known = [each for each in known if each is not None]
+    usual = (
+        float(
+            np.quantile(np.concatenate(known), 0.5, method="lower" if keys.size_key else "linear")
+        )
+        if known
+        else None
+    )
+    return error_keywords(keys, usual, usual)
 
 
 def _columns(places: TargetPoints, points: NDArray, rows: NDArray | slice) -> dict[str, Any]:
@@ -251,7 +270,16 @@ def _build_report(
     report.summary |= prepared.file.description()
     report.summary.update(dofs=space.dofs, ranks=space.comm.size, versions=versions())
     put_inputs(prepared.file, report)
-    put_fit(fit, report)
+    put_fit(fit, report, names=prepared.data.noise_names)
+    problem = prepared.file.problem
+    kind = "sensors" if places.ends is None else "rays"
+    if not problem.is_gaussian or problem.likelihood_of_new(kind).likelihood != "gaussian":
+        where = "the mode" if prepared.data.sets else "the prior mean"
+        report.exactly, report.is_approximated = f"by {LAPLACE} at {where}", True
+        report.put("inference", {"method": "laplace", "description": f"variances {report.exactly}"})
+        report.lines.append(
+            f"The posterior is not Gaussian, so its variances are {report.exactly}."
+        )
     report.summary["design"] = {
         "goal": goal,
         "candidates": len(places.points),

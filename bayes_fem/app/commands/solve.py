@@ -4,7 +4,7 @@ import argparse
 import itertools
 import logging
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +13,13 @@ from mpi4py import MPI
 import bayes_fem as bf
 from bayes_fem.app.commands import arguments as shared
 from bayes_fem.app.outputs import pictures
+from bayes_fem.app.outputs.inference import reported_draws, transform_to_favour
 from bayes_fem.app.outputs.quantities import compute_outputs
 from bayes_fem.app.problem_file.reader import read_problem_file
 from bayes_fem.app.reporting.console import Console, open_console
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.adaptation import refine_to_tolerance
+from bayes_fem.app.solving.chains import ChainRun
 from bayes_fem.app.solving.solved import SolvedProblem, solve_problem
 from bayes_fem.errors import ModelWarning
 from bayes_fem.form_cache import exclusive_form_cache
@@ -41,12 +43,26 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     """Solve the problem, save the results in `arguments.out` and print a summary. Collective."""
     file = read_problem_file(arguments.problem, comm)
     on_root(comm, lambda: check_destination(arguments.out))
-    with open_console(comm, arguments.verbose) as console, exclusive_form_cache(comm):
+    chains = ChainRun.of(file, arguments.out, comm) if file.problem.is_sampled else None
+    # Each group of ranks that runs chains has a copy of the problem, and the first one reports.
+    group = chains.group if chains else comm
+    reports = comm.rank < group.size
+    with (
+        open_console(group, arguments.verbose, not reports) as console,
+        exclusive_form_cache(group),
+    ):
         if file.problem.mesh.estimate_error:
             warnings.filterwarnings("ignore", RULE_OF_THUMB, ModelWarning)
-        solved = refine_to_tolerance(solve_problem(file, comm, console), console)
-        report = compute_outputs(solved, console.stage)
-        _write(solved, report, arguments.out, console)
+        solved = refine_to_tolerance(solve_problem(file, group, console), console)
+        if chains:
+            with console.stage("mcmc"):
+                solved = chains.sampled(solved, reported_draws, transform_to_favour(solved))
+        with chains.finishing(solved) if chains else nullcontext():
+            if reports:
+                report = compute_outputs(solved, console.stage)
+                _write(solved, report, arguments.out, console, comm.size)
+    if not reports:
+        return
     size = f"{solved.space.dofs:,} unknowns"
     if not solved.is_one_field:
         size = f"{solved.posterior.space.size:,} unknown(s), with {solved.space.dofs:,} nodes,"
@@ -59,7 +75,7 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     )
 
 
-def _write(solved: SolvedProblem, report: Report, out: Path, console: Console) -> None:
+def _write(solved: SolvedProblem, report: Report, out: Path, console: Console, ranks: int) -> None:
     later = iter(report.samples)
     shown = list(itertools.islice(later, _SAMPLES_SHOWN))
     _log.info("writing the results")
@@ -72,6 +88,7 @@ def _write(solved: SolvedProblem, report: Report, out: Path, console: Console) -
             staging = publish.enter_context(results)
             # The first field may lie on a wall only.
             report.put("dofs", solved.space.dofs)
+            report.summary |= {"ranks": ranks, "pieces": solved.space.comm.size}
             for name, columns in report.tables.items():
                 on_root(solved.space.comm, partial(write_columns, staging / name, columns))
             if report.draws:

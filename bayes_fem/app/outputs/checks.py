@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri, stdtr
 
 import bayes_fem as bf
-from bayes_fem.app.outputs.readings import Measured, by_name, measured_sets, noise_sds
+from bayes_fem.app.outputs.readings import Measured, by_name, has_details, measured_sets
 from bayes_fem.app.reporting.report import Report, resolving
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ConvergenceError, ModelWarning
@@ -53,8 +54,8 @@ def _check(solved: SolvedProblem, report: Report) -> None:
         solved = solved.refined.first
     posterior, sensors = solved.representative, solved.sensors
     misfit = misfit_of(posterior)
+    worst, line = "", len(report.lines)
     _put_misfit(solved, misfit, report)
-    worst = ""
     # Simulated readings have no outliers that a user could correct in a file.
     if not has_field and solved.data.truth is None:
         data = [each.given.data for each in sets]
@@ -66,14 +67,30 @@ def _check(solved: SolvedProblem, report: Report) -> None:
 
             _log.info("looking for outliers")
             found = outliers_of(posterior, data, screen, _is_fitted(solved))
+            if (rest := _without_discounted(misfit, sets, found, report)) != misfit:
+                del report.lines[line:]
+                _put_misfit(solved, misfit := rest, report)
             _put_outliers(solved, sets, found, is_skewed, report)
-        worst = _worst_reading(sets, screen, report)
+        worst = _worst_reading(sets, report)
     if misfit.is_too_large:
         _warn(
             f"the model cannot explain the data: they scatter {misfit.ratio:.3g} times as much as "
             f"it expects{worst}. The results and their intervals cannot be trusted; "
             + _remedy(solved, report)
         )
+
+
+def _without_discounted(
+    misfit: Misfit, sets: list[Measured], found: "Outliers", report: Report
+) -> Misfit:
+    """The test without the gross outliers that Student's likelihood has already dealt with."""
+    scores = []
+    for index in found.indices:
+        if isinstance(errors := _locate(sets, index)[0].data.likelihood, bf.Student):
+            ratio = abs(report.residuals[index]) / report.noise_sds[index]
+            scores.append(ndtri(max(stdtr(errors.dof, -ratio), 1e-300)))
+    rest = max(misfit.chi_squared - float(np.sum(np.square(scores))), 0.0)
+    return Misfit(rest, misfit.degrees_of_freedom - len(scores)) if scores else misfit
 
 
 def _mesh_as_suspect(solved: SolvedProblem) -> str:
@@ -120,9 +137,9 @@ def _put_misfit(solved: SolvedProblem, misfit: Misfit, report: Report) -> None:
         f"(chi-squared {misfit.chi_squared:.6g} on {misfit.degrees_of_freedom:,} "
         "degrees of freedom)"
     )
-    if solved.is_plain or not (sets := measured_sets(solved)):
+    if not has_details(solved) or not (sets := measured_sets(solved)):
         return
-    scores = report.residuals / noise_sds(solved, sets)
+    scores = report.residuals / report.noise_sds
     by_set = {
         name: {"readings": len(rows), "residual_rms": float(np.sqrt(np.mean(scores[rows] ** 2)))}
         for name, rows in by_name(sets).items()
@@ -168,6 +185,9 @@ def _put_outliers(
     if len(rows) > len(named):
         named.append("misfit.outliers in summary.json has the rest")
     count = "a gross outlier" if len(rows) == 1 else f"{len(rows)} gross outliers"
+    if all(isinstance(given.data.likelihood, bf.Student) for given, _ in places):
+        report.lines.append(f"Student's likelihood discounts {count}: {'; '.join(named)}.")
+        return
     if blame := _mesh_as_suspect(solved):
         count = f"{len(rows)} reading(s) that the model cannot follow on this mesh"
         advice = f"Correct readings can do this, so {blame}"
@@ -179,6 +199,8 @@ def _put_outliers(
             f"{'it' if len(rows) == 1 else 'them'}: check the value and the coordinates, "
             "and correct or remove what is wrong"
         )
+        if all(given.data.is_gaussian for given, _ in places):
+            advice += ', or discount such readings by noise.likelihood = "student"'
         if _is_mesh_untested(solved):
             advice += ". A coarse mesh does this to correct readings too, so try a finer one first"
     _warn(f"{count}{'' if found.is_complete else ', or more'}: {'; '.join(named)}. {advice}")
@@ -191,9 +213,9 @@ def _against_prediction(value: float, prediction: float | None, score: float) ->
     return words if prediction is None else f"{words} ({resolving(prediction, gap)})"
 
 
-def _worst_reading(sets: list[Measured], screen: Screen, report: Report) -> str:
+def _worst_reading(sets: list[Measured], report: Report) -> str:
     """Return a clause that names the worst-fitted reading, or "" if all are within 4 sd."""
-    distances = np.abs(report.residuals) * screen.root_precisions
+    distances = np.abs(report.residuals) / report.noise_sds
     index = int(distances.argmax())
     if distances[index] < 4:
         return ""
@@ -210,7 +232,13 @@ def _remedy(solved: SolvedProblem, report: Report) -> str:
         return "see to the outliers first"
     scale = f"prior.{problem.prior.scale_key}"
     causes = ["the noise level and the prior may be too small"]
-    if measured_sets(solved):
+    if counts := [x.given for x in measured_sets(solved) if x.given.data.likelihood.is_discrete]:
+        role = problem.likelihood_of(counts[0].name).size_key
+        causes[0] = f'the prior may be too small or too smooth ({scale} can be "fit")'
+        causes.append(f"the {role} may be wrong, or the events may come in clusters")
+        if not (problem.prior.trend or problem.forward):
+            causes.append('the counts may have a level of their own (prior.trend = ["1"])')
+    elif measured_sets(solved):
         causes[0] += f' (noise.sd and {scale} can be "fit")'
         if solved.is_plain and not problem.prior.trend:
             causes.append('the readings may have a level of their own (prior.trend = ["1"])')
@@ -228,12 +256,14 @@ def _remedy(solved: SolvedProblem, report: Report) -> str:
 def _warn_if_skewed(solved: SolvedProblem, sensors: bf.Sensors) -> bool:
     """Suggest a transformation if the readings have a long upper tail; return whether they do.
 
-    With a forward operator nothing is suggested, since transformed readings would no longer be
-    linear in u.
+    Counts are expected to have one. With a forward operator nothing is suggested, since
+    transformed readings would no longer be linear in u.
     """
     values = sensors.values
     assert values is not None
-    if solved.file.problem.forward or len(values) < _READINGS_TO_JUDGE_SKEW or values.min() < 0:
+    if solved.file.problem.forward or sensors.likelihood.is_discrete:
+        return False
+    if len(values) < _READINGS_TO_JUDGE_SKEW or values.min() < 0:
         return False
     skewness = _skewness(values)
     if sensors.covariates is not None:
@@ -253,6 +283,8 @@ def _warn_if_skewed(solved: SolvedProblem, sensors: bf.Sensors) -> bool:
         "Gaussian model does not describe: its intervals are too wide among low readings and too "
         f"narrow among high ones. Transform them in [data], as in columns = "
         f'{{value = "{function}({column})"}}'
+        + '; or, if they are counts, set noise.likelihood = "poisson"'
+        * (not (values % 1).any())
     )
     return True
 

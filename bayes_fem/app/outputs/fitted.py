@@ -92,8 +92,13 @@ def hyperparameters(solved: SolvedProblem, report: Report) -> None:
         samples = posterior.sample(table.draws, solved.seed)
         at_points = {"u": samples.at(points)} if solved.is_plain else _at_points(solved, samples)
         if solved.predicts and covariates is not None:
-            trend = coefficients_with(solved, samples) @ covariates.T
-            at_points = {"u": at_points["u"] + trend, "residual": at_points["u"]}
+            at_points = {"residual": at_points["u"]}
+            if solved.file.problem.is_gaussian:
+                trend = coefficients_with(solved, samples) @ covariates.T
+                at_points = {"u": at_points["residual"] + trend} | at_points
+            elif fields := solved.covariates_at(None):
+                samples = posterior.sample(table.draws, solved.seed, of="state", covariates=fields)
+                at_points = _at_points(solved, samples) | at_points
         by_chain = (*next(iter(draws.values())).shape, len(points))
         draws |= {name: values.reshape(by_chain) for name, values in at_points.items()}
     report.draws = {names.get(name, name): each for name, each in draws.items()}
@@ -120,7 +125,11 @@ def leave_one_out_errors(solved: SolvedProblem, report: Report) -> None:
     assert conditioning.data is not None
     with solved.file.blaming('output.compute: "loo"'):
         loo = learning.leave_one_out(
-            conditioning.problem, conditioning.data, n=conditioning.n, tau=conditioning.tau
+            conditioning.problem,
+            conditioning.data,
+            n=conditioning.n,
+            tau=conditioning.tau,
+            start=solved.representative,
         )
     sets, level = readings.measured_sets(solved), solved.output.level
     for each in sets:
@@ -133,8 +142,9 @@ def leave_one_out_errors(solved: SolvedProblem, report: Report) -> None:
         }
         report.add_rows(f"{readings.loo_stem(each, sets)}.csv", each.columns | columns)
     named = readings.by_name(sets)
+    robust = {x.given.name for x in sets if isinstance(x.given.data.likelihood, bf.Student)}
     if len(named) == 1:
-        report.put("loo", _judged(loo, level, "", report))
+        report.put("loo", _judged(loo, level, "", bool(robust), report))
         return
     parts = {
         name: learning.LeaveOneOut(
@@ -144,7 +154,10 @@ def leave_one_out_errors(solved: SolvedProblem, report: Report) -> None:
     }
     # The sets have units of their own, so there is no RMSE of all.
     together = {key: x for key, x in _scores(loo, level).items() if key != "rmse"}
-    by_set = {name: _judged(each, level, f" of {name}", report) for name, each in parts.items()}
+    by_set = {
+        name: _judged(each, level, f" of {name}", name in robust, report)
+        for name, each in parts.items()
+    }
     report.put("loo", together | {"sets": by_set})
 
 
@@ -157,10 +170,14 @@ def _scores(loo: learning.LeaveOneOut, level: float) -> dict[str, float]:
     }
 
 
-def _judged(loo: learning.LeaveOneOut, level: float, of: str, report: Report) -> dict[str, float]:
+def _judged(
+    loo: learning.LeaveOneOut, level: float, of: str, has_outliers: bool, report: Report
+) -> dict[str, float]:
     """The scores, which are also printed, with a warning if the sds are miscalibrated."""
     scores = _scores(loo, level)
     rms = scores["standardised_rms"]
+    if has_outliers:
+        rms = float(np.median(np.abs(loo.standardised))) / bf.Normal(0.0, 1.0).interval(0.5)[1]
     report.lines.append(
         f"Leave-one-out RMSE{of}: {loo.rmse:.4g}; {scores['coverage']:.0%} of the readings lie in "
         f"their {100 * level:g}% intervals"

@@ -29,6 +29,14 @@ def means(solved: SolvedProblem, report: Report) -> None:
             report.fields[each.mean_name] = each.part_of(solved.mapped.mean)
         if not solved.is_timed:
             report.fields[STATE] = solved.mapped.mean if solved.predicts else solved.state
+        for each in _steady(subjects_of(solved)) if solved.sampled else ():
+            if each.is_state and not solved.file.problem.forward:
+                error = report.fields["mean_error"]
+            else:
+                error = solved.mapped.mean_error(of=solved.view(each.name))
+            report.put_field(each.mean_name, Estimate(report.fields[each.mean_name], error, False))
+        for each in () if solved.file.problem.is_gaussian else _steady(unknowns_of(solved)):
+            report.fields[f"{each.prefix}map"] = each.part_of(solved.at_mode.mapped.mean).copy()
     for each in unknowns_of(solved):
         norm = _norm(solved, replace(each, cells=None), solved.mapped.mean)
         report.summary[solved.key(f"{each.prefix}mean_l2_norm")] = norm
@@ -90,7 +98,7 @@ def stds(solved: SolvedProblem, report: Report) -> None:
     if not solved.maps_residual_only:
         for each in asked:
             _put_std(solved, report, each, each.prefix)
-        for each in asked if solved.gaussian and output.threshold is not None else ():
+        for each in asked if output.threshold is not None else ():
             if not each.is_state:
                 of = solved.view(each.name)
                 above = solved.mapped.exceedance(output.threshold, of=of, **options)
@@ -101,7 +109,7 @@ def stds(solved: SolvedProblem, report: Report) -> None:
         state_of(solved).std_key in output.compute or (asked and solved.predicts)
     ):
         report.put_field("prediction_std", solved.prediction.std(**options))
-        if solved.gaussian and output.threshold is not None:
+        if output.threshold is not None:
             above = solved.prediction.exceedance(output.threshold, **options)
             report.put_field("prediction_exceedance", above)
         if solved.predicts:
@@ -151,10 +159,9 @@ def _put_std(solved: SolvedProblem, report: Report, subject: Subject, prefix: st
     std = mapped.std(of=of, **solved.std_options)
     report.put_field(name, std)
     put_largest_std(solved, report, subject, name, largest_std(subject, std), std.exact)
-    if solved.gaussian:
-        lower, upper = mapped.band(solved.output.level, of=of, **solved.std_options)
-        report.put_field(f"{prefix}lower", lower)
-        report.put_field(f"{prefix}upper", upper)
+    lower, upper = mapped.band(solved.output.level, of=of, **solved.std_options)
+    report.put_field(f"{prefix}lower", lower)
+    report.put_field(f"{prefix}upper", upper)
 
 
 def _norm(solved: SolvedProblem, unknown: Subject, field: Any) -> float:

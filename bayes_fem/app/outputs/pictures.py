@@ -10,7 +10,8 @@ from dolfinx import fem
 from numpy.typing import NDArray
 
 from bayes_fem.app.outputs import readings, values
-from bayes_fem.app.outputs.subjects import STATE, Subject, state_of, unknowns_of
+from bayes_fem.app.outputs.formulas import formulas_of, quantities_of
+from bayes_fem.app.outputs.subjects import STATE, Subject, state_of, subjects_of, unknowns_of
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.fem.manifolds import globe_of
@@ -39,8 +40,12 @@ def draw(folder: Path, solved: SolvedProblem, report: Report, samples: Sequence[
     """
     unknowns, state, fields = unknowns_of(solved), state_of(solved), report.fields
     first = unknowns[0]
+    quantities: dict[str, Any] = dict.fromkeys(each.name for each in formulas_of(solved))
+    quantities |= {each.name: each.zones for each in quantities_of(solved)}
+    apart = ("map", *(f"{name}_" for name in quantities))
     if solved.is_one_field and not solved.is_timed and first.space.V == state.space.V:
-        _draw_steady(folder / "posterior.png", solved, first, fields, samples, STATE)
+        own = {name: x for name, x in fields.items() if not name.startswith(apart)}
+        _draw_steady(folder / "posterior.png", solved, first, own, samples, STATE)
     else:
         for each in unknowns:
             suffix = "" if each is first else f"_{file_stem(each.name)}"
@@ -50,8 +55,34 @@ def draw(folder: Path, solved: SolvedProblem, report: Report, samples: Sequence[
         elif solved.file.problem.forward and not solved.is_timed:
             own = {name: x for name, x in fields.items() if _is_of_state(name, unknowns)}
             _draw_steady(folder / "state.png", solved, state, own, (), STATE)
+    for name, zones in quantities.items():
+        _draw_quantity(folder / f"{name}.png", solved, name, zones, report)
     sets = readings.measured_sets(solved)
     on_root(solved.space.comm, partial(_draw_checks, folder, solved, sets, report))
+
+
+def _draw_quantity(
+    path: Path, solved: SolvedProblem, name: str, zones: Mapping[int, str] | None, report: Report
+) -> None:
+    level, known = solved.output.level, report.summary.get("values", {})
+    if zones:
+        rows = {x: known[x] for x in zones.values() if "median" in known.get(x, ())}
+        if rows:
+            on_root(solved.space.comm, partial(_draw_intervals, path, rows, name, level))
+        return
+    centre = "median" if f"{name}_median" in report.fields else "map"
+    saved = {"mean": centre, "truth": "truth", "lower": "lower", "upper": "upper"}
+    named = {key: f"{name}_{each}" for key, each in saved.items()}
+    if not (fields := {k: report.fields[x] for k, x in named.items() if x in report.fields}):
+        return
+    titles = {end: f"{end} end of the {100 * level:g}% interval" for end in ("lower", "upper")}
+    titles["mean"] = f"median {name}" if centre == "median" else f"{name} at the mode"
+    titles["truth"] = f"true {name}"
+    subject = next(x for x in subjects_of(solved) if fields["mean"].function_space == x.space.V)
+    points = _marks(solved, subject, subject.name)[0]
+    plot_fields(
+        path, fields, points, level=level, cells=subject.cells, titles=titles, is_physical=True
+    )
 
 
 def _is_of_state(name: str, unknowns: Sequence[Subject]) -> bool:
@@ -140,8 +171,15 @@ def _marks(
 def _titles(solved: SolvedProblem, subject: Subject) -> dict[str, str]:
     """The titles that differ from those of a source and its state A⁻¹m."""
     titles = {} if solved.is_plain else {"state": "state"}
+    centre = "mode" if solved.gaussian and not solved.gaussian.is_gaussian else "mean"
+    if centre == "mode":
+        titles |= {
+            "mean": "posterior mode",
+            "error": "mode − truth",
+            "std": "sd by Laplace's approximation",
+        }
     if solved.is_joint and not subject.is_state:
-        titles |= {"mean": f"mean of {subject.name}", "std": f"sd of {subject.name}"}
+        titles |= {"mean": f"{centre} of {subject.name}", "std": f"sd of {subject.name}"}
         if (threshold := solved.output.threshold) is not None:
             titles["exceedance"] = f"probability of {subject.name} > {threshold:g}"
     return titles
@@ -159,6 +197,9 @@ def _draw_steady(
     problem, titles = solved.file.problem, _titles(solved, subject)
     points, sensors = _marks(solved, subject, observed)
     measured = None if sensors is None else sensors.values
+    if sensors is not None and sensors.likelihood.is_discrete:
+        measured = sensors.likelihood.first_guess(measured)
+        titles["readings"] = "counts, on the scale of the field"
     # Without a forward operator, the state and the prediction would only repeat the mean.
     hidden: tuple[str, ...] = () if problem.forward or subject.is_state else ("state", "prediction")
     if solved.prediction:
@@ -194,7 +235,7 @@ def _draw_checks(
 
     globe = globe_of(solved.space.mesh)
     for stem, each in {each.stem: each for each in sets}.items():
-        if not solved.is_plain:
+        if readings.has_details(solved):
             figure = drawing.residuals(report.tables[f"{stem}.csv"], each.given.name, globe)
             figures.save_png(figure, folder / f"{stem}.png")
         name = readings.loo_stem(each, sets)

@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import bayes_fem as bf
+from bayes_fem.app.building.likelihoods import error_keywords
+from bayes_fem.app.outputs.formulas import quantities_of
+from bayes_fem.app.outputs.physical import statistics
 from bayes_fem.app.outputs.readings import mean_readings
-from bayes_fem.app.outputs.subjects import STATE, Subject, subjects_of, unknowns_of
-from bayes_fem.app.reporting.report import Distribution, Report, summarise
+from bayes_fem.app.outputs.subjects import STATE, Subject, state_of, subjects_of
+from bayes_fem.app.reporting.report import Report, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.io.results import coordinate_columns
 from bayes_fem.posterior.trend import draw_coefficients
@@ -28,17 +31,24 @@ def point_means(solved: SolvedProblem, report: Report) -> None:
         report.tables["points.csv"] = coordinate_columns(targets.points)
     if targets.times is not None and len(targets.points):
         report.put_at_points("t", targets.times)
-    predicted = _means(solved, STATE)
-    if targets.covariates is not None:
-        predicted = predicted + targets.covariates @ solved.posterior.coefficients.mean
-    unknowns = {each.prefix: _means(solved, each.name) for each in unknowns_of(solved)}
-    for prefix, u in unknowns.items():
-        report.put_at_points(f"{prefix}mean", predicted if solved.predicts else u)
-    report.put_at_points("state_mean", predicted)
+    subjects = subjects_of(solved)
+    means = {each.name: _means(solved, each) for each in subjects}
+    for each in subjects:
+        report.put_at_points(f"{each.prefix}mean", means[each.name])
     if solved.predicts:
-        report.put_at_points("residual_mean", unknowns[""])
+        report.put_at_points("residual_mean", means[STATE] - _trend(solved))
+    if not solved.file.problem.is_gaussian:
+        modes = means if solved.gaussian else {x.name: _means(solved.at_mode, x) for x in subjects}
+        for each in subjects:
+            report.put_at_points(f"{each.prefix}map", modes[each.name])
+        for quantity in quantities_of(solved):
+            at_mode = quantity.at(targets.points, targets.times)(modes[quantity.subject.name])
+            report.put_at_points(f"{quantity.name}_map", at_mode)
     if targets.measured is None:
         return
+    predicted, errors = means[STATE], solved.file.problem.likelihood_of_new("sensors")
+    if errors.size_key:
+        predicted = error_keywords(errors, sizes=targets.sizes)["likelihood"].moments(predicted)[0]
     is_measured = ~np.isnan(targets.measured)
     column = report.tables["points.csv"]["value"] = targets.measured.astype(object)
     column[~is_measured] = None
@@ -50,22 +60,30 @@ def point_means(solved: SolvedProblem, report: Report) -> None:
 def point_stds(solved: SolvedProblem, report: Report) -> None:
     """Report sds, intervals and exceedance probabilities at the output points. Collective."""
     output, targets = solved.output, solved.point_inputs.targets
-    if not output.has_point_std:
+    if not (output.has_point_std or solved.sampled):
         return
     if len(targets.points):
         _log.info("computing the sd at %d point(s)", len(targets.points))
     subjects = subjects_of(solved)
-    state = _distribution(solved, subjects[-1])
+    state, quantities = distribution(solved, subjects[-1]), quantities_of(solved)
     for each in subjects:
         # Without a forward operator, what the sensors see is also the unknown.
         is_seen = each.is_state or not solved.file.problem.forward
-        rows, found = state if is_seen else _distribution(solved, each)
+        rows, found = state if is_seen else distribution(solved, each)
         columns = {key: x for key, x in summarise(found, output.level).items() if key != "mean"}
         if output.threshold is not None and (not each.is_state or targets.covariates is not None):
             columns["exceedance"] = found.exceedance(output.threshold)
-        for key, values in columns.items():
-            report.put_at_points(each.prefix + key, _at_all_points(solved, rows, values))
-        report.put_accuracy(f"points.{each.prefix}std", "exact")
+        named = {each.prefix + key: values for key, values in columns.items()}
+        for quantity in quantities if np.size(found.mean) else ():
+            if quantity.subject.name == each.name:
+                times = None if targets.times is None else targets.times[rows]
+                own = statistics(
+                    solved, quantity.name, found, quantity.at(targets.points[rows], times)
+                )
+                named |= {f"{quantity.name}_{key}": values for key, values in own.items()}
+        for name, values in named.items():
+            report.put_at_points(name, at_all_points(solved, rows, values))
+        report.put_accuracy(f"points.{each.prefix}std", report.usual_accuracy)
 
 
 def trend(solved: SolvedProblem, report: Report) -> None:
@@ -81,49 +99,56 @@ def trend(solved: SolvedProblem, report: Report) -> None:
     report.put_named("trend", rows, solved.output.level, "Coefficient of ")
 
 
-def coefficients_with(solved: SolvedProblem, samples: bf.Samples, first: int = 0) -> NDArray:
-    """Draw the trend's coefficients given each sample of u. Collective.
+def coefficients_with(solved: SolvedProblem, samples: bf.Samples) -> NDArray:
+    """Draw the trend's coefficients given each sample of a hierarchical posterior. Collective.
 
     The model must have no forward operator.
 
     Args:
         solved: The problem and its posterior.
         samples: Posterior samples of u, drawn with `solved.seed`.
-        first: The index of the first of them among all the samples of that seed.
 
     Returns:
         An array of shape (samples, terms of the trend).
     """
-    posterior, sensors = solved.posterior, solved.data.observed
-    noise: float | NDArray
-    if isinstance(posterior, bf.Posterior):
-        # A fit scales the sensors' own sd.
-        sensors, noise = solved.fit.data if solved.fit else sensors, posterior.n**-0.5
+    drawn = solved.posterior.draws(len(samples), solved.seed, chains=1)
+    known = (solved.file.problem.noise.precision or 1.0) ** -0.5
+    noise = drawn.get("noise_sd", drawn.get("noise_factor", known))
+    return draw_coefficients(solved.data.observed, noise, samples, solved.seed, 0)
+
+
+def _means(solved: SolvedProblem, subject: Subject) -> NDArray:
+    """Its mean at the output points. That of the state, or of a prediction, has the trend."""
+    subject = state_of(solved) if solved.predicts else subject
+    if (probes := solved.probes_of.get(subject.name)) is None:
+        return at_all_points(solved, [], np.empty(0))
+    if solved.sampled:
+        return at_all_points(solved, probes.rows, distribution(solved, subject)[1].mean)
+    if solved.is_plain:
+        observation, posterior = solved.probes.observation, solved.posterior
+        field = posterior.state if subject.is_state else posterior.mean
+        means = observation.gathered(observation.apply_to_field(field))
     else:
-        drawn = posterior.draws(len(samples), solved.seed, chains=1)
-        known = (solved.file.problem.noise.precision or 1.0) ** -0.5
-        noise = drawn.get("noise_sd", drawn.get("noise_factor", known))
-    return draw_coefficients(sensors, noise, samples, solved.seed, first)
+        means = at_all_points(solved, probes.rows, mean_readings(solved, [probes.data])[0])
+    return means + _trend(solved) if subject.is_state else means
 
 
-def _means(solved: SolvedProblem, name: str) -> NDArray:
-    """The mean of an unknown or of the state at the output points, without the trend."""
-    if not solved.is_plain:
-        probes = solved.probes_of.get(name)
-        if probes is None:
-            return _at_all_points(solved, [], np.empty(0))
-        means = mean_readings(solved, [probes.data], with_trend=False)[0]
-        return _at_all_points(solved, probes.rows, means)
-    if solved.probes is None:
-        return np.empty(0)
-    observation, posterior = solved.probes.observation, solved.posterior
-    field = posterior.state if name == STATE else posterior.mean
-    return observation.gathered(observation.apply_to_field(field))
+def _trend(solved: SolvedProblem) -> NDArray | float:
+    covariates = solved.point_inputs.targets.covariates
+    return 0.0 if covariates is None else covariates @ solved.posterior.coefficients.mean
 
 
-def _distribution(solved: SolvedProblem, subject: Subject) -> tuple[Any, Distribution]:
+def key_of(subject: Subject) -> str:
+    """The name under which the chains keep the draws of a subject at the output points."""
+    return f"{subject.name} at the points"
+
+
+def distribution(solved: SolvedProblem, subject: Subject) -> tuple[Any, Any]:
     """The output points that a subject has values at, and those. The state's include the trend."""
     targets = solved.point_inputs.targets
+    subject = subject if solved.file.problem.forward else state_of(solved)
+    if (kept := solved.kept_draws(key_of(subject))) is not None:
+        return solved.probes_of[subject.name].rows, kept
     if solved.is_plain and len(targets.points):
         covariates = targets.covariates if subject.is_state else None
         of = solved.view(subject.name)
@@ -136,8 +161,8 @@ def _distribution(solved: SolvedProblem, subject: Subject) -> tuple[Any, Distrib
     return probes.rows, solved.posterior.predict(data)
 
 
-def _at_all_points(solved: SolvedProblem, rows: Any, values: NDArray) -> NDArray:
-    """The values at some of the output points, and NaN at the others."""
-    column = np.full(len(solved.point_inputs.targets.points), np.nan)
-    column[rows] = values
+def at_all_points(solved: SolvedProblem, rows: Any, values: NDArray) -> NDArray:
+    """The values at some of the output points, on the last axis, and NaN at the others."""
+    column = np.full((*np.shape(values)[:-1], len(solved.point_inputs.targets.points)), np.nan)
+    column[..., rows] = values
     return column

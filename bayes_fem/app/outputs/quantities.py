@@ -1,34 +1,34 @@
 """The list of the steps that compute the outputs of `solve`, and those for scalars and samples."""
 
 import logging
-import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-from dolfinx import fem
-from mpi4py import MPI
-
 import bayes_fem as bf
-from bayes_fem.app.outputs import checks, maps, predictions, readings, values
+from bayes_fem.app.outputs import (
+    checks,
+    inference,
+    integrals,
+    maps,
+    physical,
+    predictions,
+    readings,
+    values,
+)
+from bayes_fem.app.outputs.combined import combined_quantities
 from bayes_fem.app.outputs.domain import chosen_domain
 from bayes_fem.app.outputs.mesh_error import mesh_error
 from bayes_fem.app.reporting.inputs import put_inputs
-from bayes_fem.app.reporting.report import Report, summarise
+from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
-from bayes_fem.model.forward import Of
 from bayes_fem.stopwatch import Stages
 
 _log = logging.getLogger(__name__)
 
 # Each part sets up a solver of its own, so parts are as large as memory comfortably allows.
 _SAMPLE_BYTES_PER_RANK = 2e8
-# An independent error of this share of an sd widens that by 5%.
-_COARSE_QUADRATURE = 0.3
-# A smaller error from the integral of a weight, as a share of the sd, is not worth carrying.
-_NEGLIGIBLE_ERROR = 0.05
 
 
 def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
@@ -49,30 +49,44 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
         ("posterior", _solver_statistics),
         ("posterior", chosen_domain),
         ("posterior", _kriging_approximations),
+        ("posterior", inference.label),
         ("posterior", maps.means),
         ("uncertainty", _fitted),
         ("points", predictions.point_means),
         ("posterior", maps.truth),
         ("posterior", maps.data),
         ("points", readings.tables),
-        ("uncertainty", _functionals),
+        ("uncertainty", integrals.functionals),
         # Computing an exact sd field also gives the trace and the sd at points, so it comes first.
         ("uncertainty", maps.stds),
+        ("uncertainty", physical.steady_fields),
         ("uncertainty", values.steady_values),
         ("mesh_error", mesh_error),
         ("time_error", _time_error),
         ("misfit", checks.check_data),
         ("uncertainty", predictions.trend),
         ("uncertainty", predictions.point_stds),
+        ("uncertainty", combined_quantities),
         ("uncertainty", _left_out),
         ("uncertainty", _trace),
         ("uncertainty", _spc),
         ("uncertainty", _evidence),
+        ("inference", inference.quality),
     ):
         if name == "time_error" and not solved.is_timed:
             continue
+        # These judge the model and its discretisation, for which the approximation is enough.
+        is_check = step in (
+            _solver_statistics,
+            _fitted,
+            mesh_error,
+            _time_error,
+            checks.check_data,
+            _left_out,
+            _evidence,
+        )
         with stage(name):
-            step(solved, report)
+            step((is_check and solved.laplace) or solved, report)
     put_inputs(solved.file, report)
     if solved.maps_residual_only:
         report.put("samples_of", "residual")
@@ -133,59 +147,6 @@ def _time_error(solved: SolvedProblem, report: Report) -> None:
     series.time_error(solved, report)
 
 
-def _functionals(solved: SolvedProblem, report: Report) -> None:
-    rows, level, is_exact = {}, solved.output.level, True
-    for functional in solved.functionals:
-        _log.info("computing the functional %s", functional.name)
-        with solved.file.blaming(functional.key):
-            form, error = functional.integral(functional.V)
-            mapped = solved.mapped_at(solved.output.functionals[functional.name].time)
-            found = mapped.functional(form, of=functional.of)
-        if not (found.mean or found.sd):
-            warnings.warn(
-                f"the functional {functional.name!r} is zero whatever the data say: check that its "
-                "weight is not zero on the whole domain",
-                ModelWarning,
-                stacklevel=1,
-            )
-        if isinstance(solved.posterior.space, bf.MeshFreeSpace) and found.sd:
-            _check_quadrature(
-                functional.name,
-                solved.posterior.space.quadrature_sd(solved.representative, form) / found.sd,
-            )
-        if (error := error * _largest_mean(solved, functional.of)) > _NEGLIGIBLE_ERROR * found.sd:
-            warnings.warn(
-                f"the weight of the functional {functional.name!r} is hard to integrate, which "
-                f"leaves an error of about {error:.2g}; its sd and interval include that",
-                ModelWarning,
-                stacklevel=1,
-            )
-            found, is_exact = bf.Normal(found.mean, math.hypot(found.sd, error)), False
-        rows[functional.name] = {key: float(x) for key, x in summarise(found, level).items()}
-    if rows:
-        title = "Without the trend, " * solved.maps_residual_only
-        report.put_named(solved.key("functionals"), rows, level, title)
-    if not is_exact:
-        report.put_accuracy(solved.key("functionals"), "estimated")
-
-
-def _largest_mean(solved: SolvedProblem, of: Of) -> float:
-    is_predicted = solved.predicts and not solved.is_timed
-    mean = solved.mapped.mean if is_predicted else solved.posterior.mean_of(of)
-    values = mean.x.array if isinstance(mean, fem.Function) else mean.values
-    return solved.space.comm.allreduce(np.abs(values).max(initial=0), op=MPI.MAX)
-
-
-def _check_quadrature(name: str, share: float) -> None:
-    if share > _COARSE_QUADRATURE:
-        warnings.warn(
-            f"the functional {name!r} is a sum over too few points: that may move it by about "
-            f"{share:.2g} of its sd, and widens its interval; set a smaller mesh.size",
-            ModelWarning,
-            stacklevel=1,
-        )
-
-
 def _trace(solved: SolvedProblem, report: Report) -> None:
     if "trace" in solved.output.compute:
         _log.info("computing the trace")
@@ -225,17 +186,13 @@ def _samples(solved: SolvedProblem, stage: Stages) -> Iterator[Any]:
     size = max(space.dofs, solved.posterior.space.size)
     at_once = int(_SAMPLE_BYTES_PER_RANK * space.comm.size / (8 * size))
     # The samples of a hierarchical posterior cannot be drawn in parts.
-    at_once = max(1, at_once if gaussian else count)
+    at_once = max(1, at_once if gaussian or solved.sampled else count)
+    covariates = solved.covariates_at(None) if solved.predicts else None
+    given = {"of": "state", "covariates": covariates} if covariates else {}
     for first in range(0, count, at_once):
         part = min(at_once, count - first)
         _log.info("drawing samples %d to %d of %d", first + 1, first + part, count)
         with stage("samples"):
-            if gaussian:
-                drawn = gaussian.sample(part, solved.seed, first=first)
-            else:
-                drawn = solved.posterior.sample(part, solved.seed)
-            fields: Iterable[Any] = drawn
-            if solved.predicts and solved.prediction:
-                coefficients = predictions.coefficients_with(solved, drawn, first)
-                fields = solved.prediction.samples(drawn, coefficients)
-        yield from fields
+            later = {"first": first} if first else {}
+            drawn = solved.posterior.sample(part, solved.seed, **given, **later)
+        yield from drawn

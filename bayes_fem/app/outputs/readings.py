@@ -15,6 +15,9 @@ from bayes_fem.io.results_folder.writer import file_stem
 from bayes_fem.model.data import Data
 from bayes_fem.model.joined_data import JoinedData
 
+# An expected count can underflow.
+_LEAST_SD = 1e-100
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -52,7 +55,12 @@ class Measured:
             columns["t"] = times
         if given.experiment:
             columns["experiment"] = np.full(len(given.data), given.experiment)
-        return columns | {"value": given.data.values}
+        sizes = {key: getattr(given.data.likelihood, key, None) for key in ("exposure", "trials")}
+        return (
+            columns
+            | {"value": given.data.values}
+            | {k: x for k, x in sizes.items() if x is not None}
+        )
 
 
 def measured_sets(solved: SolvedProblem) -> list[Measured]:
@@ -77,37 +85,47 @@ def tables(solved: SolvedProblem, report: Report) -> None:
     if not (sets := measured_sets(solved)):
         return
     means = mean_readings(solved, [each.given.data for each in sets])
-    sds = np.empty(0) if solved.is_plain else noise_sds(solved, sets)
-    for each, mean in zip(sets, means, strict=True):
+    given, residuals, sds = solved.representative.conditioning, [], []
+    assert given is not None
+    joined = JoinedData([given.data[each.index] for each in sets])
+    for each, mean, errors in zip(
+        sets, means, joined.likelihoods(given.n, "the noise is unknown"), strict=True
+    ):
+        expected, variance = errors.moments(mean)
+        sd = np.sqrt(variance).clip(_LEAST_SD) if errors.scale is None else errors.scale
         columns = each.columns | {"state_mean": mean}
-        report.add_rows(f"{each.stem}.csv", columns | ({"sd": sds[each.rows]} if len(sds) else {}))
-    report.residuals = np.concatenate([x.given.data.values for x in sets]) - np.concatenate(means)
+        columns |= {"expected": expected} if errors.is_discrete else {}
+        report.add_rows(f"{each.stem}.csv", columns | ({"sd": sd} if has_details(solved) else {}))
+        residuals.append(each.given.data.values - expected)
+        sds.append(sd)
+    report.residuals, report.noise_sds = np.concatenate(residuals), np.concatenate(sds)
 
 
-def mean_readings(
-    solved: SolvedProblem, data: Sequence[Data], with_trend: bool = True
-) -> list[NDArray]:
+def has_details(solved: SolvedProblem) -> bool:
+    """Whether the sets have a column sd and a picture; one map shows all of a plain problem."""
+    return not (solved.is_plain and solved.file.problem.is_gaussian)
+
+
+def mean_readings(solved: SolvedProblem, data: Sequence[Data]) -> list[NDArray]:
     """The posterior mean of what each set would read without noise. Collective."""
     posterior = solved.posterior
     if solved.is_plain:
         owned = [each.observation.apply_to_field(posterior.state) for each in data]
-    else:
+    elif solved.file.problem.is_gaussian:
         problem = solved.components[1][0].problem
         owned = problem.views.noiseless(data, posterior.mean, problem.options)
+    elif solved.sampled:
+        means = solved.sampled.predict(data).mean
+        return [means[own] for own in JoinedData(data).slices]
+    else:
+        weights, parts = solved.components
+        of_parts = [x.problem.views.noiseless(data, x.mean, x.problem.options) for x in parts]
+        owned = [weights @ np.array(each) for each in zip(*of_parts, strict=True)]
     found = [each.observation.gathered(own) for each, own in zip(data, owned, strict=True)]
-    if not with_trend:
-        return found
     return [
         values if x.covariates is None else values + x.covariates @ posterior.coefficients.mean
         for x, values in zip(data, found, strict=True)
     ]
-
-
-def noise_sds(solved: SolvedProblem, sets: Sequence[Measured]) -> NDArray:
-    """The sd of the error of each reading, as given or fitted. Collective."""
-    given = solved.representative.conditioning
-    assert given is not None
-    return JoinedData([given.data[each.index] for each in sets]).sd(given.n, "the noise is unknown")
 
 
 def loo_stem(own: Measured, sets: Sequence[Measured]) -> str:

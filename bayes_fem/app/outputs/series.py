@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from dolfinx import fem
@@ -18,9 +18,11 @@ from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem import transient
-from bayes_fem.app.outputs import maps, values
+from bayes_fem.app.building.coefficients import coefficient
+from bayes_fem.app.outputs import maps, physical, values
+from bayes_fem.app.outputs.formulas import quantities_of
 from bayes_fem.app.outputs.subjects import Subject, subjects_of
-from bayes_fem.app.reporting.report import Record, Report
+from bayes_fem.app.reporting.report import Record, Report, estimated_fields
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ConvergenceError, ModelWarning
 from bayes_fem.fem.manifolds import user_coordinates
@@ -32,8 +34,14 @@ from bayes_fem.transient.model import StateAt
 
 _log = logging.getLogger(__name__)
 
-type Moments = tuple[fem.Function, bf.Estimate[fem.Function] | None]
-"""The mean of a field at one time, and its sd if that is asked for."""
+
+class Moments(NamedTuple):
+    """The mean of a field at one time, its sd if that is asked for, and those with the trend."""
+
+    mean: fem.Function
+    std: bf.Estimate[fem.Function] | None
+    prediction: "Moments | None" = None
+
 
 # By dimension, how many frames are kept for a picture. Those of a curve make a map in x and t.
 _SNAPSHOTS = {1: 200, 2: 4, 3: 4}
@@ -113,7 +121,10 @@ def _frames(solved: SolvedProblem, subject: Subject, report: Report) -> Frames:
     node = None if subject.is_state or subject.labels else _peak(solved, subject, times, record)
     prefix = "residual_" if solved.maps_residual_only else subject.prefix
     largest, std = np.zeros(2), None
-    for index, (mean, std) in enumerate(_moments(solved, subject, times, has_knots)):
+    quantities = [
+        x for x in quantities_of(solved) if x.subject.name == subject.name and not subject.is_state
+    ]
+    for index, (mean, std, prediction) in enumerate(_moments(solved, subject, times, has_knots)):
         time = float(times[index])
         fields = _fields(solved, subject, time, mean, std)
         if std is not None:
@@ -124,6 +135,12 @@ def _frames(solved: SolvedProblem, subject: Subject, report: Report) -> Frames:
             found = subject.space.values(field) if node is None else _at_node(field, *node)
             record.curves.setdefault(name, []).append(found)
         named = {subject.mean_name if n == "mean" else prefix + n: x for n, x in fields.items()}
+        if prediction is not None:
+            named["prediction"] = prediction.mean
+            named |= estimated_fields("prediction_std", prediction.std) if prediction.std else {}
+        for quantity in quantities:
+            for name, found in physical.fields_of(solved, quantity, time):
+                named |= estimated_fields(name, found)
         if solved.maps_residual_only:
             del named["mean"]
         if solved.predicts:
@@ -151,6 +168,13 @@ def _fields(
         arrays["error"] = mean.x.array - fields["truth"].x.array
     if std is not None:
         fields |= {"std": std.value} | ({} if std.exact else {"std_error": std.error})
+    if solved.sampled and not subject.is_state:
+        then, view = solved.mapped_at(time), solved.view(subject.name, time)
+        fields["mean_error"] = then.mean_error(of=view)
+        if std is not None:
+            fields["lower"], fields["upper"] = (x.value for x in then.band(output.level, of=view))
+        if std is not None and is_unknown and output.threshold is not None:
+            fields["exceedance"] = then.exceedance(output.threshold, of=view).value
     if std is not None and solved.gaussian:
         normal = bf.Normal(mean.x.array, std.value.x.array)
         arrays["lower"], arrays["upper"] = normal.interval(output.level)
@@ -168,45 +192,81 @@ def _moments(
         std = posterior.std(**options) if with_std else None
         for time in times:
             then = partial(subject.part_of, time=time)
-            yield (
+            yield Moments(
                 then(posterior.mean),
                 std and replace(std, value=then(std.value), error=then(std.error)),
             )
     elif isinstance(view := solved.view(subject.name, float(times[0])), StateAt):
-        yield from _states(solved, view.model, times, with_std)
+        yield from (_sampled_states if solved.sampled else _states)(
+            solved, view.model, times, with_std
+        )
     else:
         for time in times:
             then, view = solved.mapped_at(float(time)), solved.view(subject.name, float(time))
             std = then.std(of=view, **options) if with_std else None
-            yield subject.part_of(posterior.mean, time), std
+            yield Moments(subject.part_of(posterior.mean, time), std)
 
 
 def _states(solved: SolvedProblem, model: Any, times: NDArray, with_std: bool) -> Iterator[Moments]:
     """Those of an equation in time, which is solved once for all the frames."""
     rtol, streams = solved.output.rtol.std, []
     weights, components = solved.components
+    terms = solved.point_inputs.trend_terms
+    covariates = [coefficient(x.text, solved.space, timed=True) for x in terms or ()]
     is_sampled = solved.posterior.space.size > draws_for(rtol)
     for index, (weight, part) in enumerate(zip(weights, components, strict=True)):
         # Independent errors average out, so a light component needs few draws.
         own = min(rtol / math.sqrt(weight), max(rtol, _LOOSEST_RTOL)) if is_sampled else rtol
         seed = solved.seed * len(weights) + index
         streams.append(
-            transient.series(part, times, of=model, with_std=with_std, rtol=own, seed=seed)
+            transient.series(
+                part, times, of=model, with_std=with_std, rtol=own, seed=seed, covariates=covariates
+            )
         )
     for frames in zip(*streams, strict=True):
-        yield (frames[0].mean, frames[0].std) if solved.gaussian else _mixed(weights, frames)
+        predictions = [each.prediction for each in frames if each.prediction]
+        yield _mixed(weights, frames)._replace(
+            prediction=_mixed(weights, predictions) if predictions else None
+        )
+
+
+def _sampled_states(
+    solved: SolvedProblem, model: Any, times: NDArray, with_std: bool
+) -> Iterator[Moments]:
+    """The same from some draws of the chains, for each of which the equation is solved once."""
+    space, options = model.space.whole, solved.representative.problem.options
+    count = min(draws_for(solved.output.rtol.std), solved.file.problem.inference.effective_draws)
+    count = min(count, int(solved.posterior.diagnostics.effective_draws))
+    mean, squares = np.zeros((2, len(times), len(space.root_volumes)))
+    for index, u in enumerate(solved.posterior.sample(count, solved.seed), 1):
+        tangent = model.linearised(u, options)
+        states = np.array(
+            [space.vector(tangent.at(t).state(u, options), "the state") for t in times]
+        )
+        squares += (states - mean) ** 2 * (index - 1) / index
+        mean += (states - mean) / index
+    for own, sd in zip(mean, np.sqrt(squares / (count - 1)), strict=True):
+        error = space.function(sd / math.sqrt(2 * count), "")
+        yield Moments(
+            space.function(own, ""),
+            bf.Estimate(space.function(sd, ""), error, False) if with_std else None,
+        )
 
 
 def _mixed(weights: NDArray, frames: Sequence[transient.Frame]) -> Moments:
+    if len(frames) == 1:
+        return Moments(frames[0].mean, frames[0].std)
     means = np.column_stack([frame.mean.x.array for frame in frames])
     mean, stds = _like(frames[0].mean, means @ weights), [x.std for x in frames if x.std]
     if not stds:
-        return mean, None
+        return Moments(mean, None)
     sds = np.column_stack([std.value.x.array for std in stds])
     errors = np.column_stack([std.error.x.array for std in stds])
     sd = Mixture(weights, bf.Normal(means, sds)).sd
     error = np.linalg.norm(sds * errors * weights, axis=1) / np.where(sd > 0, sd, 1)
-    return mean, bf.Estimate(_like(mean, sd), _like(mean, error), all(x.exact for x in stds))
+    return Moments(
+        mean, bf.Estimate(_like(mean, sd), _like(mean, error), all(x.exact for x in stds))
+    )
 
 
 def _peak(

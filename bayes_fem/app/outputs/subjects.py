@@ -6,10 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from bayes_fem.app.problem_file.forward import STATE
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.io.results_folder.parts import Varying
-
-STATE = "state"
 
 
 @dataclass(frozen=True)

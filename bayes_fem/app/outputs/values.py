@@ -1,10 +1,15 @@
 """The values of zones and scalars, as entries of the summary and as values.csv."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 import bayes_fem as bf
+from bayes_fem.app.outputs.formulas import quantities_of
+from bayes_fem.app.outputs.physical import statistics
 from bayes_fem.app.outputs.subjects import Subject, unknowns_of
-from bayes_fem.app.reporting.report import Distribution, Record, Report, summarise
+from bayes_fem.app.reporting.report import Record, Report, Row, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
 
 _COLUMNS = "mean", "std", "lower", "upper", "exceedance", "truth"
@@ -13,7 +18,8 @@ _MOST_PRINTED = 20
 
 def steady_values(solved: SolvedProblem, report: Report) -> None:
     """Report the posterior of each value of the steady zones and scalars. Collective."""
-    output, rows = solved.output, {}
+    output, quantities = solved.output, quantities_of(solved)
+    rows: dict[str, Row] = {}
     for subject in unknowns_of(solved):
         if subject.varies or not subject.labels:
             continue
@@ -23,17 +29,30 @@ def steady_values(solved: SolvedProblem, report: Report) -> None:
             columns["exceedance"] = found.exceedance(output.threshold)
         if solved.data.truth is not None:
             columns["truth"] = subject.space.values(subject.part_of(solved.data.truth))
-        for index, name in enumerate(names_of(subject)):
-            rows[name] = {key: float(column[index]) for key, column in columns.items()}
+        if not solved.file.problem.is_gaussian:
+            columns["map"] = subject.space.values(subject.part_of(solved.representative.mean))
+        rows |= rows_of(dict(enumerate(names_of(subject))), columns)
+        for each in quantities:
+            if each.zones and each.subject.name == subject.name and not each.variables:
+                own = statistics(solved, each.name, found, function := each.in_zones())
+                own |= {key: function(columns[key]) for key in ("map", "truth") if key in columns}
+                rows |= rows_of(each.zones, own) if "mean" in own else {}
         if not is_exact:
             report.put_accuracy("values", "estimated")
     if rows:
         report.put_named("values", rows, output.level, most_printed=_MOST_PRINTED)
 
 
-def distribution_of(solved: SolvedProblem, subject: Subject) -> tuple[Distribution, bool]:
+def rows_of(names: Mapping[int, str], columns: Row) -> dict[str, Row]:
+    """The named rows of some columns, given the name for each of their indices."""
+    return {name: {k: float(x[index]) for k, x in columns.items()} for index, name in names.items()}
+
+
+def distribution_of(solved: SolvedProblem, subject: Subject) -> tuple[Any, bool]:
     """That of each value of a steady unknown with few, and whether it is exact. Collective."""
     view, values = solved.view(subject.name), subject.space.values
+    if solved.sampled:
+        return solved.sampled.evaluate(lambda u, _: values(subject.part_of(u))), False
     stds = [(x, x.std(of=view, **solved.std_options)) for x in solved.components[1]]
     normals = [bf.Normal(values(x.mean_of(view)), values(std.value)) for x, std in stds]
     posterior = solved.posterior

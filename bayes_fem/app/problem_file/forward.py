@@ -1,7 +1,8 @@
 """The tables `[forward]` and `[experiments]` of a problem file."""
 
 from collections.abc import Iterator
-from typing import Annotated, NamedTuple, Self
+from itertools import cycle
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -9,13 +10,18 @@ from bayes_fem.app.problem_file.table import TomlTable
 from bayes_fem.app.problem_file.values import (
     BoundaryConditions,
     ByTag,
+    Formula,
     FormulaOrMatrix,
     OpenFormula,
     Power,
     Vector,
 )
 
-PDE_KEYS = ("diffusivity", "velocity", "source", "walls", "capacity", "initial")
+PDE_KEYS = ("diffusivity", "velocity", "source", "walls", "capacity", "initial", "guess")
+POSITIVE_KEYS = ("diffusivity", "capacity")
+"""The equation has no meaning unless these are above zero."""
+STATE = "state"
+"""The name of the state: in expressions, since z is a coordinate, and wherever a field is named."""
 
 
 class Term(NamedTuple):
@@ -24,7 +30,7 @@ class Term(NamedTuple):
     Attributes:
         key: Such as "source".
         group: The group of cells or facets, or "others"; None if the key is not given by tag.
-        role: For a wall, "dirichlet", "neumann", "robin" or "value".
+        role: For a wall, "dirichlet", "neumann", "robin" or "value"; for a velocity, the axis.
     """
 
     formula: float | str
@@ -36,6 +42,11 @@ class Term(NamedTuple):
     def place(self) -> str:
         """Its key within the table, for messages."""
         return ".".join(filter(None, [self.key, self.group, self.role]))
+
+    @property
+    def groups(self) -> Literal["cells", "facets"]:
+        """What its group is made of."""
+        return "facets" if self.key == "walls" else "cells"
 
     @property
     def is_coefficient(self) -> bool:
@@ -62,7 +73,7 @@ class EquationTable(TomlTable):
                 if isinstance(entry, dict):
                     yield from (Term(each, key, group, role) for role, each in entry.items())
                 elif key == "velocity":
-                    yield from (Term(each, key, group) for each in entry)
+                    yield from (Term(x, key, group, axis) for x, axis in zip(entry, cycle("xyz")))
                 elif not isinstance(entry, list):
                     yield Term(entry, key, group)
 
@@ -72,6 +83,7 @@ class ForwardTable(EquationTable):
 
     power: Power = 1
     outer_power: Power = 1
+    guess: Formula | None = None
     time_tolerance: Annotated[float, Field(ge=1e-12, lt=1)] | None = None
 
     @model_validator(mode="after")

@@ -6,9 +6,16 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, model_validator
 
 from bayes_fem.app.problem_file.data import DataTable
-from bayes_fem.app.problem_file.forward import PDE_KEYS, EquationTable, ForwardTable, Term
+from bayes_fem.app.problem_file.forward import PDE_KEYS, STATE, EquationTable, ForwardTable, Term
+from bayes_fem.app.problem_file.inference import InferenceTable
 from bayes_fem.app.problem_file.mesh import MeshTable
-from bayes_fem.app.problem_file.noise import CORRELATION_KEYS, ErrorsTable, NoiseTable
+from bayes_fem.app.problem_file.noise import (
+    CORRELATION_KEYS,
+    LIKELIHOOD_KEYS,
+    ErrorsTable,
+    NoiseTable,
+)
+from bayes_fem.app.problem_file.nonlinear_rules import check_inference, check_likelihoods
 from bayes_fem.app.problem_file.output import OutputTable
 from bayes_fem.app.problem_file.prior import MATERN_KEYS, HyperpriorTable, PriorTable
 from bayes_fem.app.problem_file.rules import check_data, check_model, check_output, without_added_u
@@ -36,6 +43,7 @@ class ProblemSpec(TomlTable):
     noise: NoiseTable = NoiseTable()
     hyperprior: HyperpriorTable | None = None
     data: DataTable
+    inference: InferenceTable = InferenceTable()
     output: OutputTable = OutputTable()
     solver: SolverTable = SolverTable()
 
@@ -47,8 +55,10 @@ class ProblemSpec(TomlTable):
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
         check_model(self)
+        check_likelihoods(self)
         check_data(self)
         check_output(self)
+        check_inference(self)
         return self
 
     @cached_property
@@ -70,13 +80,41 @@ class ProblemSpec(TomlTable):
         return changed or {"": self.forward}
 
     def expression(self, formula: float | str) -> Expression:
-        """Parse a formula of `[forward]`, which may use the time and the unknowns."""
-        return Expression(formula, ("x", "y", "z", "t", *self.priors))
+        """Parse a formula of `[forward]`, which may use the time, the unknowns and the state."""
+        return Expression(formula, ("x", "y", "z", "t", *self.priors, STATE))
 
     def terms_with(self, name: str) -> list[tuple[ForwardTable, Term]]:
-        """The expressions in which an unknown is written, each with its equation."""
+        """The expressions in which an unknown or the state is written, each with its equation."""
         pairs = [(each, term) for each in self.equations.values() for term in each.terms()]
         return [pair for pair in pairs if name in self.expression(pair[1].formula).names]
+
+    def is_nonlinear(self, term: Term) -> bool:
+        """Whether an expression makes the equation nonlinear in the unknowns and the state."""
+        found = self.expression(term.formula)
+        names = found.names & {*self.priors, STATE}
+        return bool(names) and (term.is_coefficient or not found.is_affine_in(names))
+
+    @cached_property
+    def nonlinear_terms(self) -> list[tuple[str, Term]]:
+        """The expressions that are not linear, each with the name of its experiment."""
+        pairs = [(name, term) for name, each in self.equations.items() for term in each.terms()]
+        return [pair for pair in pairs if self.is_nonlinear(pair[1])]
+
+    def key_of_term(self, experiment: str, term: Term) -> str:
+        """The full key of an expression, for messages."""
+        is_own = experiment and term in self.experiments[experiment].terms()
+        return f"experiments.{experiment}.{term.place}" if is_own else f"forward.{term.place}"
+
+    @cached_property
+    def is_gaussian(self) -> bool:
+        """Whether the posterior is, for known hyperparameters: linear model, Gaussian errors."""
+        names = {self.likelihood_of(name).likelihood for name in self.data.sets}
+        return not self.nonlinear_terms and names <= {"gaussian"}
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the posterior is found by Markov chains."""
+        return self.inference.method == "mcmc" and not self.is_gaussian
 
     @property
     def is_transient(self) -> bool:
@@ -96,7 +134,8 @@ class ProblemSpec(TomlTable):
     def has_plain_model(self) -> bool:
         """Whether the only unknown is a steady field u, and the state is A⁻¹u or u itself."""
         is_field = not (self.unknowns or self.prior.has_few_values)
-        return is_field and not (self.is_timed or self.experiments or self.terms_with("u"))
+        is_written = self.terms_with("u") or self.terms_with(STATE)
+        return is_field and not (self.is_timed or self.experiments or is_written)
 
     @property
     def has_plain_data(self) -> bool:
@@ -110,7 +149,31 @@ class ProblemSpec(TomlTable):
 
     def errors_of(self, name: str) -> ErrorsTable:
         """The table that gives the noise level of a set of data: its own, or `[noise]`."""
-        return own if (own := self.data.sets[name]).has_level else self.noise
+        own = self.data.sets[name]
+        return own if own.has_level or self.likelihood_of(name).size_key else self.noise
+
+    def likelihood_of(self, name: str | None) -> ErrorsTable:
+        """The `likelihood` of a set of data with its own keys, from the set or else `[noise]`.
+
+        A set with a noise level of its own does not take a likelihood for counts from `[noise]`,
+        and a field takes none. Without a name it is that of `[noise]`.
+        """
+        if name is None:
+            return self.noise
+        own = self.data.sets[name]
+        is_apart = own.kind == "field" or (own.has_level and self.noise.size_key)
+        chosen = own.likelihood or ("gaussian" if is_apart else self.noise.likelihood)
+        keys: dict[str, Any] = {
+            key: getattr(own, key) or getattr(self.noise, key)
+            for key, home in LIKELIHOOD_KEYS.items()
+            if home == chosen
+        }
+        return ErrorsTable.model_construct(likelihood=chosen, **keys)
+
+    def likelihood_of_new(self, kind: str) -> ErrorsTable:
+        """The `likelihood_of` further sensors or rays: that of the first such data of the state."""
+        alike = (k for k, x in self.data.sets.items() if (x.kind, x.of or STATE) == (kind, STATE))
+        return self.likelihood_of(next(alike, None))
 
     @property
     def fitted(self) -> list[str]:
@@ -155,12 +218,15 @@ class ProblemSpec(TomlTable):
         found["experiments"] = {
             k: each.model_dump(exclude_unset=True) for k, each in self.experiments.items()
         }
+        if self.is_gaussian and not self.given("inference"):
+            del found["inference"]
         return {key: table for key, table in found.items() if table}
 
     def keys_with_other_operators(self) -> list[str]:
         """Return the keys given that keep A, the prior or the data from being functions of A0."""
         return [
             *(f"forward.{key}" for key in (self.forward.given(*PDE_KEYS) if self.forward else [])),
+            *(self.key_of_term(*each) for each in self.nonlinear_terms),
             *self.given("experiments", "unknowns"),
             *(
                 f"prior.{key}"
@@ -184,8 +250,8 @@ class DesignSpec(ProblemSpec):
 
     @property
     def needs_sensor_values(self) -> bool:
-        """Whether the sensor file must have values, which only a fit needs."""
-        return bool(self.fitted) and super().needs_sensor_values
+        """Whether the sensor file must have values, which a fit and a mode need."""
+        return (bool(self.fitted) or not self.is_gaussian) and super().needs_sensor_values
 
 
 class StudySpec(ProblemSpec):
@@ -200,6 +266,8 @@ class StudySpec(ProblemSpec):
             *(f"prior.{key}" for key in self.prior.given("mean", "trend")),
             *(f"noise.{key}" for key in self.noise.given(*CORRELATION_KEYS)),
             *(["forward.q by tag"] if self.forward and isinstance(self.forward.q, dict) else []),
+            *(["noise.likelihood"] if self.noise.likelihood != "gaussian" else []),
+            *(["inference.method"] if self.inference.method == "mcmc" else []),
             *self.given("hyperprior"),
             *(["a mesh made around the sensors"] if self.mesh.is_around_points else []),
             *(

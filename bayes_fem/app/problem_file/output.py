@@ -9,6 +9,7 @@ from bayes_fem.app.problem_file.values import (
     CellTags,
     Formula,
     PointsOrFile,
+    TimeOrPeriod,
     Tolerance,
     listed,
     printable_names,
@@ -24,7 +25,7 @@ class FunctionalTable(TomlTable):
     facets: CellTags | None = None
     weight: Formula = 1.0
     of: str = "u"
-    time: float | None = None
+    time: TimeOrPeriod | None = None
     experiment: str | None = None
 
     @model_validator(mode="after")
@@ -32,6 +33,11 @@ class FunctionalTable(TomlTable):
         if self.tag and self.facets:
             raise ValueError("give tag or facets, not both")
         return self
+
+    @property
+    def times(self) -> list[float]:
+        """Its time, the two ends of its period, or nothing."""
+        return self.time if isinstance(self.time, list) else [self.time] * (self.time is not None)  # type: ignore[list-item]
 
 
 class ToleranceTable(TomlTable):

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from bayes_fem.app.problem_file.data import SetTable
-from bayes_fem.app.problem_file.forward import EquationTable
+from bayes_fem.app.problem_file.forward import STATE, EquationTable
 from bayes_fem.app.problem_file.noise import CORRELATION_KEYS
+from bayes_fem.app.problem_file.nonlinear_rules import check_term
 from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.errors import InputError
 from bayes_fem.io.expressions import RESERVED_NAMES, Expression
@@ -58,22 +59,18 @@ def check_model(problem: Any) -> None:
             raise ValueError(f"{place}: capacity and initial need forward.capacity")
         for term in table.terms():
             key = f"{place}.{term.place}"
-            found = _parsed(key, term.formula, ["t", *problem.priors])
+            found = _parsed(key, term.formula, ["t", *problem.priors, STATE])
             if "t" in found.names and not problem.is_transient:
                 raise ValueError(
                     f"{key}: t needs forward.capacity, without which the model is steady"
                 )
-            names = found.names.intersection(problem.priors)
-            if names and (term.is_coefficient or not found.is_affine_in(names)):
-                raise ValueError(
-                    f"{key}: with {found.text!r:.60} here the model is not linear in {min(names)}, "
-                    "and only linear models are supported. An unknown may stand in the source, in "
-                    "a wall's value or flux and in the initial state, times any known weight"
-                )
+            check_term(key, term, found, problem.priors)
+    if problem.forward and problem.forward.guess is not None and problem.is_transient:
+        raise ValueError("forward.guess: it is for a steady state; in time, initial is the start")
     for name in problem.priors:
         _check_unknown(problem, name)
     if problem.forward and problem.forward.has_powers and not problem.has_plain_model:
-        key = problem.keys_with_other_operators()[0]
+        key = next(iter(problem.keys_with_other_operators()), "forward.q")
         raise ValueError(f"forward: with {key}, power and outer_power must be 1")
     if problem.mesh.outline and problem.mesh.size is None and not problem.prior.is_matern:
         raise ValueError("mesh: outline needs size, the length of the cells' edges")
@@ -96,8 +93,7 @@ def _check_unknown(problem: Any, name: str) -> None:
     table, key, terms = problem.priors[name], problem.prior_key(name), problem.terms_with(name)
     if not terms and name in problem.unknowns:
         raise ValueError(
-            f"{key}: {name} appears nowhere in [forward]; write it in the source, in a wall's "
-            "value or flux, or in the initial state"
+            f"{key}: {name} appears nowhere in [forward]; write it in the expression where it acts"
         )
     if isinstance(table.mean, float | str):
         _parsed(f"{key}.mean", table.mean, ["t"] * table.varies)
@@ -118,11 +114,11 @@ def check_data(problem: Any) -> None:
         raise ValueError("noise: power and r colour a field; sensors take correlation_length")
     for name, table in data.sets.items():
         _check_set(problem, name, table)
-    if problem.needs_noise_level and not data.sets and not noise.has_level:
+    if problem.needs_noise_level and not (data.sets or noise.has_level or noise.size_key):
         raise ValueError("noise.n is missing")
     if not noise.is_white and (others := problem.keys_with_other_operators()):
         raise ValueError(f"noise: power and r do not go with {others[0]}")
-    if noise.has_level and data.sets and all(each.has_level for each in data.sets.values()):
+    if noise.has_level and data.sets and all(problem.errors_of(x) is not noise for x in data.sets):
         raise ValueError("noise: every set of data has a noise level of its own, so leave this out")
     _check_truth(problem)
     kinds = {each.kind for each in data.sets.values()}
@@ -242,7 +238,10 @@ def check_output(problem: Any) -> None:
     _check_view(problem, "output", "state", output.experiment, None)
     for name, table in output.functionals.items():
         place = f"output.functionals.{name}"
-        _check_view(problem, place, table.of, table.experiment, table.time)
+        for time in table.times or [None]:
+            _check_view(problem, place, table.of, table.experiment, time)
+        if isinstance(table.time, list) and table.of == STATE and problem.is_transient:
+            raise ValueError(f"{place}.time: a period is for an unknown; the state takes one time")
         if table.of == "state" and problem.is_transient and table.time is None:
             raise ValueError(f"{place}.time is missing: the state varies in time")
 

@@ -45,3 +45,5 @@ class ColumnsTable(AxesTable):
     t: ColumnFormula | None = None
     value: ColumnFormula | None = None
     sd: ColumnFormula | None = None
+    exposure: ColumnFormula | None = None
+    trials: ColumnFormula | None = None

@@ -1,7 +1,7 @@
 """The kinds of value that the keys of a problem file hold."""
 
 import math
-from typing import Annotated, Final, Literal, TypeGuard
+from typing import Annotated, Any, Final, Literal, TypeGuard
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
@@ -77,6 +77,14 @@ def _interval(value: object) -> object:
         if 0 <= low < high / 1.01 and 1e-150 < high < 1e150:
             return value
     raise ValueError(f"should be [low, high] with 0 ≤ low < high, not {value!r:.60}")
+
+
+def _time_or_period(value: object) -> object:
+    ends: list[Any] = value if isinstance(value, list) else [value]
+    are_finite = all(_is_number(end) and math.isfinite(end) for end in ends)
+    if not are_finite or (ends is value and not (len(ends) == 2 and ends[0] < ends[1])):
+        raise ValueError(f"should be a time, or [start, end] with start < end, not {value!r:.60}")
+    return value
 
 
 def _petsc_option(value: object) -> object:
@@ -163,6 +171,7 @@ ColumnFormula = Annotated[str, BeforeValidator(lambda value: str(_number_or_text
 Fittable = Annotated[float | Literal["fit"], BeforeValidator(_positive_or_fit)]
 Scale = Annotated[Fittable, AfterValidator(squarable)]
 Interval = Annotated[list[float], BeforeValidator(_interval)]
+TimeOrPeriod = Annotated[float | list[float], BeforeValidator(_time_or_period)]
 Length = Annotated[float, Field(gt=0)]
 Power = Annotated[float, Field(ge=0)]
 Tolerance = Annotated[float, Field(ge=1e-6, lt=1)]

@@ -22,17 +22,18 @@ class Console(logging.Handler):
     """A log handler that shows progress once a run proves long, and collects `ModelWarning`s.
 
     Args:
-        comm: The ranks of the job. Only rank 0 prints.
+        comm: The ranks that share the mesh. Only rank 0 prints.
         verbose: Show progress from the start, and the details of the methods too.
+        is_silent: Print nothing, since other ranks that solve the same problem do.
 
     Attributes:
         stage: `with console.stage(name)` adds the time of a block to the stage of that name.
     """
 
-    def __init__(self, comm: MPI.Comm, verbose: bool) -> None:
+    def __init__(self, comm: MPI.Comm, verbose: bool, is_silent: bool = False) -> None:
         super().__init__()
         self.stage = Stages()
-        self._comm = comm
+        self._comm, self._prints = comm, comm.rank == 0 and not is_silent
         self._verbose = self._shows_at_once = verbose
         self._last_shown = ""
         self._start = time.perf_counter()
@@ -75,7 +76,7 @@ class Console(logging.Handler):
 
     def say(self, line: str) -> None:
         """Print a line on stderr, on rank 0 only."""
-        if self._comm.rank == 0:
+        if self._prints:
             print(line, file=sys.stderr, flush=True)
 
     def collect_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
@@ -87,12 +88,12 @@ class Console(logging.Handler):
 
 
 @contextmanager
-def open_console(comm: MPI.Comm, verbose: bool) -> Iterator[Console]:
+def open_console(comm: MPI.Comm, verbose: bool, is_silent: bool = False) -> Iterator[Console]:
     """Send the library's log and warnings to a new `Console` while the block runs. Collective.
 
     The warnings are printed only if the block succeeds, so that a failure prints a single line.
     """
-    console, logger = Console(comm, verbose), logging.getLogger("bayes_fem")
+    console, logger = Console(comm, verbose, is_silent), logging.getLogger("bayes_fem")
     logger.setLevel(logging.INFO)
     logger.addHandler(console)
     try:

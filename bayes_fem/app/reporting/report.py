@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.io.results_folder.writer import Frames
 from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.sampling.draws import Draws
 
 type Row = Mapping[str, Any]
 
 
 class Distribution(Protocol):
-    """A normal distribution or a mixture of normals, for one number or for each of several."""
+    """That of one number or of each of several: normal, a mixture, a transform, or draws."""
 
     @property
     def mean(self) -> ArrayLike:
@@ -27,6 +28,9 @@ class Distribution(Protocol):
     def sd(self) -> ArrayLike:
         """The standard deviation of each number."""
 
+    def transformed(self, function: Callable[[NDArray], NDArray]) -> Any:
+        """Return the distribution of a function of the numbers."""
+
     def interval(self, level: float) -> tuple[ArrayLike, ArrayLike]:
         """Return the ends of the central interval that has the probability `level`."""
 
@@ -35,9 +39,19 @@ class Distribution(Protocol):
 
 
 def summarise(distribution: Distribution, level: float) -> Row:
-    """Return "mean", "std", and the "lower" and "upper" ends of the interval at `level`."""
+    """Return "mean", "std", and the "lower" and "upper" ends of the interval at `level`.
+
+    The draws of Markov chains also give their Monte Carlo errors and their diagnostics.
+    """
     lower, upper = distribution.interval(level)
-    return {"mean": distribution.mean, "std": distribution.sd, "lower": lower, "upper": upper}
+    row = {"mean": distribution.mean, "std": distribution.sd, "lower": lower, "upper": upper}
+    if isinstance(distribution, Draws):
+        # A number that never changes has infinitely many effective draws, which JSON lacks.
+        effective, count = distribution.effective_draws, math.prod(distribution.values.shape[:2])
+        row |= {"mean_error": distribution.error, "std_error": distribution.sd_error}
+        row["effective_draws"] = np.where(np.isfinite(effective), effective, count)
+        row["r_hat"] = np.nan_to_num(distribution.r_hat, nan=1.0)
+    return row
 
 
 def resolving(value: float, spread: float, digits: int = 6) -> str:
@@ -79,12 +93,14 @@ class Report:
         series: Time series by name, which are likewise computed as they are written.
         records: What is kept of each series, by the name of its unknown or "state".
         residuals: The measurements less their posterior means, one set after the other.
+        noise_sds: The size of the error of each measurement, in the same order.
         densities: For each hyperparameter of a hierarchical posterior, a grid of values and the
             marginal density on it.
-        draws: Draws from a hierarchical posterior by name, of shape (chains, draws, ...).
+        draws: Hierarchical or sampled draws by name, of shape (chains, draws, ...).
         lines: The text for the terminal.
         exactly: What the text calls a result that has no error of sampling.
         is_approximated: Whether such a result is still not that of the model as it was given.
+        usual_accuracy: That of values at points, functionals and coefficients.
     """
 
     summary: dict[str, Any] = field(default_factory=dict)
@@ -94,11 +110,13 @@ class Report:
     series: dict[str, Frames] = field(default_factory=dict)
     records: dict[str, Record] = field(default_factory=dict)
     residuals: NDArray = field(default_factory=lambda: np.empty(0))
+    noise_sds: NDArray = field(default_factory=lambda: np.empty(0))
     densities: dict[str, tuple[NDArray, NDArray]] = field(default_factory=dict)
     draws: dict[str, NDArray] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
     exactly: str = "exact"
     is_approximated: bool = False
+    usual_accuracy: str = "exact"
 
     def put(self, key: str, value: object) -> None:
         """Set an entry of the summary. A key with dots, such as "spc.total", names a nested one."""
@@ -137,10 +155,8 @@ class Report:
 
     def put_field(self, name: str, estimate: Estimate[fem.Function]) -> None:
         """Add a field to be saved and, unless it is exact, its standard error as `name`_error."""
-        self.fields[name] = estimate.value
+        self.fields |= estimated_fields(name, estimate)
         self.put_accuracy(name, _accuracy(estimate))
-        if not estimate.exact:
-            self.fields[f"{name}_error"] = estimate.error
 
     def put_named(
         self,
@@ -162,17 +178,20 @@ class Report:
         printed = list(rows.items())[:most_printed]
         for name, row in printed:
             mean, lower, upper = (resolving(row[k], row["std"]) for k in ("mean", "lower", "upper"))
+            if "mean_error" in row:
+                mean = f"{resolving(row['mean'], row['mean_error'], 2)} ± {row['mean_error']:.2g}"
+            if "median" in row:
+                mean = f"median {resolving(row['median'], row['std'])}, mean {mean}"
             self.lines.append(
                 f"{title}{name}: {mean}, sd {row['std']:.3g}, "
                 f"{100 * level:g}% interval {lower} to {upper}"
             )
         if len(printed) < len(rows):
             self.lines.append(f"{key}.csv has {len(rows) - len(printed):,} more.")
-        self.put(key, rows)
-        self.put_accuracy(key, self.summary.get("accuracy", {}).get(key, "exact"))
-        columns = {
-            c: np.array([row[c] for row in rows.values()]) for c in next(iter(rows.values()))
-        }
+        self.summary.setdefault(key, {}).update(rows)
+        self.put_accuracy(key, self.summary.get("accuracy", {}).get(key, self.usual_accuracy))
+        headings = dict.fromkeys(heading for row in rows.values() for heading in row)
+        columns = {each: np.array([row.get(each) for row in rows.values()]) for each in headings}
         self.add_rows(f"{key}.csv", {"name": np.array(list(rows))} | columns)
 
     def add_rows(self, name: str, columns: Mapping[str, NDArray]) -> None:
@@ -196,6 +215,13 @@ class Report:
         self.put(f"points.{name}", values.tolist())
         if len(values):
             self.tables["points.csv"][name] = values
+
+
+def estimated_fields(name: str, found: Any) -> dict[str, fem.Function]:
+    """A Function under its name; or the value of an Estimate, and any error as `name`_error."""
+    if not isinstance(found, Estimate):
+        return {name: found}
+    return {name: found.value} | ({} if found.exact else {f"{name}_error": found.error})
 
 
 def _accuracy(estimate: Estimate[Any]) -> str:

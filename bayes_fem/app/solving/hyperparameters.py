@@ -59,9 +59,13 @@ class ConditioningInputs:
         posterior: learning.HierarchicalPosterior,
     ) -> Self:
         """Take the posterior medians of the prior's scale and of the noise level."""
-        data = posterior.data if len(prepared.data.sets) > 1 else _observed(prepared)
+        has_levels = len(prepared.data.sets) > 1 or not prepared.file.problem.is_gaussian
+        data = posterior.data if has_levels else _observed(prepared)
         medians = {name: marginal.median for name, marginal in posterior.marginals.items()}
-        tau, n = medians.pop("tau", prepared.file.problem.scale), prepared.precision
+        tau, n = (
+            medians.pop("tau", prepared.file.problem.scale),
+            None if has_levels else prepared.precision,
+        )
         for noise in medians.values():
             data, n = with_precision(data, noise**-2)
         return cls(problem, data, n, fixed(tau))
@@ -160,14 +164,16 @@ def integrate(
     given = prepared.file.problem
     table, n = given.hyperprior, prepared.data.precisions
     assert table is not None
+    # A Laplace approximation has its noise level fitted.
+    integrates_noise = n == FIT and given.is_gaussian
     _log.info("integrating over the hyperparameters")
     with prepared.file.blaming("hyperprior"):
         return learning.hierarchical(
             problem,
             _observed(prepared),
             tau=_hyperprior(table.tau or table.sd) if given.scale == FIT else given.scale,
-            noise_sd=_hyperprior(table.noise_sd) if n == FIT else None,
-            n=None if n == FIT else n,
+            noise_sd=_hyperprior(table.noise_sd) if integrates_noise else None,
+            n=None if integrates_noise else n,
             seed=prepared.seed,
         )
 

@@ -105,5 +105,5 @@ def fit_marked(prepared: PreparedProblem, console: Console) -> "bf.Fit | None":
         return None
     from bayes_fem.app.solving.hyperparameters import maximise_evidence
 
-    with console.stage("fit"):
+    with console.stage("fit"), prepared.explaining_failure():
         return maximise_evidence(prepared)

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,9 +81,17 @@ class PreparedProblem:
         """The rising times at which fields are reported; none in a steady problem."""
         return self.point_inputs.times
 
-    def view(self, name: str, time: float | None = None, experiment: str | None = None) -> Of:
+    def view(
+        self, name: str, time: float | list[float] | None = None, experiment: str | None = None
+    ) -> Of:
         """The `of` for results about an unknown or "state". See `ModelBuilder.view`."""
         return self.model.view(self.problem.prior, name, time, experiment)
+
+    def explaining_failure(self) -> AbstractContextManager[None]:
+        """A block to whose `ConvergenceError` a likely cause in the file is added. Collective."""
+        if not self.file.problem.nonlinear_terms:
+            return nullcontext()
+        return self.model.term_checks.explaining_failure()
 
     @property
     def precision(self) -> float | None:

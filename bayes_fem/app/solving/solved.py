@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,10 @@ from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.reporting.console import Console
 from bayes_fem.app.solving.preparation import prepare
 from bayes_fem.app.solving.prepared import PreparedProblem
+from bayes_fem.app.solving.sampled_prediction import SampledPrediction
+from bayes_fem.app.solving.sensitivity import require_sensitivity
 from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
+from bayes_fem.model.forward import Of
 from bayes_fem.posterior.mesh_error import KnowsMeshError, MeshError, MeshErrorRequest
 from bayes_fem.posterior.prediction import Prediction
 
@@ -54,43 +57,62 @@ class SolvedProblem(PreparedProblem):
 
     Attributes:
         fit: The fitted hyperparameters, or None if none were fitted.
-        posterior: Hierarchical if the file has `[hyperprior]`, and otherwise Gaussian.
+        posterior: Hierarchical if the file has `[hyperprior]`, sampled after MCMC, and otherwise
+            Gaussian: exact, or a Laplace approximation.
         refined: The course of the refinement, if the mesh has a tolerance.
+        laplace: After MCMC, the problem with the approximation from which the chains started.
     """
 
     fit: "bf.Fit | None"
-    posterior: "bf.Posterior | HierarchicalPosterior"
+    posterior: Any
     refined: Refined | None = None
+    laplace: "SolvedProblem | None" = None
+
+    @property
+    def sampled(self) -> "bf.SampledPosterior | None":
+        """The posterior if it is the draws of Markov chains, or else None."""
+        return self.posterior if self.laplace else None
+
+    def kept_draws(self, key: str) -> Any:
+        """The draws of a quantity that the chains have been judged by; None for any other."""
+        return self.sampled and self.sampled.quantities.get(key)
+
+    @cached_property
+    def at_mode(self) -> "SolvedProblem":
+        """The problem with the `representative`, whose means are the values at the mode."""
+        return (
+            self if self.gaussian else self.laplace or replace(self, posterior=self.representative)
+        )
 
     @cached_property
     def conditioning(self) -> "ConditioningInputs":
         """The data with one value for each hyperparameter: given, fitted or the median."""
         from bayes_fem.app.solving.hyperparameters import ConditioningInputs
 
-        if isinstance(self.posterior, bf.Posterior):
+        if self.gaussian or self.sampled:
             return ConditioningInputs.of(self, self.fit)
         return ConditioningInputs.at_medians(self, (self.fit or self).problem, self.posterior)
 
     @property
     def gaussian(self) -> bf.Posterior | None:
-        """The posterior if it is Gaussian, or None if it is hierarchical."""
+        """The posterior if it is Gaussian, or None if it is hierarchical or sampled."""
         return self.posterior if isinstance(self.posterior, bf.Posterior) else None
 
     @property
     def components(self) -> tuple[NDArray, list[bf.Posterior]]:
-        """The posterior as a mixture: the weights, and the Gaussian posteriors. Collective."""
-        if isinstance(posterior := self.posterior, bf.Posterior):
-            return np.ones(1), [posterior]
-        return posterior.weights, posterior.components
+        """The weights and the Gaussians of the posterior, or of its approximation. Collective."""
+        if self.gaussian or self.sampled:
+            return np.ones(1), [self.representative]
+        return self.posterior.weights, self.posterior.components
 
     @cached_property
     def representative(self) -> bf.Posterior:
-        """The posterior or, for a hierarchical one, the Gaussian at its medians. Collective."""
-        if self.gaussian:
-            return self.gaussian
+        """The Gaussian posterior: for a hierarchical one, that at its medians. Collective."""
+        if gaussian := (self.laplace or self).gaussian:
+            return gaussian
         given = self.conditioning
         with warnings.catch_warnings(action="ignore", category=ModelWarning):
-            return given.problem.condition(given.data, n=given.n, tau=given.tau)
+            return given.problem.condition(given.data, n=given.n, tau=given.tau, check=False)
 
     @cached_property
     def state(self) -> Any:
@@ -159,10 +181,31 @@ class SolvedProblem(PreparedProblem):
         return components[int(weights.argmax())].solver
 
     @cached_property
-    def prediction(self) -> Prediction | None:
+    def prediction(self) -> Any:
         """The posterior of state plus trend; None unless the trend can be mapped. Collective."""
-        covariates = self._covariate_histories if self.is_timed else self.covariate_fields
-        return Prediction(self.posterior, covariates, self.view("state")) if covariates else None
+        return (
+            self._with_trend(covariates, self.view("state"))
+            if (covariates := self.covariates_at(None))
+            else None
+        )
+
+    def covariates_at(self, time: float | list[float] | None) -> list[Any] | None:
+        """The trend's covariates as fields, if they are known everywhere. Collective.
+
+        In kriging in space and time they are those at a time, over a period, or at all times.
+        """
+        if not self.is_timed:
+            return self._covariate_fields
+        if time is None or not (histories := self._covariate_histories):
+            return self._covariate_histories
+        return [x.over(*time) if isinstance(time, list) else x.at(time) for x in histories]
+
+    def _with_trend(self, covariates: list[Any], of: Of) -> Any:
+        return (SampledPrediction if self.sampled else Prediction)(self.posterior, covariates, of)
+
+    @cached_property
+    def _covariate_fields(self) -> list[Any] | None:
+        return self.covariate_fields
 
     @cached_property
     def _covariate_histories(self) -> list[Any] | None:
@@ -189,12 +232,11 @@ class SolvedProblem(PreparedProblem):
         """The distribution that maps and integrals describe: `prediction` or `posterior`."""
         return (self.prediction if self.predicts else None) or self.posterior
 
-    def mapped_at(self, time: float | None) -> Any:
-        """As `mapped`, for results whose `of` is the view at a time, if any. Collective."""
-        if time is None or not (self.is_timed and self._covariate_histories):
+    def mapped_at(self, time: float | list[float] | None) -> Any:
+        """As `mapped`, for results whose `of` is the view at a time or over a period."""
+        if time is None or not (self.is_timed and (covariates := self.covariates_at(time))):
             return self.mapped
-        covariates = [each.at(time) for each in self._covariate_histories]
-        return Prediction(self.posterior, covariates, self.view("u", time))
+        return self._with_trend(covariates, self.view("u", time))
 
     def key(self, name: str) -> str:
         """Return the summary's key for a result, prefixed "residual_" if it omits the trend."""
@@ -213,8 +255,11 @@ def solve_problem(file: ProblemFile, comm: MPI.Comm, console: Console) -> Solved
 
 def conditioned(prepared: PreparedProblem, fit: "bf.Fit | None", console: Console) -> SolvedProblem:
     """Condition a prepared problem on its data, with any fitted values. Collective."""
-    with console.stage("posterior"):
-        return SolvedProblem(**vars(prepared), fit=fit, posterior=_posterior(prepared, fit))
+    with console.stage("posterior"), prepared.explaining_failure():
+        solved = SolvedProblem(**vars(prepared), fit=fit, posterior=_posterior(prepared, fit))
+        if prepared.file.problem.nonlinear_terms:
+            require_sensitivity(prepared, solved.representative)
+    return solved
 
 
 def _posterior(
@@ -231,6 +276,8 @@ def _posterior(
         keeps_solver=keeps and prepared.is_plain and isinstance(prepared.space, bf.Space)
     )
     with prepared.file.blaming():
+        # Laplace's approximation is checked once, on the last mesh.
         if fit:
-            return problem.condition(fit.data, n=fit.n, tau=fit.tau)
-        return problem.condition(prepared.data.observed, n=prepared.precision, tau=prepared.scale)
+            return problem.condition(fit.data, n=fit.n, tau=fit.tau, check=False)
+        data, n = prepared.data.observed, prepared.precision
+        return problem.condition(data, n=n, tau=prepared.scale, check=False)

@@ -1,7 +1,5 @@
 """The finished steps of a study, kept on disk until its results are, so that it can resume."""
 
-import glob
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +11,9 @@ from typing import Any
 from mpi4py import MPI
 from pydantic import TypeAdapter, ValidationError
 
+from bayes_fem.app.problem_file.fingerprint import fingerprint
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.io.results_folder.publishing import nearest_existing
-from bayes_fem.io.versions import versions
 from bayes_fem.parallel import on_root
 
 _log = logging.getLogger(__name__)
@@ -83,25 +81,6 @@ def resumable(
     """
     out = out.resolve()
     path = on_root(comm, lambda: nearest_existing(out) / f".{out.name}.bayes-fem-progress")
-    journal = FileJournal(path, on_root(comm, lambda: _fingerprint(file, options)), comm)
+    journal = FileJournal(path, on_root(comm, lambda: fingerprint(file, options)), comm)
     yield journal
     on_root(comm, journal.discard)
-
-
-def _fingerprint(file: ProblemFile, options: Mapping[str, Any]) -> str:
-    problem = file.problem.model_dump()
-    inputs = [(path, path.stat().st_mtime_ns) for path in _files_named_in(problem, file)]
-    text = json.dumps([problem, inputs, options, versions()], default=str, sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _files_named_in(value: object, file: ProblemFile) -> Iterator[Path]:
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _files_named_in(each, file)
-    elif isinstance(value, str):
-        # A long formula is no valid file name.
-        with suppress(OSError, ValueError):
-            if (path := file.locate(value).resolve()).is_file():
-                # An XDMF file keeps its numbers in another of the same stem.
-                yield from [path, *path.parent.glob(glob.escape(path.stem) + ".h5")]

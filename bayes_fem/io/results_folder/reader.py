@@ -101,7 +101,7 @@ class Reader:
         return self._spaces[space].rows(self._pieces(stem, "bin"), count)
 
     def _pieces(self, stem: str, extension: str) -> list[Path]:
-        ranks = range(self._summary["ranks"])
+        ranks = range(self._summary.get("pieces", self._summary["ranks"]))
         return [self._folder / piece(rank, stem, extension) for rank in ranks]
 
 

@@ -71,7 +71,7 @@ class Writer:
         self._folder, self._summary, self._splitter = folder, summary, splitter
         self._spaces: list[_Space] = []
         self._stems = {FIRST_SPACE}
-        for key in ("other_spaces", "series", "sample_parts"):
+        for key in ("other_spaces", "series", "sample_parts", "pieces"):
             summary.pop(key, None)
         summary["fields"] = []
 

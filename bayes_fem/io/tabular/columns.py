@@ -88,7 +88,8 @@ class Columns:
     def _read(self, name: str, kind: Kind) -> Column:
         table, heading = self.table, self.table.heading(name)
         if heading not in self._numbers:
-            numbers = table.column(heading)
+            answers = table.answers(heading) if kind == "count" else None
+            numbers = table.column(heading) if answers is None else answers
             codes = find_codes(numbers, self._missing, kind, self._familiar(name, kind))
             for code in codes.missing:
                 what = f"the missing-value code {code:.7g} in {heading!r}"

@@ -24,6 +24,10 @@ _ABSENT = "\0"
 _TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 _YEAR = re.compile(r"(1[89]|2[01])\d\d")
 _UNIT = re.compile(r"\s*(\(.*\)|\[.*\])$")
+_ANSWERS = {
+    **dict.fromkeys(["true", "yes", "present", "wahr", "ja", "vrai", "oui"], "1"),
+    **dict.fromkeys(["false", "no", "absent", "falsch", "nein", "faux", "non"], "0"),
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,6 +82,16 @@ class Table:
         if heading not in self._parsed:
             self._parsed[heading] = self._parse(heading)
         return self._parsed[heading].copy()
+
+    def answers(self, heading: str) -> NDArray[np.float64] | None:
+        """Return a column of words such as TRUE and FALSE as 1 and 0; None for any other column."""
+        words, rows = np.unique(self.text(heading), return_inverse=True)
+        digits = [_ANSWERS.get(word.strip().lower(), word) for word in words.tolist()]
+        if digits == words.tolist():
+            return None
+        cells = list(self._cells)
+        cells[self.names.index(heading)] = [digits[row] for row in rows]
+        return replace(self, _cells=tuple(cells)).column(heading)
 
     def _parse(self, heading: str) -> NDArray[np.float64]:
         cells = self.text(heading)

@@ -11,7 +11,7 @@ from bayes_fem.io.tabular.extremes import remoteness
 
 type Numbers = NDArray[np.float64]
 type Counts = NDArray[np.intp]
-type Kind = Literal["coordinate", "reading", "error", "covariate", "field"]
+type Kind = Literal["coordinate", "reading", "error", "covariate", "field", "count"]
 
 KEEPING_CODES = "if such numbers are real, set data.missing = []"
 
@@ -80,6 +80,7 @@ def find_codes(
         kind: What the column holds. In a coordinate a code counts only if it lies far from the
             other numbers, so that listing 0 does not remove the edge of a grid. In readings,
             covariates and fields, a number can be a code just by lying far from the others.
+            Counts have long tails and repeat by chance, so there it cannot.
         familiar: Real numbers of the same quantity from another table, which may include NaN.
     """
     if listed is not None and not len(listed):
@@ -109,7 +110,7 @@ def find_codes(
         elif kind != "coordinate" and abs(code) >= _SHORT:
             doubtful += [code] * (_gap(code, others.numbers) > _ADJACENT * abs(code))
     remote: list[float] = []
-    if kind not in ("coordinate", "error"):
+    if kind not in ("coordinate", "error", "count"):
         rest = ~np.isin(numbers, missing)
         absurd, remote = _far_numbers(numbers[rest], counts[rest], kind, is_alone=not len(known))
         missing += absurd
@@ -146,6 +147,8 @@ class _Others:
         """Whether the code lies where these numbers do not."""
         if len(self.familiar) and self.familiar[0] <= code <= self.familiar[-1]:
             return False
+        if self.kind == "count" and code < 0:
+            return True
         if self.kind == "coordinate":
             return _is_off_the_map(code, self.numbers)
         return (_is_short_code if abs(code) < _SHORT else _stands_apart)(code, self.numbers)

@@ -12,7 +12,7 @@ from bayes_fem.io.tabular.delimited import Table
 from bayes_fem.io.tabular.geographic import geographic_axes
 from bayes_fem.io.tabular.headings import doubt_about_values, is_label
 
-ROLES = ("x", "y", "z", "t", "experiment", "value", "sd")
+ROLES = ("x", "y", "z", "t", "experiment", "value", "sd", "exposure", "trials")
 RAY_ROLES = ("x1", "y1", "z1", "x2", "y2", "z2", *ROLES[3:])
 
 # A capital T is more often a temperature, unless the whole header is in capitals.
@@ -36,7 +36,7 @@ def assign_roles(
         dim: The number of coordinates.
         columns: The headings or expressions that the user gives, by role.
         others: The roles wanted besides the coordinates: "t" and "value", which must be found, and
-            "experiment" and "sd", which may be absent.
+            "experiment", "sd", "exposure" and "trials", which may be absent.
         trend: Expressions of columns. None of their columns is guessed to hold the values.
         rays: The coordinates are those of two ends, x1 to z2.
 
