@@ -239,6 +239,17 @@ def test_newton_converges_in_each_field_whatever_their_sizes():
     np.testing.assert_allclose(found, [[1 / tiny, tiny * np.log(1e3), 0]] * len(found), rtol=1e-9)
 
 
+def test_vectors_may_have_constant_components():
+    space = box_space(2, shape=(2,))
+    z, u, v = symbols(space, number := bf.scalar_space(space))
+    for value in (u, exp(u)):
+        wall = Prescribed(ufl.as_vector([value, 0]))
+        model = bf.PDE(inner(grad(z), grad(v)) * ufl.dx, state=z, unknown=u, bcs=[wall])
+        view, size = model.view(ufl.as_vector([0, z[0] * u, 2])), 1.0 if value is u else np.e
+        found = view.linearised(number.interpolate(1.0), TIGHT).state(1.5, TIGHT)
+        np.testing.assert_allclose(bf.evaluate(found, [[0.5, 0.5]]), [[0, 2 * size, 2]])
+
+
 def test_a_negative_diffusivity_has_no_state():
     space = box_space(3)
     u = fem.Function(space.V)
@@ -321,6 +332,7 @@ def test_a_coefficient_is_recovered_with_the_error_of_its_mesh():
     plan = [
         bf.Sensors(space, random_points(20), sd=3e-3),
         bf.Sensors(space, random_points(5, seed=1), sd=0.05, of=flux),
+        bf.Integrals.fluxes(model, [BOTTOM], sd=0.01),
     ]
     posterior = problem.condition([problem.simulate(truth, sensors=x, seed=0) for x in plan])
     points = random_points(9, seed=2)

@@ -53,7 +53,10 @@ def entries(field: Any, count: int, name: str) -> list[Any]:
 
 def _flattened(field: Any) -> list[FieldLike]:
     if isinstance(field, ufl.core.expr.Expr) and field.ufl_shape:
-        return [field[index] for index in np.ndindex(field.ufl_shape)]
+        return _flattened([field[index] for index in np.ndindex(field.ufl_shape)])
+    if isinstance(field, ufl.classes.Zero | ufl.classes.RealValue):
+        # A number in UFL has no mesh to be compiled on.
+        return [float(field)]
     if isinstance(field, Sequence | np.ndarray) and not isinstance(field, str):
         return [entry for part in field for entry in _flattened(part)]
     return [field]

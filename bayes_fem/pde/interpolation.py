@@ -19,7 +19,9 @@ _VALUES_AT_ONCE = 4_000_000
 
 def compiled_at_nodes(expression: ufl.core.expr.Expr, V: fem.FunctionSpace) -> fem.Expression:
     """An expression, compiled for the nodes of a scalar space. Collective."""
-    comm = lasting_communicator(V.mesh.comm)
+    comm, expression = lasting_communicator(V.mesh.comm), ufl.as_ufl(expression)
+    if not ufl.domain.extract_domains(expression):
+        expression += fem.Constant(V.mesh, np.zeros(expression.ufl_shape))
     with exclusive_form_cache(comm):
         return fem.Expression(expression, V.element.interpolation_points, comm)
 

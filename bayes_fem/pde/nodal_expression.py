@@ -52,7 +52,9 @@ class NodalExpression:
             moved = self._variables.in_cells(unknowns.on_mesh_of_state(moved, space.mesh))
             self._inputs = Inputs(moved, without=own)
         fields.require_real(moved, "the expression of a view")
-        self._entries = vector_fields.entries(moved, len(self._parts), "the view")
+        self._entries = list(
+            map(ufl.as_ufl, vector_fields.entries(moved, len(self._parts), "the view"))
+        )
         self.is_linear = is_linear_expression(moved, own)
         self._present = [x for x in self._variables.all if depends_on(moved, [x.function])]
         self.holds_unknown = bool(self._present)
