@@ -8,6 +8,7 @@ import bayes_fem as bf
 from benchmarks import (
     advection,
     contraction,
+    eit,
     features,
     kriging,
     laplace,
@@ -50,6 +51,8 @@ PARTS = {
     "mesh-free": mesh_free.mesh_free,
     "measurements": measurements.measurements,
     "weak-forms": weak_forms.weak_forms,
+    "coefficients": weak_forms.coefficients,
+    "tank": eit.tank,
     "surfaces": surfaces.surfaces,
     "transient": transient.transient,
     "nonlinear-time": nonlinear_time.nonlinear_time,

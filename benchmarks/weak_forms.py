@@ -1,10 +1,13 @@
-"""A steady flux on one face of a cube, from sensors inside it."""
+"""A steady flux on one face of a cube, from sensors inside it; and solves for a coefficient."""
+
+from functools import partial
 
 import numpy as np
 import ufl
 from dolfinx import fem
 
 import bayes_fem as bf
+from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.pde import Prescribed
 from benchmarks.cases import Grid, forward_solve_seconds, heading, report, smooth_q, timed
 
@@ -57,3 +60,35 @@ def weak_forms(large: bool) -> None:
         for count, noise, options in rows:
             mean, rest, how = mean_and_sd(grid, count, noise, **options)
             report(grid, unit, count, noise, options or "", mean / unit, (mean + rest) / unit, how)
+
+
+def coefficient_seconds(grid: Grid, repeats: int) -> list[float]:
+    """Those of a state for a new u, of its gradient, and of each of a block of adjoints."""
+    space = grid.space()
+    fields, options = bf.Space(space.mesh), SolverOptions().tighter(1e-4)
+    z, u, v = fem.Function(space.V), fem.Function(fields.V), ufl.TestFunction(space.V)
+    F = ufl.exp(u) * ufl.inner(ufl.grad(z), ufl.grad(v)) * ufl.dx - v * ufl.dx
+    model = bf.PDE(F, state=z, unknown=u, bcs=[Prescribed(0.0)]).frozen()
+    duals, sizes = np.ones((32, len(model.range.root_volumes))), np.linspace(1, 2, repeats + 1)
+    first, *others = (fields.interpolate(lambda x, a=a: a * np.sin(5 * x[0]) * x[1]) for a in sizes)
+    warm = model.linearised(first, options).linearise(None, options)
+    warm.apply(warm.apply_adjoint(duals[0]))
+    del warm
+    solve, tangents = timed(lambda: [model.linearised(each, options) for each in others])
+    maps = [each.linearise(None, options) for each in tangents]
+    gradient, _ = timed(lambda: [each.apply_adjoint(duals[0]) for each in maps])
+    adjoint = tangents[-1].linearise(None, options.for_solves(300)).apply_adjoint
+    start, block = (timed(partial(adjoint, duals))[0] for _ in range(2))
+    return [solve / repeats, gradient / repeats, max(start - block, 0.0), block / len(duals)]
+
+
+def coefficients(large: bool) -> None:
+    grids = [Grid(2, 1089), Grid(2, 4225, degree=2), Grid(2, 66_049, degree=2), Grid(3, 24_389)]
+    grids += [Grid(2, 1_000_000), Grid(3, 250_000)] * large
+    heading(
+        "−∇·(exp(u) ∇z) = 1 for a new u, in forward solves",
+        *("Mesh", "Unit, ms", "State", "Gradient", "Set-up of a block", "Each adjoint in it"),
+    )
+    for grid in grids:
+        unit, repeats = forward_solve_seconds(grid), 50 if grid.unknowns < 10_000 else 1
+        report(grid, 1e3 * unit, *(each / unit for each in coefficient_seconds(grid, repeats)))
