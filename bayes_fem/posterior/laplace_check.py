@@ -14,6 +14,7 @@ right. So the terms that the approximation drops are turned into *forces* f, whi
 Together these give the leading term of the error of the mean, and about that of the sd.
 """
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ _DRAWS_FOR_SD = 4
 _PROBES, _MOST_PROBED_EXACTLY = 2, 6
 # There are more rounds while the errors are within these multiples of what is still good.
 _MOST_ROUNDS, _DOUBTFUL = 3, (0.9, 1.8)
-_RULE_STEP = 0.3
+_RULE_STEP, _LOOSE_RTOL = 0.3, 1e-3
 _UNKNOWN = LaplaceError(math.inf, math.inf, math.inf, math.inf)
 # This takes the values at opposite draws to their even and odd parts.
 _PARTS = np.array([[0.5, 0.5], [0.5, -0.5]])
@@ -99,7 +100,11 @@ class _Check:
             self._effects = self._term.apply(trend.effects.state) + trend.root @ self._covariates
         length = max(self._space.size, self._term.space.size, len(self._term))
         count = effort * int(np.clip(_ENTRIES_OF_DRAWS // length, _FEWEST_DRAWS, _MOST_DRAWS))
-        self._solver = solver_for(equations, problem.options.inner().for_solves(count + 8 * effort))
+        options = problem.options.inner().for_solves(count + 8 * effort)
+        if not (self._has_sites or len(trend.mean)):
+            # Only leverages and trends are read off residuals, which need more digits.
+            options = options.with_rtol(max(options.rtol, _LOOSE_RTOL))
+        self._solver = solver_for(equations, options)
         self._noise = self._term.noise_space.white_noise(seed, Stream.SAMPLE_NOISE, range(count))
         white = self._white(Stream.SAMPLE_PRIOR, range(count))
         self._draws = self._solved(RightHandSide(noise=self._noise, prior=white))
@@ -174,8 +179,10 @@ class _Check:
         u = np.vstack([trend.means.u, found.u])
         residuals = np.vstack([term.apply(trend.means.state) - trend.residuals, found.readings])
         prior = np.vstack([0 * white[0], white]) - density.tau * density.whitening(u)
-        step = self._solved(RightHandSide(data=-residuals, prior=prior))
-        return term.weights * (residuals + step.readings)
+        # A step as small as the rounding errors cannot be solved for, and is not needed.
+        with contextlib.suppress(ConvergenceError):
+            residuals += self._solved(RightHandSide(data=-residuals, prior=prior)).readings
+        return term.weights * residuals
 
     def _round(self, number: int) -> tuple[Array, Array, Array]:
         """What one pair of draws and a few probes show of a nonlinear model.
