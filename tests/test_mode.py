@@ -5,7 +5,7 @@ import pytest
 from dense import box
 from rod import Reference, Rod, gaussian
 from scipy.optimize import brentq
-from test_extending import CELLS, VARIANCES, EveryNode, Exponential, IndependentNodes, X, scale
+from test_extending import CELLS, COUNTS, VARIANCES, Counts, EveryNode, Exponential, IndependentNodes, X, scale
 
 import bayes_fem as bf
 
@@ -135,6 +135,33 @@ def test_the_search_survives_failed_solves_and_raises_without_a_mode(nodes):
     assert forward.failures and posterior.at(X[:, None]).mean == pytest.approx(modes, 1e-5)
     with pytest.raises(bf.ConvergenceError, match="mode"):
         bf.InverseProblem(forward=Bounded(nodes, 2.0), prior=prior).condition(data)
+
+
+def test_the_search_leaves_a_prior_mean_at_which_the_model_is_flat(nodes):
+    class Square(Exponential):
+        is_verified = True
+
+        def state(self, u, options):
+            self.result.x.array[:] = u.x.array**2
+            return self.result
+
+        def linearise(self, u, options):
+            slopes = 2 * self.domain.vector(u, "u")
+            return bf.LinearMap(lambda vectors: slopes * vectors, lambda duals: slopes * duals)
+
+    problem = bf.InverseProblem(forward=Square(nodes), prior=IndependentNodes(nodes, scale))
+    data = bf.Observations(nodes, EveryNode(nodes), 2 + X, sd=0.1)
+    modes = problem.condition(data, check=False).at(X[:, None]).mean
+    assert modes**2 == pytest.approx(2 + X - 0.005 / VARIANCES, 1e-4)
+
+
+def test_a_start_serves_where_the_data_are_impossible_at_the_prior_mean(nodes):
+    problem = bf.InverseProblem(prior=IndependentNodes(nodes, scale))
+    data = bf.Observations(nodes, EveryNode(nodes), COUNTS, likelihood=Counts())
+    with pytest.raises(bf.InputError, match="give a `start`"):
+        problem.condition(data)
+    modes = problem.condition(data, start=50.0, check=False).at(X[:, None]).mean
+    assert modes == pytest.approx(np.sqrt(VARIANCES**2 / 4 + VARIANCES * COUNTS) - VARIANCES / 2, 1e-3)
 
 
 @pytest.mark.parametrize("exposure", [1e-3, 1.0, 1e9])

@@ -49,14 +49,15 @@ def thin_svd(rows: Array, to_duals: Map, comm: MPI.Comm, rank_tolerance: float =
     raise ConvergenceError("a set of vectors could not be made orthogonal")
 
 
-def left_svd(rows: Array, to_duals: Map, comm: MPI.Comm) -> tuple[Array, Array]:
+def left_svd(rows: Array, to_duals: Map, comm: MPI.Comm, floor: float = 0.0) -> tuple[Array, Array]:
     """The left singular vectors, and the singular values to five digits or more. Collective.
 
-    It is quicker than `thin_svd`, and may also overwrite `rows`.
+    It is quicker than `thin_svd`, and may also overwrite `rows`. Errors in the squares of the
+    values that are below a `floor` do not count.
     """
     squares, left = np.linalg.eigh(_lower_gram(rows, to_duals, comm))
-    if squares[0] > 1e-10 * squares[-1]:
-        return left, np.sqrt(squares)
+    if squares[0] > 1e-10 * squares[-1] or floor > 1e-15 * squares[-1]:
+        return left, np.sqrt(np.maximum(squares, 0))
     return thin_svd(rows, to_duals, comm)[:2]
 
 

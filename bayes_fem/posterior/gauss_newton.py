@@ -36,7 +36,9 @@ _MOST_STEPS, _MOST_TRIALS, _MOST_RETREATS = 300, 40, 5
 _LEAST_GAIN = 1e-2
 # A step that is shorter than this, and than half the last, is taken whatever it gains.
 _SURE_LENGTH = 0.01
-# Steps are taken to shrink at least so fast, where the last two do not show it.
+# If rounding errors stop the search, it may end so many sd from the mode, and says so.
+_LARGEST_STALL = 0.1
+# Steps are taken to shrink at least so fast, where the last few do not show it.
 _SLOWEST_RATE = 0.95
 # A reading whose misfit is concave keeps at least this share of its weight in a step.
 _LEAST_DAMPING = 0.03
@@ -106,10 +108,8 @@ class GaussNewton:
         """Search from where `begin` has led. Raises `ConvergenceError` if no mode is found."""
         lengths: list[float] = []
         for count in range(_MOST_STEPS):
-            (model, step), is_inflated = (
-                self._next_step(self._tolerance * (1 - _rate(lengths)) / 4),
-                self._noise.inflation > 1,
-            )
+            model, step = self._next_step(self._tolerance * (1 - _rate(lengths)) / 4)
+            is_inflated = self._noise.inflation > 1
             lengths = [] if is_inflated else [*lengths[-3:], step.length]
             error = self._steps.steepest * step.length / (1 - _rate(lengths))
             message = "Newton step %d: misfit %.8g, about %.2g sd from the mode; %d iterations"
@@ -117,7 +117,10 @@ class GaussNewton:
             # The models' own solves leave errors of this size in the predictions.
             size, options = model.size(), self._density.options
             if not is_inflated and (error <= self._tolerance or step.length <= options.rtol * size):
-                return self._result(count, error)
+                if count or not self._leaves_plateau():
+                    return self._result(count, error)
+                lengths = []
+                continue
             may_inflate = not self._is_linear and self._noise.may_rise(step.seen_length)
             # A model with adaptive steps is too rough for gains so small, but its tangents hold.
             is_sure = len(lengths) > 1 and step.length < min(_SURE_LENGTH, lengths[-2] / 2)
@@ -128,7 +131,7 @@ class GaussNewton:
                 self._steps.forget()
             elif share or is_inflated:
                 self._noise.fall(step.length, share)
-            elif step.length <= options.acceptable * size:
+            elif step.length <= min(options.acceptable * size, _LARGEST_STALL):
                 return self._result(count, step.length)
             elif not self._steps.forget():
                 raise ConvergenceError(
@@ -147,15 +150,19 @@ class GaussNewton:
         if start is not None:
             given = density.trial(space.vector(density.fields.less(start[0]), "u"), start[1])
             self._damping = _LEAST_DAMPING if given else 1.0
-        # For linear models, the predictions of a start say all that matters.
-        if given and not self._is_linear and not WhitenedMaps.obstacle(density.prior):
+        self._position = np.zeros((2, len(space.root_volumes)))
+        may_stay = given is not None and not WhitenedMaps.obstacle(density.prior)
+        # For linear models the predictions of a start say all that matters, without the precision.
+        if self._is_linear or not may_stay:
+            self.point = density.at(self._position[0])
+        if given and may_stay and not (self._is_linear and math.isfinite(self.point.misfit)):
             self.point = given
             self._position = np.array([given.vector, density.precision(given.vector)])
             return
-        self._position = np.zeros((2, len(space.root_volumes)))
-        self.point = density.at(self._position[0])
         if not math.isfinite(self.point.misfit):
-            raise InputError("the data are impossible at the prior mean, where the search starts")
+            raise InputError(
+                "the data are impossible at the prior mean, where the search starts: give a `start`"
+            )
         if given is None:
             # This refuses parts of a user's own whose adjoints are wrong, before they mislead.
             self._problem()
@@ -166,6 +173,18 @@ class GaussNewton:
             step = self._steps.next(model, self._tolerance)
             if (trial := self._trial(step.pair, step.coefficients)).gain > 0:
                 self._move(trial)
+
+    def _leaves_plateau(self) -> bool:
+        """Move off the prior mean if it only seems the mode, as where a model in u² is flat."""
+        if self._is_linear or self._comm.allreduce(np.count_nonzero(self.point.vector)):
+            return False
+        space = self._density.space
+        dual = space.apply_mass(np.ones(len(space.root_volumes)))
+        pair = np.array([self._density.covariance(dual), dual])
+        pair *= 0.1 / math.sqrt(prior_product(self._comm, pair, pair))
+        if (trial := self._trial(pair, 0 * self.point.coefficients)).gain > 0:
+            self._move(trial)
+        return trial.gain > 0
 
     def _next_step(self, accuracy: float) -> tuple[QuadraticModel, Step]:
         """If the derivative fails at the present point, this first retreats toward the last."""

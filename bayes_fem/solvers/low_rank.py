@@ -90,7 +90,9 @@ class LowRankSolver(Solver):
             solver = cls(equations, options.for_solves(0))
             left, values = solver.left_vectors, solver.singular_values
         else:
-            left, values = cls.contrasts(equations, options, np.eye(len(readings)), _ROUGH)
+            space, maps = equations.space, WhitenedMaps(equations, options.for_solves(len(readings)), _ROUGH)
+            rows = maps.from_many_weighted(roots * unit_vectors(range(len(readings)), observation.owned))
+            left, values = left_svd(rows, space.apply_mass, space.comm, floor=lam / 100)
 
         def apply(data: Array) -> Array:
             rest = observation.gathered(roots * data)
