@@ -5,7 +5,17 @@ import pytest
 from dense import box
 from rod import Reference, Rod, gaussian
 from scipy.optimize import brentq
-from test_extending import CELLS, COUNTS, VARIANCES, Counts, EveryNode, Exponential, IndependentNodes, X, scale
+from test_extending import (
+    CELLS,
+    COUNTS,
+    VARIANCES,
+    Counts,
+    EveryNode,
+    Exponential,
+    IndependentNodes,
+    X,
+    scale,
+)
 
 import bayes_fem as bf
 
@@ -161,7 +171,9 @@ def test_a_start_serves_where_the_data_are_impossible_at_the_prior_mean(nodes):
     with pytest.raises(bf.InputError, match="give a `start`"):
         problem.condition(data)
     modes = problem.condition(data, start=50.0, check=False).at(X[:, None]).mean
-    assert modes == pytest.approx(np.sqrt(VARIANCES**2 / 4 + VARIANCES * COUNTS) - VARIANCES / 2, 1e-3)
+    assert modes == pytest.approx(
+        np.sqrt(VARIANCES**2 / 4 + VARIANCES * COUNTS) - VARIANCES / 2, 1e-3
+    )
 
 
 @pytest.mark.parametrize("exposure", [1e-3, 1.0, 1e9])

@@ -24,6 +24,7 @@ from bayes_fem.posterior.newton_step import QuadraticModel, Step
 from bayes_fem.posterior.secants import prior_product
 from bayes_fem.posterior.stepping import Continuation, IteratedSteps, SolvedSteps
 from bayes_fem.progress import DETAIL
+from bayes_fem.solvers.factored import TOO_PRECISE
 from bayes_fem.solvers.whitened import WhitenedMaps
 
 logger = logging.getLogger("bayes_fem")
@@ -114,13 +115,15 @@ class GaussNewton:
             error = self._steps.steepest * step.length / (1 - _rate(lengths))
             message = "Newton step %d: misfit %.8g, about %.2g sd from the mode; %d iterations"
             logger.info(message, count, self.point.misfit, error, model.iterations, extra=DETAIL)
-            # The models' own solves leave errors of this size in the predictions.
-            size, options = model.size(), self._density.options
-            if not is_inflated and (error <= self._tolerance or step.length <= options.rtol * size):
+            if error <= self._tolerance and not is_inflated:
                 if count or not self._leaves_plateau():
                     return self._result(count, error)
                 lengths = []
                 continue
+            # The models' own solves may leave errors of this size in the predictions.
+            size, options = model.size(), self._density.options
+            if len(lengths) > 1 and lengths[-2] < step.length <= options.rtol * size:
+                return self._stalled(count, step.length)
             may_inflate = not self._is_linear and self._noise.may_rise(step.seen_length)
             # A model with adaptive steps is too rough for gains so small, but its tangents hold.
             is_sure = len(lengths) > 1 and step.length < min(_SURE_LENGTH, lengths[-2] / 2)
@@ -265,6 +268,12 @@ class GaussNewton:
         point = self.point
         data = list(map(_stand_in, self._density.data, point.predictions))
         return self._linear_problem(point.views, data)
+
+    def _stalled(self, steps: int, error: float) -> Mode:
+        """The result if rounding errors keep the search from its tolerance."""
+        if error > _LARGEST_STALL:
+            raise ConvergenceError(f"the mode is found only to {error:.2g} sd: {TOO_PRECISE}")
+        return self._result(steps, error)
 
     def _result(self, steps: int, error: float) -> Mode:
         return Mode(self.point, self._steps.handed_over(self._problem()), steps, error)

@@ -90,8 +90,13 @@ class LowRankSolver(Solver):
             solver = cls(equations, options.for_solves(0))
             left, values = solver.left_vectors, solver.singular_values
         else:
-            space, maps = equations.space, WhitenedMaps(equations, options.for_solves(len(readings)), _ROUGH)
-            rows = maps.from_many_weighted(roots * unit_vectors(range(len(readings)), observation.owned))
+            space, maps = (
+                equations.space,
+                WhitenedMaps(equations, options.for_solves(len(readings)), _ROUGH),
+            )
+            rows = maps.from_many_weighted(
+                roots * unit_vectors(range(len(readings)), observation.owned)
+            )
             left, values = left_svd(rows, space.apply_mass, space.comm, floor=lam / 100)
 
         def apply(data: Array) -> Array:
