@@ -50,12 +50,12 @@ def nonlinear_time(large: bool) -> None:
         *("Problem", "Mesh", "Unit, s", "Readings", "Steps", "Mode and sd", "Error over noise"),
     )
     small, big = Grid(2, 2500), Grid(2, 10_000)
-    rows = [(tomography, big, 1), (tomography, big, 4), (heating, small, 1)]
+    rows = [(tomography, big, 1), (tomography, small, 4), (heating, small, 1)]
     rows += [(tomography, Grid(2, 40_000), 1), (heating, big, 1)] * large
     for build, grid, tests in rows:
         # The first problem of a kind compiles its forms.
-        for each in (Grid(2, 100), grid):
-            problem, sensors = build(each, tests)
+        for each, count in ((Grid(2, 100), 1), (grid, tests)):
+            problem, sensors = build(each, count)
             truth = _blob if build is tomography else [0.3, -0.5, 0.4]
             data = [problem.simulate(truth, sensors=x, seed=i) for i, x in enumerate(sensors)]
             mode, posterior = timed(lambda: problem.condition(data, check=False))  # noqa: B023

@@ -16,6 +16,7 @@ STANDALONE = [
     "docs/weak-forms.md",
     "docs/surfaces.md",
     "docs/time.md",
+    "docs/nonlinear-time.md",
     "docs/learning.md",
     "docs/nonlinear.md",
     "docs/verification.md",

@@ -1,11 +1,13 @@
 """Equations in time that are not linear: derivatives, closed forms, and posteriors."""
 
+import runpy
 from functools import cache
 
 import basix.ufl
 import numpy as np
 import pytest
 import ufl
+from conftest import CHECKOUT
 from dolfinx import fem
 from evolving import WORLD, interval, joined, square
 from scipy.special import erfc
@@ -100,6 +102,20 @@ def test_steps_and_the_route_without_them_agree(name):
     assert sites.gathered(sites.apply(stepped)) == pytest.approx(expected, abs=2e-6)
     there = WORLD.allreduce(view.apply_adjoint(np.cos(stepped)) @ change)
     assert there == pytest.approx(WORLD.allreduce(np.cos(stepped) @ stepped), rel=1e-11)
+
+
+def test_the_derivative_follows_a_short_pulse_long_after_the_start():
+    space, late = interval(8), 1.7e9
+    home = bf.scalar_space(space)
+    u = fem.Function(home.V)
+    model = bf.Transient(
+        space, unknown=u, diffusivity=ufl.exp(u), source=lambda t: 1.0 * (t > late) * (t < late + 1)
+    )
+    sensors = bf.TimeSensors.grid(space, [[0.3]], late + np.array([0.01, 0.1, 1, 1.1]), sd=1.0)
+    (above, _), (below, _), (_, pulled) = (
+        read(model, sensors, np.array([h])) for h in (1e-4, -1e-4, 0.0)
+    )
+    assert pulled.apply(np.ones(1)) == pytest.approx((above - below) / 2e-4, abs=1e-7)
 
 
 def test_checkpoints_give_the_same_gradient_in_less_memory():
@@ -247,6 +263,14 @@ def test_a_history_is_recovered_with_the_error_of_its_knots():
     error = time_error(posterior)
     assert error.solution < 0.02
     assert error.knots > 1
+
+
+def test_the_oude_korendijk_pumping_test_gives_the_published_fit(shared_data):
+    demo = runpy.run_path(CHECKOUT / "demos" / "oude_korendijk.py")
+    posterior = demo["pumping_test"](shared_data / "data" / "oude_korendijk")
+    found, errors = posterior.at([[30.0]]), np.array([1.655 / 66.089, 0.0945])
+    assert (np.abs(found.mean[0] - np.log([66.089, 2.541e-5])) < 0.1 * errors).all()
+    assert found.sd[0] == pytest.approx(errors, rel=0.05)
 
 
 def test_what_cannot_be_stated_is_refused():

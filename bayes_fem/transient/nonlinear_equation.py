@@ -149,7 +149,8 @@ class NonlinearEquation(TimeEquation):
         """Raise `ConvergenceError` unless some assembled values are finite on all ranks."""
         if self.space.comm.allreduce(int(not np.isfinite(values).all())):
             raise ConvergenceError(
-                f"the equation is NaN or infinite at t = {float(self._clock.time.value):g}"
+                f"at t = {float(self._clock.time.value):g} the equation is NaN or infinite "
+                "somewhere, or its capacity or diffusivity is negative"
             )
 
     def _initial(self) -> Array | NonlinearResidual | None:
