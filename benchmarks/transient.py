@@ -76,10 +76,11 @@ def transient(large: bool) -> None:
         total, error = mean + timed(posterior.std)[0], time_error(posterior).solution
         report(grid, units[grid], where, 80 * count, noise, total / units[grid], error)
     if large:
-        _streams(Grid(2, 1700, degree=2))
+        _frames(Grid(2, 1700, degree=2))
+        _source_in_time(small, units[small])
 
 
-def _streams(grid: Grid) -> None:
+def _frames(grid: Grid) -> None:
     unit, (_, posterior) = forward_solve_seconds(grid), conditioned(grid, 16, 1e-3)
     heading(f"The state on {grid}, in forward solves", "Frames", "Mean", "Mean and sd")
     for count in (10, 100):
@@ -89,8 +90,11 @@ def _streams(grid: Grid) -> None:
             for with_std in (False, True)
         ]
         report(count, *(each / unit for each in costs))
+
+
+def _source_in_time(grid: Grid, unit: float) -> None:
     heading(f"A source in space and time on {grid}", "Readings", "Knots", "Mean", "NumPy's MB")
-    for count in (16, 64):
+    for count in (16, 160):
         tracemalloc.start()
         mean, posterior = conditioned(grid, count, 1e-3, varies=True)
         peak = tracemalloc.get_traced_memory()[1] / 1e6

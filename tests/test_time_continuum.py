@@ -99,8 +99,10 @@ def test_the_error_from_the_knots_is_what_finer_knots_add():
     assert exact / 2 < bf.transient.time_error(posterior).knots < 2 * exact
 
 
-@pytest.mark.parametrize("varies", [False, True])
-def test_the_mesh_error_is_the_distance_to_a_fine_mesh(varies):
+@pytest.mark.parametrize(
+    ("varies", "diffusivity"), [(False, 0.1), (True, 0.1), (False, lambda t: 0.05 + t / 10)]
+)
+def test_the_mesh_error_is_the_distance_to_a_fine_mesh(varies, diffusivity):
     def posterior_on(space):
         prior = bf.Gaussian(100 * space.laplacian() ** -2)
         if varies:
@@ -108,7 +110,7 @@ def test_the_mesh_error_is_the_distance_to_a_fine_mesh(varies):
         model = bf.Transient(
             space,
             times=prior.times if varies else None,
-            diffusivity=0.1,
+            diffusivity=diffusivity,
             source=lambda x, t: t * x[0],
         )
         data = bf.TimeSensors.grid(

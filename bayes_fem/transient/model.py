@@ -289,9 +289,12 @@ class Evolving(StatelessModel):
             )
         ]
         terms = carrier(terms) | {"bcs": conditions}
-        return Evolving(
+        made = Evolving(
             space, terms, Unknowns(given, space.V), carrier(self._time), *self._settings
         )
+        if self.is_linear:
+            made.propagator.adopt_steps(self.propagator)
+        return made
 
 
 class StateAt(ForwardModel):

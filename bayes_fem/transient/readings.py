@@ -59,6 +59,11 @@ class Propagator:
         """That of a copy of its equation in which u has further knots."""
         return Propagator(equation, None)
 
+    def adopt_steps(self, other: "Propagator") -> None:
+        """Take any steps of the same equation on a coarser mesh, so that errors in time cancel."""
+        if isinstance(self.route, SteppingRoute) and isinstance(other.route, SteppingRoute):
+            self.route.adopt_steps(other.route)
+
     def rtol(self, wanted: float) -> float:
         """The relative error to solve for. Steps are too slow for more than six digits."""
         return self._tolerance or max(wanted, 1e-6 if self.equation.varies else _FINEST)

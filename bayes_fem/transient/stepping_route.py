@@ -52,6 +52,11 @@ class _Step:
         """The transpose: it adds to the `totals` by knot, and returns the duals at the start."""
         return self._linear.backward(self._factors(), np.array([0 * duals] * 2 + [duals]), totals)
 
+    def release(self) -> None:
+        """Drop its factors, unless other steps may share them."""
+        if self._equation.operator_varies:
+            self._route.factors.pop(self._key, None)
+
     @property
     def _linear(self) -> radau.LinearStep:
         return radau.LinearStep(self.length, self.matrices, self._hats, self._route.is_free)
@@ -109,6 +114,10 @@ class SteppingRoute:
             by_knot[:, 0] += equation.initial_adjoint(current)
         return totals
 
+    def adopt_steps(self, other: "SteppingRoute") -> None:
+        """Take the last steps of the same equation on another mesh, in place of choosing them."""
+        self._last = other._last
+
     def _march(self, fields: Array, known: Array, times: Array, rtol: float) -> Iterator[Array]:
         edges, states = self._edges(times, rtol), self.equation.initial_states(fields[:, 0], known)
         for start, end, is_needed in zip(
@@ -129,6 +138,7 @@ class SteppingRoute:
         """The ends of the steps for these times. The last ones are kept."""
         if self._last is None or self._last[0] != times.tobytes() or self._last[1] > rtol:
             self._kept.clear()
+            self.factors.clear()
             self._last = times.tobytes(), rtol, np.array(list(self._chosen_edges(times, rtol)))
         return self._last[2]
 
@@ -147,14 +157,15 @@ class SteppingRoute:
                 step = 2.0 ** math.floor(math.log2(min(length, end / _LEAST_STEPS)))
                 reached = stop if stop - time < 1.01 * step else time + step
                 step, middle = reached - time, (time + reached) / 2
-                self.factors = dict(list(self.factors.items())[-8:])
+                if not equation.operator_varies:
+                    self.factors = dict(list(self.factors.items())[-8:])
                 trial = _Step(self, time, step, survey)
                 whole = trial.forward(states, self._probe, known)
                 halves = states
                 for start in (time, middle):
-                    halves = _Step(self, start, step / 2, survey).forward(
-                        halves, self._probe, known
-                    )
+                    half = _Step(self, start, step / 2, survey)
+                    halves = half.forward(halves, self._probe, known)
+                    half.release()
                 ahead = times[np.searchsorted(times, time, "right")] - time
                 lasting = self._lasting(np.array([halves, whole - halves]), trial, ahead / step)
                 sizes, errors = global_norms(equation.space.comm, lasting * roots)
@@ -176,6 +187,7 @@ class SteppingRoute:
                     yield time
                 else:
                     length = step / 2
+                    trial.release()
 
     def _lasting(self, states: Array, step: _Step, steps_ahead: float) -> Array:
         """A bound on what diffusion and decay leave of some states, so many steps later.
