@@ -1,7 +1,7 @@
 """The posterior of the state plus the trend, where the covariates are known everywhere."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -95,10 +95,6 @@ class Prediction:
         change = changes[0] if self._is_gaussian else float(posterior.weights @ changes)
         found = posterior.trace(rtol=rtol, seed=seed)
         return replace(found, value=found.value + change)
-
-    def samples(self, states: Iterable[Field], coefficients: Array) -> Iterator[Field]:
-        """Samples of the state plus the trend, from `trend.draw_coefficients` for each of them."""
-        return map(self._plus_trend, states, coefficients)
 
     def _plus_trend(self, field: Field, coefficients: Array) -> Field:
         terms = [(1.0, field), *zip(coefficients, self._covariates, strict=True)]
