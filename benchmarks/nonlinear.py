@@ -11,12 +11,12 @@ from benchmarks.cases import heading, report, timed
 from benchmarks.heads import CASES, Heads
 
 
-def run(case: Heads, rtol: float = 0.03, **options: object) -> tuple[float, float, bf.Posterior]:
+def run(case: Heads, sd_rtol: float = 0.03, **options: object) -> tuple[float, float, bf.Posterior]:
     """The seconds for the posterior and for its sd field, without compiling forms."""
     replace(case, cells=4, sd=0.1).posterior()
     assert case.data is not None
     seconds, posterior = timed(lambda: case.posterior(**options))
-    return seconds, timed(lambda: posterior.std(rtol=rtol))[0], posterior
+    return seconds, timed(lambda: posterior.std(rtol=sd_rtol))[0], posterior
 
 
 def distance(posterior: bf.Posterior, nodal_values: Array) -> float:
@@ -38,7 +38,12 @@ def against_peer(large: bool) -> None:
         if has_peer and (large or case.rank < 100):
             mode, laplace, steps, values = case.by_hippylibx()
             cells += [f"{mode:.3g} ({steps})", f"{laplace:.3g} ({case.rank})"]
-            cells += [distance(posterior, values), f"{(mode + laplace) / (first + second):.1f}×"]
+            error = distance(posterior, values)
+            cells += [error, f"{(mode + laplace) / (first + second):.1f}×"]
+            if error > 0.01:
+                # The search stops at the root of rtol, in sd.
+                seconds = sum(run(case, rtol=min(error**2, 0.25))[:2])
+                cells[-1] += f" ({(mode + laplace) / seconds:.1f}× at its accuracy)"
         report(*cells)
 
 
