@@ -59,8 +59,7 @@ def test_steps_do_not_grow_with_the_mesh():
     assert fine <= coarse + 1
 
 
-@pytest.mark.parallel
-@pytest.mark.parametrize("solver", [None, "general"])
+@pytest.mark.parametrize("solver", [pytest.param(None, marks=pytest.mark.parallel), "general"])
 def test_a_trend_and_correlated_errors(rod, solver):
     covariates = np.hstack([POINTS**0, POINTS**2])
     correlation = np.exp(-abs(POINTS - POINTS.T) / 0.05)
@@ -134,7 +133,7 @@ class Bounded(Exponential):
 
 
 @pytest.mark.parallel
-def test_the_search_survives_failed_solves_and_raises_without_a_mode(nodes):
+def test_the_search_survives_failed_solves(nodes):
     data = bf.Observations(nodes, EveryNode(nodes), 20 + 10 * X, sd=0.5)
     prior, forward = IndependentNodes(nodes, scale), Bounded(nodes, 4.0)
     posterior = bf.InverseProblem(forward=forward, prior=prior).condition(data, check=False)
@@ -143,6 +142,11 @@ def test_the_search_survives_failed_solves_and_raises_without_a_mode(nodes):
         for each in zip(data.values, VARIANCES, strict=True)
     ]
     assert forward.failures and posterior.at(X[:, None]).mean == pytest.approx(modes, 1e-5)
+
+
+def test_the_search_raises_if_the_mode_lies_where_the_model_has_no_solution(nodes):
+    data = bf.Observations(nodes, EveryNode(nodes), 20 + 10 * X, sd=0.5)
+    prior = IndependentNodes(nodes, scale)
     with pytest.raises(bf.ConvergenceError, match="mode"):
         bf.InverseProblem(forward=Bounded(nodes, 2.0), prior=prior).condition(data)
 
