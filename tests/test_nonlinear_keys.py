@@ -69,6 +69,12 @@ def rod_data(folder, state, share, **times):
             "diffusivity",
             two_values,
         ),
+        (
+            'capacity = "exp(u)"\ninitial = "sin(pi*x)"',
+            lambda u: np.sin(np.pi * X) * np.exp(-(np.pi**2) * 0.2 / np.exp(u)),
+            "capacity",
+            np.exp,
+        ),
     ],
 )
 def test_the_mode_and_the_sd_agree_with_the_closed_form(folder, forward, state, name, physical):
@@ -233,6 +239,17 @@ def test_a_formula_that_loses_its_sign_or_turns_gets_a_warning(folder, forward, 
     write_csv(folder / "s.csv", x=[0.5], value=[0.1])
     summary = solved(folder, **ROD, forward=forward, noise="sd = 0.002")
     assert any(caveat in each for each in summary["warnings"])
+
+
+def test_the_scale_of_a_coefficient_is_fitted_beside_an_unknown_source(folder):
+    """At the prior mean the source is zero, so the readings do not yet depend on k."""
+    write_csv(folder / "s.csv", x=np.linspace(0.05, 0.95, 15))
+    tables = {"unknowns.k": 'range = 0.5\nsd = "fit"', "unknowns.f": "scalar = true\nsd = 5"}
+    data = SENSORS + '\ntruth = {k = "sin(6*x)", f = 5}'
+    changes = ROD | tables | {"prior": None, "data": data, "noise": "sd = 0.001"}
+    summary = solved(folder, **changes, forward='diffusivity = "exp(k)"\nsource = "f"')
+    low, high = summary["fitted"]["intervals"]["k_sd"]
+    assert 0.1 < low < 0.5**0.5 < high < 3
 
 
 def test_a_functional_over_a_period_is_the_integral_of_those_at_its_times(folder):

@@ -31,7 +31,8 @@ def plot_fields(
     threshold: float | None = None,
     cells: NDArray | None = None,
     titles: Mapping[str, str] | None = None,
-    is_physical: bool = False,
+    maps_band: bool = False,
+    may_be_log: bool = False,
 ) -> None:
     """Draw fields into one picture: curves in 1D, maps in 2D, three slices in 3D. Collective.
 
@@ -48,8 +49,8 @@ def plot_fields(
         threshold: The threshold of the exceedance probability, for its title.
         cells: This rank's cells to show; by default all.
         titles: Titles to use in place of the usual ones, by the name of the field.
-        is_physical: The fields are values of a quantity such as exp(u). Maps then show the ends of
-            its band too, and the scale is logarithmic if it is positive and spans decades.
+        maps_band: Show the ends of a band as maps too.
+        may_be_log: Use a logarithmic scale for fields that are positive and span a decade or more.
     """
     functions = named_functions(fields)
     mesh = next(iter(functions.values())).function_space.mesh
@@ -57,7 +58,7 @@ def plot_fields(
     if needs_charts and sensors is not None:
         sensors = checked_points(mesh, sensors)
     points, values = _checked_sensors(sensors, readings, dim, mesh.geometry.dim)
-    if dim > 1 and not is_physical:
+    if dim > 1 and not maps_band:
         # The ends of a band are left off the maps, unless nothing else was asked for.
         functions = {name: f for name, f in functions.items() if name not in BAND_ENDS} or functions
     shown = itertools.islice(samples, {1: None, 2: 1, 3: 0}[dim])
@@ -72,7 +73,7 @@ def plot_fields(
         layout = figures.curves if dim == 1 else figures.maps
         own = {name: figures.literal(title) for name, title in (titles or {}).items()}
         named = figures.titles(level, threshold) | own
-        figures.save(layout(views, points, values, named, is_physical), path)
+        figures.save(layout(views, points, values, named, may_be_log), path)
 
     on_root(mesh.comm, draw)
 

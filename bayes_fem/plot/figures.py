@@ -11,7 +11,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import Locator, LogLocator, MaxNLocator
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
@@ -141,8 +141,11 @@ def maps(
                     _draw_sensors(panel, view, marks[shown], values, colours)
             bar = panel.inset_axes((1.04, 0, 0.04, 1))
             extend = "neither" if name in scaled_by else "both"
-            ticks = None if is_log else MaxNLocator(5, steps=[1, 2, 5, 10])
+            ticks: Locator = MaxNLocator(5, steps=[1, 2, 5, 10])
+            if is_log:
+                ticks = LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,))
             figure.colorbar(image, cax=bar, extend=extend, format="{x:g}", ticks=ticks)
+            bar.minorticks_off()
     return figure
 
 

@@ -196,9 +196,7 @@ class Trend:
         )
 
 
-def draw_coefficients(
-    data: Data, noise: ArrayLike, states: Samples, seed: int, first: int = 0
-) -> Array:
+def draw_coefficients(data: Data, noise: ArrayLike, states: Samples, seed: int) -> Array:
     """A row of the trend's coefficients for each sample, so that the pair is a posterior sample.
 
     Given the state, the coefficients are those of a linear regression on the rest of the readings.
@@ -207,13 +205,13 @@ def draw_coefficients(
     Args:
         data: With values and covariates.
         noise: The sd of their errors, or a factor on their own sd: one, or one for each sample.
-        states: Samples of the state, from number `first` of the seed's series on.
+        states: The first samples of the state in the seed's series.
     """
     weighted = WeightedData.of_readings([data], states.affine, 1.0)
     detrended, count = DetrendedData(weighted, SolverOptions()), len(weighted.covariates)
     # The keys below these gave the samples their share of the trend's uncertainty.
     keys = random.keys_of(count + np.arange(count))
-    normals = random.normals(keys, seed, Stream.SAMPLE_TREND, range(first, first + len(states)))
+    normals = random.normals(keys, seed, Stream.SAMPLE_TREND, range(len(states)))
     amplitudes = np.reshape(noise, (-1, 1)) * normals
     for start in range(0, len(states), _SAMPLES_AT_ONCE):
         some = slice(start, start + _SAMPLES_AT_ONCE)

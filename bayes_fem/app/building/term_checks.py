@@ -93,6 +93,14 @@ class Profile:
         is_first_order = np.abs(high - low) > _LEAST_CHANGE * np.abs(wide - middle) / 100
         return self.anywhere(is_first_order)
 
+    def doubling_change(self, name: str) -> float:
+        """About the change of an unknown that would double it at its slope; 0 if none does."""
+        step = _STEP * (1 + np.abs(self._at[name]))
+        low, middle, high = (self.values({name: side * step}) for side in (-1, 0, 1))
+        sums = np.abs(middle).sum() * np.mean(2 * step), np.abs(high - low).sum()
+        size, change = self._comm.allreduce(np.nan_to_num(sums))
+        return float(size / change) if change else 0.0
+
     def has_weight(self, name: str) -> bool:
         """Whether an expression that is linear in an unknown depends on it anywhere."""
         if np.isfinite(slope := self.formula.slope(name)) or "t" in self.formula.names:
@@ -146,6 +154,11 @@ class TermChecks:
         is_added = not all(map(problem.terms_with, problem.priors))
         if pairs and not is_added and not any(self._depends(*pair, 0.0) for pair in pairs):
             self._refuse(self._why_flat(*pairs[0]))
+
+    def natural_scale(self, name: str) -> float | None:
+        """The least `doubling_change` of the nonlinear expressions in an unknown, if any."""
+        found = [each.doubling_change(name) for each in self._nonlinear if name in each.names]
+        return min(filter(None, found), default=None)
 
     def warn_within(self, reach: Callable[[str], float]) -> None:
         """Warn of what goes wrong while an unknown is within its `reach` of its prior mean."""

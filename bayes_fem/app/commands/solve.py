@@ -53,6 +53,8 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     ):
         if file.problem.mesh.estimate_error:
             warnings.filterwarnings("ignore", RULE_OF_THUMB, ModelWarning)
+        # The report has a steadier verdict than a fit's or a hierarchical posterior's.
+        warnings.filterwarnings("ignore", "this Laplace approximation is", ModelWarning)
         solved = refine_to_tolerance(solve_problem(file, group, console), console)
         if chains:
             with console.stage("mcmc"):

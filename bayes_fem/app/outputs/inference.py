@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+import bayes_fem as bf
 from bayes_fem.app.outputs import predictions, values
 from bayes_fem.app.outputs.formulas import quantities_of
 from bayes_fem.app.outputs.integrals import functional_of
@@ -23,6 +24,7 @@ _log = logging.getLogger(__name__)
 LAPLACE = "Laplace's approximation"
 # The prior allows an unknown to be so many of its typical sd from its mean, which draws show.
 _REACH, _PRIOR_DRAWS = 4, 16
+_EFFORT, _MODEST_EFFORT, _MOST_CHEAP_NODES = 8, 3, 50_000
 
 
 def label(solved: SolvedProblem, report: Report) -> None:
@@ -54,7 +56,7 @@ def quality(solved: SolvedProblem, report: Report) -> None:
         report.draws = _draws(solved)
     else:
         _log.info("measuring the error of the Laplace approximation")
-        error = solved.posterior.laplace_error()
+        error = _laplace_error(solved)
         sizes = {key: getattr(error, key) for key in ("mean", "std", "worst_mean", "worst_std")}
         report.put("inference.quality", error.verdict)
         report.put(
@@ -62,10 +64,19 @@ def quality(solved: SolvedProblem, report: Report) -> None:
         )
         text = f"a Gaussian at the mode, which is reported as the mean; {error}"
         if error.verdict != "good":
-            warnings.warn(str(error), ModelWarning, stacklevel=1)
+            warnings.warn(f"the results are approximate, and {error}", ModelWarning, stacklevel=1)
             text += ' (inference.method = "mcmc")'
     report.put("inference.description", text)
     report.lines.insert(0, f"Posterior: {text}.")
+
+
+def _laplace_error(solved: SolvedProblem) -> bf.LaplaceError:
+    """The check's own noise adds to the errors that it finds, so bad news is measured again."""
+    error = solved.posterior.laplace_error()
+    if error.verdict == "good" or not math.isfinite(error.mean):
+        return error
+    is_cheap = solved.space.dofs <= _MOST_CHEAP_NODES and not solved.file.problem.is_transient
+    return solved.posterior.laplace_error(effort=_EFFORT if is_cheap else _MODEST_EFFORT)
 
 
 def reported_draws(solved: SolvedProblem) -> dict[str, Any]:

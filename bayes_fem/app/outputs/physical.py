@@ -53,7 +53,7 @@ def fields_of(
             f"{name}_truth",
             _applied(transform, subject.part_of(solved.data.truth, time), subject),
         )
-    if subject.std_key not in solved.output.compute:
+    if subject.std_key not in solved.output.compute and not (subject.labels and subject.varies):
         return
     given: dict[str, Any] = {"of": of, "covariates": covariates, "transform": transform}
     options = {} if solved.sampled else solved.std_options

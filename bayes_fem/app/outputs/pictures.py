@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bayes_fem.app.outputs import readings, values
 from bayes_fem.app.outputs.formulas import formulas_of, quantities_of
 from bayes_fem.app.outputs.subjects import STATE, Subject, state_of, subjects_of, unknowns_of
-from bayes_fem.app.reporting.report import Report
+from bayes_fem.app.reporting.report import Record, Report
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.fem.manifolds import globe_of
 from bayes_fem.io.files import place
@@ -65,6 +65,9 @@ def _draw_quantity(
     path: Path, solved: SolvedProblem, name: str, zones: Mapping[int, str] | None, report: Report
 ) -> None:
     level, known = solved.output.level, report.summary.get("values", {})
+    if (record := report.records.get(name)) is not None:
+        _draw_quantity_in_time(path, solved, name, zones, record)
+        return
     if zones:
         rows = {x: known[x] for x in zones.values() if "median" in known.get(x, ())}
         if rows:
@@ -76,13 +79,41 @@ def _draw_quantity(
     if not (fields := {k: report.fields[x] for k, x in named.items() if x in report.fields}):
         return
     titles = {end: f"{end} end of the {100 * level:g}% interval" for end in ("lower", "upper")}
-    titles["mean"] = f"median {name}" if centre == "median" else f"{name} at the mode"
-    titles["truth"] = f"true {name}"
+    titles |= {"mean": _central(name, centre), "truth": f"true {name}"}
     subject = next(x for x in subjects_of(solved) if fields["mean"].function_space == x.space.V)
     points = _marks(solved, subject, subject.name)[0]
     plot_fields(
-        path, fields, points, level=level, cells=subject.cells, titles=titles, is_physical=True
+        path,
+        fields,
+        points,
+        level=level,
+        cells=subject.cells,
+        titles=titles,
+        maps_band=True,
+        may_be_log=not name.endswith("probability"),
     )
+
+
+def _draw_quantity_in_time(
+    path: Path, solved: SolvedProblem, name: str, zones: Mapping[int, str] | None, record: Record
+) -> None:
+    if zones:
+        curves = {key: np.array(each)[:, list(zones)] for key, each in record.curves.items()}
+        given = record.times, curves, list(zones.values()), solved.output.level
+        on_root(solved.space.comm, partial(_draw_histories, path, *given))
+        return
+    centre = "median" if "median" in record.curves else "map"
+    saved = {"mean": centre, "truth": "truth", "std": "std"}
+    frames = {
+        time: {key: fields[each] for key, each in saved.items() if each in fields}
+        for time, fields in record.snapshots.items()
+    }
+    titles = {"mean": _central(name, centre), "truth": f"true {name}", "std": f"sd of {name}"}
+    plot_snapshots(path, frames, cells=unknowns_of(solved)[0].cells, titles=titles)
+
+
+def _central(name: str, centre: str) -> str:
+    return f"median {name}" if centre == "median" else f"{name} at the mode"
 
 
 def _is_of_state(name: str, unknowns: Sequence[Subject]) -> bool:

@@ -114,7 +114,7 @@ def coefficients_with(solved: SolvedProblem, samples: bf.Samples) -> NDArray:
     drawn = solved.posterior.draws(len(samples), solved.seed, chains=1)
     known = (solved.file.problem.noise.precision or 1.0) ** -0.5
     noise = drawn.get("noise_sd", drawn.get("noise_factor", known))
-    return draw_coefficients(solved.data.observed, noise, samples, solved.seed, 0)
+    return draw_coefficients(solved.data.observed, noise, samples, solved.seed)
 
 
 def _means(solved: SolvedProblem, subject: Subject) -> NDArray:

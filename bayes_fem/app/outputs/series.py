@@ -6,7 +6,7 @@ A frame is computed only when it is written, and only a few are kept for the pic
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -131,16 +131,21 @@ def _frames(solved: SolvedProblem, subject: Subject, report: Report) -> Frames:
             largest = np.maximum(largest, maps.largest_std(subject, std))
         if index in shown:
             record.snapshots[time] = fields
-        for name, field in fields.items() if not subject.is_state else ():
-            found = subject.space.values(field) if node is None else _at_node(field, *node)
-            record.curves.setdefault(name, []).append(found)
+        if not subject.is_state:
+            _extend_curves(record, subject, fields, node)
         named = {subject.mean_name if n == "mean" else prefix + n: x for n, x in fields.items()}
         if prediction is not None:
             named["prediction"] = prediction.mean
             named |= estimated_fields("prediction_std", prediction.std) if prediction.std else {}
         for quantity in quantities:
+            own: dict[str, fem.Function] = {}
             for name, found in physical.fields_of(solved, quantity, time):
                 named |= estimated_fields(name, found)
+                own[name.removeprefix(f"{quantity.name}_")] = named[name]
+            if own:
+                kept_of = report.records.setdefault(quantity.name, Record(record.times))
+                kept_of.snapshots |= {time: own} if index in shown else {}
+                _extend_curves(kept_of, subject, own, node)
         if solved.maps_residual_only:
             del named["mean"]
         if solved.predicts:
@@ -150,7 +155,21 @@ def _frames(solved: SolvedProblem, subject: Subject, report: Report) -> Frames:
         maps.put_largest_std(solved, report, subject, f"{prefix}std", largest.tolist(), std.exact)
         report.put_accuracy(f"{prefix}std", "exact" if std.exact else "estimated")
     if subject.labels:
-        values.put_in_time(subject, record, report)
+        values.put_in_time(dict(enumerate(values.names_of(subject))), record, report)
+    for quantity in quantities:
+        if quantity.zones and quantity.name in report.records:
+            values.put_in_time(quantity.zones, report.records[quantity.name], report)
+
+
+def _extend_curves(
+    record: Record,
+    subject: Subject,
+    fields: Mapping[str, fem.Function],
+    node: tuple[int, int] | None,
+) -> None:
+    for name, field in fields.items():
+        found = subject.space.values(field) if node is None else _at_node(field, *node)
+        record.curves.setdefault(name, []).append(found)
 
 
 def _fields(

@@ -12,7 +12,7 @@ from bayes_fem.app.outputs.subjects import Subject, unknowns_of
 from bayes_fem.app.reporting.report import Record, Report, Row, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
 
-_COLUMNS = "mean", "std", "lower", "upper", "exceedance", "truth"
+_COLUMNS = "mean", "std", "lower", "upper", "exceedance", "truth", "median", "map"
 _MOST_PRINTED = 20
 
 
@@ -60,10 +60,10 @@ def distribution_of(solved: SolvedProblem, subject: Subject) -> tuple[Any, bool]
     return found, all(std.exact for _, std in stds)
 
 
-def put_in_time(subject: Subject, record: Record, report: Report) -> None:
-    """Report the history of each value of an unknown with few, from the record of its series."""
+def put_in_time(names: Mapping[int, str], record: Record, report: Report) -> None:
+    """Report the histories of some values, by their names and indices, from a series' record."""
     curves = {key: np.array(record.curves[key]) for key in _COLUMNS if key in record.curves}
-    for index, name in enumerate(names_of(subject)):
+    for index, name in names.items():
         columns = {"t": record.times} | {key: each[:, index] for key, each in curves.items()}
         report.summary.setdefault("values", {})[name] = {k: x.tolist() for k, x in columns.items()}
         report.add_rows("values.csv", {"name": np.full(len(record.times), name)} | columns)

@@ -91,7 +91,7 @@ class Report:
         tables: The columns of each CSV file, by file name and heading.
         samples: Posterior samples. They are drawn as they are written, so iterate only once.
         series: Time series by name, which are likewise computed as they are written.
-        records: What is kept of each series, by the name of its unknown or "state".
+        records: What is kept of each series, by the name of its unknown or quantity, or "state".
         residuals: The measurements less their posterior means, one set after the other.
         noise_sds: The size of the error of each measurement, in the same order.
         densities: For each hyperparameter of a hierarchical posterior, a grid of values and the

@@ -13,6 +13,8 @@ from bayes_fem.model.operators import LARGEST_ORDER
 # The scale of one of several unknowns is sought between these multiples of the one at which that
 # unknown alone would account for the data.
 _LEAST_SHARE, _MOST_SHARE = 1e-5, 1e3
+# That of one in a nonlinear expression ends at so many times the change that doubles this.
+_MOST_CHANGES = 30
 _DRAWS = 3
 
 
@@ -43,8 +45,28 @@ def _limits(prepared: PreparedProblem, unknown: Unknown, key: str) -> Parameter:
             # Kriging is exact at its knots, whereas an equation also feels u between them.
             shortest = 2 * step if prepared.file.problem.forward else step / 4
             return Parameter(max(span / 3, 1.5 * shortest), shortest, 20 * span)
+    if prepared.file.problem.nonlinear_terms and (
+        change := prepared.model.term_checks.natural_scale(unknown.name)
+    ):
+        # The readings do not grow in proportion to such an unknown, so they do not give its scale.
+        scale = change / (1.0 if key == "sd" else _size_of_draws(prepared, unknown))
+        return Parameter(scale / 2, scale / _MOST_SHARE, _MOST_CHANGES * scale)
     scale = _explaining_scale(prepared, unknown)
     return Parameter(scale / 2, _LEAST_SHARE * scale, _MOST_SHARE * scale)
+
+
+def _size_of_draws(prepared: PreparedProblem, unknown: Unknown) -> float:
+    """The typical sd of an unknown's prior, for the scale 1."""
+    first, second = (x[unknown.name] for x in prepared.problem.sample_prior(2, prepared.seed))
+    space = unknown.space
+    return space.norm(space.combined([(1, first), (-1, second)])) / (2 * space.volume) ** 0.5
+
+
+def _like_readings(data: Any) -> np.ndarray:
+    """This rank's values, or for counts the log rates or logits that they suggest."""
+    if not data.likelihood.is_discrete:
+        return data.owned_values
+    return data.likelihood.first_guess(data.values)[data.observation.owned]
 
 
 def _explaining_scale(prepared: PreparedProblem, unknown: Unknown) -> float:
@@ -64,7 +86,7 @@ def _explaining_scale(prepared: PreparedProblem, unknown: Unknown) -> float:
     for draw in problem.sample_prior(_DRAWS, prepared.seed):
         u = base | {unknown.name: draw[unknown.name]}
         effects += squares(problem.views.noiseless(sets, u, problem.options), known) / _DRAWS
-    sizes = squares([each.owned_values for each in sets], known)
+    sizes = squares(list(map(_like_readings, sets)), known)
     if not (is_seen := (effects > 0) & (sizes > 0)).any():
         raise InputError(f"no data depend on {unknown.name}, so its scale cannot be fitted")
     return float(np.sqrt((sizes[is_seen] / effects[is_seen]).min()))
