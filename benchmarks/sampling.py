@@ -2,7 +2,7 @@
 
 A solve is one forward solve or one adjoint solve, so each gradient counts as two, although the
 adjoint solve reuses the forward solve's factors. The counts include the warm-up, the search for
-other modes and the Hessian at the mode.
+other modes and the Hessian at the mode, but not the search for the first mode.
 """
 
 import math
@@ -106,14 +106,15 @@ def aristoff_bangerth(solves: int, seed: int = 0) -> None:
 
 
 def poisson(cases: list[tuple[int, int]], effective_draws: int) -> None:
+    """Each case is a seed and a number of cells along a side. Every mesh gets the same data."""
     heading(
         "A Poisson coefficient from 300 sensors: solves for an effective draw",
         *("Seed", "Unknowns", "Solves", "In the warm-up", "Seconds", "Step size"),
         *("Flux", "Flux, with the warm-up", "Worst quantity, with the warm-up"),
     )
     for seed, cells in cases:
-        problem, wells, _ = poisson_problem(seed, cells)
-        posterior = problem.condition(wells, check=False)
+        (problem, here, _), (_, wells, _) = poisson_problem(seed, cells), poisson_problem(seed)
+        posterior = problem.condition(wells.through(here.observation), check=False)
         seconds, sampled = timed(
             lambda of=posterior: of.mcmc(effective_draws, seed=0, comm=WORLD)  # type: ignore[misc]
         )
