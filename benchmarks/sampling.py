@@ -147,7 +147,7 @@ def calibration(count: int) -> None:
 
 
 def sampling(large: bool) -> None:
-    poisson([(0, 32), (1, 32), (2, 32), (0, 16)] + [(0, 64)] * large, 400)
-    calibration(200 if large else 60)
+    poisson([(0, 32), (1, 32), (0, 16)] + [(0, 64)] * large, 400)
+    calibration(200 if large else 40)
     if DATA.is_dir():
         aristoff_bangerth(2_000_000 if large else 400_000)

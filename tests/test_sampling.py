@@ -5,6 +5,7 @@ import pytest
 import ufl
 from dense import box
 from dolfinx import fem
+from manual import run_page
 from mpi4py import MPI
 from scipy.stats import kstest, norm
 
@@ -299,6 +300,15 @@ def test_bad_arguments_are_refused(arguments, message):
     posterior = bf.InverseProblem(prior=bf.independent(numbers(1), 1.0)).condition([])
     with pytest.raises(bf.InputError, match=message):
         posterior.mcmc(**arguments)
+
+
+def test_the_example_of_the_manual_gives_draws_that_arviz_opens(folder):
+    import arviz_base as arviz
+
+    sampled = run_page("sampling.md", folder)["sampled"]
+    found = arviz.from_dict({"posterior": sampled.draws(POINTS)}).posterior
+    assert found["u"].shape == (4, sampled.diagnostics.draws // 4, 3)
+    assert found["middle"].mean().item() == pytest.approx(sampled.at([[0.5]]).mean[0])
 
 
 def test_the_published_outputs_of_aristoff_and_bangerth(shared_data):
