@@ -1,3 +1,4 @@
+# What bayes_fem needs to run. tools/development.yml adds what its tests and checks need.
 name: bayes-fem
 channels:
   - conda-forge
@@ -18,11 +19,12 @@ dependencies:
   - vtk-base
   - matplotlib-base
   - pydantic
-  - pytest
-  - pytest-timeout
-  - pytest-xdist
-  - hypothesis
-  - arviz
-  - ruff
-  - mypy
+  - arviz-stats
+  - netcdf4
+  - pyogrio
+  - python-calamine
+  - rasterio
+  - shapely
+  - tqdm
+  - xarray
   - pip

@@ -1,6 +1,6 @@
 """Create the conda environment for `./run`, with nothing but the system's Python and pip.
 
-Usage: python3 create_environment.py RECIPE PREFIX
+Usage: python3 create_environment.py PREFIX RECIPE...
 """
 
 import asyncio
@@ -31,7 +31,8 @@ def install_micromamba(scratch: Path) -> Path:
     return scratch / "conda" / "bin" / "micromamba"
 
 
-def create_environment(recipe: Path, prefix: Path) -> None:
+def create_environment(prefix: Path, recipes: list[str]) -> None:
+    """Install the packages of all `recipes` in `prefix`, unless another call has done so."""
     home = prefix.parent
     home.mkdir(parents=True, exist_ok=True)
     print(f"Setting up {prefix}; this is needed once and takes a minute or more.", flush=True)
@@ -42,10 +43,11 @@ def create_environment(recipe: Path, prefix: Path) -> None:
         if prefix.exists():
             shutil.rmtree(prefix)
         micromamba = shutil.which("micromamba") or install_micromamba(Path(scratch))
-        places = ["--root-prefix", str(home), "--prefix", str(prefix), "--file", str(recipe)]
+        places = ["--root-prefix", str(home), "--prefix", str(prefix)]
+        files = [f"--file={recipe}" for recipe in recipes]
         # micromamba inherits the lock, in case it outlives this process.
         subprocess.run(
-            [micromamba, "create", "--yes", "--quiet", *places],
+            [micromamba, "create", "--yes", "--quiet", *places, *files],
             check=True,
             pass_fds=[lock.fileno()],
         )
@@ -57,6 +59,6 @@ def create_environment(recipe: Path, prefix: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        create_environment(Path(sys.argv[1]), Path(sys.argv[2]))
+        create_environment(Path(sys.argv[1]), sys.argv[2:])
     except (Exception, KeyboardInterrupt) as error:
         sys.exit(f"Set-up did not finish; the next call starts it again. {error}")

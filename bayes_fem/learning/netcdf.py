@@ -15,7 +15,7 @@ from bayes_fem.parallel import on_root
 def write_draws(
     path: str | PathLike[str], draws: Mapping[str, Array], comm: MPI.Comm = MPI.COMM_WORLD
 ) -> None:
-    """Write the `draws` of a hierarchical posterior for `arviz.from_netcdf`. Collective."""
+    """Write a posterior's `draws`, by chain and draw, for `arviz.from_netcdf`. Collective."""
 
     def write() -> None:
         try:
@@ -32,7 +32,11 @@ def write_draws(
 
 def _add_variable(group: h5py.Group, name: str, values: Array) -> None:
     variable = group.create_dataset(name, data=values)
-    for axis, dimension in enumerate(("chain", "draw", "point")[: values.ndim]):
+    # Variables of different lengths cannot share a dimension, so these have ArviZ's default names.
+    further = [f"{name}_dim_{axis}" for axis in range(values.ndim - 2)]
+    if name == "u" and further:
+        further[0] = "point"
+    for axis, dimension in enumerate(("chain", "draw", *further)):
         if dimension not in group:
             group.create_dataset(dimension, data=np.arange(values.shape[axis])).make_scale(
                 dimension
