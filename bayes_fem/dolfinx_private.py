@@ -19,24 +19,21 @@ type Element = basix.ufl._ElementBase
 """What `basix.ufl.element` returns; Basix has no public name for the type."""
 
 
-def jit_cache_folder() -> Path:
-    """Return the folder in which DOLFINx keeps compiled forms by default."""
-    return Path(str(jit.DOLFINX_DEFAULT_JIT_OPTIONS["cache_dir"][0]))
-
-
 @contextmanager
 def using_jit_cache_folder(folder: Path) -> Iterator[None]:
-    """Make `folder` this process's default for compiled forms while the block runs.
+    """Make DOLFINx keep this process's compiled forms in `folder` while the block runs.
 
-    The public option `jit_options` would not reach the forms that DOLFINx or a user compiles.
+    The public option `jit_options` would not reach the forms that DOLFINx or a user compiles. So
+    this changes the options that come next in rank, which DOLFINx read from the current folder.
     """
-    defaults = jit.DOLFINX_DEFAULT_JIT_OPTIONS
-    previous = defaults["cache_dir"]
-    defaults["cache_dir"] = folder, previous[1]
+    _, options = jit._load_options()
+    previous = options.copy()
+    options["cache_dir"] = folder
     try:
         yield
     finally:
-        defaults["cache_dir"] = previous
+        options.clear()
+        options.update(previous)
 
 
 def is_condition_on(condition: fem.DirichletBC, V: fem.FunctionSpace) -> bool:

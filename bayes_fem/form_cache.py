@@ -5,31 +5,60 @@ job left. In a shared folder such a claim looks the same as a live one. So each 
 several folders for itself, where every unfinished claim must be a dead job's.
 """
 
+import atexit
 import fcntl
 import itertools
+import logging
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
+from dolfinx import jit
 from mpi4py import MPI
 
-from bayes_fem.dolfinx_private import jit_cache_folder, using_jit_cache_folder
+from bayes_fem.dolfinx_private import using_jit_cache_folder
 from bayes_fem.parallel import on_root
+
+_log = logging.getLogger(__name__)
 
 _SUBFOLDER = "bayes-fem"
 
 
 @contextmanager
 def exclusive_form_cache(comm: MPI.Comm) -> Iterator[None]:
-    """Forms compiled in the block use a folder of their own. Collective, and may be nested."""
-    shared = jit_cache_folder()
+    """Forms compiled in the block use a folder of their own. Collective, and may be nested.
+
+    The folder lies in DOLFINx's `cache_dir`. If that is read-only, it lasts only for this process.
+    """
+    shared = jit.get_options()["cache_dir"].absolute()
     if shared.parent.name == _SUBFOLDER:
         yield
         return
-    with ExitStack() as locks:
-        folder = on_root(comm, lambda: _claim_folder(shared / _SUBFOLDER, locks))
-        with using_jit_cache_folder(folder):
-            yield
+
+    def claim() -> Path:
+        try:
+            return _claim_folder(shared / _SUBFOLDER, locks)
+        except OSError:
+            return _claim_folder(_stand_in_for(shared) / _SUBFOLDER, locks)
+
+    with ExitStack() as locks, using_jit_cache_folder(on_root(comm, claim)):
+        yield
+
+
+@cache
+def _stand_in_for(unusable: Path) -> Path:
+    """A private folder that is deleted at exit. Others could plant code in one of a fixed name."""
+    _log.warning(
+        "cannot keep compiled forms in %s, so every run compiles them anew; "
+        "set XDG_CACHE_HOME to a folder that you can write to",
+        unusable,
+    )
+    folder = tempfile.mkdtemp(prefix="bayes-fem-forms-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def _claim_folder(parent: Path, locks: ExitStack) -> Path:

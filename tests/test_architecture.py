@@ -13,7 +13,7 @@ PATHS = {
     for path in sorted((CHECKOUT / "bayes_fem").rglob("*.py"))
 }
 TREES = {name: ast.parse(path.read_text()) for name, path in PATHS.items()}
-PRIVATE_TO_DOLFINX = re.compile(r"cpp|_cpp_\w+|\w*DEFAULT_JIT_OPTIONS|_ElementBase")
+PRIVATE_TO_DOLFINX = re.compile(r"cpp|_cpp_\w+|_load_options|_ElementBase")
 FENICS = {"dolfinx", "basix", "ufl", "ffcx"}
 
 

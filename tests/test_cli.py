@@ -291,7 +291,7 @@ def test_bad_input_gets_one_line_and_no_results(folder, capfd, changes, words):
         ({"output": "samples = 10001"}, "output.samples"),
         ({"output": "samples = 10000", "mesh": "cells = [100000]"}, "this mesh allows 9,999"),
         ({"output": "functionals.a = {wieght = 1}"}, "did you mean weight?"),
-        ({"output": "functionals.a = {tag = 1}"}, "functionals.a: the mesh has no groups"),
+        ({"output": "functionals.a = {tag = 9}"}, "functionals.a: the mesh has no groups"),
         ({"output": 'functionals.a = {weight = "log(x - 0.5)"}'}, "a: the weight is nan at"),
         ({"output": "functionals.a = {weight = 1e300}"}, "the weight is past the limit"),
         ({"output": 'functionals."a\\nb" = {}'}, "printable"),

@@ -2,7 +2,7 @@
 
 Each part imports only from those below it in this list.
 
-- `cli`, `interruption`: the entry point, the exit status and Ctrl-C.
+- `cli`, `interruption`, `launch`: the entry point, the exit status, Ctrl-C and a wrong launcher.
 - `commands`: one module for each subcommand.
 - `outputs`: the quantities that `solve` computes from a posterior.
 - `solving`: the steps from a problem file to its posterior.

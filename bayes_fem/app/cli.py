@@ -2,9 +2,7 @@
 
 import argparse
 import contextlib
-import gc
 import io
-import signal
 import sys
 import time
 import traceback
@@ -17,29 +15,14 @@ from petsc4py import PETSc
 
 from bayes_fem.app.commands import COMMANDS
 from bayes_fem.app.interruption import ending_on_interrupt
+from bayes_fem.app.launch import check_launch
 from bayes_fem.errors import BayesFemError, InputError
+from bayes_fem.io.results_folder.publishing import reserving
 from bayes_fem.io.versions import __version__
 
 _DONE, _FAILED, _BAD_INPUT = 0, 1, 2
 _SECONDS_FOR_ALL_RANKS_TO_FAIL = 3.0
 _SECONDS_TO_PASS_ON_OUTPUT = 1.0
-
-
-def program() -> int:
-    """Run `main` as a process's only task, and return the exit status. Collective.
-
-    Unlike `main`, this changes process-wide settings: garbage collection and SIGPIPE.
-    """
-    # Garbage collection while the libraries load, and at exit, would take a tenth of a small run.
-    gc.disable()
-    _parser(sys.argv[1:])
-    gc.freeze()
-    gc.enable()
-    # PETSc's handler would report a crash when the output goes to `head`.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    status = main()
-    gc.freeze()
-    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,8 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         output = sys.stdout if world.rank == 0 else io.StringIO()
         with ending_on_interrupt(world), contextlib.redirect_stdout(output):
             words = sys.argv[1:] if argv is None else argv
-            arguments = _parser(words).parse_args(words)
-            arguments.run(arguments, world)
+            arguments = build_parser(words).parse_args(words)
+            with contextlib.ExitStack() as job:
+                if "out" in arguments:
+                    check_launch(world)
+                    job.enter_context(reserving(arguments.out, world))
+                arguments.run(arguments, world)
         return _DONE
     except Exception as error:
         status = _BAD_INPUT if isinstance(error, InputError) else _FAILED
@@ -84,7 +71,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
-def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
+def build_parser(words: Sequence[str]) -> argparse.ArgumentParser:
     """Build the parser. Commands are slow to import, so a named one is the only one loaded."""
     parser = _Parser(
         prog="bayes-fem", description="Bayesian inverse problems on finite-element meshes."

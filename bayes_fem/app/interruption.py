@@ -27,10 +27,15 @@ def ending_on_interrupt(world: MPI.Comm) -> Iterator[None]:
 def _turn_into_sigterm(undo: ExitStack) -> None:
     """mpirun exits with the number of the fatal signal, and that of SIGINT is 2.
 
-    Python notes each signal in its wake-up pipe without delay, and the kernel can be asked to
-    answer a write to a pipe with a signal of our choice.
+    Python notes each signal in its wake-up pipe without delay, and Linux can be asked to answer a
+    write to a pipe with a signal of our choice. Elsewhere the job ends as soon as any rank is back
+    in Python.
     """
-    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGINT, lambda number, frame: signal.raise_signal(signal.SIGTERM))
+    if not hasattr(fcntl, "F_SETSIG"):
+        return
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
     # The reading end is closed first, or closing the other would send the signal too.
     undo.callback(os.close, writing)
     undo.callback(os.close, reading)
@@ -38,4 +43,3 @@ def _turn_into_sigterm(undo: ExitStack) -> None:
     fcntl.fcntl(reading, fcntl.F_SETSIG, signal.SIGTERM)
     fcntl.fcntl(reading, fcntl.F_SETFL, os.O_ASYNC)
     undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writing))
-    signal.signal(signal.SIGINT, lambda number, frame: None)

@@ -35,7 +35,7 @@ from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.results import coordinate_columns, write_columns
-from bayes_fem.io.results_folder.publishing import check_destination, publishing
+from bayes_fem.io.results_folder.publishing import publishing
 from bayes_fem.io.versions import versions
 from bayes_fem.parallel import on_root
 from bayes_fem.plot.fields import silhouette
@@ -72,7 +72,6 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     """Choose the new sensors, save them in `arguments.out` and print them. Collective."""
     file = read_problem_file(arguments.problem, comm, DesignSpec)
     _check(file, arguments)
-    on_root(comm, lambda: check_destination(arguments.out))
 
     @cache
     def listed(point_inputs: PointInputs) -> list[TargetPoints]:

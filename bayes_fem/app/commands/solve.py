@@ -24,7 +24,6 @@ from bayes_fem.app.solving.solved import SolvedProblem, solve_problem
 from bayes_fem.errors import ModelWarning
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.results import write_columns, writing_results
-from bayes_fem.io.results_folder.publishing import check_destination
 from bayes_fem.parallel import on_root
 from bayes_fem.posterior.resolution import RULE_OF_THUMB
 
@@ -42,7 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
     """Solve the problem, save the results in `arguments.out` and print a summary. Collective."""
     file = read_problem_file(arguments.problem, comm)
-    on_root(comm, lambda: check_destination(arguments.out))
     chains = ChainRun.of(file, arguments.out, comm) if file.problem.is_sampled else None
     # Each group of ranks that runs chains has a copy of the problem, and the first one reports.
     group = chains.group if chains else comm

@@ -18,7 +18,6 @@ from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.study.journal import FileJournal, resumable
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.results import writing_results
-from bayes_fem.io.results_folder.publishing import check_destination
 from bayes_fem.parallel import on_root
 
 _NOT_PART_OF_THE_STUDY = ("run", "verbose", "out", "problem")
@@ -81,8 +80,7 @@ class StudyRun:
 def running_study(
     file: ProblemFile, arguments: argparse.Namespace, comm: MPI.Comm
 ) -> Iterator[StudyRun]:
-    """Check the results folder, and open a console and a journal for the block. Collective."""
-    on_root(comm, lambda: check_destination(arguments.out))
+    """Open a console and a journal for the block. Collective."""
     options = {k: v for k, v in vars(arguments).items() if k not in _NOT_PART_OF_THE_STUDY}
     with (
         open_console(comm, arguments.verbose) as console,

@@ -12,7 +12,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.errors import InputError
+from bayes_fem.io.results_folder.locking import locked
 from bayes_fem.parallel import on_root
 
 SUMMARY = "summary.json"
@@ -34,29 +35,42 @@ def publishing(folder: Path, summary: Mapping[str, Any], comm: MPI.Comm) -> Iter
     `summary` is written as summary.json when the block ends, with the list of files added. If the
     block fails, `folder` is left as it was.
     """
-    folder = folder.resolve()
-    staging = on_root(comm, lambda: _new_staging(folder))
-    try:
-        yield staging
-        comm.barrier()
-        on_root(comm, lambda: _commit(staging, folder, summary))
-    finally:
-        if comm.rank == 0:
-            shutil.rmtree(staging, ignore_errors=True)
+    with reserving(folder, comm):
+        folder = folder.resolve()
+        staging = on_root(comm, lambda: _new_staging(folder))
+        try:
+            yield staging
+            comm.barrier()
+            on_root(comm, lambda: _commit(staging, folder, summary))
+        finally:
+            if comm.rank == 0:
+                shutil.rmtree(staging, ignore_errors=True)
 
 
-def check_destination(folder: Path) -> None:
-    """Raise an `InputError` if `folder` cannot take results. Call it on one rank.
+@contextmanager
+def reserving(folder: Path, comm: MPI.Comm) -> Iterator[None]:
+    """Keep other jobs from writing results to `folder` while the block runs. Collective.
 
-    It is cheap enough to call before computing them. It also completes an interrupted replacement.
+    It is cheap enough to enter before computing the results, and may be nested. It also completes
+    an interrupted replacement.
+
+    Raises:
+        InputError: The folder cannot take results, or another job has reserved it.
     """
-    existing = nearest_existing(folder.resolve())
-    if not existing.is_dir():
-        raise InputError(f"cannot write results to {folder}: {existing} is not a folder")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write results to {folder}: {existing} is read-only")
-    _finish_moving_in(folder)
-    _our_files(folder / SUMMARY)
+
+    def reserve() -> None:
+        existing = nearest_existing(folder.resolve())
+        if not existing.is_dir():
+            raise InputError(f"cannot write results to {folder}: {existing} is not a folder")
+        if not os.access(existing, os.W_OK | os.X_OK):
+            raise InputError(f"cannot write results to {folder}: {existing} is read-only")
+        lock.enter_context(locked(folder.resolve()))
+        _finish_moving_in(folder)
+        _our_files(folder / SUMMARY)
+
+    with ExitStack() as lock:
+        on_root(comm, reserve)
+        yield
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -103,8 +117,6 @@ def _files_below(folder: Path) -> list[str]:
 
 
 def _new_staging(folder: Path) -> Path:
-    check_destination(folder)
-    folder.parent.mkdir(parents=True, exist_ok=True)
     home, prefix = nearest_existing(folder), f".{folder.name}.bayes-fem-partial-"
     for left_by_killed_run in home.glob(glob.escape(prefix) + "*"):
         shutil.rmtree(left_by_killed_run)
