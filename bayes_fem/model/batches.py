@@ -1,8 +1,6 @@
 """Working through many vectors a batch at a time, in bounded memory."""
 
 import itertools
-import logging
-import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,27 +9,23 @@ from numpy.typing import ArrayLike, NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array, Map, as_rows
 from bayes_fem.model.spaces import InnerProductSpace
-
-logger = logging.getLogger("bayes_fem")
+from bayes_fem.progress import progress_bar
 
 MOST_DRAWS = 1_000_000
 # A solver holds some dozens of arrays of a batch's size, and larger ones would be no quicker.
 _BATCH_BYTES_PER_RANK = 2e7
-_SECONDS_BETWEEN_REPORTS = 3.0
 
 
 def batches(space: InnerProductSpace, start: int, stop: int, what: str) -> Iterator[range]:
-    """Split range(start, stop) into batches of vectors of a space, and log progress on `what`."""
+    """Split range(start, stop) into batches of vectors of a space, with progress on `what`."""
     if stop > MOST_DRAWS:
         raise InputError(f"{stop:,} {what} are past the limit of {MOST_DRAWS:,}")
     most = int(np.clip(_BATCH_BYTES_PER_RANK * space.comm.size / (8 * space.size), 1, 512))
     edges = np.linspace(start, stop, -((start - stop) // most) + 1).round().astype(int)
-    reported_at = time.monotonic()
-    for first, last in itertools.pairwise(edges):
-        yield range(first, last)
-        if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
-            reported_at = time.monotonic()
-            logger.info("%d of %d %s", last, stop, what)
+    with progress_bar(what, stop - start) as task:
+        for first, last in itertools.pairwise(edges):
+            yield range(first, last)
+            task.advance(last - first)
 
 
 def in_batches(space: InnerProductSpace, apply: Map, block: Array) -> Array:

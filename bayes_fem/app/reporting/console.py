@@ -1,7 +1,6 @@
 """What a command prints on stderr besides errors: progress and warnings."""
 
 import logging
-import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from mpi4py import MPI
 
 from bayes_fem.errors import ModelWarning
-from bayes_fem.progress import is_detail
+from bayes_fem.progress import is_detail, print_line
 from bayes_fem.stopwatch import Stages
 
 _QUIET_SECONDS = 5.0
@@ -77,7 +76,7 @@ class Console(logging.Handler):
     def say(self, line: str) -> None:
         """Print a line on stderr, on rank 0 only."""
         if self._prints:
-            print(line, file=sys.stderr, flush=True)
+            print_line(line)
 
     def collect_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
         """Keep a `ModelWarning` for later, and show any other. Replaces `warnings.showwarning`."""
