@@ -1,7 +1,4 @@
-"""The pressure on a steel bracket, from strain gauges on its underside.
-
-./run mpirun -n 2 python demos/elastic_load.py
-"""
+"""The pressure on a steel bracket, from strain gauges on its underside."""
 
 from pathlib import Path
 
@@ -16,7 +13,7 @@ from bayes_fem.pde import Prescribed
 from bayes_fem.plot import plot_fields
 
 # Lengths are in metres, and stresses in MPa.
-mesh = read_mesh(Path(__file__).parents[1] / "meshes" / "bracket.msh").mesh
+mesh = read_mesh(Path(__file__).parent / "../meshes/bracket.msh").mesh
 space = bf.Space(mesh, degree=2, shape=(3,))
 shelf = bf.facet_space(space, lambda x: np.isclose(x[2], 0.2) & (x[0] > 0.199))
 shear, lame = 81e3, 121e3

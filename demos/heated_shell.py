@@ -1,7 +1,4 @@
-"""Where is a thin spherical shell heated? It conducts along itself, and loses heat to the air.
-
-./run mpirun -n 2 python demos/heated_shell.py
-"""
+"""Where is a thin spherical shell heated? It conducts along itself, and loses heat to the air."""
 
 from pathlib import Path
 

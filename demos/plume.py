@@ -1,7 +1,4 @@
-"""A plume in a meandering wind is traced back to its release, from samplers that it passes later.
-
-./run mpirun -n 2 python demos/plume.py
-"""
+"""A plume in a meandering wind is traced back to its release, from samplers downwind."""
 
 from pathlib import Path
 

@@ -1,9 +1,6 @@
 """Travel-time tomography: the slowness of the rock between two boreholes and the surface.
 
-Straight rays give its integrals, and a log of one borehole gives it directly.
-
-./run mpirun -n 2 python demos/ray_tomography.py
-"""
+Straight rays give its integrals, and a log of one borehole gives it directly."""
 
 import itertools
 from pathlib import Path

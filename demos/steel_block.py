@@ -1,7 +1,4 @@
-"""A torch passes over a steel block. Buried thermocouples recover its heat flux in space and time.
-
-./run mpirun -n 2 python demos/steel_block.py
-"""
+"""A torch passes over a steel block. Buried thermocouples recover its flux in space and time."""
 
 from pathlib import Path
 

@@ -1,11 +1,30 @@
-"""Running the examples of a page of the manual as its reader would."""
+"""Running the examples of a page of the manual as its reader would.
+
+A page is named by its path from docs/. `test_docs.py` runs every example that no other test asks
+for, which it learns from the literal arguments of their calls to `blocks_of` and `run_page`.
+"""
 
 import re
+import runpy
 import shlex
+import shutil
+import textwrap
+import tomllib
+from pathlib import Path
 
 from conftest import CHECKOUT
 
 from bayes_fem.app.cli import main
+
+# A TOML example that is only a part of a problem file gets those of these tables that it lacks.
+OTHER_TABLES = {
+    "prior": "range = 1\nsd = 0.3",
+    "noise": "sd = 0.05",
+    "data": 'sensors = "demos/concentrations.csv"',
+    "output": "plots = false",
+}
+# Files that examples name as the reader's own, and what stands for them.
+STAND_INS = {"plate.msh": "meshes/plate_with_holes.msh", "stations.csv": "demos/buoys.csv"}
 
 
 def text_of(page):
@@ -13,38 +32,66 @@ def text_of(page):
 
 
 def examples_of(page):
-    return re.findall(r"```(\w*)\n(.*?)```", text_of(page), re.DOTALL)
+    """The language and the text of each fenced block."""
+    found = re.findall(r"^ *```(\S*)\n(.*?)^ *```", text_of(page), re.DOTALL | re.MULTILINE)
+    return [(language, textwrap.dedent(block)) for language, block in found]
 
 
 def blocks_of(page, language):
     return [block for found, block in examples_of(page) if found == language]
 
 
-def run_command(line, start_python):
-    launcher, _, arguments = line.partition("bayes-fem")
-    arguments = shlex.split(arguments, comments=True)
-    if ranks := re.search(r"mpirun -n (\d)", launcher):
-        job = start_python(int(ranks[1]), "-m", "bayes_fem", *arguments)
-        errors = job.communicate()[1]
+def run_command(line, start_python=None):
+    """Run `bayes-fem` or `python`, and return the names that a script made in this process."""
+    words = shlex.split(line.removeprefix("./run "), comments=True)
+    ranks = int(words[2]) if words[0] == "mpirun" else 0
+    program, *arguments = words[3:] if ranks else words
+    launcher = {"bayes-fem": ["-m", "bayes_fem"], "python": []}[program]
+    if ranks:
+        job = start_python(ranks, *launcher, *arguments)
+        output, errors = job.communicate()
         assert job.returncode == 0, errors
+        print(output)
+    elif program == "python":
+        (script,) = arguments
+        return runpy.run_path(script, run_name="__main__")
     else:
         assert main(arguments) == 0
+    return {}
 
 
-def run_page(page, folder, start_python=None, skipped=()):
-    """Run all but the `skipped` languages in `folder`, and return the names that Python made."""
+def run_examples(examples, folder, start_python=None):
+    """Run examples in order in the current `folder`, and return the names that Python made.
+
+    A TOML or CSV example whose first line is `# NAME` is saved under that name, for a later
+    command. Any other TOML example is solved.
+    """
     for name in ("demos", "meshes"):
         (folder / name).symlink_to(CHECKOUT / name)
+    for name, source in STAND_INS.items():
+        if any(f'"{name}"' in block for _, block in examples) and not (folder / name).exists():
+            shutil.copy(CHECKOUT / source, folder / name)
     names = {}
-    for language, block in examples_of(page):
-        if language in skipped:
-            continue
-        if language == "toml":
-            (folder / block.split()[1]).write_text(block)
+    for language, block in examples:
+        if named := re.match(r"# (\S+\.(toml|csv))\n", block):
+            Path(named[1]).write_text(block)
+        elif language == "toml":
+            lacking = OTHER_TABLES.keys() - tomllib.loads(block).keys()
+            rest = "".join(f"[{name}]\n{OTHER_TABLES[name]}\n" for name in lacking)
+            Path("example.toml").write_text(block + rest)
+            run_command("bayes-fem solve example.toml --out example")
         elif language == "python":
             exec(block, names)
-        else:
-            assert language == "sh"
-            for line in block.splitlines():
-                run_command(line, start_python)
+        elif language == "sh":
+            for line in block.replace("\\\n", "").splitlines():
+                names |= run_command(line, start_python)
     return names
+
+
+def run_page(page, folder, start_python=None):
+    """Run all the examples of a page, and return the names that Python made."""
+    return run_examples(examples_of(page), folder, start_python)
+
+
+def starts_jobs(examples):
+    return any(language == "sh" and "mpirun" in block for language, block in examples)

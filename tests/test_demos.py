@@ -1,4 +1,4 @@
-"""Each demo recovers its truth on 2 ranks, and draws it."""
+"""Each demo without a page in the gallery recovers its truth on 2 ranks, and draws it."""
 
 from pathlib import Path
 
@@ -7,16 +7,13 @@ import pytest
 from matplotlib.image import imread
 from mpi4py import MPI
 
+from bayes_fem.app.commands.init import EXAMPLES
 from bayes_fem.io.results import load_results
 
 DEMOS = Path(__file__).parents[1] / "demos"
-
-
 # The demos on public data take its folder, and have tests of their own.
-NAMES = {p.name for p in DEMOS.iterdir() if p.suffix in (".py", ".toml")} - {
-    "eit_tank.py",
-    "oude_korendijk.py",
-}
+OTHERS = {*EXAMPLES, "eit_tank", "oude_korendijk"}
+NAMES = {p.name for p in DEMOS.iterdir() if p.suffix in (".py", ".toml") and p.stem not in OTHERS}
 
 
 @pytest.mark.parametrize("name", sorted(NAMES))
@@ -30,8 +27,7 @@ def test_demo_recovers_its_truth(start_python, tmp_path, name):
     (folder,) = tmp_path.iterdir()
     assert str(folder) in output
     results = load_results(folder, MPI.COMM_SELF)
-    frames = list(results.series["u"]) if "mean" not in results.fields else [results.fields]
-    mean, truth = (np.hstack([each[key].x.array for each in frames]) for key in ("mean", "truth"))
+    mean, truth = (results.fields[key].x.array for key in ("mean", "truth"))
     assert np.linalg.norm(mean - truth) < 0.4 * np.linalg.norm(truth)
     is_coloured = np.ptp(imread(folder / "posterior.png")[..., :3], axis=-1) > 0.1
     assert is_coloured.mean() > 0.002

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import tomllib
 
 import meshio
@@ -94,3 +95,21 @@ def test_the_installing_commands_name_what_the_checkout_has():
         "WORKDIR " + re.search(r'\$PWD:(\S+)"', commands)[1]
         in (CHECKOUT / "Dockerfile").read_text()
     )
+
+
+def test_the_cluster_commands_name_what_the_image_has():
+    """They need Docker, Apptainer and Slurm, so they are only parsed."""
+    commands = "".join(blocks_of("clusters.md", "sh"))
+    subprocess.run(["bash", "-n"], input=commands, text=True, check=True)
+    (home,) = set(re.findall(r"(/\S+)/run ", commands))
+    assert home in (CHECKOUT / "Dockerfile").read_text()
+
+
+def test_the_commands_of_the_readme(folder, start_python):
+    lines = "".join(blocks_of("../README.md", "sh")).splitlines()
+    demo, tests, *others = (line.partition("#")[0].strip() for line in lines)
+    assert (demo, tests) == ("./run demo", "./run test")
+    subprocess.run([CHECKOUT / "run", "demo"], check=True, timeout=280)
+    assert load_results("demo-results").summary["ranks"] == 2
+    for line in others:
+        run_command(line, start_python)

@@ -1,4 +1,4 @@
-"""The commands rates, refine and contraction, and the demos of verification."""
+"""The commands rates, refine and contraction."""
 
 import json
 import re
@@ -12,7 +12,6 @@ from problem_files import summary_in, write, write_problem
 from bayes_fem.app.cli import main
 from bayes_fem.app.reporting import tables
 
-DEMOS = Path(__file__).parents[1] / "demos" / "verification"
 MESHES = Path(__file__).parents[1] / "meshes"
 LINE = {"mesh": "cells = [64]", "data": 'truth = "x*(1 - x)"', "output": "plots = false"}
 REFINE = ["refine", "p.toml", "--out", "out"]
@@ -218,14 +217,3 @@ def test_bad_input_gives_one_line(here, capsys, command, changes, cause):
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert not (here / "out").exists()
-
-
-def test_poster_demo_gives_the_expected_errors(here, start_python):
-    job = start_python(2, DEMOS / "poster_reconstructions.py", cwd=here)
-    output, errors = job.communicate()
-    assert job.returncode == 0, errors
-    rows = [line.split("|")[1:-1] for line in output.splitlines()[2:8]]
-    _, _, _, drawn, expected = np.array(rows, dtype=float).T
-    assert expected == pytest.approx([0.238, 0.0924, 0.0582, 0.110, 0.0292, 0.0147], 0.005)
-    assert drawn == pytest.approx(expected, 0.4)
-    assert_is_drawn(here / "poster_reconstructions.png")

@@ -10,7 +10,7 @@ TOTAL_SOURCE = 1.23
 
 
 def test_the_tutorial_runs_as_it_is_written(folder, start_python):
-    names = run_page("tutorial.md", folder, start_python, skipped=["csv"])
+    names = run_page("tutorial.md", folder, start_python)
     (header,) = blocks_of("tutorial.md", "csv")
     assert (folder / "demos" / "concentrations.csv").read_text().startswith(header)
     for path in re.findall(r"`(\w+/\w+\.\w+)`", text_of("tutorial.md")):
