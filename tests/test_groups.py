@@ -150,7 +150,7 @@ def test_groups_that_gmsh_emptied_are_explained(folder):
     tagged = read_mesh(square(folder / "mesh.msh", MshFileVersion=2.2, SaveAll=1))
     with pytest.raises(InputError, match=r"Mesh\.SaveAll"):
         tagged.tag_of("left", "facets")
-    with pytest.raises(InputError, match="attributes of an XDMF file"):
+    with pytest.raises(InputError, match="attributes of a file such as XDMF"):
         read_mesh("mesh.msh", cell_tags="material")
 
 

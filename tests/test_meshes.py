@@ -258,7 +258,7 @@ def test_xdmf_converted_from_gmsh_by_meshio(shared_tmp_path):
 
 BAD_FILES = [
     ("part.msh", "", "empty"),
-    ("part.stl", "solid", "format"),
+    ("part.abc", "solid", "format"),
     ("part.msh", msh(SQUARE, HALVES)[:-20], "truncated"),
     ("part.msh", msh(SQUARE, []), "no cells"),
     ("part.msh", msh(SQUARE, [(TRIANGLE, 1, 1, 2, 9)]), "cannot be read.*9"),
@@ -266,7 +266,7 @@ BAD_FILES = [
     ("part.msh", msh(SQUARE | {4: ("nan", 1, 0)}, HALVES), "not finite"),
     ("part.msh", msh(SQUARE, [(QUADRILATERAL, 1, 1, 2, 4, 3)]), "cell 1.*folded"),
     ("part.msh", msh(SQUARE | {5: (2, 0, 0)}, [*HALVES, (TRIANGLE, 1, 1, 3, 5)]), "branches"),
-    ("part.msh", msh(SQUARE, [(16, 1, 1, 2, 3, 4, 1, 2, 3, 4)]), "8-node quadrilateral"),
+    ("part.msh", msh(SQUARE, [(7, 1, 1, 2, 3, 4, 1)]), "5-node pyramid"),
     ("part.msh", msh(SQUARE, [(92, 1, *[1, 2, 3, 4] * 16)]), "hexahedron cells of order 3"),
     ("part.xdmf", xdmf()[:-30], "cannot be read as XDMF"),
     ("part.xdmf", "<a/>", "no grid"),

@@ -4,7 +4,7 @@ Rank 0 reads the file, and sends each rank the part that lies in the box of that
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -20,8 +20,8 @@ from bayes_fem.fem.globe import Globe
 from bayes_fem.fem.manifolds import globe_of, user_coordinates
 from bayes_fem.io.files import place
 from bayes_fem.io.interpolants import GridField, MeshField
-from bayes_fem.io.mesh_files.mesh_arrays import MeshFile
-from bayes_fem.io.mesh_files.vtk_files import load_vtk_field
+from bayes_fem.io.mesh_files.mesh_arrays import MeshFile, varying_axes
+from bayes_fem.io.mesh_files.vtk_files import SUFFIXES, load_vtk_field
 from bayes_fem.io.mesh_files.xdmf_files import load_xdmf_field
 from bayes_fem.io.point_values import PointValues
 from bayes_fem.io.sources import InputRecord
@@ -33,7 +33,7 @@ from bayes_fem.parallel import failing_together, on_root
 
 _MESH_READERS = {
     **dict.fromkeys((".xdmf", ".xmf"), load_xdmf_field),
-    **dict.fromkeys((".vtu", ".pvtu", ".pvd"), load_vtk_field),
+    **dict.fromkeys(SUFFIXES, load_vtk_field),
 }
 # A list of vertices may hold a few that no cell uses, such as the centre of a circle.
 _SPARE_VERTICES = 1.1
@@ -205,6 +205,7 @@ def _load(
                 "it must be a scalar"
             )
         points = _points_in(file, dim)
+        file = replace(file, points=points)
         values, caveats = _without_codes(path, points, values.ravel(), missing)
         source = InputRecord(path, len(points), {"value": name} if name else {}, caveats=caveats)
         given = PointValues.distinct(points, values, lambda _: str(path))
@@ -263,6 +264,8 @@ def _points_in(file: MeshFile, dim: int) -> Array:
     points = file.points
     if not np.isfinite(points).all():
         raise InputError(f"{file.path}: the coordinates of a node are not finite")
+    if len(axes := varying_axes(points)) == dim:
+        return points[:, axes]
     beyond = np.abs(points[:, dim:]).max(initial=0)
     if points.shape[1] < dim or beyond > 1e-9 * np.ptp(points, axis=0).max():
         raise InputError(f"{file.path}: the field's mesh is not {dim}D, as the problem's is")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -19,10 +19,18 @@ from bayes_fem.fem.distribution import Indices, RowFetcher, partitioned_mesh
 from bayes_fem.fem.seams import find_seam
 from bayes_fem.fem.tags import GroupTags, UnchosenTags, known_tags
 from bayes_fem.io.boxes import FILLINGS, mesh_of_grid
-from bayes_fem.io.files import reading
-from bayes_fem.io.mesh_files.gmsh_files import load_gmsh
-from bayes_fem.io.mesh_files.mesh_arrays import MAX_CELLS, MeshArrays, MeshFile, Tags, check_mesh
-from bayes_fem.io.mesh_files.xdmf_files import load_xdmf
+from bayes_fem.io.mesh_files.completion import with_complete_cells
+from bayes_fem.io.mesh_files.loading import load_mesh
+from bayes_fem.io.mesh_files.mesh_arrays import (
+    DIMENSIONS,
+    MAX_CELLS,
+    MeshArrays,
+    MeshFile,
+    Tags,
+    check_indices,
+    check_mesh,
+    varying_axes,
+)
 from bayes_fem.parallel import failing_together
 
 _GROUPS_LISTED = 20
@@ -114,31 +122,26 @@ def read_mesh(
     cell_tags: str | None = None,
     facet_tags: str | None = None,
     cracks: bool = False,
+    flatten: bool = True,
 ) -> TaggedMesh:
-    """Read a gmsh or XDMF mesh on rank 0 and distribute it without ghost cells. Collective.
+    """Read a mesh and its groups on rank 0, and distribute it without ghost cells. Collective.
 
+    The suffix gives the format: gmsh, XDMF, Abaqus, Exodus, VTK, or any other that meshio reads.
     `topology.original_cell_index` is a cell's position in the file, on any number of ranks.
 
     Args:
-        cell_tags: The XDMF attribute that holds the groups of cells, if the file has several.
-        facet_tags: The XDMF attribute that holds the groups of facets, if the file has several.
+        cell_tags: The attribute that holds the groups of cells, if the file has several.
+        facet_tags: The attribute that holds the groups of facets, if the file has several.
         cracks: Accept parts that touch without sharing nodes, or overlap. Each side of such a
             seam is then a boundary.
+        flatten: Make a mesh in a plane of constant x, y or z a 2D mesh in the other two, and a line
+            along an axis a 1D mesh. With False it stays a surface or a curve in space.
     """
     path = Path(path)
 
     def load() -> MeshFile:
-        with reading(path, "a mesh"):
-            if path.suffix.lower() not in (".msh", ".xdmf", ".xmf"):
-                raise InputError(f"{path}: not a mesh format that is read; use .msh or .xdmf")
-        if path.suffix.lower() != ".msh":
-            return load_xdmf(path, cell_tags, facet_tags)
-        if cell_tags is not None or facet_tags is not None:
-            raise InputError(
-                f"{path}: cell_tags and facet_tags choose among the attributes of an XDMF file; "
-                "the groups of a .msh file are all read, so leave them out"
-            )
-        return load_gmsh(path)
+        file = with_complete_cells(load_mesh(path, cell_tags, facet_tags))
+        return _flattened(file) if flatten else file
 
     tagged = mesh_from_root(load, comm)
     if not cracks and (seam := find_seam(tagged.mesh)):
@@ -147,6 +150,18 @@ def read_mesh(
             "or pass cracks=True to read_mesh"
         )
     return tagged
+
+
+def _flattened(file: MeshFile) -> MeshFile:
+    """The file without the coordinates that are constant, if its cells then fill their space."""
+    is_used = np.zeros(len(file.points), dtype=bool)
+    for block in file.blocks:
+        check_indices(file.path, block, len(file.points))
+        is_used[block.nodes] |= DIMENSIONS[block.shape] == file.dimension
+    if not is_used.any() or not np.isfinite(points := file.points[is_used]).all():
+        return file
+    axes = varying_axes(points)
+    return replace(file, points=file.points[:, axes]) if len(axes) == file.dimension else file
 
 
 def mesh_from_root(make: Callable[[], MeshFile], comm: MPI.Comm) -> TaggedMesh:

@@ -1,5 +1,7 @@
 """A mesh that the problem file specifies completely. `auto_mesh` chooses the others."""
 
+import json
+import re
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError
 from bayes_fem.io.geography import onto_globe
 from bayes_fem.io.meshes import TaggedMesh, box_mesh, read_mesh
+from bayes_fem.io.tabular.roles import coordinate_roles
 from bayes_fem.parallel import on_root
 
 
@@ -39,6 +42,26 @@ def _require_west_first(extent: Any) -> None:
         )
 
 
+def _has_three_coordinates(file: ProblemFile) -> bool:
+    """Whether the problem is stated in x, y and z, so that a flat mesh is a surface in space."""
+    problem = file.problem
+    if (points := problem.output.points) and not isinstance(points, str) and not problem.is_timed:
+        return len(points[0]) == 3
+    for name, keys in problem.data.sets.items():
+        if keys.kind in ("sensors", "gradients", "rays"):
+            with file.blaming(problem.data.key_of(name)):
+                table, columns = file.table(keys.file_name or ""), keys.columns.named
+            ends = coordinate_roles(3, keys.kind == "rays")
+            has_all = all(axis in columns or axis in table for axis in ends)
+            # In a table of just x, y and z, the last holds the values.
+            is_value = columns.get("value") == "z" or len(table.numeric_names) == 3
+            return has_all and not (is_value and problem.needs_sensor_values)
+    formulas = json.dumps(
+        problem.model_dump(include={"forward", "prior", "data"}, exclude_unset=True)
+    )
+    return re.search(r"\bz\b", formulas) is not None
+
+
 def _box_or_file(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
     table = file.problem.mesh
     with file.blaming("mesh"):
@@ -49,6 +72,7 @@ def _box_or_file(file: ProblemFile, comm: MPI.Comm) -> TaggedMesh:
                 cell_tags=table.cell_tags,
                 facet_tags=table.facet_tags,
                 cracks=bool(table.cracks),
+                flatten=not on_root(comm, lambda: _has_three_coordinates(file)),
             )
         mesh = box_mesh(table.cells or [], table.extent, table.cell_type or "simplex", comm)
     if groups.names_boundary_groups(file.problem):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import gmsh
 
 _SHAPES = {"line": "interval"}
+_PREAMBLE = re.compile(rb"(\xef\xbb\xbf)?(\s|\$Comments\b.*?\$EndComments)*", re.DOTALL)
 _PHYSICAL_NAME = re.compile(r'^\s*(\d)\s+(\d+)\s+"(.+)"', re.MULTILINE)
 
 
@@ -31,12 +32,12 @@ def load_gmsh(path: Path) -> MeshFile:
     """Read all the elements of a `.msh` file on this process alone."""
     # gmsh raises nothing more specific than Exception.
     with reading(path, "a gmsh mesh", Exception):
-        head = _checked_head(path)
+        head, start = _checked_head(path)
         with scratch_model({}) as gmsh:
-            _merge(gmsh, path)
+            _merge(gmsh, path, start)
             numbers, points = _nodes(gmsh.model)
             if gmsh_version_2.is_version_2(head):
-                blocks = list(_version_2_blocks(gmsh.model, path, numbers))
+                blocks = list(_version_2_blocks(gmsh.model, path.read_bytes()[start:], numbers))
             else:
                 blocks = list(_blocks(gmsh.model, numbers))
         return MeshFile(path, points, blocks, dolfinx.io.utils.cell_perm_gmsh, _names(path))
@@ -69,9 +70,11 @@ def _names(path: Path) -> dict[tuple[int, int], str]:
     return {(int(dim), int(tag)): name for dim, tag, name in found}
 
 
-def _checked_head(path: Path) -> bytes:
-    """The start of the file, if the file starts and ends as a mesh does."""
+def _checked_head(path: Path) -> tuple[bytes, int]:
+    """The start of the mesh after any comments, and its offset, if the file looks like a mesh."""
     with path.open("rb") as file:
+        preamble = _PREAMBLE.match(file.read(1_000_000))
+        start = file.seek(preamble.end() if preamble else 0)
         head = file.read(65_536)
         file.seek(max(0, path.stat().st_size - 256))
         tail = file.read().split()
@@ -82,7 +85,7 @@ def _checked_head(path: Path) -> bytes:
         raise InputError(f"{path}: the file is truncated: its last section has no $End line")
     if b"$Nodes$EndNodes" in b"".join(head.split()):
         raise InputError(f"{path}: the mesh has no nodes")
-    return head
+    return head, start
 
 
 @contextmanager
@@ -108,11 +111,14 @@ def scratch_model(options: Mapping[str, float]) -> Iterator[ModuleType]:
         yield gmsh
 
 
-def _merge(gmsh: ModuleType, path: Path) -> None:
-    """Load a mesh through a link in an empty folder, or gmsh would run any NAME.msh.opt script."""
+def _merge(gmsh: ModuleType, path: Path, start: int) -> None:
+    """Load a mesh from byte `start`, in an empty folder, or gmsh would run any NAME.msh.opt."""
     with TemporaryDirectory() as folder:
         link = Path(folder, "mesh.msh")
-        link.symlink_to(path.resolve())
+        if start:
+            link.write_bytes(path.read_bytes()[start:])
+        else:
+            link.symlink_to(path.resolve())
         try:
             gmsh.merge(str(link))
         except Exception as error:
@@ -141,11 +147,11 @@ def _blocks(model: "type[gmsh.model]", node_numbers: NDArray[np.uint64]) -> Iter
 
 
 def _version_2_blocks(
-    model: "type[gmsh.model]", path: Path, node_numbers: NDArray[np.uint64]
+    model: "type[gmsh.model]", content: bytes, node_numbers: NDArray[np.uint64]
 ) -> Iterator[Block]:
     """For each type of element a block in the file's order."""
     node_count = cache(lambda kind: model.mesh.getElementProperties(kind)[3])
-    for kind, nodes, tags in gmsh_version_2.elements(path.read_bytes(), node_count):
+    for kind, nodes, tags in gmsh_version_2.elements(content, node_count):
         indices = _node_indices(node_numbers, nodes.astype(np.uint64))
         yield Block(_shape(model, kind), indices, np.ma.masked_equal(tags.astype(np.int32), 0))
 

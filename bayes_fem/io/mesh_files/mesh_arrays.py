@@ -76,6 +76,11 @@ class MeshFile:
     names: dict[tuple[int, int], str] = field(default_factory=dict)
     doubts: dict[int, str] = field(default_factory=dict)
 
+    @property
+    def dimension(self) -> int:
+        """The highest dimension of its elements, which is that of its cells."""
+        return max((DIMENSIONS[x.shape] for x in self.blocks if len(x.nodes)), default=0)
+
 
 @dataclass(frozen=True)
 class MeshArrays:
@@ -106,11 +111,11 @@ def check_mesh(file: MeshFile) -> MeshArrays:
     blocks = [block for block in file.blocks if len(block.nodes) and block.shape != "point"]
     if not blocks:
         raise InputError(f"{path}: the mesh has no cells")
-    dim = max(DIMENSIONS[block.shape] for block in blocks)
+    dim = file.dimension
     cell_blocks = [block for block in blocks if DIMENSIONS[block.shape] == dim]
     shape, degree = _cell_type(path, cell_blocks)
     for block in file.blocks:
-        _check_indices(path, block, len(file.points))
+        check_indices(path, block, len(file.points))
 
     cell_type = basix.CellType[shape]
     cells = np.concatenate([block.nodes for block in cell_blocks])
@@ -186,18 +191,25 @@ def _cell_type(path: Path, blocks: list[Block]) -> tuple[str, int]:
     if count not in _NODE_COUNTS.get(shape, ()):
         raise InputError(
             f"{path}: {count}-node {shape} cells are not supported; use intervals, triangles, "
-            "quadrilaterals, tetrahedra or hexahedra, complete and of order 1 to 3"
+            "quadrilaterals, tetrahedra or hexahedra of order 1 to 3"
         )
     return shape, _NODE_COUNTS[shape].index(count) + 1
 
 
-def _check_indices(path: Path, block: Block, node_count: int) -> None:
+def check_indices(path: Path, block: Block, node_count: int) -> None:
+    """Refuse a block that refers to a node which its file lacks."""
     if block.nodes.min(initial=0) < 0 or block.nodes.max(initial=0) >= node_count:
         row, corner = np.argwhere((block.nodes < 0) | (block.nodes >= node_count))[0]
         raise InputError(
             f"{path}: {block.shape} {row + 1} refers to node {block.nodes[row, corner]}, "
             f"but the nodes run from 0 to {node_count - 1}"
         )
+
+
+def varying_axes(points: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Return the axes along which points of shape (count, 1 to 3) differ by more than rounding."""
+    spans, rounding = np.ptp(points, axis=0), 8 * np.finfo(float).eps * np.abs(points).max(axis=0)
+    return np.flatnonzero(spans > np.maximum(_FLATNESS * spans.max(), rounding))
 
 
 def _joined_tags(blocks: list[Block]) -> np.ma.MaskedArray:

@@ -4,9 +4,9 @@ DOLFINx's reader needs the grid's name and aborts on a bad index, and meshio's c
 files with several grids that DOLFINx writes.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.io.files import choose_field, reading
-from bayes_fem.io.mesh_files.mesh_arrays import DIMENSIONS, Block, MeshFile
-from bayes_fem.io.mesh_files.tag_sets import TagSet, choose_tag_set
+from bayes_fem.io.mesh_files.groups import TagSet, are_whole, with_attributes
+from bayes_fem.io.mesh_files.mesh_arrays import Block, MeshFile
 
 # XDMF's name and number for each element, its shape, and its nodes if the name fixes them.
 _ELEMENTS = (
@@ -39,38 +39,26 @@ _ELEMENTS = (
     ("hexahedron_27", 50, "hexahedron", 27),
 )
 _BY_NAME = {name: (shape, count) for name, _, shape, count in _ELEMENTS}
+# XDMF 2 has shorter names for the quadratic cells.
+_BY_NAME |= {re.sub(r"^(tri|quad|tet|hex)\w+_", r"\1_", name): x for name, x in _BY_NAME.items()}
 _BY_NUMBER = {number: (shape, count) for _, number, shape, count in _ELEMENTS}
 
 
 def load_xdmf(path: Path, cell_tags: str | None = None, facet_tags: str | None = None) -> MeshFile:
     """Read the mesh, with the attributes of these names as its tags, on this process alone."""
     with _reading(path):
-        root = ElementTree.parse(path).getroot()
+        root = _document(path)
         mesh, grids = _mesh(path, root)
-        top = max((DIMENSIONS[block.shape] for block in mesh.blocks), default=0)
         sets = [
             each for number, grid in enumerate(grids) for each in _tag_sets(path, number, *grid)
         ]
-    blocks, doubts = [], {}
-    for dim, keyword, wanted in (
-        (top, "cell_tags", cell_tags),
-        (top - 1, "facet_tags", facet_tags),
-    ):
-        has_dim = [any(DIMENSIONS[block.shape] == dim for block in runs) for _, runs in grids]
-        among = [each for each in sets if has_dim[each.grid]]
-        chosen, doubt = choose_tag_set(path, among, keyword, wanted)
-        if doubt:
-            doubts[dim] = doubt
-        for number, (_, runs) in enumerate(grids):
-            tagged = _with_tags(runs, chosen.values) if chosen and chosen.grid == number else runs
-            blocks += [block for block in tagged if DIMENSIONS[block.shape] == dim]
-    return replace(mesh, blocks=blocks, doubts=doubts)
+    return with_attributes(mesh, [blocks for _, blocks in grids], sets, cell_tags, facet_tags)
 
 
 def load_xdmf_field(path: Path, name: str | None) -> tuple[MeshFile, NDArray[np.float64]]:
     """Read the mesh and one scalar value for each of its points, on this process alone."""
     with _reading(path):
-        root = ElementTree.parse(path).getroot()
+        root = _document(path)
         mesh, _ = _mesh(path, root)
         attributes = list(root.iter("Attribute"))
         nodal = [a for a in attributes if a.get("Center", "Node") == "Node"]
@@ -87,7 +75,27 @@ def load_xdmf_field(path: Path, name: str | None) -> tuple[MeshFile, NDArray[np.
 
 
 def _reading(path: Path) -> AbstractContextManager[None]:
-    return reading(path, "XDMF", ElementTree.ParseError, ValueError, LookupError, TypeError)
+    return reading(path, "XDMF", SyntaxError, ValueError, LookupError, TypeError)
+
+
+def _document(path: Path) -> Element:
+    """The file's tree, in which each element that refers to another has that one's contents."""
+    root = ElementTree.parse(path).getroot()
+    top = Element("document")
+    top.append(root)
+    for element in list(root.iter()):
+        target, seen = element, set()
+        while reference := target.get("Reference"):
+            xpath = (target.text or "").strip() if reference.upper() == "XML" else reference
+            seen.add(target)
+            if (found := top.find(f".{xpath}")) is None or found in seen:
+                raise InputError(f"{path}: the reference {xpath!r} leads to no data in the file")
+            target = found
+        if target is not element:
+            element.attrib, element.text, element[:] = target.attrib, target.text, list(target)
+            if element in target.iter():
+                raise InputError(f"{path}: the reference {xpath!r} leads to no data in the file")
+    return root
 
 
 def _mesh(path: Path, root: Element) -> tuple[MeshFile, list[tuple[Element, list[Block]]]]:
@@ -97,10 +105,17 @@ def _mesh(path: Path, root: Element) -> tuple[MeshFile, list[tuple[Element, list
     if not geometries or not grids:
         raise InputError(f"{path}: no grid with a Topology and a Geometry was found")
     layout = geometries[0].get("GeometryType", geometries[0].get("Type", "XYZ")).upper()
-    if layout not in ("X", "XY", "XYZ"):
+    if layout not in ("X", "XY", "XYZ", "X_Y", "X_Y_Z"):
         raise InputError(f"{path}: geometry of type {layout} is not supported; use XY or XYZ")
-    coordinates = _data(path, geometries[0]).astype(float)
-    if any(not np.array_equal(_data(path, other), coordinates) for other in geometries[1:]):
+
+    def read(geometry: Element) -> NDArray:
+        if "_" not in layout:
+            return _data(path, geometry)
+        axes = range(len(layout.split("_")))
+        return np.column_stack([_data(path, geometry, axis).ravel() for axis in axes])
+
+    coordinates = read(geometries[0]).astype(float)
+    if any(not np.array_equal(read(other), coordinates) for other in geometries[1:]):
         raise InputError(f"{path}: the file holds {len(geometries)} meshes; save just one")
     points = coordinates if coordinates.ndim == 2 else coordinates.reshape(-1, len(layout))
     by_grid = [(grid, list(_blocks(path, grid))) for grid in grids]
@@ -112,7 +127,7 @@ def _blocks(path: Path, grid: Element) -> Iterator[Block]:
     topology = grid.findall("Topology")[0]
     kind = topology.get("TopologyType", topology.get("Type", "")).lower()
     nodes = _data(path, topology)
-    if not _whole(nodes):
+    if not are_whole(nodes):
         raise InputError(f"{path}: the Topology holds entries that are not whole numbers")
     nodes = nodes.astype(np.int64) - int(topology.get("BaseOffset", 0))
     if kind == "mixed":
@@ -129,16 +144,10 @@ def _tag_sets(path: Path, number: int, grid: Element, blocks: list[Block]) -> It
     """The attributes that give a whole number for each element of a grid."""
     count = sum(len(block.nodes) for block in blocks)
     for attribute in grid.findall("Attribute"):
-        if attribute.get("Center") == "Cell":
+        if attribute.get("Center") == "Cell" and attribute.find("DataItem/DataItem") is None:
             values = _data(path, attribute).ravel()
-            if len(values) == count and _whole(values):
+            if len(values) == count and are_whole(values):
                 yield TagSet(attribute.get("Name", grid.get("Name", "")), number, values)
-
-
-def _with_tags(blocks: list[Block], tags: NDArray) -> list[Block]:
-    parts = np.split(tags.astype(np.int32), np.cumsum([len(block.nodes) for block in blocks]))
-    pairs = zip(blocks, parts[:-1], strict=True)
-    return [replace(block, tags=np.ma.array(part)) for block, part in pairs]
 
 
 def _mixed_runs(path: Path, stream: NDArray[np.int64]) -> Iterator[tuple[str, NDArray[np.int64]]]:
@@ -155,15 +164,12 @@ def _mixed_runs(path: Path, stream: NDArray[np.int64]) -> Iterator[tuple[str, ND
         stream = stream[length * width :]
 
 
-def _whole(array: NDArray) -> bool:
-    in_range = float(array.min(initial=0)) >= -(2**31) and float(array.max(initial=0)) < 2**31
-    return bool(in_range and (array.dtype.kind in "iu" or (array == array.round()).all()))
-
-
-def _data(path: Path, parent: Element) -> NDArray:
-    item = parent.find("DataItem")
+def _data(path: Path, parent: Element, index: int = 0) -> NDArray:
+    item = parent.find(f"DataItem[{index + 1}]")
     if item is None:
         raise InputError(f"{path}: a {parent.tag} has no DataItem")
+    if (kind := item.get("ItemType", "Uniform")).lower() != "uniform":
+        raise InputError(f"{path}: a DataItem of type {kind} is not supported; save plain arrays")
     text, storage = (item.text or "").strip(), item.get("Format", "XML")
     if storage == "HDF":
         import h5py
@@ -176,7 +182,7 @@ def _data(path: Path, parent: Element) -> NDArray:
             array = np.asarray(file[dataset])
     elif storage == "XML":
         array = np.array(text.split(), dtype=float)
-        if item.get("NumberType", item.get("DataType", "Float")) != "Float" and _whole(array):
+        if item.get("NumberType", item.get("DataType", "Float")) != "Float" and are_whole(array):
             array = array.astype(np.int64)
     else:
         raise InputError(f"{path}: data in format {storage} is not supported; use HDF or XML")

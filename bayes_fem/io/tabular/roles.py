@@ -53,6 +53,7 @@ def assign_roles(
         if role in lacks and role not in (*axes, *others):
             raise InputError(f"{table.path}: a column is given for {role}, but {lacks[role]}")
     named = geographic_axes(table) | dict(columns)
+    named |= _of_section(table, axes, named)
     headings = {axis: spelling(table, named.get(axis, axis)) for axis in axes}
     headings |= further_roles(
         table, columns, timed="t" in others, experiments="experiment" in others
@@ -70,6 +71,16 @@ def assign_roles(
                 f"{table.path}: column {heading!r} would be both {' and '.join(roles)}"
             )
     return {role: headings[role] for role in known if role in headings}
+
+
+def _of_section(table: Table, axes: Sequence[str], named: Mapping[str, str]) -> dict[str, str]:
+    """The headings x and z, or y and z, as the two coordinates of a vertical section."""
+    present = [axis for axis in "xyz" if axis in table]
+    if tuple(axes) != ("x", "y") or len(present) != 2 or {"x", "y"} & set(named):
+        return {}
+    # Any other column could be the missing coordinate, under a heading such as north.
+    is_clear = "value" in named or "value" in table or len(table.numeric_names) == 2
+    return dict(zip(axes, present, strict=True)) if is_clear else {}
 
 
 def coordinate_roles(dim: int, rays: bool = False) -> tuple[str, ...]:
