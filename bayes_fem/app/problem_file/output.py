@@ -66,6 +66,7 @@ class OutputTable(TomlTable):
     rtol: ToleranceTable = ToleranceTable()
     functionals: Annotated[dict[str, FunctionalTable], AfterValidator(printable_names)] = {}
     plots: bool = True
+    labels: Annotated[dict[str, str], AfterValidator(printable_names)] = {}
 
     @model_validator(mode="after")
     def _threshold_has_std(self) -> Self:

@@ -224,6 +224,9 @@ def _check_hyperprior(problem: Any) -> None:
 def check_output(problem: Any) -> None:
     """Check that the results which are asked for exist in this model."""
     output = problem.output
+    labelled = [*problem.priors, STATE, *"xyzt", *EquationTable.model_fields]
+    if unknown := [name for name in output.labels if name not in labelled]:
+        raise ValueError(f"output.labels: {unknown[0]!r:.60} is none of {', '.join(labelled)}")
     if "spc" in output.compute and problem.data.truth is None:
         raise ValueError('output.compute: "spc" needs data.truth')
     if "spc" in output.compute and problem.prior.trend:
