@@ -23,7 +23,7 @@ _FROM_GIS: dict[Use | None, str] = {
     "outline": "convert it: ogr2ogr -f GeoJSON {out}.geojson {file}",
     "mesh": "convert it, and give that as mesh.outline: ogr2ogr -f GeoJSON {out}.geojson {file}",
 }
-_FROM_OUTLINE = _FROM_GIS | {"mesh": "give it as mesh.outline, or to read_outline in Python"}
+_FROM_OUTLINE: dict[Use | None, str] = {**_FROM_GIS, "mesh": "give it as mesh.outline"}
 _TO_GEOTIFF: dict[Use | None, str] = {None: "convert it: gdal_translate {file} {out}.tif"}
 # The suffixes of each format, its name, and the remedy for each use; that for None serves any.
 _OTHERS: list[tuple[str, str, dict[Use | None, str]]] = [
@@ -39,8 +39,7 @@ _OTHERS: list[tuple[str, str, dict[Use | None, str]]] = [
     (".shp", "a shapefile", _FROM_OUTLINE),
     (".shx .dbf .prj", "a part of a shapefile", {None: "give {out}.shp"}),
     (".geojson", "GeoJSON", _FROM_OUTLINE),
-    (".json", "JSON", _FROM_OUTLINE | {"table": "save it as CSV, or if it is GeoJSON, "
-                                                + _FROM_GIS["table"]}),
+    (".json", "JSON", {**_FROM_OUTLINE, "table": f"save it as CSV, or {_FROM_GIS['table']}"}),
     (".gpkg", "a GeoPackage", _FROM_GIS | {"grid": _TO_GEOTIFF[None]}),
     (".kml .kmz", "a KML file", _FROM_GIS),
     (".gml .fgb .gpx .mif", "a GIS file", _FROM_GIS),
