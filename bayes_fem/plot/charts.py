@@ -15,8 +15,8 @@ from bayes_fem.fem.nearest_points import NearestPoints
 from bayes_fem.parallel import bounding_box
 from bayes_fem.plot.view import Layout
 
-# A bent surface is seen from this direction and from the opposite one. No face of a box is edge-on.
-_EYE = np.array([0.48, -0.64, 0.6])
+# A body is seen from here, and a bent surface from the far side too. No face of a box is edge-on.
+EYE = np.array([0.48, -0.64, 0.6])
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,21 @@ class Chart:
     """Where some of this rank's cells are drawn.
 
     Attributes:
-        cells: The cells; one may be drawn twice.
+        dofs: A row with the nodes of each cell, or of each triangle of a solid's surface. A cell
+            may be drawn twice.
         nodes: The drawn coordinates of their nodes, of shape (cells, nodes of a cell, dimension).
         layout: The axes' labels, and where the sensors are drawn.
         heights: How near each of those nodes is to the viewer, if cells may hide each other.
         limits: The lowest and the highest coordinate to show, for the axes that have such.
+        poles: On a map of the globe, whether the cells cover the south and the north pole.
     """
 
-    cells: NDArray
+    dofs: NDArray
     nodes: NDArray
     layout: Layout
     heights: NDArray | None = None
     limits: dict[int, tuple[float, float]] = field(default_factory=dict)
+    poles: tuple[bool, ...] = ()
 
 
 def charts_of(
@@ -48,13 +51,14 @@ def charts_of(
     mesh, width = V.mesh, V.mesh.geometry.dim
     if cells is None:
         cells = np.arange(mesh.topology.index_map(mesh.topology.dim).size_local)
-    nodes = V.tabulate_dof_coordinates()[V.dofmap.list[cells], :width]
+    dofs = V.dofmap.list[cells]
+    nodes = V.tabulate_dof_coordinates()[dofs, :width]
     marks = np.empty((0, width)) if sensors is None else manifolds.positions(mesh, sensors)
     if globe := manifolds.globe_of(mesh):
-        return [_map(globe, cells, nodes, marks, mesh.comm, polar)]
+        return [_map(globe, dofs, nodes, marks, mesh.comm, polar)]
     if (frame := manifolds.flat_frame(mesh)) is not None:
         layout = Layout(tuple(map(_name_of, frame)), marks @ frame.T)
-        return [Chart(cells, nodes @ frame.T, layout)]
+        return [Chart(dofs, nodes @ frame.T, layout)]
     if mesh.topology.dim == 1:
         starts, lengths = _unrolled(mesh)
         along = starts[cells, None] + lengths[cells, None] * V.element.interpolation_points.T
@@ -62,8 +66,8 @@ def charts_of(
         mine, places = owners == mesh.comm.rank, np.where(owners < mesh.comm.size, 0.0, np.nan)
         places[mine] = starts[holders[mine]] + lengths[holders[mine]] * reference[mine, 0]
         layout = Layout(("distance along the curve",), mesh.comm.allreduce(places)[:, None])
-        return [Chart(cells, along[..., None], layout)]
-    return [_seen_from(eye, cells, nodes, marks) for eye in (_EYE, -_EYE)]
+        return [Chart(dofs, along[..., None], layout)]
+    return [_seen_from(eye, dofs, nodes, marks, mesh.comm) for eye in (EYE, -EYE)]
 
 
 def _name_of(direction: NDArray) -> str:
@@ -71,16 +75,32 @@ def _name_of(direction: NDArray) -> str:
     return "xyz"[axis] if direction[axis] > 1 - 1e-9 else f"along {rounded}"
 
 
-def _seen_from(eye: NDArray, cells: NDArray, nodes: NDArray, marks: NDArray) -> Chart:
+def frame_of(eye: NDArray) -> NDArray:
+    """The directions to the right, upwards and towards a viewer at `eye`, as rows."""
     right = np.cross([0, 0, 1], eye) / np.hypot(*eye[:2])
-    frame = np.array([right, np.cross(eye, right), eye])
-    turned, side = nodes @ frame.T, "above" if eye[2] > 0 else "below, behind"
-    layout = Layout(("", ""), marks @ frame.T, caption=f"from {side}")
-    return Chart(cells, turned[..., :2], layout, turned[..., 2])
+    return np.array([right, np.cross(eye, right), eye])
+
+
+def axes_triad(frame: NDArray, low: NDArray, high: NDArray) -> dict[str, NDArray]:
+    """The `Layout.lines` that show the three axes, in the corner of a view from `low` to `high`."""
+    length = 0.09 * (high - low)[:2].max()
+    steps = length * np.array([1.35, 0, 1])[:, None]
+    origin = low[:2] + length * np.array([0, 0.2])
+    return {axis: origin + steps * along for axis, along in zip("xyz", frame[:2].T, strict=True)}
+
+
+def _seen_from(
+    eye: NDArray, dofs: NDArray, nodes: NDArray, marks: NDArray, comm: MPI.Comm
+) -> Chart:
+    frame, side = frame_of(eye), "above" if eye[2] > 0 else "below, behind"
+    turned = nodes @ frame.T
+    lines = axes_triad(frame, *bounding_box(comm, turned))
+    layout = Layout(("", ""), marks @ frame.T, caption=f"from {side}", lines=lines)
+    return Chart(dofs, turned[..., :2], layout, turned[..., 2])
 
 
 def _map(
-    globe: Globe, cells: NDArray, nodes: NDArray, marks: NDArray, comm: MPI.Comm, polar: bool
+    globe: Globe, dofs: NDArray, nodes: NDArray, marks: NDArray, comm: MPI.Comm, polar: bool
 ) -> Chart:
     """A map in longitude and latitude or, for a region around a pole, one with their lines."""
     places = globe.places(nodes.reshape(-1, 3)).reshape(*nodes.shape[:2], 2)
@@ -93,17 +113,24 @@ def _map(
     if polar and goes_round and abs(globe.latitude) > 45:
         flat = globe.chart(nodes.reshape(-1, 3)).reshape(places.shape)
         layout = Layout(("km", "km"), globe.chart(marks), lines=_graticule(globe, low[1], high[1]))
-        return Chart(cells, flat, layout)
+        return Chart(dofs, flat, layout)
     shrinkage = float(np.cos(np.radians(low[1] + high[1]) / 2))
     layout = Layout(
-        ("longitude", "latitude"), globe.places(marks), shrinkage=shrinkage, globe=globe
+        ("longitude (°)", "latitude (°)"), globe.places(marks), shrinkage=shrinkage, globe=globe
     )
     if high[0] - low[0] < 360:
-        return Chart(cells, places, layout)
+        return Chart(dofs, places, layout)
     cut = np.flatnonzero((np.abs(places[..., 0] - globe.longitude) > 180).any(axis=1))
     twins = places[cut] - np.sign(middles[cut, None] - globe.longitude) * [360, 0]
     limits = {0: (globe.longitude - 180, globe.longitude + 180)}
-    return Chart(np.append(cells, cells[cut]), np.vstack([places, twins]), layout, None, limits)
+    # The longitudes of a cell around a pole leave no gap of half a turn.
+    turns = np.sort(places[..., 0], axis=1)
+    is_polar = np.diff(turns, append=turns[:, :1] + 360).max(axis=1) <= 180 + 1e-6
+    is_polar |= (np.abs(places[..., 1]) >= 90 - 1e-9).any(axis=1)
+    poles = tuple(comm.allreduce(sum(places[is_polar, 0, 1] * x > 0)) > 0 for x in (-1, 1))
+    limits[1] = tuple(np.where(poles, [-90, 90], [low[1], high[1]]))
+    drawn = np.vstack([dofs, dofs[cut]]), np.vstack([places, twins])
+    return Chart(*drawn, layout, None, limits, poles)
 
 
 def _graticule(globe: Globe, south: float, north: float) -> dict[str, NDArray]:

@@ -1,23 +1,30 @@
-"""One picture of named fields: curves in 1D, maps in 2D, three slices in 3D."""
+"""One picture of named fields: curves in 1D, maps in 2D, and the body with three slices in 3D."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
+from typing import TYPE_CHECKING
 
 import numpy as np
 from dolfinx import fem
+from dolfinx.mesh import Mesh
+from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.manifolds import globe_of, is_embedded
 from bayes_fem.fem.points import checked_points
 from bayes_fem.parallel import on_root
+from bayes_fem.plot.annotations import BAND_ENDS, Annotations
 from bayes_fem.plot.charts import charts_of
 from bayes_fem.plot.functions import Fields, named_functions
 from bayes_fem.plot.raster import Raster
-from bayes_fem.plot.view import BAND_ENDS, Layout, View
+from bayes_fem.plot.solids import solid_views
+from bayes_fem.plot.view import View
 
-_PIXELS_PER_AXIS = {1: 2000, 2: 400, 3: 300}
+if TYPE_CHECKING:
+    from bayes_fem.plot.figures import Sheet
 
 
 def plot_fields(
@@ -30,13 +37,15 @@ def plot_fields(
     level: float | None = None,
     threshold: float | None = None,
     cells: NDArray | None = None,
+    labels: Mapping[str, str] | None = None,
     titles: Mapping[str, str] | None = None,
     maps_band: bool = False,
     may_be_log: bool = False,
 ) -> None:
-    """Draw fields into one picture: curves in 1D, maps in 2D, three slices in 3D. Collective.
+    """Draw fields into one picture: curves in 1D, and otherwise maps. Collective.
 
-    A curve in space is unrolled, a bent surface is seen from two sides, and the globe is mapped.
+    A curve in space is unrolled, a bent surface is seen from two sides, and the globe is mapped. A
+    solid is shown cut open, beside three slices. To draw a posterior, its own `plot` is simpler.
 
     Args:
         path: The file. Its suffix chooses the format: .png, .pdf, .svg, .jpg, .tif or .webp.
@@ -48,16 +57,14 @@ def plot_fields(
         level: The probability of the credible band, for its label. Bands are drawn in 1D.
         threshold: The threshold of the exceedance probability, for its title.
         cells: This rank's cells to show; by default all.
+        labels: What to call the unknown "u", the "state", and the axes "x", "y" and "z".
         titles: Titles to use in place of the usual ones, by the name of the field.
         maps_band: Show the ends of a band as maps too.
         may_be_log: Use a logarithmic scale for fields that are positive and span a decade or more.
     """
     functions = named_functions(fields)
     mesh = next(iter(functions.values())).function_space.mesh
-    dim, needs_charts = mesh.topology.dim, is_embedded(mesh)
-    if needs_charts and sensors is not None:
-        sensors = checked_points(mesh, sensors)
-    points, values = _checked_sensors(sensors, readings, dim, mesh.geometry.dim)
+    dim, (points, values) = mesh.topology.dim, checked_sensors(mesh, sensors, readings)
     if dim > 1 and not maps_band:
         # The ends of a band are left off the maps, unless nothing else was asked for.
         functions = {name: f for name, f in functions.items() if name not in BAND_ENDS} or functions
@@ -65,36 +72,56 @@ def plot_fields(
     functions = named_functions(functions | {f"sample_{i}": each for i, each in enumerate(shown)})
     if cells is not None and not mesh.comm.allreduce(len(cells)):
         raise InputError("there are no cells to show")
-    views = views_of(functions, cells, points)
+    notes = Annotations(points, values, labels or {}, titles or {}, level, threshold, may_be_log)
+    write_picture(path, mesh.comm, partial(draw_views, views_of(functions, cells, points), notes))
 
-    def draw() -> None:
+
+def write_picture(
+    path: str | PathLike[str], comm: MPI.Comm, draw: Callable[["Sheet"], object]
+) -> None:
+    """Let rank 0 draw on a new sheet, and save that. Collective."""
+
+    def write() -> None:
         from bayes_fem.plot import figures
 
-        layout = figures.curves if dim == 1 else figures.maps
-        own = {name: figures.literal(title) for name, title in (titles or {}).items()}
-        named = figures.titles(level, threshold) | own
-        figures.save(layout(views, points, values, named, may_be_log), path)
+        draw(sheet := figures.Sheet())
+        figures.save(sheet.figure(), path)
 
-    on_root(mesh.comm, draw)
+    on_root(comm, write)
+
+
+def draw_views(views: Sequence[View], notes: Annotations, sheet: "Sheet") -> None:
+    """Add views to a sheet: as curves if they are lines, and otherwise as maps."""
+    from bayes_fem.plot.curves import draw_curves
+    from bayes_fem.plot.maps import draw_maps
+
+    if len(views[0].axes) > 1:
+        draw_maps(sheet, views, notes)
+        return
+    for view in views:
+        draw_curves(sheet, view, notes)
 
 
 def views_of(
     functions: Mapping[str, fem.Function], cells: NDArray | None, sensors: NDArray | None
 ) -> list[View]:
-    """Sample Functions of one space for a picture. The first chooses any slices. Collective."""
+    """Sample Functions of one space for a picture. The first places any slices. Collective."""
     names, drawn = list(functions), list(functions.values())
     V = drawn[0].function_space
     if is_embedded(V.mesh):
-        charts = charts_of(V, cells, sensors)
-        return [_view(Raster(drawn, chart=chart), names, {}, chart.layout) for chart in charts]
-    raster = Raster(drawn, cells)
-    cuts = [{}] if V.mesh.topology.dim < 3 else _cuts(raster)
-    return [_view(raster, names, fixed) for fixed in cuts]
+        return [Raster(drawn, chart=chart).view(names) for chart in charts_of(V, cells, sensors)]
+    if V.mesh.topology.dim == 3:
+        return solid_views(drawn, names, cells, sensors)
+    return [Raster(drawn, cells).view(names)]
 
 
-def _checked_sensors(
-    sensors: ArrayLike | None, readings: ArrayLike | None, dim: int, width: int
+def checked_sensors(
+    mesh: Mesh, sensors: ArrayLike | None, readings: ArrayLike | None = None
 ) -> tuple[NDArray | None, NDArray | None]:
+    """A user's points to mark on a mesh, and their values, as arrays. Collective."""
+    dim, width = mesh.topology.dim, mesh.geometry.dim
+    if is_embedded(mesh) and sensors is not None:
+        sensors = checked_points(mesh, sensors)
     try:
         points, values = (None if x is None else np.asarray(x, float) for x in (sensors, readings))
     except (TypeError, ValueError) as error:
@@ -118,32 +145,4 @@ def silhouette(V: fem.FunctionSpace, cells: NDArray | None) -> View | None:
         return None
     ones = fem.Function(V)
     ones.x.array[:] = 1
-    return _view(Raster([ones], cells, chart), ["domain"], {}, chart.layout if chart else None)
-
-
-def _cuts(raster: Raster) -> list[dict[int, float]]:
-    """Choose for each axis the slice where the first field is largest; the middle may be empty."""
-    axes = _pixel_centres(raster, 25)
-    size = np.abs(raster.sample(axes)[..., 0])
-    totals = {axis: np.nansum(np.moveaxis(size, axis, 0), axis=(1, 2)) for axis in (2, 1, 0)}
-    return [{axis: float(axes[axis][total.argmax()])} for axis, total in totals.items()]
-
-
-def _pixel_centres(raster: Raster, count: int) -> list[NDArray]:
-    fractions = (np.arange(count) + 0.5) / count
-    return list(raster.lower[:, np.newaxis] + np.outer(raster.upper - raster.lower, fractions))
-
-
-def _view(
-    raster: Raster, names: list[str], fixed: dict[int, float], layout: Layout | None = None
-) -> View:
-    axes = dict(enumerate(_pixel_centres(raster, _PIXELS_PER_AXIS[len(raster.lower)])))
-    image = raster.sample([np.array([fixed[i]]) if i in fixed else a for i, a in axes.items()])
-    images = np.moveaxis(image.squeeze(tuple(fixed)), -1, 0)
-    return View(
-        axes={i: centres for i, centres in axes.items() if i not in fixed},
-        fixed=fixed,
-        images=dict(zip(names, images, strict=False)),
-        layout=layout or Layout(),
-        heights=images[-1] if len(images) > len(names) else None,
-    )
+    return Raster([ones], cells, chart).view(["domain"])

@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 from scipy.spatial import Delaunay
 
 from bayes_fem.plot.charts import Chart
+from bayes_fem.plot.view import Layout, View, map_shape
 
 # Pairs of a simplex and a pixel are handled in batches that fit in the processor's cache.
 _PAIRS_AT_ONCE = 20_000
 _ROUNDING = 1e-9
+# The pixels along a line, and along the longer side of a map and of a slice.
+_PIXELS = {1: 2000, 2: 480, 3: 340}
 
 
 class Raster:
@@ -40,33 +43,66 @@ class Raster:
         V = fields[0].function_space
         topology = V.mesh.topology
         self._comm = V.mesh.comm
+        self._layout, self._poles = (chart.layout, chart.poles) if chart else (Layout(), ())
         # Here the axis, or the corner, is the first index, so that NumPy's loops are long.
         self._nodes = np.ascontiguousarray(V.tabulate_dof_coordinates()[:, : topology.dim].T)
         self._values = np.column_stack([field.x.array for field in fields])
         cells = V.dofmap.list[: topology.index_map(topology.dim).size_local]
         cells = cells if part is None else cells[part]
+        self._splitting = _split_into_simplices(V.element.interpolation_points)
         self._has_heights = chart is not None and chart.heights is not None
         if chart is not None:
-            self._nodes = np.ascontiguousarray(chart.nodes.reshape(-1, topology.dim).T)
+            dofs, dim = chart.dofs, chart.nodes.shape[-1]
+            self._nodes = np.ascontiguousarray(chart.nodes.reshape(-1, dim).T)
             heights = [] if chart.heights is None else [chart.heights.ravel()]
-            dofs = V.dofmap.list[chart.cells]
             self._values = np.column_stack([self._values[dofs.ravel()], *heights])
             cells = np.arange(dofs.size).reshape(dofs.shape)
+            if dim < topology.dim:
+                self._splitting = np.arange(dim + 1)[np.newaxis]
         is_shown = np.zeros(self._nodes.shape[1], dtype=bool)
         is_shown[cells] = True
         shown = self._nodes[:, is_shown]
         self._cells = np.ascontiguousarray(cells.T)
-        self._splitting = _split_into_simplices(V.element.interpolation_points)
         self.lower = self._reduced(shown.min(axis=1, initial=np.inf), MPI.MIN)
         self.upper = self._reduced(shown.max(axis=1, initial=-np.inf), MPI.MAX)
         for axis, limits in chart.limits.items() if chart else ():
             self.lower[axis], self.upper[axis] = limits
 
-    def sample(self, axes: Sequence[NDArray]) -> NDArray:
+    def pixel_centres(self, counts: Sequence[int] | None = None) -> list[NDArray]:
+        """Those of a grid over the box. By default it has the pixels that a picture needs."""
+        counts = counts or self._counts(list(range(len(self.lower))))
+        return [
+            low + (high - low) * (np.arange(count) + 0.5) / count
+            for low, high, count in zip(self.lower, self.upper, counts, strict=True)
+        ]
+
+    def view(self, names: Sequence[str], fixed: dict[int, float] | None = None) -> View:
+        """Sample the fields under these names; a solid, where one coordinate is `fixed`."""
+        fixed = fixed or {}
+        free = [axis for axis in range(len(self.lower)) if axis not in fixed]
+        counts = dict(zip(free, self._counts(free), strict=True))
+        axes = self.pixel_centres([counts.get(axis, 1) for axis in range(len(self.lower))])
+        image = self.sample([np.array([fixed[i]]) if i in fixed else x for i, x in enumerate(axes)])
+        for is_covered, rows in zip(self._poles, (image[:, ::-1], image), strict=False):
+            # No triangle in longitude and latitude covers a pole, so the last value goes on to it.
+            for row in range(rows.shape[1] // 2, rows.shape[1]) if is_covered else ():
+                is_beyond = np.isnan(rows[:, row:, 0]).all(axis=1)
+                rows[is_beyond, row] = rows[is_beyond, row - 1]
+        images = np.moveaxis(image.squeeze(tuple(fixed)), -1, 0)
+        return View(
+            {axis: axes[axis] for axis in free},
+            fixed,
+            dict(zip(names, images, strict=False)),
+            self._layout,
+            images[-1] if self._has_heights else None,
+        )
+
+    def sample(self, axes: Sequence[NDArray], below: NDArray | None = None) -> NDArray:
         """Sample the fields on a rectilinear grid. Collective.
 
         Args:
             axes: The ascending coordinates of the pixels along each axis.
+            below: For a chart with heights, the height at each pixel above which all is left out.
 
         Returns:
             An array of shape (*lengths of the axes, fields) on every rank, NaN outside the mesh.
@@ -91,6 +127,9 @@ class Raster:
                 values = self._values.take(simplices[:, which[inside]], axis=0)
                 places = np.ravel_multi_index(tuple(pixels[:, inside]), shape)
                 values = np.einsum("cp,cpf->pf", weights[:, inside], values)
+                if below is not None:
+                    is_kept = values[:, -1] <= below.ravel()[places]
+                    places, values = places[is_kept], values[is_kept]
                 if self._has_heights:
                     np.maximum.at(image[:, -1], places, values[:, -1])
                     is_seen = values[:, -1] == image[places, -1]
@@ -100,6 +139,16 @@ class Raster:
             image[image[:, -1] < self._reduced(image[:, -1].copy(), MPI.MAX)] = -np.inf
         image = self._reduced(image, MPI.MAX).reshape(*shape, count)
         return np.where(np.isfinite(image), image, np.nan)
+
+    def _counts(self, free: list[int]) -> list[int]:
+        """The pixels along some axes, which come out about square in the picture."""
+        most, sides = _PIXELS[len(self.lower)], (self.upper - self.lower)[free]
+        if len(free) == 1:
+            return [most]
+        aspect = map_shape(self._layout.shrinkage * sides[0], sides[1])
+        return [
+            round(most * min(x, 1) * min(max(x, 1 / x), 2) ** 0.4) for x in (1 / aspect, aspect)
+        ]
 
     def _reduced(self, array: NDArray, operation: MPI.Op) -> NDArray:
         self._comm.Allreduce(MPI.IN_PLACE, array, op=operation)

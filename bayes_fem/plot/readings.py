@@ -11,7 +11,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from bayes_fem.fem.globe import Globe
-from bayes_fem.plot.figures import dot_area, literal, map_shape, panels
+from bayes_fem.plot.annotations import literal
+from bayes_fem.plot.figures import dot_area, panels
+from bayes_fem.plot.view import map_shape
 
 type Columns = Mapping[str, NDArray]
 

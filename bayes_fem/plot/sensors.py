@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from bayes_fem.fem.globe import Globe
-from bayes_fem.plot.figures import dot_area, literal, map_shape, panels
-from bayes_fem.plot.view import View
+from bayes_fem.plot.annotations import literal
+from bayes_fem.plot.figures import dot_area, panels
+from bayes_fem.plot.view import View, map_shape
 
 if TYPE_CHECKING:
     from bayes_fem.learning import Design

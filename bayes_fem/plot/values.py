@@ -1,66 +1,80 @@
-"""Matplotlib figures of a few numbers: their intervals, and their histories."""
+"""Pictures of a few numbers: their intervals, and their histories."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from bayes_fem.plot.figures import literal, panels, spans_decades
+from bayes_fem.plot.annotations import Annotations, is_sample, literal
+from bayes_fem.plot.curves import end_panels, legend_above, line_panel
+from bayes_fem.plot.figures import Sheet, spans_decades
 
 _MOST_LABELS, _MOST_HISTORIES = 40, 12
+_BAND: dict[str, Any] = {"color": "C0", "alpha": 0.25, "linewidth": 0}
 
 
-def intervals(rows: Mapping[str, Mapping[str, float]], title: str, level: float) -> Figure:
-    """Plot the "mean" of each named number, its "lower" and "upper" end, and any "truth".
-
-    Numbers that have a "median" are shown by that, and on a logarithmic axis if that suits them.
-    """
-    first, places = next(iter(rows.values())), np.arange(len(rows))
-    columns = {key: np.array([row[key] for row in rows.values()]) for key in first}
-    figure, (panel,) = panels(1, width=7, height=1.6 + 0.25 * min(len(rows), _MOST_LABELS))
-    panel.hlines(places, columns["lower"], columns["upper"], label=f"{100 * level:g}% interval")
-    centre = "median" if "median" in columns else "mean"
-    panel.plot(columns[centre], places, "o", label=f"posterior {centre}")
-    if centre == "median" and spans_decades(columns["lower"].min(), columns["upper"].max()):
-        panel.set_xscale("log")
-    if "truth" in columns:
-        panel.plot(columns["truth"], places, "x", color="black", label="truth")
-    step = -(-len(rows) // _MOST_LABELS)
-    panel.set_yticks(places[::step], list(map(literal, rows))[::step])
-    panel.set(xlabel=literal(title), ylim=(len(rows) - 0.5, -0.5))
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    return figure
-
-
-def histories(
-    times: NDArray, curves: Mapping[str, NDArray], names: Sequence[str], level: float
-) -> Figure:
-    """Plot each of some numbers against time, in a panel of its own. Only the first 12 are drawn.
+def draw_intervals(
+    columns: Mapping[str, NDArray], names: Sequence[str], notes: Annotations, sheet: Sheet
+) -> None:
+    """Add a panel with a line for each of some numbers.
 
     Args:
-        curves: The "mean", and any of "std", "lower", "upper" and "truth": (times, numbers).
-        names: The title of each number.
-        level: The probability of the band.
+        columns: Their "mean", the "lower" and "upper" ends, and any "truth" and samples.
+        names: What each number is called.
     """
-    count = min(len(names), _MOST_HISTORIES)
-    columns = 1 if count < 3 else 2 if count < 7 else 3
-    figure, axes = panels(columns, -(-count // columns), 8 if columns == 1 else 5, 3.2)
-    for index, panel in enumerate(axes[:count]):
+    places, step = np.arange(len(names)), -(-len(names) // _MOST_LABELS)
+    left = float(np.clip(0.45 + 0.085 * max(map(len, names)), 1.0, 3.5))
+    height = 0.3 + 0.25 * len(names[::step])
+    panel = sheet.panel(left, 0.42, 7.8 - left, height)
+    sheet.end_row(8.1, 0.42 + height)
+    panel.plot(columns["mean"], places, "o", label=notes.statistic("mean"), zorder=3)
+    panel.hlines(places, columns["lower"], columns["upper"], linewidth=2, label=notes.band)
+    for name in filter(is_sample, columns):
+        panel.plot(columns[name], places, "|C2", label="samples" if name == "sample_0" else None)
+    if "truth" in columns:
+        panel.plot(columns["truth"], places, "x", color="black", label="truth", zorder=4)
+    if notes.may_be_log and spans_decades(columns["lower"].min(), columns["upper"].max()):
+        panel.set_xscale("log")
+    panel.set_yticks(places[::step], list(map(literal, names))[::step])
+    panel.set_ylim(len(names) - 0.5, -0.5)
+    panel.grid(alpha=0.3)
+    legend_above(panel)
+    end_panels(sheet, panel, notes.variable("mean", columns))
+
+
+def draw_histories(
+    times: NDArray,
+    curves: Mapping[str, NDArray],
+    names: Sequence[str],
+    notes: Annotations,
+    sheet: Sheet,
+) -> None:
+    """Add a panel against time for each of some numbers. Only the first 12 are drawn.
+
+    Args:
+        curves: The "mean", and any of "std", "lower", "upper", "truth" and samples, each of shape
+            (times, numbers).
+        names: The title of each number.
+    """
+    for index, name in enumerate(names[:_MOST_HISTORIES]):
         own = {key: each[:, index] for key, each in curves.items()}
-        panel.plot(times, own["mean"], "-" if len(times) > 1 else "o", label="posterior mean")
+        panel, mean = line_panel(sheet, is_tall=len(names) < 3), own["mean"]
+        panel.plot(times, mean, "-" if len(times) > 1 else "o", label=notes.statistic("mean"))
         if "lower" in own:
-            band, label = (own["lower"], own["upper"]), f"{100 * level:g}% band"
+            panel.fill_between(times, own["lower"], own["upper"], label=notes.band, **_BAND)
         elif "std" in own:
-            band, label = (own["mean"] - 2 * own["std"], own["mean"] + 2 * own["std"]), "± 2 sd"
-        if "std" in own:
-            panel.fill_between(times, *band, alpha=0.25, linewidth=0, label=label)
+            reach = 2 * own["std"]
+            panel.fill_between(times, mean - reach, mean + reach, label="± 2 sd", **_BAND)
+        for key in filter(is_sample, own):
+            panel.plot(times, own[key], "C2", lw=0.6, label="samples" * (key == "sample_0"))
         if "truth" in own:
             panel.plot(times, own["truth"], "--", color="black", linewidth=1.2, label="truth")
-        panel.set(xlabel="t", title=literal(names[index]))
-        panel.margins(x=0)
-    for panel in axes[count:]:
-        panel.remove()
-    handles = axes[0].get_legend_handles_labels()
-    figure.legend(*handles, loc="outside lower center", ncols=3, frameon=False)
-    return figure
+        if name != (variable := notes.labels.get("u", "")):
+            box = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 2}
+            panel.text(0.01, 0.97, literal(name), transform=panel.transAxes, va="top", bbox=box)
+        panel.set_ylabel(literal(variable))
+        panel.margins(x=0, y=0.1)
+        if not index:
+            legend_above(panel)
+    end_panels(sheet, panel, literal(notes.labels.get("t", "t")))

@@ -1,17 +1,15 @@
 """What the sampling of fields hands to the figures."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.fem.globe import Globe
 
-# The ends of the credible bands, and the field that each lies around.
-BAND_ENDS = {
-    prefix + end: centre
-    for prefix, centre in {"": "mean", "state_": "state", "residual_": "residual"}.items()
-    for end in ("lower", "upper")
-}
+# A map more elongated than this is stretched, since little could be seen at true scale.
+_LONGEST_TRUE_ASPECT = 5.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,8 @@ class View:
         fixed: For a slice, the value of the coordinate that is held fixed, by its index.
         images: Each field's values by name, with one array axis for each of `axes`.
         layout: Its labels and marks.
-        heights: For a view of a bent surface, how near each pixel is to the viewer.
+        heights: For a view of a bent surface or a body, how near each pixel is to the viewer.
+        uncut_heights: For a body that is cut open, the heights that it had before.
     """
 
     axes: dict[int, NDArray]
@@ -53,3 +52,21 @@ class View:
     images: dict[str, NDArray]
     layout: Layout = field(default_factory=Layout)
     heights: NDArray | None = None
+    uncut_heights: NDArray | None = None
+
+    @property
+    def extent(self) -> Any:
+        """The outer edges of its pixels: the lower and the upper one along each of the `axes`."""
+        ends = [(at[0], at[-1], (at[1] - at[0]) / 2) for at in self.axes.values()]
+        return tuple(x for low, high, half in ends for x in (low - half, high + half))
+
+    @property
+    def aspect(self) -> float:
+        """The height over the width with which a plane is drawn."""
+        left, right, bottom, top = self.extent
+        return map_shape(self.layout.shrinkage * (right - left), top - bottom)
+
+
+def map_shape(width: float, height: float) -> float:
+    """Return a panel's height over its width for a map of these sides, limited to 1/5 to 5."""
+    return float(np.clip(height / width, 1 / _LONGEST_TRUE_ASPECT, _LONGEST_TRUE_ASPECT))

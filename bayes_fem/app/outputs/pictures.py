@@ -17,18 +17,21 @@ from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.fem.manifolds import globe_of
 from bayes_fem.io.files import place
 from bayes_fem.io.results_folder.writer import file_stem
+from bayes_fem.model.likelihoods import Poisson
 from bayes_fem.parallel import on_root
 from bayes_fem.plot import plot_fields
-from bayes_fem.plot.snapshots import plot_snapshots
+from bayes_fem.plot.annotations import Annotations
+from bayes_fem.plot.fields import checked_sensors, draw_views, write_picture
+from bayes_fem.plot.snapshots import MOST_CURVES, views_in_time
 
 _PREDICTION_TITLES = {"mean": "prediction, with the trend", "std": "sd of the prediction"}
 # Where the trend cannot be mapped, it is taken off the readings instead.
 _DETRENDED_TITLES = {
-    "state": "state, without the trend",
-    "state_std": "sd of the state, without the trend",
+    "state": "mean, without the trend",
+    "state_std": "sd, without the trend",
     "readings": "readings less the trend",
 }
-_RESIDUAL_TITLES = _DETRENDED_TITLES | {"sample_0": "sample of the residual"}
+_RESIDUAL_TITLES = _DETRENDED_TITLES | {"sample": "residual, sample"}
 _OF_UNKNOWN = "mean", "truth", "error", "std", "lower", "upper", "exceedance"
 _OF_STATE = "state", "prediction", "data"
 
@@ -71,15 +74,14 @@ def _draw_quantity(
     if zones:
         rows = {x: known[x] for x in zones.values() if "median" in known.get(x, ())}
         if rows:
-            on_root(solved.space.comm, partial(_draw_intervals, path, rows, name, level))
+            _draw_intervals(path, solved, rows, "median", _quantity_notes(solved, name, "median"))
         return
     centre = "median" if f"{name}_median" in report.fields else "map"
     saved = {"mean": centre, "truth": "truth", "lower": "lower", "upper": "upper"}
     named = {key: f"{name}_{each}" for key, each in saved.items()}
     if not (fields := {k: report.fields[x] for k, x in named.items() if x in report.fields}):
         return
-    titles = {end: f"{end} end of the {100 * level:g}% interval" for end in ("lower", "upper")}
-    titles |= {"mean": _central(name, centre), "truth": f"true {name}"}
+    notes = _quantity_notes(solved, name, centre)
     subject = next(x for x in subjects_of(solved) if fields["mean"].function_space == x.space.V)
     points = _marks(solved, subject, subject.name)[0]
     plot_fields(
@@ -88,32 +90,40 @@ def _draw_quantity(
         points,
         level=level,
         cells=subject.cells,
-        titles=titles,
+        labels=notes.labels,
+        titles=notes.titles,
         maps_band=True,
-        may_be_log=not name.endswith("probability"),
+        may_be_log=notes.may_be_log,
     )
 
 
 def _draw_quantity_in_time(
     path: Path, solved: SolvedProblem, name: str, zones: Mapping[int, str] | None, record: Record
 ) -> None:
+    centre = "median" if "median" in record.curves else "map"
+    notes = _quantity_notes(solved, name, centre)
     if zones:
         curves = {key: np.array(each)[:, list(zones)] for key, each in record.curves.items()}
-        given = record.times, curves, list(zones.values()), solved.output.level
-        on_root(solved.space.comm, partial(_draw_histories, path, *given))
+        curves["mean"] = curves[centre]
+        _draw_histories(path, solved, record.times, curves, list(zones.values()), notes)
         return
-    centre = "median" if "median" in record.curves else "map"
     saved = {"mean": centre, "truth": "truth", "std": "std"}
     frames = {
         time: {key: fields[each] for key, each in saved.items() if each in fields}
         for time, fields in record.snapshots.items()
     }
-    titles = {"mean": _central(name, centre), "truth": f"true {name}", "std": f"sd of {name}"}
-    plot_snapshots(path, frames, cells=unknowns_of(solved)[0].cells, titles=titles)
+    _draw_frames(path, frames, unknowns_of(solved)[0].cells, notes)
 
 
-def _central(name: str, centre: str) -> str:
-    return f"median {name}" if centre == "median" else f"{name} at the mode"
+def _quantity_notes(solved: SolvedProblem, name: str, centre: str) -> Annotations:
+    """Those for a physical quantity, whose "median" or "map" stands in the place of the mean."""
+    label = solved.output.labels.get(name, name.replace("_", " "))
+    return Annotations(
+        labels=_labels(solved, state_of(solved)) | {"u": label},
+        titles={"mean": "posterior median" if centre == "median" else "at the mode"},
+        level=solved.output.level,
+        may_be_log=not name.endswith("probability"),
+    )
 
 
 def _is_of_state(name: str, unknowns: Sequence[Subject]) -> bool:
@@ -129,54 +139,74 @@ def _draw_unknown(
     report: Report,
     samples: Sequence[Any],
 ) -> None:
-    path, comm, level = folder / f"posterior{suffix}.png", solved.space.comm, solved.output.level
+    path, labels = folder / f"posterior{suffix}.png", _labels(solved, unknown)
+    notes = Annotations(labels=labels, titles=_titles(solved), level=solved.output.level)
     if unknown.varies:
         record, names = report.records[unknown.name], values.names_of(unknown)
         if not unknown.labels:
             _draw_snapshots(path, solved, unknown, report)
             path = folder / f"history{suffix}.png"
-            names = [f"{unknown.name} at {place(record.place)}, where its mean gets largest"]
+            names = [f"at {place(record.place)}, where its mean gets largest"]
         curves = {name: np.array(each) for name, each in record.curves.items()}
-        on_root(comm, partial(_draw_histories, path, record.times, curves, names, level))
+        _draw_histories(path, solved, record.times, curves, names, notes)
     elif unknown.labels:
         rows = {name: report.summary["values"][name] for name in values.names_of(unknown)}
-        on_root(comm, partial(_draw_intervals, path, rows, unknown.name, level))
+        _draw_intervals(path, solved, rows, "mean", notes)
     else:
         named = ((name, unknown.prefix + name) for name in _OF_UNKNOWN)
         own = {name: report.fields[saved] for name, saved in named if saved in report.fields}
         _draw_steady(path, solved, unknown, own, list(map(unknown.part_of, samples)), unknown.name)
 
 
-def _draw_histories(path: Path, *arguments: Any) -> None:
-    from bayes_fem.plot.figures import save_png
-    from bayes_fem.plot.values import histories
+def _draw_histories(path: Path, solved: SolvedProblem, *arguments: Any) -> None:
+    def draw(sheet: Any) -> None:
+        from bayes_fem.plot.values import draw_histories
 
-    save_png(histories(*arguments), path)
+        draw_histories(*arguments, sheet=sheet)  # type: ignore[misc]
+
+    write_picture(path, solved.space.comm, draw)
 
 
-def _draw_intervals(path: Path, *arguments: Any) -> None:
-    from bayes_fem.plot.figures import save_png
-    from bayes_fem.plot.values import intervals
+def _draw_intervals(
+    path: Path, solved: SolvedProblem, rows: Mapping[str, Any], centre: str, notes: Annotations
+) -> None:
+    def draw(sheet: Any) -> None:
+        from bayes_fem.plot.values import draw_intervals
 
-    save_png(intervals(*arguments), path)
+        keys = next(iter(rows.values()))
+        columns = {key: np.array([row[key] for row in rows.values()]) for key in keys}
+        draw_intervals(columns | {"mean": columns[centre]}, list(rows), notes, sheet)
+
+    write_picture(path, solved.space.comm, draw)
 
 
 def _draw_snapshots(path: Path, solved: SolvedProblem, subject: Subject, report: Report) -> None:
-    shown, titles = ("mean", "truth", "std", "exceedance"), _titles(solved, subject)
+    snapshots, shown = (
+        report.records[subject.name].snapshots,
+        ["mean", "truth", "std", "exceedance"],
+    )
+    if subject.space.dimension == 1 and len(snapshots) <= MOST_CURVES:
+        shown += ["lower", "upper"]
     frames = {
         time: {name: fields[name] for name in shown if name in fields}
-        for time, fields in report.records[subject.name].snapshots.items()
+        for time, fields in snapshots.items()
     }
-    if subject.is_state or solved.maps_residual_only:
-        what = "state" if subject.is_state else "residual"
-        titles = {"mean": what, "std": f"sd of the {what}"}
-    plot_snapshots(
-        path,
-        frames,
-        _marks(solved, subject, subject.name)[0],
-        threshold=solved.output.threshold,
-        cells=subject.cells,
-        titles=titles,
+    labels, titles = _labels(solved, subject), _titles(solved)
+    if subject.is_state:
+        labels, titles = labels | {"u": labels["state"]}, {}
+    elif solved.maps_residual_only:
+        titles = {"mean": "residual, without the trend", "std": "sd of the residual"}
+    points = checked_sensors(subject.space.mesh, _marks(solved, subject, subject.name)[0])[0]
+    notes = Annotations(points, None, labels, titles, solved.output.level, solved.output.threshold)
+    _draw_frames(path, frames, subject.cells, notes)
+
+
+def _draw_frames(
+    path: Path, frames: Mapping[float, Mapping[str, Any]], cells: NDArray | None, notes: Annotations
+) -> None:
+    comm = next(iter(frames.values()))["mean"].function_space.mesh.comm
+    write_picture(
+        path, comm, partial(draw_views, views_in_time(frames, cells, notes.sensors), notes)
     )
 
 
@@ -199,21 +229,34 @@ def _marks(
     return np.unique(np.vstack([each.rows.points for each in sets if each.rows]), axis=0), None
 
 
-def _titles(solved: SolvedProblem, subject: Subject) -> dict[str, str]:
-    """The titles that differ from those of a source and its state A⁻¹m."""
-    titles = {} if solved.is_plain else {"state": "state"}
-    centre = "mode" if solved.gaussian and not solved.gaussian.is_gaussian else "mean"
-    if centre == "mode":
-        titles |= {
-            "mean": "posterior mode",
-            "error": "mode − truth",
-            "std": "sd by Laplace's approximation",
-        }
-    if solved.is_joint and not subject.is_state:
-        titles |= {"mean": f"{centre} of {subject.name}", "std": f"sd of {subject.name}"}
-        if (threshold := solved.output.threshold) is not None:
-            titles["exceedance"] = f"probability of {subject.name} > {threshold:g}"
-    return titles
+def _titles(solved: SolvedProblem) -> dict[str, str]:
+    """The titles that differ from those of a posterior mean and its sd."""
+    if not solved.gaussian or solved.gaussian.is_gaussian:
+        return {}
+    at_mode = {"mean": "posterior mode", "state": "at the mode", "error": "mode − truth"}
+    return at_mode | dict.fromkeys(("std", "state_std"), "sd (Laplace)")
+
+
+def _labels(solved: SolvedProblem, subject: Subject) -> dict[str, str]:
+    """What to call a subject, the state and the axes: by `output.labels`, or by the headings."""
+    found: dict[str, str] = {}
+    for each in reversed(solved.data.sets):
+        if each.kind != "sensors" or each.rows is None:
+            continue
+        roles = each.rows.source.roles
+        found |= {axis: roles[axis] for axis in "xyzt" if axis in roles}
+        if (heading := roles.get("value", "value")).lower() != "value":
+            if (likelihood := each.data.likelihood).is_discrete:
+                heading = (
+                    f"log {'rate' if isinstance(likelihood, Poisson) else 'odds'} of {heading}"
+                )
+            found[each.reads] = heading
+    found |= solved.output.labels
+    if not solved.file.problem.forward:
+        own = solved.output.labels.get("u") or found.get(STATE) or found.get("u", "u")
+        return found | {"u": own, STATE: own}
+    unknown = "source" if solved.is_plain else subject.name
+    return {STATE: STATE} | found | {"u": found.get(subject.name, unknown)}
 
 
 def _draw_steady(
@@ -225,12 +268,12 @@ def _draw_steady(
     observed: str,
 ) -> None:
     """Draw fields on the space of `subject`, with the readings of the field `observed`."""
-    problem, titles = solved.file.problem, _titles(solved, subject)
+    problem, titles = solved.file.problem, _titles(solved)
     points, sensors = _marks(solved, subject, observed)
     measured = None if sensors is None else sensors.values
     if sensors is not None and sensors.likelihood.is_discrete:
         measured = sensors.likelihood.first_guess(measured)
-        titles["readings"] = "counts, on the scale of the field"
+        titles["readings"] = "transformed counts"
     # Without a forward operator, the state and the prediction would only repeat the mean.
     hidden: tuple[str, ...] = () if problem.forward or subject.is_state else ("state", "prediction")
     if solved.prediction:
@@ -240,8 +283,6 @@ def _draw_steady(
         measured = measured - sensors.covariates @ solved.posterior.coefficients.mean
         hidden += ("truth",) * solved.predicts
         titles |= _RESIDUAL_TITLES if solved.predicts else _DETRENDED_TITLES
-    if solved.predicts and solved.output.threshold is not None:
-        titles["exceedance"] = f"probability of a value > {solved.output.threshold:g}"
     if solved.predicts and "std" not in fields and "state_std" in fields:
         fields = {name.removeprefix("state_"): field for name, field in fields.items()}
     names = sorted(fields, key=lambda name: not name.startswith("prediction"))
@@ -254,6 +295,7 @@ def _draw_steady(
         level=solved.output.level,
         threshold=solved.output.threshold,
         cells=subject.cells,
+        labels=_labels(solved, subject),
         titles=titles,
     )
 
