@@ -86,8 +86,8 @@ def test_the_rest_of_the_file_settles_three_digits_after_a_mark(read, text, valu
     [
         ("", "empty"),
         ("x,y,value\n", "no rows"),
-        ("1,2,3\n4,5,6\n", "line 1: the numbers have no header"),
-        ("x,y,value\n1,2,3\n".encode("utf-16"), "UTF-8"),
+        ("1,2,3,4\n4,5,6,7\n", "line 1: the numbers have no header"),
+        (b"PK\x03\x04\x14\0\0\0", "UTF-8"),
         ("east,y,value\n1,2,3\n", "no column is named 'x'; the header has 'east'"),
         ("x,y,x,value\n1,2,3,4\n", "2 columns are named 'x'"),
         ("x,y,a,b\n1,2,3,4\n", "any of 'a', 'b'"),

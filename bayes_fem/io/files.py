@@ -7,6 +7,7 @@ from pathlib import Path
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.io.formats import split_choice
 
 _LINES_SHOWN = 10
 
@@ -21,6 +22,7 @@ def reading(path: Path, kind: str, *damage: type[Exception]) -> Iterator[None]:
         *damage: The exceptions, besides `OSError`, by which the parser reports a bad file.
     """
     failures: tuple[type[Exception], ...] = (OSError, *damage)
+    path = split_choice(path)[0]
     try:
         if not path.exists():
             raise InputError(f"{path}: no such file")

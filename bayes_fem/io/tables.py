@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from bayes_fem.errors import InputError
 from bayes_fem.fem.globe import Globe
 from bayes_fem.io.files import listed_names
+from bayes_fem.io.formats import suffix_of
 from bayes_fem.io.sources import InputRecord, SkipReason
 from bayes_fem.io.tabular.columns import Columns, term_spelling
 from bayes_fem.io.tabular.delimited import Table, load_table
@@ -124,7 +125,7 @@ class RayTable(PointTable):
 
 
 def read_table(path: str | Path, comm: MPI.Comm = MPI.COMM_WORLD) -> Table:
-    """Read a delimited text file on rank 0 and give it to every rank. Collective."""
+    """Read a text table or a workbook's sheet on rank 0 and give it to every rank. Collective."""
     return on_root(comm, lambda: load_table(Path(path)))
 
 
@@ -140,12 +141,14 @@ def read_points(
     globe: Globe | None = None,
     timed: bool = False,
     experiments: bool = False,
+    below_limit: float | None = None,
 ) -> PointTable:
     """Read points, and their `values` if asked, the same on every rank. Collective.
 
     A row that lacks an entry, or has a code such as -9999 for it, is skipped with a `ModelWarning`.
 
     Args:
+        path: A text table or a workbook. "wells.xlsx#2019" chooses a sheet.
         columns: Maps the roles x, y, z, t, experiment, value and sd to headings, or to expressions
             of columns. Each defaults to its own name.
         missing: Codes for a missing value, besides the usual ones. With `[]` every number is real.
@@ -154,11 +157,12 @@ def read_points(
             nor `plane`, columns of degrees are refused.
         timed: Read the times too, from the column t or time.
         experiments: Read the column experiment too, if there is one.
+        below_limit: Read an entry such as <0.5 as this share of its detection limit.
     """
 
     def read() -> PointTable:
         return select_points(
-            load_table(Path(path)),
+            load_table(Path(path), below_limit),
             dim,
             columns,
             values=values,
@@ -274,6 +278,10 @@ def select_points(
     used = {"", *reader.used, roles.get("experiment")}
     unused = tuple(name for name in table.names if name not in used)
     caveats = (*reader.caveats, *unit_clashes(table, roles))
+    is_plain_xyz = suffix_of(table.path) == ".xyz" and len(table.names) <= 3
+    if not (table.has_header or is_plain_xyz or "x" in columns) and values:
+        taken = ", ".join(f"{text} as {role}" for role, text in roles.items())
+        caveats += (f"{table.path} has no header; taking {taken}. Add a header to say so",)
     everything = PointTable(
         points=points,
         values=numbers.get("value"),

@@ -207,7 +207,7 @@ class PointInputs(DataTables):
         fields = self.trend_terms if sensors else None
 
         def read() -> tuple[PointTable, NDArray[np.float64] | None]:
-            table = load_table(path)
+            table = load_table(path, self._problem.data.below_limit)
             roles = {role: text for role, text in inherited.items() if headings_in(table, text)}
             roles |= columns
             terms = list(trend)

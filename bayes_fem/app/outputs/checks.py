@@ -31,6 +31,8 @@ _FEW_FITTED = 100
 _LEAST_SKEWNESS, _READINGS_TO_JUDGE_SKEW = 2.0, 20
 # Readings count as skewed only if (90% quantile - median) / (median - 10% quantile) is above this.
 _LEAST_LOPSIDEDNESS = 2.5
+# Whole numbers of which so many are zero look like small counts, even if they are not skewed.
+_LEAST_SHARE_OF_ZEROS = 0.1
 
 
 def check_data(solved: SolvedProblem, report: Report) -> None:
@@ -60,7 +62,7 @@ def _check(solved: SolvedProblem, report: Report) -> None:
     if not has_field and solved.data.truth is None:
         data = [each.given.data for each in sets]
         screen = Screen(posterior, data)
-        is_skewed = solved.is_plain and sensors is not None and _warn_if_skewed(solved, sensors)
+        is_skewed = solved.is_plain and sensors is not None and _suggest_model(solved, sensors)
         report.put("misfit.outliers", [])
         if _is_suspicious(solved, screen, misfit):
             from bayes_fem.learning.gross_errors import outliers_of
@@ -253,11 +255,11 @@ def _remedy(solved: SolvedProblem, report: Report) -> str:
     return ", or ".join(causes)
 
 
-def _warn_if_skewed(solved: SolvedProblem, sensors: bf.Sensors) -> bool:
-    """Suggest a transformation if the readings have a long upper tail; return whether they do.
+def _suggest_model(solved: SolvedProblem, sensors: bf.Sensors) -> bool:
+    """Suggest another model for counts and skewed readings; return whether they look like those.
 
-    Counts are expected to have one. With a forward operator nothing is suggested, since
-    transformed readings would no longer be linear in u.
+    With a forward operator nothing is suggested, since transformed readings would no longer be
+    linear in u.
     """
     values = sensors.values
     assert values is not None
@@ -265,6 +267,21 @@ def _warn_if_skewed(solved: SolvedProblem, sensors: bf.Sensors) -> bool:
         return False
     if len(values) < _READINGS_TO_JUDGE_SKEW or values.min() < 0:
         return False
+    are_whole = not (values % 1).any()
+    if are_whole and values.max() == 1 and values.min() == 0:
+        _warn(
+            "the readings are all 0 or 1, and a Gaussian model predicts values outside that range. "
+            'If they say whether something was present, set noise.likelihood = "binomial" in '
+            "place of noise.sd"
+        )
+        return True
+    if are_whole and values.any() and np.mean(values == 0) >= _LEAST_SHARE_OF_ZEROS:
+        _warn(
+            f"the readings are whole numbers and {np.mean(values == 0):.0%} of them are 0, so a "
+            "Gaussian model predicts negative ones. If they are counts, set noise.likelihood = "
+            '"poisson" in place of noise.sd, or "binomial" for counts out of a number of trials'
+        )
+        return True
     skewness = _skewness(values)
     if sensors.covariates is not None:
         # A skewed covariate can account for it.
@@ -284,7 +301,7 @@ def _warn_if_skewed(solved: SolvedProblem, sensors: bf.Sensors) -> bool:
         f"narrow among high ones. Transform them in [data], as in columns = "
         f'{{value = "{function}({column})"}}'
         + '; or, if they are counts, set noise.likelihood = "poisson"'
-        * (not (values % 1).any())
+        * are_whole
     )
     return True
 

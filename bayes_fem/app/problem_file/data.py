@@ -116,6 +116,7 @@ class DataTable(_Measured):
     """
 
     globe: Literal[True] | None = None
+    below_limit: Annotated[float, Field(ge=0, le=1)] | None = None
     truth: Truth | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
     named: dict[str, SetTable] = Field(default={}, alias=NAMED_SETS)

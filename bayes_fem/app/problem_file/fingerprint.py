@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bayes_fem.app.problem_file.reader import ProblemFile
+from bayes_fem.io.formats import split_choice
 from bayes_fem.io.versions import versions
 
 
@@ -36,6 +37,6 @@ def _files_named_in(value: object, file: ProblemFile) -> Iterator[Path]:
     elif isinstance(value, str):
         # A long formula is no valid file name.
         with suppress(OSError, ValueError):
-            if (path := file.locate(value).resolve()).is_file():
+            if (path := split_choice(file.locate(value))[0].resolve()).is_file():
                 # An XDMF file keeps its numbers in another of the same stem.
                 yield from [path, *path.parent.glob(glob.escape(path.stem) + ".h5")]

@@ -52,7 +52,7 @@ class ProblemFile:
     def table(self, name: str) -> Table:
         """Return a table that the problem file names. It is parsed once; call this on rank 0."""
         if name not in self._tables:
-            self._tables[name] = load_table(self.locate(name))
+            self._tables[name] = load_table(self.locate(name), self.problem.data.below_limit)
         return self._tables[name]
 
     def description(self) -> dict[str, Any]:
@@ -126,6 +126,8 @@ def _cause(fault: ErrorDetails) -> str:
 
 def _unknown_key(*location: str) -> str:
     *parents, key = location
+    if key in ("sheet", "sheet_name", "band", "variable"):
+        return f'unknown key; write the {key} after the file\'s name, as in "data.xlsx#Wells"'
     tables = dict(_tables(ProblemSpec, ()))
     table = _table_at(parents)
     keys = [name for name, entry in table.model_fields.items() if entry.alias is None]

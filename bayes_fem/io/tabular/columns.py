@@ -90,7 +90,15 @@ class Columns:
         if heading not in self._numbers:
             answers = table.answers(heading) if kind == "count" else None
             numbers = table.column(heading) if answers is None else answers
-            codes = find_codes(numbers, self._missing, kind, self._familiar(name, kind))
+            if (limits := table.limits(heading)).any():
+                self.caveats.append(
+                    f"{table.path}, {listed_lines(table.rows[limits])}: {limits.sum()} of "
+                    f"{len(table)} entries in {heading!r} are below a detection limit, and are "
+                    f"taken as {table.below_limit:g} times that limit. The sd does not allow for "
+                    "this; try another below_limit to see how much it matters"
+                )
+            measured = np.where(limits, np.nan, numbers)
+            codes = find_codes(measured, self._missing, kind, self._familiar(name, kind))
             for code in codes.missing:
                 what = f"the missing-value code {code:.7g} in {heading!r}"
                 is_own = code in (self._missing or ())

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.io.files import reading
+from bayes_fem.io.formats import WORKBOOKS, suffix_of
 from bayes_fem.io.tabular import numerals
+from bayes_fem.io.tabular.lines import lines_of
 from bayes_fem.io.tabular.missing import find_codes
 
 # In order of preference: where two split a line equally well, the comma marks decimals.
@@ -37,6 +39,10 @@ class Table:
     Attributes:
         names: The header, as the file spells it.
         rows: The line number in the file of each row.
+        has_header: Whether the file names its columns. Otherwise they are column1, column2 and so
+            on, and x, y and z stand for the first three if the table can hardly mean anything else.
+        below_limit: The share of the limit at which an entry such as <0.5 is read; with None such
+            entries are refused.
     """
 
     path: Path
@@ -45,6 +51,8 @@ class Table:
     _cells: tuple[Sequence[str], ...]
     _decimal_marks: frozenset[str]
     _units: dict[str, str]
+    has_header: bool = True
+    below_limit: float | None = None
     _parsed: dict[str, NDArray[np.float64]] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -60,6 +68,12 @@ class Table:
             InputError: If no column matches, or several do.
         """
         matches = self._matches(name)
+        if not matches and not self.has_header:
+            raise InputError(
+                f"{self.path}, line {self.rows[0]}: the numbers have no header, so no column is "
+                f'named {name!r}; add a line such as x,y,value, or say columns = {{x = "column1", '
+                'y = "column2", value = "column3"}'
+            )
         if not matches:
             known = ", ".join(repr(heading) for heading in self.names if heading)
             raise InputError(f"{self.path}: no column is named {name!r}; the header has {known}")
@@ -98,13 +112,23 @@ class Table:
         if _ABSENT in cells:
             line = self.rows[cells.index(_ABSENT)]
             raise InputError(f"{self.path}, line {line}: the row ends before column {heading!r}")
+        limits, plain = self.limits(heading), cells
+        if limits.any():
+            plain = [numerals.limit_in(cell) or cell for cell in cells]
         try:
-            return numerals.parse_column(cells, self._decimal_marks)
+            numbers = numerals.parse_column(plain, self._decimal_marks)
         except numerals.NumeralError as error:
             raise InputError(
                 f"{self.path}, line {self.rows[error.index]}, column {heading!r}: "
                 f"{cells[error.index].strip()[:40]!r} {error}"
             ) from None
+        return np.where(limits, (self.below_limit or 0) * numbers, numbers)
+
+    def limits(self, heading: str) -> NDArray[np.bool_]:
+        """Return which entries of a column are read as `below_limit` times a detection limit."""
+        if self.below_limit is None:
+            return np.zeros(len(self), dtype=bool)
+        return np.array([numerals.limit_in(cell) is not None for cell in self.text(heading)])
 
     @property
     def numeric_names(self) -> tuple[str, ...]:
@@ -122,6 +146,9 @@ class Table:
 
     def _matches(self, name: str) -> list[str]:
         folded = name.strip().casefold()
+        is_xyz = len(self.names) <= 3 + (suffix_of(self.path) == ".xyz")
+        if not self.has_header and is_xyz and folded in ("x", "y", "z"):
+            return list(self.names["xyz".index(folded) :][:1])
         return (
             [heading for heading in self.names if heading == name]
             or [heading for heading in self.names if heading.casefold() == folded]
@@ -129,18 +156,27 @@ class Table:
         )
 
 
-def load_table(path: Path) -> Table:
-    """Read a text table, finding its delimiter, header and decimal mark. Not collective."""
-    lines = _lines_of(path)
+def load_table(path: Path, below_limit: float | None = None) -> Table:
+    """Read a text table or a sheet, finding its delimiter, header and decimal mark. Not collective.
+
+    An entry such as <0.5 is read as `below_limit` times that limit, or refused if it is None.
+    """
+    if below_limit is not None and not 0 <= below_limit <= 1:
+        raise InputError(f"below_limit is a share of the limit, from 0 to 1, not {below_limit!r}")
+    lines, is_sheet = lines_of(path), suffix_of(path) in WORKBOOKS
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     sample = dict(itertools.islice(numbered, _SAMPLE_ROWS))
     with reading(path, "a table", csv.Error):
-        delimiter = _delimiter_of(sample)
+        delimiter = "\t" if is_sheet else _delimiter_of(sample)
         header_line, names = _find_header(path, sample, delimiter)
 
     numbers, rows, units = _read_rows(path, lines, header_line, names, delimiter)
     if not rows:
         raise InputError(f"{path}: no rows of numbers follow the header on line {header_line}")
+    if not (has_header := bool(names)):
+        width = len(np.trim_zeros([len(cell.strip()) for cell in rows[0]], "b"))
+        width = max(width, Counter(len(row) - (not row[-1]) for row in rows).most_common(1)[0][0])
+        names = [f"column{number + 1}" for number in range(width)]
     # R's write.table puts a quoted name before each row, and no heading above those.
     if all(
         len(row) == len(names) + 1 and row[-1] and lines[number - 1].startswith('"')
@@ -152,9 +188,12 @@ def load_table(path: Path) -> Table:
     marks = numerals.proven_marks(itertools.chain.from_iterable(rows[:_SAMPLE_ROWS]))
     if not marks and delimiter == ";":
         marks = frozenset(".,")
+    marks |= {"."} if is_sheet else set()
     cells = tuple([row[i] for row in rows] for i in range(len(names)))
     unit_of = dict(zip(names, units, strict=False))
-    return Table(path, tuple(names), np.array(numbers), cells, marks, unit_of)
+    return Table(
+        path, tuple(names), np.array(numbers), cells, marks, unit_of, has_header, below_limit
+    )
 
 
 def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
@@ -162,7 +201,7 @@ def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
 
     It may have a header and row labels, as R and pandas write them.
     """
-    numbered = enumerate(_lines_of(path), 1)
+    numbered = enumerate(lines_of(path), 1)
     lines = {n: line for n, line in numbered if line.strip(" \t;,|") and not _is_comment(line)}
     sample = dict(list(lines.items())[-2:])
     with reading(path, "a table", csv.Error):
@@ -192,24 +231,22 @@ def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
     return numbers.reshape(size, size)
 
 
-def _lines_of(path: Path) -> list[str]:
-    with reading(path, "a table"):
-        # Numbers are ASCII, so a label in another encoding does no harm.
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{path}: not a text table in UTF-8; save it as CSV UTF-8")
-    return text.split("\n")
-
-
 def _mostly_numbers(cells: Sequence[str]) -> bool:
     filled = (cell for cell in cells if cell != _ABSENT and not numerals.is_missing(cell))
     sample = list(itertools.islice(filled, _SAMPLE_ROWS))
+    sample = [cell for cell in sample if not numerals.is_not_detected(cell)]
     return bool(sample) and 2 * sum(map(numerals.is_quantity, sample)) >= len(sample)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    line = line.strip() if delimiter == " " else line
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return next(
+        csv.reader([_trimmed(line, delimiter)], delimiter=delimiter, skipinitialspace=True), []
+    )
+
+
+def _trimmed(line: str, delimiter: str) -> str:
+    """Columns that are set apart by spaces may have tabs among those."""
+    return (line.replace("\t", " ") if delimiter == " " else line).strip(" ")
 
 
 def _is_comment(line: str) -> bool:
@@ -228,7 +265,10 @@ def _delimiter_of(sample: dict[int, str]) -> str:
 
 
 def _find_header(path: Path, sample: dict[int, str], delimiter: str) -> tuple[int, list[str]]:
-    """Return the header's line number and headings. It is the fullest line above the numbers."""
+    """Return the header's line number and headings. It is the fullest line above the numbers.
+
+    If there is none, return the number of the line above the first row, and no headings.
+    """
     # NumPy's savetxt writes the header as a comment.
     rows = {n: _split(line.removeprefix("#"), delimiter) for n, line in sample.items()}
     patterns = {
@@ -245,23 +285,32 @@ def _find_header(path: Path, sample: dict[int, str], delimiter: str) -> tuple[in
     def likeness(number: int) -> tuple[bool, bool, int]:
         cells = [cell.strip() for cell in rows[number]]
         words = [c for c in cells if not (numerals.is_missing(c) or numerals.is_number(c))]
+        words = [c for c in words if not (numerals.limit_in(c) or numerals.is_not_detected(c))]
         fits = len(cells) == len(rows[first_data]) or not _is_comment(sample[number])
         years = list(filter(_YEAR.fullmatch, cells))
         return fits and bool(words), "x" in map(str.lower, words), len(words) + len(years)
 
     header = max((n for n in rows if n < first_data), key=likeness, default=None)
-    if header is None or not likeness(header)[0]:
-        raise InputError(
-            f"{path}, line {first_data}: the numbers have no header; add a line such as x,y,value"
-        )
-    return header, [" ".join(cell.split()) for cell in rows[header]]
+    names = rows[header] if header is not None and likeness(header)[0] else []
+    above = [n for n in rows if n < first_data and not patterns.get(n)]
+    width = len(rows[first_data])
+    # The header may have another delimiter than the rows, as when NumPy is given "x, y, value".
+    if len(names) < min(width, 2) or (delimiter == " " and re.search("[,;|]", "".join(names))):
+        for number, other in itertools.product(above[::-1], _DELIMITERS):
+            cells = _split(sample[number].removeprefix("#"), other)
+            if other != delimiter and len(cells) == width and all(map(str.strip, cells)):
+                header, names = number, cells
+                break
+    if header is None or not names:
+        return min(n for n, pattern in patterns.items() if pattern) - 1, []
+    return header, [" ".join(cell.split()) for cell in names]
 
 
 def _records(
     path: Path, lines: list[str], header_line: int, delimiter: str
 ) -> Iterator[tuple[int, list[str]]]:
     """Each record below the header, with the line on which it starts."""
-    body = ("" if _is_comment(line) else line.strip(" ") for line in lines[header_line:])
+    body = ("" if _is_comment(line) else _trimmed(line, delimiter) for line in lines[header_line:])
     # Strict, or one stray quote would swallow the rest of the file.
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = header_line + 1

@@ -12,6 +12,13 @@ _MISSING = frozenset(
 
 _NUMBER = re.compile(r"[-+−]?(\d+([.,'’\s]\d+)*\.?|[.,]\d+)([eE][-+−]?\d+)?")
 _QUANTITY = re.compile(rf"[<>~]?\s*{_NUMBER.pattern}\D*")
+_BELOW = re.compile(rf"\s*(?:<=?|≤)\s*({_NUMBER.pattern})\s*")
+_NOT_DETECTED = re.compile(
+    r"n\.?d\.?|b\.?d\.?l\.?|(<|b)?\s*(l?lo[dqr]|m?dl|rl)|"
+    r"non-?detect|not detected|below detection.*",
+    re.IGNORECASE,
+)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?([-/.])\d\d?\1(\d\d){1,2}\b|\d\d?:\d\d")
 _DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d")
 _SPACED_GROUPS = re.compile(r"[-+]?\d{1,3}(['’\s]\d{3})+([.,]\d*)?")
 _GROUPS = {
@@ -42,6 +49,17 @@ def is_number(cell: str) -> bool:
 def is_quantity(cell: str) -> bool:
     """Whether the cell is a number, perhaps with a unit or a bound, as `12 m` and `<0.5` are."""
     return bool(_QUANTITY.fullmatch(cell.strip())) and not _DOTTED_DATE.match(cell.strip())
+
+
+def limit_in(cell: str) -> str | None:
+    """Return the detection limit in an entry such as `<0.5`, as text; None for any other entry."""
+    found = _BELOW.fullmatch(cell)
+    return found[1] if found else None
+
+
+def is_not_detected(cell: str) -> bool:
+    """Return whether a cell says, without giving the limit, that nothing was detected."""
+    return _NOT_DETECTED.fullmatch(cell.strip()) is not None
 
 
 def proven_marks(cells: Iterable[str]) -> frozenset[str]:
@@ -122,12 +140,28 @@ def _spelled_numbers(cells: Sequence[str], table_marks: frozenset[str]) -> NDArr
         if other in text:
             if not (grouped and _GROUPS[other].fullmatch(text)):
                 mixed = f"does not fit a column whose decimal mark is {mark!r}"
-                raise NumeralError(index, mixed if is_number(text) else "is not a number")
+                raise NumeralError(index, mixed if is_number(text) else _fault_of(text))
             text = text.replace(other, "")
         if _SPACED_GROUPS.fullmatch(text):
             text = re.sub(r"['’\s]", "", text)
         try:
             values[index] = float(text.replace(",", ".").replace("_", "?"))
         except ValueError:
-            raise NumeralError(index, "is not a number") from None
+            raise NumeralError(index, _fault_of(text)) from None
     return values
+
+
+def _fault_of(cell: str) -> str:
+    """What a cell is in place of a number, and how to go on."""
+    share = "data.below_limit = 0.5 to take half the limit (in Python, below_limit=0.5)"
+    if limit_in(cell):
+        return (
+            f"is below a detection limit. Leaving such rows out would bias the result; set {share}"
+        )
+    if is_not_detected(cell):
+        return f"is below a detection limit that it omits; write it as in <0.5, and set {share}"
+    if cell.startswith((">", "≥")) and is_number(cell.lstrip(">≥=")):
+        return "is above a limit of measurement; write the number that is to stand for it"
+    if _DATE.match(cell):
+        return "is a date or a time of day; give a column of numbers, such as days since the start"
+    return "is not a number"
