@@ -28,14 +28,20 @@ _OPTIONS = SolverOptions(rtol=1e-10, solves=_PRODUCTS)
 
 
 def forward_matrix(problem: InverseProblem) -> PETSc.Mat:
-    """F, from u to the state. A known source and boundary values add `problem.forward(0)`."""
+    """The forward map F as a matrix, from the nodal values of u to those of the state. Collective.
+
+    It is the linear part: a known source and boundary values add `problem.forward(0)`.
+    """
     unknowns, states, forward = _on_whole_spaces(problem)
     sizes = states.embedding.owned, unknowns.embedding.owned
     return shell(states.comm, *sizes, forward.apply, forward.apply_adjoint)
 
 
 def adjoint_matrix(problem: InverseProblem) -> PETSc.Mat:
-    """The adjoint of F in L², M⁻¹FᵀM. For the transpose, use `multTranspose` of F."""
+    """The adjoint in L² of the `forward_matrix` F, which is M⁻¹FᵀM. Collective.
+
+    For the plain transpose, use `multTranspose` of F.
+    """
     unknowns, states, forward = _on_whole_spaces(problem)
     return shell(
         states.comm,
@@ -47,7 +53,10 @@ def adjoint_matrix(problem: InverseProblem) -> PETSc.Mat:
 
 
 def covariance_matrix(measure: GaussianMeasure | Posterior) -> PETSc.Mat:
-    """The covariance of the nodal values of a prior or posterior; zero where they are fixed."""
+    """The covariance matrix of the nodal values of a prior or a posterior. Collective.
+
+    Its rows and columns are zero at the nodes that a Dirichlet condition fixes.
+    """
     if isinstance(measure, Posterior):
         return measure.space.petsc_matrix(measure.covariance_action(_PRODUCTS), fixed_diagonal=0)
     prior = measure.current().frozen()
@@ -55,7 +64,10 @@ def covariance_matrix(measure: GaussianMeasure | Posterior) -> PETSc.Mat:
 
 
 def precision_matrix(measure: GaussianMeasure | Posterior) -> PETSc.Mat:
-    """The inverse of that covariance. As in DOLFINx, fixed nodes get rows of the identity."""
+    """The precision matrix of the nodal values of a prior or a posterior. Collective.
+
+    As in DOLFINx, the nodes that a Dirichlet condition fixes get rows of the identity.
+    """
     if isinstance(measure, Posterior):
         return measure.space.petsc_matrix(measure.precision_action(_PRODUCTS))
     prior = measure.current().frozen()
@@ -63,7 +75,7 @@ def precision_matrix(measure: GaussianMeasure | Posterior) -> PETSc.Mat:
 
 
 def as_linear_operator(matrix: PETSc.Mat) -> LinearOperator:
-    """Any of these for SciPy, on one rank."""
+    """Wrap a PETSc matrix, such as the `forward_matrix`, for SciPy. It needs a single rank."""
     if matrix.comm.size > 1:
         raise InputError("a SciPy operator needs the whole mesh on one rank: use the PETSc matrix")
     wrapped = Matrix(matrix, matrix.comm.tompi4py())

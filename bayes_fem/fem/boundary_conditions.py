@@ -22,21 +22,27 @@ from bayes_fem.fem.tags import entry_of_each
 
 @dataclass(frozen=True)
 class Dirichlet:
-    """z = value."""
+    """The boundary condition z = value, where the value is a number or a field."""
 
     value: FieldLike = 0.0
 
 
 @dataclass(frozen=True)
 class Neumann:
-    """n · diffusivity ∇z = value: the diffusive flux into the domain."""
+    """The boundary condition n · diffusivity ∇z = value, with the outward normal n.
+
+    The value, a number or a field, is thus the diffusive flux into the domain.
+    """
 
     value: FieldLike = 0.0
 
 
 @dataclass(frozen=True)
 class Robin:
-    """n · diffusivity ∇z + coefficient z = value."""
+    """The boundary condition n · diffusivity ∇z + coefficient z = value, with the outward normal n.
+
+    Heat transfer with the coefficient h to a fluid at the temperature T is `Robin(h, h * T)`.
+    """
 
     coefficient: FieldLike
     value: FieldLike = 0.0

@@ -42,7 +42,7 @@ class Sensors(Data):
             `lambda z: ufl.sym(ufl.grad(z))`; or an expression in a test function of the space.
             Where it jumps between cells, a point on their border reads the mean over them.
         component: Read only this component of the field, or of the expression.
-        directions: Read only the product with these weights, of shape (count, *components). For a
+        directions: Read only the product with these weights, of shape (count, components). For a
             square matrix E, a vector d for each point reads d·E d, as a strain gauge does.
     """
 

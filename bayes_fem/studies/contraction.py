@@ -20,6 +20,7 @@ from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.traces import FIRST_PROBES
+from bayes_fem.progress import tracked
 from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.spectral import SineSpace
 from bayes_fem.studies.distances import finely_interpolated, sobolev_norms
@@ -190,7 +191,10 @@ def contraction_study(
             _mean_errors(covariance, parts, scale, etas, white),
         )
 
-    points = [journal(f"n = {level:.12g}", Point, partial(measure, level)) for level in sorted(n)]
+    points = [
+        journal(f"n = {level:.12g}", Point, partial(measure, level))
+        for level in tracked(sorted(n), "noise levels")
+    ]
     _warn_of_range(points, resolution)
     resolved = [point for point in points if point.is_resolved]
     levels = np.array([point.n for point in resolved])

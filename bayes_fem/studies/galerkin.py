@@ -27,8 +27,8 @@ class GalerkinStep:
 
     Attributes:
         dimension: That of the subspace.
-        orthogonality: The largest |b(m − m_N, v)| in the subspace, divided by the energy norms of m
-            and v. It should be zero, to the solver's accuracy.
+        orthogonality: The largest size of b(m − m_N, v) in the subspace, divided by the energy
+            norms of m and v. It should be zero, to the solver's accuracy.
         error: ‖m − m_N‖₁.
         best_error: The least ‖m − v‖₁ in the subspace.
         bound: Céa's bound on the error, for a symmetric form: √(M/λ) times the best error.

@@ -13,6 +13,7 @@ from bayes_fem.fem.space import Space
 from bayes_fem.model.data import Data
 from bayes_fem.posterior.estimate import checked_rtol
 from bayes_fem.posterior.mesh_error import FINE_MEAN, FINE_STD
+from bayes_fem.progress import tracked
 from bayes_fem.spectral.box import PointFunction
 from bayes_fem.studies import level_data
 from bayes_fem.studies.hierarchy import Hierarchy, Level, Observed, ProblemFactory
@@ -157,7 +158,7 @@ def refinement_study(
     means, (of_mean, of_variance) = Means(hierarchy, exact), _rates(hierarchy)
     variances = None if trace_rtol is None else Uncertainties(hierarchy, trace_rtol, seed, journal)
     while True:
-        for index in range(len(levels), len(hierarchy.spaces)):
+        for index in tracked(range(len(levels), len(hierarchy.spaces)), "meshes"):
             dofs, changes = hierarchy.spaces[index].dofs, None
             logger.info("the level with %s unknowns", f"{dofs:,}")
             levels.append(Level.of(hierarchy.problems[index], observed(index), n, tau))

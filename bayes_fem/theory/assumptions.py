@@ -58,7 +58,7 @@ class Assumption:
 
     @property
     def status(self) -> Literal["holds", "fails", "assumed"]:
-        """`holds`, as a word."""
+        """Whether the assumption holds, fails or is assumed, as a word."""
         return "assumed" if self.holds is None else "holds" if self.holds else "fails"
 
 

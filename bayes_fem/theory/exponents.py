@@ -68,7 +68,7 @@ class Exponents:
     def of_powers(
         cls, dimension: int, alpha: float, forward_power: float = 1.0, noise_power: float = 0.0
     ) -> Self:
-        """Those of C0 = A0^−alpha, A = A0^forward_power + q, C1 = (A0^noise_power + r)⁻²."""
+        """Exponents for C0 = A0^−alpha, A = A0^forward_power + q, C1 = (A0^noise_power + r)⁻²."""
         if not alpha > 0:
             raise InputError(f"alpha must be positive, not {alpha!r}")
         return cls(dimension / (2 * alpha), forward_power / alpha, abs(2 * noise_power) / alpha)
