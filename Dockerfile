@@ -1,4 +1,5 @@
-FROM python:3.12-slim
+ARG BASE=python:3.12-slim
+FROM $BASE
 
 RUN useradd --create-home --uid 1000 user \
     && install -d -o user /opt/environment /data
@@ -6,8 +7,9 @@ USER user
 ENV BAYES_FEM_HOME=/opt/environment
 
 # The environment gets a layer of its own, so that a change to the code does not rebuild it.
+# .dockerignore leaves out tools/development.yml, and with it the development tools.
 COPY run environment.yml /opt/bayes_fem/
-COPY tools /opt/bayes_fem/tools
+COPY tools/create_environment.py /opt/bayes_fem/tools/
 RUN /opt/bayes_fem/run true && rm -rf /opt/environment/pkgs /home/user/.cache
 COPY . /opt/bayes_fem
 

@@ -16,6 +16,8 @@ dependencies:
   - h5py
   - meshio
   - python-gmsh
+  # Its other build brings 400 MB of video libraries.
+  - occt=*=novtk*
   - vtk-base
   - matplotlib-base
   - pydantic
