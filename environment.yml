@@ -1,5 +1,5 @@
-# What bayes_fem needs to run. tools/development.yml adds what its tests and checks need.
 name: bayes-fem
+# What bayes_fem needs to run. tools/development.yml adds what its tests and checks need.
 channels:
   - conda-forge
 dependencies:
