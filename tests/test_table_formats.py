@@ -145,6 +145,12 @@ def test_entries_below_a_limit_are_a_share_of_it(tmp_path):
         assert [row[2] for row in numbers(path, below_limit=0.5)[:4]] == [0.25, 0.25, 0.25, 50]
 
 
+def test_readings_that_round_to_a_code_are_kept(tmp_path):
+    values = [1e7 + n / 100 for n in range(9)]
+    (path := tmp_path / "a.csv").write_text("x,y,value\n" + "".join(f"1,2,{x}\n" for x in values))
+    assert [row[2] for row in numbers(path)] == values
+
+
 @pytest.mark.parallel
 @pytest.mark.parametrize(("most", "likelihood"), [(1, "binomial"), (3, "poisson")])
 def test_counts_get_a_hint(shared_tmp_path, monkeypatch, most, likelihood):

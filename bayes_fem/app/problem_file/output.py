@@ -63,6 +63,7 @@ class OutputTable(TomlTable):
     samples: int = Field(default=0, ge=0, le=10_000)
     level: float = Field(default=0.95, gt=0, le=0.999999999)
     threshold: float | None = None
+    thresholds: dict[str, float] = {}
     rtol: ToleranceTable = ToleranceTable()
     functionals: Annotated[dict[str, FunctionalTable], AfterValidator(printable_names)] = {}
     plots: bool = True

@@ -240,6 +240,9 @@ def check_output(problem: Any) -> None:
         raise ValueError(f"output.times: {min(output.times):g} is before the start, t = 0")
     _check_view(problem, "output", "state", output.experiment, None)
     for name, table in output.functionals.items():
+        if table.of not in (*problem.priors, STATE) and not problem.is_gaussian:
+            # `nonlinear_rules` checks the integrals of physical quantities.
+            continue
         place = f"output.functionals.{name}"
         for time in table.times or [None]:
             _check_view(problem, place, table.of, table.experiment, time)

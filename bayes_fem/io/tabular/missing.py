@@ -40,6 +40,8 @@ _FEW_NUMBERS, _NEIGHBOURS = 5, 5
 # The relatives of a code, as -9998 and -9997 are of -9999, lie within this distance of it and
 # within this share of its size.
 _FAMILY_REACH, _FAMILY_SHARE, _MOST_RELATIVES = 4, 0.03, 4
+# A code may stand in a column in double and in single precision, and rounded from that.
+_MOST_SPELLINGS = 3
 # From this remoteness a number is absurd, and not just far from the others.
 _ABSURD = 25
 
@@ -95,7 +97,10 @@ def find_codes(
     for code in listed or ():
         is_listed |= np.abs(numbers - code) <= _SINGLE_PRECISION * abs(code)
     with np.errstate(over="ignore"):
-        is_usual = np.isin(numbers.astype(np.float32), _USUAL_CODES)
+        single = numbers.astype(np.float32)
+    # Many numbers that single precision cannot tell from 9999999.9 are readings of about 1e7.
+    spellings = np.searchsorted(single, single, "right") - np.searchsorted(single, single)
+    is_usual = np.isin(single, _USUAL_CODES) & (spellings <= _MOST_SPELLINGS)
     is_fill = np.abs(numbers) >= _least_fill(numbers)
     is_plain = ~(is_listed | is_usual | is_fill)
     others = _Others(numbers[is_plain], counts[is_plain], kind, known)
