@@ -29,6 +29,8 @@ class SolverOptions:
         memory: The budget in GB for each rank. None stands for what the machine has.
         solver: The name or class of a solver to use in place of the quickest.
         keeps_solver: A posterior keeps the solver of its mean, for its `mesh_error` to use.
+        inner_share: The elliptic solves behind an operator's action may err by this share of rtol.
+            A rough input is far larger than its low modes, and these decide a smoothed result.
         noise: The least sd of the data over the size of their values, if that is known. A
             nonlinear model chooses its steps in time by it.
     """
@@ -43,6 +45,7 @@ class SolverOptions:
     solver: str | type | None = None
     keeps_solver: bool = False
     noise: float | None = None
+    inner_share: float = 1e-3
 
     def __post_init__(self) -> None:
         if not 1e-12 <= self.rtol < 1:
