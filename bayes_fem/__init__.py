@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bayes_fem.errors import BayesFemError, ConvergenceError, InputError, ModelWarning
+from bayes_fem.hooks import Hooks
 
 if TYPE_CHECKING:
     from bayes_fem import transient as transient
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from bayes_fem.fem.points import evaluate as evaluate
     from bayes_fem.fem.sensors import Sensors as Sensors
     from bayes_fem.fem.space import Space as Space
+    from bayes_fem.io.results import load_results as load_results
+    from bayes_fem.io.saved_posterior import SavedPosterior as SavedPosterior
+    from bayes_fem.io.saved_posterior import load_posterior as load_posterior
     from bayes_fem.learning import Evidence as Evidence
     from bayes_fem.learning import Fit as Fit
     from bayes_fem.learning import Parameter as Parameter
@@ -132,6 +136,9 @@ _HOMES = {
     "fit_matern": "learning",
     "hierarchical": "learning",
     "leave_one_out": "learning",
+    "load_posterior": "io.saved_posterior",
+    "load_results": "io.results",
+    "SavedPosterior": "io.saved_posterior",
     "matern": "fem.matern",
     "misfit": "posterior.misfit",
     "outliers": "learning",
@@ -140,6 +147,21 @@ _HOMES = {
 
 __all__ = ["BayesFemError", "ConvergenceError", "InputError", "ModelWarning"]
 __all__ += list(_HOMES)
+
+
+def _plot(*arguments: Any) -> Any:
+    from bayes_fem.plot.posteriors import plot_summaries
+
+    return plot_summaries(*arguments)
+
+
+def _save(*arguments: Any) -> None:
+    from bayes_fem.io.posteriors import save_summaries
+
+    save_summaries(*arguments)
+
+
+Hooks.plot, Hooks.save = _plot, _save
 
 
 def __getattr__(name: str) -> Any:

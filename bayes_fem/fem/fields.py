@@ -55,7 +55,10 @@ def checked_expression(field: object, mesh: Mesh, name: str) -> ufl.core.expr.Ex
     if field.ufl_shape != () or ufl.algorithms.extract_arguments(field):
         raise InputError(f"{name} must be a scalar field, with no test or trial function in it")
     if any(domain is not mesh.ufl_domain() for domain in ufl.domain.extract_domains(field)):
-        raise InputError(f"{name} lives on another mesh than the space")
+        raise InputError(
+            f"{name} lives on another mesh than the space. If it comes from a results folder, "
+            "load that with `space=`"
+        )
     require_real(field, name)
     return field
 

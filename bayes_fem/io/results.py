@@ -18,12 +18,14 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError, ModelWarning
-from bayes_fem.io.results_folder.parts import Splitter, Varying
+from bayes_fem.io.results_folder.parts import Splitter
 from bayes_fem.io.results_folder.publishing import publishing, read_summary
 from bayes_fem.io.results_folder.reader import Reader, Series
 from bayes_fem.io.results_folder.writer import Frames, Writer, frames_of
 from bayes_fem.io.versions import versions
 from bayes_fem.parallel import on_root
+from bayes_fem.plot.functions import Varying
+from bayes_fem.plot.sine_grid import description_of
 
 MAX_SAMPLE_VALUES = 1_000_000_000
 # Where a spreadsheet would see a formula start; some split cells at semicolons.
@@ -48,6 +50,10 @@ class Results:
     fields: dict[str, fem.Function]
     samples: Sequence[Any]
     series: dict[str, Series]
+
+    def __repr__(self) -> str:
+        series = {name: f"{len(each)} times" for name, each in self.series.items()}
+        return f"Results(fields={[*self.fields]}, {len(self.samples):,} samples, series={series})"
 
 
 def check_sample_count(count: int, dofs: int) -> None:
@@ -143,18 +149,41 @@ def _inert(cell: object) -> object:
     return _FORMULA_START.sub(r"\1'", cell) if isinstance(cell, str) else cell
 
 
-def load_results(folder: str | PathLike[str], comm: MPI.Comm = MPI.COMM_WORLD) -> Results:
-    """Load a results folder onto the ranks of `comm`, however many wrote it. Collective.
+def load_results(
+    folder: str | PathLike[str], comm: MPI.Comm | None = None, *, space: Any = None
+) -> Results:
+    """Load the fields of a results folder, however many ranks wrote it. Collective.
 
     The names and values are those saved. A `ModelWarning` says if names in a folder of format 1
     meant something else than they do now.
+
+    Args:
+        folder: The results folder.
+        comm: The ranks that are to share the fields; by default those of the `space`, or all.
+        space: The `Space` or DOLFINx space that wrote the fields, or a list of several. The fields
+            then belong to it, and not to a copy of the saved mesh. Its mesh must have the saved
+            cells, but may be numbered and partitioned otherwise.
+
+    Raises:
+        InputError: If the folder is missing or damaged, or its fields do not belong to the space.
     """
+    spaces, sines = [], description_of(space)
+    if space is not None:
+        from bayes_fem.io.restoring import function_spaces
+
+        spaces = list(function_spaces(space))
+        comm = space.comm if sines else spaces[0].mesh.comm if spaces else comm
+    comm = MPI.COMM_WORLD if comm is None else comm
     summary = on_root(comm, lambda: read_summary(Path(folder)))
     if "fields" not in summary:
         raise InputError(f"{folder}: these results have no fields")
+    if sines and sines != summary.get("posterior", {}).get("sine_basis"):
+        raise InputError(f"{folder}: these results do not belong to {space} on its box")
     try:
-        reader = Reader(Path(folder), summary, comm)
+        reader = Reader(Path(folder), summary, comm, spaces)
         samples, series = reader.samples(_sample_prefix(summary)), reader.series()
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from error
     except (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile) as error:
         raise InputError(f"{folder}: the saved fields are missing or damaged: {error}") from error
     problem = summary.get("problem") if summary["format_version"] == 1 else None

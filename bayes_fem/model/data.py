@@ -11,6 +11,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.arrays import real_array
+from bayes_fem.model.briefs import span
 from bayes_fem.model.forward import Of, checked_view
 from bayes_fem.model.likelihood import GaussianLikelihood, Labels, Likelihood
 from bayes_fem.model.observation import Indices, Observation
@@ -81,7 +82,22 @@ class Data:
         return len(self.observation)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self)} readings)"
+        return f"{type(self).__name__}({len(self):,} readings, {self.in_brief()})"
+
+    def in_brief(self) -> str:
+        """The values, the errors and any trend in a few words, for a repr. Not collective."""
+        parts = ["no values" if self.values is None else f"values {span(self.values)}"]
+        if not self.is_gaussian:
+            parts.append(f"likelihood={self.likelihood!r}")
+        elif self.sd is not None:
+            parts.append(
+                f"sd {span(self.sd)}" + ", correlated" * (self.correlation_root is not None)
+            )
+        if self.covariates is not None:
+            parts.append(f"{self.covariates.shape[1]} covariate(s)")
+        if not isinstance(self.of, str) or self.of != "state":
+            parts.append(f"of {self.of}")
+        return ", ".join(parts)
 
     @property
     def space(self) -> Discretisation:
@@ -262,7 +278,9 @@ class FieldData(Data):
         self._field: Field | None = None
 
     def __repr__(self) -> str:
-        return f"FieldData({len(self)} quadrature points)"
+        state = "no values" if self._owned_values is None else "with values"
+        noise = "" if self._precision is None else f", n={self._precision:g}"
+        return f"FieldData({len(self):,} quadrature points, {state}{noise})"
 
     @property
     def values(self) -> Array | None:  # type: ignore[override]
@@ -333,6 +351,9 @@ class ObservedField:
 
     field: Field
     needs_precision = is_field = is_gaussian = True
+
+    def __repr__(self) -> str:
+        return "a field"
 
 
 def checked_covariates(covariates: ArrayLike, count: int, label: Labels) -> Array:

@@ -1,13 +1,14 @@
 """The first contract: a Gaussian prior."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.affine import Affine
+from bayes_fem.model.briefs import keywords
 from bayes_fem.model.covariance_function import CovarianceFunction
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.operators import Operator
@@ -29,12 +30,23 @@ class GaussianMeasure(ABC):
         range: The shortest distance over which it varies, if known. The mesh should resolve it.
         is_verified: Whether its maps are known to be right, and never to change, as the package's
             own are. Other priors are probed.
+        stated: How the user made it, such as "matern(range=0.3, sd=2)", for its repr.
     """
 
     space: Discretisation
     mean: GivenField | None = None
     range: float | None = None
     is_verified: bool = False
+    stated: str | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.in_brief()} on {getattr(self, 'space', 'no space')}"
+
+    def in_brief(self) -> str:
+        """Its kind and its parameters in a few words, for a repr. Not collective."""
+        covariance = self.operator and repr(self.operator)
+        given = keywords(covariance=covariance, mean=self.mean, range=self.range)
+        return self.stated or f"{type(self).__name__}({given})"
 
     @abstractmethod
     def covariance_root(self, options: SolverOptions) -> Map:
@@ -104,13 +116,14 @@ class GaussianMeasure(ABC):
         return Affine(self.space, mean)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class OperatorPrior(GaussianMeasure):
     """A Gaussian measure whose covariance is an `Operator`. It also describes a field's noise."""
 
     covariance: Operator
     mean: GivenField | None = None
     range: float | None = None
+    stated: str | None = field(default=None, compare=False, kw_only=True)
     is_verified = True
 
     def __post_init__(self) -> None:

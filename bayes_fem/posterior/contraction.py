@@ -1,6 +1,6 @@
 """How far the posterior is from a truth, on average over the noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Contraction:
         total: The sum of the three.
     """
 
-    bias: Field
+    bias: Field = field(repr=False)
     bias_squared: float
     noise_variance: Estimate[float]
     spread: Estimate[float]

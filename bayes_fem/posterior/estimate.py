@@ -9,6 +9,7 @@ from scipy.special import ndtr, ndtri
 
 from bayes_fem.errors import InputError
 from bayes_fem.model.arrays import checked_level, checked_threshold
+from bayes_fem.model.briefs import keywords
 from bayes_fem.posterior.transform import GivenTransform, Transform, Transformed
 
 
@@ -31,7 +32,10 @@ class Estimate[T]:
     def __repr__(self) -> str:
         if not isinstance(self.value, float) or not isinstance(self.error, float | int):
             accuracy = "exact on this mesh" if self.exact else "with a standard error"
-            return f"Estimate(a field, {accuracy})"
+            name = getattr(self.value, "name", None)
+            return (
+                f"Estimate({f'the field {name!r}' if name else 'a field'}, {accuracy}; see .value)"
+            )
         if self.exact:
             label = "by Laplace's method" if self.is_laplace else "exact on this mesh"
             return f"{self.value:.8g} ({label})"
@@ -45,6 +49,9 @@ class Normal:
 
     mean: Any
     sd: Any
+
+    def __repr__(self) -> str:
+        return f"Normal({keywords(mean=self.mean, sd=self.sd)})"
 
     @property
     def median(self) -> Any:

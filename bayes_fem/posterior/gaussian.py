@@ -8,12 +8,14 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.prior import GaussianMeasure, OperatorPrior
 from bayes_fem.model.types import Field, Functional
 from bayes_fem.posterior.estimate import Estimate, Normal
+from bayes_fem.posterior.field_summary import FieldSummary, Request
 from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.presentation import Presentable
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.samples import Samples, prior_samples
 
 
-class Prior(GaussianMeasure):
+class Prior(GaussianMeasure, Presentable):
     """A Gaussian prior, with the methods `sample`, `std`, `at` and `functional` of a `Posterior`.
 
     A subclass sets `space`, and `mean` if it has one, and implements `covariance_root` and
@@ -39,11 +41,16 @@ class Prior(GaussianMeasure):
         """The exact distribution of a linear functional, such as `ufl.TestFunction(V) * dx`."""
         return self._without_data().functional(form)
 
+    def summarised(self, request: Request) -> FieldSummary:
+        summary = self._without_data().summarised(request)
+        summary.description = repr(self)
+        return summary
+
     def _without_data(self) -> Posterior:
         return InverseProblem(prior=self).condition([])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Gaussian(OperatorPrior, Prior):
     """N(mean, covariance), such as `Gaussian(covariance=A0**-2)`.
 

@@ -18,6 +18,7 @@ from bayes_fem.errors import InputError
 from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.model.batches import paired
+from bayes_fem.model.briefs import keywords
 from bayes_fem.model.data import Data
 from bayes_fem.model.forward import Of
 from bayes_fem.model.joined_data import JoinedData, data_list
@@ -26,6 +27,7 @@ from bayes_fem.posterior.contraction import Contraction, contraction
 from bayes_fem.posterior.density import Density
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
 from bayes_fem.posterior.evidence import log_evidence
+from bayes_fem.posterior.field_summary import FieldSummary, Request, summarise
 from bayes_fem.posterior.gauss_newton import Mode
 from bayes_fem.posterior.laplace_check import estimate_laplace_error
 from bayes_fem.posterior.laplace_error import LaplaceError
@@ -41,6 +43,7 @@ from bayes_fem.posterior.mesh_error import (
 from bayes_fem.posterior.pointwise import Covariates, Nodal, PointwiseResults, at_points
 from bayes_fem.posterior.precision import precision_action
 from bayes_fem.posterior.predictive import Predictive
+from bayes_fem.posterior.presentation import Presentable
 from bayes_fem.posterior.sampled import SampledPosterior
 from bayes_fem.posterior.samples import Samples
 from bayes_fem.posterior.stand_ins import stand_ins
@@ -55,9 +58,10 @@ from bayes_fem.solvers.plan import solver_for
 
 # The mean and the sd of so many fields are kept, since a band needs what `std` has found.
 _KEPT_VIEWS = 6
+_SETS_IN_REPR = 3
 
 
-class Posterior(PointwiseResults):
+class Posterior(PointwiseResults, Presentable):
     """N(m, C) with C = (nB)⁻¹, from `InverseProblem.condition`. All its methods are collective.
 
     `of` names a field: "u", the "state", or the state of any linear `ForwardModel` on the space of
@@ -115,8 +119,22 @@ class Posterior(PointwiseResults):
         self.seconds = time.perf_counter() - start + earlier_setup
 
     def __repr__(self) -> str:
-        kind = "" if self.is_gaussian else "Laplace approximation, "
-        return f"Posterior({kind}n={self.n:g}, tau={self.tau:g}, on {self.space})"
+        return (
+            f"Posterior({'' if self.is_gaussian else 'Laplace approximation, '}{self.in_brief()})"
+        )
+
+    def in_brief(self) -> str:
+        """Its size, its data and its model in a few words, for a repr. Not collective."""
+        unknowns = f"{self.space.size:,} unknown{'s' * (self.space.size != 1)}"
+        if (given := self.conditioning) is None:
+            return f"{unknowns}, {keywords(n=self.n, tau=self.tau)}, on {self.space}"
+        data = " and ".join(map(repr, given.data[:_SETS_IN_REPR])) or "no data"
+        if more := len(given.data[_SETS_IN_REPR:]):
+            data += f" and {more:,} more sets"
+        scales = keywords(n=given.n, tau=None if given.tau == 1 else given.tau)
+        return ", ".join(
+            filter(None, [f"{unknowns} given {data}", scales, given.problem.in_brief()])
+        )
 
     @property
     def state(self) -> Field:
@@ -279,6 +297,9 @@ class Posterior(PointwiseResults):
 
     def nodal(self, of: Of, covariates: Covariates, rtol: float, seed: int) -> Nodal:
         return self.marginal(of).nodal(covariates, rtol, seed)
+
+    def summarised(self, request: Request) -> FieldSummary:
+        return summarise(self, self, "exact" if self.is_gaussian else "laplace", request)
 
     def laplace_error(self, *, effort: int = 1, seed: int = 0) -> LaplaceError:
         """Estimate how far this Laplace approximation is from the exact posterior.

@@ -115,12 +115,14 @@ class InverseProblem:
         self.refresh()
 
     def __repr__(self) -> str:
-        forward = self.forward_model if self.A is None else self.A
-        C0, C1 = (
-            self._snapshot.prior.operator or type(self.prior).__name__,
-            self._snapshot.C1 or "I",
-        )
-        return f"InverseProblem(A={forward}, C0={C0}, C1={C1}, on {self.space})"
+        return f"InverseProblem({self.space.size:,} unknowns, {self.in_brief()})"
+
+    def in_brief(self) -> str:
+        """The model, the prior and the noise in a few words, for a repr. Not collective."""
+        A, forward, prior, noise = self._given
+        parts = {"A": A, "forward": forward, "prior": prior, "noise": noise and noise.in_brief()}
+        shown = (f"{key}={x if isinstance(x, str) else repr(x)}" for key, x in parts.items() if x)
+        return ", ".join(shown)
 
     def condition(
         self,

@@ -21,6 +21,13 @@ class SineSeries:
     box: Box
     coefficients: Array
 
+    def __repr__(self) -> str:
+        modes, norm = (
+            " × ".join(map(str, self.coefficients.shape)),
+            np.linalg.norm(self.coefficients),
+        )
+        return f"SineSeries({modes} modes, L² norm {norm:.6g})"
+
     def __call__(self, x: Array) -> Array:
         """The values at coordinates of shape (dimension or 3, count)."""
         x = np.asarray(x, dtype=float)[: self.coefficients.ndim]

@@ -57,6 +57,9 @@ class TruncatedPosterior:
         mean[self._kept] = self._solve(rhs[self._kept])
         self.mean = self._space.function(mean)
 
+    def __repr__(self) -> str:
+        return f"TruncatedPosterior({self.count:,} modes of {self._posterior})"
+
     def trace(self) -> float:
         """tr C_N: the integral of the variance of u."""
         inverse = self._inverse if self._is_diagonal else self._inverse.diagonal()

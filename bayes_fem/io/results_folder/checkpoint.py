@@ -21,6 +21,7 @@ from bayes_fem.fem.components import owned_size
 from bayes_fem.fem.distribution import RowFetcher, partitioned_mesh, share_of
 from bayes_fem.fem.globe import Globe
 from bayes_fem.fem.manifolds import globe_of, mark_as_on
+from bayes_fem.fem.matching import matching_nodes
 from bayes_fem.parallel import failing_together
 
 
@@ -64,6 +65,13 @@ def append_row(path: Path, field: fem.Function) -> None:
         file.write(_owned(field).astype("<f8").tobytes())
 
 
+def element_in_words(V: fem.FunctionSpace) -> str:
+    """What tells the elements of two spaces on one mesh apart, such as "degree 2"."""
+    element = V.ufl_element()
+    shape = f" with values of the shape {V.value_shape}" if V.value_shape else ""
+    return f"{'discontinuous, of ' * element.discontinuous}degree {element.degree}{shape}"
+
+
 class SavedSpace:
     """A saved space, on a mesh that is partitioned anew. All of it is collective.
 
@@ -76,7 +84,6 @@ class SavedSpace:
 
     Attributes:
         V: The space.
-        fields: Its fields by name.
     """
 
     def __init__(
@@ -111,8 +118,19 @@ class SavedSpace:
         saved_dofs = np.empty(nodes.size_local + nodes.num_ghosts, np.int64)
         saved_dofs[V.dofmap.list] = of_own_cells(cell_dofs)
         self._at_own_dofs = RowFetcher(comm, len(values), saved_dofs)
+        self._saved_V, self._held, self._saved_dofs = V, len(values), saved_dofs
         columns = values.reshape(len(values), len(names), V.value_size)
-        self.fields = {name: self._field(columns[:, i], name) for i, name in enumerate(names)}
+        self._columns = {name: columns[:, i] for i, name in enumerate(names)}
+
+    def fields(self) -> dict[str, fem.Function]:
+        """Make its fields, by name."""
+        return {name: self._field(values, name) for name, values in self._columns.items()}
+
+    def move_to(self, V: fem.FunctionSpace) -> None:
+        """Make all further fields on a space with the same elements, on a copy of the same mesh."""
+        comm, owned = V.mesh.comm, self._saved_V.dofmap.index_map.size_local
+        of_match = RowFetcher(comm, owned, matching_nodes(self._saved_V, V))
+        self.V, self._at_own_dofs = V, RowFetcher(comm, self._held, of_match(self._saved_dofs))
 
     def rows(self, files: Sequence[Path], count: int) -> Callable[[int, str], fem.Function]:
         """Return a collective function that reads a row of `append_row`, by its index and a name.

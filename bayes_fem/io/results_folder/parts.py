@@ -1,27 +1,14 @@
 """Taking the fields that a user hands over apart into those that the files can hold."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 from dolfinx import fem
-from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
 from bayes_fem.fem.components import owned_size
-from bayes_fem.plot.functions import named_values
-
-
-@runtime_checkable
-class Varying(Protocol):
-    """A field that varies in time, such as a `History`."""
-
-    @property
-    def times(self) -> NDArray:
-        """The rising times at which it is given."""
-
-    def at(self, time: float) -> Any:
-        """The field at one of those times. Collective."""
+from bayes_fem.plot.functions import Varying, named_values
 
 
 class Splitter:

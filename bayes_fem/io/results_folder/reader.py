@@ -10,7 +10,8 @@ from dolfinx import fem
 from mpi4py import MPI
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.results_folder.checkpoint import SavedSpace
+from bayes_fem.fem.matching import require_same_cells
+from bayes_fem.io.results_folder.checkpoint import SavedSpace, element_in_words
 from bayes_fem.io.results_folder.writer import FIRST_SPACE, PLAIN_SAMPLES, piece
 
 type RowReader = Callable[[int, str], fem.Function]
@@ -55,12 +56,21 @@ class Series(OnDisk):
 class Reader:
     """The files that a `summary` describes. Creating it and its methods are collective.
 
+    Args:
+        spaces: A user's spaces, on whose meshes the fields that were saved on them are put.
+
     Attributes:
         mesh: That of the first space.
         fields: The steady fields of all spaces, by name.
     """
 
-    def __init__(self, folder: Path, summary: Mapping[str, Any], comm: MPI.Comm) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        summary: Mapping[str, Any],
+        comm: MPI.Comm,
+        spaces: Sequence[fem.FunctionSpace] = (),
+    ) -> None:
         self._folder, self._summary = folder, summary
         others = summary.get("other_spaces", {})
         elsewhere = {name for entry in others.values() for name in entry["fields"]}
@@ -71,8 +81,11 @@ class Reader:
             on = None if entry["mesh_of"] == stem else self._spaces[entry["mesh_of"]].V.mesh
             archives = self._pieces(stem, "npz")
             self._spaces[stem] = SavedSpace(archives, entry["space"], entry["fields"], comm, on)
+        taken: list[SavedSpace] = []
+        for V in spaces:
+            taken += self._move_to(V, taken)
         self.mesh = self._spaces[FIRST_SPACE].V.mesh
-        found = {name: x for space in self._spaces.values() for name, x in space.fields.items()}
+        found = {name: x for space in self._spaces.values() for name, x in space.fields().items()}
         self.fields = {name: found[name] for name in summary["fields"]}
 
     def series(self) -> dict[str, Series]:
@@ -96,6 +109,34 @@ class Reader:
         if "" in parts:
             return OnDisk(parts[""], count)
         return OnDisk(lambda number: {key: read(number) for key, read in parts.items()}, count)
+
+    def _move_to(self, V: fem.FunctionSpace, taken: Sequence[SavedSpace]) -> list[SavedSpace]:
+        """Put all fields of V's mesh on that mesh. Returns the saved spaces that V stands for."""
+        # Scalars are saved with degree 0, and mixed fields part by part, so only their mesh counts.
+        is_plain = not (V.ufl_element().is_mixed or V.ufl_element().is_real)
+        same: list[SavedSpace] = []
+        others: list[SavedSpace] = []
+        faults = []
+        for saved in self._spaces.values():
+            is_same = is_plain and element_in_words(saved.V) == element_in_words(V)
+            try:
+                require_same_cells(saved.V.mesh, V.mesh)
+                if saved not in taken and (is_same or saved.V.mesh is not V.mesh):
+                    saved.move_to(
+                        V if is_same else fem.functionspace(V.mesh, saved.V.ufl_element())
+                    )
+            except InputError as fault:
+                faults.append(str(fault))
+            else:
+                if saved.V.mesh is V.mesh:
+                    (same if is_same else others).append(saved)
+        if not same and (is_plain or not others):
+            cause = faults[0] if faults else "they were loaded onto another mesh in the same call"
+            if others:
+                saved_as, given = element_in_words(others[0].V), element_in_words(V)
+                cause = f"the saved elements are {saved_as}, and those of the space {given}"
+            raise InputError(f"these results do not belong to the space: {cause}")
+        return same
 
     def _rows(self, stem: str, space: str, count: int) -> RowReader:
         return self._spaces[space].rows(self._pieces(stem, "bin"), count)

@@ -13,8 +13,9 @@ from dolfinx import fem
 
 from bayes_fem.errors import InputError
 from bayes_fem.io.results_folder import checkpoint, paraview
-from bayes_fem.io.results_folder.parts import Splitter, Varying
+from bayes_fem.io.results_folder.parts import Splitter
 from bayes_fem.parallel import failing_together, on_root
+from bayes_fem.plot.functions import Varying
 
 FIRST_SPACE = "fields"
 PLAIN_SAMPLES: dict[str, Any] = {"": {"file": "samples", "space": FIRST_SPACE, "times": None}}
