@@ -18,9 +18,10 @@ from bayes_fem.fem.carrying import Carrier
 from bayes_fem.fem.mesh_error.cells import nodal
 from bayes_fem.fem.mesh_error.deviation import StdCorrection, StdEstimator
 from bayes_fem.fem.mesh_error.mean import MeanCorrection, MeanEstimator
+from bayes_fem.fem.mesh_error.norms import is_scalar_field
 from bayes_fem.fem.mesh_error.requests import carried, mean_with_trend, std_with_trend
 from bayes_fem.fem.mesh_error.scene import Scene
-from bayes_fem.fem.mesh_error.second_solve import by_solving_again, is_scalar_field
+from bayes_fem.fem.mesh_error.second_solve import by_solving_again
 from bayes_fem.fem.refinement import cell_count, subdivided
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
