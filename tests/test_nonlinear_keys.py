@@ -344,3 +344,38 @@ def test_the_studies_refuse_these_problems_by_name(folder, capfd, changes, key):
     write_problem(folder, **changes)
     assert main(["rates", "p.toml", "--gamma", "1"]) == 2
     assert f"{key} is for solve and design" in capfd.readouterr().err
+
+
+@pytest.mark.parallel
+def test_the_integral_and_the_threshold_of_a_source_are_those_of_a_log_normal(folder):
+    sd, _ = rod_data(folder, lambda u: X * (1 - X) / 2 * np.exp(u), 0.5)
+    output = (
+        "points = [[0.5]]\nplots = false\nthresholds = {source = 3}\n[output.functionals]\n"
+        'total = {of = "source", weight = "x > 0.43"}'
+    )
+    keys = {"forward": 'source = "2*x*exp(u)"', "noise": f"sd = {sd}", "output": output}
+    summary = solved(folder, **ROD | keys)
+    u, total = summary["values"]["u"], summary["functionals"]["total"]
+    exact = stats.lognorm(u["std"], scale=(1 - 0.43**2) * np.exp(u["mean"]))
+    assert abs(total["mean"] - exact.mean()) < 3 * total["mean_error"] < 0.15 * exact.std()
+    assert exact.cdf([total["lower"], total["upper"]]) == pytest.approx([0.025, 0.975], abs=0.02)
+    above = stats.norm.sf(np.log(3), u["mean"], u["std"])
+    assert summary["points"]["source_exceedance"] == pytest.approx([above], 1e-3)
+
+
+def test_the_total_of_a_rate_includes_the_trend_and_the_variance(folder):
+    write_csv(folder / "s.csv", x=[0, 0.3, 0.5, 1], value=[4, 9, 2, 30])
+    places = np.linspace(0, 1, 41)
+    summary = solved(
+        folder,
+        mesh=None,
+        forward=None,
+        prior='range = 0.4\nsd = 0.8\nsmoothness = 1.5\ntrend = ["1"]',
+        noise='likelihood = "poisson"',
+        data=SENSORS,
+        output=f"points = {places[:, None].tolist()}{AT_POINTS}\n"
+        '[output.functionals]\ncases = {of = "rate", weight = "x >= 0 and x <= 1"}',
+    )
+    points, cases = summary["points"], summary["functionals"]["cases"]
+    expected = np.trapezoid(np.exp(points["mean"] + np.square(points["std"]) / 2), places)
+    assert abs(cases["mean"] - expected) < 3 * cases["mean_error"] < 0.05 * expected

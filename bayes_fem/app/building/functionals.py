@@ -14,6 +14,7 @@ from bayes_fem.app.building.groups import owned_cells
 from bayes_fem.app.building.model import ModelBuilder
 from bayes_fem.app.building.symbolic import as_ufl
 from bayes_fem.app.building.weights import on_mesh, weight_of
+from bayes_fem.app.problem_file.nonlinear_rules import linear_functionals
 from bayes_fem.app.problem_file.output import FunctionalTable
 from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.fem.facets import SideFinder, Sides, chosen_facets
@@ -162,23 +163,28 @@ def _limited(weight: Expression, x: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def build_functionals(model: ModelBuilder, prior: Any) -> list[Functional]:
-    """Build a `Functional` for each entry of `output.functionals`, in order. Collective.
+    """Build a `Functional` for each linear entry of `output.functionals`, in order. Collective.
 
     `prior` is that of any problem of the `model`.
     """
-    file, tagged, functionals = model.file, model.tagged, []
-    assert tagged is not None
-    for name, table in file.problem.output.functionals.items():
-        key, space = f"output.functionals.{name}", model.space_of(table.of)
-        with file.blaming(key):
-            weight = weight_of(table, tagged.mesh)
-            place = _place(model, table)
-            of = model.view(prior, table.of, table.time, table.experiment)
-        functionals.append(Functional(name, key, table.of, of, space.V, weight, *place))
-    return functionals
+    tables = linear_functionals(model.file.problem)
+    return [build_functional(model, prior, name, table) for name, table in tables.items()]
 
 
-def _place(model: ModelBuilder, table: FunctionalTable) -> tuple[NDArray[np.int32], Sides | None]:
+def build_functional(
+    model: ModelBuilder, prior: Any, name: str, table: FunctionalTable
+) -> Functional:
+    """One of `build_functionals`, from its name and its table. Collective."""
+    key, space = f"output.functionals.{name}", model.space_of(table.of)
+    assert model.tagged is not None
+    with model.file.blaming(key):
+        weight = weight_of(table, model.tagged.mesh)
+        place = place_of(model, table)
+        of = model.view(prior, table.of, table.time, table.experiment)
+    return Functional(name, key, table.of, of, space.V, weight, *place)
+
+
+def place_of(model: ModelBuilder, table: FunctionalTable) -> tuple[NDArray[np.int32], Sides | None]:
     """The `cells` and the `sides` of a functional. A tag that only facets have names those."""
     tagged, space, kind = model.tagged, model.space_of(table.of), model.groups_of(table.of)
     assert tagged is not None

@@ -137,6 +137,14 @@ def _statistics(solved: SolvedProblem, name: str, reader: _Reader) -> dict[str, 
             f"{name} has no value for some samples, so only its mode is reported", ModelWarning, 1
         )
         return {}
+    found = sample_statistics(values, level)
+    if name in solved.output.thresholds:
+        found["exceedance"] = (values > solved.output.thresholds[name]).mean(axis=0)
+    return found
+
+
+def sample_statistics(values: NDArray, level: float) -> dict[str, Any]:
+    """The median, mean, sd, interval and error of the mean, given a row for each sample."""
     lower, median, upper = np.quantile(values, [(1 - level) / 2, 0.5, (1 + level) / 2], axis=0)
     mean, std = values.mean(axis=0), values.std(axis=0, ddof=1)
     found = {"median": median, "mean": mean, "std": std, "lower": lower, "upper": upper}

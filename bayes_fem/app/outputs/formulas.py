@@ -15,14 +15,15 @@ import bayes_fem as bf
 from bayes_fem.app.building.groups import OTHERS
 from bayes_fem.app.outputs.subjects import Subject, subjects_of
 from bayes_fem.app.problem_file.forward import STATE, Term
+from bayes_fem.app.problem_file.nonlinear_rules import COUNTED
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.io.expressions import Expression
 from bayes_fem.io.results_folder.writer import file_stem
 
-_INVERSE_LINKS = {"poisson": ("rate", np.exp), "binomial": ("probability", expit)}
+_INVERSE_LINKS = {"poisson": np.exp, "binomial": expit}
 _KNOWN = frozenset("xyzt")
-# The variable that tells which entry of a table by tag applies; no unknown can have this name.
-_ENTRY = "(entry)"
+ENTRY = "(entry)"
+"""The variable that tells which entry of a table by tag applies; no unknown can have this name."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Formula:
         """Its values for those of its variables."""
         first, *others = (each.evaluate(known) for each in self.expressions)
         for entry, values in enumerate(others, 1):
-            first = np.where(known[_ENTRY] == entry, values, first)
+            first = np.where(known[ENTRY] == entry, values, first)
         return first
 
 
@@ -85,10 +86,10 @@ class Quantity:
         known = dict(zip("xyz", points.T, strict=False)) | {"t": times}
         known = {name: known[name] for name in self.variables}
         if self.groups is not None:
-            known[_ENTRY] = np.zeros(0)
+            known[ENTRY] = np.zeros(0)
             if len(points):
                 evaluation, entries = self.groups.evaluation(points), self._entries()
-                known[_ENTRY] = evaluation.gathered(evaluation.apply_to_field(entries)).round()
+                known[ENTRY] = evaluation.gathered(evaluation.apply_to_field(entries)).round()
         return lambda values: self.function(values, known)
 
     def in_zones(self) -> Callable[[NDArray], NDArray]:
@@ -99,12 +100,12 @@ class Quantity:
         """The function for the library's methods on fields, at one time."""
         known: dict[str, Any] = {x: time if x == "t" else Expression(x) for x in self.variables}
         if self.groups is not None:
-            known[_ENTRY] = self._entries_at_nodes()
+            known[ENTRY] = self._entries_at_nodes()
 
         def apply(values: NDArray, *others: NDArray) -> NDArray:
             given = dict(zip(known, others, strict=True))
             return self.function(
-                values, given | {k: given[k].round() for k in given.keys() & {_ENTRY}}
+                values, given | {k: given[k].round() for k in given.keys() & {ENTRY}}
             )
 
         return bf.Transform(apply, *known.values())
@@ -139,17 +140,18 @@ def quantities_of(solved: SolvedProblem) -> list[Quantity]:
             zones = zones_of(solved, subject, formula)
             found.append(Quantity(formula.name, subject, function, variables, False, zones, groups))
     for name, table in problem.data.sets.items():
-        link = _INVERSE_LINKS.get(problem.likelihood_of(name).likelihood or "")
-        if link is None or table.kind != "sensors":
+        likelihood = problem.likelihood_of(name).likelihood or ""
+        if likelihood not in _INVERSE_LINKS or table.kind != "sensors":
             continue
+        link, title = _INVERSE_LINKS[likelihood], COUNTED[likelihood]
         subject = subjects[table.of or STATE] if problem.forward else subjects["u"]
         is_usual = subject.is_state or not problem.forward
-        title = _free(solved, link[0] if is_usual else f"{subject.name}_{link[0]}")
+        title = _free(solved, title if is_usual else f"{subject.name}_{title}")
         labels = subject.labels
         zones = {i: title + f"_{x}" * (x != subject.name) for i, x in enumerate(labels)} or None
         has_trend = bool(problem.prior.trend) and name == "sensors"
         if title not in [each.name for each in found]:
-            found.append(Quantity(title, subject, partial(_linked, link[1]), (), has_trend, zones))
+            found.append(Quantity(title, subject, partial(_linked, link), (), has_trend, zones))
     return found
 
 
@@ -161,7 +163,7 @@ def formulas_of(solved: SolvedProblem) -> list[Formula]:
         text = "".join(str(term.formula).split())
         if text not in problem.priors and problem.expression(text).names & problem.priors.keys():
             table = _whole_table(solved, experiment, term)
-            places.setdefault((_title(term), str(table or text)), []).append((experiment, term))
+            places.setdefault((term.title, str(table or text)), []).append((experiment, term))
     counts, found = Counter(title for title, _ in places), {}
     for (title, _), terms in places.items():
         experiment, term = terms[0]
@@ -212,12 +214,6 @@ def _whole_table(solved: SolvedProblem, experiment: str, term: Term) -> dict[str
     if others or (unknown := solved.unknowns[first]).kind == "scalar":
         return None
     return None if any(len(tags) > 1 for tags in unknown.zones) else table
-
-
-def _title(term: Term) -> str:
-    if term.key == "velocity":
-        return f"velocity_{term.role}"
-    return "robin_value" if term.role == "value" else term.role or term.key
 
 
 def _free(solved: SolvedProblem, name: str) -> str:

@@ -13,6 +13,7 @@ import bayes_fem as bf
 from bayes_fem.app.outputs import predictions, values
 from bayes_fem.app.outputs.formulas import quantities_of
 from bayes_fem.app.outputs.integrals import functional_of
+from bayes_fem.app.outputs.physical_integrals import checked_integrals
 from bayes_fem.app.outputs.subjects import subjects_of, unknowns_of
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
@@ -90,6 +91,8 @@ def reported_draws(solved: SolvedProblem) -> dict[str, Any]:
 
 def transform_to_favour(solved: SolvedProblem) -> Any:
     """The first physical quantity, if the only unknown is steady and gives it. Collective."""
+    # A mistake in these must not be found only after the chains have run.
+    checked_integrals(solved)
     quantities = [x for x in quantities_of(solved) if not x.subject.is_state and not x.has_trend]
     if solved.is_joint or not quantities or quantities[0].subject.varies or quantities[0].variables:
         return None

@@ -11,13 +11,25 @@ from dolfinx import fem
 from numpy.typing import NDArray
 
 import bayes_fem as bf
-from bayes_fem.app.outputs.formulas import Quantity, quantities_of
+from bayes_fem.app.outputs.formulas import Quantity, formulas_of, quantities_of
 from bayes_fem.app.outputs.subjects import Subject
 from bayes_fem.app.problem_file.forward import STATE
+from bayes_fem.app.problem_file.nonlinear_rules import physical_names
 from bayes_fem.app.reporting.report import Report, summarise
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.parallel import failing_together
+
+
+def require_known_names(solved: SolvedProblem) -> None:
+    """Refuse a threshold or an integral of a quantity that the model lacks. Collective."""
+    if not (asked := physical_names(solved.file.problem)):
+        return
+    known = sorted({each.name for each in (*quantities_of(solved), *formulas_of(solved))})
+    for key, name in asked.items():
+        if name not in known:
+            with solved.file.blaming(key):
+                raise InputError(f"{name!r} is none of the physical quantities {', '.join(known)}")
 
 
 def steady_fields(solved: SolvedProblem, report: Report) -> None:
@@ -61,6 +73,8 @@ def fields_of(
         yield f"{name}_median", posterior.median_of(**given, **options)
         band = posterior.band(solved.output.level, **given, **options)
         yield from zip((f"{name}_lower", f"{name}_upper"), band, strict=True)
+        if (threshold := solved.output.thresholds.get(name)) is not None:
+            yield f"{name}_exceedance", posterior.exceedance(threshold, **given, **options)
         mean = posterior.mean_of(**given, **options)
         std = posterior.std(**given, **options)
     except InputError as cause:
@@ -93,7 +107,9 @@ def statistics(
         transformed = found.transformed(function)
         row["median"] = transformed.median
         row["lower"], row["upper"] = transformed.interval(solved.output.level)
-        return {"median": row["median"], **summarise(transformed, solved.output.level)}
+        if name in solved.output.thresholds:
+            row["exceedance"] = transformed.exceedance(solved.output.thresholds[name])
+        return {"median": row["median"], **summarise(transformed, solved.output.level), **row}
     except InputError as cause:
         warn_of_gap(name, cause)
         return row

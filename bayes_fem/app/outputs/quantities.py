@@ -19,6 +19,7 @@ from bayes_fem.app.outputs import (
 from bayes_fem.app.outputs.combined import combined_quantities
 from bayes_fem.app.outputs.domain import chosen_domain
 from bayes_fem.app.outputs.mesh_error import mesh_error
+from bayes_fem.app.outputs.physical_integrals import physical_integrals
 from bayes_fem.app.reporting.inputs import put_inputs
 from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
@@ -26,9 +27,6 @@ from bayes_fem.errors import ModelWarning
 from bayes_fem.stopwatch import Stages
 
 _log = logging.getLogger(__name__)
-
-# Each part sets up a solver of its own, so parts are as large as memory comfortably allows.
-_SAMPLE_BYTES_PER_RANK = 2e8
 
 
 def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
@@ -57,6 +55,7 @@ def compute_outputs(solved: SolvedProblem, stage: Stages) -> Report:
         ("posterior", maps.data),
         ("points", readings.tables),
         ("uncertainty", integrals.functionals),
+        ("uncertainty", physical_integrals),
         # Computing an exact sd field also gives the trace and the sd at points, so it comes first.
         ("uncertainty", maps.stds),
         ("uncertainty", physical.steady_fields),
@@ -182,17 +181,10 @@ def _evidence(solved: SolvedProblem, report: Report) -> None:
 
 
 def _samples(solved: SolvedProblem, stage: Stages) -> Iterator[Any]:
-    count, space, gaussian = solved.output.samples, solved.space, solved.gaussian
-    size = max(space.dofs, solved.posterior.space.size)
-    at_once = int(_SAMPLE_BYTES_PER_RANK * space.comm.size / (8 * size))
-    # The samples of a hierarchical posterior cannot be drawn in parts.
-    at_once = max(1, at_once if gaussian or solved.sampled else count)
     covariates = solved.covariates_at(None) if solved.predicts else None
     given = {"of": "state", "covariates": covariates} if covariates else {}
-    for first in range(0, count, at_once):
-        part = min(at_once, count - first)
-        _log.info("drawing samples %d to %d of %d", first + 1, first + part, count)
+    drawn = solved.samples(solved.output.samples, **given)
+    for _ in range(solved.output.samples):
         with stage("samples"):
-            later = {"first": first} if first else {}
-            drawn = solved.posterior.sample(part, solved.seed, **given, **later)
-        yield from drawn
+            sample = next(drawn)
+        yield sample

@@ -44,6 +44,13 @@ class Term(NamedTuple):
         return ".".join(filter(None, [self.key, self.group, self.role]))
 
     @property
+    def title(self) -> str:
+        """What starts the name of the physical quantity that it is."""
+        if self.key == "velocity":
+            return f"velocity_{self.role}"
+        return "robin_value" if self.role == "value" else self.role or self.key
+
+    @property
     def groups(self) -> Literal["cells", "facets"]:
         """What its group is made of."""
         return "facets" if self.key == "walls" else "cells"

@@ -8,6 +8,8 @@ from bayes_fem.app.problem_file.noise import CORRELATION_KEYS, LIKELIHOOD_KEYS
 from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.io.expressions import Expression
 
+COUNTED = {"poisson": "rate", "binomial": "probability"}
+"""For each likelihood of counts, the name of the physical quantity behind them."""
 _STEPS = {
     "Lt",
     "LtE",
@@ -82,6 +84,7 @@ def check_likelihoods(problem: Any) -> None:
 
 def check_inference(problem: Any) -> None:
     """Check that the results which are asked for exist for this posterior and this method."""
+    _check_physical_names(problem)
     if problem.is_gaussian:
         return
     if "spc" in problem.output.compute:
@@ -98,3 +101,34 @@ def check_inference(problem: Any) -> None:
             'hyperprior: it goes with inference.method = "laplace"; "mcmc" holds the values that '
             'are "fit" at their best'
         )
+
+
+def linear_functionals(problem: Any) -> dict[str, Any]:
+    """The entries of `output.functionals` that integrate an unknown or the state."""
+    tables = problem.output.functionals.items()
+    return {name: each for name, each in tables if each.of in (*problem.priors, STATE)}
+
+
+def physical_names(problem: Any) -> dict[str, str]:
+    """The physical quantity that each key of `[output]` asks for, by the full key."""
+    output, linear = problem.output, linear_functionals(problem)
+    tables = ((name, each) for name, each in output.functionals.items() if name not in linear)
+    found = {f"output.functionals.{name}.of": each.of for name, each in tables}
+    return found | {f"output.thresholds.{name}": name for name in output.thresholds}
+
+
+def _check_physical_names(problem: Any) -> None:
+    """Refuse a misspelt name before the solve. The full names are known only with the mesh."""
+    if problem.output.thresholds and not problem.output.has_point_std:
+        raise ValueError('output.thresholds: it needs "std" or "point_std" in compute')
+    likelihoods = {problem.likelihood_of(name).likelihood for name in problem.data.sets}
+    titles = {term.title for _, term in problem.nonlinear_terms}
+    titles |= {COUNTED[each] for each in likelihoods & COUNTED.keys()}
+    for key, name in physical_names(problem).items():
+        if not any(f"_{title}_" in f"_{name}_" for title in titles):
+            raise ValueError(
+                f"{key}: {name!r:.60} is no physical quantity of this model, which has "
+                f"{', '.join(sorted(titles)) or 'none'}; "
+                + ("output.threshold is for" if "thresholds" in key else "other names are")
+                + f" {', '.join([*problem.priors, *[STATE] * ('functionals' in key)])}"
+            )

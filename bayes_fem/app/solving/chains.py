@@ -23,7 +23,10 @@ from bayes_fem.parallel import failing_together, on_root
 _log = logging.getLogger(__name__)
 
 # A run may change these keys, and still go on with the draws of an earlier one.
-_OF_NO_EFFECT = {"inference": set(LIMITS), "output": {"plots", "samples", "level", "threshold"}}
+_OF_NO_EFFECT = {
+    "inference": set(LIMITS),
+    "output": {"plots", "samples", "level", "threshold", "thresholds"},
+}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _NODES_PER_READING = 2
+# Each part sets up a solver of its own, so parts are as large as memory comfortably allows.
+_SAMPLE_BYTES_PER_RANK = 2e8
 
 
 @dataclass(frozen=True)
@@ -237,6 +240,21 @@ class SolvedProblem(PreparedProblem):
         if time is None or not (self.is_timed and (covariates := self.covariates_at(time))):
             return self.mapped
         return self._with_trend(covariates, self.view("u", time))
+
+    def samples(self, count: int, **given: Any) -> Iterator[Any]:
+        """The first posterior samples of the run's seed, drawn a part at a time. Collective.
+
+        Args:
+            given: The `of` and the `covariates` of `Posterior.sample`.
+        """
+        size = max(self.space.dofs, self.posterior.space.size)
+        at_once = int(_SAMPLE_BYTES_PER_RANK * self.space.comm.size / (8 * size))
+        # The samples of a hierarchical posterior cannot be drawn in parts.
+        at_once = max(1, at_once if self.gaussian or self.sampled else count)
+        for first in range(0, count, at_once):
+            part, later = min(at_once, count - first), {"first": first} if first else {}
+            _log.info("drawing samples %d to %d of %d", first + 1, first + part, count)
+            yield from self.posterior.sample(part, self.seed, **given, **later)
 
     def key(self, name: str) -> str:
         """Return the summary's key for a result, prefixed "residual_" if it omits the trend."""
