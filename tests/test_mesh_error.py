@@ -16,7 +16,7 @@ from scipy import sparse
 
 import bayes_fem as bf
 from bayes_fem.app.cli import main
-from bayes_fem.fem.mesh_error import estimate
+from bayes_fem.fem.mesh_error import estimate, second_solve
 from bayes_fem.io.meshes import box_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
@@ -249,3 +249,35 @@ def test_a_hierarchical_posterior_is_measured_at_its_medians(folder):
     fitted = solved(folder, **tables)["mesh_error"]
     mixed = solved(folder, **tables, hyperprior="draws = 4")["mesh_error"]
     assert (mixed["mean"], mixed["std"]) == pytest.approx((fitted["mean"], fitted["std"]), rel=0.3)
+
+
+@pytest.mark.parallel
+def test_one_step_and_a_few_nodes_give_the_error_of_a_nonlinear_problem(monkeypatch):
+    points = np.random.default_rng(0).uniform(0.1, 0.9, (12, 2))
+    heads = 1.3 * np.prod(points * (1 - points), axis=1) * (1 + points[:, 0]) ** -1
+
+    def posterior_on(cells):
+        space = bf.Space(box_mesh([cells, cells]))
+        rain, v = bf.scalar_space(space), ufl.TestFunction(space.V)
+        z, u, f = fem.Function(space.V), fem.Function(space.V), fem.Function(rain.V)
+        F = (ufl.exp(u) * ufl.inner(ufl.grad(z), ufl.grad(v)) - (1 + 1e6 * f) * v) * ufl.dx
+        walls = bf.Prescribed(0.0, lambda x: np.isclose(np.prod(x[:2] * (1 - x[:2]), axis=0), 0))
+        problem = bf.InverseProblem(
+            forward=bf.PDE(F, state=z, unknown={"u": u, "f": f}, bcs=[walls]),
+            prior=bf.Joint({"u": bf.matern(space, range=0.7), "f": bf.independent(rain, 1e-7)}),
+        )
+        return problem.condition(bf.Sensors(space, points, heads, sd=2e-3), check=False)
+
+    grid = np.stack(np.mgrid[0.5:9, 0.5:9], axis=-1).reshape(-1, 2) / 9
+    coarse, fine = posterior_on(12), posterior_on(60)
+    found, exact = (
+        each.at(grid, of=each.conditioning.problem.prior.part("u")) for each in (coarse, fine)
+    )
+    of_mean, of_sd = (
+        np.linalg.norm(x) / np.linalg.norm(exact.sd)
+        for x in (found.mean - exact.mean, found.sd - exact.sd)
+    )
+    by_fields = coarse.mesh_error()
+    monkeypatch.setattr(second_solve, "_MOST_FOR_FIELD", 0)
+    for error in (by_fields, coarse.mesh_error(), coarse.mesh_error(with_std=False)):
+        assert 0.6 < error.mean / of_mean < 1.6 and 0.6 < error.point_std / of_sd < 1.6

@@ -21,6 +21,7 @@ from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.sampled_variance import draws_for
+from bayes_fem.progress import tracked
 from bayes_fem.solvers.data_space import factored
 from bayes_fem.transient.history import SpaceTime, at_time, checked_times, parameters_of
 from bayes_fem.transient.model import Evolving, Transient
@@ -94,7 +95,7 @@ def series(
             posterior.mean_of(view),
             posterior.std(of=view, rtol=rtol, seed=seed) if with_std else None,
         )
-        for view in views
+        for view in tracked(views, "frames")
     )
 
 
@@ -123,7 +124,7 @@ def _state_frames(
         fields = space.function(sd, f"{name}_std"), space.function(error, f"{name}_std_error")
         return Frame(time, space.function(mean, name), Estimate(*fields, std[0].exact))
 
-    for time, (state,) in zip(times.tolist(), means, strict=True):
+    for time, (state,) in zip(tracked(times.tolist(), "frames"), means, strict=True):
         std = None if variances is None else (next(variances), next(effects))
         found = frame("state", time, state, std)
         if len(covariates):

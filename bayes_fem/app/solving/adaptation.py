@@ -24,6 +24,7 @@ from bayes_fem.fem.mesh_error.estimate import carried
 from bayes_fem.fem.refinement import Refinement
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.posterior.mesh_error import FINE_MEAN, FINE_STD, MeshError
+from bayes_fem.progress import progress_bar
 
 # By dimension, how far a mesh of the program's own is refined if the user has not asked for it.
 _MODEST_UNKNOWNS = {1: 20_000, 2: 20_000, 3: 8000}
@@ -41,9 +42,11 @@ def refine_to_tolerance(solved: SolvedProblem, console: Console) -> SolvedProble
         return solved
     last, unknowns = solved, [solved.space.dofs]
     try:
-        for found, error in _solutions(solved, goal, unknowns, console):
-            reachable = goal.reachable(error, found.space.dimension)
-            last = replace(found, refined=Refined(reachable, error, unknowns.copy(), solved))
+        with progress_bar("meshes") as task:
+            for found, error in _solutions(solved, goal, unknowns, console):
+                reachable = goal.reachable(error, found.space.dimension)
+                last = replace(found, refined=Refined(reachable, error, unknowns.copy(), solved))
+                task.advance(note=f"{found.space.dofs:,} unknowns")
     except (ConvergenceError, InputError) as cause:
         if solved.file.problem.mesh.tolerance is not None:
             raise

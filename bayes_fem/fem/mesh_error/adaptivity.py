@@ -27,7 +27,7 @@ from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.types import GivenField
 from bayes_fem.posterior.mesh_error import KnowsMeshError, MeshError, MeshErrorRequest
 from bayes_fem.posterior.posterior import Posterior
-from bayes_fem.progress import DETAIL
+from bayes_fem.progress import DETAIL, progress_bar
 
 logger = logging.getLogger("bayes_fem")
 
@@ -134,11 +134,13 @@ def adapt(
     )
     unknowns = [space.dofs]
     error = guiding_error(posterior, request, goal)
-    while refinement := next_refinement(space, error, goal, len(unknowns) - 1):
-        carry = Carrier(refinement, Space)
-        posterior, space, request = carry(posterior), carry(space), carried(request, carry)
-        unknowns.append(space.dofs)
-        error = guiding_error(posterior, request, goal)
+    with progress_bar("refinements") as task:
+        while refinement := next_refinement(space, error, goal, len(unknowns) - 1):
+            carry = Carrier(refinement, Space)
+            posterior, space, request = carry(posterior), carry(space), carried(request, carry)
+            unknowns.append(space.dofs)
+            error = guiding_error(posterior, request, goal)
+            task.advance(note=f"{space.dofs:,} unknowns")
     if not goal.is_met(error):
         goal = goal.reachable(error, space.dimension)
         warnings.warn(goal.shortfall(error, space.dofs, len(unknowns) - 1), ModelWarning, 2)
