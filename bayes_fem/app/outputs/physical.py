@@ -25,7 +25,7 @@ def require_known_names(solved: SolvedProblem) -> None:
     """Refuse a threshold or an integral of a quantity that the model lacks. Collective."""
     if not (asked := physical_names(solved.file.problem)):
         return
-    known = sorted({each.name for each in (*quantities_of(solved), *formulas_of(solved))})
+    known = sorted({x.name for x in quantities_of(solved)} | {x.name for x in formulas_of(solved)})
     for key, name in asked.items():
         if name not in known:
             with solved.file.blaming(key):

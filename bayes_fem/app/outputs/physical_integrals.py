@@ -87,7 +87,7 @@ class _Integral:
         self.views: dict[str, dict[str, Any]] = {}
         self._view_of = {}
         for each in self._subjects:
-            key, given = "u", {}
+            key, given = "u", dict[str, Any]()
             if each.is_state or has_trend:
                 time = table.time if solved.file.problem.is_transient else None
                 given = {"of": solved.view(STATE, time, table.experiment)}
@@ -101,7 +101,8 @@ class _Integral:
         functional = build_functional(solved.model, solved.problem.prior, name, on_home)
         if home.cells is not None and table.tag is None and not solved.file.problem.forward:
             functional = replace(functional, cells=home.cells)
-        self._weights = fem.assemble_vector(forms.compiled(functional.form(V), mesh.comm)).array
+        form: Any = functional.form(V)
+        self._weights = fem.assemble_vector(forms.compiled(form, mesh.comm)).array
         self._field, self._used = fem.Function(V), np.flatnonzero(self._weights)
         axes = user_coordinates(mesh, V.tabulate_dof_coordinates().T)
         self._known = dict(zip("xyz", axes[:, self._used], strict=False))
@@ -117,8 +118,8 @@ class _Integral:
         known = dict(self._known)
         for each in self._subjects:
             sample = samples[self._view_of[each.name]]
-            values = [self._values(each, each.part_of(sample, time)) for time in self._rule.edges]
-            known[each.name] = self._rule.hats @ values
+            at_edges = [self._values(each, each.part_of(sample, time)) for time in self._rule.edges]
+            known[each.name] = self._rule.hats @ at_edges
         values = np.broadcast_to(self._function(known), (len(self._rule.hats), len(self._used)))
         return float(self._rule.weights @ values @ self._weights[self._used])
 
