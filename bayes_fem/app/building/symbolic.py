@@ -11,6 +11,7 @@ from dolfinx import fem
 from dolfinx.mesh import Mesh
 
 from bayes_fem.fem import manifolds
+from bayes_fem.fem.fields import interpolated
 from bayes_fem.io.expressions import Expression
 from bayes_fem.pde.level_set import level_set
 
@@ -73,7 +74,14 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 def as_ufl(expression: Expression, mesh: Mesh, symbols: Mapping[str, Any]) -> ufl.core.expr.Expr:
     """The UFL form of an expression on a mesh, with `symbols` for the names besides x, y and z."""
     known = dict(zip("xyz", manifolds.coordinates(mesh), strict=False)) | dict(symbols)
-    return expression.translated(lambda leaf: known.get(leaf, leaf), partial(_combined, mesh))  # type: ignore[arg-type]
+
+    def leaf(term: Any) -> Any:
+        if isinstance(term, Expression):
+            # A grid has no formula, so it enters by its values at the nodes.
+            return interpolated(fem.functionspace(mesh, ("Lagrange", 1)), term, term.text)
+        return known.get(term, term)
+
+    return expression.translated(leaf, partial(_combined, mesh))
 
 
 def _combined(mesh: Mesh, name: str, operands: list[Any]) -> Any:
