@@ -200,6 +200,23 @@ def test_many_readings_are_kriged_by_tiles_within_the_stated_error(smoothness, n
     assert evidence.value == pytest.approx(dense.log_evidence(values), abs=2)
 
 
+@pytest.mark.parallel
+def test_a_wide_gap_is_kriged_from_the_single_readings_on_its_edge():
+    grid = np.stack(np.meshgrid(*2 * [np.linspace(-1, 1, 80)]), axis=-1).reshape(-1, 2)
+    radii, prior = np.linalg.norm(grid, axis=1), {"range": 2, "smoothness": 0.5}
+    points, targets = grid[radii > 0.8], grid[radii < 0.7][::3]
+    dense, space = Kriging(points, 1e-6 * np.eye(len(points)), **prior), space_of(points, targets)
+    # As on the edge of a cloud, the readings fall off towards the gap.
+    values = dense.draw(np.random.default_rng(0)) - 0.5 * np.exp((0.8 - radii[radii > 0.8]) / 0.05)
+    posterior = bf.InverseProblem(prior=bf.matern(space, **prior)).condition(
+        bf.Sensors(space, points, values, 1e-3)
+    )
+    assert space.approximations(posterior)[0]
+    of_mean, of_sd = errors(posterior.at(targets), *dense.predict(values, targets))
+    assert of_mean < 0.03
+    assert of_sd < 0.002
+
+
 @pytest.mark.parametrize("count", [120, 260])
 def test_a_fit_finds_the_maximum_of_the_mesh_free_likelihood(folder, count):
     rng = np.random.default_rng(6)

@@ -30,6 +30,7 @@ class ClusterTree:
     Attributes:
         order: The indices of the points, in the order of the tree. Arrays over points have it.
         size: The number of clusters.
+        diameters: That of each cluster's bounding box.
     """
 
     def __init__(self, points: Array) -> None:
@@ -45,7 +46,7 @@ class ClusterTree:
         ordered = points[self.order]
         boxes = [_boxes(ordered, level) for level in range(len(self._counts))]
         self._lows, self._highs = (np.vstack(each) for each in zip(*boxes, strict=True))
-        self._diameters = np.linalg.norm(self._highs - self._lows, axis=1)
+        self.diameters = np.linalg.norm(self._highs - self._lows, axis=1)
 
     def tiles(self, size: int) -> list[slice]:
         """The points in runs of `size`, a power of two, each of which is a cluster."""
@@ -75,6 +76,14 @@ class ClusterTree:
             amounts[first + (points >> level)] for level, first in enumerate(self._firsts[:-1])
         )
 
+    def halves(self, clusters: Indices) -> Indices:
+        """The clusters of the level below that make up these ones. Single points stay."""
+        are_points = clusters < len(self.order)
+        levels = np.searchsorted(self._firsts, clusters[~are_points], side="right") - 1
+        places = 2 * (clusters[~are_points] - self._firsts[levels]) + np.arange(2)[:, None]
+        below = (self._firsts[levels - 1] + places)[places < self._counts[levels - 1]]
+        return np.append(clusters[are_points], below)
+
     def cut(self, tile: Array, most: int, before: int | None = None) -> Indices:
         """About `most` clusters that hold each point once, and are finest near some other points.
 
@@ -96,7 +105,7 @@ class ClusterTree:
             places, bounds = places[is_held], bounds.repeat(2)[is_held]
             clusters = self._firsts[level] + places
             gaps = np.maximum(self._lows[clusters] - high, low - self._highs[clusters]).clip(0)
-            sizes = self._diameters[clusters]
+            sizes = self.diameters[clusters]
             own = (sizes + least) / (np.linalg.norm(gaps, axis=1) + least / 10) * (sizes > 0)
             # No cluster is opened before its parent, and one that reaches past the stop always is.
             own = np.minimum(own, (1 - 1e-9) * bounds)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
+from scipy.linalg import blas, lapack, solve_triangular
 
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.cluster_tree import ClusterTree, Indices
@@ -41,22 +41,23 @@ def lower_factor(matrix: Array, noise: Array) -> tuple[Array, Array]:
     diagonal = np.einsum("ii->i", matrix)
     noise = np.maximum(noise, least_noise(len(noise)) * diagonal)
     diagonal += noise
-    upper, failure = lapack.dpotrf(matrix.T, overwrite_a=True)
+    lower, failure = lapack.dpotrf(matrix, lower=True, overwrite_a=True)
     if failure:
         raise ConvergenceError(
             "the points are too close and their values too precise, next to the prior, for double "
             "precision: use a larger noise level"
         )
-    return upper.T, noise
+    return lower, noise
 
 
 def lower_covariances(points: Array, covariances: Covariances) -> Array:
     """A matrix whose lower triangle is that of the covariance matrix of some points."""
-    matrix = np.zeros((len(points), len(points)))
+    # LAPACK is quickest on a lower triangle that is stored by columns.
+    columns = np.empty((len(points), len(points)))
     for start in range(0, len(points), _ROWS_AT_ONCE):
         stop = start + _ROWS_AT_ONCE
-        matrix[start:stop, :stop] = covariances(points[start:stop], points[:stop])
-    return matrix
+        columns[start:stop, start:] = covariances(points[start:stop], points[start:])
+    return columns.T
 
 
 class Tiling:
@@ -130,21 +131,21 @@ class VecchiaFactor:
 
     def whitened(
         self, values: Array, tiles: Iterable[slice], share: float = 1.0
-    ) -> tuple[Array, float]:
-        """What some tiles add to L⁻¹ `values` and to log det L Lᵀ. No factor is kept.
+    ) -> tuple[Array, Array]:
+        """What some tiles add to L⁻¹ `values`, and what each adds to log det L Lᵀ.
 
-        `share` is as for `Tiling.before`.
+        No factor is kept. `share` is as for `Tiling.before`.
         """
         averages, order = self._averages.of(values[self._tree.order]), self._tree.order
-        result, log_determinant = np.zeros(values.shape), 0.0
+        result, log_determinants = np.zeros(values.shape), []
         for tile in tiles:
             before = self._tiling.before(tile, share)
-            clusters = np.r_[before, tile]
+            clusters = np.append(before, np.arange(tile.start, tile.stop))
             factor = self._averages.factor(clusters, self._covariances)[0]
-            solved = solve_triangular(factor, averages[clusters], lower=True, check_finite=False)
+            solved = blas.dtrsm(1.0, factor, averages[clusters], lower=True)
             result[order[tile]] = solved[len(before) :]
-            log_determinant += 2 * float(np.log(factor.diagonal()[len(before) :]).sum())
-        return result, log_determinant
+            log_determinants.append(2 * np.log(factor.diagonal()[len(before) :]).sum())
+        return result, np.array(log_determinants)
 
     def solve(self, values: Array) -> Array:
         """L⁻¹ times a block."""

@@ -59,9 +59,8 @@ class CovarianceFunction:
 
     def __call__(self, first: Array, second: Array) -> Array:
         """The covariances between two sets of points in the coordinates of `places`."""
-        matrix = matern_correlation(cdist(first, second, "sqeuclidean"), self.smoothness)
-        matrix *= self.variance
-        return matrix
+        squares = cdist(first, second, "sqeuclidean")
+        return matern_correlation(squares, self.smoothness, self.variance)
 
     @cached_property
     def places(self) -> Array:

@@ -4,7 +4,7 @@ It works with the covariance of the readings, and so needs no precision of the p
 kriging weights A, every solution is some u₀ plus A times what the readings of u₀ leave of the data.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,13 +13,14 @@ from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.vecchia import least_noise
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
+from bayes_fem.solvers.factored import kept_factor
 from bayes_fem.solvers.kriging_weights import MOST_EXACT, KrigingWeights, is_exact_for
 from bayes_fem.solvers.point_readings import PointReadings
 from bayes_fem.solvers.solver import Contrasts, SelectedInverse, Solver, Task
 
 # So many right-hand sides come in several batches, which pays for keeping the weights.
 _MANY_SOLVES = 32
-_CHECKED_TILES = 6
+_CHECKED_TILES = 8
 # Added noise moves the mean by about the root of its share of a reading's variance, in sds.
 _MATERIAL_SHARE = 1e-3
 
@@ -139,21 +140,29 @@ class KrigingSolver(Solver):
         """
         if not self.is_tiled:
             return 0.0, 0.0
-        values, step = (
-            self._term.observation.gathered(data)[:, None],
-            len(self._weights.tiles) // _CHECKED_TILES,
+        values, weights = self._term.observation.gathered(data)[:, None], self._weights
+        variances = tau**2 * weights.variances()
+        # Tiles are drawn in proportion to their variance, since the errors go with that.
+        totals = np.cumsum([variances[tile].sum() for tile in weights.tiles])
+        drawn = np.searchsorted(
+            totals, totals[-1] * (np.arange(_CHECKED_TILES) + 0.5) / _CHECKED_TILES
         )
-        tiles = slice(step // 2, None, max(step, 1))
-        (mean, sd), (better_mean, better_sd) = (
-            (each.apply(values, tiles), tau * np.sqrt(each.variances(tiles)))
-            for each in (self._weights, KrigingWeights(self.readings, effort=2))
-        )
-        sizes = np.array([np.linalg.norm(each) for each in (mean - better_mean, sd - better_sd)])
-        of_mean, of_sd = 4 / 3 * sizes / np.linalg.norm(better_sd)
-        return float(of_mean), float(of_sd)
+        tiles, better = np.unique(drawn).tolist(), KrigingWeights(self.readings, np.inf, effort=2)
+        of_mean = (weights.apply(values, tiles) - better.apply(values, tiles))[:, 0]
+        of_sd = np.sqrt(variances) - tau * np.sqrt(better.variances(tiles))
+        shares = [
+            [np.square(each[tile]).sum() / variances[tile].sum() for each in (of_mean, of_sd)]
+            for tile in (weights.tiles[number] for number in drawn)
+        ]
+        mean_error, sd_error = 4 / 3 * np.sqrt(np.mean(shares, axis=0))
+        return float(mean_error), float(sd_error)
 
     @cached_property
     def _weights(self) -> KrigingWeights:
         budget = self.options.budget(self._space.comm)
+        if self.is_tiled:
+            # The mean, the sd and the checks of the data then share one pass over the tiles.
+            make = partial(KrigingWeights, self.readings, budget.optional_factors / budget.ranks)
+            return kept_factor(self.equations, self.name, make)
         room = budget.dense_vectors / budget.ranks if self.options.solves > _MANY_SOLVES else 0
         return KrigingWeights(self.readings, room)

@@ -12,9 +12,11 @@ from bayes_fem.model.batches import batches, unit_vectors
 from bayes_fem.model.covariance_function import CovarianceFunction
 from bayes_fem.model.misfit_terms import ReadingsTerm
 from bayes_fem.parallel import failing_together
+from bayes_fem.progress import tracked
 
-# The error of an approximate determinant is judged from one tile in so many.
-_TILES_PER_CHECK = 16
+# The error of an approximate determinant is judged from one tile in so many. An odd number
+# spreads those over the ranks, and over the places that a tile can have among its neighbours.
+_TILES_PER_CHECK = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,13 +95,14 @@ class PointReadings:
             return np.linalg.solve(factor, values), 2 * float(np.log(factor.diagonal()).sum()), 0.0
         tiling = function.space.tiling(self.indices, function.metric)
         vecchia = VecchiaFactor(tiling, self.places, self.noise, function)
-        checked = tiling.tiles[_TILES_PER_CHECK // 2 :: _TILES_PER_CHECK]
+        numbers = np.arange(comm.rank, len(tiling.tiles), comm.size)
+        is_checked = numbers % _TILES_PER_CHECK == _TILES_PER_CHECK // 2
+        tiles, checked = (
+            [tiling.tiles[i] for i in each] for each in (numbers, numbers[is_checked])
+        )
         with failing_together(comm):
-            result, total = vecchia.whitened(values, tiling.tiles[comm.rank :: comm.size])
+            result, parts = vecchia.whitened(values, tracked(tiles, "tiles"))
             # Half as many clusters err about four times as much.
-            fine, coarse = (
-                vecchia.whitened(values[:, :0], checked[comm.rank :: comm.size], share)[1]
-                for share in (1.0, 0.5)
-            )
-        total, change = comm.allreduce(np.array([total, coarse - fine]))
+            coarse = vecchia.whitened(values[:, :0], checked, 0.5)[1]
+        total, change = comm.allreduce(np.array([parts.sum(), (coarse - parts[is_checked]).sum()]))
         return comm.allreduce(result), float(total), _TILES_PER_CHECK * abs(float(change)) / 3
