@@ -8,8 +8,9 @@ import numpy as np
 
 from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
+from bayes_fem.learning.peak import Point
 from bayes_fem.learning.profile import Profile
-from bayes_fem.learning.search import Point, Search
+from bayes_fem.learning.search import Search
 from bayes_fem.linalg.matrix import Array
 
 _FLAT_FACTOR = 10.0
@@ -60,7 +61,7 @@ class Diagnostics:
             self._check_parameter(name, log, ends)
         profile = Profile(search, best, covariance, is_fitted, limits, quantile)
         if best.end:
-            self._check_end(search.profile_end(best, quantile**2 / 2), profile)
+            self._check_end(search, profile, quantile)
         for index, (name, width) in enumerate(zip(names, widths, strict=True)):
             is_variance = name == names[-1] or not best.theta
             is_wide = width > (_NARROW_FOR_VARIANCE if is_variance else _NARROW)
@@ -151,22 +152,24 @@ class Diagnostics:
                 "their intervals: refine the mesh, and fit again"
             )
 
-    def _check_end(self, crossing: Point | None, profile: Profile) -> None:
-        """Describe a maximum at a limit of λ, whose profile interval ends at `crossing`."""
+    def _check_end(self, search: Search, profile: Profile, quantile: float) -> None:
+        """Describe a maximum at a limit of λ, and give it a profile interval."""
         vanishing, other = (-2, -1) if self.best.end > 0 else (-1, -2)
         index = vanishing if self._is_fitted[vanishing] else other
-        name = self._names[index]
-        if index == vanishing:
-            self.intervals[name] = 0.0, math.exp(crossing.logs[index]) if crossing else math.inf
-        else:
-            self.intervals[name] = math.exp(crossing.logs[index]) if crossing else 0.0, math.inf
-        if index == vanishing == -1 and crossing and self.best.theta:
-            # The crossing holds the parameters, but a smoother field leaves room for more noise.
-            with contextlib.suppress(ConvergenceError, InputError):
-                self.intervals[name] = 0.0, profile.end(len(self._names) - 1, 1) or math.inf
+        name, of_noise = self._names[index], len(self._names) - 1
+        end = profile.end_from_peak(of_noise, 1)
+        if end is None and (crossing := search.profile_end(self.best, quantile**2 / 2)):
+            end = math.exp(crossing.logs[index])
+            if index == vanishing == -1 and self.best.theta:
+                # The crossing holds the parameters, but a smoother field allows more noise.
+                with contextlib.suppress(ConvergenceError, InputError):
+                    end = profile.end(of_noise, 1) or math.inf
+        self.intervals[name] = (
+            (0.0, end or math.inf) if index == vanishing else (end or 0, math.inf)
+        )
         self.methods[name] = "profile"
         self.at_boundary.append(name)
-        self.flat = [each for each in self.flat if each != name] + [name] * (crossing is None)
+        self.flat = [each for each in self.flat if each != name] + [name] * (end is None)
         if index != vanishing:
             meaning = f"at the upper limit of {name}: the model does not suit the data"
         elif self.best.end > 0:

@@ -1,5 +1,6 @@
 """Empirical Bayes: the hyperparameters with the largest marginal likelihood."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,7 @@ from bayes_fem.learning.noise_levels import (
     precision_of_each,
     single_if_one,
 )
+from bayes_fem.learning.pilot import pilot_sample
 from bayes_fem.learning.search import Search
 from bayes_fem.learning.ties import without_ties
 from bayes_fem.learning.unit_problem import UnitProblem, checked_problem
@@ -46,6 +48,7 @@ from bayes_fem.posterior.gauss_newton import Start
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
+from bayes_fem.progress import progress_bar
 
 type ProblemOrFactory = InverseProblem | Callable[..., InverseProblem]
 
@@ -278,11 +281,15 @@ def fit(
 
     def searched(may_average: bool) -> tuple[Diagnostics, Start | None]:
         chosen = partial(method, may_average=may_average)
-        search = Search(unit_problem_at, chosen, start, limits, known_tau, known_n)
+        settings, pilot = (chosen, start, limits, known_tau, known_n, task), None
+        if not levels and (sample := pilot_sample(problem_at(first), data)):
+            with contextlib.suppress(InputError):
+                pilot = Search(lambda theta: UnitProblem(problem_at(theta), sample), *settings)
+        search = Search(unit_problem_at, *settings, pilot)
         found = Diagnostics(search, names, is_fitted, limits, quantile)
         return found, search.evidence(found.best.theta).start(found.best.log_lam)
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), progress_bar("evaluations of the evidence") as task:
         warnings.simplefilter("ignore", ModelWarning)
         try:
             found, mode = searched(may_average=True)

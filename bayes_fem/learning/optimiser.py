@@ -16,6 +16,7 @@ _MOST_EVALUATIONS, _MOST_NEWTON_STEPS = 150, 40
 _DIFFERENCE_STEP = 0.05
 _LEAST_CURVATURE = 1e-4
 _WELL_BELOW = 3.0
+_LINEAR, _LARGEST_RISE_TO_PLATEAU = 0.2, 300.0
 
 
 def scan(
@@ -24,30 +25,53 @@ def scan(
     limits: tuple[float, float],
     step: float,
     depth: float,
+    first_side: int = 1,
 ) -> tuple[Array, Array]:
     """Evaluate in even steps to both sides of `start`, and return the sorted places and values.
 
     Each side ends at its limit, or where the objective has fallen `depth` below its largest value.
+    Unless that is infinite, it skips along a plateau to the limit. The upper side comes first,
+    unless `first_side` is −1.
     """
     start = float(np.clip(start, *limits))
     found = {start: objective(start)}
-    for limit in reversed(limits):
+    for limit in limits[::-first_side]:
         place = start
+        rises: list[float] = []
+        if found[start] < max(found.values()) - depth:
+            break
         while place != limit:
             last = place
             place += np.copysign(step, limit - place)
             place = limit if abs(limit - last) < 1.5 * step else place
             try:
+                if depth < np.inf and (rest := _rise_to_plateau(rises, step)):
+                    value = objective(limit)
+                    if abs(value - found[last] - rest) < _LINEAR * abs(rest) + NEGLIGIBLE:
+                        found[limit] = value
+                        break
                 found[place] = objective(place)
             except ConvergenceError:
                 # A model far from the best may not be computable, which must not cost the search.
                 if found[last] > max(found.values()) - _WELL_BELOW:
                     raise
                 break
+            rises.append(found[place] - found[last])
             if found[place] < min(max(found.values()) - depth, found[last]):
                 break
     places = sorted(found)
     return np.array(places), np.array([found[place] for place in places])
+
+
+def _rise_to_plateau(rises: list[float], step: float) -> float | None:
+    """The rise that is left, if an objective levels off like an exponential; else None.
+
+    The evidence does so as a variance vanishes, since it is then linear in that variance.
+    """
+    if len(rises) < 2 or not rises[-2] or abs(rises[-1]) > _LARGEST_RISE_TO_PLATEAU:
+        return None
+    is_linear = abs(rises[-1] / rises[-2] * np.exp(step) - 1) < _LINEAR
+    return rises[-1] / np.expm1(step) if is_linear else None
 
 
 def local_maxima(values: Sequence[float] | Array) -> list[int]:

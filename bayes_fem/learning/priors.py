@@ -29,7 +29,7 @@ from bayes_fem.learning.anisotropy import (
 from bayes_fem.learning.data import are_sensors, sets_of
 from bayes_fem.learning.empirical import Fit, Parameter, fit
 from bayes_fem.learning.noise_levels import Fitted, Precisions
-from bayes_fem.linalg.cluster_tree import ClusterTree
+from bayes_fem.learning.pilot import sample_of
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.vecchia import MOST_EXACT
 from bayes_fem.model.data import Data
@@ -40,7 +40,7 @@ from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
 
 _SMOOTHNESS = Parameter(1.0, 0.25, 4.0)
-_SAMPLE, _GROUP = 800, 8
+_SAMPLE = 800
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,7 +130,7 @@ def fit_matern(
         # The neighbours must suit the anisotropy, so a sample of the sensors gives that first.
         with warnings.catch_warnings(action="ignore", category=ModelWarning):
             rough = search(
-                partial(model, None), data=_sample_of(data), parameters=parameters
+                partial(model, None), data=sample_of(data, _SAMPLE), parameters=parameters
             ).values
         first = anisotropy_of(rough, d)
         parameters = {name: each.starting_at(rough[name]) for name, each in parameters.items()}
@@ -199,15 +199,3 @@ def _range_of(space: Space | MeshFreeSpace, data: GivenData, anisotropy: Array) 
             spacing = float(np.median(KDTree(places).query(places, [2])[0])) / 10
     extent = max(extent or space.volume ** (1 / d) / stretch, 2 * spacing)
     return Parameter(max(extent / 5, 3 * spacing), 2 * spacing, 10 * extent)
-
-
-def _sample_of(sensors: Any) -> GivenData:
-    """Groups of nearby sensors, which show short ranges as well as long ones, without a trend."""
-    order = ClusterTree(positions(sensors.space.mesh, sensors.points)).order
-    groups = np.random.default_rng(0).permutation(len(order) // _GROUP)[: _SAMPLE // _GROUP]
-    some = sensors.subset(order[np.add.outer(_GROUP * groups, np.arange(_GROUP)).ravel()])
-    if some.covariates is not None:
-        # So few sensors may not determine every coefficient.
-        trend = some.covariates @ np.linalg.lstsq(some.covariates, some.values)[0]
-        some.values, some.covariates = some.values - trend, np.ones((len(some), 1))
-    return some

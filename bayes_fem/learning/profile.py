@@ -12,7 +12,8 @@ import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 
 from bayes_fem.learning.optimiser import maximise, scan
-from bayes_fem.learning.search import Point, Search
+from bayes_fem.learning.peak import Point
+from bayes_fem.learning.search import Search
 from bayes_fem.linalg.matrix import Array
 
 # The curvature's end stands if the evidence puts it within this factor of the right quantile.
@@ -76,6 +77,8 @@ class Profile:
 
     def corrected_end(self, index: int, side: int, width: float) -> float | None:
         """The end of an interval; None if the curvature's, `width` away in the logarithm, holds."""
+        if (end := self.end_from_peak(index, side)) is not None:
+            return end
         if (path := self._path(index, side)) is None:
             return None
         distance = expected = width
@@ -97,6 +100,19 @@ class Profile:
         """The end of an interval; None if its profile would take too many solves."""
         path = self._path(index, side)
         return None if path is None else self._end(path, index, side)
+
+    def end_from_peak(self, index: int, side: int) -> float | None:
+        """The end for the noise level, if the search's local model gives it; else None."""
+        peak, best = self._search.peak, self._best.logs[-1]
+        if peak is None or index != len(self._best.logs) - 1:
+            return None
+        if (point := peak.noise_end(side, self._quantile)) is None:
+            return None
+        if point.end:
+            return 0.0
+        # The common factor on τ and the noise has the variance 1 / (2 count) in its logarithm.
+        slack = self._is_fitted[-2] * self._quantile / math.sqrt(2 * self._count)
+        return math.exp(best + side * math.hypot(point.logs[-1] - best, slack))
 
     def _share(self, point: Point) -> float:
         """How far a point is from the maximum: 1 at the end of an interval, and about linear."""

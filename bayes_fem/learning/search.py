@@ -4,48 +4,30 @@
 noise is profiled in closed form, which leaves θ and log λ to be searched.
 """
 
-import logging
+import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.polynomial import Polynomial
 from scipy.optimize import brentq, minimize_scalar
 
+from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
 from bayes_fem.learning.optimiser import NEGLIGIBLE, local_maxima, maximise, refine_maximum, scan
+from bayes_fem.learning.peak import Peak, Point
 from bayes_fem.learning.unit_problem import UnitProblem
 from bayes_fem.linalg.matrix import Array
-
-logger = logging.getLogger("bayes_fem")
+from bayes_fem.progress import Task
 
 # Where each value costs a solve, no other maximum is sought beyond a valley this deep.
 _DEEPEST_VALLEY = 30.0
+# λ₀ of a `Peak` is where the evidence has fallen this far for each datum.
+_FLOOR_DROP = 0.01
 # A parameter whose logarithm has a range wider than this is scanned before it is optimised.
 _SCANNED_WIDTH, _SCAN_STEP, _SCAN_DEPTH = 3.5, 1.1, 6.0
-
-
-@dataclass(frozen=True)
-class Point:
-    """Values of the hyperparameters, with the log evidence that they have.
-
-    Attributes:
-        objective: The log evidence; for a field, up to a constant.
-        end: 1 at the largest λ that is tried, −1 at the smallest, and 0 between them.
-    """
-
-    theta: tuple[float, ...]
-    log_lam: float
-    log_n: float
-    objective: float
-    end: int = 0
-
-    @property
-    def logs(self) -> Array:
-        """The logarithms of the parameters, of τ and of the noise level."""
-        return np.array([*self.theta, -(self.log_lam + self.log_n) / 2, -self.log_n / 2])
 
 
 def scan_lam(
@@ -56,7 +38,8 @@ def scan_lam(
 ) -> tuple[Array, Array]:
     """Values of log λ and the objective at each, as densely as their cost allows. Collective."""
     step, depth = (0.5, math.inf) if evidence.is_cheap else (2.5, _DEEPEST_VALLEY)
-    return scan(objective, start, limits, step, depth)
+    # The first guess at λ is mostly too large, but a search for a mode is easiest at a large one.
+    return scan(objective, start, limits, step, depth, -1 if evidence.problem.exact is None else 1)
 
 
 class Search:
@@ -68,9 +51,12 @@ class Search:
         start: The first θ.
         limits: A row (lower, upper) for each entry of θ.
         tau, n: Their known values, or None if they are to be fitted.
+        task: Counts the evaluations for the user.
+        pilot: A search on a sample of the data. If it finds a single peak, this one starts there.
 
     Attributes:
         evaluations: The number of models that were set up, or of λ that were solved for.
+        peak: The highest maximum, if it is a regular one that was found with a local model.
     """
 
     def __init__(
@@ -81,20 +67,29 @@ class Search:
         limits: Array,
         tau: float | None,
         n: float | None,
+        task: Task,
+        pilot: "Search | None" = None,
     ) -> None:
         self._problem_at, self._method = problem_at, method
         self._start, self._limits, self._tau, self._n = tuple(start), limits, tau, n
         self._first: MarginalLikelihood | None = None
         self._points: dict[tuple[tuple[float, ...], float], Point] = {}
         self._bests: dict[tuple[float, ...], Point] = {}
-        # Only two are kept, since each holds matrices on the mesh.
-        self.evidence = lru_cache(maxsize=2)(self._new_evidence)
-        self.evaluations = 0
+        self._origins: dict[tuple[float, ...], Array] = {}
+        # Only the last two and the best are kept, since each holds matrices on the mesh.
+        self._recent = lru_cache(maxsize=2)(self._new_evidence)
+        self._highest: tuple[Point, MarginalLikelihood] | None = None
+        self._task, self._pilot, self.evaluations = task, pilot, 0
+        self.peak: Peak | None = None
         self._is_cheap = self.evidence(self._start).is_cheap
         self._modes = 0.0
 
     def maxima(self) -> tuple[list[Point], Array]:
         """The local maxima, highest first, and the covariance of the first's `logs`."""
+        # Along λ alone, bracketing finds the maximum more exactly for a few more evaluations.
+        self.peak = self._single_peak() if self._start or self._pilot else None
+        if self.peak is not None:
+            return [self.peak.point], self._with_common_scale(self.peak.covariance())
         if not self._start:
             found = self._along_lam((), None, polish=True)
         else:
@@ -111,6 +106,52 @@ class Search:
             if not any(_are_alike(point, other) for other in distinct):
                 distinct.append(point)
         return distinct, covariance
+
+    def evidence(self, theta: tuple[float, ...]) -> MarginalLikelihood:
+        """That of the model for a θ."""
+        if self._highest and self._highest[0].theta == theta:
+            return self._highest[1]
+        return self._recent(theta)
+
+    def _single_peak(self) -> Peak | None:
+        """The maximum, if each value costs a solve and the scans show a strong signal and no rival.
+
+        Otherwise the slower search follows, which copes with plateaus and with several maxima.
+        """
+        if self._is_cheap:
+            return None
+        with contextlib.suppress(ConvergenceError, InputError):
+            if self._pilot and (rough := self._pilot._single_peak()):
+                guess, floor = rough.point, rough.floor + self._pilot._origin(rough.point.theta)
+                start = self._point(guess.theta, self._within_limits(guess.theta, guess.log_lam))
+                if peak := self._climbed(start, floor - guess.log_lam + start.log_lam):
+                    return peak
+        floor = -math.inf
+        if self._known_log_lam is None:
+            places, objectives = self._scan(self._start, None)
+            drops = objectives.max() - objectives
+            if len(local_maxima(objectives)) > 1 or drops[-1] < _DEEPEST_VALLEY:
+                return None
+            if drops[0] < _DEEPEST_VALLEY and self._n is None:
+                top = drops.argmin()
+                floor = float(
+                    np.interp(_FLOOR_DROP * self._mode_counts[0], drops[top:], places[top:])
+                )
+        first = self.best_at(self._start)
+        start, *rivals = self._starts(first, follows_ridge=True)
+        if rivals or start.end > 0:
+            return None
+        self._modes = self._modes_at(first)
+        return self._climbed(start, floor - self._origin(first.theta) + self._origin(start.theta))
+
+    def _within_limits(self, theta: tuple[float, ...], log_lam: float) -> float:
+        return self._known_log_lam or float(np.clip(log_lam, *self.lam_limits(theta)))
+
+    def _climbed(self, start: Point, log_floor: float) -> Peak | None:
+        """The peak near a start, if it is regular. `log_floor` is log λ₀ for the start's θ."""
+        limits, floor = self.coordinates(start)[1], log_floor - self._origin(start.theta)
+        peak = Peak(self._point, self._origin, limits, self._known_log_lam, self._n is None, floor)
+        return peak if peak.climb(start, self._points.values()) else None
 
     def profile_end(self, optimum: Point, drop: float) -> Point | None:
         """The farthest λ from a maximum at an end whose evidence is within `drop` of it."""
@@ -133,7 +174,10 @@ class Search:
             evidence = self._first.for_other(problem)
         else:
             evidence = self._first = self._method(problem)
-        self.evaluations += evidence.is_cheap
+        if evidence.is_cheap:
+            self._count_evaluation()
+        origins = [problem.log_lam_for(modes) for modes in self._mode_counts]
+        self._origins[theta] = np.array(problem.space.comm.bcast(origins))
         return evidence
 
     def _point(self, theta: tuple[float, ...], log_lam: float) -> Point:
@@ -147,11 +191,17 @@ class Search:
             else:
                 log_n = math.log(problem.count / terms.square)
             objective = problem.space.comm.bcast(float(problem.log_density(terms, log_n)))
-            self._points[theta, log_lam] = Point(theta, log_lam, log_n, objective)
+            point = self._points[theta, log_lam] = Point(theta, log_lam, log_n, objective)
+            if self._highest is None or objective > self._highest[0].objective:
+                self._highest = point, evidence
             if not evidence.is_cheap:
-                self.evaluations += 1
-                logger.info("fitting: evaluation %d gives %.3f", self.evaluations, objective)
+                self._count_evaluation()
         return self._points[theta, log_lam]
+
+    def _count_evaluation(self) -> None:
+        self.evaluations += 1
+        best = self._highest and f"log evidence {self._highest[0].objective:.3f}"
+        self._task.advance(note=best)
 
     @property
     def _known_log_lam(self) -> float | None:
@@ -199,20 +249,23 @@ class Search:
             self._bests[theta] = self._along_lam(theta, None, polish=False)[0]
         return self._bests[theta]
 
-    def _starts(self, first: Point) -> list[Point]:
-        """The points to optimise from, highest first."""
+    def _starts(self, first: Point, follows_ridge: bool = False) -> list[Point]:
+        """The points to optimise from, highest first.
+
+        With `follows_ridge`, λ is not scanned again for each θ even if it is at a limit.
+        """
         starts = [first]
         for axis in np.flatnonzero(np.ptp(self._limits, axis=1) > _SCANNED_WIDTH):
-            starts = self._along_axis(starts[0], int(axis)) + starts[1:]
+            starts = self._along_axis(starts[0], int(axis), follows_ridge) + starts[1:]
         return starts
 
-    def _along_axis(self, base: Point, axis: int) -> list[Point]:
+    def _along_axis(self, base: Point, axis: int, follows_ridge: bool) -> list[Point]:
         place, tried = self.coordinates(base)[0], {}
 
         def objective(value: float) -> float:
             place[axis] = value
             # Where τ → 0 is best, no ridge leads to the λ of another θ.
-            follows = not self._is_cheap and not base.end
+            follows = follows_ridge or not (self._is_cheap or base.end)
             tried[value] = self.located(place) if follows else self.best_at(tuple(place[:-1]))
             return tried[value].objective
 
@@ -250,24 +303,33 @@ class Search:
             return np.append(point.objective, point.logs)
 
         place, covariance = refine_maximum(measure, place, limits, free)
+        return replace(self.located(place), end=optimum.end), self._with_common_scale(covariance)
+
+    def _with_common_scale(self, covariance: Array) -> Array:
+        """Add the variance of the common factor on τ and the noise, if that was profiled."""
         if self._tau is None and self._n is None:
-            covariance[-2:, -2:] += 0.5 / self.evidence(optimum.theta).problem.count
-        point = self.located(place)
-        return Point(
-            point.theta, point.log_lam, point.log_n, point.objective, optimum.end
-        ), covariance
+            covariance[-2:, -2:] += 0.5 / self._mode_counts[0]
+        return covariance
 
     # The data fix the number of modes that they determine far better than they fix λ or θ.
     # Counting log λ from where that number is reached straightens the ridge of the evidence.
 
+    @cached_property
+    def _mode_counts(self) -> Array:
+        """The numbers of modes, from all down to one, for which the origins are tabulated."""
+        assert self._first is not None
+        return np.geomspace(self._first.problem.count, 1, 30)
+
+    def _origins_of(self, theta: tuple[float, ...]) -> Array:
+        if theta not in self._origins:
+            self.evidence(theta)
+        return self._origins[theta]
+
     def _modes_at(self, point: Point) -> float:
-        problem = self.evidence(point.theta).problem
-        numbers = np.geomspace(problem.count, 1, 30)
-        return float(np.interp(point.log_lam, [problem.log_lam_for(k) for k in numbers], numbers))
+        return float(np.interp(point.log_lam, self._origins_of(point.theta), self._mode_counts))
 
     def _origin(self, theta: tuple[float, ...]) -> float:
-        problem = self.evidence(theta).problem
-        return problem.space.comm.bcast(problem.log_lam_for(self._modes))
+        return float(np.interp(-self._modes, -self._mode_counts, self._origins_of(theta)))
 
     def coordinates(self, point: Point) -> tuple[Array, Array]:
         """The coordinates of a point, and their limits. It also sets the origin of log λ."""
