@@ -77,11 +77,11 @@ class Task:
         if self._bar is None:
             from tqdm import tqdm
 
-            self._bar = tqdm(
-                desc=self.what, leave=False, dynamic_ncols=True, miniters=0, smoothing=0, **shown
-            )
+            # With any delay, tqdm does not draw an empty bar first.
+            style = {"leave": False, "dynamic_ncols": True, "miniters": 0, "smoothing": 0}
+            self._bar = tqdm(desc=self.what, delay=1e-9, **style, **shown)
             self._bar.start_t -= now - self._started
-            self._bar.last_print_t = self._bar.start_t
+            self._bar.last_print_t = 0
         vars(self._bar).update(shown)
         self._bar.update(self.done - self._bar.n)
 

@@ -140,6 +140,10 @@ def test_an_unknown_and_a_state_in_time_are_drawn():
     in_x_and_t = posterior.plot()
     assert titles(in_x_and_t) == ["u: posterior mean", "u: posterior sd"]
     assert in_x_and_t.axes[0].get_ylabel() == "t"
+    between_knots = curves(posterior.plot(times=0.25, truth=lambda t: 4 * t).axes[0])
+    expected = posterior.at([[0.45]], of=prior.at_time(0.25)).mean
+    assert between_knots["posterior mean"](0.45) == pytest.approx(expected, rel=1e-4)
+    assert between_knots["truth"](0.5) == pytest.approx(1)
     panels = posterior.plot(of="state", rtol=0.2).axes[::2]
     assert [panel.get_title("right") for panel in panels] == ["t = 0.5", "t = 1"]
     expected = posterior.at([[0.5]], of=model.at(1)).mean

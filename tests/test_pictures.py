@@ -61,12 +61,12 @@ def test_a_body_leaves_out_the_cells_that_are_not_shown():
 
 
 def test_the_scale_of_an_sd_spans_its_variation_but_not_its_walls_or_its_rounding():
-    inside = np.linspace(8, 10, 1000)
-    norm = scale_of("std", [np.append(inside, np.linspace(0, 8, 100))], False).norm
-    assert 4.5 < norm.vmin < 8 and norm.vmax == pytest.approx(10, rel=0.01)
-    assert scale_of("std", [inside], False).norm.vmin == pytest.approx(8, rel=0.01)
+    inside = np.linspace(7, 10, 1000)
+    norm = scale_of("std", [np.append(inside, np.linspace(0, 7, 100))], False).norm
+    assert 4 < norm.vmin < 7 and norm.vmax == pytest.approx(10, rel=0.01)
+    assert scale_of("std", [inside], False).norm.vmin == pytest.approx(7, rel=0.01)
     constant = scale_of("state_std", [1 + 1e-4 * inside], False).norm
-    assert constant.vmax - constant.vmin == pytest.approx(0.1, rel=0.01)
+    assert constant.vmax - constant.vmin == pytest.approx(0.2, rel=0.01)
 
 
 def test_maps_carry_the_names_of_their_variables_and_axes():

@@ -105,7 +105,7 @@ def test_a_loaded_gaussian_posterior_answers_as_the_original(shared_tmp_path, po
         lambda x: x.std(of="state", seed=3),
         lambda x: x.band(0.8, seed=3)[0],
         lambda x: x.exceedance(10, seed=3),
-        lambda x: x.median_of("state", transform=np.exp, seed=3),
+        lambda x: x.median_of("state", transform=np.exp),
         lambda x: x.sample(2, 3)[1],
     ):
         assert values(read(loaded)) == pytest.approx(values(read(posterior)), rel=1e-9, abs=1e-12)

@@ -65,7 +65,8 @@ class SavedPosterior(Presentable):
     of a functional. For those, keep the script or the problem file, and solve again.
 
     `of` is "u" or the "state". In a folder from `bayes-fem solve` it may also name an unknown, a
-    physical quantity such as "diffusivity", the "prediction" or the "residual".
+    physical quantity such as "diffusivity", the "prediction" or the "residual". `rtol` and `seed`
+    are accepted where a `Posterior` takes them for the sd, and have no effect.
 
     Attributes:
         results: All that the folder holds, with its `summary` and its `fields` by name.
@@ -107,22 +108,25 @@ class SavedPosterior(Presentable):
         """The saved samples. Each is read from the disk when it is asked for."""
         return self.sample(len(self.results.samples), of=self._sampled)
 
-    def mean_of(self, of: str, *, transform: GivenTransform | None = None, **unused: Any) -> Field:
+    def mean_of(self, of: str, *, transform: GivenTransform | None = None) -> Field:
         """The posterior mean of a field."""
         if transform is None:
             return self._restored(self._saved(of, "mean"), of, is_linear=True)
         return self._derived(of, "mean", lambda each: each.mean, transform).value
 
-    def median_of(
-        self, of: str, *, transform: GivenTransform | None = None, **unused: Any
-    ) -> Field:
+    def median_of(self, of: str, *, transform: GivenTransform | None = None) -> Field:
         """The pointwise median of a field."""
         if transform is None and not self._is_normal(of):
             return self._estimate(of, "median").value
         return self._derived(of, "median", lambda each: each.median, transform).value
 
     def std(
-        self, *, of: str = "u", transform: GivenTransform | None = None, **unused: Any
+        self,
+        *,
+        of: str = "u",
+        transform: GivenTransform | None = None,
+        rtol: float | None = None,
+        seed: int | None = None,
     ) -> Estimate[Field]:
         """The standard deviation, as a field, with the error that it had when it was saved."""
         if transform is None:
@@ -135,7 +139,8 @@ class SavedPosterior(Presentable):
         *,
         of: str = "u",
         transform: GivenTransform | None = None,
-        **unused: Any,
+        rtol: float | None = None,
+        seed: int | None = None,
     ) -> tuple[Estimate[Field], Estimate[Field]]:
         """The ends of the pointwise credible intervals; by default at the saved level."""
         level = checked_level(self.level if level is None else level)
@@ -150,7 +155,8 @@ class SavedPosterior(Presentable):
         *,
         of: str = "u",
         transform: GivenTransform | None = None,
-        **unused: Any,
+        rtol: float | None = None,
+        seed: int | None = None,
     ) -> Estimate[Field]:
         """The probability of a value above the threshold, as a field."""
         is_saved = threshold == self._entry(of).get("threshold") and transform is None
@@ -203,7 +209,6 @@ class SavedPosterior(Presentable):
         *,
         of: str = "u",
         transform: GivenTransform | None = None,
-        **unused: Any,
     ) -> Sequence[Field]:
         """The first of the saved samples, whatever the seed."""
         check_count(count, "the number of samples")

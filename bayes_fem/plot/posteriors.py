@@ -114,7 +114,8 @@ class _Part:
         if self._knots is None:
             return [None]
         if self._request.times is not None:
-            return list(np.asarray(self._request.times))
+            gaps = np.abs(np.subtract.outer(np.asarray(self._request.times), self._knots))
+            return list(self._knots[np.unique(gaps.argmin(axis=1))])
         if are_numbers or (self.mesh.topology.dim == 1 and len(self._knots) > MOST_CURVES):
             most = len(self._knots) if are_numbers else _MOST_TIMES_IN_MAP
             return list(some_times(self._knots, most))

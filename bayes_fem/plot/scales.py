@@ -19,7 +19,7 @@ from bayes_fem.plot.figures import spans_decades
 # far below the quartiles.
 _SD_QUANTILES = 0.01, 0.25, 0.75, 0.998
 # A narrower scale, as a share of the sd, would show only the error of an sd that is constant.
-_NARROWEST_SD_SCALE = 0.1
+_NARROWEST_SD_SCALE = 0.2
 # Without its black and its white end, on which neither sensors nor the outline would show.
 _SD_COLOURS = ListedColormap(colormaps["magma"](np.linspace(0.12, 0.97, 256)))
 

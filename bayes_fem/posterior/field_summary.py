@@ -31,7 +31,8 @@ class Request:
     """The arguments of `Presentable.plot` and `Presentable.save` for one field.
 
     Attributes:
-        adds_constant: Add a trend that is only a constant, even without `covariates`.
+        is_picture: Whether it comes from `plot`, which adds a trend that is only a constant, and
+            shows an unknown that varies in time at the `times`, and not at its knots.
     """
 
     of: Of
@@ -46,7 +47,7 @@ class Request:
     sensors: bool | ArrayLike = True
     rtol: float = 0.03
     seed: int = 0
-    adds_constant: bool = False
+    is_picture: bool = False
 
     def __post_init__(self) -> None:
         check_count(self.samples or 0, "the number of samples")
@@ -90,7 +91,7 @@ class FieldSummary:
         transform_name: What a transform of the field is called, such as "exp"; None without one.
         statistics: Those that are known, with "sample" among them; None if all can be computed.
         has_own_state: Whether the problem has one state that is not u.
-        in_time: For the state of an equation in time: some times, and its `of` at each.
+        in_time: For a field that is found time by time: some times, and its `of` at each.
     """
 
     distribution: Any
@@ -162,7 +163,8 @@ class FieldSummary:
     @cached_property
     def _keywords(self) -> dict[str, Any]:
         request = self.request
-        return {"of": request.of, "transform": request.transform, "covariates": request.covariates}
+        trend = {} if request.covariates is None else {"covariates": request.covariates}
+        return {"of": request.of, "transform": request.transform, **trend}
 
     def _at(self, time: float) -> "FieldSummary":
         assert self.in_time is not None
@@ -188,7 +190,8 @@ class FieldSummary:
         match statistic:
             case "mean" | "median":
                 method = source.mean_of if statistic == "mean" else source.median_of
-                return {statistic: method(**keywords, **({} if self.kind == "mcmc" else accuracy))}
+                needs_sd = self.kind != "mcmc" and self.statistics is None
+                return {statistic: method(**keywords, **(accuracy if needs_sd else {}))}
             case "std":
                 return {"std": source.std(**keywords, **accuracy)}
             case "exceedance":
@@ -225,11 +228,14 @@ def summarise(distribution: Any, gaussian: Any, kind: Kind, request: Request) ->
     given = request.of if isinstance(request.of, ForwardModel) else None
     if not model.has_state and conditioning:
         in_time = _in_time(given or conditioning.problem.forward_model, sets, request)
+    elif model is views.identity and request.is_picture and request.times is not None:
+        at_time = getattr(gaussian.equations.prior, "at_time", None)
+        in_time = at_time and Frames(np.asarray(request.times), at_time)
     at_points = [x for x in sets if isinstance(x, Data) and hasattr(x, "points")]
     points = np.vstack([x.points for x in at_points]) if at_points else None
     is_read = [x for x in sets if isinstance(x, Data) and views.model_of(x.of) == model]
     trends = [x.covariates for x in is_read if x.covariates is not None]
-    if request.adds_constant and request.covariates is None and trends and not in_time:
+    if request.is_picture and request.covariates is None and trends and not in_time:
         columns = np.vstack(trends)
         if columns.shape[1] == 1 and not np.ptp(columns):
             request = replace(request, covariates=[float(columns[0, 0])])

@@ -63,7 +63,8 @@ class Presentable(ABC):
             covariates: A field for each covariate of the data's trend, to add the trend. Without
                 them it is left out, unless it is only a constant.
             times: When to show a field that varies in time. By default there are four times, or all
-                knots of the prior for an unknown on a line.
+                knots of the prior for an unknown on a line. A part of a joint unknown, and a
+                loaded field, are shown at the nearest times at which they are known.
             sensors: False hides the sensors. Points of shape (count, dimension) replace them.
             rtol: The standard error allowed in an sd that has to be estimated, as a share of it.
             seed: For that estimate, and for the samples.
@@ -75,7 +76,7 @@ class Presentable(ABC):
         request = Request(
             "u", name, truth, samples, level, threshold, transform, covariates, times, sensors, rtol
         )
-        summaries = self._summaries(of, replace(request, seed=seed, adds_constant=True))
+        summaries = self._summaries(of, replace(request, seed=seed, is_picture=True))
         return Hooks.plot(summaries, path)
 
     def save(
