@@ -9,7 +9,9 @@ from dense import box
 from dolfinx import mesh
 from exact_posteriors import dense_laplace, log_likelihood, maximum, on_grid, prior_covariance
 from mpi4py import MPI
+from rod import Rod
 from scipy import special, stats
+from test_sampling import Formula, by_quadrature, each_read
 
 import bayes_fem as bf
 
@@ -118,10 +120,33 @@ def test_two_unknowns_against_quadrature(likelihood, values, is_linear, verdict)
     mean, sd, evidence = on_grid(log_density, found.mean, found.sd)
     shift, scaling = np.abs(mean - found.mean) / found.sd, np.abs(sd / found.sd - 1)
     assert error.verdict == verdict
-    assert shift.max() / 2 - 0.01 < error.worst_mean < 2 * shift.max() + 0.05
-    assert scaling.max() / 3 - 0.01 < error.worst_std < 3 * scaling.max() + 0.1
+    for each in (error, posterior.laplace_error()):
+        assert shift.max() / 2 - 0.01 < each.worst_mean < 2 * shift.max() + 0.05
+        assert scaling.max() / 2 - 0.01 < each.worst_std < 2 * scaling.max() + 0.1
     if verdict == "good":
         assert posterior.log_evidence().value == pytest.approx(evidence, abs=0.05)
+
+
+def test_a_response_that_levels_off_on_both_sides_widens_the_posterior():
+    """No skew shows this error, which is of the third order in the model."""
+    space = bf.scalar_space(line(2, MPI.COMM_SELF))
+    model = Formula(space, np.tanh, lambda u: np.cosh(u) ** -2)
+    problem, grid = (
+        bf.InverseProblem(forward=model, prior=bf.independent(space, 1.0)),
+        np.linspace(-6, 6, 999),
+    )
+    posterior = problem.condition(each_read(space, [0.0], sd=0.25))
+    sd = by_quadrature(grid, -((np.tanh(grid) / 0.25) ** 2) / 2 - grid**2 / 2)[1]
+    exact = sd / space.values(posterior.std().value)[0] - 1
+    assert exact / 2 < posterior.laplace_error().std < 2 * exact
+
+
+def test_the_noise_of_the_check_raises_no_false_alarm():
+    """By MCMC, these means are off by less than 0.1 sd and the sds by less than 3%."""
+    rod, points = Rod(30), [[0.3], [0.5], [0.7]]
+    heads = bf.Sensors(rod.space, points, [0.45, 0.55, 0.85], sd=0.03)
+    posterior = rod.problem().condition(heads, tau=0.3, check=False)
+    assert {posterior.laplace_error(seed=seed).verdict for seed in range(8)} == {"good"}
 
 
 def test_the_verdict_is_logged_and_warns_unless_it_is_good(problem, caplog, recwarn):

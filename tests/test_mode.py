@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import ufl
 from dense import box
+from dolfinx import fem
 from rod import Reference, Rod, gaussian
 from scipy.optimize import brentq
+from scipy.stats import t
 from test_extending import (
     CELLS,
     COUNTS,
@@ -103,6 +106,51 @@ def test_student_errors_with_outliers(rod, dof):
     assert posterior.mode.steps <= 40
 
 
+@pytest.mark.parametrize(
+    "dropout", [pytest.param(0.0, marks=pytest.mark.parallel), -9999.0, 9.97e36]
+)
+def test_student_errors_discount_a_dropout_and_not_the_readings_far_from_the_prior(rod, dropout):
+    problem = bf.InverseProblem(prior=bf.matern(rod.space, range=0.5, smoothness=1.5))
+    groups = np.hstack([POINTS < 0.7, POINTS >= 0.7]).astype(float)
+    good = groups @ [3.0, 1e4] + np.sin(3 * POINTS[:, 0]) + 0.1 * NORMALS
+    is_lost = POINTS[:, 0] == POINTS.max()
+    found, expected = (
+        problem.condition(
+            bf.Sensors(
+                rod.space, POINTS[x], y[x], likelihood=bf.Student(0.1), covariates=groups[x]
+            ),
+            check=False,
+        )
+        for x, y in ((slice(None), np.where(is_lost, dropout, good)), (~is_lost, good))
+    )
+    assert found.coefficients.mean == pytest.approx(expected.coefficients.mean, abs=0.01)
+    assert found.coefficients.mean == pytest.approx([3, 1e4], abs=2)
+
+
+@pytest.mark.parametrize("values, scale", [([6.0], 1e-3), ([9.0], 0.1), ([-1.0, 1.0], 0.05)])
+def test_student_errors_lead_to_the_highest_mode_of_one_number(rod, values, scale):
+    space = bf.scalar_space(rod.space)
+    data = bf.Sensors(space, [[0.5]] * len(values), values, likelihood=bf.Student(scale))
+    posterior = bf.InverseProblem(prior=bf.independent(space, 1.0)).condition(data, check=False)
+    grid = np.linspace(0, 10, 100_001)
+    log_density = t.logpdf(np.c_[values], 4, grid, scale).sum(axis=0) - grid**2 / 2
+    assert abs(space.values(posterior.mean)) == pytest.approx(grid[log_density.argmax()], abs=2e-3)
+
+
+@pytest.mark.parallel
+def test_a_model_on_which_u_has_no_effect_is_refused(rod):
+    z, u, v = fem.Function(rod.space.V), fem.Function(rod.space.V), ufl.TestFunction(rod.space.V)
+    level = bf.Prescribed(350.0)
+    still = bf.PDE(ufl.exp(u) * z.dx(0) * v.dx(0) * ufl.dx, state=z, unknown=u, bcs=[level])
+    data = bf.Sensors(rod.space, POINTS, 350 + NORMALS, 1.0)
+    with pytest.raises(bf.InputError, match="no effect on the readings"):
+        bf.InverseProblem(forward=still, prior=rod.prior).condition(data)
+    # Data that say next to nothing, or a prior that allows next to nothing, are no fault.
+    for sd, tau in ((1e8, 1.0), (1.0, 1e-14)):
+        data = bf.Sensors(rod.space, POINTS, NORMALS, sd)
+        assert rod.problem().condition(data, tau=tau, check=False).mode.steps == 0
+
+
 def test_a_start_near_the_mode_saves_steps(rod):
     data, problem = bf.Sensors(rod.space, POINTS, readings(rod, 1e-4), 1e-4), rod.problem()
     earlier, cold = (problem.condition(data, tau=tau, check=False) for tau in (1.05, 1.0))
@@ -149,6 +197,22 @@ def test_the_search_raises_if_the_mode_lies_where_the_model_has_no_solution(node
     prior = IndependentNodes(nodes, scale)
     with pytest.raises(bf.ConvergenceError, match="mode"):
         bf.InverseProblem(forward=Bounded(nodes, 2.0), prior=prior).condition(data)
+
+
+def test_a_search_that_stalls_says_so(nodes):
+    class Rounded(Exponential):
+        is_verified = True
+
+        def state(self, u, options):
+            found = super().state(u, options)
+            found.x.array[:] = found.x.array.astype(np.float32)
+            return found
+
+    problem = bf.InverseProblem(forward=Rounded(nodes), prior=IndependentNodes(nodes, scale))
+    with pytest.warns(bf.ModelWarning, match="stalled about 0.0"):
+        problem.condition(bf.Observations(nodes, EveryNode(nodes), np.e + X, sd=1e-5), check=False)
+    with pytest.raises(bf.ConvergenceError, match="mode"):
+        problem.condition(bf.Observations(nodes, EveryNode(nodes), np.e + X, sd=1e-8), check=False)
 
 
 def test_the_search_leaves_a_prior_mean_at_which_the_model_is_flat(nodes):

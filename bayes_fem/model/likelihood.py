@@ -30,10 +30,13 @@ class Likelihood(ABC):
     Attributes:
         has_scale: Whether it has a noise level, which `with_scale` sets.
         is_discrete: Whether the values are whole numbers.
+        discounts_outliers: Whether a far value pulls less than a near one. The posterior may then
+            have several modes, so the search begins with a wider `scale`.
     """
 
     has_scale = False
     is_discrete = False
+    discounts_outliers = False
 
     @abstractmethod
     def misfit(self, values: Array, predicted: Array) -> float:

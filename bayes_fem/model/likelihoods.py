@@ -32,6 +32,7 @@ class Student(Likelihood):
     """
 
     has_scale = True
+    discounts_outliers = True
 
     def __init__(self, scale: ArrayLike | None = None, dof: float = 4.0) -> None:
         self.dof = positive(dof, "Student's degrees of freedom")
@@ -94,6 +95,10 @@ class Student(Likelihood):
 
     def information(self, predicted: Array) -> Array:
         return np.broadcast_to((self.dof + 1) / (self.dof + 3) / self._sizes**2, predicted.shape)
+
+    def first_guess(self, values: Array) -> Array:
+        """The values themselves, as if none were an outlier."""
+        return values
 
     def gaussian_for_outliers(
         self, values: Array, predicted: Array

@@ -4,6 +4,7 @@ It is the *misfit*, which is the negative log likelihood, plus the prior's *pena
 out constants that depend neither on u nor on the coefficients of the trend.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from bayes_fem.model.composite_observations import slices_of, stacked
 from bayes_fem.model.data import Data
 from bayes_fem.model.forward import ForwardModel, linear_part
 from bayes_fem.model.joined_data import shared_count
+from bayes_fem.model.likelihood import Likelihood
 from bayes_fem.model.observation import Observation
 from bayes_fem.model.prior import GaussianMeasure
 from bayes_fem.model.types import Field
@@ -89,6 +91,16 @@ class Density:
         except BayesFemError:
             return None
         return point if math.isfinite(point.misfit) else None
+
+    def with_likelihoods(self, likelihoods: Sequence[Likelihood]) -> "Density":
+        """The density of the same readings with other errors: a likelihood for each data set."""
+        other = copy.copy(self)
+        other.data = [
+            data if new is data.likelihood else data.with_likelihood(new)
+            for data, new in zip(self.data, likelihoods, strict=True)
+        ]
+        other.terms = [_Term(each, self.trend_size) for each in other.data]
+        return other
 
     def field(self, vector: Array) -> Field:
         """The prior mean plus a vector, as a new field."""

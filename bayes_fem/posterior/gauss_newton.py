@@ -6,13 +6,14 @@ gradient. The posterior of the last such problem is the Laplace approximation.
 
 import logging
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from bayes_fem.errors import ConvergenceError, InputError
+from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.data import Data
 from bayes_fem.model.likelihood import GaussianLikelihood
@@ -21,9 +22,10 @@ from bayes_fem.model.views import Views
 from bayes_fem.posterior.density import Density, Point
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.newton_step import QuadraticModel, Step
+from bayes_fem.posterior.plateau import require_effect, small_moves
 from bayes_fem.posterior.secants import prior_product
-from bayes_fem.posterior.stepping import Continuation, IteratedSteps, SolvedSteps
-from bayes_fem.progress import DETAIL
+from bayes_fem.posterior.stepping import Continuation, IteratedSteps, SolvedSteps, Widening
+from bayes_fem.progress import DETAIL, Task, progress_bar
 from bayes_fem.solvers.factored import TOO_PRECISE
 from bayes_fem.solvers.whitened import WhitenedMaps
 
@@ -32,13 +34,13 @@ logger = logging.getLogger("bayes_fem")
 type Start = tuple[Field, Array]
 """A field u and the coefficients of the trend, from which a search begins."""
 
-_MOST_STEPS, _MOST_TRIALS, _MOST_RETREATS = 300, 40, 5
+_MOST_STEPS, _MOST_TRIALS, _FEW_TRIALS, _MOST_RETREATS = 300, 40, 6, 5
 # A step must gain this share of what its slope promises.
 _LEAST_GAIN = 1e-2
 # A step that is shorter than this, and than half the last, is taken whatever it gains.
 _SURE_LENGTH = 0.01
-# If rounding errors stop the search, it may end so many sd from the mode, and says so.
-_LARGEST_STALL = 0.1
+# If rounding errors stop the search, it may end so many sd from the mode. Past the first, it warns.
+_QUIET_STALL, _LARGEST_STALL = 1e-3, 0.1
 # Steps are taken to shrink at least so fast, where the last few do not show it.
 _SLOWEST_RATE = 0.95
 # A reading whose misfit is concave keeps at least this share of its weight in a step.
@@ -102,21 +104,27 @@ class GaussNewton:
         self._density, self._linear_problem, self._tolerance = density, linear_problem, tolerance
         self._comm, self._damping, self._noise = density.space.comm, 1.0, Continuation()
         self._last_move: tuple[Array, Array] | None = None
+        self._first_steps = 0
         self._is_linear = all(group.model.is_linear for group in density.groups)
         self._steps = SolvedSteps() if self._is_linear else IteratedSteps(density)
 
     def mode(self) -> Mode:
         """Search from where `begin` has led. Raises `ConvergenceError` if no mode is found."""
+        with progress_bar("Newton steps") as task:
+            return self._search(task)
+
+    def _search(self, task: Task) -> Mode:
         lengths: list[float] = []
-        for count in range(_MOST_STEPS):
+        for count in range(self._first_steps, _MOST_STEPS):
             model, step = self._next_step(self._tolerance * (1 - _rate(lengths)) / 4)
             is_inflated = self._noise.inflation > 1
             lengths = [] if is_inflated else [*lengths[-3:], step.length]
             error = self._steps.steepest * step.length / (1 - _rate(lengths))
             message = "Newton step %d: misfit %.8g, about %.2g sd from the mode; %d iterations"
             logger.info(message, count, self.point.misfit, error, model.iterations, extra=DETAIL)
+            task.advance(note=f"about {error:.2g} sd from the mode")
             if error <= self._tolerance and not is_inflated:
-                if count or not self._leaves_plateau():
+                if not self._leaves_plateau():
                     return self._result(count, error)
                 lengths = []
                 continue
@@ -135,7 +143,7 @@ class GaussNewton:
             elif share or is_inflated:
                 self._noise.fall(step.length, share)
             elif step.length <= min(options.acceptable * size, _LARGEST_STALL):
-                return self._result(count, step.length)
+                return self._stalled(count, step.length)
             elif not self._steps.forget():
                 raise ConvergenceError(
                     f"no step lowers the misfit plus penalty, about {step.length:.2g} sd from the "
@@ -157,7 +165,13 @@ class GaussNewton:
         may_stay = given is not None and not WhitenedMaps.obstacle(density.prior)
         # For linear models the predictions of a start say all that matters, without the precision.
         if self._is_linear or not may_stay:
-            self.point = density.at(self._position[0])
+            try:
+                self.point = density.at(self._position[0])
+            except ConvergenceError as error:
+                raise ConvergenceError(
+                    "the model fails at the prior mean, where the search for the mode starts, so "
+                    f"the prior may need another `mean`: {error}"
+                ) from error
         if given and may_stay and not (self._is_linear and math.isfinite(self.point.misfit)):
             self.point = given
             self._position = np.array([given.vector, density.precision(given.vector)])
@@ -169,6 +183,7 @@ class GaussNewton:
         if given is None:
             # This refuses parts of a user's own whose adjoints are wrong, before they mislead.
             self._problem()
+            self._narrow_scales()
         guesses = given.predictions if given else list(map(_first_guess, density.data))
         if any(each is not None for each in guesses) and (self._is_linear or given is None):
             pairs = zip(guesses, self.point.predictions, strict=True)
@@ -177,17 +192,37 @@ class GaussNewton:
             if (trial := self._trial(step.pair, step.coefficients)).gain > 0:
                 self._move(trial)
 
+    def _narrow_scales(self) -> None:
+        """Take a step for each of ever smaller scales of the errors that discount outliers."""
+        widening = Widening(self._density)
+        while (wider := widening.next(self.point)) is not None:
+            self._use(wider)
+            self._advance(*self._next_step(self._tolerance), 0.0, _FEW_TRIALS)
+            self._first_steps += 1
+        if self._first_steps:
+            self._use(widening.density)
+
+    def _use(self, density: Density) -> None:
+        self._density, self.point = density, density.at(self.point.vector, self.point.coefficients)
+
     def _leaves_plateau(self) -> bool:
-        """Move off the prior mean if it only seems the mode, as where a model in u² is flat."""
-        if self._is_linear or self._comm.allreduce(np.count_nonzero(self.point.vector)):
+        """Move off the prior mean if it only seems the mode, as where a model in u² is flat.
+
+        Raises:
+            InputError: If the search has stayed there because u has no effect on the readings.
+        """
+        is_convex = self._is_linear and not Widening(self._density).is_needed
+        distance = math.sqrt(abs(prior_product(self._comm, self._position, self._position)))
+        if is_convex or distance > self._tolerance:
             return False
-        space = self._density.space
-        dual = space.apply_mass(np.ones(len(space.root_volumes)))
-        pair = np.array([self._density.covariance(dual), dual])
-        pair *= 0.1 / math.sqrt(prior_product(self._comm, pair, pair))
-        if (trial := self._trial(pair, 0 * self.point.coefficients)).gain > 0:
-            self._move(trial)
-        return trial.gain > 0
+        moves = small_moves(self._density)
+        for pair in moves:
+            if (trial := self._trial(pair, 0 * self.point.coefficients)).gain > 0:
+                self._move(trial)
+                return True
+        if not self._is_linear:
+            require_effect(self.point, moves[:, 0])
+        return False
 
     def _next_step(self, accuracy: float) -> tuple[QuadraticModel, Step]:
         """If the derivative fails at the present point, this first retreats toward the last."""
@@ -273,6 +308,13 @@ class GaussNewton:
         """The result if rounding errors keep the search from its tolerance."""
         if error > _LARGEST_STALL:
             raise ConvergenceError(f"the mode is found only to {error:.2g} sd: {TOO_PRECISE}")
+        if error > max(self._tolerance, _QUIET_STALL):
+            warnings.warn(
+                f"the search for the mode stalled about {error:.1g} sd from it, since the model's "
+                "readings are not accurate or smooth enough for data so precise",
+                ModelWarning,
+                stacklevel=1,
+            )
         return self._result(steps, error)
 
     def _result(self, steps: int, error: float) -> Mode:

@@ -16,6 +16,7 @@ Together these give the leading term of the error of the mean, and about that of
 
 import contextlib
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ from bayes_fem.posterior.gauss_newton import Mode
 from bayes_fem.posterior.laplace_error import LaplaceError
 from bayes_fem.posterior.predictive import graded_rule
 from bayes_fem.posterior.trend import Trend
+from bayes_fem.progress import tracked
 from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.solvers.plan import solver_for
 
@@ -42,8 +44,13 @@ _FEWEST_DRAWS, _MOST_DRAWS, _ENTRIES_OF_DRAWS = 12, 64, 50_000
 _DRAWS_FOR_SD = 4
 # A round solves a nonlinear model at a pair of draws, and at random probes; or at a whole basis.
 _PROBES, _MOST_PROBED_EXACTLY = 2, 6
-# There are more rounds while the errors are within these multiples of what is still good.
-_MOST_ROUNDS, _DOUBTFUL = 3, (0.9, 1.8)
+# A quick check has one round. Its noise adds to the errors that it finds, so it is believed only if
+# they are within this share of what is still good.
+_CLEARLY_GOOD = 0.75
+# A careful check has at least this effort, and so many rounds for each unit of it.
+_CAREFUL, _ROUNDS = 3, 3
+# It ends after a third of its rounds if the errors are this many times what is still good.
+_HOPELESS = 9.0
 _RULE_STEP, _LOOSE_RTOL = 0.3, 1e-3
 _UNKNOWN = LaplaceError(math.inf, math.inf, math.inf, math.inf)
 # This takes the values at opposite draws to their even and odd parts.
@@ -63,14 +70,20 @@ class _Changes(NamedTuple):
 
 
 def estimate_laplace_error(mode: Mode, trend: Trend, effort: int, seed: int) -> LaplaceError:
-    """That of the approximation at a mode, whose trend this is. Collective.
+    """The error of the Laplace approximation at a mode, with the trend fitted there. Collective.
 
-    `effort` multiplies the numbers of draws and of rounds.
+    With an `effort` of 1, a quick check comes first, and a careful one follows unless that finds
+    the approximation good. A higher effort gives the careful check more draws and rounds.
     """
     if not mode.density.data:
         return LaplaceError()
     try:
-        return _Check(mode, trend, effort, seed).error()
+        if effort == 1:
+            quick = _Check(mode, trend, 1, seed).error(1)
+            if quick.excess < _CLEARLY_GOOD or quick == _UNKNOWN:
+                return quick
+        effort = max(effort, _CAREFUL)
+        return _Check(mode, trend, effort, seed).error(_ROUNDS * effort)
     except ConvergenceError:
         return _UNKNOWN
 
@@ -100,7 +113,7 @@ class _Check:
             self._effects = self._term.apply(trend.effects.state) + trend.root @ self._covariates
         length = max(self._space.size, self._term.space.size, len(self._term))
         count = effort * int(np.clip(_ENTRIES_OF_DRAWS // length, _FEWEST_DRAWS, _MOST_DRAWS))
-        options = problem.options.inner().for_solves(count + 8 * effort)
+        options = problem.options.inner().for_solves(count + 12 * effort)
         if not (self._has_sites or len(trend.mean)):
             # Only leverages and trends are read off residuals, which need more digits.
             options = options.with_rtol(max(options.rtol, _LOOSE_RTOL))
@@ -116,24 +129,26 @@ class _Check:
         largest = self._comm.allreduce(self._sd.max(initial=0), op=MPI.MAX)
         self._sd[self._sd <= 1e-14 * largest] = np.inf
 
-    def error(self) -> LaplaceError:
+    def error(self, most_rounds: int) -> LaplaceError:
         means, sds = self._of_likelihoods() if self._has_sites else np.zeros((2, len(self._sd)))
         if self._is_linear:
             return self._summary(means, sds)
-        rounds: list[tuple[Array, Array, Array]] = []
-        for number in range(_MOST_ROUNDS * self._effort):
+        rounds: list[tuple[Array, ...]] = []
+        for number in tracked(range(most_rounds), "rounds of the Laplace check"):
             try:
                 with np.errstate(all="ignore"):
                     rounds.append(self._round(number))
             except BayesFemError:
                 return _UNKNOWN
-            pairs, drifts, leverages = map(np.concatenate, zip(*rounds, strict=True))
-            even, odd = pairs[::2], pairs[1::2]
-            shifts = self._mean_of(even, np.ones(len(even))) + self._drift(drifts, leverages)
-            # A skew that shifts the mean by s standard deviations adds about 1.2 s² to the sd.
-            scaling = self._typical(odd) + self._typical(even) ** 2 / 2 + 1.2 * shifts**2
+            even, stretches, drifts, leverages = map(np.concatenate, zip(*rounds, strict=True))
+            ones = np.ones(len(rounds))
+            shifts = self._mean_of(even, ones) + self._drift(drifts, leverages)
+            # In one dimension, a skew that shifts the mean by s sd adds 1.6 s² to the sd.
+            from_skew = self._typical(even) ** 2 / 2 + 1.6 * shifts**2
+            # Where the two terms would cancel, higher ones decide, so their signs are not used.
+            scaling = np.hypot(self._mean_of(stretches, ones), from_skew)
             found = self._summary(means + shifts, sds + scaling)
-            if len(rounds) >= self._effort and not _DOUBTFUL[0] < found.excess < _DOUBTFUL[1]:
+            if len(rounds) >= self._effort and found.excess > _HOPELESS:
                 break
         return found
 
@@ -184,12 +199,13 @@ class _Check:
             residuals += self._solved(RightHandSide(data=-residuals, prior=prior)).readings
         return term.weights * residuals
 
-    def _round(self, number: int) -> tuple[Array, Array, Array]:
+    def _round(self, number: int) -> tuple[Array, ...]:
         """What one pair of draws and a few probes show of a nonlinear model.
 
         Returns:
-            The even and the odd part of the move of the pair, in sd; and from each probe, the
-            shift of the means and an estimate of the sum of the leverages.
+            From the pair, a row with the shift of the means in sd, and one with the relative
+            change of the sds; from each probe, the shift of the means and an estimate of the sum
+            of the leverages.
         """
         white = self._white(Stream.PROBE, range(number * _PROBES, (number + 1) * _PROBES))
         if (size := self._space.size) <= _MOST_PROBED_EXACTLY:
@@ -197,10 +213,13 @@ class _Check:
                 self._density.tau * math.sqrt(size) * orthonormal_basis(self._space, range(size))
             )
         at_mode, *probes = self._slopes(white)
-        misses, pulls = self._at_pair(number, at_mode)
+        draw, misses, pulls = self._at_pair(number, at_mode)
         root = self._density.prior.covariance_root(self._solver.options)
         forces, leverages = zip(*map(self._at_probe, root(white), probes), strict=True)
-        data = np.pad(-_PARTS @ misses, [(0, len(white)), (0, 0)])
+        # The odd part of a miss is cubic, so draws of all sizes would show more of it than these of
+        # the usual size. It changes the sd as much again through the Hessian's log determinant.
+        cubic = 2 * np.mean(self._sizes**4) / np.mean(self._sizes**2) ** 2
+        data = np.pad(-_PARTS * [[1], [cubic]] @ misses, [(0, len(white)), (0, 0)])
         # A change in the Hessian changes the sd by half as much as it moves a draw.
         on_u = np.vstack([-_PARTS * [[1], [0.5]] @ pulls, *forces])
         if not self._comm.allreduce(np.isfinite(np.hstack([data, on_u])).all(), op=MPI.LAND):
@@ -208,13 +227,14 @@ class _Check:
         moves = self._quantities(self._solved(RightHandSide(data=data, on_u=on_u))) / self._sd
         # For the readings themselves, these moves only make up for what the tangent misses.
         moves[:, self._kinds == 2] = 0
-        return moves[:2], moves[2:], np.array(leverages)
+        # Only that part of a move changes the sd which goes with the draw itself.
+        return moves[:1], moves[1:2] * draw, moves[2:], np.array(leverages)
 
-    def _at_pair(self, number: int, slopes: Array) -> tuple[Array, Array]:
-        """What the tangent misses of the readings, and of their pull on u, at opposite draws."""
+    def _at_pair(self, number: int, slopes: Array) -> tuple[Array, Array, Array]:
+        """A draw in sd, and what the tangent misses of the readings and their pull on u at ±it."""
         point, draws, pull = self._point, self._draws, self._pulled(self._point, slopes)
         # Few draws of few unknowns may be far from the usual size, so all get that size.
-        sizes = np.array([self._typical(each / self._sd, 1) for each in self._values])
+        sizes = self._sizes
         usual, misses, pulls = math.sqrt(np.mean(sizes**2)), [], []
         index = self._comm.bcast(np.argsort(np.abs(sizes - usual))[number])
         for scale in np.array([1, -1]) * usual / sizes[index]:
@@ -224,7 +244,13 @@ class _Check:
             )
             misses.append(self._moved(there) - scale * draws.readings[index])
             pulls.append(self._pulled(there, slopes) - pull)
-        return np.array(misses), np.array(pulls)
+        draw = usual / sizes[index] * self._values[index] / self._sd
+        return draw, np.array(misses), np.array(pulls)
+
+    @cached_property
+    def _sizes(self) -> Array:
+        """The root mean square of each draw over the nodes, in sd."""
+        return np.array([self._typical(each / self._sd, 1) for each in self._values])
 
     def _at_probe(self, draw: Array, probe: Array) -> tuple[Array, float]:
         """−(J′x)ᵀ P J x and (J x)ᵀ P J x, for a draw x of the prior and its probe P J x.

@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from mpi4py import MPI
 
 from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.posterior.density import Density, Point
@@ -25,6 +26,8 @@ _USES = 10
 _NEAR_END = 300
 # The noise is inflated until steps are about so many sd long, and then lowered by this factor.
 _USUAL_LENGTH, _FALL = 5.0, 30.0
+# A widened scale falls at least by this factor in a step, from at most so many times the true one.
+_NARROWING, _WIDEST = 5.0, 1e12
 
 
 class SolvedSteps:
@@ -157,3 +160,43 @@ class Continuation:
         if self.inflation > 1 and (is_near or not share):
             # A later rise stays below this factor, so the search cannot go in a circle.
             self._ceiling, self.inflation = self.inflation / 2, max(self.inflation / _FALL, 1.0)
+
+
+class Widening:
+    """Ever smaller factors on the scales of the likelihoods that discount outliers. Collective.
+
+    With the true scale, the search would cling to any reading that happens to be near its start,
+    and discount all others. With a scale as large as the residuals, the majority decides.
+
+    Attributes:
+        density: The one with the true scales.
+        is_needed: Whether it has any such likelihood.
+    """
+
+    def __init__(self, density: Density) -> None:
+        self.density, self._factor = density, _WIDEST
+        self._scales = {
+            index: scale
+            for index, data in enumerate(density.data)
+            if data.likelihood.discounts_outliers and (scale := data.likelihood.scale) is not None
+        }
+        self.is_needed = bool(self._scales)
+
+    def next(self, point: Point) -> Density | None:
+        """The density for the step from a point; None once the true scales will do."""
+        if not self.is_needed:
+            return None
+        data, largest = self.density.data, 0.0
+        likelihoods = [each.likelihood for each in data]
+        for index, scale in self._scales.items():
+            residuals = np.abs(data[index].owned_values - point.predictions[index])
+            residuals /= scale[data[index].observation.owned]
+            # Readings that are discounted already have no say in the next scale.
+            largest = residuals[residuals < 2 * self._factor].max(initial=largest)
+        largest = self.density.space.comm.allreduce(largest, MPI.MAX)
+        self._factor = min(self._factor / _NARROWING, largest)
+        if self._factor < _NARROWING:
+            return None
+        for index, scale in self._scales.items():
+            likelihoods[index] = likelihoods[index].with_scale(self._factor * scale)
+        return self.density.with_likelihoods(likelihoods)
