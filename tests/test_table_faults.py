@@ -517,8 +517,8 @@ def test_an_outline_without_sensors_is_named(run, folder):
     [
         ("x,y\n20,20\n980,20\n500,980\n", "set a mesh.padding"),
         ("x,y\n2000,0\n3000,0\n2500,980\n", "no sensor lies inside the outline"),
-        ("x,y\n0,0\n4,0\n4,9\n0,0\n5,0\n9,0\n9,9\n5,0\n", "line 6: a second ring"),
-        ("x,y,part\n0,9,1\n0,0,1\n4,0,1\n5,0,2\n9,0,2\n9,9,2\n", "line 5: a second ring"),
+        ("x,y,part\n0,9,1\n0,0,1\n6,0,1\n5,0,2\n9,0,2\n9,9,2\n", "ring 2 of the outline crosses"),
+        ("x,y\n0,0\n900,0\nNA,NA\n0,900\n", "line 4: a vertex is missing"),
         ("x,y\n0,0\n900,0\n-9999,500\n0,900\n", "line 4: a vertex is missing"),
         ("lon,lat\n0,0\n9,0\n9,9\n", "are not lengths"),
     ],

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations, pairwise
 
 from bayes_fem.fem.cutting import Break, BreakKind
-from bayes_fem.io.expressions import Expression
+from bayes_fem.io.expressions import Expression, grid_names
 
 _KINDS: dict[str, BreakKind] = {
     **dict.fromkeys(("abs", "sign", "atan2", "arctan2"), "zero"),
@@ -39,4 +39,5 @@ def _breaks(node: ast.AST) -> Iterator[tuple[ast.expr, BreakKind]]:
 
 
 def _varies(node: ast.expr) -> bool:
-    return any(isinstance(each, ast.Name) and each.id in ("x", "y", "z") for each in ast.walk(node))
+    names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return not names.isdisjoint([*"xyz", *grid_names()])

@@ -6,12 +6,17 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bayes_fem.errors import InputError
+
+if TYPE_CHECKING:
+    from bayes_fem.io.grids import Grid
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 200
@@ -92,10 +97,27 @@ _FUNCTIONS: dict[str, tuple[_Function, int | None]] = {
 RESERVED_NAMES = frozenset({*_CONSTANTS, *_FUNCTIONS})
 """The names that cannot be variables."""
 
+GRIDS: "ContextVar[Mapping[str, Grid] | None]" = ContextVar("grids", default=None)
+"""The grids that expressions may name, as functions of the coordinates.
+
+Reading a problem file sets them, since its formulas are parsed again wherever they are used.
+"""
+
+
+def grid_names() -> Collection[str]:
+    """Return the names of the `GRIDS`."""
+    return (GRIDS.get() or {}).keys()
+
+
+def _on_grid(grids: "Mapping[str, Grid]", name: str, *coordinates: _Value) -> _Value:
+    """The problem checks that a grid covers its domain; a padding takes the nearest values."""
+    x = np.array(np.broadcast_arrays(*coordinates))
+    return grids[name].extended(x.reshape(len(x), -1)).reshape(x.shape[1:])
+
 
 @dataclass(frozen=True)
 class _Operation:
-    """Its name is that of a function, or of an operator's class in `ast`, such as "Add"."""
+    """Its name is that of a function, a grid, or an operator's class in `ast`, such as "Add"."""
 
     name: str
     function: _Function
@@ -227,17 +249,22 @@ class Expression:
         return Expression(ast.unparse(tree), self._variables)
 
     def translated[T](
-        self, leaf: Callable[[float | str], T], operation: Callable[[str, list[T]], T]
+        self,
+        leaf: "Callable[[float | str | Expression], T]",
+        operation: Callable[[str, list[T]], T],
     ) -> T:
         """Build the formula from other objects than numbers, such as those of UFL.
 
         Args:
-            leaf: Gives the object for a number, or for the name of a variable.
+            leaf: Gives the object for a number, for the name of a variable, or for the
+                `Expression` of a grid.
             operation: Combines operands, given the name of a function, or that of an operator's
                 class in `ast`, such as "Add".
         """
 
         def built(term: _Term) -> T:
+            if isinstance(term, _Operation) and term.name in grid_names():
+                return leaf(Expression(term.name))
             if isinstance(term, _Operation):
                 return operation(term.name, list(map(built, term.operands)))
             return leaf(term)
@@ -321,13 +348,19 @@ class Expression:
         if name in self._variables:
             self.names |= {name}
             return name
+        if name in (grids := GRIDS.get() or {}):
+            axes = tuple("xyz"[: grids[name].dimension])
+            if set(axes) - set(self._variables):
+                raise self._error(f"the grid {name} needs the coordinates {', '.join(axes)}")
+            self.names |= set(axes)
+            return _Operation(name, functools.partial(_on_grid, grids, name), axes)
         if name in _CONSTANTS:
             return _CONSTANTS[name]
         if name in _FUNCTIONS:
             raise self._error(f"{name} is a function; write {name}(...)")
         if name.lower() in ("nan", "inf", "infinity"):
             raise self._error(f"{name} is not a finite number")
-        known = ", ".join([*self._variables, *_CONSTANTS])
+        known = ", ".join([*self._variables, *grid_names(), *_CONSTANTS])
         raise self._error(f"unknown name {_shortened(name)}; the names are {known}")
 
     def _function(self, name: str, count: int) -> _Function:

@@ -18,7 +18,10 @@ from bayes_fem.errors import InputError
 from bayes_fem.fem.fields import node_coordinates
 from bayes_fem.fem.globe import Globe
 from bayes_fem.fem.manifolds import globe_of, user_coordinates
+from bayes_fem.io.crs import WGS84, crs_named, require_lengths
 from bayes_fem.io.files import place
+from bayes_fem.io.formats import is_grid
+from bayes_fem.io.grids import Grid, load_grid
 from bayes_fem.io.interpolants import GridField, MeshField
 from bayes_fem.io.mesh_files.mesh_arrays import MeshFile, varying_axes
 from bayes_fem.io.mesh_files.vtk_files import SUFFIXES, load_vtk_field
@@ -27,7 +30,7 @@ from bayes_fem.io.point_values import PointValues
 from bayes_fem.io.sources import InputRecord
 from bayes_fem.io.tables import select_points
 from bayes_fem.io.tabular.delimited import load_table
-from bayes_fem.io.tabular.missing import KEEPING_CODES, find_codes
+from bayes_fem.io.tabular.missing import without_codes
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.parallel import failing_together, on_root
 
@@ -62,21 +65,25 @@ def read_field(
     *,
     missing: Sequence[float] | None = None,
     plane: bool = False,
+    crs: str | None = None,
 ) -> Function:
-    """Read a table, XDMF or VTU file into the scalar Lagrange space `V`. Collective.
+    """Read a table, a grid, or an XDMF or VTK file into the scalar Lagrange space `V`. Collective.
 
     Args:
-        name: The field, or the column of values, where the file has several.
+        name: The field, the band or the column of values, where the file has several.
         columns: For a table, the headings of x, y, z and value.
         cells: This rank's cells on which the field is wanted; other nodes get zero. By default all.
         missing: Codes for a missing value, besides the usual ones. With `[]` every number is real.
         plane: Take a table's longitude and latitude as lengths; otherwise they are refused. For
             a mesh on the globe, the coordinates of any file are longitude and latitude.
+        crs: The coordinate reference system of the mesh, for a grid that states another.
 
     Raises:
         InputError: Also if the file leaves a node without a value; nothing is extrapolated.
     """
-    return field_and_source(Path(path), V, name, columns or {}, cells, missing, plane)[0]
+    return field_and_source(
+        Path(path), V, name, columns or {}, cells, missing, plane, crs and crs_named(crs)
+    )[0]
 
 
 def field_and_source(
@@ -87,12 +94,18 @@ def field_and_source(
     cells: NDArray[np.int32] | None,
     missing: Sequence[float] | None,
     plane: bool,
+    crs: str | None,
 ) -> tuple[Function, InputRecord]:
     """Read a field as `read_field` does, and also return how the file was used. Collective."""
     mesh, element = V.mesh, V.ufl_element()
     if element.reference_value_shape or element.family_name != "P" or element.discontinuous:
         raise InputError(f"{path}: a field is read into a scalar, continuous Lagrange space")
     dim, globe = _width(V), globe_of(mesh)
+    if on_root(mesh.comm, lambda: is_grid(path)):
+        load = partial(
+            load_grid, path, WGS84 if globe else crs, missing, name or columns.get("value")
+        )
+        return _from_grid(V, cells, on_root(mesh.comm, load), plane or bool(globe))
     contents = cache(partial(_load, path, dim, name, columns, missing, plane, globe))
     source = on_root(mesh.comm, lambda: contents().source)
     field = _onto_nodes(V, cells, contents, source)
@@ -101,8 +114,26 @@ def field_and_source(
 
 
 def is_table(path: Path) -> bool:
-    """Whether a field's file is a table, and not a mesh with values."""
-    return path.suffix.lower() not in _MESH_READERS
+    """Whether a field's file is a table, and not a grid or a mesh with values."""
+    return path.suffix.lower() not in _MESH_READERS and not is_grid(path)
+
+
+def _from_grid(
+    V: FunctionSpace, cells: NDArray[np.int32] | None, grid: Grid, takes_degrees: bool
+) -> tuple[Function, InputRecord]:
+    source, nodes = grid.source, _Nodes(V, cells)
+    if grid.dimension != _width(V):
+        raise InputError(
+            f"{source.path}: the grid is {grid.dimension}D, but the mesh is {_width(V)}D. In "
+            'NetCDF, "FILE.nc#z=10" chooses a level, and "FILE.nc#z=depth" names a third axis'
+        )
+    if not takes_degrees:
+        require_lengths(source.path, source.crs)
+    if not nodes.fill(lambda places: grid(places.T)):
+        extent = f"The grid reaches {grid.extent}"
+        raise nodes.missing_value_error(replace(source, caveats=(extent, *source.caveats)))
+    source.warn()
+    return nodes.field, source
 
 
 def _width(V: FunctionSpace) -> int:
@@ -206,7 +237,7 @@ def _load(
             )
         points = _points_in(file, dim)
         file = replace(file, points=points)
-        values, caveats = _without_codes(path, points, values.ravel(), missing)
+        values, caveats = without_codes(path, values.ravel(), missing, points.__getitem__)
         source = InputRecord(path, len(points), {"value": name} if name else {}, caveats=caveats)
         given = PointValues.distinct(points, values, lambda _: str(path))
         return _Contents(given, partial(MeshField.of, file, values, dim), source)
@@ -243,21 +274,6 @@ def _round_the_globe(globe: Globe, places: Array) -> tuple[Array, NDArray[np.int
     first, last = (rows[places[:, 0] == meridians[end]] for end in (0, -1))
     turn = np.array([360, 0])
     return np.vstack([places, places[first] + turn, places[last] - turn]), np.r_[rows, first, last]
-
-
-def _without_codes(
-    path: Path, points: Array, values: Array, missing: Sequence[float] | None
-) -> tuple[Array, tuple[str, ...]]:
-    """A mesh file's values with NaN for missing-value codes, and a sentence on each code."""
-    codes = find_codes(values, missing, "field")
-    meanings = dict.fromkeys(codes.missing, f"is taken as a missing value; {KEEPING_CODES}")
-    meanings |= codes.doubts()
-    caveats = tuple(
-        f"{path}: {code:.7g} at {np.sum(values == code):,} point(s), the first at "
-        f"{place(points[np.argmax(values == code)])}, {meaning}"
-        for code, meaning in meanings.items()
-    )
-    return np.where(np.isin(values, codes.missing), np.nan, values), caveats
 
 
 def _points_in(file: MeshFile, dim: int) -> Array:

@@ -1,6 +1,7 @@
 """Telling the kind of a file by its name, and what to do with one that is not read where it is."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -69,6 +70,15 @@ def split_choice(path: Path) -> tuple[Path, str | None]:
 def suffix_of(path: Path) -> str:
     """Return a file's suffix in lower case, such as ".xlsx" for Wells.XLSX#2019."""
     return split_choice(path)[0].suffix.lower()
+
+
+def is_grid(path: Path) -> bool:
+    """Return whether a file is a raster or NetCDF. A table may end in .asc too."""
+    if (suffix := suffix_of(path)) != ".asc":
+        return suffix in GRIDS
+    with suppress(OSError), split_choice(path)[0].open("rb") as file:
+        return b"ncols" in file.read(500).lower()
+    return False
 
 
 def refuse_other_formats(path: Path, use: Use) -> None:

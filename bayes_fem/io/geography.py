@@ -108,7 +108,7 @@ def mesh_on_globe(
 
 
 def outline_on_globe(
-    outline: ArrayLike,
+    outline: polygons.Rings,
     size: float,
     comm: MPI.Comm = MPI.COMM_WORLD,
     holes: Sequence[ArrayLike] = (),
@@ -120,16 +120,18 @@ def outline_on_globe(
 
     An edge is straight in longitude and latitude, and takes the shorter way round.
     """
-    rings = [_checked(each, "the vertices") for each in (outline, *holes)]
-    globe = globe or Globe.around(rings[0], reach=90)
-    outer, *inner = (ring_on_chart(globe, ring) for ring in rings)
+    rings = [_checked(each, "the vertices") for each in polygons.rings_of(outline)]
+    globe = globe or Globe.around(np.vstack(rings), reach=90)
+    parts = [ring_on_chart(globe, ring) for ring in rings]
+    inner = [ring_on_chart(globe, _checked(each, "the vertices")) for each in holes]
+    outer = np.vstack(parts)
     if np.hypot(*outer.T).max() > _WIDEST_MESH:
         raise InputError("the outline covers most of the globe: leave it out to take the whole")
     if padding > max(most := most_padding(outer, 0, anisotropy), 0):
         raise InputError(
             f"the padding would wrap round the globe; the most is {max(most, 0):.0f} km"
         )
-    return _moved(mesh_outline(outer, size, comm, inner, padding, anisotropy), globe, globe.lifted)
+    return _moved(mesh_outline(parts, size, comm, inner, padding, anisotropy), globe, globe.lifted)
 
 
 def onto_globe(tagged: TaggedMesh, globe: Globe | None = None) -> TaggedMesh:

@@ -155,7 +155,7 @@ def mesh_around(
 
 
 def mesh_outline(
-    outline: ArrayLike,
+    outline: polygons.Rings,
     size: float,
     comm: MPI.Comm = MPI.COMM_WORLD,
     holes: Sequence[ArrayLike] = (),
@@ -167,7 +167,8 @@ def mesh_outline(
     The groups of cells are "domain" and "padding"; those of facets are "outer" and "holes".
 
     Args:
-        outline: Vertices of shape (count, 2), in either direction, closed or not.
+        outline: Vertices of shape (count, 2), in either direction, closed or not. Or a list of
+            such rings, as `read_outline` gives it, in which a ring inside another is a hole.
         size: The length of the cells' edges. They are shorter where corners are closer.
         holes: Polygons inside the outline that are left out.
         padding: Surround the outline with a rectangle this far from it, with cells growing outward.
@@ -177,19 +178,19 @@ def mesh_outline(
     axes = _isotropic_axes(anisotropy, 2)
 
     def make() -> MeshFile:
-        rings = polygons.simple_rings(outline, holes)
-        origin = _centre_and_spans(rings[0])[0]
-        rings = [(ring - origin) @ axes for ring in rings]
-        centre, spans = _centre_and_spans(rings[0])
+        region = polygons.region_of(outline, holes)
+        origin = _centre_and_spans(np.vstack(region.rings))[0]
+        rings = [(ring - origin) @ axes for ring in region.rings]
+        centre, spans = _centre_and_spans(np.vstack(rings))
         perimeter = sum(np.hypot(*polygons.edges(ring).T).sum() for ring in rings)
-        area = polygons.area(rings[0]) - sum(map(polygons.area, rings[1:]))
+        area = float(np.abs(list(map(polygons.area, rings))) @ np.where(region.is_hole, -1, 1))
         inside = _NODE_DENSITY[2] * area / size**2 + perimeter / size
         if (nodes := max(inside, padding and _nodes_in_boxes(spans, padding, size))) > MAX_NODES:
             raise InputError(
                 f"size = {size:g} makes about {nodes:.2g} nodes; the limit is {MAX_NODES:,}"
             )
         unit = min(size, spans.max())
-        scaled = [(ring - centre) / unit for ring in rings]
+        scaled = replace(region, rings=[(ring - centre) / unit for ring in rings])
         narrowest = min(2 * area / perimeter, padding or np.inf) / size
         room = _room_to_coarsen(inside, sum(map(len, rings)), narrowest)
         file = _generate(2, partial(_draw_rings, scaled, padding / unit), _DELAUNAY, room)
@@ -314,47 +315,57 @@ def _draw_walls(edges: NDArray, size: float, model: "type[gmsh.model]") -> list[
     return [geo.addPlaneSurface([geo.addCurveLoop(loop(face))]) for face in faces]
 
 
-def _draw_rings(rings: list[polygons.Ring], padding: float, model: "type[gmsh.model]") -> None:
+def _draw_rings(region: polygons.Region, padding: float, model: "type[gmsh.model]") -> None:
     geo = model.geo
 
     def sides(ring: ArrayLike, size: float) -> list[int]:
         corners = [geo.addPoint(x, y, 0, size) for x, y in np.asarray(ring)]
         return [geo.addLine(a, b) for a, b in zip(corners, np.roll(corners, -1), strict=True)]
 
-    boundary, *holes = (sides(ring, 1) for ring in rings)
-    edges = [line for lines in (boundary, *holes) for line in lines]
-    loops = [geo.addCurveLoop(lines) for lines in (boundary, *holes)]
-    surfaces = [geo.addPlaneSurface(loops)]
-    groups = [(2, surfaces[:1], _DOMAIN, "domain")]
+    borders, corner = [sides(ring, 1) for ring in region.rings], np.vstack(region.rings).max(axis=0)
+    loops = [geo.addCurveLoop(lines) for lines in borders]
+
+    def filled(loop: int, ring: int) -> int:
+        inner = np.flatnonzero(region.parents == ring)
+        return int(geo.addPlaneSurface([loop, *(loops[each] for each in inner)]))
+
+    def lines_of(is_chosen: NDArray[np.bool_]) -> list[int]:
+        return [line for ring in np.flatnonzero(is_chosen) for line in borders[ring]]
+
+    domain = [filled(loops[ring], ring) for ring in np.flatnonzero(~region.is_hole).tolist()]
+    boundary, layer = lines_of(region.parents < 0), []
     if padding:
-        x, y = rings[0].max(axis=0) + padding
+        x, y = corner + padding
         boundary = sides([(-x, -y), (x, -y), (x, y), (-x, y)], 1 + _GROWTH * padding)
-        surfaces.append(geo.addPlaneSurface([geo.addCurveLoop(boundary), loops[0]]))
-        groups.append((2, surfaces[1:], _PADDING, "padding"))
-    groups.append((1, boundary, _OUTER, "outer"))
-    if holes:
-        groups.append((1, [line for hole in holes for line in hole], _HOLES, "holes"))
+        layer = [filled(geo.addCurveLoop(boundary), -1)]
     geo.synchronize()
-    for group in groups:
-        model.addPhysicalGroup(*group)
-    _grow_cells_from(edges, surfaces, 4 * (rings[0].max() + padding), model)
+    for dim, members, tag, name in (
+        (2, domain, _DOMAIN, "domain"),
+        (2, layer, _PADDING, "padding"),
+        (1, boundary, _OUTER, "outer"),
+        (1, lines_of(region.parents >= 0), _HOLES, "holes"),
+    ):
+        if members:
+            model.addPhysicalGroup(dim, members, tag, name)
+    edges = [line for lines in borders for line in lines]
+    _grow_cells_from(edges, domain, layer, 4 * (corner.max() + padding), model)
 
 
 def _grow_cells_from(
-    edges: list[int], surfaces: list[int], reach: float, model: "type[gmsh.model]"
+    edges: list[int], domain: list[int], layer: list[int], reach: float, model: "type[gmsh.model]"
 ) -> None:
-    """Let cells grow with the distance from `edges`, but only to size 1 in the first surface.
+    """Let cells grow with the distance from `edges`, but only to size 1 in the surfaces `domain`.
 
-    Otherwise gmsh would fill the surface with cells as small as the edges.
+    Otherwise gmsh would fill the surfaces with cells as small as the edges.
     """
     field = model.mesh.field
     growing, capped, least = (field.add(kind) for kind in ("Extend", "Constant", "Min"))
     field.setNumbers(growing, "CurvesList", edges)
     field.setNumber(growing, "DistMax", reach)
     field.setNumber(growing, "SizeMax", 1 + _GROWTH * reach)
-    field.setNumbers(capped, "SurfacesList", surfaces[:1])
+    field.setNumbers(capped, "SurfacesList", domain)
     field.setNumber(capped, "VIn", 1)
     field.setNumbers(least, "FieldsList", [growing, capped])
     field.setAsBackgroundMesh(least)
-    for surface in surfaces:
+    for surface in domain + layer:
         model.mesh.setSizeFromBoundary(2, surface, 0)

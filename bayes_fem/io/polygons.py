@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,36 +13,66 @@ from bayes_fem.errors import InputError
 from bayes_fem.io.files import place
 
 type Ring = NDArray[np.float64]
+type Rings = ArrayLike | Sequence[ArrayLike]
 
 MAX_VERTICES = 100_000
 # Points closer than this fraction of the outline's extent touch, since gmsh cannot tell them apart.
-_TOUCHING = 1e-7
+TOUCHING = 1e-7
 _ON_THE_EDGE = 1e-3
 _EDGES_AT_ONCE = 200
 
 
-def simple_rings(outline: ArrayLike, holes: Sequence[ArrayLike]) -> list[Ring]:
-    """Check and tidy an outline and its holes, each given as vertices of shape (count, 2).
+@dataclass(frozen=True)
+class Region:
+    """Rings that neither cross nor touch, each anticlockwise from its leftmost corner.
 
-    Returns:
-        The corners of the outline and then of each hole, anticlockwise from the leftmost, without
-        repeated or collinear vertices.
+    Attributes:
+        rings: Their corners, without repeated or collinear vertices.
+        parents: For each, the index of the smallest ring around it, or −1.
+        is_hole: For each, whether it lies in an odd number of others.
+    """
+
+    rings: list[Ring]
+    parents: NDArray[np.intp]
+    is_hole: NDArray[np.bool_]
+
+
+def region_of(outline: Rings, holes: Sequence[ArrayLike]) -> Region:
+    """Check and tidy an outline, of one ring or several, and further holes in it.
 
     Raises:
         InputError: If rings cross, touch, enclose no area or are wrongly nested.
     """
-    names = ["the outline", *(f"hole {number + 1}" for number in range(len(holes)))]
-    given = [_vertices(ring, name) for ring, name in zip([outline, *holes], names, strict=True)]
-    reach = _TOUCHING * np.ptp(given[0], axis=0).max()
+    import shapely
+
+    parts = rings_of(outline)
+    names = [f"ring {number + 1} of the outline" for number in range(len(parts))]
+    names = names if names[1:] else ["the outline"]
+    names += [f"hole {number + 1}" for number in range(len(holes))]
+    given = [_vertices(ring, name) for ring, name in zip([*parts, *holes], names, strict=True)]
+    reach = TOUCHING * np.ptp(np.vstack(given[: len(parts)]), axis=0).max()
     rings = [_corners(ring, name, reach) for ring, name in zip(given, names, strict=True)]
     _check_apart(rings, names, reach)
-    for name, hole in zip(names[1:], rings[1:], strict=True):
-        if not _encloses(rings[0], hole[0]):
-            raise InputError(f"{name}, at {place(hole[0])}, lies outside the outline")
-        if any(other is not hole and _encloses(other, hole[0]) for other in rings[1:]):
-            raise InputError(f"{name}, at {place(hole[0])}, lies inside another hole")
+    shapes = np.array(list(map(shapely.Polygon, rings)))
+    outer, inner = shapely.STRtree(shapes).query(shapes, "contains_properly")
+    depths, parents = np.bincount(inner, minlength=len(rings)), np.full(len(rings), -1)
+    is_next = depths[outer] == depths[inner] - 1
+    parents[inner[is_next]] = outer[is_next]
+    for index in range(len(parts), len(rings)):
+        if depths[index] % 2 == 0:
+            where = "inside another hole" if depths[index] else "outside the outline"
+            raise InputError(f"{names[index]}, at {place(rings[index][0])}, lies {where}")
     rings = [ring if area(ring) > 0 else ring[::-1] for ring in rings]
-    return [np.roll(ring, -np.lexsort(ring.T[::-1])[0], axis=0) for ring in rings]
+    rings = [np.roll(ring, -np.lexsort(ring.T[::-1])[0], axis=0) for ring in rings]
+    return Region(rings, parents, depths % 2 == 1)
+
+
+def rings_of(outline: Any) -> list[Any]:
+    """Return the rings of an outline, which is either one ring or a list of them."""
+    try:
+        return list(outline) if np.ndim(outline[0]) == 2 else [outline]
+    except (TypeError, ValueError, LookupError):
+        return [outline]
 
 
 def area(ring: Ring) -> float:
@@ -53,20 +85,16 @@ def edges(ring: Ring) -> NDArray[np.float64]:
     return np.roll(ring, -1, axis=0) - ring
 
 
-def holds_any(ring: Ring, points: NDArray[np.float64]) -> bool:
-    """Return whether any of `points`, of shape (count, 2), is inside the ring or on its edge.
+def holds_any(rings: Sequence[Ring], points: NDArray[np.float64]) -> bool:
+    """Return whether any of `points`, of shape (count, 2), is inside any ring or on its edge.
 
-    A point counts as on the edge within a thousandth of the ring's extent.
+    A point counts as on the edge within a thousandth of the rings' extent.
     """
-    reach, steps = _ON_THE_EDGE * np.ptp(ring, axis=0).max(), edges(ring)
-    squares = np.maximum(np.vecdot(steps, steps), np.finfo(float).tiny)
+    import shapely
 
-    def is_on_edge(point: NDArray) -> bool:
-        share = np.clip(np.vecdot(point - ring, steps), 0, squares) / squares
-        return bool(np.hypot(*(point - ring - share[:, None] * steps).T).min() <= reach)
-
-    is_in_box = (points >= ring.min(axis=0) - reach) & (points <= ring.max(axis=0) + reach)
-    return any(_encloses(ring, each) or is_on_edge(each) for each in points[is_in_box.all(axis=1)])
+    reach = _ON_THE_EDGE * np.ptp(np.vstack(rings), axis=0).max()
+    shapes = np.array([shapely.Polygon(ring) for ring in rings if len(ring) > 2], dtype=object)
+    return bool(shapely.STRtree(shapely.points(points)).query(shapes, "dwithin", reach).size)
 
 
 def _cross(a: NDArray, b: NDArray) -> NDArray:
@@ -116,7 +144,7 @@ def _check_apart(rings: list[Ring], names: list[str], reach: float) -> None:
         offset, turn = starts[b] - starts[a], _cross(steps[a], steps[b])
         share = np.clip(np.vecdot(offset, steps[a]) / lengths[a] ** 2, 0, 1)
         touch = np.hypot(*(offset - share[:, None] * steps[a]).T) <= reach
-        is_slanted = np.abs(turn) > _TOUCHING * lengths[a] * lengths[b]
+        is_slanted = np.abs(turn) > TOUCHING * lengths[a] * lengths[b]
         along_a, along_b = (
             _cross(offset, steps[edge]) / np.where(is_slanted, turn, np.nan) for edge in (b, a)
         )
@@ -129,9 +157,3 @@ def _check_apart(rings: list[Ring], names: list[str], reach: float) -> None:
                 f"{names[inner]} crosses or touches "
                 f"{'itself' if inner == outer else names[outer]} at {place(where)}"
             )
-
-
-def _encloses(ring: Ring, point: NDArray) -> bool:
-    arms = ring - point
-    following = np.roll(arms, -1, axis=0)
-    return bool(abs(np.arctan2(_cross(arms, following), np.vecdot(arms, following)).sum()) > np.pi)

@@ -34,6 +34,7 @@ class InputRecord:
         skipped: The line numbers of the rows that were left out, for each reason.
         caveats: Sentences on whatever else deserves a second look.
         on_globe: Whether x and y were taken as longitude and latitude.
+        crs: The coordinate reference system that its points were taken in, if it states one.
     """
 
     path: Path
@@ -44,6 +45,7 @@ class InputRecord:
     skipped: Mapping[SkipReason, tuple[int, ...]] = field(default_factory=dict)
     caveats: tuple[str, ...] = ()
     on_globe: bool = False
+    crs: str | None = None
 
     def omissions(self) -> list[str]:
         """Return a phrase for each reason for which rows were skipped, with their line numbers."""

@@ -277,7 +277,7 @@ def select_points(
         )
     used = {"", *reader.used, roles.get("experiment")}
     unused = tuple(name for name in table.names if name not in used)
-    caveats = (*reader.caveats, *unit_clashes(table, roles))
+    caveats = (*table.caveats, *reader.caveats, *unit_clashes(table, roles))
     is_plain_xyz = suffix_of(table.path) == ".xyz" and len(table.names) <= 3
     if not (table.has_header or is_plain_xyz or "x" in columns) and values:
         taken = ", ".join(f"{text} as {role}" for role, text in roles.items())
@@ -288,7 +288,9 @@ def select_points(
         sd=numbers.get("sd"),
         covariates=np.transpose(extra) if extra else None,
         table=table,
-        source=InputRecord(table.path, len(table), roles, terms, unused, {}, caveats, bool(globe)),
+        source=InputRecord(
+            table.path, len(table), roles, terms, unused, {}, caveats, bool(globe), table.crs
+        ),
         times=numbers.get("t"),
         experiments=names,
         globe=globe,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import bayes_fem as bf
-from bayes_fem.app.building import outlines
+from bayes_fem.app.building import georeference, outlines
 from bayes_fem.app.building.boreholes import warn_of_two_scales
 from bayes_fem.app.building.data_sets import DataSet, SetBuilder
 from bayes_fem.app.building.model import ModelBuilder
@@ -81,6 +81,11 @@ def build_data(
         earlier: The file's data on another mesh, whose simulated readings are kept.
     """
     file, space = model.file, model.space
+    if model.tagged and file.grids:
+        georeference.check_cover(file, model.tagged)
+    if model.tagged and file.problem.output.grid:
+        # A grid that cannot be written is refused before the solve.
+        georeference.grid_layout(file, model.tagged)
     if not (table := file.problem.data).is_given:
         return Dataset([])
     point_inputs = point_inputs or PointInputs(file, space.comm, space.dimension)

@@ -11,6 +11,7 @@ from dolfinx import fem
 from numpy.typing import NDArray
 
 import bayes_fem as bf
+from bayes_fem.app.building import georeference
 from bayes_fem.app.building.coefficients import coefficient, expression_in
 from bayes_fem.app.building.likelihoods import error_keywords
 from bayes_fem.app.building.model import ModelBuilder
@@ -269,9 +270,9 @@ class SetBuilder:
         """Read the field on the mesh of `home`, which is all that its file has to cover."""
         table, V = self._table, self._space.V
         path, columns = self._file.locate(table.field or ""), table.columns.named
-        field, self._file.sources[self._key] = field_and_source(
-            path, home.V, table.field_name, columns, cells, table.missing, table.plane
-        )
+        options = table.missing, table.plane, self._problem.data.crs
+        field, source = field_and_source(path, home.V, table.field_name, columns, cells, *options)
+        georeference.record(self._file, self._key, source, bool(self._inputs.globe))
         if home is self._space:
             return field
         whole = fem.Function(V)

@@ -9,6 +9,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from bayes_fem.app.building import georeference
 from bayes_fem.app.building.geography import globe_for
 from bayes_fem.app.building.likelihoods import like_readings
 from bayes_fem.app.building.set_tables import (
@@ -65,6 +66,7 @@ class DataTables:
         self.dimension, self.globe = dimension, globe
         if dimension == 2 and not globe:
             self.globe = on_root(comm, lambda: globe_for(file))
+        georeference.adopt_grids(file, bool(self.globe))
 
     def rows_of(self, name: str) -> SetRows:
         """The rows of a set's table that are complete, with each copied row once."""
@@ -156,7 +158,10 @@ class DataTables:
 
     def _recorded(self, key: str, table: PointTable) -> PointTable:
         table.source.warn()
-        self._file.sources[key] = table.source
+        georeference.record(self._file, key, table.source, bool(self.globe))
+        if table.covariates is not None:
+            with self._file.blaming(key):
+                georeference.require_cover(self._file, table.points, table.label)
         return table
 
     @property

@@ -10,10 +10,15 @@ from bayes_fem.app.problem_file.values import FIT
 from bayes_fem.errors import InputError
 from bayes_fem.fem.globe import Globe
 from bayes_fem.io.fields import is_table
+from bayes_fem.io.formats import is_grid
+from bayes_fem.io.grids import load_grid
+from bayes_fem.io.outlines import outline_table
 from bayes_fem.io.tables import select_points
 from bayes_fem.io.tabular.columns import Columns, headings_in
-from bayes_fem.io.tabular.delimited import Table
+from bayes_fem.io.tabular.delimited import Table, table_of_places
 from bayes_fem.io.tabular.geographic import are_geographic
+
+_CELLS_SEEN = 5000
 
 
 def globe_for(file: ProblemFile) -> Globe | None:
@@ -36,6 +41,12 @@ def globe_for(file: ProblemFile) -> Globe | None:
         if not (data.globe or (is_flat and are_geographic(Columns(table, data.missing), columns))):
             return None
         found = select_points(table, 2, columns, values=False, missing=data.missing, globe=Globe())
+    if data.crs:
+        with file.blaming("data.crs"):
+            raise InputError(
+                f"{table.path} has longitude and latitude, so the problem is on the globe and "
+                "other files are converted to degrees; leave this key out"
+            )
     if is_in_doubt(file) and (keys := _keys_with_lengths(problem)):
         with file.blaming(keys[0]):
             raise InputError(
@@ -68,18 +79,31 @@ def _first_table(file: ProblemFile) -> tuple[str, Table, Mapping[str, str]] | No
         for name, each in data.sets.items()
         if each.kind in ("sensors", "gradients")
         or (each.field and is_table(file.locate(each.field)))
+        or (each.field and is_grid(file.locate(each.field)) and not mesh.outline)
     ]
     for key, name, named in [*tables, ("mesh", mesh.outline, data.columns.named)]:
         if not name:
             continue
         with file.blaming(key):
-            table = file.table(name)
+            table = _places_in(file, key, name)
         columns = {axis: text for axis, text in named.items() if axis in ("x", "y")}
         if key == "mesh":
             columns = {axis: text for axis, text in columns.items() if headings_in(table, text)}
             columns |= mesh.columns.named if mesh.columns else {}
         return key, table, columns
     return None
+
+
+def _places_in(file: ProblemFile, key: str, name: str) -> Table:
+    """The table of an outline or of data; for a field on a grid, that of some of its cells."""
+    data, path = file.problem.data, file.locate(name)
+    if key == "mesh":
+        return outline_table(path, data.crs)
+    for each in data.sets.values():
+        if each.field == name and is_grid(path):
+            grid = load_grid(path, data.crs, each.missing, each.field_name or each.columns.value)
+            return table_of_places(path, grid.cells(_CELLS_SEEN)[0], grid.source.crs)
+    return file.table(name)
 
 
 def _keys_with_lengths(problem: ProblemSpec) -> list[str]:

@@ -1,32 +1,29 @@
 """The outline and holes that a problem file names, and the mesh that fills them. Collective."""
 
-import re
 from collections.abc import Mapping
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from bayes_fem.app.building import georeference
 from bayes_fem.app.building.geography import globe_for
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import InputError
 from bayes_fem.fem.globe import Globe
+from bayes_fem.io.crs import require_lengths
 from bayes_fem.io.files import place
 from bayes_fem.io.geography import outline_on_globe, ring_on_chart
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.meshing import mesh_outline
+from bayes_fem.io.outlines import outline_table, rings_in, select_vertices
 from bayes_fem.io.polygons import Ring, holds_any
-from bayes_fem.io.tables import PointTable, read_table, select_points
+from bayes_fem.io.tables import PointTable
 from bayes_fem.io.tabular.columns import headings_in
 from bayes_fem.io.tabular.delimited import Table
 from bayes_fem.parallel import on_root
 
-_PART = re.compile(
-    r"(part|ring|poly|polygon|piece|hole|island|shape|feature|group)[ _]?(id|no|index)?|"
-    r"f?id|l[123]",
-    re.IGNORECASE,
-)
 # One choice of columns is clearly right if its outline overlaps the sensors this many times better.
 _CLEARLY_BETTER = 100
 # Sensors that span less than this share of the outline are probably in other units.
@@ -50,20 +47,32 @@ def filled_outline(
     holes = []
     for number, name in enumerate(table.holes or [], 1):
         with file.blaming("mesh"):
-            text = read_table(file.locate(name), comm)
+            text = _table(file, name, comm, outline.globe)
             hole = _polygon(file, text, _usable(text, outline.roles), outline.globe)
-        file.sources[f"mesh.holes.{number}"] = hole.source
-        holes.append(hole.points)
+        georeference.record(file, f"mesh.holes.{number}", hole.source, bool(outline.globe))
+        holes += rings_in(hole)
     with file.blaming(f"mesh: {', '.join([table.outline or '', *(table.holes or [])])}"):
-        arguments = outline.points, size, comm, holes, padding, anisotropy
+        arguments = rings_in(outline), size, comm, holes, padding, anisotropy
         if outline.globe:
             return outline_on_globe(*arguments, outline.globe)
         return mesh_outline(*arguments)
 
 
 def ring_of(outline: PointTable) -> Ring:
-    """The vertices of an outline as lengths: on the globe, those of the ring on its chart."""
-    return ring_on_chart(outline.globe, outline.points) if outline.globe else outline.points
+    """All the vertices of an outline as lengths: on the globe, those of its rings on the chart."""
+    return np.vstack(_charted(outline))
+
+
+def _charted(outline: PointTable) -> list[Ring]:
+    return [ring_on_chart(outline.globe, x) if outline.globe else x for x in rings_in(outline)]
+
+
+def _table(file: ProblemFile, name: str, comm: MPI.Comm, globe: Globe | None) -> Table:
+    crs = georeference.target_crs(file, bool(globe))
+    table = on_root(comm, lambda: outline_table(file.locate(name), crs))
+    if not (globe or file.problem.data.plane):
+        require_lengths(table.path, table.crs)
+    return table
 
 
 def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:
@@ -77,7 +86,7 @@ def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:
     mesh, data = file.problem.mesh, file.problem.data
     globe = on_root(comm, lambda: globe_for(file))
     with file.blaming("mesh"):
-        table = read_table(file.locate(mesh.outline or ""), comm)
+        table = _table(file, mesh.outline or "", comm, globe)
         inherited = _usable(table, data.columns.named)
         if mesh.columns or not (inherited and "x" in table and "y" in table):
             choices = [inherited | (mesh.columns.named if mesh.columns else {})]
@@ -88,7 +97,7 @@ def read_outline(file: ProblemFile, comm: MPI.Comm) -> PointTable:
     if not np.array_equal(outline.points, polygons[-1].points):
         outline = _over_sensors(polygons, PointInputs(file, comm, 2).sensors.points)
     outline.source.warn()
-    file.sources["mesh.outline"] = outline.source
+    georeference.record(file, "mesh.outline", outline.source, bool(globe))
     return outline
 
 
@@ -99,7 +108,7 @@ def mismatch(outline: PointTable, sensors: NDArray[np.float64]) -> str | None:
     """
     ring, path, globe = ring_of(outline), outline.table.path, outline.globe
     charted = globe.chart(globe.positions(sensors)) if globe else sensors
-    if not holds_any(ring, charted):
+    if not holds_any(_charted(outline), charted):
         cause = f"no sensor lies inside the outline {path}"
     elif 0 < np.ptp(charted, axis=0).max() < _LEAST_SPAN * np.ptp(ring, axis=0).max():
         cause = f"the sensors cover only a speck of the outline {path}"
@@ -111,7 +120,8 @@ def mismatch(outline: PointTable, sensors: NDArray[np.float64]) -> str | None:
     ]
     return (
         f"{cause}: it reaches from {spans[0]}, and the sensors from {spans[1]}. "
-        "If x and y are swapped or the units differ, mend that with mesh.columns"
+        "If x and y are swapped or the units differ, mend that with mesh.columns; if the outline "
+        "is in another reference system than the sensors, name theirs in data.crs"
     )
 
 
@@ -139,44 +149,14 @@ def _polygon(
     file: ProblemFile, table: Table, columns: Mapping[str, str], globe: Globe | None
 ) -> PointTable:
     data = file.problem.data
-    polygon = select_points(
-        table, 2, columns, values=False, missing=data.missing, plane=data.plane, globe=globe
-    )
-    # R separates polygons by such rows, and skipping one would join them.
-    for reason, lines in polygon.source.skipped.items():
-        remedy = reason.remedy or "give each polygon its own file"
-        raise InputError(
-            f"{table.path}, line {lines[0]}: a vertex is missing, as the row has {reason.what}; "
-            f"{remedy}"
-        )
-    if (start := _second_ring(polygon)) is not None:
-        raise InputError(
-            f"{polygon.label(start)}: a second ring starts here, but a table holds one polygon; "
-            "give one outline around all the parts, and each hole its own file in mesh.holes"
-        )
-    return polygon
-
-
-def _second_ring(polygon: PointTable) -> int | None:
-    """The index of the vertex after the first ring closes, or where a column of parts changes."""
-    points = polygon.points
-    is_first = (points == points[0]).all(axis=1)
-    for end in np.flatnonzero(is_first[1:-1] & ~is_first[:-2] & ~is_first[2:]) + 1:
-        if min(end, len(points) - end - 1) >= 3:
-            return int(end) + 1
-    for heading in filter(_PART.fullmatch, polygon.source.unused):
-        parts = np.array(polygon.table.text(heading))
-        starts = np.flatnonzero(parts[1:] != parts[:-1]) + 1
-        if len(starts) and np.diff([0, *starts, len(parts)]).min() >= 3:
-            return int(starts[0])
-    return None
+    return select_vertices(table, columns, missing=data.missing, plane=data.plane, globe=globe)
 
 
 def _over_sensors(polygons: list[PointTable], sensors: NDArray[np.float64]) -> PointTable:
     """Return the polygon that overlaps the sensors better, with a warning if both could do."""
     best, other = sorted(polygons, key=lambda each: -_overlap(each.points, sensors))
     is_clear = _overlap(best.points, sensors) > _CLEARLY_BETTER * _overlap(other.points, sensors)
-    if is_clear or not holds_any(other.points, sensors):
+    if is_clear or not holds_any(rings_in(other), sensors):
         return best
     taken, rival = (
         "{" + ", ".join(f'{axis} = "{text}"' for axis, text in each.roles.items()) + "}"

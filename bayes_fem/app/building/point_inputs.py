@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bayes_fem.app.building import georeference
 from bayes_fem.app.building.data_tables import DataTables
 from bayes_fem.app.building.geography import is_in_doubt
 from bayes_fem.app.building.set_tables import (
@@ -128,7 +129,9 @@ class PointInputs(DataTables):
             if self.globe:
                 require_degrees(rows[:, :dim])
             times = rows[:, dim] if is_timed else None
-            return self.targets_at(rows[:, :dim], lambda i: f"entry {i + 1}", times)
+            found = self.targets_at(rows[:, :dim], lambda i: f"entry {i + 1}", times)
+            georeference.require_cover(self._file, found.points, found.label)
+            return found
 
     def candidates(self, path: Path) -> TargetPoints:
         """Read a table of possible new sensors or rays, with their noise sd if it has one."""
@@ -207,7 +210,8 @@ class PointInputs(DataTables):
         fields = self.trend_terms if sensors else None
 
         def read() -> tuple[PointTable, NDArray[np.float64] | None]:
-            table = load_table(path, self._problem.data.below_limit)
+            crs = georeference.target_crs(self._file, bool(self.globe))
+            table = load_table(path, self._problem.data.below_limit, crs)
             roles = {role: text for role, text in inherited.items() if headings_in(table, text)}
             roles |= columns
             terms = list(trend)

@@ -13,6 +13,7 @@ from mpi4py import MPI
 import bayes_fem as bf
 from bayes_fem.app.commands import arguments as shared
 from bayes_fem.app.outputs import pictures
+from bayes_fem.app.outputs.grids import write_grids
 from bayes_fem.app.outputs.inference import reported_draws, transform_to_favour
 from bayes_fem.app.outputs.quantities import compute_outputs
 from bayes_fem.app.problem_file.reader import read_problem_file
@@ -91,6 +92,7 @@ def _write(solved: SolvedProblem, report: Report, out: Path, console: Console, r
             report.summary |= {"ranks": ranks, "pieces": solved.space.comm.size}
             for name, columns in report.tables.items():
                 on_root(solved.space.comm, partial(write_columns, staging / name, columns))
+            write_grids(staging, solved, report)
             if report.draws:
                 bf.write_draws(staging / "draws.nc", report.draws, solved.space.comm)
         if solved.output.plots:

@@ -22,6 +22,7 @@ from bayes_fem.app.problem_file.values import (
     listed,
     squarable,
 )
+from bayes_fem.io.crs import crs_named, is_geographic
 
 type Kind = Literal["sensors", "gradients", "rays", "averages", "fluxes", "field"]
 
@@ -108,6 +109,13 @@ class SetTable(_Measured, ErrorsTable):
         return name if isinstance(name := getattr(self, self.kind), str) else None
 
 
+def _projected(given: object) -> str:
+    crs = crs_named(f"EPSG:{given}" if isinstance(given, int) else str(given))
+    if crs is None or is_geographic(crs):
+        raise ValueError("should be a projected system; for degrees, set globe = true")
+    return crs
+
+
 class DataTable(_Measured):
     """`[data]`: where the observations come from, or the truth to simulate them from.
 
@@ -116,6 +124,7 @@ class DataTable(_Measured):
     """
 
     globe: Literal[True] | None = None
+    crs: Annotated[str, BeforeValidator(_projected)] | None = None
     below_limit: Annotated[float, Field(ge=0, le=1)] | None = None
     truth: Truth | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -139,8 +148,8 @@ class DataTable(_Measured):
             )
             raise ValueError(f"give one of expression, field, sensors and truth{found}")
         self._check_companions()
-        if self.plane and self.globe:
-            raise ValueError("give plane or globe, not both")
+        if self.globe and (self.plane or self.crs):
+            raise ValueError(f"give {'plane' if self.plane else 'crs'} or globe, not both")
         if self.noise_sd and self.truth is None:
             raise ValueError("noise_sd is the noise of simulated data, and goes with truth")
         if not self._own_kinds and (keys := self.given("of", "experiment", "time")):

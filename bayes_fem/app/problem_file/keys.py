@@ -7,6 +7,7 @@ from pydantic import AfterValidator, model_validator
 
 from bayes_fem.app.problem_file.data import DataTable
 from bayes_fem.app.problem_file.forward import PDE_KEYS, STATE, EquationTable, ForwardTable, Term
+from bayes_fem.app.problem_file.grids import WithGrids
 from bayes_fem.app.problem_file.inference import InferenceTable
 from bayes_fem.app.problem_file.mesh import MeshTable
 from bayes_fem.app.problem_file.noise import (
@@ -31,7 +32,7 @@ from bayes_fem.io.expressions import Expression
 OTHER_DATA_KEYS = ("gradients", "rays", "averages", "fluxes", "facets", "of")
 
 
-class ProblemSpec(TomlTable):
+class ProblemSpec(WithGrids):
     """The contents of a problem file for `solve`. Subclasses adapt it to the other commands."""
 
     needs_noise_level: ClassVar[bool] = True
@@ -268,7 +269,7 @@ class StudySpec(ProblemSpec):
             *(["forward.q by tag"] if self.forward and isinstance(self.forward.q, dict) else []),
             *(["noise.likelihood"] if self.noise.likelihood != "gaussian" else []),
             *(["inference.method"] if self.inference.method == "mcmc" else []),
-            *self.given("hyperprior"),
+            *self.given("hyperprior", "grids"),
             *(["a mesh made around the sensors"] if self.mesh.is_around_points else []),
             *(
                 f'{key} = "fit"'

@@ -8,6 +8,7 @@ from bayes_fem.app.problem_file.table import ColumnsTable, TomlTable
 from bayes_fem.app.problem_file.values import (
     CellTags,
     Formula,
+    LengthOrName,
     PointsOrFile,
     TimeOrPeriod,
     Tolerance,
@@ -67,6 +68,8 @@ class OutputTable(TomlTable):
     rtol: ToleranceTable = ToleranceTable()
     functionals: Annotated[dict[str, FunctionalTable], AfterValidator(printable_names)] = {}
     plots: bool = True
+    grid: Literal["tif", "nc", "asc"] | None = None
+    grid_size: LengthOrName | None = None
     labels: Annotated[dict[str, str], AfterValidator(printable_names)] = {}
 
     @model_validator(mode="after")

@@ -4,7 +4,8 @@ import difflib
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -12,16 +13,24 @@ from mpi4py import MPI
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from bayes_fem.app.problem_file.grids import WithGrids
 from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.table import TomlTable
 from bayes_fem.app.problem_file.values import NAMED_SETS, UNION_LABELS
 from bayes_fem.errors import InputError
+from bayes_fem.io.expressions import GRIDS
+from bayes_fem.io.grids import Grid, load_grid
 from bayes_fem.io.sources import InputRecord
 from bayes_fem.io.tabular.delimited import Table, load_table
 from bayes_fem.parallel import on_root
 
 _LARGEST_BYTES = 10_000_000
-_SHOWN = {"named": "NAME", "unknowns": "unknowns.NAME", "experiments": "experiments.NAME"}
+_SHOWN = {
+    "named": "NAME",
+    "unknowns": "unknowns.NAME",
+    "experiments": "experiments.NAME",
+    "grids": "grids.NAME",
+}
 _NAMED = frozenset(_SHOWN)
 
 
@@ -36,12 +45,14 @@ class ProblemFile:
     Attributes:
         path: Where the file is.
         problem: Its contents.
+        grids: Those of `[grids]`, on every rank.
         sources: How each table or field file that has been read so far was used, by the key or the
             option that names it. It is the same on every rank.
     """
 
     path: Path
     problem: ProblemSpec
+    grids: dict[str, Grid] = field(default_factory=dict, compare=False)
     sources: dict[str, InputRecord] = field(default_factory=dict, compare=False)
     _tables: dict[str, Table] = field(default_factory=dict, compare=False, repr=False)
 
@@ -52,7 +63,9 @@ class ProblemFile:
     def table(self, name: str) -> Table:
         """Return a table that the problem file names. It is parsed once; call this on rank 0."""
         if name not in self._tables:
-            self._tables[name] = load_table(self.locate(name), self.problem.data.below_limit)
+            self._tables[name] = load_table(
+                self.locate(name), self.problem.data.below_limit, self.problem.data.crs
+            )
         return self._tables[name]
 
     def description(self) -> dict[str, Any]:
@@ -80,7 +93,9 @@ def read_problem_file(
     """
     try:
         document = tomllib.loads(on_root(comm, lambda: _text(path)))
-        return ProblemFile(path, kind.model_validate(document))
+        grids = _read_grids(path, document, comm)
+        GRIDS.set(grids)
+        return ProblemFile(path, kind.model_validate(document), grids)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
@@ -89,6 +104,19 @@ def read_problem_file(
         # A misspelt key also counts as a missing one; the misspelling is the cause.
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise InputError(_line(str(path), _place(first), _cause(first))) from error
+
+
+def _read_grids(path: Path, document: dict[str, Any], comm: MPI.Comm) -> dict[str, Grid]:
+    if "grids" not in document:
+        return {}
+    grids = {}
+    for name, table in WithGrids.model_validate({"grids": document["grids"]}).grids.items():
+        try:
+            grid = on_root(comm, partial(load_grid, path.parent / table.file, None, table.missing))
+        except InputError as error:
+            raise InputError(_line(str(path), f"grids.{name}", str(error))) from error
+        grids[name] = replace(grid, interpolation=table.interpolation)
+    return grids
 
 
 def _text(path: Path) -> str:

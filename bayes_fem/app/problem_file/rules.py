@@ -79,7 +79,7 @@ def check_model(problem: Any) -> None:
 def _check_names(problem: Any) -> None:
     for name, table in problem.unknowns.items():
         is_name = name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
-        if not is_name or name in RESERVED_NAMES | {*"xyzt", "state"}:
+        if not is_name or name in RESERVED_NAMES | {*"xyzt", "state", *problem.grids}:
             raise ValueError(f"unknowns: {name!r:.60} cannot name an unknown in an expression")
         if table.trend:
             raise ValueError(f"unknowns.{name}.trend: it belongs in [prior]")
@@ -224,6 +224,10 @@ def _check_hyperprior(problem: Any) -> None:
 def check_output(problem: Any) -> None:
     """Check that the results which are asked for exist in this model."""
     output = problem.output
+    if output.grid_size and not output.grid:
+        raise ValueError('output.grid_size: it goes with grid = "tif", "nc" or "asc"')
+    if isinstance(output.grid_size, str) and output.grid_size not in problem.grids:
+        raise ValueError("output.grid_size: should be a length, or a name in [grids]")
     labelled = [*problem.priors, STATE, *"xyzt", *EquationTable.model_fields]
     if unknown := [name for name in output.labels if name not in labelled]:
         raise ValueError(f"output.labels: {unknown[0]!r:.60} is none of {', '.join(labelled)}")

@@ -188,6 +188,9 @@ CellTags = Annotated[
 PointsOrFile = Annotated[
     Annotated[list[Point], Tag("")] | Annotated[FileName, Tag("(file)")], _label_if(str, "(file)")
 ]
+LengthOrName = Annotated[
+    Annotated[Length, Tag("")] | Annotated[str, Tag("(text)")], _label_if(str, "(text)")
+]
 FormulaOrMatrix = Annotated[
     Annotated[OpenFormula, Tag("")] | Annotated[Matrix, Tag("(list)")], _label_if(list, "(list)")
 ]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.expressions import Expression
+from bayes_fem.io.expressions import Expression, grid_names
 from bayes_fem.io.files import listed_lines, listed_names
 from bayes_fem.io.sources import SkipReason
 from bayes_fem.io.tabular.delimited import Table
@@ -65,7 +65,7 @@ class Columns:
         is_level = text == "1" and bool(known)
         if text in known:
             return known[text]
-        if text in table and not is_level:
+        if text in table and not is_level and not (known and text in grid_names()):
             return self._read(text, kind)
         expression, headings = _parse(table, text, known)
         used = {
@@ -163,7 +163,7 @@ def in_coordinates(table: Table, term: str, axes: Mapping[str, str]) -> str:
     """
 
     def parsed(text: str, known: Iterable[str]) -> tuple[Expression, dict[str, str]]:
-        is_heading = text in table and text not in known and text != "1"
+        is_heading = text in table and text not in (*known, "1", *(grid_names() if known else ()))
         return _parse(table, f"`{text}`" if is_heading else text, known)
 
     inverses = {}
@@ -247,6 +247,8 @@ def _parse(table: Table, text: str, known: Iterable[str]) -> tuple[Expression, d
     names = {_as_name(heading): heading for heading in table.names}
     headings = {name: heading for name, heading in names.items() if name.isidentifier()}
     headings |= {word: word for word in _NAME.findall(text) if word in table}
+    # In a trend a grid hides a column of its name, or the sensors and the map would disagree.
+    headings = {k: x for k, x in headings.items() if not (known and k in grid_names())}
 
     def new_name(quoted: re.Match[str]) -> str:
         name = f"_{_as_name(quoted[1])}"

@@ -12,15 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
+from bayes_fem.io.crs import is_geographic
 from bayes_fem.io.files import reading
-from bayes_fem.io.formats import WORKBOOKS, suffix_of
+from bayes_fem.io.formats import WORKBOOKS, is_grid, suffix_of
+from bayes_fem.io.grids import load_grid
 from bayes_fem.io.tabular import numerals
 from bayes_fem.io.tabular.lines import lines_of
 from bayes_fem.io.tabular.missing import find_codes
 
 # In order of preference: where two split a line equally well, the comma marks decimals.
 _DELIMITERS = ("\t", ";", "|", ",", " ")
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS, _MOST_CELLS = 200, 5_000_000
 # Fills the cells that a short row lacks. No text file holds it.
 _ABSENT = "\0"
 _TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
@@ -43,6 +45,8 @@ class Table:
             on, and x, y and z stand for the first three if the table can hardly mean anything else.
         below_limit: The share of the limit at which an entry such as <0.5 is read; with None such
             entries are refused.
+        crs: The coordinate reference system of its places, if the file states one.
+        caveats: Sentences on what deserves a second look in the file.
     """
 
     path: Path
@@ -53,6 +57,8 @@ class Table:
     _units: dict[str, str]
     has_header: bool = True
     below_limit: float | None = None
+    crs: str | None = None
+    caveats: tuple[str, ...] = ()
     _parsed: dict[str, NDArray[np.float64]] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -156,13 +162,31 @@ class Table:
         )
 
 
-def load_table(path: Path, below_limit: float | None = None) -> Table:
+def table_of_places(path: Path, points: NDArray, crs: str | None, **others: NDArray) -> Table:
+    """Return a table of points in the system `crs`, of shape (count, dim), and other columns."""
+    axes = ("longitude", "latitude", "z") if is_geographic(crs) else ("x", "y", "z")
+    columns = dict(zip(axes, points.T, strict=False)) | others
+    cells = tuple(list(map(repr, each.tolist())) for each in columns.values())
+    return Table(
+        path, tuple(columns), 1 + np.arange(len(points)), cells, frozenset("."), {}, crs=crs
+    )
+
+
+def load_table(path: Path, below_limit: float | None = None, crs: str | None = None) -> Table:
     """Read a text table or a sheet, finding its delimiter, header and decimal mark. Not collective.
 
     An entry such as <0.5 is read as `below_limit` times that limit, or refused if it is None.
+    A grid gives a row for each cell with a value, with its centre converted to the system `crs`.
     """
     if below_limit is not None and not 0 <= below_limit <= 1:
         raise InputError(f"below_limit is a share of the limit, from 0 to 1, not {below_limit!r}")
+    if is_grid(path):
+        grid = load_grid(path, crs)
+        if grid.source.count > _MOST_CELLS:
+            raise InputError(f"{path}: as a table, a grid has at most {_MOST_CELLS:,} values")
+        points, values = grid.cells(_MOST_CELLS)
+        table = table_of_places(path, points, grid.source.crs, value=values)
+        return replace(table, caveats=grid.source.caveats)
     lines, is_sheet = lines_of(path), suffix_of(path) in WORKBOOKS
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     sample = dict(itertools.islice(numbered, _SAMPLE_ROWS))

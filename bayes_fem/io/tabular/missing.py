@@ -1,12 +1,14 @@
 """Numbers that stand for a missing value, such as -9999, and how they differ from real ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bayes_fem.io.files import place
 from bayes_fem.io.tabular.extremes import remoteness
 
 type Numbers = NDArray[np.float64]
@@ -69,6 +71,27 @@ class Codes:
             "marks a missing value, or [] if nothing does"
             for code, reason in reasons.items()
         }
+
+
+def without_codes(
+    path: Path,
+    values: Numbers,
+    listed: Sequence[float] | None,
+    point: Callable[[int], Iterable[float]],
+) -> tuple[Numbers, tuple[str, ...]]:
+    """Return a field's values with NaN for missing-value codes, and a sentence on each code.
+
+    `listed` is as for `find_codes`, and `point(i)` gives the coordinates of value i.
+    """
+    codes = find_codes(values, listed, "field")
+    meanings = dict.fromkeys(codes.missing, f"is taken as a missing value; {KEEPING_CODES}")
+    meanings |= codes.doubts()
+    caveats = tuple(
+        f"{path}: {code:.7g} at {np.sum(values == code):,} point(s), the first at "
+        f"{place(point(int(np.argmax(values == code))))}, {meaning}"
+        for code, meaning in meanings.items()
+    )
+    return np.where(np.isin(values, codes.missing), np.nan, values), caveats
 
 
 def find_codes(
