@@ -64,8 +64,13 @@ def load_vtk(path: Path, cell_tags: str | None, facet_tags: str | None) -> MeshF
     """Read the mesh, with the cell data of these names as its tags, on this process alone."""
     from vtkmodules.util.numpy_support import vtk_to_numpy
 
-    grid = _read_grid(path, joined=True)
+    grid = _read_grid(step := _only_step(path))
     file, order = _mesh_file(path, grid)
+    if step.suffix.lower() == ".pvtu":
+        # Each piece has its own copy of the nodes that it shares.
+        points, shared = np.unique(file.points, return_inverse=True, axis=0)
+        blocks = [replace(x, nodes=shared.ravel()[x.nodes]) for x in file.blocks]
+        file = replace(file, points=points, blocks=blocks)
     data = grid.GetCellData()
     arrays = {name: vtk_to_numpy(data.GetArray(name)) for name in _array_names(data)}
     sets = [TagSet(k, 0, x[order]) for k, x in arrays.items() if x.ndim == 1 and are_whole(x)]
@@ -76,7 +81,7 @@ def load_vtk_field(path: Path, name: str | None) -> tuple[MeshFile, NDArray[np.f
     """Read the mesh and one scalar value for each of its points, on this process alone."""
     from vtkmodules.util.numpy_support import vtk_to_numpy
 
-    grid = _read_grid(path, joined=False)
+    grid = _read_grid(_only_step(path))
     point_data = grid.GetPointData()
     name = choose_field(path, name, _array_names(point_data), _array_names(grid.GetCellData()))
     return _mesh_file(path, grid)[0], vtk_to_numpy(point_data.GetArray(name)).astype(float)
@@ -163,6 +168,9 @@ def _mesh_file(path: Path, grid: "vtkUnstructuredGrid") -> tuple[MeshFile, NDArr
 
 
 def _only_step(path: Path) -> Path:
+    """The file that a collection lists, or the file itself if it is no collection."""
+    if path.suffix.lower() != ".pvd":
+        return path
     with reading(path, "a VTK collection", ElementTree.ParseError, KeyError):
         files = [step.attrib["file"] for step in ElementTree.parse(path).iter("DataSet")]
     if len(files) != 1:
@@ -170,13 +178,12 @@ def _only_step(path: Path) -> Path:
     return path.parent / files[0]
 
 
-def _read_grid(path: Path, joined: bool) -> "vtkUnstructuredGrid":
-    """Read any of VTK's data sets as an unstructured grid, whose pieces may be `joined`."""
+def _read_grid(path: Path) -> "vtkUnstructuredGrid":
+    """Read any of VTK's data sets as an unstructured grid."""
     from vtkmodules.vtkFiltersCore import vtkAppendFilter
     from vtkmodules.vtkIOLegacy import vtkDataSetReader
     from vtkmodules.vtkIOXML import vtkXMLGenericDataObjectReader
 
-    path = _only_step(path) if path.suffix.lower() == ".pvd" else path
     reader: Any = vtkXMLGenericDataObjectReader()
     if path.suffix.lower() == ".vtk":
         reader = vtkDataSetReader()
@@ -187,7 +194,6 @@ def _read_grid(path: Path, joined: bool) -> "vtkUnstructuredGrid":
         reader.Update()
     with _checked(path, "a VTK grid"):
         grids = vtkAppendFilter()
-        grids.SetMergePoints(joined and path.suffix.lower() == ".pvtu")
         grids.SetOutputPointsPrecision(grids.DOUBLE_PRECISION)
         grids.AddInputData(reader.GetOutput())
         grids.Update()
