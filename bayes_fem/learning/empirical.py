@@ -145,6 +145,9 @@ class Evidence:
         self._shared = SharedSignal()
         self._evidence(np.ones(len(precision_of_each(sets_of(data), None))))
 
+    def __repr__(self) -> str:
+        return f"Evidence({len(sets_of(self._data))} data set(s), {self._problem.in_brief()})"
+
     def __call__(
         self, *, tau: float = 1.0, n: float | Sequence[float | None] | None = None
     ) -> Estimate[float]:

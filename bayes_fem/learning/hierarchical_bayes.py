@@ -43,13 +43,16 @@ from bayes_fem.model.data import Data
 from bayes_fem.model.forward import Of
 from bayes_fem.model.types import Field, Functional
 from bayes_fem.posterior.estimate import Estimate, Normal, checked_rtol
+from bayes_fem.posterior.field_summary import FieldSummary, Request, summarise
 from bayes_fem.posterior.laplace_error import LaplaceError
 from bayes_fem.posterior.pointwise import Covariates, Nodal, PointwiseResults, at_points
 from bayes_fem.posterior.posterior import Posterior
+from bayes_fem.posterior.presentation import Presentable
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.samples import Samples, check_count
 from bayes_fem.posterior.snapshot import GivenData
 from bayes_fem.posterior.transform import GivenTransform
+from bayes_fem.progress import tracked
 
 _NODES_IN_N = 6
 # A looser tolerance would take too few random draws to estimate their own error.
@@ -147,7 +150,7 @@ def _with_fitted_levels(
     return found.data, {name: found.values[name] for name in levels.ranges}
 
 
-class HierarchicalPosterior(PointwiseResults):
+class HierarchicalPosterior(PointwiseResults, Presentable):
     """The result of `hierarchical`: a mixture of Gaussian posteriors. Its methods are collective.
 
     Those that `Posterior` also has take the same arguments.
@@ -193,7 +196,8 @@ class HierarchicalPosterior(PointwiseResults):
     def components(self) -> list[Posterior]:
         """Gaussian posteriors whose mixture has the mean and the covariance of this one."""
         found = []
-        for index, (log_lam, n) in enumerate(zip(self._log_lam, self._n, strict=True)):
+        nodes = list(zip(self._log_lam, self._n, strict=True))
+        for index, (log_lam, n) in enumerate(tracked(nodes, "components")):
             data, precision = with_precision(self._data, float(n))
             with warnings.catch_warnings():
                 if index != self.weights.argmax():
@@ -380,6 +384,10 @@ class HierarchicalPosterior(PointwiseResults):
             found["u"] = self.sample(count, seed).at(points)
         return {name: x.reshape(chains, -1, *x.shape[1:]) for name, x in found.items()}
 
+    def summarised(self, request: Request) -> FieldSummary:
+        """The fields that `plot` and `save` show. Collective."""
+        return summarise(self, self.components[self.weights.argmax()], "hierarchical", request)
+
     def _sharing_out(self, rtol: float, seed: int) -> Iterator[tuple[Posterior, float, int]]:
         """A tolerance and a seed for each component's estimate of a variance.
 
@@ -390,8 +398,8 @@ class HierarchicalPosterior(PointwiseResults):
         variances = self.weights / self._n * np.exp([0 * self._log_lam, -self._log_lam])
         shares = (variances / variances.sum(axis=1, keepdims=True)).max(axis=0)
         loosest = max(checked_rtol(rtol), _LOOSEST_RTOL)
-        for index, (part, share) in enumerate(zip(self.components, shares, strict=True)):
-            yield part, min(rtol / math.sqrt(share), loosest), seed * len(shares) + index
+        for index, part in enumerate(tracked(self.components, "components")):
+            yield part, min(rtol / math.sqrt(shares[index]), loosest), seed * len(shares) + index
 
     def _logs(self, log_lam: Array, log_n: Array) -> dict[str, Array]:
         both = zip(self._names, (-(log_lam + log_n) / 2, -log_n / 2), strict=True)

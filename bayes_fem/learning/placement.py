@@ -25,6 +25,7 @@ from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.samples import check_count
 from bayes_fem.posterior.snapshot import GivenData
+from bayes_fem.progress import tracked
 from bayes_fem.solvers.equations import Solution
 
 # Updates subtract, so a value that has shrunk to this share has few digits and is solved for again.
@@ -117,7 +118,7 @@ def design(
     greedy = _Greedy(posterior, joined, noise, target)
     first_gains, gains = greedy.gains, []
     indices: list[int] = []
-    for _ in range(count):
+    for _ in tracked(range(count), "new sensors"):
         index, gain = greedy.choose(indices)
         indices.append(index)
         gains.append(gain)

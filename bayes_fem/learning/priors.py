@@ -166,7 +166,9 @@ def fit_alpha(
         return InverseProblem(
             A=problem.A,
             forward=problem.forward_model if problem.A is None else None,
-            prior=replace(prior, covariance=prior.covariance.scale * unscaled ** (alpha / start)),
+            prior=replace(
+                prior, covariance=prior.covariance.scale * unscaled ** (alpha / start), stated=None
+            ),
             noise=problem.noise,
             rtol=options.rtol,
             solver=options.solver,
