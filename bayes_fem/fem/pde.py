@@ -136,7 +136,7 @@ class PDE:
         return [(1 / self.scale, self.transposed if transposed else self.matrix)]
 
     def inverse(self, options: SolverOptions) -> LinearMap:
-        solve = partial(self._solve, options=options.tighter(1e-2))
+        solve = partial(self._solve, options=options.tighter(min(10 * options.inner_share, 1)))
         return LinearMap(partial(solve, transposed=False), partial(solve, transposed=True))
 
     def log_determinant(self, budget: MemoryBudget) -> float | None:

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from mpi4py import MPI
 from petsc4py import PETSc
+from scipy import sparse
 from scipy.linalg import cho_factor, cho_solve
 
 from bayes_fem.linalg import coarsening
@@ -86,6 +87,10 @@ class Multigrid:
                 coarse.append(Matrix(finer.petsc.ptap(step.petsc).copy(), self.comm))
         return coarse[level - 1]
 
+    def dense(self, matrix: Matrix, level: int) -> Array:
+        """The `projected` matrix as a whole array, on every rank."""
+        return sparse.vstack(self.comm.allgather(self.projected(matrix, level).rows())).toarray()
+
     def restrict(self, duals: Array, level: int) -> Array:
         """Carry a block of dual vectors from level 0 to a coarser level."""
         for step in self.interpolations[:level]:
@@ -131,8 +136,7 @@ class Multigrid:
 
     def _coarsest(self, matrix: Matrix) -> Array:
         if matrix not in self._dense:
-            rows = self.projected(matrix, len(self.interpolations)).rows().toarray()
-            self._dense[matrix] = np.vstack(self.comm.allgather(rows))
+            self._dense[matrix] = self.dense(matrix, len(self.interpolations))
         return self._dense[matrix]
 
 

@@ -13,6 +13,7 @@ from bayes_fem.linalg.coupled import CoupledSystem, Field
 from bayes_fem.linalg.determinants import log_determinant
 from bayes_fem.linalg.direct import Symmetry
 from bayes_fem.linalg.kernel import Kernel
+from bayes_fem.linalg.low_modes import LowModes
 from bayes_fem.linalg.mass import MassPowers
 from bayes_fem.linalg.matrix import Array, Map, Matrix, as_rows, gram
 from bayes_fem.linalg.matrix_function import MatrixFunction
@@ -51,6 +52,7 @@ class SparsePencil:
         self._mass, self._reaction = mass, reaction
         self._determinants: WeakKeyDictionary[Matrix, dict[float, float | None]]
         self._determinants = WeakKeyDictionary()
+        self._low_modes: dict[int, LowModes] = {}
 
     def with_reaction(self, reaction: Matrix) -> "SparsePencil":
         """The pencil (K + reaction, M), which shares the multigrid hierarchy."""
@@ -96,15 +98,17 @@ class SparsePencil:
                 return 0.99 * self._floor
         # With A0 w = 1, no eigenvalue is below 1 / max w. Half of it leaves room for a loose
         # solve and for elements without a discrete maximum principle.
+        return 0.5 / self.comm.allreduce(self._torsion.max(initial=0), op=MPI.MAX)
+
+    @cached_property
+    def _torsion(self) -> Array:
+        """The w with A0 w = 1, to a tenth."""
+        fields = [Field(0, self._reaction)]
         system = CoupledSystem(
-            self.grid,
-            np.zeros((1, 1)),
-            [Field(0, self._reaction)],
-            SolverOptions(),
-            factorise=False,
+            self.grid, np.zeros((1, 1)), fields, SolverOptions(), factorise=False
         )
-        torsion = system.solve(self.apply_mass(np.ones((1, 1, len(self.root_volumes)))), rtol=0.1)
-        return 0.5 / self.comm.allreduce(torsion.max(initial=0), op=MPI.MAX)
+        ones = np.ones((1, 1, len(self.root_volumes)))
+        return system.solve(self.apply_mass(ones), rtol=0.1)[0, 0]
 
     @cached_property
     def highest(self) -> float:
@@ -113,6 +117,12 @@ class SparsePencil:
         sums = sum(abs(part.rows()).sum(axis=1) for part in parts) / self.grid.mass.diagonal
         largest = self.comm.allreduce(sums.max(initial=0), op=MPI.MAX)
         return max(largest / self._mass.bounds[0], 4 * self.lowest)
+
+    def low_modes(self, level: int) -> LowModes:
+        """The modes of A0 on a level of its hierarchy. They are kept, and ignore the reaction."""
+        if level not in self._low_modes:
+            self._low_modes[level] = LowModes(self.grid, level, self._torsion)
+        return self._low_modes[level]
 
     def scalar_function(
         self,
@@ -132,8 +142,7 @@ class SparsePencil:
             symbol, order, shift, lambda: (self.lowest, self.highest), options.rtol
         )
         solves = self._shifted_solves(options)
-        # A rough input is far larger than its low modes, and these decide a smoothed result.
-        rtol = max(options.rtol * 1e-3, 1e-13)
+        rtol = max(options.rtol * options.inner_share, 1e-13)
 
         def apply(given: Array) -> Array:
             block, steps = as_rows(given), whole

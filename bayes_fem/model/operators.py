@@ -9,7 +9,9 @@ from numbers import Real
 import numpy as np
 
 from bayes_fem.errors import InputError, positive
+from bayes_fem.linalg.deflation import Deflation, Deviation
 from bayes_fem.linalg.krylov import relaxed_gmres
+from bayes_fem.linalg.low_modes import LowModes
 from bayes_fem.linalg.matrix import Array, Map, Matrix, as_rows, global_norm
 from bayes_fem.linalg.memory import MemoryBudget
 from bayes_fem.linalg.multigrid import Multigrid
@@ -243,6 +245,25 @@ class Operator:
         mean = 0 if self.variable is None else self.variable.mean
         return replace(self, constant=self.constant + mean, variable=None)
 
+    def deviation(self, channel: int) -> Deviation:
+        """The operator less its `averaged` one, as it acts on a channel of a `Deflation`."""
+        field = self.variable
+        assert field is not None
+        size = self.scale * max(field.maximum - field.mean, field.mean - field.minimum)
+        slope = self.outer * (self.laplacian.pencil.lowest + self.minimum) ** (self.outer - 1)
+        return Deviation(channel, size * slope, self._deviation_among)
+
+    def _deviation_among(self, modes: LowModes) -> Array:
+        assert isinstance(self.excess, Matrix)
+        mu = np.maximum(modes.eigenvalues, self.laplacian.pencil.lowest)
+        matrix, plain = modes.matrix(self.excess), mu**self.power + self.minimum
+        if self.outer == 1:
+            mean = self.averaged().constant - self.minimum
+            return self.scale * (matrix - mean * np.eye(len(mu)))
+        values, vectors = np.linalg.eigh(matrix + np.diag(plain))
+        powers = self.scale * np.maximum(values, plain[0]) ** self.outer
+        return (vectors * powers) @ vectors.T - np.diag(self.symbol(mu))
+
     @property
     def _sparse_pencil(self) -> SparsePencil:
         pencil = self.laplacian.pencil
@@ -266,13 +287,23 @@ class Operator:
             options.for_solves(8 * options.solves),
         )
 
+        deflation = Deflation(
+            pencil,
+            lambda mu: -average.symbol(mu)[None, None],
+            [replace(self, outer=1.0, scale=1.0).deviation(channel=0)],
+            options.solves,
+        )
+
+        def deflated(x: Array) -> Array:
+            return deflation(as_rows(x)[None]).reshape(x.shape)
+
         def operator(x: Array, relative: float) -> Array:
             duals = peak * deviation(as_rows(x) / weights)
-            fed_back = response(duals[None], relative * global_norm(comm, x))
-            return x + weights * fed_back.reshape(x.shape)
+            atol = relative * global_norm(comm, x) / deflation.sensitivity
+            return deflated(x + weights * response(duals[None], atol).reshape(x.shape))
 
         def solve(vectors: Array) -> Array:
-            rhs = weights * inverse(vectors)
+            rhs = deflated(weights * inverse(vectors))
             accuracy = options.rtol * global_norm(comm, rhs) / 10
             scaled, progress = relaxed_gmres(
                 operator,

@@ -4,7 +4,8 @@ With each field q and r replaced by its mean, every factor is a function of A0, 
 response of any stage to a source at any other. What the means leave out acts as sources that depend
 on the fields at the stages before them. GMRES iterates on those fields, the *channels*, in a
 Lippmann–Schwinger equation. All its operators are bounded, one rational function with shared poles
-gives all responses, and the accuracy asked of that falls as the residual does.
+gives all responses, and the accuracy asked of that falls as the residual does. A `Deflation` solves
+the equation exactly among the low modes, where q and r matter most.
 
 Sensors are treated alike: as field data of their mean density, plus the difference.
 """
@@ -12,10 +13,12 @@ Sensors are treated alike: as field data of their mean density, plus the differe
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.deflation import Deflation
 from bayes_fem.linalg.krylov import Progress, relaxed_gmres
 from bayes_fem.linalg.matrix import Array, Map, global_norm
 from bayes_fem.linalg.options import SolverOptions
@@ -29,8 +32,8 @@ from bayes_fem.solvers.solver import Solver, Task
 from bayes_fem.solvers.sources import Sources
 from bayes_fem.solvers.structure import DATA, STATE, Stage
 
-_USUAL_ITERATIONS = 8
-_USUAL_AMPLIFICATION = 2.5
+_USUAL_ITERATIONS = 5
+_USUAL_AMPLIFICATION = 1.5
 _MOST_ATTEMPTS = 6
 
 
@@ -44,6 +47,8 @@ class _Feedback:
     """A bound on the norm of `duals`."""
     duals: Callable[[Array, float], Array]
     """The source, from the vectors before the factor and a relative accuracy."""
+    factor: Operator | None = None
+    """None stands for the sensors."""
 
 
 class RationalSolver(Solver):
@@ -94,6 +99,7 @@ class RationalSolver(Solver):
         self._feed_back = self._response_to(
             [each.after for each in self._feedbacks], self._effects, _USUAL_ITERATIONS * solves
         )
+        self._deflation = self._find_deflation()
         self._respond: dict[tuple[Stage, ...], MatrixFunction] = {}
         self._roots: dict[Quantity, Map] = {}
         if structure.readings is not None:
@@ -107,20 +113,29 @@ class RationalSolver(Solver):
         if size == 0:
             zeros = np.zeros((rhs.columns, len(self._space.root_volumes)))
             return Solution(zeros, zeros, 0)
+        rtol, weights = self.options.rtol, self._space.root_volumes
+        shape, unknowns = (len(self._channels), rhs.columns, len(weights)), None
+
+        def size_of(unknowns: Array) -> float:
+            return global_norm(self._comm, unknowns[: math.prod(shape[1:])])
+
         # The inner tolerances rest on guesses at the size of u and at the amplification of errors.
-        # Both are known afterwards, and the solve is repeated if either was too hopeful.
+        # Both are known afterwards, and the solution is corrected if either was too hopeful.
         for attempt in range(_MOST_ATTEMPTS):
-            accuracy = self.options.rtol * size / amplification
-            channels = self._averaged_response(sources, rhs.columns, accuracy)
-            if attempt == 0 and data is None:
-                size = max(size, global_norm(self._comm, channels[0] * self._space.root_volumes))
-                accuracy = self.options.rtol * size / amplification
-            channels, progress = self._corrected(channels, data, accuracy, amplification)
+            accuracy = rtol * size / amplification
+            averaged = self._averaged_response(sources, rhs.columns, accuracy)
+            start = self._deflated(self._joined(averaged, data), shape)
+            if attempt == 0 and data is None and (first := size_of(start)):
+                if first < size / 2.5:
+                    size = first
+                    continue
+                accuracy = rtol * max(size, first) / amplification
+            unknowns, progress = self._corrected(start, unknowns, shape, accuracy, amplification)
             iterations += progress.iterations
-            size, amplification = global_norm(self._comm, channels[0]), progress.amplification
-            if accuracy * amplification <= 2 * self.options.rtol * size or size == 0:
+            size, amplification = size_of(unknowns), progress.amplification
+            if accuracy * amplification <= 2 * rtol * size or size == 0:
                 self._require_digits(sources, size)
-                vectors = channels / self._space.root_volumes
+                vectors = unknowns[: math.prod(shape)].reshape(shape) / weights
                 state = vectors[self._channels.index(STATE)] / self._weights[STATE]
                 return Solution(vectors[0], state, iterations)
             size, amplification = size / 2, 2 * amplification
@@ -183,30 +198,48 @@ class RationalSolver(Solver):
         if stages not in self._respond:
             self._respond[stages] = self._response_to(stages, effects, self.options.solves)
         duals = np.array([sources[stage] for stage in stages]) * effects[:, None, None]
-        return self._respond[stages](duals, accuracy / 2)
+        return self._respond[stages](duals, accuracy / 2 / self._deflation.sensitivity)
 
     def _corrected(
-        self, channels: Array, readings: Array | None, accuracy: float, amplification: float
+        self,
+        start: Array,
+        known: Array | None,
+        shape: tuple[int, ...],
+        accuracy: float,
+        amplification: float,
     ) -> tuple[Array, Progress]:
-        """The channels with feedback, scaled so that their Euclidean norm is their L² norm."""
-        shape, start = channels.shape, self._joined(channels, readings)
+        """The unknowns with feedback, from the `_deflated` ones without it and any earlier result.
+
+        They are `_joined`, so the Euclidean norm of their channels is the L² norm.
+        """
         if not self._feedbacks:
-            return start.reshape(shape), Progress()
+            return start, Progress()
 
         def operator(unknowns: Array, relative: float) -> Array:
-            response = self._joined(self._fed_back(unknowns, shape, relative), None)
-            return self._diagonal(unknowns, shape) - response
+            channels = self._fed_back(unknowns, shape, relative / self._deflation.sensitivity)
+            response = self._joined(channels, None)
+            return self._deflated(self._diagonal(unknowns, shape) - response, shape)
 
-        def allowed_error(unknowns: Array) -> float:
-            u = unknowns[: count // len(self._channels)]
+        def allowed_error(step: Array) -> float:
+            u = step[:count] if known is None else step[:count] + known[:count]
             return self.options.rtol / 2 * global_norm(self._comm, u) or accuracy
 
-        count = math.prod(shape)
-        solution, progress = relaxed_gmres(
+        count = math.prod(shape[1:])
+        if known is not None:
+            start = start - operator(known, accuracy / 2 / global_norm(self._comm, known))
+        step, progress = relaxed_gmres(
             operator, start, accuracy, allowed_error, self._comm, self.options, amplification
         )
         progress.require_convergence("the posterior solve")
-        return solution[:count].reshape(shape), progress
+        if known is None:
+            return step, progress
+        # A short iteration does not show the amplification that the long one before it found.
+        progress.amplification = max(progress.amplification, amplification / 2)
+        return known + step, progress
+
+    def _deflated(self, unknowns: Array, shape: tuple[int, ...]) -> Array:
+        channels, forces = np.split(unknowns, [math.prod(shape)])
+        return np.concatenate([self._deflation(channels.reshape(shape)).ravel(), forces])
 
     def _joined(self, weighted: Array, readings: Array | None) -> Array:
         """The weighted channels and, after them, the misfit that they leave at the sensors."""
@@ -245,23 +278,27 @@ class RationalSolver(Solver):
     def _response_to(
         self, sources: Sequence[Stage], effects: Array, solves: float
     ) -> MatrixFunction:
-        responses, weights = self._responses, self._weights
+        symbol, options = partial(self._symbol, sources, effects), self.options.for_solves(solves)
+        return self._pencil.matrix_function(symbol, self._responses.crossover, options)
 
-        def symbol(mu: Array) -> Array:
-            rows = [
-                [weight * responses(channel, source, mu) for source in sources]
-                for channel, weight in weights.items()
-            ]
-            return np.array(rows).reshape(len(weights), len(sources), len(mu)) / effects[:, None]
-
-        return self._pencil.matrix_function(
-            symbol, responses.crossover, self.options.for_solves(solves)
-        )
+    def _symbol(self, sources: Sequence[Stage], scales: Array, mu: Array) -> Array:
+        """The weighted responses to sources over their scales, of shape (channels, sources, mu)."""
+        rows = [
+            [weight * self._responses(channel, source, mu) for source in sources]
+            for channel, weight in self._weights.items()
+        ]
+        return np.array(rows).reshape(len(rows), len(sources), len(mu)) / scales[:, None]
 
     def _find_feedbacks(self) -> list[_Feedback]:
         structure, space = self._structure, self._space
         feedbacks = [
-            _Feedback((side, index), (side, index + 1), *self._deviation(factor))
+            _Feedback(
+                (side, index),
+                (side, index + 1),
+                factor.deviation(0).size,
+                self._difference(factor),
+                factor,
+            )
             for side, factors in structure.factors.items()
             for index, factor in enumerate(factors)
             if factor.variable is not None
@@ -272,13 +309,27 @@ class RationalSolver(Solver):
             feedbacks.append(_Feedback(STATE, DATA, density, lambda z, _: density * mass(z)))
         return feedbacks
 
-    def _deviation(self, factor: Operator) -> tuple[float, Callable[[Array, float], Array]]:
-        """The norm of a factor minus its average, and the map to the dual vectors that it gives."""
-        field, pencil, options = factor.variable, self._pencil, self.options
+    def _find_deflation(self) -> Deflation:
+        """For q and r. It takes sensors to be the field data that they resemble."""
+        feedbacks, weights = [each for each in self._feedbacks if each.factor], self._weights
+
+        def responses(mu: Array) -> Array:
+            scales = np.array([weights[each.before] for each in feedbacks])
+            return self._symbol([each.after for each in feedbacks], scales, mu)
+
+        deviations = [
+            each.factor.deviation(self._channels.index(each.before))
+            for each in feedbacks
+            if each.factor
+        ]
+        return Deflation(self._pencil, responses, deviations, self.options.solves)
+
+    def _difference(self, factor: Operator) -> Callable[[Array, float], Array]:
+        """A factor minus its average, as a map from vectors and an accuracy to dual vectors."""
+        field, options = factor.variable, self.options
         assert field is not None
-        size = factor.scale * max(field.maximum - field.mean, field.mean - field.minimum)
         if factor.outer == 1:
-            return size, lambda vectors, _: factor.scale * field.deviation(vectors)
+            return lambda vectors, _: factor.scale * field.deviation(vectors)
         actions: dict[int, list[Map]] = {}
         solves = _USUAL_ITERATIONS * self.options.solves
 
@@ -290,6 +341,4 @@ class RationalSolver(Solver):
             exact, average = actions[digits]
             return self._space.apply_mass(exact(vectors) - average(vectors))
 
-        return size * factor.outer * (pencil.lowest + factor.minimum) ** (
-            factor.outer - 1
-        ), difference
+        return difference
