@@ -16,7 +16,7 @@ from bayes_fem.app.commands.init import EXAMPLES, example_file, example_text
 GALLERY = Path(__file__).parent
 FIGURES = GALLERY.parent / "figures"
 WIDTH = 1200
-# Any other figure is the posterior.png of its example.
+# Any other figure is the picture of its own name that a script draws, or else posterior.png.
 PICTURES = {"aquifer": "diffusivity.png", "example1_contraction": "contraction.png"}
 
 
@@ -24,7 +24,7 @@ def save_small(picture: Image.Image, path: Path) -> None:
     """Save with a palette, which takes a quarter of the space."""
     picture = picture.convert("RGB")
     picture.thumbnail((WIDTH, 2 * WIDTH), Image.Resampling.LANCZOS)
-    picture.quantize(256, dither=Image.Dither.NONE).save(path, optimize=True)
+    picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1).save(path, optimize=True)
 
 
 def redraw(name: str, folder: Path) -> None:
@@ -38,7 +38,8 @@ def redraw(name: str, folder: Path) -> None:
             ["bash", "-ec", commands.replace("mpirun -n 2 ", "")], cwd=folder, check=True
         )
     for figure in re.findall(r"\.\./figures/(\w+)\.png", text):
-        (picture,) = folder.rglob(PICTURES.get(figure, "posterior.png"))
+        drawn = f"{figure}.png" if "```python" in text else PICTURES.get(figure, "posterior.png")
+        (picture,) = folder.rglob(drawn)
         save_small(Image.open(picture), FIGURES / f"{figure}.png")
 
 
