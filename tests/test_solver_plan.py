@@ -13,7 +13,7 @@ from mpi4py import MPI
 import bayes_fem as bf
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
-NAMES = ["block-factors", "block-multigrid", "low-rank", "rational", "general"]
+NAMES = ["block-factors", "block-multigrid", "low-rank", "rational", "sensor-space", "general"]
 
 
 @cache
@@ -70,6 +70,8 @@ KINDS = {
     "few precise sensors in 3D": ("cube", powers, (10, 1e-9), "low-rank", 1),
     "few precise sensors, fractional": ("small", fractional, (5, 1e-7), "low-rank", 1),
     "many sensors, fractional": ("large", fractional, (4000, 1e-3), "rational", 11),
+    "a rough prior in 3D": ("cube", kriging, (1000, 1e-3), "sensor-space", 24),
+    "many precise sensors in 3D": ("cube", powers, (400, 1e-9), "sensor-space", 80),
     "kriging": ("large", kriging, (2000, 1e-3), "block-factors", 2),
     "advection": ("large", flow, (500, 1e-3), "block-multigrid", 9),
 }
@@ -97,8 +99,8 @@ def square():
 @pytest.mark.parametrize("count", [0, 40])
 def test_every_solver_can_be_asked_for_and_is_right(square, name, count):
     model = Model(square, lam=1e-7, sensors=count)
-    if name == "low-rank" and not count:
-        with pytest.raises(bf.InputError, match="low-rank: the data are a field"):
+    if name in ("low-rank", "sensor-space") and not count:
+        with pytest.raises(bf.InputError, match=f"{name}: (the data are a field|it needs indep)"):
             model.posterior(solver=name)
         return
     posterior = model.posterior(solver=name)
@@ -137,5 +139,5 @@ def test_a_small_budget_changes_the_plan_and_not_the_result():
     space = space_of("cube")
     data = sensors(space, 10, 1e-5)
     ample, tight = (powers(space, memory=each).condition(data) for each in (None, 0.005))
-    assert (ample.solver, tight.solver) == ("low-rank", "block-multigrid")
+    assert (ample.solver, tight.solver) == ("low-rank", "sensor-space")
     assert space.norm(tight.mean - ample.mean) < 2e-6 * space.norm(ample.mean)

@@ -63,6 +63,14 @@ class Evaluation(Observation):
     def is_local(self) -> bool:
         return True
 
+    @property
+    def reads_nodes(self) -> bool:
+        return self._width == 1
+
+    def node_places(self) -> Array:
+        owned, axes = self.space.embedding.owned, self.space.mesh.geometry.dim
+        return self.space.V.tabulate_dof_coordinates()[:owned, :axes]
+
     @cached_property
     def matrix(self) -> Matrix:
         space, basis = self.space, self._basis

@@ -89,6 +89,15 @@ class Observation(ABC):
         return self.matrix
 
     @property
+    def reads_nodes(self) -> bool:
+        """A capability: it interpolates a scalar field between nodes, and has `node_places`."""
+        return False
+
+    def node_places(self) -> Array:
+        """A row of coordinates for each node of the whole space that this rank owns."""
+        raise NotImplementedError
+
+    @property
     def node_spacing(self) -> float | None:
         """The distance between the mesh's nodes around the readings, if they have places."""
         return None

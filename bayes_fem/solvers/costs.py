@@ -1,5 +1,7 @@
 """The rough costs, in seconds, by which solvers are compared. Only their ratios matter."""
 
+import math
+
 from bayes_fem.linalg.costs import factor_seconds
 from bayes_fem.solvers.equations import NormalEquations
 
@@ -13,6 +15,19 @@ def is_past_double_precision(equations: NormalEquations) -> bool:
     """Whether the sensors are so precise that only their singular values keep enough digits."""
     structure = equations.structure
     return structure is not None and structure.sensor_strength >= LARGEST_SENSOR_STRENGTH
+
+
+def pins_the_mesh(equations: NormalEquations) -> bool:
+    """Whether sensors are too precise for any coarse level, so that multigrid ends in factorising.
+
+    The limits were measured for 300 to 10,000 sensors on 59,000 nodes in 3D.
+    """
+    structure, count = equations.structure, equations.misfit.noise_space.size
+    if structure is None or not structure.has_precise_sensors:
+        return False
+    strength = structure.sensor_strength
+    coarse_nodes = (1.3 + math.log10(strength)) * count
+    return strength > (1000 if 4 * coarse_nodes < equations.space.size else 10)
 
 
 def elliptic_seconds(equations: NormalEquations) -> float:

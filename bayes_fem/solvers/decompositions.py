@@ -56,6 +56,11 @@ class Decompositions:
         self._last = None
         return None
 
+    def holds(self, misfit: MisfitTerm) -> bool:
+        """Whether a whole decomposition for these data is kept. Collective."""
+        last = self._last
+        return last is not None and not last[1].cutoff and misfit.ratio_to(last[0]) is not None
+
     def reweighted(self, old: ReadingsTerm, new: ReadingsTerm) -> "Decompositions":
         """Another cache, for the same readings with other weights. Collective.
 

@@ -18,6 +18,7 @@ from bayes_fem.solvers.kriging import KrigingSolver
 from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.solvers.optimality import OptimalitySolver
 from bayes_fem.solvers.rational import RationalSolver
+from bayes_fem.solvers.sensor_space import SensorSpaceSolver
 from bayes_fem.solvers.solver import Solver, Task
 
 logger = logging.getLogger("bayes_fem")
@@ -32,6 +33,7 @@ SOLVERS: tuple[type[Solver], ...] = (
     DenseSolver,
     DenseReadingsSolver,
     RationalSolver,
+    SensorSpaceSolver,
     KrigingSolver,
     GeneralSolver,
 )
@@ -45,11 +47,13 @@ class Plan:
         solver: Its class; None if no solver can do the task.
         reason: In words, with the cost or the obstacle of each candidate.
         cost: That of the solver.
+        runner_up: The second choice, and its cost over that.
     """
 
     solver: type[Solver] | None
     reason: str
     cost: float = math.inf
+    runner_up: tuple[type[Solver], float] | None = None
 
 
 def plan(equations: NormalEquations, options: SolverOptions, task: Task = "solve") -> Plan:
@@ -68,7 +72,11 @@ def plan(equations: NormalEquations, options: SolverOptions, task: Task = "solve
     if ranking and options.solver is not None:
         return Plan(ranking[0], "it was asked for", costs[ranking[0]])
     reason = "; ".join([*(f"{each.name}: cost {costs[each]:.2g}" for each in ranking), *notes])
-    return Plan(ranking[0], reason, costs[ranking[0]]) if ranking else Plan(None, reason)
+    if not ranking:
+        return Plan(None, reason)
+    least = costs[ranking[0]]
+    others = ((each, costs[each] / least if 0 < least < math.inf else 1.0) for each in ranking[1:])
+    return Plan(ranking[0], reason, least, next(others, None))
 
 
 def planned(equations: NormalEquations, options: SolverOptions) -> Plan:
@@ -92,7 +100,9 @@ def solver_for(equations: NormalEquations, options: SolverOptions, log: bool = F
     level = logging.INFO if log else logging.DEBUG
     logger.log(level, "solving by %s (%s)", chosen.solver.name, chosen.reason, extra=DETAIL)
     free_dropped_objects(equations.space.comm)
-    return chosen.solver(equations, options)
+    solver = chosen.solver(equations, options)
+    solver.runner_up = chosen.runner_up
+    return solver
 
 
 def exact_solver_for(

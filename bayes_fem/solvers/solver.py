@@ -56,12 +56,14 @@ class Solver(ABC):
         determinant_error: That of the last `log_determinant`, if it was approximated.
         precision_products: One use of `data_precision` costs about so many products with the
             forward map and its adjoint.
+        runner_up: The plan's second choice, and how many times as long that would take.
     """
 
     name: str
     tasks: tuple[Task, ...] = ("solve",)
     determinant_error = 0.0
     precision_products = 2.0
+    runner_up: "tuple[type[Solver], float] | None" = None
 
     def __init__(self, equations: NormalEquations, options: SolverOptions) -> None:
         self.equations, self.options = equations, options
