@@ -16,7 +16,7 @@ from scipy import sparse
 
 import bayes_fem as bf
 from bayes_fem.app.cli import main
-from bayes_fem.fem.mesh_error import estimate, second_solve
+from bayes_fem.fem.mesh_error import correction, estimate, second_solve
 from bayes_fem.io.meshes import box_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
@@ -279,5 +279,10 @@ def test_one_step_and_a_few_nodes_give_the_error_of_a_nonlinear_problem(monkeypa
     )
     by_fields = coarse.mesh_error()
     monkeypatch.setattr(second_solve, "_MOST_FOR_FIELD", 0)
-    for error in (by_fields, coarse.mesh_error(), coarse.mesh_error(with_std=False)):
+    by_probes = coarse.mesh_error()
+    monkeypatch.setattr(correction, "_LEAST_READINGS", 0)
+    monkeypatch.delattr(second_solve._Comparison, "by_solving")
+    corrected = coarse.mesh_error()
+    assert (corrected.mean, corrected.std) == pytest.approx((by_probes.mean, by_probes.std), 0.1)
+    for error in (by_fields, by_probes, corrected, coarse.mesh_error(with_std=False)):
         assert 0.6 < error.mean / of_mean < 1.6 and 0.6 < error.point_std / of_sd < 1.6

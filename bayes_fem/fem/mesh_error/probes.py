@@ -1,6 +1,7 @@
 """The exact sd at a few random nodes, which stand for all when two meshes are compared."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -13,7 +14,7 @@ from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.mesh_error import MeshErrorRequest
 from bayes_fem.posterior.posterior import Posterior
 
-_NODES_PER_PART, _DRAWS = 12, 2
+_NODES_PER_PART, _DRAWS = 8, 2
 
 
 class Probes:
@@ -22,7 +23,8 @@ class Probes:
     A seed gives the same nodes on any number of ranks.
 
     Attributes:
-        norms: Those on the mesh of the posterior.
+        norms, covariance: Those on the mesh of the posterior.
+        duals: A unit vector for each node.
         lost_between_nodes: For each part, the integral of what the variance lacks between the
             nodes, next to its interpolant. Short waves cause that, so a few draws show it.
     """
@@ -31,7 +33,8 @@ class Probes:
         self._posterior, self._request, space = posterior, request, posterior.space
         self.norms = norms = PartNorms(space, request.cells)
         self._integrals = norms.basis_integrals()
-        covariance = _covariance(posterior, _NODES_PER_PART + _DRAWS)
+        options = posterior.problem.options.tighter(1e-4).for_solves(3 * _NODES_PER_PART)
+        self.covariance = covariance = Covariance(posterior.equations, posterior.n, options)
         draws = covariance.fluctuations(request.seed, range(_DRAWS)).u
         self.lost_between_nodes = (
             sum(
@@ -40,26 +43,25 @@ class Probes:
             )
             / _DRAWS
         )
-        self._sd = _sd(posterior, covariance, self._nodes[0], request)
+        self.duals = self._nodes[0]
+        self._sd = sd_of(posterior, covariance, self.duals, request)
 
-    def compared(self, fine: Posterior, request: MeshErrorRequest, carry: Carrier) -> Array:
-        """Estimate the squared L² norms of the coarse sd, the fine sd and their difference.
-
-        Args:
-            fine, request: The posterior and the request on the fine mesh of `carry`.
-
-        Returns:
-            Those three rows, with a column for each part.
-        """
-        (units, weights), space = self._nodes, self._posterior.space
-        same = np.zeros((len(units), len(fine.space.root_volumes)))
-        for row, unit in zip(same, units, strict=True):
+    def duals_on(self, fine: Any, carry: Carrier) -> Array:
+        """The unit vectors of the same nodes in the space of u on the fine mesh of `carry`."""
+        space, same = self._posterior.space, np.zeros((len(self.duals), len(fine.root_volumes)))
+        for row, unit in zip(same, self.duals, strict=True):
             # A basis function has its peak at its own node, which the fine mesh has too.
-            values = fine.space.vector(carry.field(space, space.function(unit, "")), "")
+            values = fine.vector(carry.field(space, space.function(unit, "")), "")
             row[:] = values == space.comm.allreduce(values.max(initial=0), op=MPI.MAX)
             row /= space.comm.allreduce(row.sum())
-        old, new = self._sd, _sd(fine, _covariance(fine, len(same)), same, request)
-        return np.array([old, new, new - old]) ** 2 @ weights
+        return same
+
+    def compared(self, fine: Array) -> Array:
+        """Given the fine sd at the nodes, the squared L² norms of the two sds and their difference.
+
+        Those are the three rows of the result, which has a column for each part.
+        """
+        return np.array([self._sd, fine, fine - self._sd]) ** 2 @ self._nodes[1]
 
     @cached_property
     def _nodes(self) -> tuple[Array, Array]:
@@ -84,13 +86,7 @@ class Probes:
         return np.array(units), np.array(weights) * totals / np.sum(weights, axis=0)
 
 
-def _covariance(posterior: Posterior, solves: int) -> Covariance:
-    return Covariance(
-        posterior.equations, posterior.n, posterior.problem.options.for_solves(solves)
-    )
-
-
-def _sd(
+def sd_of(
     posterior: Posterior, covariance: Covariance, duals: Array, request: MeshErrorRequest
 ) -> Array:
     """That of some dual vectors applied to u, plus the trend if the request has covariates."""

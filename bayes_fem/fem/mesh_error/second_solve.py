@@ -8,6 +8,7 @@ one Gauss–Newton step from its mode, and on a large mesh the sds are compared 
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,18 @@ from dolfinx.mesh import Mesh
 
 from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
 from bayes_fem.fem.carrying import Carrier
+from bayes_fem.fem.mesh_error.correction import Correction
 from bayes_fem.fem.mesh_error.norms import PartNorms, is_scalar_field
-from bayes_fem.fem.mesh_error.probes import Probes
+from bayes_fem.fem.mesh_error.probes import Probes, sd_of
 from bayes_fem.fem.mesh_error.requests import carried, mean_with_trend, std_with_trend
 from bayes_fem.fem.refinement import cell_count, subdivided
 from bayes_fem.fem.submeshes import origin_of
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.data import ObservedField
 from bayes_fem.model.types import Field
+from bayes_fem.posterior.covariance import Covariance
+from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.mesh_error import MeshError, MeshErrorRequest
 from bayes_fem.posterior.posterior import Posterior
 from bayes_fem.posterior.stand_ins import gaussian_data
@@ -59,27 +65,10 @@ def by_solving_again(
     is_small = cells * 4**dimension <= _MOST_CELLS[dimension] and posterior.is_gaussian
     parts = 4 if is_small and mesh.geometry.cmaps[0].degree == 1 else 2
     carry, to_continuum = Carrier(subdivided(mesh, parts), make_space), 1 / (1 - parts**-_ORDER)
-    fine, on_fine = _solved_on(carry, posterior), carried(request, carry)
-    squares = PartNorms(fine.space, on_fine.cells)
-
-    def difference(old: Field, new: Field) -> Field:
-        return fine.space.combined([(1.0, carry.field(space, old)), (-1.0, new)])
-
-    of_mean = difference(
-        mean_with_trend(posterior, request.covariates), mean_with_trend(fine, on_fine.covariates)
-    )
-    coarse_sd = std_with_trend(posterior, request) if request.with_std else None
-    if coarse_sd is not None and coarse_sd.exact and fine.space.size <= _MOST_FOR_FIELD:
-        fine_sd = std_with_trend(fine, on_fine)
-        change = difference(coarse_sd.value, fine_sd.value)
-        # The noise of a sampled field adds to the square of the difference.
-        of_change = np.maximum(squares(change) - squares(fine_sd.error), 0)
-        of_sd = _StdChange(probes.norms(coarse_sd.value), squares(fine_sd.value), of_change, change)
-    else:
-        sums = probes.compared(fine, on_fine, carry)
-        if coarse_sd is not None:
-            sums *= probes.norms(coarse_sd.value) / sums[0]
-        of_sd = _StdChange(*sums)
+    fine, on_fine = _problem_on(carry, posterior), carried(request, carry)
+    squares = PartNorms(fine.equations.space, on_fine.cells)
+    comparison = _Comparison(posterior, request, probes, carry, fine, on_fine, squares)
+    of_mean, of_sd = comparison.by_correction() or comparison.by_solving()
 
     # The parts of a joint unknown have units of their own, so the worst of them counts.
     errors = to_continuum * np.sqrt(np.array([squares(of_mean), of_sd.difference]) / of_sd.fine)
@@ -111,22 +100,101 @@ def by_solving_again(
         size / dimension**0.5,
         (_ORDER, _ORDER),
         np.array([[mean], [std]]) * causes,
-        not request.with_std and fine.space.size <= _MOST_FOR_FIELD,
+        not request.with_std and comparison.is_small,
     )
 
 
-def _solved_on(carry: Carrier, posterior: Posterior) -> Posterior:
-    """The posterior on the fine mesh; for a Laplace approximation, linearised at the old mode."""
+@dataclass(frozen=True)
+class _Comparison:
+    """Finds how the mean and the sd change on a finer mesh. Its methods are collective.
+
+    Attributes:
+        fine, on_fine, squares: The problem, the request and the norms on the mesh of `carry`.
+    """
+
+    posterior: Posterior
+    request: MeshErrorRequest
+    probes: Probes
+    carry: Carrier
+    fine: LinearProblem
+    on_fine: MeshErrorRequest
+    squares: PartNorms
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the sd field on the finer mesh takes only a fraction of a second."""
+        return self.fine.equations.space.size <= _MOST_FOR_FIELD
+
+    def by_correction(self) -> tuple[Field, _StdChange] | None:
+        """The changes for a few solves; None if that would save nothing, or does not converge."""
+        coarse, probes, fine = self.posterior, self.probes, self.fine
+        space, states = fine.equations.space, fine.equations.misfit.space
+        if max(space.size, states.size) <= _MOST_FOR_FIELD or not Correction.suits(coarse.problem):
+            return None
+
+        def moved(vector: Array) -> Array:
+            return space.vector(self._moved(coarse.space.function(vector, "")), "")
+
+        correction, before = (
+            Correction(coarse.problem, probes.covariance.solver, fine),
+            self._moved(coarse.mean),
+        )
+        try:
+            mean = fine.fields.field(correction.mean(moved, before, self.squares), "")
+            variances = correction.variances(probes.duals, probes.duals_on(space, self.carry))
+        except ConvergenceError:
+            return None
+        return self._difference(coarse.mean, mean), self._from_probes(np.sqrt(variances))
+
+    def by_solving(self) -> tuple[Field, _StdChange]:
+        """The changes by the finer mesh's own solver."""
+        coarse, fine, squares = self.posterior, Posterior(self.fine), self.squares
+        of_mean = self._difference(
+            mean_with_trend(coarse, self.request.covariates),
+            mean_with_trend(fine, self.on_fine.covariates),
+        )
+        if self.is_small and (old := self._coarse_sd) is not None and old.exact:
+            new = std_with_trend(fine, self.on_fine)
+            change = self._difference(old.value, new.value)
+            # The noise of a sampled field adds to the square of the difference.
+            of_change = np.maximum(squares(change) - squares(new.error), 0)
+            norms = self.probes.norms(old.value), squares(new.value)
+            return of_mean, _StdChange(*norms, of_change, change)
+        duals = self.probes.duals_on(fine.space, self.carry)
+        covariance = Covariance(fine.equations, fine.n, self.fine.options.for_solves(len(duals)))
+        return of_mean, self._from_probes(sd_of(fine, covariance, duals, self.on_fine))
+
+    @property
+    def _coarse_sd(self) -> Estimate[Field] | None:
+        return std_with_trend(self.posterior, self.request) if self.request.with_std else None
+
+    def _from_probes(self, fine: Array) -> _StdChange:
+        sums = self.probes.compared(fine)
+        if (sd := self._coarse_sd) is not None:
+            sums *= self.probes.norms(sd.value) / sums[0]
+        return _StdChange(*sums)
+
+    def _moved(self, field: Field) -> Field:
+        return self.carry.field(self.posterior.space, field)
+
+    def _difference(self, old: Field, new: Field) -> Field:
+        return self.fine.equations.space.combined([(1.0, self._moved(old)), (-1.0, new)])
+
+
+def _problem_on(carry: Carrier, posterior: Posterior) -> LinearProblem:
+    """That of a posterior on the fine mesh; for a Laplace approximation, at the coarse mode."""
     given, mode = posterior.conditioning, posterior.mode
     assert given is not None
     try:
-        if mode is None:
-            return carry(posterior)
         with warnings.catch_warnings(action="ignore", category=ModelWarning):
-            data, problem = carry(gaussian_data(mode.point)), carry(given.problem)
+            problem = carry(given.problem)
+            if mode is None:
+                sets = [x.field if isinstance(x, ObservedField) else x for x in given.data]
+                return problem.linear_problem(carry(sets), n=given.n, tau=given.tau)
             at = carry.field(posterior.space, posterior.mean)
             views = problem.views.linearised(at, mode.density.options)
-            return Posterior(problem.linear_problem(data, tau=given.tau, views=views))
+            data = carry(gaussian_data(mode.point))
+            return problem.linear_problem(data, tau=given.tau, views=views)
     except InputError as error:
         raise InputError(
             f"the mesh's error cannot be estimated, since {error}. For a matrix or a class of your "
