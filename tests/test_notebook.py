@@ -48,8 +48,12 @@ def laplace():
     return problem.condition(sensors, check=False)
 
 
+def hierarchical():
+    return bf.hierarchical(*on_line(sd=0.1))
+
+
 @pytest.mark.parallel
-@pytest.mark.parametrize("make", [gaussian, laplace])
+@pytest.mark.parametrize("make", [gaussian, laplace, hierarchical])
 def test_a_line_shows_the_mean_the_band_and_the_readings_of_any_posterior(make):
     posterior = make()
     main, spread = posterior.plot(name="head (m)").axes
@@ -166,3 +170,23 @@ def test_an_unknown_and_a_state_in_time_are_drawn():
 def test_bad_arguments_are_refused_by_cause(keywords, words):
     with pytest.raises(bf.InputError, match=words):
         gaussian().plot(**keywords)
+
+
+@pytest.mark.parallel
+def test_reprs_show_the_users_numbers_and_need_no_other_rank():
+    problem, sensors = on_line(sd=[0.1, 0.1, 0.25])
+    posterior, A0 = problem.condition(sensors, tau=3), sensors.space.laplacian()
+    of_sensors = "3 readings", "values 0.5 to 2", "sd 0.1 to 0.25"
+    of_prior = "range=0.4", "sd=2", "smoothness=1.5"
+    expected = [
+        (sensors, of_sensors),
+        (problem.prior, of_prior),
+        (problem, ("41 unknowns", *of_prior)),
+        (posterior, ("41 unknowns", "tau=3", *of_sensors, *of_prior)),
+        (bf.Gaussian(4 * A0**-2, mean=7), ("4 * A0**-2", "mean=7")),
+        (bf.Normal(np.arange(2.0), np.float64(0.5)), ("mean=[0, 1], sd=0.5",)),
+        (sensors.space.region(lambda x: x[0] < 0.5).observing(1.0), ("with values",)),
+    ]
+    if WORLD.rank == 0:
+        for shown, parts in expected:
+            assert all(part in repr(shown) for part in parts), repr(shown)

@@ -14,6 +14,7 @@ from bayes_fem.fem.matern_walls import WallCoefficients, across, stationary_wall
 from bayes_fem.fem.mesh_free import MeshFreeSpace
 from bayes_fem.fem.mesh_free_prior import MeshFreeMatern
 from bayes_fem.fem.space import Space
+from bayes_fem.model.briefs import keywords
 from bayes_fem.posterior.gaussian import Gaussian, Prior
 
 type Boundary = Literal["robin", "neumann", "dirichlet"] | Wall
@@ -49,10 +50,14 @@ def matern(
     nu, d = positive(smoothness, "the smoothness"), space.dimension
     kappa, alpha = math.sqrt(8 * nu) / positive(range, "the range"), nu + d / 2
     H = anisotropy_in_space(space.mesh, anisotropy)
+    given = keywords(range=range, sd=sd, smoothness=smoothness, anisotropy=anisotropy, mean=mean)
+    stated = f"matern({given}{'' if boundary == 'robin' else f', boundary={boundary!r}'})"
     if isinstance(space, MeshFreeSpace):
         if boundary != "robin":
             raise InputError("a MeshFreeSpace has no walls: use a Space to give the prior any")
-        return MeshFreeMatern(space, H / kappa**2, nu, positive(sd, "sd") ** 2, mean)
+        prior = MeshFreeMatern(space, H / kappa**2, nu, positive(sd, "sd") ** 2, mean)
+        prior.stated = stated
+        return prior
     # Dividing the operator by κ² keeps every power of it near 1, in any units.
     diffusivity = H / kappa**2
     by_tag = _by_tag(boundary)
@@ -71,7 +76,7 @@ def matern(
     volume = (4 * math.pi) ** (d / 2) * math.sqrt(determinant)
     scale = positive(sd, "sd") ** 2 * volume * math.exp(math.lgamma(alpha) - math.lgamma(nu))
     shortest = range * math.sqrt(np.linalg.eigvalsh(H)[0])
-    return Gaussian(scale * A0**-alpha, mean, range=shortest)
+    return Gaussian(scale * A0**-alpha, mean, range=shortest, stated=stated)
 
 
 def _by_tag(boundary: Boundaries) -> dict[int | str, Boundary]:

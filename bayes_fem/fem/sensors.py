@@ -86,9 +86,6 @@ class Sensors(Data):
             of=of,
         )
 
-    def __repr__(self) -> str:
-        return f"Sensors({len(self.points)} points{'' if self.values is None else ', with values'})"
-
     @property
     def space(self) -> FiniteElements | MeshFreeSpace:
         """The `Space` that the sensors were made for."""

@@ -249,6 +249,7 @@ class SavedPosterior(Presentable):
             lacks_trend=entry.get("lacks_trend", False),
             transform_name=entry.get("transform"),
             statistics=known,
+            has_own_state="state" in self.results.fields,
         )
 
     @property

@@ -5,7 +5,7 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-_MOST_LISTED = 6
+_MOST_LISTED = 12
 
 
 def span(numbers: ArrayLike) -> str:

@@ -168,7 +168,7 @@ class Data:
         return self.with_likelihood(self.likelihood.with_scale(self._checked_sd(sd)))
 
     def with_sd_times(self, factor: float) -> Self:
-        """The same data, which have their own sd, with that multiplied by a factor."""
+        """A copy whose own sd is multiplied by a factor."""
         scale = self.likelihood.scale
         return self.with_sd(factor if scale is None else factor * scale)
 

@@ -142,7 +142,8 @@ class _Maps:
         panel.set(xlabel=self._notes.axis(view, across), ylabel=self._notes.axis(view, up))
         steps = [1, 1.5, 3, 6, 9, 10] if view.layout.globe else [1, 2, 5, 10]
         panel.locator_params(nbins=int(np.clip(8 * view.aspect, 2, 6)), steps=steps)
-        panel.locator_params("x", nbins=int(np.clip(4 / view.aspect, 1, 4)))
+        most = 5 if len(self._views) == 1 and np.abs(x).max() < 1e4 else 4
+        panel.locator_params("x", nbins=int(np.clip(most / view.aspect, 1, most)))
         panel.ticklabel_format(scilimits=(-5, 8), useOffset=False)
         panel.tick_params(labelsize=9)
         # Sensors beyond the picture must not move its axes.

@@ -21,6 +21,9 @@ class Estimate[T]:
     Neither covers the error that the mesh causes, which `Posterior.mesh_error` estimates.
 
     Attributes:
+        value: The number or the field.
+        error: Its standard error, in the same form.
+        exact: Whether it was computed without random sampling.
         is_laplace: Whether it is an evidence by Laplace's method, whose own error is left out.
     """
 
@@ -45,7 +48,14 @@ class Estimate[T]:
 
 @dataclass(frozen=True)
 class Normal:
-    """The exact posterior distribution of one number, or of each of several."""
+    """The normal distribution of one number, or of each of several. Nothing in it communicates.
+
+    It does not hold the correlations between the numbers: use samples or a functional for those.
+
+    Attributes:
+        mean: The mean, as a number or an array.
+        sd: The standard deviation, in the same shape.
+    """
 
     mean: Any
     sd: Any
@@ -55,7 +65,7 @@ class Normal:
 
     @property
     def median(self) -> Any:
-        """The same as the mean."""
+        """The median, which for a Gaussian is the mean."""
         return self.mean
 
     @property

@@ -16,16 +16,17 @@ from bayes_fem.posterior.samples import Samples, prior_samples
 
 
 class Prior(GaussianMeasure, Presentable):
-    """A Gaussian prior, with the methods `sample`, `std`, `at` and `functional` of a `Posterior`.
+    """A Gaussian prior, which can be sampled, evaluated, drawn and saved as a `Posterior` can.
 
-    A subclass sets `space`, and `mean` if it has one, and implements `covariance_root` and
-    `precision_root`. All methods are collective.
+    For a prior of your own, a subclass sets `space`, and `mean` if it has one, and implements
+    `covariance_root` and `precision_root`. All methods are collective.
     """
 
     def sample(self, count: int, seed: int | None = None, *, first: int = 0) -> Samples:
-        """Exact, independent samples: those of the seed's series from number `first` on.
+        """Draw `count` exact and independent samples.
 
-        Without a seed, each call gives fresh ones.
+        A seed fixes an endless series of samples, the same on any number of ranks, and `first` is
+        the number of the first one to return. Without a seed, each call gives fresh samples.
         """
         return prior_samples(self.current().frozen(), count, seed, first, 1.0, SolverOptions())
 
@@ -52,12 +53,13 @@ class Prior(GaussianMeasure, Presentable):
 
 @dataclass(frozen=True, repr=False)
 class Gaussian(OperatorPrior, Prior):
-    """N(mean, covariance), such as `Gaussian(covariance=A0**-2)`.
+    """A prior, or the noise of a field, such as `Gaussian(covariance=A0**-2)`.
 
-    It has the methods `sample`, `std`, `at` and `functional` of a `Posterior`, all collective.
+    `matern` makes one from a range and an sd. All its methods are collective.
 
     Args:
         covariance: An operator with a negative power, built from `space.laplacian()`.
         mean: A field, for a prior; None stands for zero.
         range: The shortest distance over which it varies, if known. The mesh should resolve it.
+        stated: The call that made it, such as "matern(range=0.3, sd=2)", for its repr.
     """

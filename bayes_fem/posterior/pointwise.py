@@ -119,7 +119,7 @@ class PointwiseResults(ABC):
         rtol: float = 0.03,
         seed: int = 0,
     ) -> tuple[Estimate[Field], Estimate[Field]]:
-        """The lower and upper ends of the pointwise credible intervals, as fields."""
+        """The lower and upper ends of the pointwise credible intervals, as two `Estimate`s."""
         tail = (1 - checked_level(level)) / 2
         field = partial(self.nodal(of, covariates, rtol, seed).field, transform=transform)
         lower = field("lower", lambda each: each.quantile(tail))
@@ -135,6 +135,6 @@ class PointwiseResults(ABC):
         rtol: float = 0.03,
         seed: int = 0,
     ) -> Estimate[Field]:
-        """The probability of a value above the threshold, as a field."""
+        """The pointwise probability of a value above the threshold, as an `Estimate` of a field."""
         nodal = self.nodal(of, covariates, rtol, seed)
         return nodal.field("exceedance", lambda each: each.exceedance(threshold), transform)

@@ -62,13 +62,17 @@ _SETS_IN_REPR = 3
 
 
 class Posterior(PointwiseResults, Presentable):
-    """N(m, C) with C = (nB)⁻¹, from `InverseProblem.condition`. All its methods are collective.
+    """The Gaussian posterior of the unknown u, as `InverseProblem.condition` returns it.
 
-    `of` names a field: "u", the "state", or the state of any linear `ForwardModel` on the space of
-    u. An operator A stands for the model A⁻¹u. `rtol` is the standard error allowed in an estimate,
-    as a share of its value; where an exact result is affordable, that is returned instead. It stays
-    the posterior of the data and coefficients as they were when it was made. A `transform`, such as
-    `np.exp`, turns the field into a physical quantity.
+    It is N(m, C) with C = (nB)⁻¹, for the data and the coefficients as they were when it was made.
+    All its methods are collective, and many take these keywords:
+
+    - `of`: The field that is meant: "u", the "state", or the state of any linear `ForwardModel` on
+      the space of u. An operator A stands for the model A⁻¹u.
+    - `covariates`: The values of the trend's covariates, to add the trend to the state.
+    - `transform`: A function such as `np.exp`, which turns the field into a physical quantity.
+    - `rtol`, `seed`: The standard error allowed in an estimate, as a share of its value, and the
+      seed of its random numbers. Where an exact result is affordable, that is returned instead.
 
     With a nonlinear model or errors that are not Gaussian, it is the Laplace approximation: m is
     the mode, B is the Gauss–Newton Hessian there, and every nonlinear field is replaced by its
@@ -80,8 +84,8 @@ class Posterior(PointwiseResults, Presentable):
         trend: Those coefficients with their effect on the fields.
         lam: λ = 1 / (nτ²).
         solver: The name of the solver that gave the mean.
-        iterations: Those of the outer solver, for the mean.
-        seconds: For the mean: its solve, and all assembly and set-up on the space so far.
+        iterations: The iterations that the outer solver took for the mean.
+        seconds: The time for the mean, with all assembly and set-up on the space so far.
         is_gaussian: False if this is the Laplace approximation of another posterior.
         mode: For a Laplace approximation, the point at which it is made; otherwise None.
         problem: The equations and the weighted data.
@@ -131,10 +135,11 @@ class Posterior(PointwiseResults, Presentable):
         data = " and ".join(map(repr, given.data[:_SETS_IN_REPR])) or "no data"
         if more := len(given.data[_SETS_IN_REPR:]):
             data += f" and {more:,} more sets"
-        scales = keywords(n=given.n, tau=None if given.tau == 1 else given.tau)
-        return ", ".join(
-            filter(None, [f"{unknowns} given {data}", scales, given.problem.in_brief()])
-        )
+        if given.n is not None:
+            is_field = any(each.is_field for each in given.data)
+            data += f", n={given.n:g}" + ("" if is_field else f" (noise sd {given.n**-0.5:.4g})")
+        scale = "" if given.tau == 1 else f", with the prior scaled by tau={given.tau:g}"
+        return f"{unknowns} given {data}, {given.problem.in_brief()}{scale}"
 
     @property
     def state(self) -> Field:
@@ -246,15 +251,16 @@ class Posterior(PointwiseResults, Presentable):
         covariates: Covariates = None,
         transform: GivenTransform | None = None,
     ) -> Samples:
-        """Exact, independent samples: those of the seed's series from number `first` on.
+        """Draw `count` exact and independent samples of a field.
 
-        Without a seed, each call gives fresh ones.
+        A seed fixes an endless series of samples, the same on any number of ranks, and `first` is
+        the number of the first one to return. Without a seed, each call gives fresh samples.
         """
         seed = random.chosen_seed(seed, self.space.comm)
         return self.marginal(of).sample(count, seed, first, covariates).transformed(transform)
 
     def covariance(self, field: GivenField) -> Field:
-        """The field C f, for a field f."""
+        """Apply the posterior covariance operator C to a field f, and return C f as a field."""
         image = self.covariance_action(solves=1)(self.space.dual(field, "the field"))
         return self.space.function(image, "covariance")
 
@@ -275,7 +281,7 @@ class Posterior(PointwiseResults, Presentable):
         return at_points(marginal.at(points, covariates), transform, marginal.space, points)
 
     def functional(self, form: Functional, *, of: Of = "u") -> Normal:
-        """The exact distribution of a linear functional, such as `ufl.TestFunction(V) * dx(2)`."""
+        """The `Normal` of a linear functional, such as `ufl.TestFunction(V) * dx(2)`."""
         return self.marginal(of).functional(form)
 
     def std(
@@ -287,7 +293,7 @@ class Posterior(PointwiseResults, Presentable):
         covariates: Covariates = None,
         transform: GivenTransform | None = None,
     ) -> Estimate[Field]:
-        """The standard deviation, as a field.
+        """The pointwise standard deviation, as an `Estimate` whose `value` is a field.
 
         With the `covariates`, one field for each, it is that of the state plus the trend.
         """
@@ -349,20 +355,23 @@ class Posterior(PointwiseResults, Presentable):
         return self.space.mesh_error(self, request)
 
     def trace(self, *, rtol: float = 0.005, seed: int = 0) -> Estimate[float]:
-        """tr C: the integral of the variance of u."""
+        """An `Estimate` of the trace of C, which is the integral of the variance of u."""
         self.problem.require_unchanged()
         found, effects = self._variances.trace(rtol, seed), self.trend.effects.u
         added = paired(self.space, self.space.apply_mass(effects), effects).sum()
         return replace(found, value=found.value + float(added))
 
     def spc(self, truth: GivenField, *, rtol: float = 0.005, seed: int = 0) -> Contraction:
-        """The squared posterior contraction if the data came from this truth, and its parts."""
+        """The squared posterior contraction if the data came from this truth, and its parts.
+
+        Like `potential`, `log_normaliser` and `hellinger`, it is refused for sensors with a trend.
+        """
         self._require_plain("the squared posterior contraction")
         covariance = self._variances.covariance(USUAL_PROBES)
         return contraction(covariance, truth, rtol, seed, self.problem.fields.base)
 
     def potential(self, u: GivenField) -> float:
-        """Φ(u, y): relative to the prior, the posterior has the density exp(−Φ) / Z."""
+        """The potential Φ(u, y). Relative to the prior, the posterior has the density exp(−Φ)/Z."""
         self._require_plain("Φ")
         misfit, options = self.equations.misfit, self.problem.options.tighter(1e-4)
         vector = self.space.solve_mass(self.space.dual(self.problem.fields.less(u), "u"))
@@ -386,7 +395,7 @@ class Posterior(PointwiseResults, Presentable):
         return replace(found, value=found.value + at_start - at_mode, is_laplace=True)
 
     def log_evidence(self, *, rtol: float = 0.01, seed: int = 0) -> Estimate[float]:
-        """The log marginal likelihood of the sensors' readings. `rtol` is as for log Z.
+        """The log marginal likelihood of the sensors' readings. `rtol` applies to its determinant.
 
         A trend's coefficients are integrated out with the prior density 1. For a Laplace
         approximation the error covers only the determinant, not the approximation itself.
@@ -402,7 +411,10 @@ class Posterior(PointwiseResults, Presentable):
         return replace(found, value=found.value + excess, is_laplace=not self.is_gaussian)
 
     def hellinger(self, other: "Posterior") -> float:
-        """The exact Hellinger distance to the posterior of the same model for other data."""
+        """The exact Hellinger distance to the posterior of the same model for other data.
+
+        The problem, n, tau, the sensors and their errors must be the same; only the values differ.
+        """
         self._require_plain("the Hellinger distance")
         if not isinstance(other, Posterior) or not self._differs_only_in_data(other):
             raise InputError(

@@ -46,8 +46,10 @@ logger = logging.getLogger("bayes_fem")
 
 
 class InverseProblem:
-    """Recover u ~ N(mean, τ²C0) from noisy data about the state, such as y = A⁻¹u + ξ/√n.
+    """A prior for an unknown u, and a model of how u causes the state that is measured.
 
+    The prior is u ~ N(mean, τ²C0). The data are readings of the state, or the whole state with
+    noise, as in y = A⁻¹u + ξ/√n. `condition` gives the posterior, and `simulate` makes test data.
     Creating it and calling its methods is collective.
 
     Args:
@@ -165,7 +167,7 @@ class InverseProblem:
         return posterior
 
     def is_gaussian(self, data: GivenData) -> bool:
-        """Whether the posterior for these data is: all errors Gaussian, and all models linear."""
+        """Whether the posterior is Gaussian: all errors are, and all models are linear."""
         self.refresh()
         sets = data if isinstance(data, list | tuple) else [data]
         return self._snapshot.is_gaussian([each for each in sets if isinstance(each, Data)])
@@ -262,6 +264,9 @@ class InverseProblem:
         and without one they are fresh.
 
         Args:
+            truth: The field u.
+            n: The precision of the noise of data that have no sd of their own.
+            sensors: What to observe. By default it is the whole state.
             coefficients: Those of the sensors' covariates. By default there is no trend.
         """
         self.refresh()
