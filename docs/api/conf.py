@@ -47,7 +47,7 @@ autosummary_context = {
         precision_root precision_to_duals pull_back refresh require_finite_trace require_possible
         require_possible_values residual row_sums simulated sparse_factors state_at_zero
         state_equation states support symbol through tiling variances views with_options
-        with_own_sd with_owned_values with_parts with_zeros
+        with_own_sd with_owned_values with_parts with_zeros in_brief summarised
     """,
 }
 
