@@ -79,7 +79,8 @@ def test_counts_agree_with_quadrature_and_are_calibrated_over_draws_from_the_pri
     assert kstest(draws.exceedance(truth), "uniform").pvalue > 0.05
     run = sampled.diagnostics
     assert run.is_complete and draws.effective_draws.min() >= run.effective_draws >= 400
-    assert draws.r_hat.max() <= run.r_hat <= 1.02
+    assert run.effective_draws < 520
+    assert draws.r_hat.max() <= run.r_hat <= 1.035
 
 
 @pytest.mark.filterwarnings("ignore:.*on a Dirichlet wall")
@@ -270,6 +271,15 @@ def test_chains_side_by_side_and_draws_on_disk_change_nothing(shared_tmp_path):
             linear_posterior(MPI.COMM_SELF, shift=1e-3 * MPI.COMM_WORLD.rank)[1].mcmc(
                 comm=MPI.COMM_WORLD
             )
+
+
+@pytest.mark.parallel
+def test_chains_side_by_side_share_the_memory():
+    everyone = MPI.COMM_WORLD
+    own = SolverOptions().budget(bf.chain_ranks()).total
+    assert everyone.allreduce(own) == pytest.approx(SolverOptions().budget(everyone).total)
+    with pytest.raises(bf.InputError, match="MPI communicator"):
+        bf.chain_ranks(2)
 
 
 def test_at_a_limit_chains_that_have_mixed_are_returned_with_a_warning():

@@ -128,3 +128,10 @@ def test_errors_allow_for_weights_and_correlation_in_any_unit(unit):
         (others.quantile(0.1586553) + unit, others.quantile_error(0.1586553)),
     ):
         assert np.sqrt(np.mean((value / error) ** 2)) == pytest.approx(1, abs=0.2)
+
+
+def test_the_tail_index_tells_a_power_law_from_a_gaussian():
+    generator = np.random.default_rng(0)
+    rows = np.c_[generator.normal(size=40_000), -generator.pareto(2, 40_000), np.ones(40_000)]
+    found = Weights(np.zeros((4, 10_000))).of(rows).tail_index
+    assert found[0] < 0.1 and found[1:] == pytest.approx([0.5, 0], abs=0.15)

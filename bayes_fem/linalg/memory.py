@@ -58,6 +58,15 @@ class MemoryBudget:
         return self.total / 24
 
 
+def share_machines(group: MPI.Intracomm, everyone: MPI.Intracomm) -> None:
+    """Limit the default budget of a group of ranks to its share among all that work beside it.
+
+    It holds for the rest of the process. Collective on `everyone`, which includes the group.
+    """
+    per_rank = MemoryBudget.of(None, everyone).total / everyone.size
+    _machine_bytes[id(lasting_communicator(group))] = per_rank
+
+
 def _share_of_machine(comm: MPI.Intracomm) -> float:
     """The bytes of this rank's machine or container, divided among the ranks on it."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

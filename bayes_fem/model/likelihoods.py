@@ -12,6 +12,7 @@ from scipy import special
 from bayes_fem.errors import InputError, positive
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.arrays import real_array
+from bayes_fem.model.briefs import keywords
 from bayes_fem.model.likelihood import GaussianLikelihood, Labels, Likelihood
 
 # A count's weight vanishes at an extreme prediction. These floors, the second as a share of the
@@ -39,7 +40,7 @@ class Student(Likelihood):
         self._scale = None if scale is None else _numbers(scale, "scale")
 
     def __repr__(self) -> str:
-        return f"Student(dof={self.dof:g})"
+        return f"Student({keywords(scale=self._scale, dof=self.dof)})"
 
     def checked(self, count: int, label: Labels) -> Self:
         if self._scale is None:
@@ -170,7 +171,7 @@ class Poisson(_Counts):
         self.exposure = _numbers(exposure, "exposure")
 
     def __repr__(self) -> str:
-        return "Poisson()"
+        return f"Poisson({keywords(exposure=self.exposure)})"
 
     def checked(self, count: int, label: Labels) -> Self:
         changed = copy.copy(self)
@@ -218,7 +219,7 @@ class Binomial(_Counts):
         self.trials, self.offset = _numbers(trials, "trials"), _numbers(offset, "offset")
 
     def __repr__(self) -> str:
-        return "Binomial()"
+        return f"Binomial({keywords(trials=self.trials)})"
 
     def checked(self, count: int, label: Labels) -> Self:
         changed = copy.copy(self)

@@ -108,6 +108,10 @@ class PDE(ForwardModel):
         return cls._of(statement, statement.check(needs_every_part=True))
 
     def __repr__(self) -> str:
+        kind = "linear" if self.is_linear else "nonlinear"
+        return f"PDE({kind}, u on {self.domain.whole}, state on {self.statement.space})"
+
+    def __str__(self) -> str:
         return "a PDE" if self.is_linear else "a nonlinear PDE"
 
     def experiment(

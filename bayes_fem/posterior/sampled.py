@@ -15,7 +15,9 @@ from bayes_fem.model.forward import ForwardModel, Of
 from bayes_fem.model.joined_data import JoinedData, data_list
 from bayes_fem.model.types import Field, Functional
 from bayes_fem.posterior.estimate import Estimate
+from bayes_fem.posterior.field_summary import FieldSummary, Request, summarise
 from bayes_fem.posterior.pointwise import Covariates
+from bayes_fem.posterior.presentation import Presentable
 from bayes_fem.posterior.sampled_field import SampledField, TrendDraws
 from bayes_fem.posterior.samples import Samples, check_count
 from bayes_fem.posterior.transform import GivenTransform, Transform
@@ -28,7 +30,7 @@ from bayes_fem.sampling.table import Table
 _KEPT_VIEWS = 6
 
 
-class SampledPosterior:
+class SampledPosterior(Presentable):
     """The result of `Posterior.mcmc`. Its methods are collective on the ranks of the mesh.
 
     Those that `Posterior` also has take the same arguments, but `rtol` and `seed` have no effect on
@@ -51,6 +53,7 @@ class SampledPosterior:
         self.space, self.mode, self._density = posterior.space, posterior.mean, posterior.density
         self._problem, self._weights, self._memory = posterior.problem, weights, table.memory
         self._n, self._views = posterior.conditioning.n, self._density.views
+        self._gaussian = posterior
         self._coefficients = table.columns(columns["coefficients"])
         self.coefficients = weights.of(self._coefficients)
         self.misfit = weights.of(table.columns(columns["misfit"])[:, 0])
@@ -63,7 +66,10 @@ class SampledPosterior:
         self._others: list[tuple[ForwardModel, SampledField]] = []
 
     def __repr__(self) -> str:
-        return f"SampledPosterior({len(self._coefficients):,} draws, on {self.space})"
+        return f"SampledPosterior({len(self._coefficients):,} draws, {self._gaussian.in_brief()})"
+
+    def summarised(self, request: Request) -> FieldSummary:
+        return summarise(self, self._gaussian, "mcmc", request)
 
     @cached_property
     def mean(self) -> Field:

@@ -45,6 +45,10 @@ class Transform:
             )
         self.function, self.fields = function, fields
 
+    def __repr__(self) -> str:
+        name = getattr(self.function, "__name__", "a function")
+        return f"Transform({name}, {len(self.fields)} known field(s))"
+
     @staticmethod
     def of(given: GivenTransform) -> "Transform":
         """A user's transform in this form."""

@@ -96,6 +96,15 @@ class Draws:
         """The rank-normalised split R̂ of each number, which is near 1 if the chains agree."""
         return _from_arviz("rhat", self.values, 1.0)
 
+    @cached_property
+    def tail_index(self) -> Any:
+        """ArviZ's Pareto k of the heavier tail of each number; 0 or less for a Gaussian.
+
+        Moments of an order above 1 / k do not exist in such a tail. From about 1/3 on, the `mean`
+        depends on rare draws, and `error` cannot cover those that the chains have not yet made.
+        """
+        return _from_arviz("pareto_khat", self.values, 0.0)
+
     def quantile(self, probability: Array | float) -> Any:
         """The value that has this much probability below it: one, or one for each number."""
         ordered, below = self._ordered

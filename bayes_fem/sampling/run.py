@@ -1,6 +1,5 @@
 """Running the chains until every quantity has its effective draws, or refusing to report them."""
 
-import logging
 import math
 import time
 import warnings
@@ -12,6 +11,7 @@ import numpy as np
 
 from bayes_fem.errors import ConvergenceError, InputError, ModelWarning, positive
 from bayes_fem.parallel import failing_together
+from bayes_fem.progress import Task, progress_bar
 from bayes_fem.sampling.chains import Chains
 from bayes_fem.sampling.checkpoint import Checkpoint
 from bayes_fem.sampling.draws import Draws, Weights
@@ -20,16 +20,19 @@ from bayes_fem.sampling.table import Table
 from bayes_fem.sampling.target import Target
 from bayes_fem.sampling.warm_up import warm_up
 
-_log = logging.getLogger("bayes_fem")
-
 # With fewer effective draws or a larger R̂, not even the Monte Carlo errors can be trusted.
 _FEWEST_EFFECTIVE, _LARGEST_R_HAT = 100, 1.05
+# For four chains that have mixed, (R̂ − 1) times the effective draws is about 4 χ²₇ / 7, which
+# exceeds this once in a thousand quantities.
+_BY_CHANCE = 14
 _FEWEST_DRAWS = 50
+# From one check of the diagnostics to the next, the run grows by a factor between these.
+_GROWTH = 1.08, 2.0
 _SOLVES_PER_DRAW = 2500
 _RARE, _MOST_REDUCTIONS = 0.02, 4
 # Chains that have kept apart for so many transitions, or a multiple, are given up.
 _PATIENCE = 160
-_COLUMNS_SAMPLED, _SECONDS_BETWEEN_REPORTS = 100, 10.0
+_COLUMNS_SAMPLED = 100
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,8 @@ class Goal:
 
     @property
     def r_hat(self) -> float:
-        """The largest R̂ allowed. Among many quantities, chance alone gives about 1 + 8 / draws."""
-        return min(1 + max(0.01, 8 / self.effective_draws), _LARGEST_R_HAT)
+        """The largest R̂ allowed. It leaves room for what chance gives among many quantities."""
+        return min(1 + max(0.01, _BY_CHANCE / self.effective_draws), _LARGEST_R_HAT)
 
     def shortfall(self, effective_draws: float, r_hat: float) -> float:
         """By about what factor a run with these diagnostics is too short; otherwise at most 1."""
@@ -143,7 +146,11 @@ class Run:
         Raises:
             ConvergenceError: If the chains have not mixed, or divergences stay common.
         """
-        chains, everyone, reported = self._chains, self._groups.everyone, time.monotonic()
+        with progress_bar("effective draws", goal.effective_draws) as task:
+            return self._until(goal, started, memory, task)
+
+    def _until(self, goal: Goal, started: float, memory: float, task: Task) -> Diagnostics:
+        chains, everyone = self._chains, self._groups.everyone
         fewest = max(math.ceil(goal.effective_draws / len(chains)), _FEWEST_DRAWS)
         while True:
             now, is_due = time.monotonic(), bool(self._checkpoint and self._checkpoint.is_due)
@@ -154,12 +161,8 @@ class Run:
                 self._save()
             if limit:
                 return self._at_limit(goal, limit)
-            if now > reported + _SECONDS_BETWEEN_REPORTS:
-                reported, stage = (
-                    now,
-                    "warming up" if chains.window else f"{len(self._table):,} draws",
-                )
-                _log.info("MCMC: %s, after %s solves", stage, f"{chains.solves:,}")
+            stage = "warming up" if chains.window else f"{len(self._table):,} draws"
+            task.advance(0, note=f"{stage}, {chains.solves:,} solves")
             if chains.time and chains.time % _PATIENCE == 0:
                 self._require_together()
             if chains.window:
@@ -171,8 +174,9 @@ class Run:
             elif chains.outcomes[1] > _RARE * len(self._table):
                 self._begin_again()
             elif (shortfall := goal.shortfall(*(found := self._worst(goal)))) > 1:
-                _log.info("MCMC: %.0f of %d effective draws", found[0], goal.effective_draws)
-                chains.next_check = math.ceil(count * min(1.1 * shortfall, 2))
+                task.update(int(min(found[0], goal.effective_draws)))
+                # The worst of many noisy estimates overstates what is missing.
+                chains.next_check = math.ceil(count * np.clip(shortfall**0.8, *_GROWTH))
             else:
                 self._save()
                 return self._diagnostics(*found, is_complete=True)
