@@ -360,10 +360,12 @@ def _of_command(summary: Mapping[str, Any]) -> dict[str, Any]:
     output, has_trend = problem.get("output", {}), "trend" in summary
     kind = summary.get("inference", {}).get("method", "exact")
     heading = summary.get("inputs", {}).get("data.sensors", {}).get("columns", {}).get("value")
-    read, labels = "state" if problem.get("forward") else "u", output.get("labels", {})
+    read = problem.get("data", {}).get("of") or ("state" if problem.get("forward") else "u")
+    # Only kriging of format 2 has its trend in the fields.
+    lacks_trend = has_trend and bool(problem.get("forward") or summary["format_version"] == 1)
     saved: dict[str, Any] = {"u": {"threshold": output.get("threshold")}, "state": {}}
-    saved[read]["is_read"] = not has_trend or (read == "u" and summary["format_version"] > 1)
-    names = ({} if heading in (None, "value") else {read: heading}) | labels
+    saved.get(read, {}).update(is_read=not lacks_trend, lacks_trend=lacks_trend)
+    names = ({} if heading in (None, "value") else {read: heading}) | output.get("labels", {})
     parts = list(problem.get("unknowns") or ())
     return {
         "kind": "hierarchical" if "hyperprior" in summary and kind != "mcmc" else kind,

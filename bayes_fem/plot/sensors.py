@@ -107,7 +107,7 @@ def design_map(
             x, y = domain.axes.values()
             panel.contourf(x, y, domain.images["domain"].T, [0.5, 1.5], colors="0.35")
         # In 3D the best of the candidates above each other is drawn last.
-        order, area = np.argsort(gains), 7 * dot_area(len(gains) // 2)
+        order, area = np.argsort(gains), 10 * dot_area(len(gains) // 2)
         x, y = candidates[order].T[:2]
         dots = panel.scatter(x, y, area, gains[order], marker="s", vmin=0, lw=0)
         _draw_sensors(panel, chosen, existing)

@@ -20,7 +20,7 @@ from bayes_fem.io.results_folder.writer import file_stem
 from bayes_fem.model.likelihoods import Poisson
 from bayes_fem.parallel import on_root
 from bayes_fem.plot import plot_fields
-from bayes_fem.plot.annotations import Annotations
+from bayes_fem.plot.annotations import Annotations, literal
 from bayes_fem.plot.fields import checked_sensors, draw_views, write_picture
 from bayes_fem.plot.snapshots import MOST_CURVES, views_in_time
 
@@ -61,7 +61,10 @@ def draw(folder: Path, solved: SolvedProblem, report: Report, samples: Sequence[
     for name, zones in quantities.items():
         _draw_quantity(folder / f"{name}.png", solved, name, zones, report)
     sets = readings.measured_sets(solved)
-    on_root(solved.space.comm, partial(_draw_checks, folder, solved, sets, report))
+    on_root(
+        solved.space.comm,
+        partial(_draw_checks, folder, solved, sets, report, _labels(solved, first)),
+    )
 
 
 def _draw_quantity(
@@ -301,22 +304,38 @@ def _draw_steady(
 
 
 def _draw_checks(
-    folder: Path, solved: SolvedProblem, sets: Sequence[readings.Measured], report: Report
+    folder: Path,
+    solved: SolvedProblem,
+    sets: Sequence[readings.Measured],
+    report: Report,
+    labels: Mapping[str, str],
 ) -> None:
     from bayes_fem.plot import figures, sensors
     from bayes_fem.plot import readings as drawing
 
     globe = globe_of(solved.space.mesh)
     for stem, each in {each.stem: each for each in sets}.items():
+        own = {axis: labels[axis] for axis in "xyt" if axis in labels}
+        if each.given.kind == "sensors" and not each.given.data.likelihood.is_discrete:
+            variable = labels.get(each.given.reads, STATE)
+            own |= {} if variable in (STATE, "u") else {"reading": f"reading of {variable}"}
         if readings.has_details(solved):
             figure = drawing.residuals(report.tables[f"{stem}.csv"], each.given.name, globe)
-            figures.save_png(figure, folder / f"{stem}.png")
+            figures.save_png(_relabelled(figure, own), folder / f"{stem}.png")
         name = readings.loo_stem(each, sets)
         if columns := report.tables.get(f"{name}.csv"):
             points, label = drawing.places(columns)
             figure = sensors.leave_one_out(points, columns, None if label else globe)
             if label:
                 figure.axes[2].set_xlabel(label)
-            figures.save_png(figure, folder / f"{name}.png")
+            figures.save_png(_relabelled(figure, own), folder / f"{name}.png")
     if report.densities:
         figures.save_png(sensors.densities(report.densities), folder / "hyperparameters.png")
+
+
+def _relabelled(figure: Any, labels: Mapping[str, str]) -> Any:
+    """The figure, with the user's names in place of some labels of its axes."""
+    for label in (axis.label for panel in figure.axes for axis in (panel.xaxis, panel.yaxis)):
+        if label.get_text() in labels:
+            label.set_text(literal(labels[label.get_text()]))
+    return figure
