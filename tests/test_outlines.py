@@ -11,9 +11,10 @@ from problem_files import SOLVE, solved, write, write_csv, write_problem
 from test_meshing import area, corners
 
 from bayes_fem.app.cli import main
-from bayes_fem.errors import InputError
+from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.io.meshing import mesh_outline
 from bayes_fem.io.outlines import read_outline
+from bayes_fem.io.tables import read_points
 from bayes_fem.parallel import on_root
 
 WORLD, SELF = MPI.COMM_WORLD, MPI.COMM_SELF
@@ -52,6 +53,22 @@ def test_parts_holes_and_islands(shared_tmp_path, name):
     assert area(corners(tagged, "domain")) == pytest.approx(AREA)
     assert area(corners(tagged, "padding")) == pytest.approx(12 * 7 - 35 - 2)
     assert not (shared_tmp_path / "alone.shx").exists()
+
+
+def test_points_with_attributes_are_a_table(tmp_path):
+    wells = shapely.points([[181_072.25, 333_611], [181_025, 333_558]])
+    columns, names = [np.array([0.0, 0]), np.array([7.5, 9])], ["X", "zinc"]
+    options = {"geometry_type": "Point", "crs": "EPSG:28992"}
+    pyogrio.raw.write(tmp_path / "a.shp", shapely.to_wkb(wells), columns, names, **options)
+    table = read_points(tmp_path / "a.shp", SELF, 2, values=True)
+    assert table.points.tolist() == shapely.get_coordinates(wells).tolist()
+    assert table.values.tolist() == [7.5, 9]
+
+    (path := tmp_path / "a.geojson").write_text(geojson([shapely.Point(5.7, 51)]))
+    with pytest.raises(InputError, match="are not lengths"):
+        read_points(path, SELF, 2, values=False)
+    with pytest.warns(ModelWarning, match="skipped 1 row"):
+        assert read_points(path, SELF, 2, values=False, plane=True).points.tolist() == [[5.7, 51]]
 
 
 def test_a_closed_line_is_an_outline(tmp_path):

@@ -123,7 +123,7 @@ def test_among_several_sheets_none_is_guessed(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.shp", "\0", "shapefile; convert its points: ogr2ogr -f CSV -lco GEOMETRY=AS_XY a.csv"),
+        ("a.kml", "<kml/>", "KML file; convert it: ogr2ogr -f GeoJSON a.geojson a.kml"),
         ("a.xlsx", "x,y,value", "cannot be read as a workbook"),
         ("a.csv", "x,y,As\n1,2,<0.5\n", "line 2, column 'As': '<0.5' is below a detection limit."),
         ("a.csv", "x,y,As\n1,2,ND\n1,3,ND\n1,4,2.5", "'ND' is below a detection limit that it"),

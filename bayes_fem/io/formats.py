@@ -11,7 +11,7 @@ type Use = Literal["mesh", "table", "outline", "grid"]
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 GEOJSON = (".geojson", ".json")
-OUTLINES = (*GEOJSON, ".shp")
+FEATURES = (*GEOJSON, ".shp")
 NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
 # GDAL's driver for each kind of raster. Others, such as VRT, can fetch from the network.
 RASTERS = {".tif": "GTiff", ".tiff": "GTiff", ".asc": "AAIGrid"}
@@ -20,11 +20,10 @@ GRIDS = (*RASTERS, *NETCDF)
 _PYTHON = 'python -c "import pandas; pandas.read_{}({{name!r}}).to_csv({{stem!r}} + {!r})"'
 _MESH_IT = "mesh it first: gmsh -3 {file} -o {out}.msh (or -2 for a plane or a surface)"
 _FROM_GIS: dict[Use | None, str] = {
-    "table": "convert its points: ogr2ogr -f CSV -lco GEOMETRY=AS_XY {out}.csv {file}",
-    "outline": "convert it: ogr2ogr -f GeoJSON {out}.geojson {file}",
+    None: "convert it: ogr2ogr -f GeoJSON {out}.geojson {file}",
     "mesh": "convert it, and give that as mesh.outline: ogr2ogr -f GeoJSON {out}.geojson {file}",
 }
-_FROM_OUTLINE: dict[Use | None, str] = {**_FROM_GIS, "mesh": "give it as mesh.outline"}
+_FROM_OUTLINE: dict[Use | None, str] = {"mesh": "give it as mesh.outline"}
 _TO_GEOTIFF: dict[Use | None, str] = {None: "convert it: gdal_translate {file} {out}.tif"}
 # The suffixes of each format, its name, and the remedy for each use; that for None serves any.
 _OTHERS: list[tuple[str, str, dict[Use | None, str]]] = [
@@ -39,8 +38,7 @@ _OTHERS: list[tuple[str, str, dict[Use | None, str]]] = [
     (".h5 .hdf5", "an HDF5 file", {"mesh": "give the .xdmf file that describes it", **_TO_GEOTIFF}),
     (".shp", "a shapefile", _FROM_OUTLINE),
     (".shx .dbf .prj", "a part of a shapefile", {None: "give {out}.shp"}),
-    (".geojson", "GeoJSON", _FROM_OUTLINE),
-    (".json", "JSON", {**_FROM_OUTLINE, "table": f"save it as CSV, or {_FROM_GIS['table']}"}),
+    (".geojson .json", "GeoJSON", _FROM_OUTLINE),
     (".gpkg", "a GeoPackage", _FROM_GIS | {"grid": _TO_GEOTIFF[None]}),
     (".kml .kmz", "a KML file", _FROM_GIS),
     (".gml .fgb .gpx .mif", "a GIS file", _FROM_GIS),

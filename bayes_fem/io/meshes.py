@@ -154,6 +154,8 @@ def read_mesh(
 
 def _flattened(file: MeshFile) -> MeshFile:
     """The file without the coordinates that are constant, if its cells then fill their space."""
+    if file.dimension == 3 or (file.dimension == 2 and not file.points[:, 2:].any()):
+        return file
     is_used = np.zeros(len(file.points), dtype=bool)
     for block in file.blocks:
         check_indices(file.path, block, len(file.points))

@@ -1,25 +1,23 @@
 """Outlines from GeoJSON, shapefiles and tables, as rings of vertices."""
 
-import json
 import re
-import shutil
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.crs import WGS84, crs_named, transformed
+from bayes_fem.io.crs import crs_named, transformed
+from bayes_fem.io.features import load_features
 from bayes_fem.io.files import reading
-from bayes_fem.io.formats import GEOJSON, OUTLINES, refuse_other_formats
+from bayes_fem.io.formats import FEATURES, refuse_other_formats
 from bayes_fem.io.polygons import TOUCHING, Ring
 from bayes_fem.io.tables import PointTable, select_points
-from bayes_fem.io.tabular.delimited import Table, load_table, table_of_places
+from bayes_fem.io.tabular.delimited import Table, load_table, table_of
+from bayes_fem.io.tabular.places import Places
 from bayes_fem.parallel import on_root
 
 _PART = re.compile(
@@ -27,7 +25,6 @@ _PART = re.compile(
     r"f?id|l[123]",
     re.IGNORECASE,
 )
-_SHAPEFILE_START = b"\0\0\x27\x0a"
 
 
 def read_outline(
@@ -60,28 +57,26 @@ def outline_table(path: Path, crs: str | None) -> Table:
 
     Polygons that share a border or overlap are merged. Not collective.
     """
-    if path.suffix.lower() not in OUTLINES:
+    if path.suffix.lower() not in FEATURES:
         with reading(path, "an outline"):
             refuse_other_formats(path, "outline")
         return load_table(path)
     import shapely
 
-    is_geojson = path.suffix.lower() in GEOJSON
-    # The libraries have an exception of their own for each kind of fault.
-    with reading(path, "GeoJSON" if is_geojson else "a shapefile", Exception):
-        shapes, stated = _geojson(path) if is_geojson else _shapefile(path)
-        own = stated and crs_named(stated)
-        rings = shapely.get_rings(shapely.get_parts(_region(path, shapes)))
+    features = load_features(path)
+    with reading(path, "an outline", shapely.errors.ShapelyError):
+        rings = shapely.get_rings(shapely.get_parts(_region(path, features.shapes)))
     # Neighbours whose common border is drawn twice leave slivers between them.
     widths = shapely.area(shapely.polygons(rings)) / shapely.length(rings)
     is_sliver = widths < TOUCHING * np.ptp(shapely.get_coordinates(rings), axis=0).max()
     points, numbers = shapely.get_coordinates(
         rings[~is_sliver | is_sliver.all()], return_index=True
     )
-    # GeoJSON should be in degrees, but programs also write lengths without naming a system.
-    if is_geojson and crs and not stated and (np.abs(points) <= [180, 90]).all():
-        own = WGS84
-    return table_of_places(path, transformed(points, own, crs), own and (crs or own), ring=numbers)
+    # Programs also write lengths to GeoJSON, so the tables decide if the problem has no system.
+    own = features.likely_crs if crs else features.crs
+    return table_of(
+        path, Places(transformed(points, own, crs), own and (crs or own), {"ring": numbers})
+    )
 
 
 def select_vertices(table: Table, columns: Mapping[str, str], **options: Any) -> PointTable:
@@ -125,41 +120,7 @@ def _starts(vertices: PointTable) -> list[int]:
     return starts[1:]
 
 
-def _geojson(path: Path) -> tuple[list[Any], str | None]:
-    """The geometries and the system. GDAL's driver would fetch a system that is given as a link."""
-    from shapely.geometry import shape
-
-    document = json.loads(path.read_bytes())
-    features = document.get("features", [document])
-    geometries = filter(None, (each.get("geometry", each) for each in features))
-    named = (document.get("crs") or {}).get("properties", {})
-    return list(map(shape, geometries)), named.get("name")
-
-
-def _shapefile(path: Path) -> tuple[list[Any], str | None]:
-    """The geometries and the system. The index is made anew in a copy, since it is often lost."""
-    import pyogrio
-    import shapely
-
-    with path.open("rb") as file:
-        # GDAL chooses its driver by the content, and some drivers follow links.
-        if file.read(4) != _SHAPEFILE_START:
-            raise InputError(f"{path}: not a shapefile")
-    with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        for suffix in ".shp", ".SHP", ".shx", ".SHX", ".dbf", ".DBF", ".prj", ".PRJ":
-            if (part := path.with_suffix(suffix)).is_file():
-                shutil.copyfile(part, Path(folder, f"outline{suffix.lower()}"))
-        shutil.copyfile(path, copy := Path(folder, "outline.shp"))
-        before = {"SHAPE_RESTORE_SHX": pyogrio.get_gdal_config_option("SHAPE_RESTORE_SHX")}
-        pyogrio.set_gdal_config_options({"SHAPE_RESTORE_SHX": True})
-        try:
-            meta, _, geometries, _ = pyogrio.raw.read(copy, columns=[], force_2d=True)
-        finally:
-            pyogrio.set_gdal_config_options(before)
-    return [each for each in shapely.from_wkb(geometries) if each is not None], meta["crs"]
-
-
-def _region(path: Path, shapes: list[Any]) -> Any:
+def _region(path: Path, shapes: Any) -> Any:
     """The area that a file's polygons cover; without any, that which its lines enclose."""
     import shapely
 

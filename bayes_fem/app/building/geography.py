@@ -15,8 +15,9 @@ from bayes_fem.io.grids import load_grid
 from bayes_fem.io.outlines import outline_table
 from bayes_fem.io.tables import select_points
 from bayes_fem.io.tabular.columns import Columns, headings_in
-from bayes_fem.io.tabular.delimited import Table, table_of_places
+from bayes_fem.io.tabular.delimited import Table, table_of
 from bayes_fem.io.tabular.geographic import are_geographic
+from bayes_fem.io.tabular.places import Places
 
 _CELLS_SEEN = 5000
 
@@ -102,7 +103,7 @@ def _places_in(file: ProblemFile, key: str, name: str) -> Table:
     for each in data.sets.values():
         if each.field == name and is_grid(path):
             grid = load_grid(path, data.crs, each.missing, each.field_name or each.columns.value)
-            return table_of_places(path, grid.cells(_CELLS_SEEN)[0], grid.source.crs)
+            return table_of(path, Places(grid.cells(_CELLS_SEEN)[0], grid.source.crs, {}))
     return file.table(name)
 
 

@@ -159,6 +159,6 @@ def _no_value(file: ProblemFile, name: str, point: Iterable[float], others: str)
     grid = file.grids[name]
     return (
         f"{grid.source.path} has no value at {place(point)}{others}; it reaches {grid.extent}. "
-        "Check the coordinates and data.crs; or, to take the nearest cell that has a value, write "
+        "Check the coordinates, data.crs and mesh.outline; or, to take its nearest value, write "
         f'{name} = {{file = "{file.problem.grids[name].file}", extend = true}} in [grids]'
     )

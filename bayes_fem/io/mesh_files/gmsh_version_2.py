@@ -1,6 +1,7 @@
 """The elements of a `.msh` file of version 2, each with the physical tag on its own line.
 
 gmsh moves these tags to the geometric entities as it reads, which merges groups that share one.
+meshio keeps them, but refuses a file in which only some elements have tags or data.
 """
 
 import re

@@ -133,7 +133,7 @@ def load_fluent(path: Path) -> MeshFile:
         Path(folder, "mesh.msh").symlink_to(path.resolve())
         subprocess.run([sys.executable, "-c", _FLUENT_TO_VTM], cwd=folder, capture_output=True)
         for part in "cells", "faces":
-            with _checked(path, "an ANSYS Fluent mesh"):
+            with _checked(path, "an ANSYS Fluent mesh with named zones"):
                 reader = vtkXMLMultiBlockDataReader()
                 reader.SetFileName(str(Path(folder, f"{part}.vtm")))
                 reader.Update()

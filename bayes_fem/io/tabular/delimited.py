@@ -12,17 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.crs import is_geographic
 from bayes_fem.io.files import reading
-from bayes_fem.io.formats import WORKBOOKS, is_grid, suffix_of
-from bayes_fem.io.grids import load_grid
+from bayes_fem.io.formats import FEATURES, WORKBOOKS, is_grid, suffix_of
 from bayes_fem.io.tabular import numerals
 from bayes_fem.io.tabular.lines import lines_of
 from bayes_fem.io.tabular.missing import find_codes
+from bayes_fem.io.tabular.places import Places, cells_in, points_in
 
 # In order of preference: where two split a line equally well, the comma marks decimals.
 _DELIMITERS = ("\t", ";", "|", ",", " ")
-_SAMPLE_ROWS, _MOST_CELLS = 200, 5_000_000
+_SAMPLE_ROWS = 200
 # Fills the cells that a short row lacks. No text file holds it.
 _ABSENT = "\0"
 _TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
@@ -162,13 +161,19 @@ class Table:
         )
 
 
-def table_of_places(path: Path, points: NDArray, crs: str | None, **others: NDArray) -> Table:
-    """Return a table of points in the system `crs`, of shape (count, dim), and other columns."""
-    axes = ("longitude", "latitude", "z") if is_geographic(crs) else ("x", "y", "z")
-    columns = dict(zip(axes, points.T, strict=False)) | others
-    cells = tuple(list(map(repr, each.tolist())) for each in columns.values())
+def table_of(path: Path, places: Places) -> Table:
+    """Return the table of some places in a file. Its "lines" count them from 1."""
+    columns, rows = places.columns, 1 + np.arange(len(places.points))
+    cells = tuple(list(map(str, each.tolist())) for each in columns.values())
     return Table(
-        path, tuple(columns), 1 + np.arange(len(points)), cells, frozenset("."), {}, crs=crs
+        path,
+        tuple(columns),
+        rows,
+        cells,
+        frozenset("."),
+        {},
+        crs=places.crs,
+        caveats=places.caveats,
     )
 
 
@@ -176,17 +181,13 @@ def load_table(path: Path, below_limit: float | None = None, crs: str | None = N
     """Read a text table or a sheet, finding its delimiter, header and decimal mark. Not collective.
 
     An entry such as <0.5 is read as `below_limit` times that limit, or refused if it is None.
-    A grid gives a row for each cell with a value, with its centre converted to the system `crs`.
+    A grid or a GIS file gives a row for each cell or point, converted to the system `crs`.
     """
     if below_limit is not None and not 0 <= below_limit <= 1:
         raise InputError(f"below_limit is a share of the limit, from 0 to 1, not {below_limit!r}")
-    if is_grid(path):
-        grid = load_grid(path, crs)
-        if grid.source.count > _MOST_CELLS:
-            raise InputError(f"{path}: as a table, a grid has at most {_MOST_CELLS:,} values")
-        points, values = grid.cells(_MOST_CELLS)
-        table = table_of_places(path, points, grid.source.crs, value=values)
-        return replace(table, caveats=grid.source.caveats)
+    if is_grid(path) or suffix_of(path) in FEATURES:
+        places = (cells_in if is_grid(path) else points_in)(path, crs)
+        return replace(table_of(path, places), below_limit=below_limit)
     lines, is_sheet = lines_of(path), suffix_of(path) in WORKBOOKS
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     sample = dict(itertools.islice(numbered, _SAMPLE_ROWS))
