@@ -103,6 +103,17 @@ def test_netcdf_as_weather_services_write_it(tmp_path):
     np.testing.assert_allclose(found, [70, 310 + 150, (330 + 0) / 2, np.nan])
 
 
+@pytest.mark.parametrize("kind", ["i2", "f4"])
+def test_netcdf_cells_that_were_never_written_have_no_value(tmp_path, kind):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        for name, line in {"y": Y, "x": X}.items():
+            file.createDimension(name, len(line))
+            file.createVariable(name, "f8", [name])[:] = line
+        file.createVariable("h", kind, ["y", "x"]).scale_factor = 0.5
+        file["h"][:3] = ROWS[:3]
+    assert read_grid(tmp_path / "a.nc", SELF, missing=[]).source.count == 15
+
+
 def test_netcdf_axes_go_by_their_names(tmp_path):
     xarray.DataArray(ROWS.T, {"x": X, "y": Y}, name="h").to_netcdf(tmp_path / "a.nc")
     assert read_grid(tmp_path / "a.nc", SELF)(INSIDE) == pytest.approx(plane(INSIDE))

@@ -55,12 +55,18 @@ def two_squares(model):
         (".inp", 2, "clay", "inlet"),
         (".vtk", 2, 2, 7),
         (".mesh", 1, 2, 7),
+        (".bdf", 1, 2, 7),
         (".med", 2, "clay", "inlet"),
     ],
 )
 def test_what_gmsh_exports(shared_tmp_path, suffix, order, clay, inlet):
     path = shared_tmp_path / f"site{suffix}"
-    options = {"ElementOrder": order, "MeshSizeMin": 1, "SaveElementTagType": 2}
+    options = {
+        "ElementOrder": order,
+        "MeshSizeMin": 1,
+        "SaveElementTagType": 2,
+        "BdfFieldFormat": 2,
+    }
     tagged = read_mesh(write_with_gmsh(path, two_squares, **options))
     assert tagged.mesh.geometry.dim == 2
     assert volume(tagged.mesh) == pytest.approx(2)
@@ -139,6 +145,15 @@ def test_an_abaqus_assembly_with_sets_and_surfaces(read):
     assert middles(tagged, "Hot side") == [[0.5, 0], [1.5, 0]]
     assert middles(tagged, "Top") == [[0.5, 1], [1.5, 1]]
     assert middles(tagged, "Right") == [[2, 0.5]]
+
+
+def test_quadrilaterals_among_triangles_are_halved(read):
+    triangles = "DC2D3, elset=Steel\n5, 2, 3, 13\n6, 2, 13, 12"
+    text = CAE.replace("DC2D4, elset=Steel\n5, 2, 3, 13, 12", triangles)
+    tagged = read("job.inp", text)
+    assert (cell_count(tagged.mesh), volume(tagged.mesh)) == (4, pytest.approx(2))
+    assert len(middles(tagged, "Both", "cells")) == 4
+    assert middles(tagged, "Hot side") == [[0.5, 0], [1.5, 0]]
 
 
 def write_exodus(path):

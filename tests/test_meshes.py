@@ -166,7 +166,6 @@ def test_our_meshes_keep_their_groups_and_cell_order(name, dim, groups, capfd):
         "quadratic_tri.msh": 119,
         "cooks_tri_mesh.xdmf": 104,
         "circle.xdmf": 6402,
-        "hybrid_triquad.msh": "mixed cells",
         "texas.msh": "no nodes",
     }.items(),
 )
@@ -266,6 +265,7 @@ BAD_FILES = [
     ("part.msh", msh(SQUARE | {4: ("nan", 1, 0)}, HALVES), "not finite"),
     ("part.msh", msh(SQUARE, [(QUADRILATERAL, 1, 1, 2, 4, 3)]), "cell 1.*folded"),
     ("part.msh", msh(SQUARE | {5: (2, 0, 0)}, [*HALVES, (TRIANGLE, 1, 1, 3, 5)]), "branches"),
+    ("part.msh", msh(SQUARE, [*HALVES, (9, 1, 1, 2, 3, 1, 2, 3)]), "mixed cells"),
     ("part.msh", msh(SQUARE, [(7, 1, 1, 2, 3, 4, 1)]), "5-node pyramid"),
     ("part.msh", msh(SQUARE, [(92, 1, *[1, 2, 3, 4] * 16)]), "hexahedron cells of order 3"),
     ("part.xdmf", xdmf()[:-30], "cannot be read as XDMF"),

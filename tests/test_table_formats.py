@@ -101,7 +101,7 @@ def test_a_sheet_with_a_title_dates_and_merged_cells(tmp_path):
         [None, None, None, 1.5, (43467,)],
         [None, 144, 949.5, "25.125", (43468,)],
     ]
-    sheets = {"Notes": [["Revision", 3]], "Wells": rows, "Old": ROWS}
+    sheets = {"Notes": [["Revision", 3]], "Wells": rows, "Old": ROWS, "Sheet3": []}
     path = write_workbook(tmp_path / "a.xlsx", sheets, ["B1:E1", "B4:B5", "C4:C5"], ["Old"])
     assert numbers(path) == [ROWS[0], [512.25, 950, 1.5], ROWS[1]]
     with pytest.raises(InputError, match="line 4, column 'sampled': '2019-01-01' is a date"):

@@ -155,7 +155,9 @@ def load_netcdf(path: Path, choices: Sequence[str]) -> GridFile:
         checked = packed.round() if is_packed else values
         values[checked < (-np.inf if low is None else low)] = np.nan
         values[checked > (np.inf if high is None else high)] = np.nan
-        values[values == np.float32(netCDF4.default_fillvals["f4"])] = np.nan
+        if "_FillValue" not in stored and stored["dtype"].itemsize > 1:
+            unwritten = netCDF4.default_fillvals[stored["dtype"].str[1:]]
+            values[packed.round() == np.array(unwritten, stored["dtype"])] = np.nan
         crs = _crs_of(file, variable, axes[0])
         lines = [_coordinates(each, crs) for each in axes]
         declares = any(
@@ -216,7 +218,8 @@ def _slice(path: Path, variable: Any, dimension: str, label: str | None) -> Any:
     if label is None:
         matches = np.arange(len(labels))
     elif labels.dtype.kind in "fiu":
-        matches = np.flatnonzero(np.isclose(labels, float(label), rtol=1e-7, atol=0))
+        # NumPy compares with a Python number in the precision of the labels.
+        matches = np.flatnonzero(labels == float(label))
     else:
         starts = np.char.startswith(np.char.replace(texts, " ", "T"), label.replace(" ", "T"))
         matches = np.flatnonzero(texts == label if label in texts else starts)

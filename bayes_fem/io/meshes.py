@@ -19,7 +19,7 @@ from bayes_fem.fem.distribution import Indices, RowFetcher, partitioned_mesh
 from bayes_fem.fem.seams import find_seam
 from bayes_fem.fem.tags import GroupTags, UnchosenTags, known_tags
 from bayes_fem.io.boxes import FILLINGS, mesh_of_grid
-from bayes_fem.io.mesh_files.completion import with_complete_cells
+from bayes_fem.io.mesh_files.completion import with_complete_cells, with_one_shape
 from bayes_fem.io.mesh_files.loading import load_mesh
 from bayes_fem.io.mesh_files.mesh_arrays import (
     DIMENSIONS,
@@ -140,7 +140,7 @@ def read_mesh(
     path = Path(path)
 
     def load() -> MeshFile:
-        file = with_complete_cells(load_mesh(path, cell_tags, facet_tags))
+        file = with_complete_cells(with_one_shape(load_mesh(path, cell_tags, facet_tags)))
         return _flattened(file) if flatten else file
 
     tagged = mesh_from_root(load, comm)

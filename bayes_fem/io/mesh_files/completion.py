@@ -1,4 +1,4 @@
-"""Quadrilaterals of 8 nodes and hexahedra of 20, as the cells of 9 and 27 with the same shape."""
+"""Cells that DOLFINx lacks, as cells that it has and that cover the same domain."""
 
 from dataclasses import replace
 
@@ -6,9 +6,28 @@ import basix
 import dolfinx
 import numpy as np
 
-from bayes_fem.io.mesh_files.mesh_arrays import DIMENSIONS, MeshFile, check_indices
+from bayes_fem.io.mesh_files.mesh_arrays import DIMENSIONS, Block, MeshFile, check_indices
 
 _INCOMPLETE = {("quadrilateral", 8), ("hexahedron", 20)}
+
+
+def with_one_shape(file: MeshFile) -> MeshFile:
+    """Halve the quadrilaterals of a mesh of first order that has triangles too."""
+    cells = [x for x in file.blocks if len(x.nodes) and DIMENSIONS[x.shape] == file.dimension]
+    if {(x.shape, x.nodes.shape[1]) for x in cells} != {("triangle", 3), ("quadrilateral", 4)}:
+        return file
+
+    def halved(block: Block) -> Block:
+        check_indices(file.path, block, len(file.points))
+        # The cut starts at the lowest node, so that a cell that is listed twice is cut alike.
+        turns = (block.nodes.argmin(axis=1)[:, None] + np.arange(4)) % 4
+        halves = np.take_along_axis(block.nodes, turns, axis=1)[:, [0, 1, 2, 0, 2, 3]]
+        tags = None if block.tags is None else np.ma.repeat(block.tags, 2)
+        return Block("triangle", halves.reshape(-1, 3), tags)
+
+    is_cut = [block.shape == "quadrilateral" and len(block.nodes) > 0 for block in file.blocks]
+    blocks = [halved(x) if cut else x for x, cut in zip(file.blocks, is_cut, strict=True)]
+    return replace(file, blocks=blocks)
 
 
 def with_complete_cells(file: MeshFile) -> MeshFile:

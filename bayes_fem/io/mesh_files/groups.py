@@ -129,7 +129,7 @@ def facets_of(cells: Block, side: int | None = None) -> Block:
 
 def _boundary_among(cells: Sequence[Block], nodes: Indices) -> list[Block]:
     """The facets that have all their corners among `nodes`, and belong to one cell only."""
-    if len({block.shape for block in cells}) > 1 or cells[0].shape not in _FACETS:
+    if len(shapes := {_FACETS.get(x.shape, [None])[0] for x in cells}) > 1 or None in shapes:
         # Such a mesh is refused when it is checked.
         return []
     near = [

@@ -33,7 +33,7 @@ _SHAPES = {
 # These attributes are not groups, or repeat what the named sets say.
 _NOT_GROUPS = ("cell_ids", "cell_tags")
 # Their readers take an open file, and some would wait for ever at the end of one that is cut short.
-_STREAMS = {"ansys": "rb", "off": "r", "ply": "rb", "tecplot": "r", "mdpa": "rb", "nastran": "r"}
+_STREAMS = {"ansys": "rb", "off": "r", "ply": "rb", "tecplot": "r", "mdpa": "rb"}
 _READS_AT_THE_END = 1000
 
 
@@ -62,7 +62,8 @@ def load_with_meshio(
         redirect_stderr(io.StringIO()),
     ):
         mesh = _read(path, module)
-    file = mesh_file_of(path, mesh)
+        file = mesh_file_of(path, mesh)
+        sets = list(_sets(mesh, file))
     if module == "dolfin":
         cause = "meshio reads no groups of facets from DOLFIN XML; give the mesh it was made from"
         file = replace(file, doubts={file.dimension - 1: f"{path}: {cause}"})
@@ -72,7 +73,6 @@ def load_with_meshio(
         if name not in _NOT_GROUPS and parts and all(np.ndim(each) == 1 for each in parts)
         if are_whole(values := np.concatenate(parts))
     ]
-    sets = list(_sets(mesh, file))
     return with_sets(with_attributes(file, [file.blocks], attributes, cell_tags, facet_tags), sets)
 
 
@@ -107,6 +107,10 @@ def _read(path: Path, module: str) -> "meshio.Mesh":
     import meshio
 
     read = getattr(meshio, module).read
+    if module == "nastran":
+        # gmsh, and files that are meant to be included, have no line BEGIN BULK.
+        text = path.read_text("utf-8-sig", "replace")
+        return read(io.StringIO("BEGIN BULK\n" * ("BEGIN BULK" not in text) + text))
     if module in _STREAMS:
         with _Ending(io.FileIO(path)) as file:
             is_text = _STREAMS[module] == "r"

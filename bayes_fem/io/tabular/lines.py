@@ -64,8 +64,9 @@ def _rows_of(sheet: Any) -> list[list[str]]:
     """The cells as text. One that is merged down a column stands in each of its rows."""
     rows = [list(map(_text, row)) for row in sheet.to_python(skip_empty_area=False)]
     for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
-        for row in rows[top + 1 : bottom + 1] if left == right and left < len(rows[0]) else ():
-            row[left] = rows[top][left]
+        for row in rows[top + 1 : bottom + 1]:
+            if left == right < len(row):
+                row[left] = rows[top][left]
     return rows
 
 
