@@ -18,10 +18,12 @@ def interpolations(stiffness: Matrix, dimension: int) -> list[Matrix]:
     """
     if stiffness.size <= COARSEST_SIZE:
         return []
+    is_five_point = dimension == 2 and _neighbours(stiffness) < 4.5
     # Ordinary coarsening only halves a five-point stencil's nodes, and gives wide stencils in 3D.
-    aggressive = dimension == 3 or (dimension == 2 and _neighbours(stiffness) < 4.5)
+    aggressive = dimension == 3 or is_five_point
     boomeramg = {
-        "coarsen_type": "HMIS",
+        # On a five-point stencil HMIS leaves gaps between the ranks, which cost a third more steps.
+        "coarsen_type": "Falgout" if is_five_point and stiffness.comm.size > 1 else "HMIS",
         "interp_type": "ext+i",
         # This must exceed 1/4, the ratio of weak to strong entries on long, thin quadrilaterals.
         "strong_threshold": 0.3 if dimension < 3 else 0.4,

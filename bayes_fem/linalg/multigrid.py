@@ -79,13 +79,19 @@ class Multigrid:
         """The Galerkin projection of a matrix on a level. It is kept while the matrix lives."""
         if level == 0:
             return matrix
-        coarse = self._projections.setdefault(matrix, [])
-        while len(coarse) < level:
-            finer = coarse[-1] if coarse else matrix
-            step = self.interpolations[len(coarse)]
+        if len(self._projections.get(matrix, ())) < level:
+            # K and M are always needed together, and the second product reuses the first's pattern.
+            pair = self.stiffness, self.mass
+            matrices = pair if matrix in pair else (matrix,)
+            finer = [self.projected(each, level - 1).petsc for each in matrices]
+            step, product = self.interpolations[level - 1].petsc, None
             with self._setup_time.running():
-                coarse.append(Matrix(finer.petsc.ptap(step.petsc).copy(), self.comm))
-        return coarse[level - 1]
+                for each, fine in zip(matrices, finer, strict=True):
+                    product = fine.ptap(step, product)
+                    self._projections.setdefault(each, []).append(Matrix(product.copy(), self.comm))
+                assert product is not None
+                product.destroy()
+        return self._projections[matrix][level - 1]
 
     def dense(self, matrix: Matrix, level: int) -> Array:
         """The `projected` matrix as a whole array, on every rank."""
