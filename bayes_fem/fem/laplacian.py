@@ -90,7 +90,8 @@ class FiniteElementLaplacian:
         """The pencil of the form plus weighted matrices, which has no eigenvalue below floor."""
         space = self.space
         with space.setup_time.running():
-            mass, (stiffness, rest) = space.mass, space.assemble(self._compiled)
+            # The mass matrix comes last, as it may drop the assembler.
+            (stiffness, rest), mass = space.assemble(self._compiled), space.mass
             # Most models have no more forms to assemble.
             space.drop_assembler()
             if space.comm.allreduce(not np.isfinite(stiffness.diagonal).all(), op=MPI.LOR):

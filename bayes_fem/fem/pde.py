@@ -30,6 +30,8 @@ from bayes_fem.model.live import Live
 
 # Past this condition number, rounding errors alone change the solution in its third digit.
 _SINGULAR = 1e13
+# A random vector has so much of any null vector that one solve would enlarge it more than this.
+_PLAINLY_REGULAR = 1e7
 _ROUGH, _EXACT = SolverOptions(1e-3), SolverOptions(1e-12, needed=1e-8)
 
 
@@ -68,7 +70,12 @@ class PDE:
         self._systems: dict[bool, TriangularSystem] = {}
         space.geometry.require_unmoved()
         with space.setup_time.running():
-            matrix, rest = Assembler(space.embedding, compiled).assemble(compiled)
+            # Only terms on interior facets reach beyond the pattern of the space's own assembler.
+            is_wide = any(each.integral_type() == "interior_facet" for each in a.integrals())
+            assembler = Assembler(space.embedding, compiled) if is_wide else space
+            matrix, rest = assembler.assemble(compiled)
+            self._plain = laplacian.pencil.grid
+            space.drop_assembler()
             row_sums = partial(self.space.row_sums, a, rest)
             self.matrix = in_flux_form(matrix, space.mass, space.dimension, row_sums)
             # The form may have changed by the time that the transpose is needed.
@@ -103,7 +110,7 @@ class PDE:
     @cached_property
     def scale(self) -> float:
         """About the ratio of A to minus the Laplacian, on the shortest waves."""
-        grid, dimension = self.laplacian.pencil.grid, self.space.dimension
+        grid, dimension = self._plain, self.space.dimension
         ratios = np.abs(self.matrix.diagonal) / grid.stiffness.diagonal
         # As in Weyl's law, the places where the diffusivity is least hold most of the long waves.
         volumes = grid.mass.diagonal[ratios > 0]
@@ -174,7 +181,7 @@ class PDE:
     def _system(self, options: SolverOptions, transposed: bool) -> TriangularSystem:
         """The one that is kept, unless it iterates and factors would now be quicker."""
         space, known = self.space, self._systems.get(transposed)
-        laplacian = self.laplacian.pencil.grid
+        laplacian = self._plain
         factorise = prefers_factors(
             laplacian, 1, options.for_solves(options.solves * self.slowdown)
         )
@@ -206,6 +213,8 @@ class PDE:
             for _ in range(2):
                 duals = sizes * vector / global_norm(comm, vector)
                 vector = self._solve(duals, _ROUGH, transposed=False)
+                if global_norm(comm, vector) < _PLAINLY_REGULAR:
+                    return
             is_regular = global_norm(comm, vector) < _SINGULAR
             if not is_regular and self.matrix.rounding:
                 # A high contrast gives such growth too, but there the flux form confirms the solve.

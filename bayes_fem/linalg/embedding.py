@@ -45,6 +45,8 @@ class Embedding:
 
     def extend_matrix(self, matrix: Matrix) -> Matrix:
         """A matrix on the free degrees of freedom, with zero rows and columns added. Collective."""
+        if self.comm.allreduce(self.owned) == self.size:
+            return matrix
         extended = Matrix(matrix.petsc.ptap(self._restriction.petsc).copy(), self.comm)
         if not matrix.rounding:
             return extended

@@ -44,7 +44,8 @@ class FieldEquation:
 class TriangularSystem(TwoLevelSystem):
     """A system that is block upper triangular, except for its misfit block. All is collective.
 
-    `TwoLevelSystem` describes `options`, `mixing` and `misfit_block`.
+    `TwoLevelSystem` describes `options`, `mixing` and `misfit_block`. A `mixing` must reverse the
+    order of the equations.
 
     Args:
         grid: The hierarchy by whose levels the size of the coarse solve is chosen.
@@ -53,6 +54,7 @@ class TriangularSystem(TwoLevelSystem):
         equations: How each field's own equation is preconditioned.
         root_volumes: Weights that make a vector's Euclidean norm about its L² norm.
         factorise: Whether to factorise the whole system from the start, and not iterate.
+        padding: Terms that only set the fields to zero outside their `places`, for the factors.
     """
 
     def __init__(
@@ -66,10 +68,12 @@ class TriangularSystem(TwoLevelSystem):
         factorise: bool,
         mixing: Array | None = None,
         misfit_block: Matrix | None = None,
+        padding: Sequence[Term] = (),
     ) -> None:
         symmetry = Symmetry.NONE if mixing is None else Symmetry.INDEFINITE
         super().__init__(grid, len(equations), options, symmetry, mixing, misfit_block)
         self._terms, self._equations, self.root_volumes = terms, equations, root_volumes
+        self._padding = padding
         factorise = factorise or not self._has_cycles()
         self._level = 0 if factorise else self._first_coarse_level(shift)
 
@@ -80,7 +84,7 @@ class TriangularSystem(TwoLevelSystem):
         return duals
 
     def _terms_without_misfit(self, coarse: bool) -> list[Term]:
-        return list(self._terms)
+        return [*self._terms, *([] if coarse else self._padding)]
 
     def _sweep(self, duals: Array) -> Array:
         solution, blocks = np.zeros(duals.shape), _blocks(self._terms)
@@ -99,13 +103,20 @@ class TriangularSystem(TwoLevelSystem):
         made = {grid: _prolongation(equation, size) for grid, equation in by_grid.items()}
         self._prolongations = [made[equation.grid] for equation in self._equations]
         nested: list[list[PETSc.Mat | None]] = [[None] * self._count for _ in self._equations]
-        for row, column, weight, matrix in _blocks(self.terms()):
+        last, mixing = self._count - 1, self._mixing
+        for row, column, weight, matrix in _blocks(self.terms(coarse=True)):
+            if mixing is not None and row + column > last:
+                continue
             left, right = (self._prolongations[index].petsc for index in (row, column))
             block = left.transposeMatMult(matrix.petsc.matMult(right))
             block.scale(weight)
             if (earlier := nested[row][column]) is not None:
                 block.axpy(1.0, earlier)
             nested[row][column] = block
+            # With its equations mixed the system is symmetric, which gives half of the blocks.
+            if mixing is not None and row + column < last:
+                nested[last - column][last - row] = mirror = block.copy().transpose()
+                mirror.scale(mixing[last - row, row] / mixing[column, last - column])
         whole = Matrix(PETSc.Mat().createNest(nested, comm=comm).convert("aij"), comm)
         return Factorisation([(np.eye(1), whole)], self._grid.dimension, Symmetry.NONE)
 

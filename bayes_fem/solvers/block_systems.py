@@ -1,11 +1,13 @@
 """The matrix of the block system: for factors that share one A0, or for any of second order."""
 
 import math
+from functools import cache
 
 import numpy as np
 
 from bayes_fem.linalg.coupled import CoupledSystem, Field
 from bayes_fem.linalg.direct import Term
+from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.triangular import FieldEquation, TriangularSystem
@@ -104,17 +106,18 @@ def _on_whole_space(
         links[-structure.forward_count] = load.transposed()
 
     terms: list[Term] = []
-    equations = []
+    padding: list[Term] = []
+    equations, extended = [], cache(Embedding.extend_matrix)
     for index, (factor, embedding) in enumerate(zip(factors, embeddings, strict=True)):
         coupling = balance.couplings[index]
         terms += [
-            (unit(index, index, weight), embedding.extend_matrix(matrix))
+            (unit(index, index, weight), extended(embedding, matrix))
             for weight, matrix in factor.matrices(transposed=index >= structure.forward_count)
             if weight
         ]
         # Once the equations are reversed this is on the diagonal, so no variance is zero by design.
         fixed = Matrix.from_diagonal(1 - is_free[index], whole.comm)
-        terms.append((unit(count - 1 - index, index, 1.0), fixed))
+        padding.append((unit(count - 1 - index, index, 1.0), fixed))
         if index + 1 < count:
             link = links[index].scaled(*is_free[index : index + 2])
             terms.append((unit(index, index + 1, -coupling), link))
@@ -132,4 +135,5 @@ def _on_whole_space(
         factorise,
         balance.mixing,
         embeddings[0].extend_matrix(misfit_block),
+        padding,
     )
