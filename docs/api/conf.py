@@ -53,11 +53,13 @@ autosummary_context = {
 
 
 def adapt_docstring(_app: Sphinx, kind: str, _name, _object, _options, lines: list[str]) -> None:
-    """Keep napoleon from misreading two habits of the docstrings."""
-    # It takes whatever precedes a colon in the summary of a property for its type.
+    """Keep Sphinx from misreading three habits of the docstrings."""
+    # It needs an escaped space in a plural such as `Estimate`s.
+    lines[:] = [re.sub(r"(`\w+`)s\b", r"\1\\ s", line) for line in lines]
+    # Napoleon takes whatever precedes a colon in the summary of a property for its type.
     if kind == "property" and lines:
         lines[0] = lines[0].replace(": ", " – ")
-    # It takes several attributes with one description for a type and a name.
+    # Napoleon takes several attributes with one description for a type and a name.
     if "Attributes:" in lines:
         for index in range(lines.index("Attributes:"), len(lines)):
             if names := re.match(r" {4}\w+(, \w+)+:", lines[index]):
