@@ -28,7 +28,7 @@ from bayes_fem.posterior.predictive import normal_scores
 from bayes_fem.posterior.problem import InverseProblem
 from bayes_fem.posterior.snapshot import GivenData
 from bayes_fem.posterior.stand_ins import stand_ins
-from bayes_fem.solvers.equations import RightHandSide
+from bayes_fem.solvers.equations import RightHandSide, Solution
 from bayes_fem.solvers.plan import solver_for
 
 # With very many readings any model is rejected, so the excess must also be large enough to matter.
@@ -114,15 +114,26 @@ def _of_linear_problem(posterior: Posterior) -> Misfit:
     allowed = _ACCURACY * math.sqrt(max(count, 1))
     if options.rtol * square <= allowed:
         return Misfit(max(value, 0.0), count)
+
+    def least(means: Solution, options: SolverOptions) -> float:
+        rest, penalty = (
+            data - term.apply(means.state[0]),
+            penalties(equations, data[None], means, options),
+        )
+        return n * float(paired(space, weigh(rest), rest) + penalty[0, 0])
+
     # The sum of misfit and penalty has only the square of the mean's relative error.
-    if options.rtol**2 * (square + _largest_penalty(posterior)) > allowed:
-        options = options.tighter(1e-4)
-        likely = None if equations.readings is not None else space.solve_mass(data)[None]
-        rhs = RightHandSide(data=data[None], likely_state=likely)
-        means = solver_for(equations, options).solve(rhs)
-        residuals = data - term.apply(means.state[0])
-    penalty = penalties(equations, data[None], means, options)[0, 0]
-    return Misfit(n * float(paired(space, weigh(residuals), residuals) + penalty), count)
+    if options.rtol**2 * square <= allowed:
+        found = least(means, options)
+        # The bound on the penalty's error is far too high on a graded mesh, where a few cells are
+        # tiny. There the two forms of the statistic, whose errors differ in kind, vouch for it.
+        is_confirmed = means.penalty is not None or abs(found - value) <= allowed
+        if is_confirmed or options.rtol**2 * _largest_penalty(posterior) <= allowed:
+            return Misfit(found, count)
+    options = options.tighter(1e-4)
+    likely = None if equations.readings is not None else space.solve_mass(data)[None]
+    rhs = RightHandSide(data=data[None], likely_state=likely)
+    return Misfit(least(solver_for(equations, options).solve(rhs), options), count)
 
 
 def _largest_penalty(posterior: Posterior) -> float:
