@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from bayes_fem.fem.fingerprints import checksum
 from bayes_fem.linalg.matrix import Array, Map, Matrix
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import unit_vectors
@@ -20,6 +22,8 @@ from bayes_fem.transient.survey import USUAL_CARE, Care
 
 # A Krylov space has about so many vectors, and fewer places than this are slower to solve for.
 _USUAL_STEPS, _LEAST_PLACES = 40, 8
+# The equations that are in use, by their elements and a checksum of their matrices.
+_evolutions: WeakValueDictionary[tuple[int, int], Evolution] = WeakValueDictionary()
 
 
 class ExactRoute:
@@ -33,10 +37,7 @@ class ExactRoute:
             operator = operator + Matrix.from_diagonal(
                 care.rounding * operator.diagonal, space.comm
             )
-        parts = self._matrices.capacity, operator
-        self._evolution = Evolution(
-            *parts, equation.free, equation.volumes, Quantities.of(space), space.dimension
-        )
+        self._evolution = _shared_evolution(equation, self._matrices.capacity, operator)
 
     def states(self, u: Array, times: Array, rtol: float) -> Iterator[Array]:
         """The states that a block of u alone causes, at rising, positive times."""
@@ -120,5 +121,16 @@ class ExactRoute:
             equation.history,
         )
 
-    def _known_pieces(self, times: Array, rtol: float) -> Iterator[Piece]:
-        return known_pieces(self.equation, times, rtol, self._care)
+
+def _shared_evolution(equation: SemiDiscrete, capacity: Matrix, operator: Matrix) -> Evolution:
+    """That of two matrices. Experiments that differ only in their inputs share its factors."""
+    space, free = equation.space, equation.free
+    entries = [*capacity.petsc.getValuesCSR(), *operator.petsc.getValuesCSR()]
+    key = id(space.V), checksum(space.comm, [*entries, free.free, equation.volumes])
+    # Ranks may collect their garbage at different moments.
+    if not space.comm.allreduce((found := _evolutions.get(key)) is None):
+        assert found is not None
+        return found
+    parts = free, equation.volumes, Quantities.of(space), space.dimension
+    found = _evolutions[key] = Evolution(capacity, operator, *parts)
+    return found

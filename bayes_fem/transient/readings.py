@@ -27,8 +27,6 @@ from bayes_fem.transient.survey import USUAL_CARE, Care
 _PROBE_RTOL, _MARGIN, _FINEST = 5e-5, 8, 1e-11
 # An error that cannot be lowered gets a warning if it is this many times the one that is aimed at.
 _TOLERATED = 4
-# Steps are measured against steps with this tolerance.
-_FINE_STEPS = 1e-8
 MOST_SITES = 3000
 
 
@@ -51,9 +49,11 @@ class Propagator:
         self._last: EvolvedReadings | None = None
 
     def finer(self, rtol: float) -> "Propagator":
-        """One with far smaller errors in time: `rtol`, or as small as steps can make them."""
-        tolerance = _FINE_STEPS if self.equation.varies else rtol
-        return Propagator(self.equation, tolerance, self.care.closer())
+        """One with far smaller errors in time: the tolerance `rtol`, or steps half as long."""
+        finer = Propagator(self.equation, rtol, self.care.closer())
+        if isinstance(self.route, SteppingRoute) and isinstance(finer.route, SteppingRoute):
+            finer.route.halve_steps(self.route, self.rtol(0.0))
+        return finer
 
     def on(self, equation: SemiDiscrete) -> "Propagator":
         """That of a copy of its equation in which u has further knots."""

@@ -84,6 +84,7 @@ class SteppingRoute:
         self._dampings: dict[float, Factorisation] = {}
         self.most_kept = radau.most_kept(space)
         self._last: tuple[bytes, float, Array] | None = None
+        self._coarser: tuple[SteppingRoute, float] | None = None
         self._kept: dict[tuple[float, float], _Step] = {}
 
     def states(self, u: Array, times: Array, rtol: float) -> Iterator[Array]:
@@ -118,6 +119,10 @@ class SteppingRoute:
         """Take the last steps of the same equation on another mesh, in place of choosing them."""
         self._last = other._last
 
+    def halve_steps(self, other: "SteppingRoute", rtol: float) -> None:
+        """From now on, cut in two the steps that another route takes with a tolerance."""
+        self._coarser = other, rtol
+
     def _march(self, fields: Array, known: Array, times: Array, rtol: float) -> Iterator[Array]:
         edges, states = self._edges(times, rtol), self.equation.initial_states(fields[:, 0], known)
         for start, end, is_needed in zip(
@@ -136,6 +141,11 @@ class SteppingRoute:
 
     def _edges(self, times: Array, rtol: float) -> Array:
         """The ends of the steps for these times. The last ones are kept."""
+        if self._coarser is not None:
+            edges = self._coarser[0]._edges(times, self._coarser[1])
+            # A closer survey may find pulses that those steps have missed.
+            edges = self.equation.with_breaks(edges, self._care.scrutiny)
+            return np.union1d(edges, (edges[1:] + edges[:-1]) / 2)
         if self._last is None or self._last[0] != times.tobytes() or self._last[1] > rtol:
             self._kept.clear()
             self.factors.clear()
