@@ -65,7 +65,7 @@ class Rays(Data):
         )
 
     def __repr__(self) -> str:
-        return f"Rays({len(self)} segments{'' if self.values is None else ', with values'})"
+        return f"Rays({len(self):,} segments, {self.in_brief()})"
 
 
 class RayIntegrals(SparseObservation):

@@ -39,6 +39,9 @@ class History:
     name: str = ""
     is_linear: bool = True
 
+    def __repr__(self) -> str:
+        return f"History({self.name!r} on {self.space})"
+
     @property
     def times(self) -> Array:
         """The knots, between which the field is linear in time."""

@@ -168,6 +168,10 @@ class Transient(StatelessModel):
         self.domain, self.is_linear = self.frozen().domain, self.frozen().is_linear
 
     def __repr__(self) -> str:
+        kind = "linear" if self.is_linear else "nonlinear"
+        return f"Transient({kind}, u on {self.domain}, state on {self.space})"
+
+    def __str__(self) -> str:
         return "an equation in time"
 
     def frozen(self) -> "Evolving":

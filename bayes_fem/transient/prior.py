@@ -12,6 +12,7 @@ from bayes_fem.errors import InputError, positive
 from bayes_fem.fem.matern import matern
 from bayes_fem.linalg.matrix import Array, Map
 from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.briefs import keywords
 from bayes_fem.model.differential import LinearMap
 from bayes_fem.model.forward import ForwardModel
 from bayes_fem.model.matern_correlation import matern_correlation
@@ -129,8 +130,10 @@ class SpaceTimeMatern(Prior):
         self._kept: tuple[GaussianMeasure, float, tuple[Array, Array] | None] | None = None
         self.in_time = self.correlation(np.subtract.outer(knots, knots))
 
-    def __repr__(self) -> str:
-        return f"SpaceTimeMatern(on {self.space})"
+    def in_brief(self) -> str:
+        time_range = math.sqrt(8 * self._nu) / self._rate
+        in_time = keywords(time_range=time_range, time_smoothness=self._nu, mean=self.mean)
+        return f"space_time_matern({self.in_space.in_brief()}, {in_time})"
 
     @property
     def times(self) -> Array:

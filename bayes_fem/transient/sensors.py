@@ -12,6 +12,7 @@ from bayes_fem.fem.points import shared_points
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.arrays import real_array
 from bayes_fem.model.batches import unit_vectors
+from bayes_fem.model.briefs import span
 from bayes_fem.model.composite_observations import Stack
 from bayes_fem.model.data import Data, Labels
 from bayes_fem.model.factored import FactoredObservation, Series
@@ -273,7 +274,8 @@ class TimeSensors(Data):
         return Data(observation, values, sd, label, **keywords)
 
     def __repr__(self) -> str:
-        return f"TimeSensors({len(self)} readings at {len(self.observation.sites)} points)"
+        size = f"{len(self):,} readings at {len(self.observation.sites):,} points"
+        return f"TimeSensors({size}, t {span(self.times)}, {self.in_brief()})"
 
     @property
     def space(self) -> Any:

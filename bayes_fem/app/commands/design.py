@@ -22,6 +22,7 @@ from bayes_fem.app.commands import arguments as shared
 from bayes_fem.app.outputs.fitted import put_fit
 from bayes_fem.app.outputs.inference import LAPLACE
 from bayes_fem.app.problem_file.keys import DesignSpec
+from bayes_fem.app.problem_file.nonlinear_rules import linear_functionals
 from bayes_fem.app.problem_file.reader import ProblemFile, read_problem_file
 from bayes_fem.app.reporting import tables
 from bayes_fem.app.reporting.console import open_console
@@ -115,10 +116,11 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
 def _check(file: ProblemFile, arguments: argparse.Namespace) -> None:
     if not 1 <= arguments.add <= _MOST_SENSORS:
         raise InputError(f"--add must be from 1 to {_MOST_SENSORS:,}, not {arguments.add}")
-    names = list(file.problem.output.functionals)
+    names, asked = list(linear_functionals(file.problem)), file.problem.output.functionals
     if arguments.goal is not None and arguments.goal not in names:
         raise InputError(
             f"--goal {arguments.goal!r} is not in the [output.functionals] of {file.path}"
+            + " as an integral of an unknown or the state" * (names != list(asked))
             + (f", which has {', '.join(map(repr, names))}" if names else "")
         )
 

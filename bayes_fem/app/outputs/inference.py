@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-import bayes_fem as bf
 from bayes_fem.app.outputs import predictions, values
 from bayes_fem.app.outputs.formulas import quantities_of
 from bayes_fem.app.outputs.integrals import functional_of
@@ -25,7 +24,6 @@ _log = logging.getLogger(__name__)
 LAPLACE = "Laplace's approximation"
 # The prior allows an unknown to be so many of its typical sd from its mean, which draws show.
 _REACH, _PRIOR_DRAWS = 4, 16
-_EFFORT, _MODEST_EFFORT, _MOST_CHEAP_NODES = 8, 3, 50_000
 
 
 def label(solved: SolvedProblem, report: Report) -> None:
@@ -57,7 +55,7 @@ def quality(solved: SolvedProblem, report: Report) -> None:
         report.draws = _draws(solved)
     else:
         _log.info("measuring the error of the Laplace approximation")
-        error = _laplace_error(solved)
+        error = solved.posterior.laplace_error()
         sizes = {key: getattr(error, key) for key in ("mean", "std", "worst_mean", "worst_std")}
         report.put("inference.quality", error.verdict)
         report.put(
@@ -69,15 +67,6 @@ def quality(solved: SolvedProblem, report: Report) -> None:
             text += ' (inference.method = "mcmc")'
     report.put("inference.description", text)
     report.lines.insert(0, f"Posterior: {text}.")
-
-
-def _laplace_error(solved: SolvedProblem) -> bf.LaplaceError:
-    """The check's own noise adds to the errors that it finds, so bad news is measured again."""
-    error = solved.posterior.laplace_error()
-    if error.verdict == "good" or not math.isfinite(error.mean):
-        return error
-    is_cheap = solved.space.dofs <= _MOST_CHEAP_NODES and not solved.file.problem.is_transient
-    return solved.posterior.laplace_error(effort=_EFFORT if is_cheap else _MODEST_EFFORT)
 
 
 def reported_draws(solved: SolvedProblem) -> dict[str, Any]:

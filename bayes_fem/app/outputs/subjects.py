@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from bayes_fem.app.problem_file.forward import STATE
 from bayes_fem.app.solving.solved import SolvedProblem
-from bayes_fem.io.results_folder.parts import Varying
+from bayes_fem.plot.functions import Varying
 
 
 @dataclass(frozen=True)
