@@ -299,3 +299,26 @@ def test_the_mesh_error_of_a_flux_in_time_is_the_distance_to_a_fine_mesh():
     gaps = [a.mean - b.mean for a, b in zip(found, exact, strict=True)]
     distance = np.linalg.norm(gaps) / np.linalg.norm([each.sd for each in exact])
     assert coarse.mesh_error().mean == pytest.approx(distance, rel=0.3)
+
+
+@pytest.mark.parallel
+def test_the_error_of_steps_in_time_is_the_distance_to_far_shorter_ones():
+    space = square(3)
+    level = bf.scalar_space(space)
+    u, start = fem.Function(level.V), space.interpolate(lambda x: np.sin(np.pi * x[0]))
+
+    def problem(tolerance):
+        model = bf.Transient(
+            space,
+            unknown=u,
+            initial=u * start,
+            diffusivity=lambda t: 0.3 + 0.25 * np.sin(40 * t),
+            tolerance=tolerance,
+        )
+        return bf.InverseProblem(forward=model, prior=bf.independent(level, 1e-9, mean=1.0))
+
+    sensors = bf.TimeSensors.grid(space, [[0.4, 0.6]], [0.3, 0.6], sd=1e-8)
+    exact = problem(1e-8).simulate(1.0, sensors=sensors, seed=0)
+    posterior = problem(0.1).condition(exact)
+    true = np.mean((posterior.predict(sensors).mean - exact.values) ** 2) ** 0.5 / 1e-8
+    assert true > 100 and bf.transient.time_error(posterior).solution == pytest.approx(true, 0.2)
