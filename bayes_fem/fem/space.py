@@ -40,6 +40,8 @@ _NO_NODES = np.zeros(0, np.int32)
 class Space(FiniteElements):
     """Continuous Lagrange elements on a mesh, with the L² inner product.
 
+    Creating it and calling its methods is collective.
+
     Args:
         domain: A DOLFINx mesh, or a Lagrange space to use as it is. The mesh may be a curve or a
             surface in space, closed or with a rim. For the state of a `PDE`, any vector-valued or
@@ -52,7 +54,11 @@ class Space(FiniteElements):
         facet_tags: Needed to give walls by tag.
         cracks: Parts of the mesh are meant to touch without sharing nodes, so give no warning.
 
-    Creating it and calling its methods is collective.
+    Attributes:
+        V: The DOLFINx function space, for Functions and forms of your own.
+        mesh: The DOLFINx mesh.
+        comm: The mesh's MPI communicator.
+        dimension: The dimension of the cells, which is 2 on a surface in space.
     """
 
     def __init__(
@@ -159,7 +165,13 @@ class Space(FiniteElements):
     def operator(
         self, a: ufl.Form, bcs: Sequence[fem.DirichletBC] = (), source: ufl.Form | None = None
     ) -> PDE:
-        """Your own A: the state z solves a(z, v) = ⟨u, v⟩ + source(v), with these conditions."""
+        """Make the operator A of a PDE from its weak form a(z, v) = ⟨u, v⟩ + source(v).
+
+        Args:
+            a: A bilinear UFL form on `V`.
+            bcs: DOLFINx Dirichlet conditions for the state z.
+            source: A linear UFL form, for known sources and boundary fluxes.
+        """
         self._require_scalar("operator", "write the weak form for bf.PDE")
         given = {"a": a, "bcs": bcs, "source": source}
         build = partial(self._pde, "operator", given, a, bcs, RightSide(source))
