@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from arviz_stats.base import array_stats
 from mpi4py import MPI
+from scipy.signal import lfilter
 from scipy.special import gamma
 
 from bayes_fem.errors import ConvergenceError
@@ -135,3 +137,24 @@ def test_the_tail_index_tells_a_power_law_from_a_gaussian():
     rows = np.c_[generator.normal(size=40_000), -generator.pareto(2, 40_000), np.ones(40_000)]
     found = Weights(np.zeros((4, 10_000))).of(rows).tail_index
     assert found[0] < 0.1 and found[1:] == pytest.approx([0.5, 0], abs=0.15)
+
+
+@pytest.mark.parametrize("memory, offset", [(0.0, 0.0), (0.9, 0.0), (-0.4, 0.0), (0.5, 1.0)])
+def test_errors_agree_with_those_of_arviz(memory, offset):
+    noise = np.random.default_rng(0).normal(size=(601, 4, 20))
+    values = lfilter([1], [1, -memory], noise, axis=0) + offset * np.arange(4)[:, None]
+    draws = Weights(np.zeros((4, 601))).of(values.reshape(-1, 20))
+    assert draws.error == pytest.approx(array_stats.mcse(values.T), rel=0.05)
+
+
+@pytest.mark.parametrize("fault", ["none", "slow", "shifted", "wide"])
+def test_the_worst_of_many_numbers_is_among_the_least_mixed(fault):
+    values = np.random.default_rng(0).normal(size=(200, 4, 300))
+    values[..., :40] = 7.0
+    if fault == "slow":
+        values[..., 99] = lfilter([1], [1, -0.6], values[..., 99], axis=0)
+    values[:, 0, 99] = values[:, 0, 99] * (1 + (fault == "wide")) + (fault == "shifted")
+    draws = Weights(np.zeros((4, 200))).of(1e-20 * values.reshape(800, -1))
+    few = draws.least_mixed()
+    assert len(few.mean) < 80 and few.r_hat.max() == draws.r_hat.max()
+    assert few.effective_draws.min() == draws.effective_draws.min()

@@ -64,7 +64,7 @@ class Student(Likelihood):
         return (self.dof + 1) * (predicted - values) / reach / reach
 
     def weights(self, values: Array, predicted: Array) -> Array:
-        """Those of reweighted least squares, scaled so that their mean is Fisher's information.
+        """The weights of reweighted least squares, scaled so that their mean is Fisher's.
 
         The second derivative is negative at an outlier, and Fisher's information alone would count
         one in full. These weights give the right sd for many readings of one value, and nearly the

@@ -49,7 +49,7 @@ _PROBES, _MOST_PROBED_EXACTLY = 2, 6
 _CLEARLY_GOOD = 0.75
 # A careful check has at least this effort, and so many rounds for each unit of it.
 _CAREFUL, _ROUNDS = 3, 3
-# It ends after a third of its rounds if the errors are this many times what is still good.
+# It ends after one round for each unit if the errors are this many times what is still good.
 _HOPELESS = 9.0
 _RULE_STEP, _LOOSE_RTOL = 0.3, 1e-3
 _UNKNOWN = LaplaceError(math.inf, math.inf, math.inf, math.inf)
@@ -83,7 +83,9 @@ def estimate_laplace_error(mode: Mode, trend: Trend, effort: int, seed: int) -> 
             if quick.excess < _CLEARLY_GOOD or quick == _UNKNOWN:
                 return quick
         effort = max(effort, _CAREFUL)
-        return _Check(mode, trend, effort, seed).error(_ROUNDS * effort)
+        # Without a state, as in time, each gradient costs the derivative of all the readings.
+        is_dear = not all(group.model.has_state for group in mode.density.groups)
+        return _Check(mode, trend, effort, seed).error(effort if is_dear else _ROUNDS * effort)
     except ConvergenceError:
         return _UNKNOWN
 

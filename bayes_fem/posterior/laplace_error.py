@@ -38,7 +38,10 @@ class LaplaceError:
 
     @property
     def verdict(self) -> Literal["exact", "good", "rough", "poor"]:
-        """It is good if means are typically within 0.2 sd, and sds within 10%."""
+        """Whether the approximation is "exact", "good", "rough" or "poor".
+
+        It is good if means are typically within 0.2 sd, and sds within 10%.
+        """
         if self.is_exact:
             return "exact"
         return "good" if self.excess <= 1 else "rough" if self.excess <= _ROUGH else "poor"

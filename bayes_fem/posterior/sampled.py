@@ -39,9 +39,9 @@ class SampledPosterior(Presentable):
 
     Attributes:
         mode: The field u at which the posterior density is highest, as the search found it.
-        coefficients: The draws of those of the trend.
+        coefficients: The draws of the trend's coefficients.
         misfit: The draws of the negative log likelihood.
-        quantities: The draws of those that `mcmc` was given, by name.
+        quantities: The draws of the `quantities` that `mcmc` was given, by name.
         diagnostics: The effective draws, R̂, divergences and cost of the run.
     """
 

@@ -10,10 +10,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import fft
 
 from bayes_fem.errors import InputError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.arrays import checked_level, checked_threshold
+
+# So many numbers are picked by each of three measures of poor mixing.
+_SUSPECTS = 24
 
 
 class Weights:
@@ -66,10 +70,7 @@ class Draws:
     @cached_property
     def error(self) -> Any:
         """The Monte Carlo standard error of the `mean`."""
-        terms = self._weighted(self._visited - self.mean)
-        sizes = np.abs(terms).max(axis=(0, 1))
-        # ArviZ takes numbers that differ by less than 1e-15 for equal, whatever their unit.
-        return sizes * _from_arviz("mcse", terms / np.where(sizes > 0, sizes, 1), 0.0)
+        return _standard_error(self._weighted(self._visited - self.mean))
 
     @property
     def sd(self) -> Any:
@@ -104,6 +105,25 @@ class Draws:
         depends on rare draws, and `error` cannot cover those that the chains have not yet made.
         """
         return _from_arviz("pareto_khat", self.values, 0.0)
+
+    def least_mixed(self) -> "Draws":
+        """The draws of those of a row of numbers that seem to have mixed worst; all, if few.
+
+        ArviZ takes a millisecond for each number. So for a field, quick versions of its
+        diagnostics, without ranks, choose the nodes that it is asked about.
+        """
+        values = self.values
+        if values.shape[-1] <= 4 * _SUSPECTS:
+            return self
+        centred = values - np.median(values, axis=(0, 1))
+        with np.errstate(all="ignore"):
+            centred /= np.abs(centred).mean(axis=(0, 1))
+            scores = [_standard_error(centred) / centred.std(axis=(0, 1))]
+            for each in (centred, np.abs(centred)):
+                scores.append(_split(each).mean(axis=1).var(axis=0) / each.var(axis=(0, 1)))
+        # A number that never changes has no score, and is sorted to the end.
+        chosen = np.unique(np.argsort(-np.array(scores))[:, :_SUSPECTS])
+        return Draws(self._visited[..., chosen], self._weights)
 
     def quantile(self, probability: Array | float) -> Any:
         """The value that has this much probability below it: one, or one for each number."""
@@ -166,6 +186,34 @@ class Draws:
 def ends_of(level: float) -> tuple[float, float]:
     """The probabilities below the ends of a central interval that holds this much probability."""
     return (1 - checked_level(level)) / 2, (1 + level) / 2
+
+
+def _split(values: Array) -> Array:
+    """Draws of shape (chains, draws, ...) as twice as many chains of half the length."""
+    half = values.shape[1] // 2
+    return np.concatenate([values[:, :half], values[:, -half:]])
+
+
+def _standard_error(values: Array) -> Any:
+    """The standard error of the mean of each number, from draws of shape (chains, draws, ...).
+
+    Like ArviZ, it sums the autocovariances of split chains by Geyer's initial monotone sequence.
+    ArviZ takes one number at a time, which is too slow for the nodes of a field.
+    """
+    halves = _split(values.reshape(*values.shape[:2], -1))
+    chains, length, _ = halves.shape
+    # Numbers of any size can be squared once they are scaled.
+    sizes = np.abs(halves).max(axis=(0, 1))
+    halves = np.ascontiguousarray((halves / np.where(sizes > 0, sizes, 1)).transpose(2, 0, 1))
+    means, padded = halves.mean(axis=2), fft.next_fast_len(2 * length, real=True)
+    spectra = np.abs(fft.rfft(halves - means[..., None], padded)) ** 2
+    covariances = fft.irfft(spectra.mean(axis=1), padded)[:, : length - length % 2] / length
+    # Chains that disagree look correlated at every lag.
+    covariances += (means.var(axis=1, ddof=1) - covariances[:, 0] / length)[:, None]
+    pairs = np.minimum.accumulate(covariances[:, ::2] + covariances[:, 1::2], axis=1)
+    variances, count = covariances[:, 0], chains * length
+    sums = np.maximum(2 * pairs.clip(0).sum(axis=1) - variances, variances / np.log10(count))
+    return (sizes * np.sqrt(sums / count)).reshape(values.shape[2:])[()]
 
 
 def _from_arviz(name: str, values: Array, if_constant: float) -> Any:

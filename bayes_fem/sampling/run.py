@@ -32,7 +32,6 @@ _SOLVES_PER_DRAW = 2500
 _RARE, _MOST_REDUCTIONS = 0.02, 4
 # Chains that have kept apart for so many transitions, or a multiple, are given up.
 _PATIENCE = 160
-_COLUMNS_SAMPLED = 100
 
 
 @dataclass(frozen=True)
@@ -185,17 +184,11 @@ class Run:
         """The least effective draws and the largest R̂. Falling short of a goal ends the search."""
         table, count = self._table, len(self._chains)
         last = table.columns(range(table.width - 1, table.width))
-        weights, stride = Weights(last.reshape(-1, count).T), 1 + table.width // _COLUMNS_SAMPLED
-
-        def of_all() -> Iterable[Draws]:
-            parts = table.column_ranges(range(table.width)) if stride > 1 else []
-            return (weights.of(table.columns(part)) for part in parts)
-
-        def of_some() -> Iterable[Draws]:
-            return [weights.of(np.vstack([x[:, ::stride].copy() for x in table.row_blocks()]))]
-
+        weights = Weights(last.reshape(-1, count).T)
+        parts = table.column_ranges(range(table.width))
+        recorded = (weights.of(table.columns(part)).least_mixed() for part in parts)
         worst = np.array([-np.inf, 1.0])
-        for stage in (of_some, of_all, lambda: self._quantities(table, weights)):
+        for stage in (lambda: recorded, lambda: self._quantities(table, weights)):
             with failing_together(self._groups.everyone):
                 for each in stage():
                     # A quantity with two equally common values has no R̂.

@@ -44,6 +44,9 @@ class OptimalitySolver(FactoredSolver):
     """Sparse factors of the optimality system, which also give variances and determinants."""
 
     name, tasks = "optimality", ("solve", "selected inverse", "determinant")
+    # In 2D, new factors take as long as eight to ten iterations with old ones. This number gives
+    # that ratio in the units of `cost`, which overstates the factors as it does other solvers.
+    precision_products = 10.0
     _factor: "_Factor"
 
     @classmethod
