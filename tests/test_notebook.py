@@ -48,12 +48,16 @@ def laplace():
     return problem.condition(sensors, check=False)
 
 
+def sampled():
+    return gaussian().mcmc(100, seed=0)
+
+
 def hierarchical():
     return bf.hierarchical(*on_line(sd=0.1))
 
 
 @pytest.mark.parallel
-@pytest.mark.parametrize("make", [gaussian, laplace, hierarchical])
+@pytest.mark.parametrize("make", [gaussian, laplace, sampled, hierarchical])
 def test_a_line_shows_the_mean_the_band_and_the_readings_of_any_posterior(make):
     posterior = make()
     main, spread = posterior.plot(name="head (m)").axes

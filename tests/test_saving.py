@@ -138,6 +138,18 @@ def test_a_distribution_that_is_not_normal_gives_only_what_was_saved(tmp_path, p
         loaded.mean_of("u")
 
 
+def test_the_draws_of_chains_keep_their_own_quantiles_and_errors(tmp_path, posterior):
+    (sampled := posterior.mcmc(100, seed=0)).save(tmp_path, level=0.8)
+    loaded = bf.load_posterior(tmp_path, posterior.space)
+    assert values(loaded.band()[1]) == pytest.approx(values(sampled.band(0.8)[1]))
+    assert values(loaded.std().error) == pytest.approx(values(sampled.std().error))
+    assert values(loaded.results.fields["mean_error"]) == pytest.approx(
+        values(sampled.mean_error())
+    )
+    with pytest.raises(bf.InputError, match=r"level 0\.8"):
+        loaded.at(POINTS).interval(0.95)
+
+
 @pytest.mark.parallel
 def test_joint_fields_and_histories_come_back_in_their_own_form(shared_tmp_path):
     space, knots = bf.Space(box_mesh([6], comm=WORLD)), [0, 0.5, 1]
