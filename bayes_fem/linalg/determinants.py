@@ -8,7 +8,6 @@ import numpy as np
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
-from bayes_fem.linalg.matrix import global_norm
 from bayes_fem.linalg.memory import MemoryBudget
 from bayes_fem.linalg.selected_inverse import SelectedInverses
 
@@ -43,7 +42,7 @@ def log_determinant(
     if factors_fit:
         with contextlib.suppress(ConvergenceError):
             factors = factors or Factorisation(terms, dimension, symmetry, mixing)
-            if _error_of(factors, terms) <= _SOLVE_TOLERANCE:
+            if factors.error <= _SOLVE_TOLERANCE:
                 return factors.log_determinant()
     mixing = np.eye(fields) if mixing is None else mixing
     smalls = np.array([mixing @ small for small, _ in terms])
@@ -55,11 +54,3 @@ def log_determinant(
         scales = 7.0 ** (np.arange(fields) - (fields - 1) / 2)
         error += 10 * abs(value - fronts.log_determinant(smalls * np.outer(scales, scales))[0])
     return value - nodes * np.linalg.slogdet(mixing).logabsdet if error <= _TOLERANCE else None
-
-
-def _error_of(factors: Factorisation, terms: Sequence[Term]) -> float:
-    """The relative error of a solve for a constant, whose low modes rounding changes most."""
-    rhs = np.sum([np.outer(small.sum(axis=1), each.row_sums()) for small, each in terms], axis=0)
-    matrix = terms[0][1]
-    error = global_norm(matrix.comm, factors.solve(rhs[:, None]) - 1)
-    return error / (len(rhs) * matrix.size) ** 0.5

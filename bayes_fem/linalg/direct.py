@@ -12,7 +12,7 @@ from scipy.sparse.linalg import splu
 from sksparse import cholmod
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.linalg.matrix import Array, Matrix, as_rows
+from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
 
 type Term = tuple[Array, Matrix]
 """The Kronecker product of a small matrix that couples the fields and a sparse matrix."""
@@ -64,6 +64,9 @@ class Factorisation:
     ) -> None:
         fields, comm = len(terms[0][0]), terms[0][1].comm
         self._nodes = nodes = terms[0][1].size
+        self._comm, self._error = comm, math.nan
+        sums = [np.outer(small.sum(axis=1), matrix.row_sums()) for small, matrix in terms]
+        self._of_ones = np.sum(sums, axis=0)[:, None]
         is_small = fields * nodes <= _REDUNDANT_LIMIT
         # On several ranks MUMPS misses the 2 × 2 pivots that a zero diagonal needs, and fails.
         if symmetry is Symmetry.INDEFINITE and (is_small or comm.size > 1):
@@ -86,6 +89,22 @@ class Factorisation:
         mixed = rhs.reshape(fields, columns * nodes).T @ self._mixing.T
         solution = self._factors.solve(mixed.reshape(columns, nodes * fields))
         return np.ascontiguousarray(solution.reshape(columns, nodes, fields).transpose(2, 0, 1))
+
+    def solve_with_error(self, rhs: Array) -> Array:
+        """`solve`, which the first time also finds the `error`, for less than a second solve."""
+        if not math.isnan(self._error):
+            return self.solve(rhs)
+        found = self.solve(np.hstack([rhs, self._of_ones]))
+        error = global_norm(self._comm, found[:, -1] - 1) / (len(found) * self._nodes) ** 0.5
+        self._error = math.inf if math.isnan(error) else error
+        return np.ascontiguousarray(found[:, :-1])
+
+    @property
+    def error(self) -> float:
+        """The relative error of a solve for a constant, whose low modes rounding changes most."""
+        if math.isnan(self._error):
+            self.solve_with_error(self._of_ones[:, :0])
+        return self._error
 
     def solve_one_field(self, rhs: Array, transposed: bool = False) -> Array:
         """For a system of one field, the solutions for right-hand sides of shape (..., nodes).
