@@ -91,4 +91,4 @@ def test_sparse_factors_give_the_fit_of_the_decomposed_readings_in_few_evaluatio
     assert factored.values == pytest.approx(dense.values, rel=0.01)
     for name, interval in dense.intervals.items():
         assert factored.intervals[name] == pytest.approx(interval, rel=0.03)
-    assert factored.evaluations < 22
+    assert factored.evaluations < 14

@@ -8,9 +8,9 @@ import numpy as np
 
 from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
-from bayes_fem.learning.peak import Point
 from bayes_fem.learning.profile import Profile
 from bayes_fem.learning.search import Search
+from bayes_fem.learning.surface import Point
 from bayes_fem.linalg.matrix import Array
 
 _FLAT_FACTOR = 10.0

@@ -213,6 +213,9 @@ def fit(
         level: The probability of the intervals.
         seed: For the probes of a determinant that no factorisation gives.
         tau_name: What τ is called in the results.
+
+    Returns:
+        A `Fit`, with the fitted values, their intervals and the posterior.
     """
     parameters, quantile = dict(parameters or {}), quantile_of(level)
     known_tau = None if tau == "fit" else positive(tau, f'{tau_name}, if not "fit",')
@@ -284,11 +287,11 @@ def fit(
 
     def searched(may_average: bool) -> tuple[Diagnostics, Start | None]:
         chosen = partial(method, may_average=may_average)
-        settings, pilot = (chosen, start, limits, known_tau, known_n, task), None
+        settings = chosen, start, limits, known_tau, known_n, task
+        search = Search(unit_problem_at, *settings)
         if not levels and (sample := pilot_sample(problem_at(first), data)):
             with contextlib.suppress(InputError):
-                pilot = Search(lambda theta: UnitProblem(problem_at(theta), sample), *settings)
-        search = Search(unit_problem_at, *settings, pilot)
+                search.pilot = Search(lambda x: UnitProblem(problem_at(x), sample), *settings)
         found = Diagnostics(search, names, is_fitted, limits, quantile)
         return found, search.evidence(found.best.theta).start(found.best.log_lam)
 

@@ -239,7 +239,7 @@ class HierarchicalPosterior(PointwiseResults, Presentable):
         return parts[0].space.combined(list(terms), name)
 
     def laplace_error(self, *, effort: int = 1, seed: int = 0) -> LaplaceError:
-        """That of the most probable of the `components`."""
+        """The `LaplaceError` of the most probable of the `components`."""
         return self.components[self.weights.argmax()].laplace_error(effort=effort, seed=seed)
 
     def predict(self, data: Data | Sequence[Data]) -> Mixture:

@@ -23,9 +23,11 @@ from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.posterior.evidence import (
     EvidenceTerms,
     LogDensity,
+    NoiseShares,
     Numbers,
     evidence_solver,
     solved_terms,
+    terms_and_shares,
 )
 from bayes_fem.posterior.gauss_newton import Start
 from bayes_fem.posterior.stand_ins import require_posterior, stand_ins
@@ -83,6 +85,10 @@ class MarginalLikelihood(ABC):
         """The log evidence of sensors, or log Z of a field, with its standard error."""
         terms = self.terms(log_lam)
         return self.problem.log_density.estimate(terms, log_n, self._determinant_error(log_lam))
+
+    def shares(self, log_lam: float) -> NoiseShares | None:
+        """Those at a log λ, if they cost little more than its `terms`. Ask for them first."""
+        return None
 
     def first_log_lam(self) -> float:
         """A guess at the best log λ, at which the data determine a small share of their modes."""
@@ -186,9 +192,13 @@ class SolvedEvidence(MarginalLikelihood):
     def _solved(self, log_lam: float) -> tuple[EvidenceTerms, float]:
         """The `terms`, and the standard error of D."""
         solver = evidence_solver(self._linear, math.exp(log_lam))
-        square, of_trend = solved_terms(solver, self._linear.detrended)
+        square, of_trend = self._terms_by(solver, log_lam)
         determinant = self._determinant(log_lam, solver)
         return EvidenceTerms(square, determinant.value + of_trend), determinant.error
+
+    def _terms_by(self, solver: Solver, log_lam: float) -> EvidenceTerms:
+        """Q, and the trend's part of D."""
+        return solved_terms(solver, self._linear.detrended)
 
     @abstractmethod
     def _determinant(self, log_lam: float, solver: Solver) -> Estimate[float]:
@@ -203,6 +213,7 @@ class FactorisedEvidence(SolvedEvidence):
 
     def __init__(self, problem: UnitProblem) -> None:
         super().__init__(problem)
+        self._shares: dict[float, NoiseShares | None] = {}
         space, options, structure = problem.space, problem.options, problem.equations.structure
         if structure and structure.sparse_factors and options.method == "auto":
             needed = factor_bytes(space.size, len(structure.sparse_factors), space.dimension)
@@ -212,6 +223,19 @@ class FactorisedEvidence(SolvedEvidence):
 
     def for_other(self, problem: UnitProblem) -> MarginalLikelihood:
         return FactorisedEvidence(problem)
+
+    def shares(self, log_lam: float) -> NoiseShares | None:
+        self._shares.setdefault(log_lam, None)
+        self.terms(log_lam)
+        return self._shares[log_lam]
+
+    def _terms_by(self, solver: Solver, log_lam: float) -> EvidenceTerms:
+        has_factors = isinstance(solver, BlockFactors) and solver.equations.readings is not None
+        if log_lam not in self._shares or not has_factors:
+            return super()._terms_by(solver, log_lam)
+        terms, shares = terms_and_shares(solver, self._linear.detrended, 0)
+        self._shares[log_lam] = self.problem.space.comm.bcast(shares)
+        return terms
 
     def _determinant(self, log_lam: float, solver: Solver) -> Estimate[float]:
         return log_determinant(solver.equations, self.problem.options, 1e-3, 0, solver)

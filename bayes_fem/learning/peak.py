@@ -8,11 +8,12 @@ stretch, over which the evidence is nearly quadratic.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from bayes_fem.learning.local_model import LocalModel, surrounding
+from bayes_fem.learning.local_model import LocalModel, Slopes, surrounding
+from bayes_fem.learning.surface import Point
 from bayes_fem.linalg.matrix import Array
 
 # Below this curvature in s, the interval of the noise level is too wide to be symmetric.
@@ -21,30 +22,17 @@ _SHARP = 30.0
 _FLOOR_ABOVE = 2.5
 # Below this curvature in any direction, the evidence has a plateau rather than a peak.
 _FLAT = 0.05
+# A plateau reaches a limit if the evidence there is at most this much lower.
+_LEVEL = 0.01
+# The evidence has no plateau if it is so much lower without noise.
+_CLIFF = 100.0
 _EVALUATIONS_PER_TERM = 4
+# Known points that are farther than this from the start tell nothing about the peak.
+_FARTHEST = 5.0
+# The first step along each parameter, from a start that no scan or pilot has improved.
+_WIDE_STEP = 0.6
 # The end of an interval stands if the evidence puts it within this share of the right quantile.
 _QUANTILE_RTOL = 0.08
-
-
-@dataclass(frozen=True)
-class Point:
-    """Values of the hyperparameters, with the log evidence that they have.
-
-    Attributes:
-        objective: The log evidence; for a field, up to a constant.
-        end: 1 at the largest λ that is tried, −1 at the smallest, and 0 between them.
-    """
-
-    theta: tuple[float, ...]
-    log_lam: float
-    log_n: float
-    objective: float
-    end: int = 0
-
-    @property
-    def logs(self) -> Array:
-        """The logarithms of the parameters, of τ and of the noise level."""
-        return np.array([*self.theta, -(self.log_lam + self.log_n) / 2, -self.log_n / 2])
 
 
 class Peak:
@@ -74,28 +62,42 @@ class Peak:
         floor: float = -math.inf,
     ) -> None:
         self._evaluate, self._origin, self._lam_limits = evaluate, origin, limits[-1]
-        self._theta_limits, self._known_log_lam = limits[:-1], known_log_lam
-        self._may_vanish, self.floor = may_vanish, floor
+        self._theta_limits, self._known_log_lam = limits[:-1].copy(), known_log_lam
+        self._may_vanish, self.floor, self._is_on_trial = may_vanish, floor, False
 
     def climb(self, start: Point, known: Iterable[Point]) -> bool:
         """Find the maximum near a start, and return False if the evidence has no regular one.
 
         The `known` points, which include the start, save evaluations.
         """
-        points, count = list(known), len(self._limits)
+        centre, count = self._place_of(start), len(self._limits)
+        points = [each for each in known if np.abs(self._place_of(each) - centre).max() < _FARTHEST]
         places = np.array([self._place_of(each) for each in points])
-        points += map(self._at, surrounding(places, self._place_of(start), self._limits))
+        if self._has_scores(points) and start.score and self.floor == -math.inf:
+            centre[-1] += np.clip(start.score.of_objective / start.score.information / 2, -0.3, 0.3)
+            points += map(self._at, surrounding(places, centre, self._theta_limits, _WIDE_STEP))
+        else:
+            points += map(self._at, surrounding(places, centre, self._limits))
         for _ in range(_EVALUATIONS_PER_TERM * (count + 1) * (count + 2) // 2):
             self._model = model = self._modelled(points)
-            may_warp = self._may_vanish and self.floor == -math.inf
-            if may_warp and abs(model.curvature[-1, -1]) + abs(model.slopes[-1, 0]) < _SHARP:
+            if self._may_vanish and self.floor == -math.inf and self._is_blunt(points):
                 self.floor = 2 * model.centre[-1] + _FLOOR_ABOVE
                 self._model = model = self._modelled(points)
-            if (place := model.next_place()) is None:
+            if (place := model.next_place()) is None and (place := self._end_of_plateau()) is None:
                 break
             if (point := self._at(place)) in points:
                 return False
-            points.append(point)
+            drop = max(each.objective for each in points) - point.objective
+            if self._is_on_trial and drop > _LEVEL:
+                return False
+            self._is_on_trial = False
+            is_steep = point.score.of_objective > 1 if point.score else place is model.centre
+            is_noiseless = self.floor > -math.inf and place[-1] <= self._limits[-1, 0]
+            if is_noiseless and is_steep and drop > _CLIFF:
+                # A mesh that cannot interpolate the readings leaves no plateau.
+                self.floor, self._may_vanish = -math.inf, False
+            else:
+                points.append(point)
         else:
             return False
         free = model.is_free
@@ -111,8 +113,7 @@ class Peak:
         model, count = self._model, len(self.point.theta)
         of_tau, of_lam = model.slopes[:, 1], model.slopes[:, 2].copy()
         if self._known_log_lam is None:
-            above = self.point.log_lam - self._origin(self.point.theta)
-            of_lam[-1] += 2 * (1 + math.exp(self.floor - above))
+            of_lam[-1] += self._log_lam_per_s(self.point)
         else:
             of_lam[:] = 0
         slopes = np.column_stack([np.eye(len(of_tau), count), of_tau, of_tau + of_lam / 2])
@@ -170,4 +171,43 @@ class Peak:
     def _modelled(self, points: list[Point]) -> LocalModel:
         places = np.array([self._place_of(each) for each in points])
         values = [[each.objective, each.logs[-2], self._origin(each.theta)] for each in points]
-        return LocalModel(places, np.array(values), self._limits)
+        if not self._has_scores(points):
+            return LocalModel(places, np.array(values), self._limits)
+        scores = [
+            (x.of_objective, x.of_log_tau, 0, x.error) for each in points if (x := each.score)
+        ]
+        in_s = np.array(scores) * np.array([self._log_lam_per_s(each) for each in points])[:, None]
+        return LocalModel(places, np.array(values), self._limits, Slopes(in_s[:, :3], in_s[:, 3]))
+
+    def _end_of_plateau(self) -> Array | None:
+        """If the evidence is flat in a parameter, hold that at its nearer limit and go there.
+
+        A range does this when the data show no sill.
+        """
+        model, count = self._model, len(self._theta_limits)
+        free = np.flatnonzero(model.is_free)
+        sizes, ways = np.linalg.eigh(model.curvature[np.ix_(free, free)])
+        if (
+            not len(free)
+            or sizes[0] > _FLAT
+            or (axis := free[np.abs(ways[:, 0]).argmax()]) >= count
+        ):
+            return None
+        place, ends = model.centre.copy(), self._theta_limits[axis]
+        place[axis] = ends[:] = ends[np.abs(ends - place[axis]).argmin()]
+        self._is_on_trial = True
+        return place
+
+    def _is_blunt(self, points: list[Point]) -> bool:
+        """Whether the data determine the noise poorly, near the best of the points."""
+        if self._known_log_lam is not None:
+            return False
+        if score := max(points, key=lambda each: each.objective).score:
+            return 4 * score.information + 2 * abs(score.of_objective) < _SHARP
+        return bool(abs(self._model.curvature[-1, -1]) + abs(self._model.slopes[-1, 0]) < _SHARP)
+
+    def _has_scores(self, points: list[Point]) -> bool:
+        return self._known_log_lam is None and all(each.score for each in points)
+
+    def _log_lam_per_s(self, point: Point) -> float:
+        return 2 * (1 + math.exp(self.floor - point.log_lam + self._origin(point.theta)))

@@ -85,6 +85,9 @@ def fit_matern(
             range; or "fit vertical" for a range of its own along the last axis only.
         boundary, mean: As for `matern`.
         options: Further arguments of `InverseProblem`, such as `forward`.
+
+    Returns:
+        A `MaternFit`, with the fitted values, their intervals and the posterior.
     """
     d, stretches = anisotropy_size(space.mesh), {}
     if isinstance(anisotropy, str):

@@ -12,8 +12,8 @@ import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 
 from bayes_fem.learning.optimiser import maximise, scan
-from bayes_fem.learning.peak import Point
 from bayes_fem.learning.search import Search
+from bayes_fem.learning.surface import Point
 from bayes_fem.linalg.matrix import Array
 
 # The curvature's end stands if the evidence puts it within this factor of the right quantile.

@@ -1,14 +1,13 @@
 """The search for the maxima of the evidence.
 
-θ holds the logarithms of the parameters that change the problem. The common scale of τ and the
-noise is profiled in closed form, which leaves θ and log λ to be searched.
+Where each value costs a solve and the data are clear, it climbs a single `Peak`. Otherwise it
+scans, optimises from each local maximum that the scans show, and ends with Newton's method.
 """
 
 import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -17,15 +16,21 @@ from scipy.optimize import brentq, minimize_scalar
 from bayes_fem.errors import ConvergenceError, InputError
 from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
 from bayes_fem.learning.optimiser import NEGLIGIBLE, local_maxima, maximise, refine_maximum, scan
-from bayes_fem.learning.peak import Peak, Point
-from bayes_fem.learning.unit_problem import UnitProblem
+from bayes_fem.learning.peak import Peak
+from bayes_fem.learning.surface import Point, Surface
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.progress import Task
+from bayes_fem.posterior.evidence import EvidenceTerms
 
 # Where each value costs a solve, no other maximum is sought beyond a valley this deep.
 _DEEPEST_VALLEY = 30.0
 # λ₀ of a `Peak` is where the evidence has fallen this far for each datum.
 _FLOOR_DROP = 0.01
+# The imbalance of a score falls at about this rate in log λ, and far more slowly near a plateau.
+_USUAL_RATE, _LEAST_RATE = 0.55, 0.1
+# The secant steps end this near to the best log λ.
+_BALANCED, _MOST_SECANT_STEPS = 0.7, 5
+# With less information on log λ, a scan along it looks for a plateau or another maximum.
+_LEAST_INFORMATION = 8.0
 # A parameter whose logarithm has a range wider than this is scanned before it is optimised.
 _SCANNED_WIDTH, _SCAN_STEP, _SCAN_DEPTH = 3.5, 1.1, 6.0
 
@@ -42,54 +47,24 @@ def scan_lam(
     return scan(objective, start, limits, step, depth, -1 if evidence.problem.exact is None else 1)
 
 
-class Search:
+class Search(Surface):
     """Finds the maxima of the evidence over θ and λ. It and its methods are collective.
 
-    Args:
-        problem_at: Gives the problem for a θ.
-        method: Gives the evidence of the first problem. The later ones get the same method.
-        start: The first θ.
-        limits: A row (lower, upper) for each entry of θ.
-        tau, n: Their known values, or None if they are to be fitted.
-        task: Counts the evaluations for the user.
-        pilot: A search on a sample of the data. If it finds a single peak, this one starts there.
-
     Attributes:
-        evaluations: The number of models that were set up, or of λ that were solved for.
+        pilot: A search on a sample of the data. If it finds a single peak, this one starts there.
         peak: The highest maximum, if it is a regular one that was found with a local model.
     """
 
-    def __init__(
-        self,
-        problem_at: Callable[[tuple[float, ...]], UnitProblem],
-        method: Callable[[UnitProblem], MarginalLikelihood],
-        start: Array,
-        limits: Array,
-        tau: float | None,
-        n: float | None,
-        task: Task,
-        pilot: "Search | None" = None,
-    ) -> None:
-        self._problem_at, self._method = problem_at, method
-        self._start, self._limits, self._tau, self._n = tuple(start), limits, tau, n
-        self._first: MarginalLikelihood | None = None
-        self._points: dict[tuple[tuple[float, ...], float], Point] = {}
-        self._bests: dict[tuple[float, ...], Point] = {}
-        self._origins: dict[tuple[float, ...], Array] = {}
-        # Only the last two and the best are kept, since each holds matrices on the mesh.
-        self._recent = lru_cache(maxsize=2)(self._new_evidence)
-        self._highest: tuple[Point, MarginalLikelihood] | None = None
-        self._task, self._pilot, self.evaluations = task, pilot, 0
-        self.peak: Peak | None = None
-        self._is_cheap = self.evidence(self._start).is_cheap
-        self._modes = 0.0
+    pilot: "Search | None" = None
+    peak: Peak | None = None
 
     def maxima(self) -> tuple[list[Point], Array]:
         """The local maxima, highest first, and the covariance of the first's `logs`."""
         # Along λ alone, bracketing finds the maximum more exactly for a few more evaluations.
-        self.peak = self._single_peak() if self._start or self._pilot else None
+        self.peak = self._single_peak() if self._start or self.pilot else None
         if self.peak is not None:
             return [self.peak.point], self._with_common_scale(self.peak.covariance())
+        self._uses_scores = False
         if not self._start:
             found = self._along_lam((), None, polish=True)
         else:
@@ -107,12 +82,6 @@ class Search:
                 distinct.append(point)
         return distinct, covariance
 
-    def evidence(self, theta: tuple[float, ...]) -> MarginalLikelihood:
-        """That of the model for a θ."""
-        if self._highest and self._highest[0].theta == theta:
-            return self._highest[1]
-        return self._recent(theta)
-
     def _single_peak(self) -> Peak | None:
         """The maximum, if each value costs a solve and the scans show a strong signal and no rival.
 
@@ -121,11 +90,14 @@ class Search:
         if self._is_cheap:
             return None
         with contextlib.suppress(ConvergenceError, InputError):
-            if self._pilot and (rough := self._pilot._single_peak()):
-                guess, floor = rough.point, rough.floor + self._pilot._origin(rough.point.theta)
+            if self.pilot and (rough := self.pilot._single_peak()):
+                guess, floor = rough.point, rough.floor + self.pilot._origin(rough.point.theta)
                 start = self._point(guess.theta, self._within_limits(guess.theta, guess.log_lam))
                 if peak := self._climbed(start, floor - guess.log_lam + start.log_lam):
                     return peak
+        if (balanced := self._balanced()) is not None:
+            peak = self._climbed(balanced, -math.inf)
+            return peak if peak and not self._has_rival(peak) else None
         floor = -math.inf
         if self._known_log_lam is None:
             places, objectives = self._scan(self._start, None)
@@ -143,6 +115,43 @@ class Search:
             return None
         self._modes = self._modes_at(first)
         return self._climbed(start, floor - self._origin(first.theta) + self._origin(start.theta))
+
+    def _balanced(self) -> Point | None:
+        """A point near the best λ for the first θ, by secant steps on the scores.
+
+        It is None without scores, and unless the data clearly show both the signal and the noise.
+        """
+        if not self._uses_scores:
+            return None
+        evidence, rate = self.evidence(self._start), _USUAL_RATE
+        point = self._point(self._start, self._within_limits(self._start, evidence.first_log_lam()))
+        for _ in range(_MOST_SECANT_STEPS):
+            if point.score is None or rate < _LEAST_RATE:
+                break
+            if abs(step := point.score.imbalance / rate) < _BALANCED:
+                problem, log_n = evidence.problem, point.log_n
+                if self._n is None:
+                    log_n = math.log(problem.count / problem.total)
+                no_signal = problem.log_density(EvidenceTerms(problem.total, 0.0), log_n)
+                is_clear = problem.space.comm.bcast(point.objective > no_signal + _DEEPEST_VALLEY)
+                return point if is_clear and point.score.information > _LEAST_INFORMATION else None
+            log_lam = self._within_limits(self._start, point.log_lam + np.clip(step, -4, 4))
+            last, point = point, self._point(self._start, log_lam)
+            if point is last or not (point.score and last.score):
+                break
+            rate = (last.score.imbalance - point.score.imbalance) / (log_lam - last.log_lam)
+        return None
+
+    def _has_rival(self, peak: Peak) -> bool:
+        """Whether a scan finds another maximum, along a parameter in which the peak is shallow."""
+        drops = _SCAN_STEP**2 / 2 / np.maximum(peak.covariance().diagonal()[:-2], 1e-300)
+        axes = np.flatnonzero(
+            (np.ptp(self._limits, axis=1) > _SCANNED_WIDTH) & (drops < _SCAN_DEPTH)
+        )
+        # A scan moves the origin of log λ, on which the peak's coordinates rest.
+        modes, found = self._modes, [self._along_axis(peak.point, int(x), True) for x in axes]
+        self._modes = modes
+        return any(len(x) > 1 or x[0].objective > peak.point.objective + 0.1 for x in found)
 
     def _within_limits(self, theta: tuple[float, ...], log_lam: float) -> float:
         return self._known_log_lam or float(np.clip(log_lam, *self.lam_limits(theta)))
@@ -167,49 +176,6 @@ class Search:
             xtol=1e-3,
         )
         return self._point(optimum.theta, crossing)
-
-    def _new_evidence(self, theta: tuple[float, ...]) -> MarginalLikelihood:
-        problem = self._problem_at(theta)
-        if self._first:
-            evidence = self._first.for_other(problem)
-        else:
-            evidence = self._first = self._method(problem)
-        if evidence.is_cheap:
-            self._count_evaluation()
-        origins = [problem.log_lam_for(modes) for modes in self._mode_counts]
-        self._origins[theta] = np.array(problem.space.comm.bcast(origins))
-        return evidence
-
-    def _point(self, theta: tuple[float, ...], log_lam: float) -> Point:
-        if (theta, log_lam) not in self._points:
-            evidence = self.evidence(theta)
-            problem, terms = evidence.problem, evidence.terms(log_lam)
-            if self._n is not None:
-                log_n = math.log(self._n)
-            elif self._tau is not None:
-                log_n = -log_lam - 2 * math.log(self._tau)
-            else:
-                log_n = math.log(problem.count / terms.square)
-            objective = problem.space.comm.bcast(float(problem.log_density(terms, log_n)))
-            point = self._points[theta, log_lam] = Point(theta, log_lam, log_n, objective)
-            if self._highest is None or objective > self._highest[0].objective:
-                self._highest = point, evidence
-            if not evidence.is_cheap:
-                self._count_evaluation()
-        return self._points[theta, log_lam]
-
-    def _count_evaluation(self) -> None:
-        self.evaluations += 1
-        best = self._highest and f"log evidence {self._highest[0].objective:.3f}"
-        self._task.advance(note=best)
-
-    @property
-    def _known_log_lam(self) -> float | None:
-        return -math.log(self._n * self._tau**2) if self._n and self._tau else None
-
-    def lam_limits(self, theta: tuple[float, ...]) -> tuple[float, float]:
-        """The least and the largest log λ worth trying for a θ."""
-        return self.evidence(theta).limits(self._tau, self._n)
 
     def _scan(self, theta: tuple[float, ...], start: float | None) -> tuple[Array, Array]:
         evidence = self.evidence(theta)
@@ -310,42 +276,6 @@ class Search:
         if self._tau is None and self._n is None:
             covariance[-2:, -2:] += 0.5 / self._mode_counts[0]
         return covariance
-
-    # The data fix the number of modes that they determine far better than they fix λ or θ.
-    # Counting log λ from where that number is reached straightens the ridge of the evidence.
-
-    @cached_property
-    def _mode_counts(self) -> Array:
-        """The numbers of modes, from all down to one, for which the origins are tabulated."""
-        assert self._first is not None
-        return np.geomspace(self._first.problem.count, 1, 30)
-
-    def _origins_of(self, theta: tuple[float, ...]) -> Array:
-        if theta not in self._origins:
-            self.evidence(theta)
-        return self._origins[theta]
-
-    def _modes_at(self, point: Point) -> float:
-        return float(np.interp(point.log_lam, self._origins_of(point.theta), self._mode_counts))
-
-    def _origin(self, theta: tuple[float, ...]) -> float:
-        return float(np.interp(-self._modes, -self._mode_counts, self._origins_of(theta)))
-
-    def coordinates(self, point: Point) -> tuple[Array, Array]:
-        """The coordinates of a point, and their limits. It also sets the origin of log λ."""
-        self._modes = self._modes_at(point)
-        origin = self._origin(point.theta)
-        low, high = self.lam_limits(point.theta)
-        ends = np.array([min(low, point.log_lam), max(high, point.log_lam)]) - origin
-        return np.append(point.theta, point.log_lam - origin), np.vstack([self._limits, ends])
-
-    def located(self, coordinates: Array) -> Point:
-        """The point that has these `coordinates`."""
-        theta, known = tuple(coordinates[:-1]), self._known_log_lam
-        log_lam = self._origin(theta) + coordinates[-1] if known is None else known
-        # A point that comes back from its coordinates is not solved for again.
-        near = (key[1] for key in self._points if key[0] == theta and abs(key[1] - log_lam) < 1e-12)
-        return self._point(theta, next(near, log_lam))
 
 
 def _are_alike(first: Point, second: Point) -> bool:

@@ -11,15 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayes_fem.linalg import random
 from bayes_fem.linalg.matrix import Array
+from bayes_fem.model.spaces import Stream
 from bayes_fem.posterior.determinant import log_determinant
 from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.trend import DetrendedData, data_products, eliminate_trend
+from bayes_fem.solvers.equations import RightHandSide
 from bayes_fem.solvers.plan import solver_for
 from bayes_fem.solvers.solver import Solver
 
 type Numbers = float | Array
+
+# These leave the slope of the evidence open by half a standard error of log λ.
+_PROBES = 4
 
 
 class EvidenceTerms(NamedTuple):
@@ -39,6 +45,45 @@ def solved_terms(solver: Solver, data: DetrendedData) -> EvidenceTerms:
     """Q, and the trend's part of D, at the solver's λ. Collective."""
     left = eliminate_trend(data_products(solver, data.rows), len(data.basis))
     return EvidenceTerms(data.scale**2 * float(left.products[0, 0]), left.log_determinant)
+
+
+class NoiseShares(NamedTuple):
+    """What the noise accounts for at one λ, which gives the slopes of Q and D in log λ.
+
+    P is the precision matrix of the weighted readings, over n, with the trend integrated out.
+    The slope of Q is Q − `misfit`, and that of D is tr P − m.
+
+    Attributes:
+        misfit: The part of Q that is not penalty.
+        trace, trace_of_square: tr P and tr P², estimated from so many `probes`.
+    """
+
+    misfit: float
+    trace: float
+    trace_of_square: float
+    probes: int
+
+
+def terms_and_shares(
+    solver: Solver, data: DetrendedData, seed: int
+) -> tuple[EvidenceTerms, NoiseShares]:
+    """`solved_terms` for readings, with random probes among the right-hand sides. Collective."""
+    term, count, rows = solver.equations.readings, len(data.basis), data.rows.data
+    assert term is not None and rows is not None
+    keys = random.keys_of(term.observation.owned)
+    # One tolerance holds for all the solves, so the probes are as large as the data.
+    size = math.sqrt(data.total / len(term)) / data.scale
+    probes = size * np.sign(random.normals(keys, seed, Stream.PROBE, range(_PROBES)))
+    rhs = RightHandSide(data=(rows := np.vstack([rows, probes / np.sqrt(term.weights)])))
+    means = solver.solve(rhs)
+    left = eliminate_trend(data_products(solver, rhs, means), count)
+    residuals = rows - term.apply(means.state)
+    residuals = residuals[count:] - left.amplitudes @ residuals[:count]
+    misfits = term.space.comm.allreduce(residuals**2 @ term.weights)
+    squares = left.products.diagonal()
+    trace, of_square = (float(each[1:].mean()) / size**2 for each in (squares, misfits))
+    shares = NoiseShares(data.scale**2 * float(misfits[0]), trace, of_square, _PROBES)
+    return EvidenceTerms(data.scale**2 * float(squares[0]), left.log_determinant), shares
 
 
 class LogDensity:
