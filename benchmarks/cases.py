@@ -183,6 +183,8 @@ class Case:
     """q jumps from 0 to 1,000 across a slanted line."""
     sensors: int = 0
     """So many, at random places; together they weigh as much as the field would at λ."""
+    walls: bf.Dirichlet | bf.Robin | None = None
+    """With these walls, A is a PDE of the user's own: diffusion in a uniform flow."""
 
     @property
     def n(self) -> float:
@@ -195,6 +197,9 @@ class Case:
         power, noise_power, alpha = {1: (1, 0, 2), 2: (1, 0.25, 2), 3: (0.875, 0.175, 1.75)}[
             self.example
         ]
+        if self.walls is not None:
+            A = space.advection_diffusion(velocity=[3.0] * self.grid.dimension, walls=self.walls)
+            return bf.InverseProblem(A=A, prior=bf.Gaussian(A0**-alpha), **options)
         noise = None
         if noise_power:
             r = 1 + 0.7 * ufl.sin(3 * x[0] - 2 * x[1])

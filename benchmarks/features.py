@@ -22,6 +22,7 @@ LAMBDA = 1e-10
 def _features(grid: Grid) -> Iterator[tuple[str, Callable[[], object]]]:
     """Those that end in a mean start from a new Space, so they include all set-up."""
     case, d = Case(grid, LAMBDA), grid.dimension
+    flow = replace(case, walls=bf.Robin(1.0))
     y, count = case.data(), grid.unknowns // 10
     points = np.random.default_rng(1).uniform(size=(count, d))
     space = grid.space()
@@ -36,10 +37,6 @@ def _features(grid: Grid) -> Iterator[tuple[str, Callable[[], object]]]:
     def kriging(new: bf.Space) -> bf.InverseProblem:
         return bf.InverseProblem(prior=bf.matern(new, range=0.3, smoothness=2 - d / 2))
 
-    def flow(new: bf.Space) -> bf.InverseProblem:
-        A = new.advection_diffusion(velocity=[3.0] * d, walls=bf.Robin(1.0))
-        return bf.InverseProblem(A=A, prior=bf.Gaussian(new.laplacian() ** -2))
-
     def on_a_region() -> bf.Posterior:
         new = grid.space()
         return case.problem(new).condition(new.region(lambda x: x[0] > 0.5).observing(y), n=case.n)
@@ -53,7 +50,7 @@ def _features(grid: Grid) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "Mean: sensors", lambda: with_sensors(case.problem, case.n / count)
     yield "Mean: a region", on_a_region
     yield "Mean: kriging", lambda: with_sensors(kriging, 100.0)
-    yield "Mean: a flow with Robin walls", lambda: with_sensors(flow, case.n / count)
+    yield "Mean: a flow with Robin walls", lambda: with_sensors(flow.problem, case.n / count)
     yield "8 prior samples", lambda: problem.sample_prior(8)
     yield "8 samples", lambda: posterior.sample(8)
     yield "sd at 8 points", lambda: posterior.at(points[:8])

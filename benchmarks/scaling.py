@@ -50,6 +50,17 @@ def scaling(large: bool) -> None:
         )
 
 
+def speed_up(large: bool) -> None:
+    """The mean on two ranks against one, by the clock. Both cores must be idle."""
+    size = 1_000_000 if large else 250_000
+    columns = "Ranks", "Seconds", "Iterations", "Largest rank, GB", "Speed-up"
+    heading(f"One mean of Example 1 on {Grid(2, size)} at λ = 1e-14", *columns)
+    jobs = [_job(count, 2, size, 1, 1e-14) for count in (1, 2)]
+    for count, job in enumerate(jobs, 1):
+        ratio = jobs[0]["seconds"] / job["seconds"]
+        report(count, job["seconds"], job["iterations"], job["bytes"] / 1e9, ratio)
+
+
 def ranks(large: bool) -> None:
     """More ranks than cores say nothing of time, but these counts hold on any machine."""
     size = 1_000_000 if large else 250_000

@@ -171,7 +171,12 @@ class PDE:
         if space.comm.allreduce(is_negative or is_wider, op=MPI.LOR):
             return None
         part.petsc.setDiagonal(deficit, PETSc.InsertMode.ADD)
-        return Multigrid(Matrix(part.petsc, space.comm), mass, space.dimension, space.setup_time)
+        # Choosing interpolations is the costliest step, and the prior often needs the Laplacian's.
+        part, plain = Matrix(part.petsc, space.comm), self._plain.stiffness
+        gaps = abs(part.rows() - plain.rows()).sum(axis=1)
+        is_alike = space.comm.allreduce((gaps <= 0.2 * plain.diagonal).all(), op=MPI.LAND)
+        like = self._plain if is_alike else None
+        return Multigrid(part, mass, space.dimension, space.setup_time, like)
 
     def _solve(self, duals: Array, options: SolverOptions, transposed: bool) -> Array:
         system = self._system(options, transposed)

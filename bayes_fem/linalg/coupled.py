@@ -14,13 +14,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
 
 from bayes_fem.linalg.direct import Factorisation, Symmetry, Term
 from bayes_fem.linalg.krylov import Progress, conjugate_gradients
-from bayes_fem.linalg.matrix import Array, Matrix
+from bayes_fem.linalg.matrix import Array, Map, Matrix, lasting_communicator
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.two_level import Tolerance, TwoLevelSystem
+
+# Up to this size in 2D, distributed factors take longer than those of one rank.
+_MOST_REDUNDANT_UNKNOWNS = 30_000
 
 
 @dataclass(frozen=True)
@@ -111,13 +116,41 @@ class CoupledSystem(TwoLevelSystem):
     def _krylov(
         self, duals: Array, allowed: Tolerance, budget: int, last_resort: bool
     ) -> tuple[Array, Progress]:
-        is_plain = self._count == 1 and self._level is None and self._misfit_block is None
-        if not is_plain or self.options.petsc:
+        if self._level is not None or self._misfit_block is not None or self.options.petsc:
             return super()._krylov(duals, allowed, budget, last_resort)
+        if self._count == 1:
+            return self._conjugate_gradients(self.without_misfit, duals, allowed, budget)
+        if not self._is_nearly_real_shift:
+            return super()._krylov(duals, allowed, budget, last_resort)
+        solution, progress = self._conjugate_gradients(
+            lambda vector: _joined(self.without_misfit(_split(vector))),
+            _joined(duals),
+            (lambda vector: allowed(_split(vector))) if callable(allowed) else allowed,
+            budget,
+        )
+        return _split(solution), progress
+
+    @property
+    def _is_nearly_real_shift(self) -> bool:
+        """Whether the fields are the two parts of one complex equation, which suits CG."""
+        if self._count != 2 or self._fields[0] != self._fields[1]:
+            return False
+        (real, upper), (imaginary, last) = self._coupling
+        return real == last and upper == -imaginary and abs(imaginary) < real
+
+    def _conjugate_gradients(
+        self, product: Map, duals: NDArray, allowed: Tolerance, budget: int
+    ) -> tuple[NDArray, Progress]:
         cycle, comm = self._grid.cycle(*self._fields[0].inverted), self._grid.comm
+
+        def precondition(dual: NDArray) -> NDArray:
+            if np.iscomplexobj(dual):
+                return precondition(dual.real) + 1j * precondition(dual.imag)
+            return cycle(dual, is_light=True)
+
         progress = Progress(amplification=self._amplification)
         return conjugate_gradients(
-            self.without_misfit, cycle, duals, allowed, self.root_volumes, comm, budget, progress
+            product, precondition, duals, allowed, self.root_volumes, comm, budget, progress
         )
 
     def _sweep(self, duals: Array) -> Array:
@@ -130,14 +163,27 @@ class CoupledSystem(TwoLevelSystem):
         return np.matmul(self._inverse_basis, parts, out=duals)
 
     def _coarse_factors(self, level: int) -> Factorisation:
-        terms = self.terms(coarse=True)
-        return self._factorised(
-            [(small, self._grid.projected(each, level)) for small, each in terms]
-        )
+        grid, alone = self._grid, lasting_communicator(MPI.COMM_SELF)
+
+        def coarse(matrix: Matrix) -> Matrix:
+            if self._is_redundant(level):
+                return Matrix.from_rows(grid.gathered(matrix, level), grid.sizes[level], alone)
+            return grid.projected(matrix, level)
+
+        return self._factorised([(small, coarse(each)) for small, each in self.terms(coarse=True)])
 
     def _coarse_solution(self, duals: Array, level: int) -> Array:
-        coarse_duals = self._grid.restrict(duals, level)
-        return self._grid.prolong(self.factors.solve(coarse_duals[:, None])[:, 0], level)
+        grid = self._grid
+        restrict, prolong = grid.restrict, grid.prolong
+        if self._is_redundant(level):
+            restrict, prolong = grid.restrict_to_all, grid.prolong_from_all
+        return prolong(self.factors.solve(restrict(duals, level)[:, None])[:, 0], level)
+
+    def _is_redundant(self, level: int) -> bool:
+        """Whether each of several ranks solves a level on its own, with no communication."""
+        grid = self._grid
+        limit = _MOST_REDUNDANT_UNKNOWNS / (1 if grid.dimension < 3 else 5)
+        return grid.comm.size > 1 and self._count * grid.sizes[level] <= limit
 
     def _first_coarse_level(self, shift: float) -> int | None:
         """The coarsest level that resolves the shift well, else the finest cheap one, or None."""
@@ -161,6 +207,14 @@ class CoupledSystem(TwoLevelSystem):
 
     def _may_move_to(self, level: int) -> bool:
         return self._helps(level, margin=1.4) if level else self.options.method != "iterative"
+
+
+def _joined(parts: Array) -> NDArray:
+    return parts[0] + 1j * parts[1]
+
+
+def _split(values: NDArray) -> Array:
+    return np.array([values.real, values.imag])
 
 
 def _bidiagonalise(coupling: Array, shifts: Sequence[float]) -> tuple[Array, list[float]]:

@@ -125,6 +125,7 @@ def conjugate_gradients(
 
     PETSc's methods spend their last preconditioning on confirming convergence. This one predicts
     the error from the size of the last step, which saves one of the two to five that a solve takes.
+    A complex `rhs` stands for a complex symmetric matrix, which must be close to a definite one.
 
     Args:
         allowed_error: The absolute error to stop at, or a function that gives it for an iterate.
@@ -133,32 +134,34 @@ def conjugate_gradients(
     Returns:
         The last iterate and the updated `progress`. The caller must check `Progress.converged`.
     """
-    solution, residual = np.zeros(rhs.shape), rhs.copy()
+    solution, residual = np.zeros(rhs.shape, rhs.dtype), rhs.copy()
     direction, last_energy, last_size = solution, math.inf, math.inf
-    rate = _FIRST_RATE
+    rate, is_complex = _FIRST_RATE, np.iscomplexobj(rhs)
     while not progress.converged and progress.iterations < most_iterations:
         guess = precondition(residual)
         scaled = guess * weights
         energy, square = comm.allreduce(
-            np.array([np.vdot(guess, residual), np.vdot(scaled, scaled)])
+            np.array([guess.ravel() @ residual.ravel(), np.vdot(scaled, scaled)])
         )
-        if not energy > 0:
-            progress.converged = energy == 0
+        if not (abs(energy) if is_complex else energy) > 0:
+            progress.converged = (square if is_complex else energy) == 0
             break
-        size = math.sqrt(square)
+        size = math.sqrt(square.real)
         if progress.iterations:
             guess += (energy / last_energy) * direction
             # One step that converges unusually fast must not make the estimate too hopeful.
             rate = max(size / last_size, rate / 2)
         direction, last_energy, last_size = guess, energy, size
         image = matrix(direction)
-        if not (curvature := comm.allreduce(np.vdot(direction, image))) > 0:
+        curvature = comm.allreduce(direction.ravel() @ image.ravel())
+        if not (abs(curvature) if is_complex else curvature) > 0:
             break
         length = energy / curvature
         solution += length * direction
         progress.iterations += 1
-        progress.residual = rate * size
-        progress.amplification = max(progress.amplification, length)
+        # Complex products can cancel, and give a step of an odd length that gains little.
+        progress.residual = size * (max(rate, abs(1 - length)) if is_complex else rate)
+        progress.amplification = max(progress.amplification, abs(length))
         progress.allowed = allowed_error(solution) if callable(allowed_error) else allowed_error
         progress.converged = progress.residual * progress.amplification <= progress.allowed
         image *= length

@@ -28,8 +28,9 @@ class LowModes:
 
     def __init__(self, grid: Multigrid, level: int, torsion: Array) -> None:
         self._grid, self._level = grid, level
-        self._owned = slice(*grid.projected(grid.mass, level).petsc.getOwnershipRange())
-        stiffness, mass = (grid.dense(each, level) for each in (grid.stiffness, grid.mass))
+        stiffness, mass = (
+            grid.gathered(each, level).toarray() for each in (grid.stiffness, grid.mass)
+        )
         eigenvalues, vectors = linalg.eigh(stiffness, mass, check_finite=False)
         count = modes_kept(len(eigenvalues))
         eigenvalues, self._vectors = np.abs(eigenvalues[:count]), vectors[:, :count].copy()
@@ -42,13 +43,12 @@ class LowModes:
 
     def amplitudes(self, duals: Array) -> Array:
         """The amplitudes of the modes, of shape (..., modes), in dual vectors (..., nodes)."""
-        parts = self._grid.comm.allgather(self._grid.restrict(duals, self._level))
-        return np.concatenate(parts, axis=-1) @ self._vectors
+        return self._grid.restrict_to_all(duals, self._level) @ self._vectors
 
     def vectors(self, amplitudes: Array) -> Array:
         """The vectors, of shape (..., nodes), that have these amplitudes (..., modes)."""
-        return self._grid.prolong(amplitudes @ self._vectors[self._owned].T, self._level)
+        return self._grid.prolong_from_all(amplitudes @ self._vectors.T, self._level)
 
     def matrix(self, matrix: Matrix) -> Array:
         """A matrix on the mesh, in the basis of the modes."""
-        return self._vectors.T @ self._grid.dense(matrix, self._level) @ self._vectors
+        return self._vectors.T @ (self._grid.gathered(matrix, self._level) @ self._vectors)

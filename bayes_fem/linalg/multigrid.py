@@ -31,15 +31,21 @@ class Multigrid:
     Args:
         dimension: That of the domain.
         setup_time: Counts the time that building the levels takes.
+        like: The hierarchy of a similar matrix on the same nodes, whose interpolations will do.
 
     Attributes:
         root_volumes: Weights that make a vector's Euclidean norm about its L² norm.
     """
 
     def __init__(
-        self, stiffness: Matrix, mass: Matrix, dimension: int, setup_time: Stopwatch
+        self,
+        stiffness: Matrix,
+        mass: Matrix,
+        dimension: int,
+        setup_time: Stopwatch,
+        like: "Multigrid | None" = None,
     ) -> None:
-        self._setup_time = setup_time
+        self._setup_time, self._like = setup_time, like
         self.stiffness, self.mass, self.dimension = stiffness, mass, dimension
         self.comm = mass.comm
         self.root_volumes = np.sqrt(mass.diagonal)
@@ -50,6 +56,8 @@ class Multigrid:
     @cached_property
     def interpolations(self) -> list[Matrix]:
         """The interpolation matrices. Entry l carries vectors from level l + 1 to level l."""
+        if self._like is not None:
+            return self._like.interpolations
         with self._setup_time.running():
             return coarsening.interpolations(self.stiffness, self.dimension)
 
@@ -93,9 +101,18 @@ class Multigrid:
                 product.destroy()
         return self._projections[matrix][level - 1]
 
-    def dense(self, matrix: Matrix, level: int) -> Array:
-        """The `projected` matrix as a whole array, on every rank."""
-        return sparse.vstack(self.comm.allgather(self.projected(matrix, level).rows())).toarray()
+    def gathered(self, matrix: Matrix, level: int) -> sparse.csr_array:
+        """All rows of the `projected` matrix, on every rank."""
+        return sparse.vstack(self.comm.allgather(self.projected(matrix, level).rows()), "csr")
+
+    def restrict_to_all(self, duals: Array, level: int) -> Array:
+        """`restrict`, but every rank gets all entries."""
+        return np.concatenate(self.comm.allgather(self.restrict(duals, level)), axis=-1)
+
+    def prolong_from_all(self, vectors: Array, level: int) -> Array:
+        """`prolong`, for vectors of which every rank has all entries."""
+        start, stop = self.projected(self.mass, level).petsc.getOwnershipRange()
+        return self.prolong(np.ascontiguousarray(vectors[..., start:stop]), level)
 
     def restrict(self, duals: Array, level: int) -> Array:
         """Carry a block of dual vectors from level 0 to a coarser level."""
@@ -142,7 +159,7 @@ class Multigrid:
 
     def _coarsest(self, matrix: Matrix) -> Array:
         if matrix not in self._dense:
-            self._dense[matrix] = self.dense(matrix, len(self.interpolations))
+            self._dense[matrix] = self.gathered(matrix, len(self.interpolations)).toarray()
         return self._dense[matrix]
 
 
@@ -164,17 +181,18 @@ class _Cycle:
             for each in patterns
         ]
 
-    def __call__(self, rhs: Array) -> Array:
+    def __call__(self, rhs: Array, is_light: bool = False) -> Array:
+        """Apply it to a dual vector. A light cycle sweeps all levels one way, which pays in CG."""
         rhs, solution = np.require(rhs, requirements=["C", "W"]), np.empty(rhs.shape)
         b, x, _ = self._work[0]
         b.placeArray(rhs)
         x.placeArray(solution)
-        self._visit(0)
+        self._visit(0, is_light)
         b.resetArray()
         x.resetArray()
         return solution
 
-    def _visit(self, level: int) -> None:
+    def _visit(self, level: int, is_light: bool) -> None:
         matrix, (b, x, residual) = self.matrices[level].petsc, self._work[level]
         if level == self.depth and self.coarsest_factor is not None:
             whole = np.concatenate(self.matrices[level].comm.allgather(b.array_r))
@@ -188,7 +206,7 @@ class _Cycle:
             )
             return
         # Coarse levels are cheap, and sweeping them both ways makes up for aggressive coarsening.
-        one_way = level == 0 and not self.mass_dominates
+        one_way = (level == 0 or is_light) and not self.mass_dominates
         down = _SOR.LOCAL_FORWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
         up = _SOR.LOCAL_BACKWARD_SWEEP if one_way else _SOR.LOCAL_SYMMETRIC_SWEEP
         matrix.SOR(b, x, sortype=down | _SOR.ZERO_INITIAL_GUESS)
@@ -196,6 +214,6 @@ class _Cycle:
         residual.aypx(-1, b)
         step, (coarse_b, coarse_x, _) = self._interpolations[level].petsc, self._work[level + 1]
         step.multTranspose(residual, coarse_b)
-        self._visit(level + 1)
+        self._visit(level + 1, is_light)
         step.multAdd(coarse_x, x, x)
         matrix.SOR(b, x, sortype=up)

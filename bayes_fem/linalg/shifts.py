@@ -87,7 +87,8 @@ class ShiftedSolves:
             self._grid,
             coupling[:count, :count],
             [Field(abs(shift), self._reaction)] * count,
-            self._options,
+            # Without a coarse solve an indefinite system takes as long as several with one.
+            self._options.for_solves(max(self._options.solves, 2)),
             factorise=factorise,
             mixing=np.diag([1.0, -1.0][:count]),
             # With a negative real part the low modes are indefinite, and need a coarse solve.

@@ -291,7 +291,7 @@ class TwoLevelSystem(ABC):
         # Restarts do little harm, except with precise sensors when no finer level is left.
         room = self.options.budget(self._grid.comm).dense_vectors
         room *= 1.5 if last_resort and self._misfit_block is not None else 0.18
-        return int(np.clip(room / (8 * self._count * self._grid.mass.size), 5, 200))
+        return int(np.clip(room / (8 * self._count * self._grid.mass.size), 8, 200))
 
     def _precondition(self, duals: Array) -> Array:
         """The coarse solve, then the sweep. It overwrites `duals`, to keep the peak memory low."""
@@ -318,7 +318,8 @@ class TwoLevelSystem(ABC):
         """Whether the factors of a coarse level take little time and memory next to the rest."""
         grid = self._grid
         size = 3 * factor_bytes(grid.sizes[level], self._count, grid.dimension)
-        return self._factor_cost(level) <= 0.2 and size <= max(300 * grid.sizes[0], 2e8)
+        share = 0.2 * min(max(self.options.solves, 1), 3)
+        return self._factor_cost(level) <= share and size <= max(300 * grid.sizes[0], 2e8)
 
     def _finer_level(self) -> int | None:
         """The next level to solve exactly, if there is one whose factors fit in memory."""
