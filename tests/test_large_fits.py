@@ -23,7 +23,7 @@ def test_the_local_model_finds_the_maximum_and_curvature_of_a_skewed_likelihood(
         return -(mixing @ place + np.exp(-mixing @ place)) @ counts / 2
 
     start = np.linspace(0.9, -0.5, size)
-    places = [start, *surrounding(start[None], start, limits)]
+    places = [start, *surrounding(start[None], start, limits, np.full(size, 0.25))]
     for _ in range(30):
         model = LocalModel(np.array(places), np.array([[likelihood(x)] for x in places]), limits)
         if (place := model.next_place()) is None:

@@ -26,7 +26,7 @@ _GRADIENT_ERROR, _HESSIAN_ERROR = 0.05, 0.1
 # The maximum is placed to this error, or to this share of its variance if that is more.
 _PLACE_ERROR, _SHARE_OF_VARIANCE = 0.0025, 0.0125
 _VALUE_ERROR, _LEAST_CURVATURE = 1e-4, 0.05
-_FIRST_STEP, _LONGEST_STEP, _NEAR = 0.25, 0.8, 0.1
+_NEWTON_STEP, _LONGEST_STEP, _NEAR = 0.25, 0.8, 0.1
 _RADII = 0.03, 0.06, 0.12, 0.25
 _MOST_NEWTON_STEPS, _DIFFERENCE = 30, 0.01
 # Values that are much deeper than this below the best are trusted only to a share of their depth.
@@ -110,7 +110,7 @@ class LocalModel:
             if step @ self._metric @ step < NEGLIGIBLE / 100:
                 break
             # The weights move with the centre, so full steps may swing about the maximum.
-            share = min(1 / (1 + count / 5), _FIRST_STEP / np.abs(step).max())
+            share = min(1 / (1 + count / 5), _NEWTON_STEP / np.abs(step).max())
             self.centre = self.centre + share * step
             self._fit()
         self.centre = (self.centre + self._newton_step(low, high)).clip(low, high)
@@ -229,16 +229,16 @@ class LocalModel:
         return np.vstack([gradients.T, places.T, hessians[:, *self._pairs].T])
 
 
-def surrounding(
-    places: Array, centre: Array, limits: Array, step: float = _FIRST_STEP
-) -> list[Array]:
+def surrounding(places: Array, centre: Array, limits: Array, steps: Array) -> list[Array]:
     """The further places that a `LocalModel` needs: three values of each coordinate in all.
 
-    They lie about a `step` from the centre, along each coordinate that has a row of `limits`.
+    They lie about one of the `steps` from the centre, along each coordinate that has a step.
     """
     wanted = []
-    for axis, (low, high) in enumerate(limits):
-        size, seen = min(step, (high - low) / 4), np.unique(places[:, axis].round(2))
+    for axis, step in enumerate(steps):
+        low, high = limits[axis]
+        size = min(step, (high - low) / 4)
+        seen = np.unique(np.round(4 * places[:, axis] / size)) * size / 4
         values = centre[axis] + size * np.array([1, -1, 2, -2])
         values = values[(low <= values) & (values <= high)]
         values = values[np.abs(values[:, None] - seen).min(axis=1) > size / 2]

@@ -29,8 +29,8 @@ _CLIFF = 100.0
 _EVALUATIONS_PER_TERM = 4
 # Known points that are farther than this from the start tell nothing about the peak.
 _FARTHEST = 5.0
-# The first step along each parameter, from a start that no scan or pilot has improved.
-_WIDE_STEP = 0.6
+# The first step along each coordinate, and that from a start which no scan has improved.
+_STEP, _WIDE_STEP = 0.25, 0.6
 # The end of an interval stands if the evidence puts it within this share of the right quantile.
 _QUANTILE_RTOL = 0.08
 
@@ -65,19 +65,22 @@ class Peak:
         self._theta_limits, self._known_log_lam = limits[:-1].copy(), known_log_lam
         self._may_vanish, self.floor, self._is_on_trial = may_vanish, floor, False
 
-    def climb(self, start: Point, known: Iterable[Point]) -> bool:
+    def climb(self, start: Point, known: Iterable[Point], rough: "Peak | None" = None) -> bool:
         """Find the maximum near a start, and return False if the evidence has no regular one.
 
-        The `known` points, which include the start, save evaluations.
+        The `known` points, which include the start, save evaluations. So does a `rough` peak, of a
+        sample of the data, which shows how far the maximum may be.
         """
         centre, count = self._place_of(start), len(self._limits)
         points = [each for each in known if np.abs(self._place_of(each) - centre).max() < _FARTHEST]
         places = np.array([self._place_of(each) for each in points])
+        steps = np.full(count, _STEP) if rough is None else rough._widths().clip(_STEP / 10, _STEP)
         if self._has_scores(points) and start.score and self.floor == -math.inf:
-            centre[-1] += np.clip(start.score.of_objective / start.score.information / 2, -0.3, 0.3)
-            points += map(self._at, surrounding(places, centre, self._theta_limits, _WIDE_STEP))
-        else:
-            points += map(self._at, surrounding(places, centre, self._limits))
+            centre[-1] += np.clip(
+                start.score.of_objective / start.score.information / 2, -_STEP, _STEP
+            )
+            steps = np.full(count - 1, _WIDE_STEP)
+        points += map(self._at, surrounding(places, centre, self._limits, steps))
         for _ in range(_EVALUATIONS_PER_TERM * (count + 1) * (count + 2) // 2):
             self._model = model = self._modelled(points)
             if self._may_vanish and self.floor == -math.inf and self._is_blunt(points):
@@ -197,6 +200,11 @@ class Peak:
         place[axis] = ends[:] = ends[np.abs(ends - place[axis]).argmin()]
         self._is_on_trial = True
         return place
+
+    def _widths(self) -> Array:
+        """Along each coordinate alone, about the distance at which the evidence has fallen by 2."""
+        model = self._model
+        return 2 / np.sqrt(np.abs(model.curvature.diagonal()) + model.slopes[:, 0] ** 2 + 1)
 
     def _is_blunt(self, points: list[Point]) -> bool:
         """Whether the data determine the noise poorly, near the best of the points."""

@@ -93,7 +93,7 @@ class Search(Surface):
             if self.pilot and (rough := self.pilot._single_peak()):
                 guess, floor = rough.point, rough.floor + self.pilot._origin(rough.point.theta)
                 start = self._point(guess.theta, self._within_limits(guess.theta, guess.log_lam))
-                if peak := self._climbed(start, floor - guess.log_lam + start.log_lam):
+                if peak := self._climbed(start, floor - guess.log_lam + start.log_lam, rough):
                     return peak
         if (balanced := self._balanced()) is not None:
             peak = self._climbed(balanced, -math.inf)
@@ -156,11 +156,11 @@ class Search(Surface):
     def _within_limits(self, theta: tuple[float, ...], log_lam: float) -> float:
         return self._known_log_lam or float(np.clip(log_lam, *self.lam_limits(theta)))
 
-    def _climbed(self, start: Point, log_floor: float) -> Peak | None:
+    def _climbed(self, start: Point, log_floor: float, rough: Peak | None = None) -> Peak | None:
         """The peak near a start, if it is regular. `log_floor` is log λ₀ for the start's θ."""
         limits, floor = self.coordinates(start)[1], log_floor - self._origin(start.theta)
         peak = Peak(self._point, self._origin, limits, self._known_log_lam, self._n is None, floor)
-        return peak if peak.climb(start, self._points.values()) else None
+        return peak if peak.climb(start, self._points.values(), rough) else None
 
     def profile_end(self, optimum: Point, drop: float) -> Point | None:
         """The farthest λ from a maximum at an end whose evidence is within `drop` of it."""
