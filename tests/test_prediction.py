@@ -11,7 +11,7 @@ from scipy.stats import norm
 
 import bayes_fem as bf
 from bayes_fem.app.cli import main
-from bayes_fem.app.outputs import pictures, quantities
+from bayes_fem.app.outputs import pictures
 from bayes_fem.fem import matern_walls
 from bayes_fem.io.results import load_results
 
@@ -107,7 +107,9 @@ def test_the_trace_and_the_functionals_agree_with_the_values_at_points(folder, h
 @pytest.mark.parallel
 @pytest.mark.parametrize("correlated", [False, True])
 def test_samples_have_the_distribution_of_the_prediction(folder, monkeypatch, correlated):
-    monkeypatch.setattr(quantities, "_SAMPLE_BYTES_PER_RANK", 250 * 8 * 301 / WORLD.size)
+    monkeypatch.setattr(
+        "bayes_fem.app.solving.solved._SAMPLE_BYTES_PER_RANK", 250 * 8 * 301 / WORLD.size
+    )
     noise = "sd = 0.5" + "\ncorrelation_length = 0.3" * correlated
     solved(folder, **WIDE | {"noise": noise}, output="compute = []\nsamples = 600\nplots = false")
     results, places = load_results("out"), np.array([0.1, 0.5, 0.7])

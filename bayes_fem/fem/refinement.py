@@ -65,10 +65,14 @@ class Refinement:
         """
         rows = self.from_parents(rows)
         result = np.empty((len(rows), tables.shape[1], rows.shape[2]))
-        order, ends = np.argsort(self._way), np.cumsum(np.bincount(self._way))
-        for table, cells in zip(tables, np.split(order, ends), strict=False):
-            result[cells] = table @ rows[cells]
+        for table, cells in zip(tables, self._cells_by_way, strict=False):
+            # One large product is far quicker than a small one for each cell.
+            result[cells] = np.tensordot(rows[cells], table, (1, 1)).mT
         return result
+
+    @cached_property
+    def _cells_by_way(self) -> list[NDArray[np.intp]]:
+        return np.split(np.argsort(self._way, kind="stable"), np.cumsum(np.bincount(self._way)))
 
     def cells(self, cells: Entities) -> Entities:
         """The fine cells whose parents are among these local cells."""
