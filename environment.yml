@@ -24,6 +24,7 @@ dependencies:
   - arviz-stats
   - netcdf4
   - pyogrio
+  - pyproj
   - python-calamine
   - rasterio
   - shapely

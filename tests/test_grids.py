@@ -50,6 +50,25 @@ def write_tif(path, bands, crs=None, corner=(10, 0, 100, 0, -10, 240), nodata=No
     return path
 
 
+def test_a_mask_beside_a_geotiff_marks_cells_without_a_value(tmp_path):
+    path = write_tif(tmp_path / "a.tif", [ROWS * (X < 130)])
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False), rasterio.open(path, "r+") as file:
+        file.write_mask(file.read(1) > 0)
+    assert (tmp_path / "a.tif.msk").exists()
+    expected = [plane(INSIDE)[0], np.nan]
+    assert read_grid(path, SELF)(INSIDE[:, ::2]) == pytest.approx(expected, nan_ok=True)
+
+
+def test_a_projection_that_netcdf_states_by_its_parameters(tmp_path):
+    mapping = {"grid_mapping_name": "lambert_azimuthal_equal_area"}
+    mapping |= {"longitude_of_projection_origin": 10.0, "latitude_of_projection_origin": 52.0}
+    mapping |= {"false_easting": 131.0, "false_northing": 206.0}
+    variables = {"k": (("y", "x"), ROWS, {"grid_mapping": "laea"}), "laea": ((), 0, mapping)}
+    xarray.Dataset(variables, {"x": X, "y": Y}).to_netcdf(tmp_path / "a.nc")
+    grid = read_grid(tmp_path / "a.nc", SELF, crs="EPSG:4326")
+    assert grid([[10.0], [52.0]]) == pytest.approx([plane([131, 206])])
+
+
 def test_geotiff_with_scale_offset_nodata_and_bands(tmp_path):
     packed = (2 * (ROWS - 700)).astype(np.int16)
     packed[:2, 3:] = -7
@@ -239,6 +258,9 @@ def test_no_address_in_a_file_is_opened(tmp_path, monkeypatch):
             with pytest.raises(InputError):
                 read_grid(tmp_path / name, SELF)
         path = write_tif(tmp_path / "a.tif", [ROWS])
+        with pytest.raises(InputError):
+            read_grid(path, SELF)
+        (tmp_path / "a.tif.msk").unlink()
         assert read_grid(path, SELF)(INSIDE) == pytest.approx(plane(INSIDE))
         link = f'<Metadata domain="OVERVIEWS"><MDI key="OVERVIEW_FILE">{address}</MDI></Metadata>'
         write(tmp_path / "a.tif.aux.xml", f"<PAMDataset><SRS>{address}</SRS>{link}</PAMDataset>")

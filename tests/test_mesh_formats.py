@@ -147,6 +147,20 @@ def test_an_abaqus_assembly_with_sets_and_surfaces(read):
     assert middles(tagged, "Right") == [[2, 0.5]]
 
 
+def test_a_part_and_its_assembly_may_give_one_name_to_different_sets(read):
+    nodes = "".join(f"{3 * y + x + 1}, {x}, {y}\n" for y in range(2) for x in range(3))
+    sets = "*Elset, elset=Set-1{}\n{}\n*Surface, name=Surf-1\nSet-1, S1\n"
+    text = (
+        f"*Part, name=P\n*Node\n{nodes}*Element, type=DC2D4\n1, 1, 2, 5, 4\n2, 2, 3, 6, 5\n"
+        f"{sets.format('', 1)}*End Part\n*Assembly\n*Instance, name=P-1, part=P\n*End Instance\n"
+        f"{sets.format(', instance=P-1', 2)}*End Assembly\n"
+    )
+    tagged = read("job.inp", text)
+    for scope, x in ("P-1.", 0.5), ("", 1.5):
+        assert middles(tagged, f"{scope}Set-1", "cells") == [[x, 0.5]]
+        assert middles(tagged, f"{scope}Surf-1") == [[x, 0]]
+
+
 def test_quadrilaterals_among_triangles_are_halved(read):
     triangles = "DC2D3, elset=Steel\n5, 2, 3, 13\n6, 2, 13, 12"
     text = CAE.replace("DC2D4, elset=Steel\n5, 2, 3, 13, 12", triangles)

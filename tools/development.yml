@@ -10,4 +10,3 @@ dependencies:
   - ruff
   - mypy
   - sphinx
-  - myst-parser

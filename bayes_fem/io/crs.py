@@ -1,7 +1,8 @@
 """Coordinate reference systems, as text such as "EPSG:28992". Nothing here is collective."""
 
-import ctypes
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,16 @@ def crs_named(text: str) -> str | None:
         InputError: If the text describes no system.
     """
     crs = _parsed(text)
-    return str(crs.to_string()) if crs.is_geographic or crs.is_projected else None
+    if not (crs.is_geographic or crs.is_projected):
+        return None
+    return ":".join(code) if (code := crs.to_authority()) else wkt_of(text)
+
+
+def crs_of_grid_mapping(attributes: Mapping[str, Any]) -> str | None:
+    """Return the system that a NetCDF file describes by its parameters, as `crs_named` does."""
+    from pyproj import CRS
+
+    return crs_named(CRS.from_cf(dict(attributes)).to_wkt())
 
 
 def is_geographic(crs: str | None) -> bool:
@@ -44,7 +54,7 @@ def require_lengths(path: Path, crs: str | None) -> None:
 
 def are_alike(first: str, second: str) -> bool:
     """Return whether two names are those of one system."""
-    return first == second or bool(_parsed(first) == _parsed(second))
+    return first == second or bool(_parsed(first).equals(_parsed(second), ignore_axis_order=True))
 
 
 def described(crs: str) -> str:
@@ -60,22 +70,27 @@ def transformed(points: Array, source: str | None, target: str | None) -> Array:
     """
     if source is None or target is None or not len(points) or are_alike(source, target):
         return points
-    import rasterio.warp
+    import pyproj
 
     # conda sets PROJ_NETWORK=ON, under which PROJ downloads the grids that a system names.
-    gdal = ctypes.CDLL(rasterio._base.__file__)
-    was_enabled = gdal.OSRGetPROJEnableNetwork()
-    gdal.OSRSetPROJEnableNetwork(0)
+    was_enabled = pyproj.network.is_network_enabled()
+    pyproj.network.set_network_enabled(False)
     try:
-        return np.transpose(rasterio.warp.transform(_parsed(source), _parsed(target), *points.T))
-    # rasterio does not export the classes of GDAL's errors.
-    except Exception as error:
+        return np.transpose(_transformer(source, target).transform(*points.T, errcheck=True))
+    except pyproj.exceptions.ProjError as error:
         raise InputError(
             f"coordinates cannot be converted from {described(source)} to {described(target)}: "
             f"{error}"
         ) from None
     finally:
-        gdal.OSRSetPROJEnableNetwork(was_enabled)
+        pyproj.network.set_network_enabled(was_enabled)
+
+
+@lru_cache
+def _transformer(source: str, target: str) -> Any:
+    from pyproj import Transformer
+
+    return Transformer.from_crs(_parsed(source), _parsed(target), always_xy=True)
 
 
 def wkt_of(crs: str) -> str:
@@ -85,21 +100,18 @@ def wkt_of(crs: str) -> str:
 
 @lru_cache
 def _parsed(text: str) -> Any:
-    """rasterio's own `from_user_input` would also open a file or an address that the text names."""
-    import rasterio
-    from rasterio.crs import CRS
+    """PROJ's own guess would take any word for the name of some system."""
+    from pyproj import CRS
+    from pyproj.exceptions import ProjError
 
     text = text.strip()
-    try:
-        with rasterio.Env():
-            if text.upper().endswith("CRS84"):
-                return CRS.from_epsg(4326)
-            if text.endswith("]"):
-                return CRS.from_wkt(text)
-            if text.startswith("+proj"):
-                return CRS.from_proj4(text)
-            if found := _CODE.search(text):
-                return CRS.from_authority(found[1].upper(), found[2])
-    except ValueError:
-        pass
+    with suppress(ProjError):
+        if text.upper().endswith("CRS84"):
+            return CRS.from_epsg(4326)
+        if text.endswith("]"):
+            return CRS.from_wkt(text)
+        if text.startswith("+proj"):
+            return CRS.from_proj4(text)
+        if found := _CODE.search(text):
+            return CRS.from_authority(found[1].upper(), found[2])
     raise InputError(f'{text!r:.60} is no coordinate reference system, such as "EPSG:32633"')

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.crs import WGS84, crs_named, is_geographic, wkt_of
+from bayes_fem.io.crs import WGS84, crs_named, crs_of_grid_mapping, is_geographic, wkt_of
 from bayes_fem.io.files import listed_names, reading
 from bayes_fem.io.formats import NETCDF, RASTERS
 from bayes_fem.linalg.matrix import Array
@@ -73,6 +73,9 @@ def load_raster(path: Path, choices: Sequence[str]) -> GridFile:
             raise InputError(f"{path}: the grid is rotated; turn it: gdalwarp {path.name} new.tif")
         _check_size(path, file.shape, f"gdal_translate -projwin W N E S {path.name} part.tif")
         masked = file.read(band + 1, masked=True)
+        if (mask := path.with_name(f"{path.name}.msk")).is_file():
+            with rasterio.open(_linked(mask, Path(folder)), driver="GTiff") as marks:
+                masked[marks.read(min(band + 1, marks.count)) == 0] = np.ma.masked
         values = masked.astype(np.result_type(masked.dtype, np.float32), casting="safe")
         if (scale := file.scales[band], offset := file.offsets[band]) != (1, 0):
             values = scale * values.astype(float) + offset
@@ -242,7 +245,9 @@ def _crs_of(file: Any, variable: Any, x: Any) -> str | None:
         crs = crs_named(f"EPSG:{stated[key]}" if str(stated[key]).isdigit() else stated[key])
         if is_geographic(crs) or not is_in_degrees:
             return crs
-    return WGS84 if is_in_degrees else None
+    if is_in_degrees:
+        return WGS84
+    return crs_of_grid_mapping(stated) if "grid_mapping_name" in stated else None
 
 
 def _coordinates(axis: Any, crs: str | None) -> Array:

@@ -35,11 +35,15 @@ _GENERATORS = ("NGEN", "NFILL", "NCOPY", "NMAP", "ELGEN", "ELCOPY")
 
 @dataclass(frozen=True)
 class _Section:
-    """A keyword with its parameters, all but their values in capitals, and the lines below it."""
+    """A keyword with its parameters, all but their values in capitals, and the lines below it.
+
+    Within a part, `scope` is what the assembly puts before the part's names, such as "Part-1-1.".
+    """
 
     keyword: str
     parameters: dict[str, str]
     lines: str
+    scope: str = ""
 
 
 def load_abaqus(path: Path) -> MeshFile:
@@ -76,39 +80,49 @@ class _Sets:
 
     def __init__(self) -> None:
         self._members: dict[tuple[str, str], list[Block]] = defaultdict(list)
-        self._names: dict[tuple[str, str], str] = {}
+        self._names: dict[tuple[str, str], tuple[str, str]] = {}
+        self._part_scope = ""
 
     def add(self, kind: str, section: _Section, blocks: list[Block]) -> None:
         """Add elements, and the sets that the lines name, to the set in the parameter `kind`."""
+        self._part_scope = section.scope or self._part_scope
         if not (name := section.parameters.get(kind)):
             return
         for other in _entries(section.lines) if section.keyword == kind else ():
-            blocks += [] if other.isdigit() else self._find(kind, other)
-        self._members[kind, name.upper()] += blocks
+            blocks += [] if other.isdigit() else self._find(kind, other, section)
+        self._members[key := (kind, (section.scope + name).upper())] += blocks
         if "INTERNAL" not in section.parameters:
-            self._names.setdefault((kind, name.upper()), name)
+            self._names.setdefault(key, (section.scope, name))
 
     def sides(self, surface: _Section) -> Iterator[Block]:
         """The facets of a surface, whose lines name a set and a side; or else its nodes."""
         for line in filter(str.strip, surface.lines.splitlines()):
             name, side, *_ = *_entries(line), ""
             if surface.parameters.get("TYPE", "").upper() == "NODE":
-                yield from self._find("NSET", name)
+                yield from self._find("NSET", name, surface)
             elif re.fullmatch(r"[SE]\d", side.upper()):
-                yield from (facets_of(each, int(side[1])) for each in self._find("ELSET", name))
+                yield from (facets_of(x, int(side[1])) for x in self._find("ELSET", name, surface))
             elif not side:
                 # Without a side, Abaqus takes the free faces of the elements.
-                yield from (Block("point", each.nodes) for each in self._find("ELSET", name))
+                yield from (Block("point", x.nodes) for x in self._find("ELSET", name, surface))
 
     def listed(self) -> list[ElementSet]:
-        """Those that the user named, with sets of nodes last so that surfaces go before them."""
-        keys = sorted(self._names, key=lambda key: key[0] == "NSET")
-        return [ElementSet(self._names[key], self._members[key]) for key in keys]
+        """Those that the user named, with sets of nodes last so that surfaces go before them.
 
-    def _find(self, kind: str, name: str) -> list[Block]:
-        # An assembly puts the name of the instance before that of a set.
-        name = name.upper()
-        return self._members.get((kind, name)) or self._members[kind, name.rpartition(".")[2]]
+        A part's set has its scope before its name only if the assembly uses that name too.
+        """
+        of_assembly = {name.upper() for scope, name in self._names.values() if not scope}
+        keys = sorted(self._names, key=lambda key: key[0] == "NSET")
+        return [
+            ElementSet(scope + name if name.upper() in of_assembly else name, self._members[key])
+            for key, (scope, name) in zip(keys, map(self._names.__getitem__, keys), strict=True)
+        ]
+
+    def _find(self, kind: str, name: str, section: _Section) -> list[Block]:
+        in_part = self._members[kind, (self._part_scope + name).upper()]
+        if section.scope or "INSTANCE" in section.parameters:
+            return in_part
+        return self._members[kind, name.upper()] or in_part
 
 
 def _sections(path: Path) -> Iterator[_Section]:
@@ -138,7 +152,8 @@ def _of_the_only_part(path: Path, sections: list[_Section]) -> Iterator[_Section
             f"{path}: it has {count} parts or instances, which share no nodes; merge them into "
             "one (in Abaqus/CAE: Instance > Merge/Cut), and delete the others"
         )
-    is_in_assembly = False
+    names = {each.keyword: each.parameters.get("NAME", "") for each in sections}
+    scope, is_in_assembly = "", False
     for each in sections:
         is_moved = each.keyword in ("INSTANCE", "SYSTEM") and any(map(float, _entries(each.lines)))
         is_polar = each.keyword == "NODE" and each.parameters.get("SYSTEM", "R").upper() != "R"
@@ -149,9 +164,13 @@ def _of_the_only_part(path: Path, sections: list[_Section]) -> Iterator[_Section
             )
         if each.keyword in ("ASSEMBLY", "INSTANCE", "END INSTANCE"):
             is_in_assembly = each.keyword != "INSTANCE"
+        if each.keyword in ("PART", "INSTANCE"):
+            scope = f"{names.get('INSTANCE') or names.get('PART')}."
+        elif each.keyword in ("END PART", "END INSTANCE"):
+            scope = ""
         is_apart = each.keyword in ("NODE", "NSET", "ELEMENT") and "INSTANCE" not in each.parameters
         if not (is_in_assembly and is_apart):
-            yield from _with_single_elements_as_sets(each)
+            yield from _with_single_elements_as_sets(replace(each, scope=scope))
 
 
 def _with_single_elements_as_sets(section: _Section) -> Iterator[_Section]:
@@ -162,7 +181,7 @@ def _with_single_elements_as_sets(section: _Section) -> Iterator[_Section]:
         for side in sorted({row[1] for row in rows if row[0].isdigit()}):
             name = f"{section.parameters.get('NAME')}#{side}"
             numbers = ",".join(row[0] for row in rows if row[0].isdigit() and row[1] == side)
-            yield _Section("ELSET", {"ELSET": name, "INTERNAL": ""}, numbers)
+            yield _Section("ELSET", {"ELSET": name, "INTERNAL": ""}, numbers, section.scope)
             lines.append(f"{name},{side}")
         section = replace(section, lines="\n".join(lines))
     yield section
