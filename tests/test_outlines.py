@@ -12,6 +12,7 @@ from test_meshing import area, corners
 
 from bayes_fem.app.cli import main
 from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.io.grids import read_grid
 from bayes_fem.io.meshing import mesh_outline
 from bayes_fem.io.outlines import read_outline
 from bayes_fem.io.tables import read_points
@@ -94,6 +95,24 @@ def test_refusals(tmp_path, name, text, message):
 
 
 @pytest.mark.parallel
+@pytest.mark.parametrize(("scale", "crs"), [(1, "EPSG:3857"), (1000, None)])
+def test_a_map_in_other_units_than_its_outline_claims_no_system(folder, scale, crs):
+    on_root(WORLD, lambda: write_shapefile("a.shp", [shapely.box(0, 0, 900, 900)], "EPSG:3857"))
+    write_csv(folder / "wells.csv", x=[300, 700], y=[200, 600], value=[3, 4])
+    columns = f'columns = {{x = "x/{scale}", y = "y/{scale}"}}' * (scale > 1)
+    summary = solved(
+        folder,
+        mesh=f'outline = "a.shp"\nsize = {300 / scale}',
+        forward=None,
+        prior=f"range = {500 / scale}\nsd = 3",
+        noise="sd = 1",
+        data=f'sensors = "wells.csv"\n{columns}',
+        output=f'compute = []\nplots = false\ngrid = "tif"\ngrid_size = {100 / scale}',
+    )
+    assert read_grid("out/mean.tif").crs == crs
+    assert any("without a reference system" in each for each in summary["warnings"]) == (not crs)
+
+
 def test_an_outline_is_converted_to_the_sensors_system(shared_tmp_path, monkeypatch, capfd):
     """In EPSG:3857 a degree of longitude has the length πR/180, for R = 6,378,137 m."""
     monkeypatch.chdir(shared_tmp_path)

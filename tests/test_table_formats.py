@@ -24,6 +24,19 @@ def numbers(path, **options):
     return np.column_stack([table.points, table.values]).tolist()
 
 
+def test_unicode_text_with_decimal_commas(tmp_path):
+    (tmp_path / "a.txt").write_text("x\ty\tvalue\n5094,6\t512,5\t3,25\n860,7\t192,9\t1,5", "utf-16")
+    assert numbers(tmp_path / "a.txt") == [[5094.6, 512.5, 3.25], [860.7, 192.9, 1.5]]
+
+
+def test_closing_rows_of_statistics_are_no_readings(tmp_path):
+    labels = ["A", "B", "C", "Min", "Max", "Std. dev."]
+    rows = [",".join([label, *map(str, row)]) for label, row in zip(labels, ROWS * 2, strict=True)]
+    (tmp_path / "a.csv").write_text("\n".join(["id,x,y,value", *rows]))
+    with pytest.warns(ModelWarning, match="left out as statistics"):
+        assert numbers(tmp_path / "a.csv") == ROWS
+
+
 def write_workbook(path, sheets, merged=(), hidden=()):
     """A sheet is a list of rows. A tuple is a date, by its number of days."""
     space = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'

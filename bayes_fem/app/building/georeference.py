@@ -41,9 +41,20 @@ def target_crs(file: ProblemFile, on_globe: bool) -> str | None:
 
 def _common_crs(file: ProblemFile) -> str | None:
     """The system of the problem's coordinates, if it or any of the files read so far states one."""
-    return file.problem.data.crs or next(
-        (each.crs for each in file.sources.values() if each.crs), None
-    )
+    stating = [each for each in file.sources.values() if each.crs]
+    if file.problem.data.crs or not stating:
+        return file.problem.data.crs
+    for each in stating:
+        x, y = (each.roles.get(axis, axis) for axis in "xy")
+        if not (x.isidentifier() and y.isidentifier()) or x == "y":
+            warnings.warn(
+                f"the grids are written without a reference system, since the coordinates of "
+                f'{each.path} were changed by x = "{x}" and y = "{y}"; state theirs in data.crs',
+                ModelWarning,
+                stacklevel=1,
+            )
+            return None
+    return stating[0].crs
 
 
 def record(file: ProblemFile, key: str, source: InputRecord, on_globe: bool) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayes_fem.errors import InputError
-from bayes_fem.io.files import reading
+from bayes_fem.io.files import listed_lines, reading
 from bayes_fem.io.formats import FEATURES, WORKBOOKS, is_grid, suffix_of
 from bayes_fem.io.tabular import numerals
 from bayes_fem.io.tabular.lines import lines_of
@@ -24,7 +24,11 @@ _DELIMITERS = ("\t", ";", "|", ",", " ")
 _SAMPLE_ROWS = 200
 # Fills the cells that a short row lacks. No text file holds it.
 _ABSENT = "\0"
-_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
+_STATISTIC = re.compile(
+    r"((grand )?totals?|sum|mean|average|avg|median|min(imum)?|max(imum)?|range|count|variance"
+    r"|s\.?d|st(an)?d(ard)?\.? ?(dev(iation)?|err(or)?)?|stdev)\.?:?",
+    re.IGNORECASE,
+)
 _YEAR = re.compile(r"(1[89]|2[01])\d\d")
 _UNIT = re.compile(r"\s*(\(.*\)|\[.*\])$")
 _ANSWERS = {
@@ -196,6 +200,7 @@ def load_table(path: Path, below_limit: float | None = None, crs: str | None = N
         header_line, names = _find_header(path, sample, delimiter)
 
     numbers, rows, units = _read_rows(path, lines, header_line, names, delimiter)
+    caveats = _drop_footer(path, numbers, rows)
     if not rows:
         raise InputError(f"{path}: no rows of numbers follow the header on line {header_line}")
     if not (has_header := bool(names)):
@@ -216,9 +221,8 @@ def load_table(path: Path, below_limit: float | None = None, crs: str | None = N
     marks |= {"."} if is_sheet else set()
     cells = tuple([row[i] for row in rows] for i in range(len(names)))
     unit_of = dict(zip(names, units, strict=False))
-    return Table(
-        path, tuple(names), np.array(numbers), cells, marks, unit_of, has_header, below_limit
-    )
+    table = Table(path, tuple(names), np.array(numbers), cells, marks, unit_of)
+    return replace(table, has_header=has_header, below_limit=below_limit, caveats=caveats)
 
 
 def load_matrix(path: Path, size: int) -> NDArray[np.float64]:
@@ -352,7 +356,7 @@ def _read_rows(
 ) -> tuple[list[int], list[tuple[str, ...]], tuple[str, ...]]:
     """The line numbers and cells of the data, and the row of units if there is one.
 
-    Empty rows, repeated headers and a footer are left out.
+    Empty rows and repeated headers are left out.
     """
     numbers, rows = [], []
     for number, row in _records(path, lines, header_line, delimiter):
@@ -365,9 +369,22 @@ def _read_rows(
     if rows and _is_units(rows[0]):
         units = rows[0]
         del numbers[0], rows[0]
-    while rows and _is_footer(rows[-1]):
-        del numbers[-1], rows[-1]
     return numbers, rows, units
+
+
+def _drop_footer(path: Path, numbers: list[int], rows: list[tuple[str, ...]]) -> tuple[str, ...]:
+    """Take closing notes and statistics off the rows. Return a caveat if some may be readings."""
+    doubtful = []
+    while rows and _is_footer(rows[-1]):
+        number, row = numbers.pop(), rows.pop()
+        if sum(map(numerals.is_number, row)) > 1 and "total" not in "".join(row).lower():
+            doubtful.append(number)
+    if not doubtful:
+        return ()
+    return (
+        f"{path}, {listed_lines(doubtful[::-1])}: left out as statistics of the rows above; "
+        "if they are readings, give them other labels",
+    )
 
 
 def _is_units(row: Sequence[str]) -> bool:
@@ -376,10 +393,10 @@ def _is_units(row: Sequence[str]) -> bool:
 
 
 def _is_footer(row: Sequence[str]) -> bool:
-    """A note alone on its line, or a spreadsheet's row of totals."""
+    """A note alone on its line, or a spreadsheet's row of totals or other statistics."""
     first, *rest = (cell.strip() for cell in row if cell.strip())
     is_note = not (rest or numerals.is_quantity(first) or numerals.is_missing(first))
-    return is_note or _TOTAL.fullmatch(first) is not None
+    return is_note or _STATISTIC.fullmatch(first) is not None
 
 
 def _even_out(path: Path, numbers: list[int], rows: list[tuple[str, ...]], width: int) -> None:

@@ -10,7 +10,7 @@ _MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "missing", ".", "-", "–", "—"}
 )
 
-_NUMBER = re.compile(r"[-+−]?(\d+([.,'’\s]\d+)*\.?|[.,]\d+)([eE][-+−]?\d+)?")
+_NUMBER = re.compile(r"[-+−]?(\d+([.,'’]\d+|[^\S\t]\d{3})*\.?|[.,]\d+)([eE][-+−]?\d+)?")
 _QUANTITY = re.compile(rf"[<>~]?\s*{_NUMBER.pattern}\D*")
 _BELOW = re.compile(rf"\s*(?:<=?|≤)\s*({_NUMBER.pattern})\s*")
 _NOT_DETECTED = re.compile(
