@@ -108,7 +108,8 @@ class GridLayout:
         return points
 
     @cached_property
-    def _inside(self) -> NDArray[np.intp]:
+    def inside(self) -> NDArray[np.intp]:
+        """The indices of the `points` that lie on the mesh."""
         pole = 90 if manifolds.globe_of(self._mesh) else np.inf
         places = np.flatnonzero(np.abs(self.points[:, -1]) <= pole)
         return places[are_on(self._mesh, self.points[places])]
@@ -117,14 +118,14 @@ class GridLayout:
         """Return a field's value at each of the `points`; NaN outside the mesh's chosen cells."""
         V = field.function_space
         if id(V) not in self._located:
-            self._located[id(V)] = V, locate(V, checked_points(V.mesh, self.points[self._inside]))
+            self._located[id(V)] = V, locate(V, checked_points(V.mesh, self.points[self.inside]))
         found = self._located[id(V)][1]
         own = np.vecdot(found.basis, field.x.array[V.dofmap.list[found.cells]])
         if self._cells is not None:
             own[~np.isin(found.cells, self._cells)] = np.nan
-        inside, values = np.zeros(len(self._inside)), np.full(len(self.points), np.nan)
+        inside, values = np.zeros(len(self.inside)), np.full(len(self.points), np.nan)
         inside[found.indices] = own
-        values[self._inside] = V.mesh.comm.allreduce(inside)
+        values[self.inside] = V.mesh.comm.allreduce(inside)
         return values
 
     def write(self, path: Path, values: Mapping[str, Array]) -> None:

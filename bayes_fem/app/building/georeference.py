@@ -145,6 +145,20 @@ def grid_layout(file: ProblemFile, tagged: TaggedMesh) -> GridLayout:
         )
 
 
+def has_gridded_trend(file: ProblemFile) -> bool:
+    """Whether grids are to be written of a trend that is made of grids."""
+    problem = file.problem
+    return bool(problem.output.grid and file.grids.keys() & _words(problem.prior.trend))
+
+
+def trend_centres(file: ProblemFile, tagged: TaggedMesh) -> list[NDArray[np.float64]]:
+    """The points at which `output.grid` evaluates such a trend, if there is one. Collective."""
+    if not has_gridded_trend(file):
+        return []
+    layout = grid_layout(file, tagged)
+    return [layout.points[layout.inside]]
+
+
 def _domain(file: ProblemFile, tagged: TaggedMesh) -> NDArray[np.int32]:
     """This rank's cells, without any padding. Collective."""
     is_made = file.problem.mesh.outline or file.problem.mesh.is_around_points
