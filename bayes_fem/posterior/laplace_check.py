@@ -49,7 +49,7 @@ _PROBES, _MOST_PROBED_EXACTLY = 2, 6
 _CLEARLY_GOOD = 0.75
 # A careful check has at least this effort, and so many rounds for each unit of it.
 _CAREFUL, _ROUNDS = 3, 3
-# It ends after one round for each unit if the errors are this many times what is still good.
+# After one round for each unit, it ends once the errors are clearly good, or this many times more.
 _HOPELESS = 9.0
 _RULE_STEP, _LOOSE_RTOL = 0.3, 1e-3
 _UNKNOWN = LaplaceError(math.inf, math.inf, math.inf, math.inf)
@@ -150,7 +150,7 @@ class _Check:
             # Where the two terms would cancel, higher ones decide, so their signs are not used.
             scaling = np.hypot(self._mean_of(stretches, ones), from_skew)
             found = self._summary(means + shifts, sds + scaling)
-            if len(rounds) >= self._effort and found.excess > _HOPELESS:
+            if len(rounds) >= self._effort and not _CLEARLY_GOOD < found.excess < _HOPELESS:
                 break
         return found
 
