@@ -44,7 +44,8 @@ def require_effect(point: Point, moves: Array) -> None:
             if change > _UNCHANGED * size:
                 return
     raise InputError(
-        "the unknown has no effect on the readings: its term has the weight zero or misses the "
-        "cells or facets that it lives on, no source or wall value drives the state, or a "
-        "Dirichlet condition fixes all that is read"
+        "the unknown has no effect on the readings. A coefficient acts only on a state that a "
+        "source, an initial state or a wall drives, and u is not added to the source unless it is "
+        "written there. Or the term with u has the weight zero, or Dirichlet conditions fix all "
+        "that is read"
     )
