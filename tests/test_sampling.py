@@ -79,8 +79,7 @@ def test_counts_agree_with_quadrature_and_are_calibrated_over_draws_from_the_pri
     assert kstest(draws.exceedance(truth), "uniform").pvalue > 0.05
     run = sampled.diagnostics
     assert run.is_complete and draws.effective_draws.min() >= run.effective_draws >= 400
-    assert run.effective_draws < 520
-    assert draws.r_hat.max() <= run.r_hat <= 1.035
+    assert draws.r_hat.max() <= run.r_hat <= 1.02
 
 
 @pytest.mark.filterwarnings("ignore:.*on a Dirichlet wall")

@@ -22,9 +22,6 @@ from bayes_fem.sampling.warm_up import warm_up
 
 # With fewer effective draws or a larger R̂, not even the Monte Carlo errors can be trusted.
 _FEWEST_EFFECTIVE, _LARGEST_R_HAT = 100, 1.05
-# For four chains that have mixed, (R̂ − 1) times the effective draws is about 4 χ²₇ / 7, which
-# exceeds this once in a thousand quantities.
-_BY_CHANCE = 14
 _FEWEST_DRAWS = 50
 # From one check of the diagnostics to the next, the run grows by a factor between these.
 _GROWTH = 1.08, 2.0
@@ -55,8 +52,8 @@ class Goal:
 
     @property
     def r_hat(self) -> float:
-        """The largest R̂ allowed. It leaves room for what chance gives among many quantities."""
-        return min(1 + max(0.01, _BY_CHANCE / self.effective_draws), _LARGEST_R_HAT)
+        """The largest R̂ allowed. Among many quantities, chance alone gives about 1 + 8 / draws."""
+        return min(1 + max(0.01, 8 / self.effective_draws), _LARGEST_R_HAT)
 
     def shortfall(self, effective_draws: float, r_hat: float) -> float:
         """By about what factor a run with these diagnostics is too short; otherwise at most 1."""
