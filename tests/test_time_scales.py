@@ -19,6 +19,8 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 import bayes_fem as bf
+from bayes_fem.fem.carrying import Carrier
+from bayes_fem.fem.refinement import subdivided
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.sweeps import Sweeps
 from bayes_fem.pde import Prescribed
@@ -322,3 +324,13 @@ def test_the_error_of_steps_in_time_is_the_distance_to_far_shorter_ones():
     posterior = problem(0.1).condition(exact)
     true = np.mean((posterior.predict(sensors).mean - exact.values) ** 2) ** 0.5 / 1e-8
     assert true > 100 and bf.transient.time_error(posterior).solution == pytest.approx(true, 0.2)
+
+
+@pytest.mark.parallel
+def test_a_long_history_is_carried_without_a_function_for_each_knot():
+    space = square(2)
+    history = bf.space_time_matern(space, range=1.0, time_range=1.0, duration=2.0).sample(1, 0)[0]
+    carry = Carrier(subdivided(space.mesh), bf.Space)
+    fine = carry.field(history.space, history)
+    assert fine.space.norm(fine) == pytest.approx(history.space.norm(history))
+    assert not any(isinstance(part, fem.Function) for part, _ in carry._carried.values())

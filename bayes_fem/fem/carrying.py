@@ -85,9 +85,14 @@ class Carrier:
         self._function_spaces[space.V.ufl_element()] = fine.V
 
     def field(self, space: Any, field: Field) -> Field:
-        """A field of any space, as one of the carried space."""
-        own = getattr(space, "carried_field", None)
-        return self(field) if own is None else own(field, self)
+        """A field of any space, as one of the carried space.
+
+        Unlike a part it is not kept: a history has a Function for each knot, and on several ranks
+        each of those holds some of MPI's 2,048 communicators.
+        """
+        if (own := getattr(space, "carried_field", None)) is not None:
+            return own(field, self)
+        return self._for(_domain_of(field))._carry(field)
 
     def _for(self, domain: ufl.AbstractDomain | None) -> "Carrier":
         """The carrier of the mesh with this UFL domain. All share what they have carried."""

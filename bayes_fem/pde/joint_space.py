@@ -213,13 +213,7 @@ class JointSpace:
 
     def carried_field(self, field: Field, carrier: Any) -> Field:
         """The same field on the finer mesh."""
-
-        def carry(part: Any, own: Field) -> Field:
-            return (
-                part.carried_field(own, carrier) if hasattr(part, "carried_field") else carrier(own)
-            )
-
-        return self.field(self._each(carry, field))
+        return self.field(self._each(carrier.field, field))
 
     def _each[T](
         self, work: Callable[[Any, Any], T], field: GivenField, name: str = "the field"
