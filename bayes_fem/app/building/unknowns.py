@@ -85,7 +85,10 @@ def _unknown(file: ProblemFile, name: str, space: bf.Space, tagged: TaggedMesh) 
     groups: Kind = "facets" if kinds == {"facets"} else "cells"
     entities = None
     if kinds in ({"facets"}, {"cells"}):
-        parts = [entities_of(tagged, each, term) for each, term in terms]
+        parts = []
+        for equation, term in terms:
+            with file.blaming(f"forward.{term.key}"):
+                parts.append(entities_of(tagged, equation, term))
         entities = np.unique(np.concatenate(parts))
         if not space.comm.allreduce(len(entities)):
             raise InputError(

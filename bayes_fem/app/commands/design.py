@@ -31,7 +31,6 @@ from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.hyperparameters import ConditioningInputs
 from bayes_fem.app.solving.preparation import prepare
 from bayes_fem.app.solving.prepared import PreparedProblem
-from bayes_fem.app.solving.sensitivity import insensitive
 from bayes_fem.errors import InputError, ModelWarning
 from bayes_fem.form_cache import exclusive_form_cache
 from bayes_fem.io.meshes import TaggedMesh
@@ -102,7 +101,11 @@ def run(arguments: argparse.Namespace, comm: MPI.Comm) -> None:
                 prepared, ConditioningInputs.of(prepared, fit), places, arguments.add, goal
             )
         if file.problem.nonlinear_terms and design.gains.sum() <= _NO_GAIN * design.variance.value:
-            raise insensitive(prepared)
+            raise InputError(
+                f"{prepared.file.path}: forward: the readings do not change with "
+                f"{' or '.join(prepared.unknowns)} at the prior mean, so they can say nothing of "
+                "it: give a source, an initial state or walls that make the state vary"
+            )
         report = _build_report(prepared, fit, places, design, title)
         with publishing(arguments.out, report.summary, comm) as staging:
             for name, columns in report.tables.items():

@@ -63,9 +63,11 @@ def _advice(solved: SolvedProblem, error: MeshError, needed: float | None) -> st
     if solved.refined is not None:
         is_met = solved.refined.goal.is_met(error)
         return "that is within mesh.tolerance" if is_met else _remedy(solved, error)
+    aims = [f"that in the mean to {FINE_MEAN:g} sd"] * (error.mean > FINE_MEAN)
+    aims += [f"that in the sd to {FINE_STD:.0%}"] * (error.std > FINE_STD)
     return (
-        f"mesh.tolerance = {FINE_STD:g} would bring it to {FINE_MEAN:g} sd and {FINE_STD:.0%}, and "
-        f"so might cells {error.cell_size / needed:.2g} times smaller, of size {needed:.2g}"
+        f"mesh.tolerance = {FINE_STD:g} would lower {' and '.join(aims)}, and so might cells "
+        f"{error.cell_size / needed:.2g} times smaller, of size {needed:.2g}"
     )
 
 

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.app.building.data import Dataset, build_data
 from bayes_fem.app.building.functionals import Functional, build_functionals
+from bayes_fem.app.building.georeference import trend_centres
 from bayes_fem.app.building.model import MeshSpace, ModelBuilder, space_on
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.building.probes import Probes, build_probes
+from bayes_fem.app.building.term_checks import require_drive
 from bayes_fem.app.building.unknowns import Unknown
 from bayes_fem.app.problem_file.output import OutputTable
 from bayes_fem.app.problem_file.reader import ProblemFile
@@ -188,7 +190,7 @@ def set_up(
         if isinstance(space, bf.Space) and file.problem.is_mesh_free:
             asked = point_inputs.targets.points
             sensors = point_inputs.sensors.points if file.problem.data.sensors else asked[:0]
-            points = [sensors, asked, *further_points]
+            points = [sensors, asked, *further_points, *trend_centres(file, tagged)]
             if not file.problem.varies("u"):
                 functionals = _mesh_free_functionals(file, space, tagged, sensors)
             points += [each.at_points[0].points for each in functionals if each.at_points]
@@ -200,6 +202,8 @@ def set_up(
     with console.stage("model"):
         model = ModelBuilder(file, space, tagged, timeline)
         problem = model.problem(**model.first_guesses(likely_range))
+    with file.blaming("forward"):
+        require_drive(file.problem)
     with file.blaming("output.samples"):
         size = space.dofs if file.problem.has_plain_model else problem.space.whole.size
         check_sample_count(file.problem.output.samples, size)

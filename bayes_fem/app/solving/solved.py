@@ -18,7 +18,6 @@ from bayes_fem.app.reporting.console import Console
 from bayes_fem.app.solving.preparation import prepare
 from bayes_fem.app.solving.prepared import PreparedProblem
 from bayes_fem.app.solving.sampled_prediction import SampledPrediction
-from bayes_fem.app.solving.sensitivity import require_sensitivity
 from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
 from bayes_fem.model.forward import Of
 from bayes_fem.posterior.mesh_error import KnowsMeshError, MeshError, MeshErrorRequest
@@ -274,10 +273,7 @@ def solve_problem(file: ProblemFile, comm: MPI.Comm, console: Console) -> Solved
 def conditioned(prepared: PreparedProblem, fit: "bf.Fit | None", console: Console) -> SolvedProblem:
     """Condition a prepared problem on its data, with any fitted values. Collective."""
     with console.stage("posterior"), prepared.explaining_failure():
-        solved = SolvedProblem(**vars(prepared), fit=fit, posterior=_posterior(prepared, fit))
-        if prepared.file.problem.nonlinear_terms:
-            require_sensitivity(prepared, solved.representative)
-    return solved
+        return SolvedProblem(**vars(prepared), fit=fit, posterior=_posterior(prepared, fit))
 
 
 def _posterior(
