@@ -273,8 +273,12 @@ class SpaceTime:
         if not isinstance(field, History):
             return carrier.field(self.fields, field)
         fine, coarse = field.space.carried(carrier), field.space.fields
-        moved = (carrier.field(coarse, coarse.function(each, "")) for each in field.values)
-        return History(fine, np.array([fine.fields.vector(each, "") for each in moved]), field.name)
+        values = np.zeros((len(field.values), len(fine.fields.root_volumes)))
+        # A unit vector is zero at all knots but one.
+        for knot in np.flatnonzero(self.comm.allreduce(field.values.any(axis=1).astype(int))):
+            moved = carrier.field(coarse, coarse.function(field.values[knot], ""))
+            values[knot] = fine.fields.vector(moved, "")
+        return History(fine, values, field.name)
 
     def evaluation(self, points: ArrayLike) -> Any:
         raise InputError(f"u varies in time, so a point alone has no value: {_ONE_TIME}")
