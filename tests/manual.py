@@ -7,7 +7,6 @@ for, which it learns from the literal arguments of their calls to `blocks_of` an
 import re
 import runpy
 import shlex
-import shutil
 import textwrap
 import tomllib
 from pathlib import Path
@@ -23,8 +22,6 @@ OTHER_TABLES = {
     "data": 'sensors = "demos/concentrations.csv"',
     "output": "plots = false",
 }
-# Files that examples name as the reader's own, and what stands for them.
-STAND_INS = {"plate.msh": "meshes/plate_with_holes.msh", "stations.csv": "demos/buoys.csv"}
 
 
 def text_of(page):
@@ -68,9 +65,6 @@ def run_examples(examples, folder, start_python=None):
     """
     for name in ("demos", "meshes"):
         (folder / name).symlink_to(CHECKOUT / name)
-    for name, source in STAND_INS.items():
-        if any(f'"{name}"' in block for _, block in examples) and not (folder / name).exists():
-            shutil.copy(CHECKOUT / source, folder / name)
     names = {}
     for language, block in examples:
         if named := re.match(r"# (\S+\.(toml|csv))\n", block):
