@@ -173,6 +173,38 @@ def folder(shared_tmp_path, monkeypatch):
 
 
 @pytest.mark.parallel
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"noise": 'likelihood = "poisson"'},
+        {"noise": "sd = 0.5", "prior": 'range = 20\nsd = "fit"', "hyperprior": "draws = 8"},
+    ],
+    ids=["counts", "hierarchical"],
+)
+def test_grids_with_a_trend_of_classes_agree_with_the_output_points(folder, tables):
+    write_tif(folder / "use.tif", [np.random.default_rng(0).integers(2, size=ROWS.shape) * 1.0])
+    x, y = (each.ravel() for each in np.meshgrid(X, Y))
+    use = read_grid(folder / "use.tif", interpolation="nearest")([x, y])
+    counts = np.random.default_rng(1).poisson(3 + 20 * use)
+    write_csv(folder / "wells.csv", x=x[::2], y=y[::2], value=counts[::2])
+    write_csv(folder / "site.csv", x=[100, 150, 150, 100], y=[200, 200, 240, 240])
+    prior = tables.get("prior", "range = 20\nsd = 0.3") + '\ntrend = ["1", "use"]'
+    common = {
+        "grids": 'use = {file = "use.tif", interpolation = "nearest"}',
+        "mesh": 'outline = "site.csv"\nsize = 30\nestimate_error = false',
+        "forward": None,
+        "data": 'sensors = "wells.csv"',
+        "output": f'points = {np.column_stack([x, y]).tolist()}\nplots = false\ngrid = "tif"\n'
+        'grid_size = "use"\nthreshold = 2',
+    }
+    at_points = solved(folder, **common | tables | {"prior": prior})["points"]
+    names = {path.stem for path in folder.glob("out/*.tif")} & at_points.keys()
+    assert names >= {"mean", "std", "lower", "exceedance"}
+    for name in names:
+        on_grid = read_grid(folder / f"out/{name}.tif")([x, y])
+        np.testing.assert_allclose(on_grid, at_points[name], rtol=1e-5, atol=1e-9, err_msg=name)
+
+
 def test_a_covariate_is_mapped_and_written_on_its_own_cells(folder, capfd):
     """The readings are exactly 2 + 5 h, so that is the prediction everywhere."""
     height = np.random.default_rng(0).random(ROWS.shape)
