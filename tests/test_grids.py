@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import netCDF4
 import numpy as np
+import pyproj
 import pytest
 import rasterio
 import xarray
@@ -27,6 +28,7 @@ from bayes_fem.parallel import on_root
 WORLD, SELF = MPI.COMM_WORLD, MPI.COMM_SELF
 # The centres of 5 by 4 cells of size 10, from the corner (100, 200). Rows run from the north.
 X, Y = 105.0 + 10 * np.arange(5), 235.0 - 10 * np.arange(4)
+CLASSES = '\ntrend = ["1", "use"]'
 INSIDE = np.array([[107.0, 131, 144], [232, 206, 219]])
 
 
@@ -67,6 +69,12 @@ def test_a_projection_that_netcdf_states_by_its_parameters(tmp_path):
     xarray.Dataset(variables, {"x": X, "y": Y}).to_netcdf(tmp_path / "a.nc")
     grid = read_grid(tmp_path / "a.nc", SELF, crs="EPSG:4326")
     assert grid([[10.0], [52.0]]) == pytest.approx([plane([131, 206])])
+    # No datum is named, and the Dutch one is about 100 m from WGS 84.
+    dutch = pyproj.Transformer.from_crs(4326, 28992, always_xy=True).transform([6.0], [52.0])
+    mapping |= {"longitude_of_projection_origin": 6.0, "earth_radius": 6_371_000.0}
+    xarray.Dataset(variables, {"x": X, "y": Y}).to_netcdf(tmp_path / "b.nc")
+    grid = read_grid(tmp_path / "b.nc", SELF, crs="EPSG:28992")
+    assert grid(dutch) == pytest.approx([plane([131, 206])], abs=0.1)
 
 
 def test_geotiff_with_scale_offset_nodata_and_bands(tmp_path):
@@ -176,19 +184,20 @@ def folder(shared_tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "tables",
     [
+        {"noise": "sd = 0.5", "prior": "range = 20\nsd = 9", "mesh": 'outline = "site.csv"'},
         {"noise": 'likelihood = "poisson"'},
-        {"noise": "sd = 0.5", "prior": 'range = 20\nsd = "fit"', "hyperprior": "draws = 8"},
+        {"noise": "sd = 0.5", "prior": f'range = 20\nsd = "fit"{CLASSES}', "hyperprior": ""},
     ],
-    ids=["counts", "hierarchical"],
+    ids=["mesh-free", "counts", "hierarchical"],
 )
-def test_grids_with_a_trend_of_classes_agree_with_the_output_points(folder, tables):
+def test_grids_finer_than_the_mesh_agree_with_the_output_points(folder, tables):
     write_tif(folder / "use.tif", [np.random.default_rng(0).integers(2, size=ROWS.shape) * 1.0])
     x, y = (each.ravel() for each in np.meshgrid(X, Y))
     use = read_grid(folder / "use.tif", interpolation="nearest")([x, y])
     counts = np.random.default_rng(1).poisson(3 + 20 * use)
     write_csv(folder / "wells.csv", x=x[::2], y=y[::2], value=counts[::2])
     write_csv(folder / "site.csv", x=[100, 150, 150, 100], y=[200, 200, 240, 240])
-    prior = tables.get("prior", "range = 20\nsd = 0.3") + '\ntrend = ["1", "use"]'
+    prior = tables.get("prior", f"range = 20\nsd = 0.3{CLASSES}")
     common = {
         "grids": 'use = {file = "use.tif", interpolation = "nearest"}',
         "mesh": 'outline = "site.csv"\nsize = 30\nestimate_error = false',

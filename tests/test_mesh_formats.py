@@ -147,6 +147,11 @@ def test_an_abaqus_assembly_with_sets_and_surfaces(read):
     assert middles(tagged, "Right") == [[2, 0.5]]
 
 
+def test_axisymmetric_elements_are_not_taken_for_a_plane(read):
+    with pytest.raises(InputError, match="DCAX4 are axisymmetric"):
+        read("job.inp", CAE.replace("DC2D4", "DCAX4"))
+
+
 def test_a_part_and_its_assembly_may_give_one_name_to_different_sets(read):
     nodes = "".join(f"{3 * y + x + 1}, {x}, {y}\n" for y in range(2) for x in range(3))
     sets = "*Elset, elset=Set-1{}\n{}\n*Surface, name=Surf-1\nSet-1, S1\n"

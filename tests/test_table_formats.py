@@ -32,7 +32,9 @@ def test_unicode_text_with_decimal_commas(tmp_path):
 def test_closing_rows_of_statistics_are_no_readings(tmp_path):
     labels = ["A", "B", "C", "Min", "Max", "Std. dev."]
     rows = [",".join([label, *map(str, row)]) for label, row in zip(labels, ROWS * 2, strict=True)]
-    (tmp_path / "a.csv").write_text("\n".join(["id,x,y,value", *rows]))
+    (tmp_path / "a.csv").write_text(
+        "\n".join(["id,x,y,value", *rows, "<0.5: below the detection limit"])
+    )
     with pytest.warns(ModelWarning, match="left out as statistics"):
         assert numbers(tmp_path / "a.csv") == ROWS
 

@@ -70,6 +70,9 @@ def transformed(points: Array, source: str | None, target: str | None) -> Array:
     """
     if source is None or target is None or not len(points) or are_alike(source, target):
         return points
+    if WGS84 not in (source, target) and (_lacks_datum(source) or _lacks_datum(target)):
+        # PROJ would leave out the shift of the other system's datum too.
+        return transformed(transformed(points, source, WGS84), WGS84, target)
     import pyproj
 
     # conda sets PROJ_NETWORK=ON, under which PROJ downloads the grids that a system names.
@@ -84,6 +87,10 @@ def transformed(points: Array, source: str | None, target: str | None) -> Array:
         ) from None
     finally:
         pyproj.network.set_network_enabled(was_enabled)
+
+
+def _lacks_datum(crs: str) -> bool:
+    return bool(re.match("unknown|undefined|not specified", _parsed(crs).datum.name, re.IGNORECASE))
 
 
 @lru_cache

@@ -86,6 +86,9 @@ class SavedPosterior(Presentable):
 
     def __repr__(self) -> str:
         count, what = len(self.results.samples), self._record["description"]
+        for of, entry in self._record["saved"].items():
+            name = entry.get("transform")
+            what += f"; its fields of {of} are of {name}" * bool(name)
         return f"SavedPosterior({str(self._folder)!r}, {count:,} samples: {what})"
 
     def __getattr__(self, name: str) -> Any:

@@ -145,15 +145,19 @@ def grid_layout(file: ProblemFile, tagged: TaggedMesh) -> GridLayout:
         )
 
 
-def has_gridded_trend(file: ProblemFile) -> bool:
-    """Whether grids are to be written of a trend that is made of grids."""
+def is_finer_than_mesh(file: ProblemFile) -> bool:
+    """Whether `output.grid` maps a steady field that the mesh cannot hold.
+
+    Such are the mesh-free process, and a trend that is made of grids.
+    """
     problem = file.problem
-    return bool(problem.output.grid and file.grids.keys() & _words(problem.prior.trend))
+    is_finer = problem.is_mesh_free or file.grids.keys() & _words(problem.prior.trend)
+    return bool(problem.output.grid and is_finer and not problem.varies("u"))
 
 
 def trend_centres(file: ProblemFile, tagged: TaggedMesh) -> list[NDArray[np.float64]]:
-    """The points at which `output.grid` evaluates such a trend, if there is one. Collective."""
-    if not has_gridded_trend(file):
+    """The points at which `output.grid` evaluates such a field, if there is one. Collective."""
+    if not is_finer_than_mesh(file):
         return []
     layout = grid_layout(file, tagged)
     return [layout.points[layout.inside]]

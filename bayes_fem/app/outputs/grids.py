@@ -2,11 +2,12 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from dolfinx import fem
 
-from bayes_fem.app.building.georeference import grid_layout, has_gridded_trend, is_mapped
+from bayes_fem.app.building.georeference import grid_layout, is_finer_than_mesh, is_mapped
 from bayes_fem.app.outputs.formulas import quantities_of
 from bayes_fem.app.outputs.physical import statistics
 from bayes_fem.app.outputs.subjects import STATE
@@ -39,7 +40,10 @@ def write_grids(folder: Path, solved: SolvedProblem, report: Report) -> None:
     layout = grid_layout(file, solved.tagged)
     is_known = is_mapped(file, layout.points)
     maps = {name: np.where(is_known, layout.sampled(each), np.nan) for name, each in fields.items()}
-    if has_gridded_trend(file) and "prediction" in maps:
+    if "mean" in maps and not file.problem.forward:
+        # The state and the prediction are then the same as u.
+        maps = {k: x for k, x in maps.items() if not k.startswith((STATE, "prediction"))}
+    if is_finer_than_mesh(file) and (not file.problem.forward or "prediction" in maps):
         _evaluate_in_each_cell(solved, layout, maps)
     if output.grid == "nc":
         layout.write(folder / "maps.nc", {file_stem(name): each for name, each in maps.items()})
@@ -51,38 +55,39 @@ def write_grids(folder: Path, solved: SolvedProblem, report: Report) -> None:
 def _evaluate_in_each_cell(
     solved: SolvedProblem, layout: GridLayout, maps: dict[str, Array]
 ) -> None:
-    """Replace the maps that hold the trend, whose grids may vary within a cell of the mesh."""
-    inputs, cells = solved.point_inputs, np.flatnonzero(~np.isnan(maps["prediction"]))
-    points = layout.points[cells]
-    places = inputs.globe.wrapped(points) if inputs.globe else points
-    covariates = np.column_stack(
-        [np.broadcast_to(term(places.T), len(points)) for term in inputs.trend_fields or []]
-    )
-    physical = tuple(f"{each.name}_" for each in quantities_of(solved) if each.has_trend)
+    """Replace values that were interpolated from the mesh by those of output points."""
+    cells = np.flatnonzero(~np.isnan(next(iter(maps.values()))))
     for start in range(0, len(cells), _CELLS_AT_ONCE):
-        part = slice(start, start + _CELLS_AT_ONCE)
-        columns = _columns(solved, points[part], covariates[part])
-        for key, values in columns.items():
-            names = ["prediction" if key == "mean" else f"prediction_{key}"]
-            # Without a forward model, u and the state stand for the prediction too.
-            if solved.predicts or key.startswith(physical):
-                names += [key, STATE if key == "mean" else f"state_{key}"]
-            for name in maps.keys() & names:
-                maps[name][cells[part]] = values
+        part = cells[start : start + _CELLS_AT_ONCE]
+        found = {} if solved.maps_residual_only else _predictions(solved, layout.points[part])
+        if "residual" in maps:
+            residual = solved.posterior.at(layout.points[part])
+            found |= {"residual": residual.mean, "residual_std": residual.sd}
+        for name in maps.keys() & found.keys():
+            maps[name][part] = found[name]
 
 
-def _columns(solved: SolvedProblem, points: Array, covariates: Array) -> dict[str, Array]:
-    """What points.csv would have for the prediction, and for its rate or probability."""
-    output, given = solved.output, {"of": solved.view(STATE), "covariates": covariates}
-    found, columns = solved.posterior.at(points, **given), {}
-    functions = {x.name: x.at(points, None) for x in quantities_of(solved) if x.has_trend}
-    if not solved.file.problem.is_gaussian:
-        mode = (found if solved.gaussian else solved.representative.at(points, **given)).mean
-        columns = {"map": mode} | {f"{name}_map": each(mode) for name, each in functions.items()}
-    columns |= summarise(found, output.level)
+def _predictions(solved: SolvedProblem, points: Array) -> dict[str, Array]:
+    """The statistics of the state plus any trend, and of its rate, under the names of fields."""
+    inputs, output, problem = solved.point_inputs, solved.output, solved.file.problem
+    given: dict[str, Any] = {"of": solved.view(STATE)}
+    if inputs.trend_fields:
+        places = inputs.globe.wrapped(points) if inputs.globe else points
+        terms = [np.broadcast_to(term(places.T), len(points)) for term in inputs.trend_fields]
+        given["covariates"] = np.column_stack(terms)
+    found = solved.posterior.at(points, **given)
+    columns = dict(summarise(found, output.level))
     if output.threshold is not None:
         columns["exceedance"] = found.exceedance(output.threshold)
-    for name, function in functions.items():
-        own = statistics(solved, name, found, function)
-        columns |= {f"{name}_{key}": values for key, values in own.items()}
-    return columns
+    if not problem.is_gaussian:
+        mode = found if solved.gaussian else solved.representative.at(points, **given)
+        columns["map"] = mode.mean
+    named = dict(columns)
+    if problem.forward:
+        named = {f"prediction_{key}".removesuffix("_mean"): x for key, x in columns.items()}
+    for each in quantities_of(solved):
+        if each.has_trend or not problem.forward:
+            function = each.at(points, None)
+            own = statistics(solved, each.name, found, function) | {"map": function(columns["map"])}
+            named |= {f"{each.name}_{key}": values for key, values in own.items()}
+    return named

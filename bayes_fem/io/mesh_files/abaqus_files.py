@@ -24,7 +24,7 @@ _FAMILIES = {
     r"(?:C|DC|DCC|AC|EC|EMC|FC|Q)3D|SC": {
         4: "C3D4", 6: "C3D6", 8: "C3D8", 10: "C3D10", 15: "C3D15", 20: "C3D20"
     },
-    r"CPE|CPEG|CPS|(?:C|DC|DCC|AC|CG)AX|(?:DC|DCC|AC|EMC)2D|DS|S|(?:M|R|SFM)3D": {
+    r"CPE|CPEG|CPS|(?:DC|DCC|AC|EMC)2D|DS|S|(?:M|R|SFM)3D": {
         3: "CPS3", 4: "CPS4", 6: "CPE6", 8: "S8R", 9: "S9R5"
     },
     r"T[23]D|DCC?1D|AC1D|R2D": {2: "T3D2", 3: "T3D3"},
@@ -55,7 +55,10 @@ def load_abaqus(path: Path) -> MeshFile:
         nodes = "".join(each.lines for each in sections if each.keyword == "NODE")
         nodes = re.sub(r"(?m),[ \t]*$", "", nodes)
         elements = [each for each in sections if each.keyword == "ELEMENT"]
-        text = [f"*NODE\n{nodes}", *(f"*ELEMENT,TYPE={_type(x)}\n{x.lines}" for x in elements)]
+        text = [
+            f"*NODE\n{nodes}",
+            *(f"*ELEMENT,TYPE={_type(path, x)}\n{x.lines}" for x in elements),
+        ]
         for number, each in enumerate(sections):
             if each.keyword in ("NSET", "ELSET"):
                 text.append(f"*{each.keyword},{each.keyword}={number}\n{_numbers(each)}")
@@ -200,8 +203,14 @@ def _numbers(section: _Section) -> str:
     return ",".join(map(str, numbers)) + "\n"
 
 
-def _type(element: _Section) -> str:
+def _type(path: Path, element: _Section) -> str:
     name = element.parameters.get("TYPE", "").upper()
+    if "AX" in name:
+        raise InputError(
+            f"{path}: its elements {name} are axisymmetric, but a 2D mesh is solved as a plane. "
+            "To keep the symmetry, change their type to a plane one such as DC2D4, and multiply "
+            "each coefficient, source and flux of the equation by the radius x"
+        )
     for family, names in _FAMILIES.items():
         if found := re.match(rf"(?:{family})(\d+)", name):
             return names.get(int(found[1]), name)

@@ -61,7 +61,13 @@ def load_with_meshio(
         redirect_stdout(io.StringIO()),
         redirect_stderr(io.StringIO()),
     ):
-        mesh = _read(path, module)
+        try:
+            mesh = _read(path, module)
+        except KeyError as unknown:
+            raise InputError(
+                f"{path}: meshio does not know its entry {unknown}, which may be a type of cell; "
+                "save the mesh with linear cells, or as .msh, .inp or .vtu"
+            ) from None
         file = mesh_file_of(path, mesh)
         sets = list(_sets(mesh, file))
     if module == "dolfin":

@@ -21,6 +21,7 @@ from bayes_fem.io.tabular.places import Places, cells_in, points_in
 
 # In order of preference: where two split a line equally well, the comma marks decimals.
 _DELIMITERS = ("\t", ";", "|", ",", " ")
+_AXES = ("x", "y", "z")
 _SAMPLE_ROWS = 200
 # Fills the cells that a short row lacks. No text file holds it.
 _ABSENT = "\0"
@@ -85,7 +86,10 @@ class Table:
             )
         if not matches:
             known = ", ".join(repr(heading) for heading in self.names if heading)
-            raise InputError(f"{self.path}: no column is named {name!r}; the header has {known}")
+            hint = f'. Say which it is, as in columns = {{{name} = "HEADING"}}' * (name in _AXES)
+            raise InputError(
+                f"{self.path}: no column is named {name!r}; the header has {known}{hint}"
+            )
         if len(matches) > 1:
             raise InputError(f"{self.path}: {len(matches)} columns are named {name!r}")
         return matches[0]
@@ -156,7 +160,7 @@ class Table:
     def _matches(self, name: str) -> list[str]:
         folded = name.strip().casefold()
         is_xyz = len(self.names) <= 3 + (suffix_of(self.path) == ".xyz")
-        if not self.has_header and is_xyz and folded in ("x", "y", "z"):
+        if not self.has_header and is_xyz and folded in _AXES:
             return list(self.names["xyz".index(folded) :][:1])
         return (
             [heading for heading in self.names if heading == name]
@@ -395,7 +399,8 @@ def _is_units(row: Sequence[str]) -> bool:
 def _is_footer(row: Sequence[str]) -> bool:
     """A note alone on its line, or a spreadsheet's row of totals or other statistics."""
     first, *rest = (cell.strip() for cell in row if cell.strip())
-    is_note = not (rest or numerals.is_quantity(first) or numerals.is_missing(first))
+    is_reading = numerals.is_quantity(first) and len(re.findall(r"[^\W\d]{2,}", first)) < 3
+    is_note = not (rest or is_reading or numerals.is_missing(first))
     return is_note or _STATISTIC.fullmatch(first) is not None
 
 
