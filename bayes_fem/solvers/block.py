@@ -171,6 +171,13 @@ class BlockSolver(Solver):
             # An iteration has bounded its own error, and noisy sensors add none.
             if is_plain and not system.is_factorised:
                 return 0.0
+            # Factors that are exact for a constant leave nothing to correct.
+            is_direct = system.is_factorised and not (rounding or options.petsc)
+            if (
+                is_direct
+                and system.factors.error * self._structure.sensor_strength < options.rtol / 100
+            ):
+                return 0.0
             change = max(system.norm(step[self._u]) - rounding, 0)
             return change / (system.norm(found[self._u]) or 1e-300)
 
@@ -189,7 +196,7 @@ class BlockSolver(Solver):
         # A user's PETSc options are for a Krylov solver, so they get one even around factors.
         if system.is_factorised and not self.options.petsc:
             if self._structure.readings is not None:
-                return system.factors.solve(duals), 1
+                return system.factors.solve_with_error(duals), 1
             return system.solve_by_factors(duals, watched), 1
         steps, iterations = np.empty(duals.shape), 0
         for column in range(duals.shape[1]):
