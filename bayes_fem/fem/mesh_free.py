@@ -111,7 +111,8 @@ class MeshFreeSpace:
     def tiling(self, indices: Indices, metric: Array) -> Tiling:
         """That of `positions[indices] @ metric`. The last few are kept. It does not communicate."""
         key = indices.tobytes(), metric.astype(np.float32).tobytes()
-        tiling = self._tilings.pop(key, None) or Tiling(self.positions[indices] @ metric)
+        tiling = self._tilings.pop(key, None)
+        tiling = tiling or Tiling(self.positions[indices] @ metric, self.dimension)
         self._tilings = dict([*self._tilings.items(), (key, tiling)][-_TILINGS_KEPT:])
         return tiling
 

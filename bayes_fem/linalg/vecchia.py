@@ -64,12 +64,13 @@ class Tiling:
     """The tiles of some points, and the clusters before each. It serves any covariance.
 
     Args:
-        points: Of shape (count, dimension), in coordinates in which distance measures correlation.
+        points: Of shape (count, axes), in coordinates in which distance measures correlation.
+        dimension: That of the domain, which on a surface is less than the number of axes.
     """
 
-    def __init__(self, points: Array) -> None:
+    def __init__(self, points: Array, dimension: int) -> None:
         self.tree = ClusterTree(points)
-        self._points, self._most = points[self.tree.order], _CLUSTERS[points.shape[1]]
+        self._points, self._most = points[self.tree.order], _CLUSTERS[dimension]
         self.tiles = self.tree.tiles(len(points) if len(points) <= MOST_EXACT else _TILE)
         self._cuts: dict[tuple[int, float], Indices] = {}
 
