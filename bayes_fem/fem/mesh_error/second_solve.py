@@ -37,7 +37,8 @@ _ORDER = 1.5
 # By dimension, edges are cut in four if that gives at most so many cells, and otherwise in two.
 _MOST_CELLS = {1: 5000, 2: 5000, 3: 6000}
 # Up to so many values of u on the finer mesh, its sd field takes a fraction of a second.
-_MOST_FOR_FIELD = 5000
+_MOST_FOR_FIELD, _MOST_FREE_KNOTS = 5000, 10
+_FEW_READINGS = 100
 
 
 class _StdChange(NamedTuple):
@@ -123,13 +124,19 @@ class _Comparison:
     @property
     def is_small(self) -> bool:
         """Whether the sd field on the finer mesh takes only a fraction of a second."""
-        return self.fine.equations.space.size <= _MOST_FOR_FIELD
+        space = self.fine.equations.space
+        # The knots of a history share the prior's variances in space, which take most of the time.
+        knots = len(getattr(space, "knots", [0]))
+        return space.size <= _MOST_FOR_FIELD * min(knots, _MOST_FREE_KNOTS)
 
     def by_correction(self) -> tuple[Field, _StdChange] | None:
         """The changes for a few solves; None if that would save nothing, or does not converge."""
         coarse, probes, fine = self.posterior, self.probes, self.fine
         space, states = fine.equations.space, fine.equations.misfit.space
-        if max(space.size, states.size) <= _MOST_FOR_FIELD or not Correction.suits(coarse.problem):
+        # The sd field of a small u is more telling than a few nodes, if it takes few large solves.
+        count = len(fine.equations.readings or ())
+        is_quick = states.size <= _MOST_FOR_FIELD or count <= _FEW_READINGS
+        if (self.is_small and is_quick) or not Correction.suits(coarse.problem):
             return None
 
         def moved(vector: Array) -> Array:
