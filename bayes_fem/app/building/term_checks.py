@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from bayes_fem.app.building.unknowns import entities_of
 from bayes_fem.app.problem_file.forward import POSITIVE_KEYS, STATE, Term
-from bayes_fem.app.problem_file.keys import ProblemSpec
 from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.errors import ConvergenceError, InputError, ModelWarning
 from bayes_fem.fem.manifolds import user_coordinates
@@ -228,19 +227,3 @@ class TermChecks:
 
 def _warn(message: str) -> None:
     warnings.warn(message, ModelWarning, stacklevel=1)
-
-
-def require_drive(problem: ProblemSpec) -> None:
-    """Refuse unknown coefficients of a state that is zero whatever they are."""
-    terms = [term for each in problem.equations.values() for term in each.terms()]
-    reads_unknown = any(each.of in problem.priors for each in problem.data.sets.values())
-    has_guess = problem.forward is not None and problem.forward.guess is not None
-    if not problem.nonlinear_terms or has_guess or reads_unknown:
-        return
-    is_written = all(map(problem.terms_with, problem.priors))
-    if is_written and all(term.is_coefficient or term.formula == 0 for term in terms):
-        raise InputError(
-            "nothing drives the state, so the readings can say nothing of "
-            f"{' or '.join(problem.priors)}. u is not added to the source once it is written "
-            "elsewhere: give a source, an initial state or walls that make the state vary"
-        )

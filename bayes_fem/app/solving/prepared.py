@@ -18,7 +18,6 @@ from bayes_fem.app.building.georeference import trend_centres
 from bayes_fem.app.building.model import MeshSpace, ModelBuilder, space_on
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.building.probes import Probes, build_probes
-from bayes_fem.app.building.term_checks import require_drive
 from bayes_fem.app.building.unknowns import Unknown
 from bayes_fem.app.problem_file.output import OutputTable
 from bayes_fem.app.problem_file.reader import ProblemFile
@@ -202,8 +201,6 @@ def set_up(
     with console.stage("model"):
         model = ModelBuilder(file, space, tagged, timeline)
         problem = model.problem(**model.first_guesses(likely_range))
-    with file.blaming("forward"):
-        require_drive(file.problem)
     with file.blaming("output.samples"):
         size = space.dofs if file.problem.has_plain_model else problem.space.whole.size
         check_sample_count(file.problem.output.samples, size)
