@@ -129,6 +129,27 @@ def test_the_error_of_a_trace_is_honest_over_many_seeds(square, lam, rtol):
     assert scores.std() == pytest.approx(1, abs=0.3)
 
 
+@pytest.mark.parallel
+@pytest.mark.parametrize("sensors", [0, 40])
+def test_the_low_modes_leave_few_probes_for_a_trace(sensors, monkeypatch):
+    space, probes, respond = bf.Space(box("triangle", 60)), [], Covariance.respond
+    A0, points = space.laplacian(), np.random.default_rng(0).uniform(size=(sensors, 2))
+    problem = bf.InverseProblem(A=A0 + q_field, prior=bf.Gaussian(A0**-2))
+    data = bf.Sensors(space, points, points[:, 0]) if sensors else data_field
+    posterior = problem.condition(data, n=1e6 if sensors else 1e8)
+    exact = posterior.trace()
+    assert exact.exact
+    monkeypatch.setattr(
+        Covariance, "respond", lambda self, duals: probes.extend(duals) or respond(self, duals)
+    )
+    options = SolverOptions(method="iterative")
+    found = Covariance(posterior.equations, posterior.n, options).estimated_trace(0.01, 0)
+    assert 0 < found.error <= 0.01 * found.value
+    assert found.value == pytest.approx(exact.value, abs=3 * found.error)
+    # Plain probes would be some hundreds.
+    assert len(probes) < 30
+
+
 @pytest.mark.parametrize("sensors", [0, 300])
 def test_a_determinant_by_quadrature(square, sensors):
     model = Model(square, lam=1e-11, sensors=sensors)

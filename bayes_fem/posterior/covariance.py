@@ -8,13 +8,17 @@ import numpy as np
 
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
-from bayes_fem.model.batches import batches
+from bayes_fem.model.batches import batches, paired
 from bayes_fem.model.spaces import Stream
-from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.posterior.traces import estimate_traces
+from bayes_fem.posterior.estimate import Estimate, checked_rtol
+from bayes_fem.posterior.low_mode_covariance import LowModeCovariance
+from bayes_fem.posterior.traces import FEWEST_PROBES, estimate_traces
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
 from bayes_fem.solvers.plan import solver_for
 from bayes_fem.solvers.solver import Solver
+
+# On a space up to this size, probing may well end in the exact sum over a basis.
+_LARGEST_SUMMED = 2000
 
 
 class Covariance:
@@ -49,13 +53,35 @@ class Covariance:
 
     def estimated_trace(self, rtol: float, seed: int) -> Estimate[float]:
         """tr C from the random probes of a seed, with a standard error of at most a share rtol."""
-        space = self.equations.space
+        space, equations = self.equations.space, self.equations
+        # The solver's error need only be small next to that of probing.
+        allowed = checked_rtol(rtol) / 20 * (space.size > _LARGEST_SUMMED)
+        loose = self.options.with_rtol(max(self.options.rtol, allowed))
+        covariance, control = (
+            Covariance(equations, self.n, loose),
+            LowModeCovariance.of(equations.structure),
+        )
+        weight = 0.0
+        if control is not None:
+            # A probe of its own shows how much of the control to take, so the rest stay unbiased.
+            pilot = space.apply_mass(space.white_noise(seed, Stream.DRAW, [0]))
+            true, known = covariance.respond(pilot).u[0], control(pilot)[0]
+            products = paired(space, space.apply_mass(known), np.array([true, known]))
+            weight = float(products[0] / (products[1] or 1.0))
 
         def form(probes: Array) -> tuple[Array, Array]:
-            found = self.respond(space.apply_mass(probes))
-            return np.reshape(np.asarray(found.quadratic_forms), (-1, 1)), found.u
+            found = covariance.respond(duals := space.apply_mass(probes))
+            forms, images = np.asarray(found.quadratic_forms), found.u
+            if control is not None:
+                known = weight * control(duals)
+                forms, images = forms - paired(space, duals, known), images - known
+            return forms[:, None], images
 
-        return estimate_traces(space, form, self.options, rtol, seed)[0]
+        offset = 0.0 if control is None else weight * control.trace
+        (found,) = estimate_traces(space, form, loose, rtol, seed, 0.0, FEWEST_PROBES, offset)
+        if found.exact and loose.rtol > self.options.rtol:
+            return Estimate(found.value, loose.rtol * found.value, False)
+        return found
 
     def fluctuations(self, seed: int, draws: range) -> Solution:
         """Samples of N(0, C): the means that noise and a prior mean drawn at random would give."""

@@ -24,7 +24,7 @@ from bayes_fem.posterior.contraction import exact_traces
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
 from bayes_fem.posterior.sampled_variance import draws_for, sampled_variance
-from bayes_fem.posterior.traces import USUAL_PROBES
+from bayes_fem.posterior.traces import FIRST_PROBES
 from bayes_fem.solvers.costs import whitened_seconds
 from bayes_fem.solvers.equations import NormalEquations, Quantity
 from bayes_fem.solvers.low_rank import LowRankSolver
@@ -117,7 +117,7 @@ class Variances:
             return Estimate(self._selected_inverse.trace / self._n, 0.0, True)
         if (of_prior := self._prior_trace()) is not None:
             return Estimate(of_prior / self._n, 0.0, True)
-        return self.covariance(USUAL_PROBES).estimated_trace(rtol, seed)
+        return self.covariance(FIRST_PROBES // 2).estimated_trace(rtol, seed)
 
     def _prior_trace(self) -> float | None:
         """n times the integral of the prior's kernel, if there are no data and that is exact."""
