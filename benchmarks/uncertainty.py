@@ -7,10 +7,12 @@ import numpy as np
 
 import bayes_fem as bf
 from bayes_fem.posterior.sampled_variance import sampled_variance
-from benchmarks.cases import WORLD, Case, Grid, forward_solve_seconds, heading, report, timed
+from benchmarks.cases import WORLD, Case, Grid, forward_solve_seconds, heading, report, smooth_q, timed, truth
 
 # A draw's square has a relative sd of √2, and the worst of 65,000 nodes is 4.3 sd out.
 PLAIN_DRAWS_FOR_2_PERCENT = round(2 * (4.3 / 0.04) ** 2)
+# The size of the readings, and their noise as a share of that.
+SENSOR_MODELS = {"Matérn": (1.0, 0.1), "Matérn and a PDE": (0.01, 0.01), "Example 1": (1e-3, 1e-6)}
 
 
 def _row(case: Case) -> None:
@@ -61,6 +63,51 @@ def uncertainty(large: bool) -> None:
         ]
     for case in cases:
         _row(case)
+
+
+def sd_fields(large: bool) -> None:
+    """The sd field in 3D, with the mean that it needs, and the trace."""
+    heading(
+        "The sd field to 3% in 3D",
+        *("Case", "Unit, s", "Forward solves", "Worst standard error", "Trace, in means"),
+    )
+    grids = [Grid(3, 59_000), Grid(3, 50_000, graded=True), Grid(3, 50_000, False, 2, True)]
+    for grid in [Grid(3, 300_000)] if large else grids:
+        case, unit = Case(grid, 1e-10), forward_solve_seconds(grid)
+        posterior = case.posterior(case.data())
+        seconds, sd = timed(posterior.std)
+        worst = np.divide(sd.error.x.array, sd.value.x.array + 1e-300).max()
+        trace = timed(posterior.trace)[0] / posterior.seconds
+        report(grid, unit, (seconds + posterior.seconds) / unit, f"{worst:.1%}", trace)
+
+
+def _with_sensors(grid: Grid, count: int, model: str) -> bf.Posterior:
+    """On a new Space, so that `seconds` holds all assembly and set-up."""
+    space, random = grid.space(), np.random.default_rng(1)
+    points = random.uniform(size=(count, grid.dimension))
+    size, noise = SENSOR_MODELS[model]
+    values = truth(np.pad(points, [(0, 0), (0, 3 - grid.dimension)]).T)
+    data = bf.Sensors(space, points, size * (values + noise * random.normal(size=count)), size * noise)
+    prior = bf.matern(space, range=0.3, smoothness=(grid.dimension - 1) / 2)
+    if model == "Example 1":
+        prior = bf.Gaussian(space.laplacian() ** -2)
+    A = None if model == "Matérn" else space.laplacian() + smooth_q(space.mesh)
+    return bf.InverseProblem(A=A, prior=prior).condition(data)
+
+
+def sensors(large: bool) -> None:
+    """The mean for a fractional Matérn prior, and for nearly noiseless sensors."""
+    counts = (100, 1000, 10_000)
+    heading(
+        "The mean with sensors: forward solves (iterations)",
+        *("Case", "Unit, s", *(f"{count:,} sensors" for count in counts)),
+    )
+    for grid in (Grid(2, 600_000), Grid(3, 300_000)) if large else (Grid(2, 66_000), Grid(3, 59_000)):
+        unit = forward_solve_seconds(grid)
+        for model in list(SENSOR_MODELS)[: grid.dimension]:
+            found = (_with_sensors(grid, count, model) for count in counts)
+            cells = (f"{each.seconds / unit:.1f} ({each.iterations})" for each in found)
+            report(f"{grid}, {model}", unit, *cells)
 
 
 def variance_designs(large: bool) -> None:

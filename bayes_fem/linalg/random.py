@@ -48,6 +48,13 @@ def normals(keys: Keys, seed: int, stream: int, draws: Iterable[int]) -> Array:
     return np.array(rows)
 
 
+def signs(keys: Keys, seed: int, stream: int, draw: int) -> NDArray[np.int8]:
+    """Independent signs ±1 of shape (keys, 64), one for each bit of a hash."""
+    hashes = _mix(keys ^ sequence_of(seed, stream, draw).generate_state(1, np.uint64))
+    bits = np.unpackbits(hashes.astype("<u8").view(np.uint8)).view(np.int8)
+    return (2 * bits - 1).reshape(len(keys), 64)
+
+
 def _mix(state: Keys) -> Keys:
     state = state + np.uint64(0x9E3779B97F4A7C15)
     state ^= state >> np.uint64(30)

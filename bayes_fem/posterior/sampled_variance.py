@@ -1,9 +1,6 @@
 """The posterior variance at every node, from samples.
 
-Plain sampling needs 1 / (2 rtol²) draws. For an observed field, the covariance with q and r
-replaced by their means is a function of A0, whose kernel is known exactly. Samples of that
-posterior and of the true one, from the same random numbers, are nearly proportional. So with the
-former as a control variate, few are needed to find the ratio of the variances.
+Plain sampling needs 1 / (2 rtol²) draws. For an observed field, `controlled_variance` needs fewer.
 
 A smooth field, such as a state, has most of its variance in a few modes. What some functionals of
 it explain is then found exactly, by a solve for each, and only the rest is sampled.
@@ -22,6 +19,7 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.orthonormal import further_basis
 from bayes_fem.model.batches import batches, unit_vectors
 from bayes_fem.model.differential import LinearMap
+from bayes_fem.posterior.controlled_variance import controlled_variance
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.posterior.view import View
@@ -52,7 +50,7 @@ def sampled_variance(
     loose = options.with_rtol(max(options.rtol, rtol / 30))
     view, draws = of if isinstance(of, View) else View(of), draws_for(rtol)
     if view.model is None and (
-        estimate := _with_control_variate(equations, n, view.block, loose, rtol, seed)
+        estimate := controlled_variance(equations, n, view.block, loose, rtol, seed)
     ):
         return estimate
     sampler = _Sampler(equations, n, view, loose.for_solves(draws), seed)
@@ -205,45 +203,3 @@ def _cheapest(needed: Array, least: int, comm: MPI.Comm) -> tuple[int, float]:
     counts = np.arange(least, max(most, least) + 1)
     costs = counts + comm.allreduce(len(needed) - np.searchsorted(np.sort(needed), counts, "right"))
     return int(counts[costs.argmin()]), float(costs.min())
-
-
-def _with_control_variate(
-    equations: NormalEquations,
-    n: float,
-    of: Quantity,
-    options: SolverOptions,
-    rtol: float,
-    seed: int,
-) -> Estimate[Array] | None:
-    """None if there is no control variate, or it is so poor that plain sampling is quicker."""
-    space, averaged = equations.space, equations.averaged()
-    if averaged is None or (structure := averaged.structure) is None or equations.is_diagonal:
-        return None
-    kernel = structure.laplacian.kernel_diagonal(
-        lambda mu: structure.inverse_symbol(mu, of_state=of == "state"),
-        options.with_rtol(options.rtol / 10),
-    )
-    if kernel is None or space.comm.allreduce((kernel[1] > rtol / 10 * kernel[0]).any(), MPI.LOR):
-        return None
-    control = kernel[0] / n
-    pair = [Covariance(each, n, options.for_solves(_FIRST_DRAWS)) for each in (equations, averaged)]
-    products, drawn, wanted = np.zeros((3, len(control))), 0, _FIRST_DRAWS
-    while 2 * wanted <= max(draws_for(rtol), 2 * _FIRST_DRAWS):
-        for batch in batches(space, drawn, wanted, "pairs of samples"):
-            true, known = (
-                space.nodal_values(each.fluctuations(seed, batch).of(of)) for each in pair
-            )
-            products += [
-                (a * b).sum(axis=0) for a, b in ((true, true), (true, known), (known, known))
-            ]
-        drawn = wanted
-        # Regress one sample on the other: the slope and what is left give an unbiased variance.
-        slope = products[1] / products[2]
-        left = np.maximum(products[0] - slope * products[1], 0) / (drawn - 1)
-        variance = slope**2 * control + left * (1 - control / products[2])
-        error = np.sqrt(4 * slope**2 * control**2 * left / products[2] + 2 * left**2 / (drawn - 1))
-        excess = space.comm.allreduce((error / (2 * rtol * variance)).max(initial=0), op=MPI.MAX)
-        if excess <= 1:
-            return Estimate(variance, error, False)
-        wanted = math.ceil(1.1 * drawn * excess**2) + 4
-    return None

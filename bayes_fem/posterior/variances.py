@@ -3,7 +3,7 @@
 There are four exact routes. The planned solver may give a selected inverse. A covariance that is a
 function of A0 has a kernel from scalar factorisations, and what readings explain of a prior's
 variance is of low rank. A u with few entries has a root of its covariance with as few vectors. And
-any one variance takes one solve.
+any one variance takes one solve. Failing those, a kernel is probed, or the posterior is sampled.
 """
 
 import logging
@@ -23,6 +23,7 @@ from bayes_fem.model.spaces import Discretisation
 from bayes_fem.posterior.contraction import exact_traces
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
+from bayes_fem.posterior.probed_kernel import probed_kernel, probing_is_quicker
 from bayes_fem.posterior.sampled_variance import draws_for, sampled_variance
 from bayes_fem.posterior.traces import FIRST_PROBES
 from bayes_fem.solvers.costs import whitened_seconds
@@ -46,6 +47,8 @@ _UNRESOLVED = 1e-8
 _PRIOR_RTOL = 1e-10
 # The prior's variances to so many digits cost about as much as this many real factorisations.
 _FACTORISATIONS = 30
+# An exact sd field may take so many times as long as an estimate.
+_WORTH_OF_EXACTNESS = 10
 
 
 class Variances:
@@ -148,9 +151,15 @@ class Variances:
                 lambda batch: space.nodal_values(unit_vectors(batch, owned)), space.size, of
             )
             return Estimate(variances[owned], np.zeros(count), True)
+        prefers_probes = probing_is_quicker(space, rtol, _FACTORISATIONS / _WORTH_OF_EXACTNESS)
+        if prefers_probes and (found := self._probed(of, rtol, seed)):
+            return found
         if (kernel := self._from_kernel(of, None)) and (found := self._judged(kernel, rtol)):
             return found
-        if of == "u" and (rest := self._unexplained(rtol)) and (found := self._judged(rest, rtol)):
+        if not prefers_probes and (found := self._probed(of, rtol, seed)):
+            return found
+        is_u = of == "u" or self._equations.forward.is_identity
+        if is_u and (rest := self._unexplained(rtol)) and (found := self._judged(rest, rtol)):
             return found
         return sampled_variance(self._equations, self._n, of, self._options, rtol, seed)
 
@@ -183,6 +192,14 @@ class Variances:
             return None
         explained = LowRankSolver(equations, options.inner()).explained_variances(evaluation, of)
         return prior[0] - explained, prior[1] + _PRIOR_RTOL * prior[0]
+
+    def _probed(self, of: Quantity, rtol: float, seed: int) -> Estimate[Array] | None:
+        """The variances at this rank's nodes, if the covariance is a function of A0."""
+        readings, C0 = self._equations.readings, self._equations.prior.operator
+        symbol = self._kernel_symbol(of)
+        if symbol is None or C0 is None or (readings is not None and len(readings)):
+            return None
+        return probed_kernel(C0.laplacian, lambda mu: symbol(mu) / self._n, rtol, seed)
 
     def _unexplained(self, rtol: float) -> Bounded | None:
         """n times the variances of u at its nodes, as the prior's less what the data explain.
