@@ -49,6 +49,8 @@ PARTS = {
     "adaptivity": mesh_error.adaptivity,
     "variance-designs": uncertainty.variance_designs,
     "speed-up": scaling.speed_up,
+    "sd-3d": uncertainty.sd_fields,
+    "sensors": uncertainty.sensors,
     "ranks": scaling.ranks,
     "leaks": uncertainty.leaks,
     "learning": learning.learning,

@@ -26,10 +26,6 @@ def table(
         costs.append([])
         for lam in lambdas:
             case = replace(row, lam=lam)
-            if case.sensors and case.grid.dimension == 3 and lam < 1e-14:
-                # It ends in a factorisation that takes minutes.
-                cells.append("not run")
-                continue
             data = case.data()
             posterior = case.best_posterior(data)
             costs[-1].append(posterior.seconds / unit)

@@ -7,7 +7,17 @@ import numpy as np
 
 import bayes_fem as bf
 from bayes_fem.posterior.sampled_variance import sampled_variance
-from benchmarks.cases import WORLD, Case, Grid, forward_solve_seconds, heading, report, smooth_q, timed, truth
+from benchmarks.cases import (
+    WORLD,
+    Case,
+    Grid,
+    forward_solve_seconds,
+    heading,
+    report,
+    smooth_q,
+    timed,
+    truth,
+)
 
 # A draw's square has a relative sd of √2, and the worst of 65,000 nodes is 4.3 sd out.
 PLAIN_DRAWS_FOR_2_PERCENT = round(2 * (4.3 / 0.04) ** 2)
@@ -87,7 +97,9 @@ def _with_sensors(grid: Grid, count: int, model: str) -> bf.Posterior:
     points = random.uniform(size=(count, grid.dimension))
     size, noise = SENSOR_MODELS[model]
     values = truth(np.pad(points, [(0, 0), (0, 3 - grid.dimension)]).T)
-    data = bf.Sensors(space, points, size * (values + noise * random.normal(size=count)), size * noise)
+    data = bf.Sensors(
+        space, points, size * (values + noise * random.normal(size=count)), size * noise
+    )
     prior = bf.matern(space, range=0.3, smoothness=(grid.dimension - 1) / 2)
     if model == "Example 1":
         prior = bf.Gaussian(space.laplacian() ** -2)
@@ -102,7 +114,9 @@ def sensors(large: bool) -> None:
         "The mean with sensors: forward solves (iterations)",
         *("Case", "Unit, s", *(f"{count:,} sensors" for count in counts)),
     )
-    for grid in (Grid(2, 600_000), Grid(3, 300_000)) if large else (Grid(2, 66_000), Grid(3, 59_000)):
+    for grid in (
+        (Grid(2, 600_000), Grid(3, 300_000)) if large else (Grid(2, 66_000), Grid(3, 59_000))
+    ):
         unit = forward_solve_seconds(grid)
         for model in list(SENSOR_MODELS)[: grid.dimension]:
             found = (_with_sensors(grid, count, model) for count in counts)

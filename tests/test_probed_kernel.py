@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import ufl
 from dense import Dense, box
 from models import Model, q_field
 from mpi4py import MPI
+from scipy import linalg
 
 import bayes_fem as bf
 from bayes_fem.linalg.column_solves import ColumnSolves
@@ -44,17 +46,24 @@ def test_the_error_of_a_probed_sd_is_honest(graded, probing, q, of, lam):
     assert np.sqrt(np.mean(scores**2)) == pytest.approx(1, abs=0.25)
 
 
-@pytest.mark.parametrize("contrast", [1.0, 1e6])
-def test_a_kernel_in_3d_with_quadratic_elements(contrast):
-    space = bf.Space(box("hexahedron", 6), degree=2)
-    A0 = space.laplacian(diffusivity=lambda x: np.where(x[0] + x[1] > 1.2, contrast, 1.0))
+@pytest.mark.parametrize(("contrast", "slope"), [(1.0, 0), (1e6, 0), (1e6, 1)])
+def test_a_kernel_in_3d_with_quadratic_elements(contrast, slope):
+    space = bf.Space(box("hexahedron", 5, MPI.COMM_SELF, warp=lambda x: x), degree=2)
+    x = ufl.SpatialCoordinate(space.mesh)
+    A0 = space.laplacian(diffusivity=ufl.conditional(x[0] + slope * x[1] > 0.6, contrast, 1.0))
 
     def symbol(mu):
         return mu**2 / (1 + 1e-11 * mu**4)
 
-    exact = A0.laplacian.kernel_diagonal(symbol, SolverOptions(1e-3))[0]
+    grid = A0.laplacian.pencil.grid
+    mu, modes = linalg.eigh(grid.stiffness.rows().toarray(), grid.mass.rows().toarray())
+    exact = modes**2 @ symbol(mu)
     found = probed_kernel(A0.laplacian, symbol, 0.03, 0)
-    scores = np.concatenate(space.comm.allgather((found.value - exact) / found.error))
+    if slope:
+        # Multigrid misses modes in the cells that the jump cuts, and the trial must notice.
+        assert found is None
+        return
+    scores = (found.value - exact) / found.error
     assert np.sqrt(np.mean(scores**2)) == pytest.approx(1, abs=0.25)
 
 

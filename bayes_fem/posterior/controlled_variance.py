@@ -88,11 +88,13 @@ def controlled_variance(
     def worst(shares: Array) -> float:
         return float(space.comm.allreduce(shares.max(initial=0), op=MPI.MAX))
 
-    control = None
-    if not probing_is_quicker(space, rtol, _FACTORISATIONS):
+    def by_factors() -> Estimate[Array] | None:
         kernel = structure.laplacian.kernel_diagonal(symbol, options.with_rtol(options.rtol / 10))
-        if kernel is not None and worst(kernel[1] - rtol / 10 * kernel[0]) == 0:
-            control = Estimate(kernel[0], 0 * kernel[0], True)
+        is_sharp = kernel is not None and worst(kernel[1] - rtol / 10 * kernel[0]) == 0
+        return Estimate(kernel[0], 0 * kernel[0], True) if kernel and is_sharp else None
+
+    prefers_probes = space.mass is not None and probing_is_quicker(space, rtol, _FACTORISATIONS)
+    control = None if prefers_probes else by_factors()
     if control is None and space.mass is None:
         return None
     solving = options.for_solves(_REGRESSED_PAIRS if control else 2 * _FEWEST_PAIRS)
@@ -105,11 +107,14 @@ def controlled_variance(
         change, shares = pairs.difference()
         is_small = (spent := worst(shares) / 2 / rtol) <= _LESSER_SHARE
         left = math.sqrt(1 - spent**2) if is_small else _LESSER_SHARE
-        if (control := probed_kernel(structure.laplacian, symbol, left * rtol, seed)) is None:
+        control = probed_kernel(structure.laplacian, symbol, left * rtol, seed)
+        if (control := control or (by_factors() if prefers_probes else None)) is None:
             return None
-        if is_small:
+        if is_small and not control.exact:
             variance = control.value + change
-            return Estimate(variance, variance * np.hypot(control.error / control.value, shares), False)
+            return Estimate(
+                variance, variance * np.hypot(control.error / control.value, shares), False
+            )
     wanted = _REGRESSED_PAIRS
     # Past this many pairs, plain samples would be fewer.
     while wanted <= max(0.25 / rtol**2, _REGRESSED_PAIRS):

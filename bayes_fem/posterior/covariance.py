@@ -13,6 +13,7 @@ from bayes_fem.model.spaces import Stream
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
 from bayes_fem.posterior.low_mode_covariance import LowModeCovariance
 from bayes_fem.posterior.traces import FEWEST_PROBES, estimate_traces
+from bayes_fem.solvers.costs import elliptic_seconds
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
 from bayes_fem.solvers.plan import solver_for
 from bayes_fem.solvers.solver import Solver
@@ -53,21 +54,12 @@ class Covariance:
 
     def estimated_trace(self, rtol: float, seed: int) -> Estimate[float]:
         """tr C from the random probes of a seed, with a standard error of at most a share rtol."""
-        space, equations = self.equations.space, self.equations
+        space = self.equations.space
         # The solver's error need only be small next to that of probing.
         allowed = checked_rtol(rtol) / 20 * (space.size > _LARGEST_SUMMED)
         loose = self.options.with_rtol(max(self.options.rtol, allowed))
-        covariance, control = (
-            Covariance(equations, self.n, loose),
-            LowModeCovariance.of(equations.structure),
-        )
-        weight = 0.0
-        if control is not None:
-            # A probe of its own shows how much of the control to take, so the rest stay unbiased.
-            pilot = space.apply_mass(space.white_noise(seed, Stream.DRAW, [0]))
-            true, known = covariance.respond(pilot).u[0], control(pilot)[0]
-            products = paired(space, space.apply_mass(known), np.array([true, known]))
-            weight = float(products[0] / (products[1] or 1.0))
+        covariance = Covariance(self.equations, self.n, loose)
+        control, weight = covariance._control_variate(rtol, seed)
 
         def form(probes: Array) -> tuple[Array, Array]:
             found = covariance.respond(duals := space.apply_mass(probes))
@@ -82,6 +74,28 @@ class Covariance:
         if found.exact and loose.rtol > self.options.rtol:
             return Estimate(found.value, loose.rtol * found.value, False)
         return found
+
+    def _control_variate(self, rtol: float, seed: int) -> tuple[LowModeCovariance | None, float]:
+        """The one for a trace whose modes save more probes than they cost, and its weight."""
+        space, structure = self.equations.space, self.equations.structure
+        if structure is None or not (levels := LowModeCovariance.levels(structure)):
+            return None, 0.0
+        # A probe of its own makes these choices, so that the others stay unbiased.
+        pilot = space.apply_mass(space.white_noise(seed, Stream.DRAW, [0]))
+        true, control, weight = self.respond(pilot).u[0], None, 0.0
+        trace, rest = paired(space, pilot[0], true), true
+        for level, seconds in levels.items():
+            probes = 2 * paired(space, space.apply_mass(rest), rest) / (rtol * trace) ** 2
+            # A probe takes about six scalar solves, and a finer level saves most of the probes.
+            saved = (probes - FEWEST_PROBES) * 4 * elliptic_seconds(self.equations)
+            if space.comm.bcast(seconds > saved):
+                break
+            control = LowModeCovariance.on_level(structure, level)
+            known = control(pilot)[0]
+            products = paired(space, space.apply_mass(known), np.array([true, known]))
+            weight = float(products[0] / (products[1] or 1.0))
+            rest = true - weight * known
+        return control, weight
 
     def fluctuations(self, seed: int, draws: range) -> Solution:
         """Samples of N(0, C): the means that noise and a prior mean drawn at random would give."""

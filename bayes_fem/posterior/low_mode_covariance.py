@@ -15,8 +15,8 @@ from bayes_fem.linalg.pencil import SparsePencil
 from bayes_fem.model.batches import batches, unit_vectors
 from bayes_fem.solvers.structure import EllipticStructure
 
-# The eigenvectors of a level with so many nodes take about two seconds.
-_MOST_NODES = 2200
+# Every rank holds a few dense matrices of this size.
+_MOST_NODES = 3200
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,20 @@ class LowModeCovariance:
     modes: LowModes
     matrix: Array
 
-    @classmethod
-    def of(cls, structure: EllipticStructure | None) -> Self | None:
-        """That of a model; None unless its prior has a hierarchy with a small level."""
+    @staticmethod
+    def levels(structure: EllipticStructure | None) -> dict[int, float]:
+        """The levels that can serve a model, from the coarsest on, with the seconds each takes."""
         if structure is None or not isinstance(pencil := structure.laplacian.pencil, SparsePencil):
-            return None
-        sizes, space, readings = pencil.grid.sizes, structure.space, structure.readings
-        # Their cost grows as the cube of the nodes, and must stay below that of a few solves.
-        most = min(50 * space.size ** (1 / 3), _MOST_NODES)
-        levels = [level for level in range(1, len(sizes)) if sizes[level] <= most]
-        if not levels:
-            return None
-        modes = pencil.low_modes(levels[0])
+            return {}
+        coarse = reversed(list(enumerate(pencil.grid.sizes))[1:])
+        return {level: 2e-10 * nodes**3 for level, nodes in coarse if nodes <= _MOST_NODES}
+
+    @classmethod
+    def on_level(cls, structure: EllipticStructure, level: int) -> Self:
+        """That of a model, on one of its `levels`."""
+        pencil, space, readings = structure.laplacian.pencil, structure.space, structure.readings
+        assert isinstance(pencil, SparsePencil)
+        modes = pencil.low_modes(level)
         mu, (offset, slope) = (
             np.maximum(modes.eigenvalues, pencil.lowest),
             structure.laplacian.dispersion,

@@ -13,6 +13,7 @@ from mpi4py import MPI
 from numpy.polynomial import Chebyshev
 from numpy.typing import DTypeLike, NDArray
 
+from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg import random
 from bayes_fem.linalg.bands import fit_bands
 from bayes_fem.linalg.column_solves import ColumnMatrix, ColumnSolves
@@ -30,6 +31,7 @@ _BIAS = 0.5
 # Single precision holds the low modes of a spectrum this wide, and a tolerance this small.
 _WIDEST_IN_SINGLE, _FINEST_IN_SINGLE = 1e5, 3e-3
 _SMOOTHING_STEPS = 4
+_TRIAL_COLUMNS, _MOST_TRIALS = 6, 5
 
 
 def probing_is_quicker(space: Discretisation, rtol: float, factorisations: float) -> bool:
@@ -44,7 +46,8 @@ def probed_kernel(
     """The kernel of a positive function of A0 at this rank's free nodes. Collective.
 
     Its root has a standard error of at most a share rtol at each. The result is None if the space
-    is not one of finite elements, or the function bends too sharply for a few solves.
+    is not one of finite elements, the function bends too sharply for a few solves, or rough solves
+    are not right at every node.
     """
     space, pencil = laplacian.space, laplacian.pencil
     if not isinstance(pencil, SparsePencil):
@@ -62,14 +65,30 @@ def probed_kernel(
     kind = np.float32 if is_mild and bands.power < 3 else np.float64
     noise = _WhiteNoise(space, kind, rtol / 20)
     solves = {shift: ColumnSolves(pencil.grid, shift, kind) for shift in (bands.shift, *bands.tail)}
-    # Errors in the long waves outlast the short waves in each further solve that smooths them.
-    accuracy = rtol / 2 / bands.power**2
+
+    def squares_of(signs: NDArray[np.int8], accuracy: float) -> Array:
+        basis = bands.basis(noise(signs), lambda shift, given: solves[shift](given, accuracy))
+        return bands.squares(basis).astype(float)
+
+    # A solve estimates its error as a whole, and may overlook modes that multigrid hardly sees, as
+    # at a jump inside a cell. So a few probes compare it at every node with a far tighter one.
+    trial, tight = noise.signs(seed, 0)[:, :_TRIAL_COLUMNS], rtol / math.sqrt(mu[-1] / bands.shift)
+    try:
+        fine = squares_of(trial, min(tight, rtol / 10) / 30).sum(axis=1)
+    except ConvergenceError:
+        return None
+    for accuracy in rtol / 2 / 3.0 ** np.arange(_MOST_TRIALS):
+        rough = squares_of(trial, accuracy).sum(axis=1)
+        changes = smoothed(space, (rough - fine) / (np.abs(rough) + np.abs(fine) + 1e-300))
+        if comm.allreduce(2 * np.abs(changes).max(initial=0), op=MPI.MAX) <= 1.5 * rtol:
+            break
+    else:
+        return None
     sums = np.zeros((2, len(space.root_volumes)))
     # Plain samples would need a third as many draws, so bands that need more have failed.
     for draw in range(math.ceil(1.5 / rtol**2 / 64) + 1):
         for part, signs in enumerate(np.hsplit(noise.signs(seed, draw), 64 // _COLUMNS), 1):
-            basis = bands.basis(noise(signs), lambda shift, given: solves[shift](given, accuracy))
-            squares = bands.squares(basis).astype(float)
+            squares = squares_of(signs, accuracy)
             sums += squares.sum(axis=1), np.vecdot(squares, squares)
             if (drawn := 64 * draw + part * _COLUMNS) < _FEWEST_PROBES:
                 continue

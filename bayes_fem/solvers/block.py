@@ -22,7 +22,7 @@ from bayes_fem.linalg.selected_inverse import SelectedInverses
 from bayes_fem.model.differential import slowdown_of
 from bayes_fem.solvers.balance import Balance
 from bayes_fem.solvers.block_systems import block_system
-from bayes_fem.solvers.costs import is_past_double_precision
+from bayes_fem.solvers.costs import is_past_double_precision, pins_the_mesh
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
 from bayes_fem.solvers.solver import SelectedInverse, Solver, Task
 from bayes_fem.solvers.sources import Sources
@@ -59,7 +59,8 @@ class BlockSolver(Solver):
             iterating = options.solves * iteration_seconds(*_size(equations))
             iterating *= slowdown_of(structure.A)
             # With precise sensors the iteration mostly ends in factorising the system.
-            share = 0.9 if structure.has_precise_sensors else 0.0
+            is_flat = equations.space.dimension < 3
+            share = 0.9 * (structure.has_precise_sensors if is_flat else pins_the_mesh(equations))
             seconds = share * seconds + (1 - share) * iterating
         is_plain = task == "solve" and structure.shared_A and not structure.has_precise_sensors
         return seconds * (_PLAIN_DISCOUNT if is_plain else 1)
