@@ -148,7 +148,9 @@ class FiniteElements:
 
     def white_noise(self, seed: int, stream: int, draws: Iterable[int]) -> Array:
         self.geometry.require_unmoved()
-        return self.mass_powers.whiten(random.normals(self._keys, seed, stream, draws), rtol=1e-9)
+        return self.mass_powers.whiten(
+            random.normals(self.random_keys, seed, stream, draws), rtol=1e-9
+        )
 
     def has_domain_of(self, other: object) -> bool:
         if not isinstance(other, FiniteElements) or other.mesh is not self.mesh:
@@ -304,7 +306,8 @@ class FiniteElements:
         return dual.array[: owned_size(self.V)].copy()
 
     @cached_property
-    def _keys(self) -> random.Keys:
+    def random_keys(self) -> random.Keys:
+        """A key for the random numbers of each entry that this rank owns, alike on any ranks."""
         if self.shape:
             return self._component_keys()
         if (spacing := self.least_spacing) is None:

@@ -46,7 +46,7 @@ class _Pairs:
                 for each in self._covariances
             )
             factors = (true, true), (true, known), (known, known)
-            self.products += [np.vecdot(a, b, axis=0) for a, b in factors]
+            self.products += [(a * b).sum(axis=0) for a, b in factors]
         self.count = count
 
     def difference(self) -> tuple[Array, Array]:

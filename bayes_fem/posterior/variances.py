@@ -151,7 +151,8 @@ class Variances:
                 lambda batch: space.nodal_values(unit_vectors(batch, owned)), space.size, of
             )
             return Estimate(variances[owned], np.zeros(count), True)
-        prefers_probes = probing_is_quicker(space, rtol, _FACTORISATIONS / _WORTH_OF_EXACTNESS)
+        affordable = _FACTORISATIONS / _WORTH_OF_EXACTNESS
+        prefers_probes = probing_is_quicker(self._equations.space, rtol, affordable)
         if prefers_probes and (found := self._probed(of, rtol, seed)):
             return found
         if (kernel := self._from_kernel(of, None)) and (found := self._judged(kernel, rtol)):
