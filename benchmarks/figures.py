@@ -54,9 +54,8 @@ def _against_size(large: bool) -> Figure:
     for axes, dimension in zip(figure.subplots(1, 2, sharey=True), (2, 3), strict=True):
         rows = []
         for grid in (Grid(dimension, size) for size in sizes):
-            # Both examples get the data of the first, which are quicker to simulate.
-            data = Case(grid, 1e-10).data()
-            means = [Case(grid, 1e-10, example).best_posterior(data).seconds for example in (1, 3)]
+            cases = (Case(grid, 1e-10, example) for example in (1, 3))
+            means = [case.best_posterior(case.data()).seconds for case in cases]
             rows.append([*means, forward_solve_seconds(grid)])
             report(grid, *rows[-1])
         styles = "C0o-", "C2o-", "k--"
