@@ -51,14 +51,17 @@ def scaling(large: bool) -> None:
 
 
 def speed_up(large: bool) -> None:
-    """The mean on two ranks against one, by the clock. Both cores must be idle."""
+    """The mean on two ranks against one, by the clock. Both cores must be idle.
+
+    A job's first mean also waits for the system to hand out memory, so a later one is timed too.
+    """
     size = 1_000_000 if large else 250_000
-    columns = "Ranks", "Seconds", "Iterations", "Largest rank, GB", "Speed-up"
-    heading(f"One mean of Example 1 on {Grid(2, size)} at λ = 1e-14", *columns)
+    columns = "Ranks", "Iterations", "Largest rank, GB", "First, s", "Speed-up", "Later, s"
+    heading(f"The mean of Example 1 on {Grid(2, size)} at λ = 1e-14", *columns, "Speed-up")
     jobs = [_job(count, 2, size, 1, 1e-14) for count in (1, 2)]
     for count, job in enumerate(jobs, 1):
-        ratio = jobs[0]["seconds"] / job["seconds"]
-        report(count, job["seconds"], job["iterations"], job["bytes"] / 1e9, ratio)
+        times = (each for key in ("first", "seconds") for each in (job[key], jobs[0][key] / job[key]))
+        report(count, job["iterations"], job["bytes"] / 1e9, *times)
 
 
 def ranks(large: bool) -> None:
@@ -121,8 +124,9 @@ def _measure(
     if sd:
         assert posterior.std().exact
         return result | {"bytes_with_sd": _peak_bytes()}
-    seconds = posterior.seconds if unknowns > 500_000 else case.best_posterior(data).seconds
-    return result | {"seconds": seconds}
+    result["first"] = posterior.seconds
+    del posterior
+    return result | {"seconds": case.best_posterior(data).seconds}
 
 
 if __name__ == "__main__":

@@ -50,16 +50,19 @@ class Deflation:
 
     Attributes:
         sensitivity: About the most by which it enlarges an error in b, in the first channel of x.
+        remaining_gain: About the size of G V on the modes that it leaves out; 0 if it has none.
     """
 
     def __init__(
         self, pencil: object, responses: Symbol, deviations: Sequence[Deviation], solves: float
     ) -> None:
-        self.sensitivity, self._modes = 1.0, None
+        self.sensitivity, self.remaining_gain, self._modes = 1.0, 0.0, None
         if not (deviations and isinstance(pencil, SparsePencil)):
             return
-        if (level := _level(pencil, responses, deviations, solves)) is None:
+        level, gain = _level(pencil, responses, deviations, solves)
+        if level is None:
             return
+        self.remaining_gain = gain
         self._pencil, self._modes = pencil, pencil.low_modes(level)
         self._inputs = [each.channel for each in deviations]
         self._responses = responses(np.maximum(self._modes.eigenvalues, pencil.lowest))
@@ -101,8 +104,8 @@ class Deflation:
 
 def _level(
     pencil: SparsePencil, responses: Symbol, deviations: Sequence[Deviation], solves: float
-) -> int | None:
-    """The finest level whose dense solve takes less time than it would save in iterations."""
+) -> tuple[int | None, float]:
+    """The finest level whose dense solve takes less time than it saves, and the gain left."""
     grid, mu = pencil.grid, sample_points(pencil.lowest, pencil.highest)
     values = np.abs(responses(mu))
     gains = np.max([each.size * values[each.channel, k] for k, each in enumerate(deviations)], 0)
@@ -118,4 +121,4 @@ def _level(
         left_out = mu >= min(grid.resolutions[level][0], mu[-1])
         chosen, gain = level, min(gains[left_out].max(), 1.0)
     # Ranks may round differently, and must not part ways.
-    return grid.comm.bcast(chosen)
+    return grid.comm.bcast((chosen, gain))

@@ -34,7 +34,7 @@ from bayes_fem.solvers.structure import DATA, STATE, Stage
 
 _USUAL_ITERATIONS = 5
 _USUAL_AMPLIFICATION = 1.5
-_MOST_ATTEMPTS = 6
+_MOST_ATTEMPTS = 7
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class RationalSolver(Solver):
         if size == 0:
             zeros = np.zeros((rhs.columns, len(self._space.root_volumes)))
             return Solution(zeros, zeros, 0)
-        rtol, weights = self.options.rtol, self._space.root_volumes
+        rtol, weights, worst = self._first_rtol, self._space.root_volumes, 1.0
         shape, unknowns = (len(self._channels), rhs.columns, len(weights)), None
 
         def size_of(unknowns: Array) -> float:
@@ -130,9 +130,15 @@ class RationalSolver(Solver):
                     size = first
                     continue
                 accuracy = rtol * max(size, first) / amplification
-            unknowns, progress = self._corrected(start, unknowns, shape, accuracy, amplification)
+            unknowns, progress = self._corrected(
+                start, unknowns, shape, rtol, accuracy, amplification
+            )
             iterations += progress.iterations
-            size, amplification = size_of(unknowns), progress.amplification
+            # A short iteration does not show the amplification that a long one before it found.
+            amplification = worst = max(worst, progress.amplification)
+            if (size := size_of(unknowns)) and rtol > self.options.rtol:
+                rtol = self.options.rtol
+                continue
             if accuracy * amplification <= 2 * rtol * size or size == 0:
                 self._require_digits(sources, size)
                 vectors = unknowns[: math.prod(shape)].reshape(shape) / weights
@@ -162,6 +168,18 @@ class RationalSolver(Solver):
         parts = self._structure.eigenvalues_of_parts()
         assert parts is not None
         return float(np.log1p(parts[0] / parts[1]).sum())
+
+    @property
+    def _first_rtol(self) -> float:
+        """That of a first, rough solve, if one pays; otherwise the final tolerance.
+
+        The cost of an iteration grows as the square of the digits still to be gained, so two runs
+        for half of the digits beat one of a dozen iterations. A far longer one suffers from the
+        restart, and factors for many right-hand sides would be made twice.
+        """
+        options, gain = self.options, self._deflation.remaining_gain
+        pays = 0.25 < gain < 0.7 and options.solves <= 1 and self._structure.readings is None
+        return math.sqrt(options.rtol) if pays and options.rtol < 1e-4 else options.rtol
 
     def _require_digits(self, sources: Mapping[Stage, Array], size: float) -> None:
         """Refuse a solution that is smaller than the rounding error of its own terms."""
@@ -205,6 +223,7 @@ class RationalSolver(Solver):
         start: Array,
         known: Array | None,
         shape: tuple[int, ...],
+        rtol: float,
         accuracy: float,
         amplification: float,
     ) -> tuple[Array, Progress]:
@@ -222,7 +241,7 @@ class RationalSolver(Solver):
 
         def allowed_error(step: Array) -> float:
             u = step[:count] if known is None else step[:count] + known[:count]
-            return self.options.rtol / 2 * global_norm(self._comm, u) or accuracy
+            return rtol / 2 * global_norm(self._comm, u) or accuracy
 
         count = math.prod(shape[1:])
         if known is not None:
@@ -231,11 +250,7 @@ class RationalSolver(Solver):
             operator, start, accuracy, allowed_error, self._comm, self.options, amplification
         )
         progress.require_convergence("the posterior solve")
-        if known is None:
-            return step, progress
-        # A short iteration does not show the amplification that the long one before it found.
-        progress.amplification = max(progress.amplification, amplification / 2)
-        return known + step, progress
+        return step if known is None else known + step, progress
 
     def _deflated(self, unknowns: Array, shape: tuple[int, ...]) -> Array:
         channels, forces = np.split(unknowns, [math.prod(shape)])
