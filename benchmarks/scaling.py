@@ -60,7 +60,9 @@ def speed_up(large: bool) -> None:
     heading(f"The mean of Example 1 on {Grid(2, size)} at λ = 1e-14", *columns, "Speed-up")
     jobs = [_job(count, 2, size, 1, 1e-14) for count in (1, 2)]
     for count, job in enumerate(jobs, 1):
-        times = (each for key in ("first", "seconds") for each in (job[key], jobs[0][key] / job[key]))
+        times = (
+            each for key in ("first", "seconds") for each in (job[key], jobs[0][key] / job[key])
+        )
         report(count, job["iterations"], job["bytes"] / 1e9, *times)
 
 
