@@ -4,7 +4,8 @@ It finds the singular value decomposition of the X of `whitened`. The singular v
 many decades as the eigenvalues of the readings' covariance matrix, which is never formed.
 """
 
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from bayes_fem.solvers.whitened import WhitenedMaps
 _MOST_MODES = 3000
 # The solves for a preconditioner need only this accuracy.
 _ROUGH = 1e-6
+# From this tolerance on, solutions are the many samples behind an estimate.
+_LOOSE = 1e-4
 
 
 class LowRankSolver(Solver):
@@ -126,8 +129,10 @@ class LowRankSolver(Solver):
 
     def solve(self, rhs: RightHandSide) -> Solution:
         v, forms, amplitudes = self._whitened(rhs)
-        u = self._maps.unknown(v)
-        state = partial(self._maps.states, u)
+        u = self._unknown(v)
+        # The forward model would magnify the long waves in the error of a rough u.
+        is_rough = self._unknown != self._maps.unknown and not self.equations.forward.is_identity
+        state = (lambda: self._maps.fields(v)[1]) if is_rough else partial(self._maps.states, u)
         penalty = amplitudes @ amplitudes.T if rhs.is_data_alone else None
         return Solution(u, state, iterations=1, quadratic_forms=forms, penalty=penalty)
 
@@ -146,6 +151,17 @@ class LowRankSolver(Solver):
         )
         shrunk = seen / np.hypot(self.singular_values, lam**0.5) @ self._modes
         return self._maps.unknown(shrunk + self._split(unseen)[1] / lam**0.5)
+
+    @cached_property
+    def _unknown(self) -> Map:
+        """From v to u. For many rough samples it saves the decomposition's spare digits."""
+        equations, structure = self.equations, self.equations.structure
+        if structure is None or not structure.C0.order % 1 or self.options.rtol < _LOOSE:
+            return self._maps.unknown
+        # Beside a precise sensor, u is smaller than elsewhere by about the root of its strength.
+        options = self.options.tighter(min(0.3, 3 / structure.sensor_strength**0.5))
+        share = 0.1 if structure.C0.order > -4 else options.inner_share
+        return equations.prior.covariance_root(replace(options, inner_share=share))
 
     def _by_readings(self) -> SVD:
         units = unit_vectors(range(len(self._readings)), self._readings.observation.owned)
