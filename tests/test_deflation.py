@@ -32,3 +32,10 @@ def test_a_jump_in_q_takes_few_iterations(power, outer):
     assert relative_error(model.dense.of(posterior.mean), model.mean) < 1e-6
     assert posterior.solver == "rational"
     assert posterior.iterations <= 20
+
+
+def test_a_small_mesh_takes_a_q_that_swamps_the_fractional_power():
+    def walled(x):
+        return 1e6 * (np.abs(x[:2] - 0.5).max(axis=0) > 0.1)
+
+    Model(Dense("triangle", 24), 1e-6, 0.75, walled).check_mean()

@@ -112,10 +112,10 @@ def _level(
     solve_seconds = solves * iteration_seconds(grid.sizes[0], 1, grid.dimension) / grid.comm.size
     chosen, gain = None, 1.0
     for level, nodes in reversed(list(enumerate(grid.sizes))):
-        unknowns = len(deviations) * modes_kept(nodes)
+        unknowns = len(deviations) * modes_kept(grid, level)
         seconds = 2.5e-10 * nodes**3 + 2e-11 * unknowns**3
         # The iterations grow with the gain of G V on the modes that the last level leaves out.
-        saved = solve_seconds * (1.5 + 30 * gain / (1.1 - gain))
+        saved = solve_seconds * (1.5 + 30 * gain / (1.03 - gain))
         if seconds > saved or nodes > _MOST_NODES or unknowns > _MOST_UNKNOWNS:
             break
         left_out = mu >= min(grid.resolutions[level][0], mu[-1])

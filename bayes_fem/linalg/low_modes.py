@@ -6,13 +6,14 @@ from scipy import linalg
 from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 
-# Of a larger level only the lower half of the modes is kept, as the others are far from true ones.
+# Of a larger coarse level only the lower half of the modes is kept: the others are far from true.
 _ALWAYS_KEPT = 320
 
 
-def modes_kept(nodes: int) -> int:
-    """The number of `LowModes` on a level with so many nodes."""
-    return min(nodes, max(nodes // 2, _ALWAYS_KEPT))
+def modes_kept(grid: Multigrid, level: int) -> int:
+    """The number of `LowModes` on a level. Those of the mesh itself are exact, and all kept."""
+    nodes = grid.sizes[level]
+    return min(nodes, max(nodes // 2, _ALWAYS_KEPT)) if level else nodes
 
 
 class LowModes:
@@ -32,7 +33,7 @@ class LowModes:
             grid.gathered(each, level).toarray() for each in (grid.stiffness, grid.mass)
         )
         eigenvalues, vectors = linalg.eigh(stiffness, mass, check_finite=False)
-        count = modes_kept(len(eigenvalues))
+        count = modes_kept(grid, level)
         eigenvalues, self._vectors = np.abs(eigenvalues[:count]), vectors[:, :count].copy()
         # Algebraic interpolation adds ripples to smooth functions, which raise all low eigenvalues
         # by about the same factor. The energy of one smooth solution shows that factor.

@@ -178,7 +178,10 @@ class RationalSolver(Solver):
         restart, and factors for many right-hand sides would be made twice.
         """
         options, gain = self.options, self._deflation.remaining_gain
-        pays = 0.25 < gain < 0.7 and options.solves <= 1 and self._structure.readings is None
+        factors = (each.factor for each in self._feedbacks if each.factor)
+        is_jump = any(f.maximum > 10 * (f.minimum + self._pencil.lowest**f.power) for f in factors)
+        is_one_field = options.solves <= 1 and self._structure.readings is None
+        pays = is_jump and is_one_field and 0.1 < gain < 0.7
         return math.sqrt(options.rtol) if pays and options.rtol < 1e-4 else options.rtol
 
     def _require_digits(self, sources: Mapping[Stage, Array], size: float) -> None:
