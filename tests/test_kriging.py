@@ -198,6 +198,7 @@ def test_many_readings_are_kriged_by_tiles_within_the_stated_error(smoothness, n
     evidence = posterior.log_evidence()
     assert not evidence.exact
     assert evidence.value == pytest.approx(dense.log_evidence(values), abs=2)
+    assert abs(evidence.value - dense.log_evidence(values)) < 3 * evidence.error
 
 
 @pytest.mark.parallel

@@ -1,5 +1,6 @@
 """Readings of a field with a covariance function, as every rank needs them for kriging."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,7 +17,7 @@ from bayes_fem.progress import tracked
 
 # The error of an approximate determinant is judged from one tile in so many. An odd number
 # spreads those over the ranks, and over the places that a tile can have among its neighbours.
-_TILES_PER_CHECK = 15
+_TILES_PER_CHECK, _FEWEST_CHECKS = 15, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +86,7 @@ class PointReadings:
         return lower_factor(self.covariance(), self.noise)
 
     def whitened(self, values: Array) -> tuple[Array, float, float]:
-        """L⁻¹ times a block, log det Γ and the error of that, for their covariance Γ = L Lᵀ.
+        """L⁻¹ times a block, log det Γ and the error of the deviance, for the covariance Γ = L Lᵀ.
 
         It is collective, as the ranks share the work.
         """
@@ -96,7 +97,8 @@ class PointReadings:
         tiling = function.space.tiling(self.indices, function.metric)
         vecchia = VecchiaFactor(tiling, self.places, self.noise, function)
         numbers = np.arange(comm.rank, len(tiling.tiles), comm.size)
-        is_checked = numbers % _TILES_PER_CHECK == _TILES_PER_CHECK // 2
+        step = min(_TILES_PER_CHECK, len(tiling.tiles) // _FEWEST_CHECKS | 1)
+        is_checked = (numbers % step == step // 2) & (numbers > 0)
         tiles, checked = (
             [tiling.tiles[i] for i in each] for each in (numbers, numbers[is_checked])
         )
@@ -104,5 +106,8 @@ class PointReadings:
             result, parts = vecchia.whitened(values, tracked(tiles, "tiles"))
             # Half as many clusters err about four times as much.
             coarse = vecchia.whitened(values[:, :0], checked, 0.5)[1]
-        total, change = comm.allreduce(np.array([parts.sum(), (coarse - parts[is_checked]).sum()]))
-        return comm.allreduce(result), float(total), _TILES_PER_CHECK * abs(float(change)) / 3
+        sums = parts.sum(), np.abs(coarse - parts[is_checked]).sum()
+        total, change = comm.allreduce(np.array(sums))
+        # An excess e in the log determinant goes with a random error of 2√e in the sum of squares.
+        excess = step * float(change) / 3
+        return comm.allreduce(result), float(total), math.sqrt(excess**2 + 4 * excess)
