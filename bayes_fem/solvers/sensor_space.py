@@ -35,8 +35,8 @@ _MOST_STEPS, _MOST_RESTARTS = 40, 3
 _CHEAP_DECOMPOSITION = 5.0
 _BYTES_PER_SENSOR = 6000
 _TOO_PRECISE = (
-    "the sensors are too precise, next to the prior, for double precision: "
-    "use a larger noise level or a larger rtol"
+    "the posterior solve has stalled, as the sensors are too precise next to the prior or to the "
+    "contrast of the coefficients: use a larger noise level, a larger rtol or another solver"
 )
 
 
