@@ -12,7 +12,6 @@ from problem_files import SOLVE, WELLS, WORLD, solved, summary_in, write, write_
 from scipy.stats import norm
 
 from bayes_fem.app.cli import main
-from bayes_fem.app.outputs import quantities
 from bayes_fem.io.results import load_results
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -194,7 +193,7 @@ def test_samples_are_the_same_when_drawn_in_parts(folder, monkeypatch):
         return np.array([sample.x.array for sample in load_results("out").samples])
 
     whole = samples()
-    monkeypatch.setattr(quantities, "_SAMPLE_BYTES_PER_RANK", 3 * 8 * 13**2)
+    monkeypatch.setattr("bayes_fem.app.solving.solved._SAMPLE_BYTES_PER_RANK", 3 * 8 * 13**2)
     assert samples() == pytest.approx(whole, abs=1e-5)
     assert np.linalg.matrix_rank(whole) == 7
 
