@@ -209,11 +209,12 @@ def test_grids_finer_than_the_mesh_agree_with_the_output_points(folder, tables):
     at_points = solved(folder, **common | tables | {"prior": prior})["points"]
     names = {path.stem for path in folder.glob("out/*.tif")} & at_points.keys()
     assert names >= {"mean", "std", "lower", "exceedance"}
-    for name in names:
+    for name in sorted(names):
         on_grid = read_grid(folder / f"out/{name}.tif")([x, y])
         np.testing.assert_allclose(on_grid, at_points[name], rtol=1e-5, atol=1e-9, err_msg=name)
 
 
+@pytest.mark.parallel
 def test_a_covariate_is_mapped_and_written_on_its_own_cells(folder, capfd):
     """The readings are exactly 2 + 5 h, so that is the prediction everywhere."""
     height = np.random.default_rng(0).random(ROWS.shape)

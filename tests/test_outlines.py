@@ -113,6 +113,7 @@ def test_a_map_in_other_units_than_its_outline_claims_no_system(folder, scale, c
     assert any("without a reference system" in each for each in summary["warnings"]) == (not crs)
 
 
+@pytest.mark.parallel
 def test_an_outline_is_converted_to_the_sensors_system(shared_tmp_path, monkeypatch, capfd):
     """In EPSG:3857 a degree of longitude has the length πR/180, for R = 6,378,137 m."""
     monkeypatch.chdir(shared_tmp_path)

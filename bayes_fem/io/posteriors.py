@@ -14,7 +14,6 @@ from bayes_fem.io.results_folder.writer import frames_of
 from bayes_fem.model.types import Field
 from bayes_fem.parallel import on_root
 from bayes_fem.plot.functions import Varying
-from bayes_fem.plot.posteriors import plot_summaries
 from bayes_fem.plot.sine_grid import SineGrid, description_of
 from bayes_fem.posterior.field_summary import FieldSummary, Request
 
@@ -29,6 +28,9 @@ def saved_name(of: str, statistic: str) -> str:
 
 def save_summaries(summaries: Sequence[FieldSummary], folder: str | PathLike[str]) -> None:
     """Write the fields, the samples of the first, the sensors and a picture. Collective."""
+    # It loads Matplotlib, which opening a saved posterior does not need.
+    from bayes_fem.plot.posteriors import plot_summaries
+
     if not isinstance(folder, str | PathLike):
         raise InputError(f"the folder must be a path, not {type(folder).__name__}")
     named = {"u" if each.is_unknown else "state": each for each in summaries}
