@@ -1,5 +1,6 @@
 """What every test may use, on one rank or on several."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -57,6 +58,14 @@ def end_job_on_failure(report, config):
             # On an abort, mpirun drops the output that it has not yet collected.
             time.sleep(1)
             WORLD.Abort(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freeing_communicators():
+    """MPICH has 2,048, and meshes and Functions in cycles hold theirs until a full collection."""
+    yield
+    if WORLD.size > 1:
+        gc.collect()
 
 
 @pytest.fixture
