@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from problem_files import SOLVE, solved, write_problem
 from bayes_fem import InputError
 from bayes_fem.app.cli import main
 from bayes_fem.io.results import load_results, writing_results
+from bayes_fem.io.results_folder.locking import locked
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -31,7 +33,10 @@ with exclusive_form_cache(line.comm):
 
 
 @pytest.mark.parametrize("lock", [".out.bayes-fem-lock", "out/.bayes-fem-lock"])
-def test_a_second_job_with_the_same_folder_is_refused_and_deletes_nothing(folder, capsys, lock):
+def test_a_second_job_with_the_same_folder_is_refused_and_deletes_nothing(
+    folder, capsys, monkeypatch, lock
+):
+    monkeypatch.setattr("bayes_fem.io.results_folder.locking._SECONDS_TO_WAIT", 0.1)
     earlier = solved(folder)
     unfinished = folder / "out" / ".out.bayes-fem-partial-0"
     unfinished.mkdir()
@@ -47,6 +52,14 @@ def test_a_second_job_with_the_same_folder_is_refused_and_deletes_nothing(folder
     # What a killed job left behind stops nobody.
     solved(folder)
     assert not list(folder.rglob(".*"))
+
+
+def test_a_job_waits_for_one_that_is_just_ending(folder):
+    ending = (folder / ".out.bayes-fem-lock").open("w")
+    fcntl.flock(ending, fcntl.LOCK_EX)
+    threading.Timer(0.2, ending.close).start()
+    with locked(folder / "out"):
+        assert ending.closed
 
 
 def test_a_job_holds_its_folder_from_the_start(folder, monkeypatch):

@@ -6,12 +6,15 @@ exist yet, the file lies beside it. The system releases the lock of a job that i
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bayes_fem.errors import InputError
 
+# mpirun may return from an abort while the rank that holds the lock is still exiting.
+_SECONDS_TO_WAIT = 5.0
 _held_by_this_process: set[Path] = set()
 
 
@@ -22,7 +25,7 @@ def locked(folder: Path) -> Iterator[None]:
     Call it on one rank. It may be nested, and it makes the folder's parents.
 
     Raises:
-        InputError: Another process holds the lock.
+        InputError: Another process holds the lock for more than a few seconds.
     """
     if folder in _held_by_this_process:
         yield
@@ -42,11 +45,15 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _locked_file(path: Path, folder: Path) -> Iterator[None]:
+    deadline = time.monotonic() + _SECONDS_TO_WAIT
     while True:
         with path.open("a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
+                if time.monotonic() < deadline:
+                    time.sleep(0.05)
+                    continue
                 raise InputError(
                     f"another job is writing its results to {folder}; "
                     "wait for it, or use another folder"
