@@ -155,7 +155,7 @@ def is_finer_than_mesh(file: ProblemFile) -> bool:
     return bool(problem.output.grid and is_finer and not problem.varies("u"))
 
 
-def trend_centres(file: ProblemFile, tagged: TaggedMesh) -> list[NDArray[np.float64]]:
+def evaluated_centres(file: ProblemFile, tagged: TaggedMesh) -> list[NDArray[np.float64]]:
     """The points at which `output.grid` evaluates such a field, if there is one. Collective."""
     if not is_finer_than_mesh(file):
         return []

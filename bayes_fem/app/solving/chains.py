@@ -114,5 +114,4 @@ def _folder_for(out: Path) -> Path:
     name = f".{out.name}.bayes-fem-chains"
     if (earlier := out.parent / name).is_dir():
         return earlier
-    out.parent.mkdir(parents=True, exist_ok=True)
     return nearest_existing(out) / name

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.app.building.data import Dataset, build_data
 from bayes_fem.app.building.functionals import Functional, build_functionals
-from bayes_fem.app.building.georeference import trend_centres
+from bayes_fem.app.building.georeference import evaluated_centres
 from bayes_fem.app.building.model import MeshSpace, ModelBuilder, space_on
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.building.probes import Probes, build_probes
@@ -189,7 +189,7 @@ def set_up(
         if isinstance(space, bf.Space) and file.problem.is_mesh_free:
             asked = point_inputs.targets.points
             sensors = point_inputs.sensors.points if file.problem.data.sensors else asked[:0]
-            points = [sensors, asked, *further_points, *trend_centres(file, tagged)]
+            points = [sensors, asked, *further_points, *evaluated_centres(file, tagged)]
             if not file.problem.varies("u"):
                 functionals = _mesh_free_functionals(file, space, tagged, sensors)
             points += [each.at_points[0].points for each in functionals if each.at_points]
