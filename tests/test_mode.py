@@ -6,6 +6,7 @@ import ufl
 from dense import box
 from dolfinx import fem
 from rod import Reference, Rod, gaussian
+from scipy.linalg import cho_factor, cho_solve
 from scipy.optimize import brentq
 from scipy.stats import t
 from test_extending import (
@@ -263,3 +264,21 @@ def test_counts_with_a_mesh_free_prior_and_a_trend(exposure):
     hessian = J.T * expected @ J + np.pad(np.linalg.inv(covariance), (0, 1))
     assert gradient @ np.linalg.solve(hessian, gradient) < 1e-6
     assert posterior.mode.steps <= 6
+
+
+@pytest.mark.parametrize("count", [60, 3100])
+def test_steps_that_krige_only_the_counted_points_lead_to_the_mode_everywhere(count):
+    generator = np.random.default_rng(4)
+    points, others = generator.uniform(size=(count, 1)), generator.uniform(size=(30, 1))
+    space = bf.MeshFreeSpace(bf.Space(box("interval", 8), 1), np.vstack([points, others]))
+    counts = generator.poisson(np.exp(np.sin(6 * points[:, 0])))
+    problem = bf.InverseProblem(prior=bf.matern(space, range=0.4, smoothness=0.5))
+    data = bf.Sensors(space, points, counts, likelihood=bf.Poisson())
+    found = problem.condition(data, check=False).at(np.vstack([points, others]))
+    # At the mode, a further Newton step by dense matrices moves nothing.
+    covariance = np.exp(-abs(np.vstack([points, others]) - points.T) * 2 / 0.4)
+    rates = np.exp(found.mean[:count])
+    stand_ins = found.mean[:count] + counts / rates - 1
+    factor = cho_factor(covariance[:count] + np.diag(1 / rates))
+    step = covariance @ cho_solve(factor, stand_ins) - found.mean
+    assert np.abs(step / found.sd).max() < 0.02

@@ -52,6 +52,8 @@ class Mode:
     """The most probable point of a posterior.
 
     Attributes:
+        point: The density there. Under a mesh-free prior its u has values only at the points that
+            are read; the mean of the `problem` has them all.
         problem: The linear Gaussian problem there, whose posterior is the Laplace approximation.
         steps: The number of Newton steps that led to it.
         error: About its distance from the exact mode, in posterior standard deviations.

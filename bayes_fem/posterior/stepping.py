@@ -45,7 +45,8 @@ class SolvedSteps:
     def next(self, model: QuadraticModel, accuracy: float) -> Step:
         """The step to the least point of a model, to an `accuracy` in sd or better."""
         self._last = self._reweighted(model.equations)
-        return model.solved_step(self._last)
+        # The misfit, and the penalty as a product with the forces, see no other entry of u.
+        return model.solved_step(replace(self._last, only_where_read=True))
 
     def correction(
         self, model: QuadraticModel, step: Step, share: float, trial: Point

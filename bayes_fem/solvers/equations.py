@@ -130,6 +130,8 @@ class NormalEquations:
         misfit: G and W.
         lam: λ = 1 / (nτ²).
         decompositions: Where solvers keep what serves every λ with this forward model and prior.
+        only_where_read: Whether the solutions for data are needed only at the entries of u on which
+            the readings depend. A solver may then leave the other entries zero.
     """
 
     forward: ForwardModel
@@ -137,6 +139,7 @@ class NormalEquations:
     misfit: MisfitTerm
     lam: float
     decompositions: Decompositions = field(default_factory=Decompositions)
+    only_where_read: bool = False
 
     @property
     def space(self) -> Discretisation:

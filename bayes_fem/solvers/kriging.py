@@ -159,6 +159,8 @@ class KrigingSolver(Solver):
 
     @cached_property
     def _weights(self) -> KrigingWeights:
+        if self.equations.only_where_read:
+            return KrigingWeights(self.readings, only_where_read=True)
         budget = self.options.budget(self._space.comm)
         if self.is_tiled:
             # The mean, the sd and the checks of the data then share one pass over the tiles.

@@ -91,12 +91,11 @@ class _Sources:
 class _AllReadings:
     """Every point is kriged from every reading, so the inverse is applied to those once."""
 
-    def __init__(self, readings: PointReadings) -> None:
+    def __init__(self, readings: PointReadings, points: Indices) -> None:
         self._readings, self.size = readings, len(readings)
         self._factor, self._noise = readings.factor()
         self.given_noise = readings.noise
-        count = readings.function.space.size
-        self.tiles = np.array_split(np.arange(count), -(-count // _POINTS_AT_ONCE))
+        self.tiles = np.array_split(points, 1 + len(points) // _POINTS_AT_ONCE)
 
     def of(self, values: Array) -> Array:
         return cho_solve((self._factor, True), values, check_finite=False)
@@ -115,10 +114,11 @@ class _Clusters:
     """Each tile is kriged from clusters of readings, and has an inverse of its own.
 
     Args:
+        points: The indices of the points to krige.
         effort: A factor on the number of clusters.
     """
 
-    def __init__(self, readings: PointReadings, effort: int) -> None:
+    def __init__(self, readings: PointReadings, points: Indices, effort: int) -> None:
         self._function, space = readings.function, readings.function.space
         self._fewest = effort * _clusters_for(readings)
         self._most = self._fewest + effort * _FURTHER_CLUSTERS[space.dimension]
@@ -131,8 +131,8 @@ class _Clusters:
         self._points = np.pad(
             readings.indices[order], (0, self.size - len(order)), constant_values=-1
         )
-        everywhere = space.tiling(np.arange(space.size), self._function.metric).tree
-        self.tiles = [everywhere.order[tile] for tile in everywhere.tiles(_TILE)]
+        of_points = space.tiling(points, self._function.metric).tree
+        self.tiles = [points[of_points.order[tile]] for tile in of_points.tiles(_TILE)]
 
     def of(self, values: Array) -> Array:
         return self._averages.of(values[self._tree.order])
@@ -204,15 +204,25 @@ class KrigingWeights:
     Args:
         room: The bytes in which each rank may keep weights for later calls.
         effort: A factor on the number of clusters.
+        only_where_read: Whether to krige only the points that are read, and leave the others zero.
 
     Attributes:
         is_exact: Whether every point is kriged from every reading.
         tiles: The indices of the points in each tile.
     """
 
-    def __init__(self, readings: PointReadings, room: float = 0, effort: int = 1) -> None:
+    def __init__(
+        self,
+        readings: PointReadings,
+        room: float = 0,
+        effort: int = 1,
+        only_where_read: bool = False,
+    ) -> None:
         space, self.is_exact = readings.function.space, is_exact_for(readings)
-        self._sources = _AllReadings(readings) if self.is_exact else _Clusters(readings, effort)
+        points = np.unique(readings.indices) if only_where_read else np.arange(space.size)
+        self._sources = (
+            _AllReadings(readings, points) if self.is_exact else _Clusters(readings, points, effort)
+        )
         self.tiles, self._comm, self._size = self._sources.tiles, space.comm, space.size
         self._room = room
         self._kept: dict[int, tuple[Indices, Array]] = {}
