@@ -12,7 +12,7 @@ from mpi4py import MPI
 from scipy.special import roots_sh_legendre
 
 import bayes_fem as bf
-from bayes_fem.solvers.plan import plan
+from bayes_fem.solvers.plan import exact_solver_for, plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 WORLD = MPI.COMM_WORLD
@@ -147,7 +147,7 @@ def test_a_ray_that_is_not_inside_the_mesh_is_named():
     [
         pytest.param("dense", 150, 1e-3, marks=pytest.mark.parallel),
         ("dense", 20, 2e-5),
-        pytest.param("dense-readings", 30, 1e-3, marks=pytest.mark.parallel),
+        pytest.param("dense", 22, 1e-3, marks=pytest.mark.parallel),
         ("low-rank", 20, 1e-3),
         ("general", 150, 1e-3),
     ],
@@ -170,11 +170,22 @@ def test_each_solver_gives_the_dense_posterior(solver, count, sd):
     expected = DensePosterior(
         0 * C[0], 4 * C, H, sd**2 * np.eye(count), rays.values, np.ones((count, 1))
     )
+    # What is kept from another prior, or from other weights, must not change the answer.
+    for other in (bf.InverseProblem(prior=bf.Gaussian(A0**-2), solver=solver), problem):
+        other.condition(rays.with_sd(rng.uniform(0.1, 1, count)))
     posterior, points = problem.condition(rays, tau=2.0), rng.uniform(0.2, 0.8, (120, 2))
     assert posterior.solver == solver
     fields = (bf.evaluate(each, dense.nodes) for each in (posterior.mean, posterior.std().value))
     expected.check(bf.Normal(*fields), dense.modes)
     expected.check(posterior.at(points), dense.readings(points))
+    if solver == "dense":
+        linear = posterior.problem
+        inverse = exact_solver_for(linear.equations, linear.options, "selected inverse")
+        assert inverse.order(linear.equations) == min(count, linear.equations.space.size)
+        B = H.T @ H / sd**2 + np.linalg.inv(4 * C)
+        assert inverse.selected_inverse().trace / linear.n == pytest.approx(
+            np.trace(np.linalg.inv(B))
+        )
     expected.check(posterior.predict(rays), H, np.ones((count, 1)), rtol=1e-4)
     assert posterior.log_evidence().value == pytest.approx(expected.log_evidence, abs=1e-3)
     normal = posterior.at(points[:5])
@@ -182,13 +193,26 @@ def test_each_solver_gives_the_dense_posterior(solver, count, sd):
     assert np.abs(scores.std(axis=0) - 1).max() < 0.2
 
 
-def test_the_plan_for_many_rays_follows_the_memory():
+def test_the_plan_for_many_rays_follows_their_noise_and_the_memory():
     space = bf.Space(mesh.create_unit_square(WORLD, 60, 60))
-    rays = bf.Rays(space, *crossing_rays(3100), np.zeros(3100), 0.01)
-    for memory, solves, name in ((8, 1, "dense"), (1, 1, "general"), (1, 500, "dense-readings")):
-        problem = bf.InverseProblem(prior=bf.matern(space, range=0.3), memory=memory)
-        linear = problem.linear_problem(rays)
+    prior = bf.matern(space, range=0.3)
+    many, fewer = (bf.Rays(space, *crossing_rays(count), np.zeros(count)) for count in (3100, 600))
+    for rays, sd, memory, solves, name in (
+        (many, 1e-3, 8, 1, "dense"),
+        (many, 1e-3, 0.5, 1, "general"),
+        (many, 0.1, 8, 1, "general"),
+        (many, 0.1, 8, 500, "dense"),
+        (fewer, 1e-3, 8, 1, "dense"),
+        (fewer, 1e-8, 8, 1, "low-rank"),
+    ):
+        linear = bf.InverseProblem(prior=prior, memory=memory / WORLD.size).linear_problem(
+            rays.with_sd(sd)
+        )
         assert plan(linear.equations, linear.options.for_solves(solves)).solver.name == name
+    linear = bf.InverseProblem(prior=prior, solver="dense-readings").linear_problem(
+        fewer.with_sd(1)
+    )
+    assert plan(linear.equations, linear.options).solver.name == "dense"
 
 
 def sine_series_posterior(starts, ends, values, sd, points, terms=90):

@@ -20,7 +20,8 @@ class DenseFactor:
 
     Args:
         count: The number of entries of a vector that this rank owns.
-        rows: Blocks of the rows of B in order, each with this rank's entries.
+        rows: Blocks of the rows of B in order, each with this rank's entries. Those before the
+            diagonal are not read.
         failure: The message of the `ConvergenceError` if rounding has made B indefinite.
 
     Attributes:
@@ -66,16 +67,25 @@ class DenseFactor:
         """The entries of B⁻¹ in this rank's rows of a symmetric pattern."""
         patterns, pieces = self._comm.gather(pattern), None
         if patterns is not None:
-            if not self._is_inverted:
-                self._lower = lapack.dtrtri(self._lower, lower=1, overwrite_c=1)[0]
-                self._is_inverted = True
-            upper, columns = sparse.triu(sparse.vstack(patterns), format="csr"), self._lower.T
+            upper, columns = sparse.triu(sparse.vstack(patterns), format="csr"), self._inverse().T
             for row in range(len(columns)):
                 own = slice(*upper.indptr[row : row + 2])
                 upper.data[own] = [columns[k, k:] @ columns[row, k:] for k in upper.indices[own]]
             whole = (upper + sparse.triu(upper, 1).T).tocsr()
             pieces = [whole[a:b] for a, b in itertools.pairwise([0, *self._ends])]
         return self._comm.scatter(pieces)
+
+    def rows_of_inverse(self, rows: range) -> Array:
+        """These rows of L⁻¹ on every rank, without the zero columns past the last row."""
+        some = self._inverse()[rows.start : rows.stop, : rows.stop] if self._is_root else None
+        return self._comm.bcast(some)
+
+    def _inverse(self) -> Array:
+        """L⁻¹, which takes the place of L. Only the first rank may ask for it."""
+        if not self._is_inverted:
+            self._lower = lapack.dtrtri(self._lower, lower=1, overwrite_c=1)[0]
+            self._is_inverted = True
+        return self._lower
 
     def _half(self, columns: Array, transposed: bool) -> Array:
         """L⁻¹, or its transpose, times some columns."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -14,7 +14,7 @@ from bayes_fem.linalg.matrix import Array, Map, global_norm
 from bayes_fem.linalg.refinement import refine
 from bayes_fem.model.differential import LinearMap
 from bayes_fem.model.misfit_terms import MisfitTerm
-from bayes_fem.model.spaces import Stream
+from bayes_fem.model.spaces import Discretisation, Stream
 from bayes_fem.solvers.equations import NormalEquations, RightHandSide, Solution
 from bayes_fem.solvers.solver import Solver
 
@@ -39,6 +39,12 @@ def kept_factor[T](equations: NormalEquations, name: str, make: Callable[[], T])
         _last[equations.misfit] = (name, equations.lam), make()
     factor: T = _last[equations.misfit][1]
     return factor
+
+
+def relative_size(space: Discretisation, step: Array, u: Array) -> float:
+    """About the L² norm of a block of corrections, over that of the solutions. Collective."""
+    change, size = (global_norm(space.comm, x * space.root_volumes) for x in (step, u))
+    return change / (size or 1e-300)
 
 
 class Factor(Protocol):
@@ -66,14 +72,14 @@ class FactoredSolver(Solver):
         duals = np.zeros((rhs.columns, len(equations.space.root_volumes)))
         if not given.is_data_alone:
             duals = given.assembled(equations, options.tighter(1e-4))
-        u = np.zeros(duals.shape)
+        u, size = np.zeros(duals.shape), partial(relative_size, equations.space)
 
         def correction(found: Array) -> Array:
             return self._factor.solve(duals - self._product(found, data))
 
         if rhs.columns > 1 and self._error <= options.rtol:
             u = correction(u)
-        elif not refine(u, correction, self._relative_size, options.rtol) <= options.acceptable:
+        elif not refine(u, correction, size, options.rtol) <= options.acceptable:
             raise ConvergenceError(TOO_PRECISE)
         return Solution(u, lambda: self._forward.apply(u), 1)
 
@@ -107,10 +113,5 @@ class FactoredSolver(Solver):
             duals = space.apply_mass(space.white_noise(0, Stream.PROBE, [0]))
             u = self._factor.solve(duals)
             step = self._factor.solve(duals - self._product(u))
-            self._factor.error = 10 * self._relative_size(step, u)
+            self._factor.error = 10 * relative_size(space, step, u)
         return self._factor.error
-
-    def _relative_size(self, step: Array, u: Array) -> float:
-        space = self.equations.space
-        change, size = (global_norm(space.comm, x * space.root_volumes) for x in (step, u))
-        return change / (size or 1e-300)

@@ -11,7 +11,6 @@ from bayes_fem.progress import DETAIL
 from bayes_fem.solvers.block import BlockFactors, BlockMultigrid
 from bayes_fem.solvers.data_space import DataSpaceSolver
 from bayes_fem.solvers.dense import DenseSolver
-from bayes_fem.solvers.dense_readings import DenseReadingsSolver
 from bayes_fem.solvers.equations import NormalEquations
 from bayes_fem.solvers.general import GeneralSolver
 from bayes_fem.solvers.kriging import KrigingSolver
@@ -31,12 +30,13 @@ SOLVERS: tuple[type[Solver], ...] = (
     LowRankSolver,
     OptimalitySolver,
     DenseSolver,
-    DenseReadingsSolver,
     RationalSolver,
     SensorSpaceSolver,
     KrigingSolver,
     GeneralSolver,
 )
+# Programs and problem files may still ask for a solver that is now part of another.
+_MERGED: dict[object, str] = {"dense-readings": "dense"}
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def candidates(wanted: str | type | None) -> tuple[type[Solver], ...]:
         return SOLVERS
     if isinstance(wanted, type) and issubclass(wanted, Solver):
         return (wanted,)
-    named = tuple(solver for solver in SOLVERS if solver.name == wanted)
+    named = tuple(solver for solver in SOLVERS if solver.name == _MERGED.get(wanted, wanted))
     if not named:
         names = ", ".join(solver.name for solver in SOLVERS)
         raise InputError(f"the solver must be one of {names}, not {wanted!r}")

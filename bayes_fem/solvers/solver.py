@@ -128,8 +128,8 @@ class Solver(ABC):
 
         return apply
 
-    def selected_inverse(self) -> SelectedInverse:
-        """The task "selected inverse"."""
+    def selected_inverse(self) -> SelectedInverse | None:
+        """The task "selected inverse", or None if it turns out to be past the memory budget."""
         raise NotImplementedError
 
     def explained_variances(self, evaluation: Observation | None, of: Quantity) -> Array:

@@ -121,7 +121,7 @@ def lam_for_modes(equations: NormalEquations, options: SolverOptions) -> Callabl
     if function is not None and readings is not None:
         return lambda modes: readings.total_weight * function.mode_variance(modes, len(readings))
     # The eigenvalues are taken to fall as Example 1's do.
-    largest = _largest_eigenvalue(equations, options.for_solves(8)) or 1.0
+    largest = largest_eigenvalue(equations, options.for_solves(8)) or 1.0
     return lambda modes: largest / max(modes, 1) ** 4
 
 
@@ -133,13 +133,13 @@ def needed_rank(equations: NormalEquations, options: SolverOptions) -> float:
     assert equations.prior.operator is not None
     decay = 2 * (1 - equations.prior.operator.order) / equations.space.dimension
     return float(
-        (_largest_eigenvalue(equations, options.for_solves(100)) / equations.lam / _FAINT)
+        (largest_eigenvalue(equations, options.for_solves(100)) / equations.lam / _FAINT)
         ** (1 / decay)
     )
 
 
-def _largest_eigenvalue(equations: NormalEquations, options: SolverOptions) -> float:
-    """About that of X X*, by power iteration."""
+def largest_eigenvalue(equations: NormalEquations, options: SolverOptions) -> float:
+    """About that of X X*, by power iteration. Collective."""
     comm = equations.space.comm
     if comm.allreduce(equations.misfit in _largest, op=MPI.LAND):
         return _largest[equations.misfit]
