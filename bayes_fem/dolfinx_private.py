@@ -7,16 +7,26 @@ function says why the public interface will not do.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import basix.ufl
 import numpy as np
 import ufl
+import ufl.sorting
 from dolfinx import common, cpp, fem, graph, jit, mesh
+from ffcx.codegeneration import jit as ffcx_jit
 from mpi4py import MPI
 from numpy.typing import NDArray
 
 type Element = basix.ufl._ElementBase
 """What `basix.ufl.element` returns; Basix has no public name for the type."""
+
+# UFL sorts the operands of a sum or product, and compares Constants by their running numbers as
+# text, in which 10 comes before 9. One form would then have several signatures, and be compiled for
+# each. Functions are compared by number, and no public setting does the same for Constants.
+ufl.sorting._terminal_cmps[ufl.Constant._ufl_typecode_] = ufl.sorting._cmp_coefficient
+
+_loaded_forms: dict[Path, tuple[Any, Any]] = {}
 
 
 @contextmanager
@@ -25,13 +35,23 @@ def using_jit_cache_folder(folder: Path) -> Iterator[None]:
 
     The public option `jit_options` would not reach the forms that DOLFINx or a user compiles. So
     this changes the options that come next in rank, which DOLFINx read from the current folder.
+
+    FFCx lists the whole folder each time that it loads a form, which takes longer than assembling
+    a small one. So a form that was loaded once is then taken from memory.
     """
     _, options = jit._load_options()
-    previous = options.copy()
-    options["cache_dir"] = folder
+    previous, load = options.copy(), ffcx_jit.get_cached_module
+
+    def load_once(name: str, objects: list[str], cache: Path, timeout: int) -> tuple[Any, Any]:
+        if _loaded_forms.get(cache / name, (None,))[0] is None:
+            _loaded_forms[cache / name] = load(name, objects, cache, timeout)
+        return _loaded_forms[cache / name]
+
+    options["cache_dir"], ffcx_jit.get_cached_module = folder, load_once
     try:
         yield
     finally:
+        ffcx_jit.get_cached_module = load
         options.clear()
         options.update(previous)
 
