@@ -76,3 +76,44 @@ def test_every_library_solves_and_gives_the_determinant(
     assert found == pytest.approx(expected[..., owned], abs=1e-11)
     determinant = Factorisation(terms, 2, symmetry, mixing).log_determinant()
     assert determinant == pytest.approx(np.linalg.slogdet(dense).logabsdet, 1e-12)
+
+
+def saddle_point(matrix, owned, weight):
+    """The terms of a block system whose first field has no stored diagonal, and its matrix."""
+    parts, smalls = (matrix, np.eye(len(matrix))), (np.eye(2)[::-1], np.diag([0, -weight]))
+    terms = [(each, distributed(part, owned)) for each, part in zip(smalls, parts, strict=True)]
+    return terms, sum(map(np.kron, smalls, parts))
+
+
+def test_a_symmetric_system_needs_no_diagonal(monkeypatch):
+    monkeypatch.setattr(direct, "_REDUNDANT_LIMIT", 0)
+    matrix, owned = random_graph(2)
+    terms, dense = saddle_point(matrix, owned, 1e-3)
+    expected = np.random.default_rng(0).standard_normal((2, 1, len(matrix)))
+    rhs = (dense @ expected.ravel()).reshape(expected.shape)
+    found = Factorisation(terms, 2, Symmetry.INDEFINITE).solve(rhs[..., owned])
+    assert found == pytest.approx(expected[..., owned], abs=1e-10)
+
+
+@pytest.mark.parametrize("symmetry", [Symmetry.DEFINITE, Symmetry.INDEFINITE])
+def test_only_dropped_factors_with_the_same_pattern_pass_on_their_analysis(symmetry, monkeypatch):
+    monkeypatch.setattr(direct, "_REDUNDANT_LIMIT", 0)
+
+    def made(seed, shift):
+        matrix, owned = random_graph(seed)
+        dense = matrix + shift * np.eye(len(matrix))
+        terms = [(np.eye(1), distributed(dense, owned))]
+        if symmetry is Symmetry.INDEFINITE:
+            terms, dense = saddle_point(dense, owned, shift)
+        return Factorisation(terms, 2, symmetry), np.linalg.slogdet(dense).logabsdet
+
+    with direct.reusing_analyses():
+        kept, dropped = made(1, 1.0), made(1, 2.0)[0]._factors
+        heir = made(1, 1e4)
+        assert heir[0]._factors is dropped
+        for factors, expected in (kept, heir):
+            assert factors.log_determinant() == pytest.approx(expected, 1e-12)
+        del heir, factors
+        other, expected = made(3, 1.0)
+        assert other._factors is not dropped
+        assert other.log_determinant() == pytest.approx(expected, 1e-12)

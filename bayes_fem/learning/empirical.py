@@ -38,6 +38,7 @@ from bayes_fem.learning.search import Search
 from bayes_fem.learning.ties import without_ties
 from bayes_fem.learning.unit_problem import UnitProblem, checked_problem
 from bayes_fem.learning.whitened_readings import SharedSignal
+from bayes_fem.linalg.direct import reusing_analyses
 from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.model.data import Data
 from bayes_fem.model.forward import ForwardModel
@@ -295,8 +296,11 @@ def fit(
         found = Diagnostics(search, names, is_fitted, limits, quantile)
         return found, search.evidence(found.best.theta).start(found.best.log_lam)
 
-    with warnings.catch_warnings(), progress_bar("evaluations of the evidence") as task:
-        warnings.simplefilter("ignore", ModelWarning)
+    with (
+        warnings.catch_warnings(action="ignore", category=ModelWarning),
+        progress_bar("evaluations of the evidence") as task,
+        reusing_analyses(),
+    ):
         try:
             found, mode = searched(may_average=True)
         except AveragingMisleads:

@@ -1,8 +1,15 @@
 """Sparse direct solves of systems with several fields on the same nodes."""
 
 import math
-from collections.abc import Sequence
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
+from itertools import compress
 
 import numpy as np
 from mpi4py import MPI
@@ -27,7 +34,7 @@ _CENTRAL_ORDERING_LIMIT = 20_000
 
 # MUMPS's numbers for its controls, their values and its results.
 _ORDERING, _EXTRA_WORKSPACE, _BLOCK_SIZE, _COLUMNS_AT_ONCE = 7, 14, 15, 27
-_ANALYSIS, _PARALLEL_ORDERING, _DETERMINANT = 28, 29, 33
+_PLAIN_ROOT, _ANALYSIS, _PARALLEL_ORDERING, _DETERMINANT = 13, 28, 29, 33
 _MINIMUM_FILL, _PARALLEL, _PT_SCOTCH = 2, 2, 1
 _MANTISSA, _EXPONENT = 12, 34
 
@@ -68,20 +75,20 @@ class Factorisation:
         sums = [np.outer(small.sum(axis=1), matrix.row_sums()) for small, matrix in terms]
         self._of_ones = np.sum(sums, axis=0)[:, None]
         is_small = fields * nodes <= _REDUNDANT_LIMIT
-        # On several ranks MUMPS misses the 2 × 2 pivots that a zero diagonal needs, and fails.
-        if symmetry is Symmetry.INDEFINITE and (is_small or comm.size > 1):
+        # On several ranks MUMPS finds 2 × 2 pivots only among the fields of a node.
+        if symmetry is Symmetry.INDEFINITE and (is_small or (comm.size > 1 and fields == 1)):
             symmetry, mixing = Symmetry.NONE, None
         self._mixing = np.eye(fields) if mixing is None else mixing
         rows = _interleaved_rows([(self._mixing @ small, matrix) for small, matrix in terms])
         self._factors: _SuperLU | _Cholmod | PetscFactors
         if symmetry is Symmetry.DEFINITE and comm.size == 1:
-            self._factors = _Cholmod(rows)
+            self._factors = _reused(self, rows, comm, _Cholmod, None)
         elif is_small:
             self._factors = _SuperLU(rows, comm)
         else:
-            self._factors = PetscFactors(
-                rows, comm, symmetry, ordering(nodes, fields, dimension, comm)
-            )
+            controls = ordering(nodes, fields, dimension, comm)
+            analyse = partial(PetscFactors, comm=comm, symmetry=symmetry, controls=controls)
+            self._factors = _reused(self, rows, comm, analyse, (symmetry, controls))
 
     def solve(self, rhs: Array) -> Array:
         """The solutions for right-hand sides of shape (fields, columns, nodes), in that shape."""
@@ -120,10 +127,70 @@ class Factorisation:
         return float(self._factors.log_determinant() - of_mixing)
 
 
+@dataclass(eq=False)
+class _Analysed:
+    """Factors, which may be overwritten for the same `pattern` once their `user` is dropped."""
+
+    comm: MPI.Intracomm
+    pattern: object
+    factors: "_Cholmod | PetscFactors"
+    user: weakref.ref[Factorisation]
+
+
+_analysed: ContextVar[list[_Analysed] | None] = ContextVar("analysed", default=None)
+
+
+@contextmanager
+def reusing_analyses() -> Iterator[None]:
+    """In the block, a `Factorisation` takes over the analysis of a dropped one with its pattern.
+
+    The analysis is up to half of the work, and hardly gains from more ranks. The dropped factors
+    keep their memory until others need a new analysis, or the block ends. All ranks must enter it.
+    """
+    token = _analysed.set([])
+    try:
+        yield
+    finally:
+        _analysed.reset(token)
+
+
+def _reused(
+    user: Factorisation,
+    rows: sparse.csr_array,
+    comm: MPI.Intracomm,
+    analyse: Callable[[sparse.csr_array], "_Cholmod | PetscFactors"],
+    settings: object,
+) -> "_Cholmod | PetscFactors":
+    """The factors of these rows: from `analyse`, unless `reusing_analyses` has some to spare."""
+    if (pool := _analysed.get()) is None:
+        return analyse(rows)
+    pattern = settings, rows.shape, rows.nnz, zlib.crc32(rows.indices, zlib.crc32(rows.indptr))
+    # Ranks drop their objects at different times, and each sees only its own rows.
+    own = [each for each in pool if each.comm is comm]
+    differs = [(each.user() is not None, each.pattern != pattern) for each in own]
+    in_use, is_other = comm.allreduce(np.reshape(differs, (-1, 2)).astype(int)).T > 0
+    spare = next(compress(own, ~in_use & ~is_other), None)
+    taken = [spare] if spare else list(compress(own, ~in_use))
+    pool[:] = [each for each in pool if each not in taken]
+    del own, taken
+    factors = None
+    # MUMPS plans its pivots and its memory for the values that it analysed, which others may break.
+    with suppress(ConvergenceError):
+        if spare:
+            spare.factors.refactorise(rows)
+            factors = spare.factors
+    factors = factors or analyse(rows)
+    pool.append(_Analysed(comm, pattern, factors, weakref.ref(user)))
+    return factors
+
+
 def _interleaved_rows(terms: Sequence[Term]) -> sparse.csr_array:
     """This rank's rows of the sum of the terms, with the fields of a node next to each other."""
     count, (owned, nodes) = len(terms[0][0]), terms[0][1].petsc.sizes[0]
-    parts = []
+    # On several ranks PETSc hands MUMPS a wrong triangle, unless the whole diagonal is stored.
+    places = np.arange(count * owned, dtype=PETSc.IntType)
+    first = count * terms[0][1].petsc.getOwnershipRange()[0]
+    parts = [(np.zeros(len(places)), places, first + places)]
     for small, matrix in terms:
         starts, columns, values = matrix.petsc.getValuesCSR()
         rows = np.repeat(np.arange(owned, dtype=columns.dtype), np.diff(starts))
@@ -179,8 +246,14 @@ class _Cholmod:
     """Cholesky factors on one rank."""
 
     def __init__(self, rows: sparse.csr_array) -> None:
+        self._analysis = cholmod.CholeskyFactor(rows.T)
+        self.refactorise(rows)
+
+    def refactorise(self, rows: sparse.csr_array) -> None:
+        # Factors lose the supernodes of their analysis, so they are made in a copy of it.
+        self._factors = self._analysis.copy()
         try:
-            self._factors = cholmod.cho_factor(rows.T)
+            self._factors.factorize(rows.T, ldl=False)
         except cholmod.CholmodError as error:
             raise _failure(rows) from error
 
@@ -226,6 +299,8 @@ class PetscFactors:
         pc.setFactorSolverType(package)
         pc.setFactorSetUpSolverType()
         usual = {_EXTRA_WORKSPACE: 100, _COLUMNS_AT_ONCE: 64, _DETERMINANT: 1}
+        # ScaLAPACK, which would get the last front, has no LDLᵀ and takes twice the work.
+        usual[_PLAIN_ROOT] = int(symmetry is Symmetry.INDEFINITE)
         for control, value in (usual | controls).items() if package == "mumps" else ():
             pc.getFactorMatrix().setMumpsIcntl(control, value)
         self._factorise(rows)
