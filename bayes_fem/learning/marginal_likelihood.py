@@ -16,7 +16,6 @@ from bayes_fem.errors import InputError
 from bayes_fem.learning.sampled_spectrum import SampledSpectrum
 from bayes_fem.learning.unit_problem import UnitProblem
 from bayes_fem.learning.whitened_readings import FEW_SENSORS, WhitenedReadings, can_decompose
-from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.posterior.determinant import IntegratedDeterminant, log_determinant
 from bayes_fem.posterior.estimate import Estimate
@@ -159,6 +158,7 @@ class SolvedEvidence(MarginalLikelihood):
     """Q comes from a posterior solve for each λ. The subclasses differ in how they find D."""
 
     is_cheap = False
+    _seeks_exact_determinant = False
     # Q is interpolated in this form, and turned back by the second function.
     _forms: tuple[Callable[[Array], Array], Callable[[Array], Array]] = np.log, np.exp
 
@@ -191,7 +191,7 @@ class SolvedEvidence(MarginalLikelihood):
 
     def _solved(self, log_lam: float) -> tuple[EvidenceTerms, float]:
         """The `terms`, and the standard error of D."""
-        solver = evidence_solver(self._linear, math.exp(log_lam))
+        solver = evidence_solver(self._linear, math.exp(log_lam), self._seeks_exact_determinant)
         square, of_trend = self._terms_by(solver, log_lam)
         determinant = self._determinant(log_lam, solver)
         return EvidenceTerms(square, determinant.value + of_trend), determinant.error
@@ -211,15 +211,11 @@ class SolvedEvidence(MarginalLikelihood):
 class FactorisedEvidence(SolvedEvidence):
     """D is exact: from the sparse factors of whole powers, or from known eigenvalues."""
 
+    _seeks_exact_determinant = True
+
     def __init__(self, problem: UnitProblem) -> None:
         super().__init__(problem)
         self._shares: dict[float, NoiseShares | None] = {}
-        space, options, structure = problem.space, problem.options, problem.equations.structure
-        if structure and structure.sparse_factors and options.method == "auto":
-            needed = factor_bytes(space.size, len(structure.sparse_factors), space.dimension)
-            if needed < options.budget(space.comm).optional_factors / 2:
-                # D needs the factors anyway, so they may as well be kept for the solve.
-                self._linear = replace(problem.linear, options=replace(options, method="direct"))
 
     def for_other(self, problem: UnitProblem) -> MarginalLikelihood:
         return FactorisedEvidence(problem)
@@ -317,6 +313,7 @@ class LaplaceEvidence(SolvedEvidence):
     """
 
     _forms = np.asarray, np.asarray
+    _seeks_exact_determinant = True
 
     def __init__(self, problem: UnitProblem, seed: int, best: _Best | None = None) -> None:
         super().__init__(problem)

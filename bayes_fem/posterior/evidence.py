@@ -7,19 +7,22 @@ that integrating out the trend leaves.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from bayes_fem.linalg import random
+from bayes_fem.linalg.costs import factor_bytes
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.model.spaces import Stream
 from bayes_fem.posterior.determinant import log_determinant
 from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.posterior.linear_problem import LinearProblem
 from bayes_fem.posterior.trend import DetrendedData, data_products, eliminate_trend
+from bayes_fem.solvers.block import BlockFactors
 from bayes_fem.solvers.equations import RightHandSide
-from bayes_fem.solvers.plan import solver_for
+from bayes_fem.solvers.plan import plan, solver_for
 from bayes_fem.solvers.solver import Solver
 
 type Numbers = float | Array
@@ -35,10 +38,20 @@ class EvidenceTerms(NamedTuple):
     determinant: Numbers
 
 
-def evidence_solver(problem: LinearProblem, lam: float) -> Solver:
-    """A solver for `solved_terms`. It gets extra digits, as Q is a small rest of larger terms."""
+def evidence_solver(problem: LinearProblem, lam: float, with_determinant: bool) -> Solver:
+    """A solver for `solved_terms`. It gets extra digits, as Q is a small rest of larger terms.
+
+    If `log_determinant` is to follow and needs the block factors, they serve the solve too.
+    """
     options = problem.options.tighter(1e-4).for_solves(len(problem.data.covariates) + 1)
-    return solver_for(problem.equations.with_lam(lam), options)
+    equations, space = problem.equations.with_lam(lam), problem.equations.space
+    structure = equations.structure
+    if with_determinant and structure and structure.sparse_factors and options.method == "auto":
+        needed = factor_bytes(space.size, len(structure.sparse_factors), space.dimension)
+        fits = needed < options.budget(space.comm).optional_factors
+        if fits and plan(equations, options.for_solves(0), "determinant").solver is BlockFactors:
+            options = replace(options, solver=BlockFactors.name)
+    return solver_for(equations, options)
 
 
 def solved_terms(solver: Solver, data: DetrendedData) -> EvidenceTerms:
@@ -113,7 +126,7 @@ class LogDensity:
 
 def log_evidence(problem: LinearProblem, rtol: float, seed: int) -> Estimate[float]:
     """The log evidence, or log Z for a field. `rtol` is for its determinant. Collective."""
-    solver = evidence_solver(problem, problem.equations.lam)
+    solver = evidence_solver(problem, problem.equations.lam, with_determinant=True)
     square, of_trend = solved_terms(solver, problem.detrended)
     determinant = log_determinant(problem.equations, problem.options, rtol, seed, solver)
     terms = EvidenceTerms(square, determinant.value + of_trend)
