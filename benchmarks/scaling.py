@@ -12,16 +12,18 @@ import numpy as np
 from mpi4py import MPI
 from petsc4py import PETSc
 
+import bayes_fem as bf
 from bayes_fem.linalg import matrix
-from benchmarks.cases import WORLD, Case, Grid, heading, report, truth
+from benchmarks.cases import WORLD, Case, Grid, heading, report, timed, truth
+from benchmarks.survey import Survey
 
 # The default budget depends on the machine, and the counts of `ranks` must not.
 GIGABYTES_PER_RANK = 25.0
 
 
-def _job(ranks: int, *case: float, **options: float) -> dict[str, float]:
-    """`_measure` with these arguments, in a new job on so many ranks."""
-    arguments = json.dumps([case, options])
+def _job(ranks: int, *case: float, what: str = "mean", **options: float) -> dict[str, float]:
+    """The measurement of a "mean" or a "fit" with these arguments, in a new job on some ranks."""
+    arguments = json.dumps([what, case, options])
     command = ["mpirun", "-n", str(ranks), sys.executable, "-m", __name__, arguments]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
@@ -51,10 +53,13 @@ def scaling(large: bool) -> None:
 
 
 def speed_up(large: bool) -> None:
-    """The mean on two ranks against one, by the clock. Both cores must be idle.
+    """The mean and a fit on two ranks against one, by the clock. Both cores must be idle."""
+    _mean_speed_up(large)
+    _fit_speed_up(large)
 
-    A job's first mean also waits for the system to hand out memory, so a later one is timed too.
-    """
+
+def _mean_speed_up(large: bool) -> None:
+    """A job's first mean also waits for the system to hand out memory, so a later one is timed."""
     size = 1_000_000 if large else 250_000
     columns = "Ranks", "Iterations", "Largest rank, GB", "First, s", "Speed-up", "Later, s"
     heading(f"The mean of Example 1 on {Grid(2, size)} at λ = 1e-14", *columns, "Speed-up")
@@ -64,6 +69,15 @@ def speed_up(large: bool) -> None:
             each for key in ("first", "seconds") for each in (job[key], jobs[0][key] / job[key])
         )
         report(count, job["iterations"], job["bytes"] / 1e9, *times)
+
+
+def _fit_speed_up(large: bool) -> None:
+    columns = "Case", "Sensors", "Evaluations", "Seconds", "Speed-up on 2 ranks"
+    heading("A fit of range, sd and noise on a mesh", *columns)
+    for case in [(2, 250_000, 100_000)] if large else [(2, 50_000, 20_000), (3, 15_000, 5000)]:
+        one, two = (_job(count, *case, what="fit") for count in (1, 2))
+        seconds = one["seconds"]
+        report(Grid(*case[:2]), case[2], one["evaluations"], seconds, seconds / two["seconds"])
 
 
 def ranks(large: bool) -> None:
@@ -102,7 +116,7 @@ def _peak_bytes() -> int:
     return max(WORLD.allgather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
 
 
-def _measure(
+def _measure_mean(
     dimension: int,
     unknowns: int,
     example: int,
@@ -131,9 +145,20 @@ def _measure(
     return result | {"seconds": case.best_posterior(data).seconds}
 
 
+def _measure_fit(dimension: int, unknowns: int, count: int) -> dict[str, float]:
+    def fit(space: bf.Space, survey: Survey) -> bf.Fit:
+        return bf.fit_matern(space, survey.sensors(space), smoothness=2 - dimension / 2)
+
+    # A small fit compiles the forms.
+    fit(Grid(dimension, 500).space(), Survey.simulated(50, dimension))
+    space, survey = Grid(dimension, unknowns).space(), Survey.simulated(count, dimension)
+    seconds, found = timed(lambda: fit(space, survey))
+    return {"seconds": seconds, "evaluations": found.evaluations}
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    case, options = json.loads(sys.argv[1])
-    measured = _measure(*case, **options)
+    what, case, options = json.loads(sys.argv[1])
+    measured = {"mean": _measure_mean, "fit": _measure_fit}[what](*case, **options)
     if WORLD.rank == 0:
         print(json.dumps(measured))
