@@ -34,12 +34,13 @@ def advection_diffusion_forms(
     unknown, so the stabilisation must follow them and have a derivative.
     """
     V, given = space.V, space.coefficients
-    u, v, dx = ufl.TrialFunction(V), ufl.TestFunction(V), ufl.dx(**forms.quadrature(V))
+    u, v = ufl.TrialFunction(V), ufl.TestFunction(V)
     terms, tensor = BoundaryTerms(given, walls), given.diffusivity(diffusivity)
     reaction = given.scalar(q, "q", above=-1e-300)
+    flow = None if velocity is None else given.vector(velocity, "the velocity")
+    dx = ufl.dx(**forms.quadrature_for(V, tensor, reaction, *([] if flow is None else [flow])))
     a, test, added_load = forms.stiffness_form(V, tensor) + reaction * u * v * dx, v, None
-    if velocity is not None:
-        flow = given.vector(velocity, "the velocity")
+    if flow is not None:
         upwinding = Upwinding(V, tensor, flow, reaction, varies)
         a += ufl.dot(flow, forms.along_mesh(ufl.grad(u), V.mesh)) * v * dx
         a += upwinding.residual * upwinding.test * dx
@@ -47,7 +48,9 @@ def advection_diffusion_forms(
         worst = space.comm.allreduce(upwinding.peclet.max(initial=0), op=MPI.MAX)
         if worst > _LARGEST_RESOLVED_PECLET and terms.dirichlet_measure is not None:
             _warn_of_outflow_layer(space, flow, tensor, terms.dirichlet_measure)
-    known = terms.linear + (0 if source is None else given.scalar(source, "the source") * test * dx)
+    known = terms.linear
+    if source is not None:
+        known += given.scalar(source, "the source") * test * ufl.dx(**forms.quadrature(V))
     right_side = RightSide(known if isinstance(known, ufl.Form) else None, added_load)
     return a + terms.bilinear, terms.bcs, right_side
 

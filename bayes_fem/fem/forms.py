@@ -58,7 +58,7 @@ def stiffness_form(V: fem.FunctionSpace, diffusivity: ufl.core.expr.Expr | None 
     if diffusivity is None:
         return ufl.inner(u, v) * ufl.dx
     flux = diffusivity * along_mesh(u, V.mesh)
-    return ufl.inner(flux, along_mesh(v, V.mesh)) * ufl.dx(**quadrature(V))
+    return ufl.inner(flux, along_mesh(v, V.mesh)) * ufl.dx(**quadrature_for(V, diffusivity))
 
 
 def along_mesh(tensor: ufl.core.expr.Expr, mesh: Mesh) -> ufl.core.expr.Expr:
@@ -98,6 +98,16 @@ def quadrature(V: fem.FunctionSpace) -> dict[str, Any]:
     # A negative weight would make the matrix of a q that jumps indefinite.
     is_positive = basix.make_quadrature(V.mesh.basix_cell(), degree)[1].min() > 0
     return {"degree": degree, "scheme": "default" if is_positive else "xiao_gimbutas"}
+
+
+def quadrature_for(V: fem.FunctionSpace, *coefficients: ufl.core.expr.Expr) -> dict[str, Any]:
+    """The `quadrature`, with no degree if the coefficients and the Jacobian are cellwise constant.
+
+    The integrand is then a polynomial, for which UFL finds an exact rule with far fewer points.
+    """
+    is_polynomial = all(map(ufl.checks.is_cellwise_constant, (ufl.Jacobian(V.mesh), *coefficients)))
+    # A measure that is called with no argument at all forgets its subdomains.
+    return {"scheme": "default"} if is_polynomial else quadrature(V)
 
 
 class SampledReaction:

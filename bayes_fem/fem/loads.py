@@ -51,10 +51,15 @@ class FormLoad:
         if domain not in self._matrices:
             whole = self._space.whole
             whole.geometry.require_unmoved()
-            mass = whole.mass if domain == whole else whole.coupling_to(domain)
+            added = forms.compiled(self._for(ufl.TrialFunction(domain.V)), whole.comm)
             with whole.setup_time.running():
-                total = forms.rectangular_matrix(self._for(ufl.TrialFunction(domain.V)), whole.comm)
-                total.petsc.axpy(1.0, mass.petsc)
+                if domain == whole:
+                    total = whole.assemble(added)[0]
+                    total.add(1.0, whole.mass)
+                    whole.drop_assembler()
+                else:
+                    total = forms.rectangular_matrix(added, whole.comm)
+                    total.petsc.axpy(1.0, whole.coupling_to(domain).petsc)
             self._matrices[domain] = total
         return self._matrices[domain]
 

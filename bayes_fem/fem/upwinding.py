@@ -73,13 +73,15 @@ def _cell_times(
     balancing = ufl.dot(along, ufl.inv(tangential(diffusivity, mesh)) * along)
     spreading, size = _spreading_rate(mesh, diffusivity), ufl.algebra.Abs(q)
     rates = _averaging(V, [crossing_rate(mesh, velocity), balancing, spreading, size], ufl.dx)
-    cells = fem.functionspace(mesh, ("DG", 0))
+    cells, peclet = fem.functionspace(mesh, ("DG", 0)), np.zeros(0)
 
     def fill(times: fem.Function) -> None:
-        values = _time_scales(degree, *rates().T)[1]
+        nonlocal peclet
+        peclet, values = _time_scales(degree, *rates().T)
         times.x.array[cells.dofmap.list[: len(values), 0]] = values
 
-    return _time_scales(degree, *rates().T)[0], Derived(cells, fill)
+    times = Derived(cells, fill)
+    return peclet, times
 
 
 def _smooth_times(
@@ -119,7 +121,9 @@ def _averaging(
     """A function that gives the `cell_means` for the present coefficients. Collective."""
     mesh, entries = V.mesh, ufl.as_vector([*integrands, 1.0])
     constants = fem.functionspace(mesh, ("DG", 0, entries.ufl_shape))
-    form = ufl.dot(entries, ufl.TestFunction(constants)) * measure(**forms.quadrature(V))
+    form = ufl.dot(entries, ufl.TestFunction(constants)) * measure(
+        **forms.quadrature_for(V, entries)
+    )
     compiled = forms.compiled(form, mesh.comm)
     owned = constants.dofmap.list[: mesh.topology.index_map(mesh.topology.dim).size_local, 0]
 
