@@ -199,7 +199,8 @@ class PDE:
             # The coarse level should resolve a few dozen of the longest waves.
             shift = 100 * space.volume ** (-2 / space.dimension)
             terms = [(weight * np.eye(1), matrix) for weight, matrix in self.matrices(transposed)]
-            equations, volumes = [FieldEquation(grid, shift / 2)], laplacian.root_volumes
+            equations = [FieldEquation(grid, shift / 2, originals={x: x for _, x in terms})]
+            volumes = laplacian.root_volumes
             self._systems[transposed] = TriangularSystem(
                 grid or laplacian, shift, terms, equations, volumes, options, factorise
             )

@@ -6,9 +6,9 @@ lower modes. If no level does, the system is factorised.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.two_level import TwoLevelSystem
 
 # Ratios of a level's resolution to the shift: for a quick solve, a fair one, and one at all.
-_GOOD_RESOLUTION, _FAIR_RESOLUTION, _LEAST_RESOLUTION = 10.0, 2.0, 0.3
+_GOOD_RESOLUTION, _FAIR_RESOLUTION, _LEAST_RESOLUTION = 10.0, 1.0, 0.3
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class FieldEquation:
         grid: The hierarchy of K and M; None if multigrid does not suit the equation.
         places: Those of the hierarchy's nodes among the system's. The field is zero on the others.
         embedding: The same map as a matrix; None if the nodes are the same.
+        originals: Some of the system's matrices on the hierarchy's own nodes. The hierarchy keeps
+            their projections for other systems.
     """
 
     grid: Multigrid | None
@@ -39,6 +41,7 @@ class FieldEquation:
     reaction: Matrix | None = None
     places: NDArray[np.intp] | slice = field(default_factory=lambda: slice(None))
     embedding: Matrix | None = None
+    originals: Mapping[Matrix, Matrix] = field(default_factory=dict)
 
 
 class TriangularSystem(TwoLevelSystem):
@@ -100,15 +103,14 @@ class TriangularSystem(TwoLevelSystem):
     def _coarse_factors(self, level: int) -> Factorisation:
         comm, size = self._grid.comm, self._grid.sizes[level]
         by_grid = {equation.grid: equation for equation in self._equations}
-        made = {grid: _prolongation(equation, size) for grid, equation in by_grid.items()}
+        made = {grid: _prolongations(equation, size) for grid, equation in by_grid.items()}
         self._prolongations = [made[equation.grid] for equation in self._equations]
         nested: list[list[PETSc.Mat | None]] = [[None] * self._count for _ in self._equations]
         last, mixing = self._count - 1, self._mixing
         for row, column, weight, matrix in _blocks(self.terms(coarse=True)):
             if mixing is not None and row + column > last:
                 continue
-            left, right = (self._prolongations[index].petsc for index in (row, column))
-            block = left.transposeMatMult(matrix.petsc.matMult(right))
+            block = self._projected(matrix, row, column)
             block.scale(weight)
             if (earlier := nested[row][column]) is not None:
                 block.axpy(1.0, earlier)
@@ -120,12 +122,35 @@ class TriangularSystem(TwoLevelSystem):
         whole = Matrix(PETSc.Mat().createNest(nested, comm=comm).convert("aij"), comm)
         return Factorisation([(np.eye(1), whole)], self._grid.dimension, Symmetry.NONE)
 
+    def _projected(self, matrix: Matrix, row: int, column: int) -> PETSc.Mat:
+        """A new matrix: the Galerkin projection of one that joins two fields."""
+        equation, steps = (
+            self._equations[row],
+            (self._prolongations[row], self._prolongations[column]),
+        )
+        if equation.grid and steps[0] is steps[1] and matrix in equation.originals:
+            return equation.grid.projected(equation.originals[matrix], len(steps[0])).petsc.copy()
+        # Level by level the products stay far sparser than with a whole prolongation.
+        block = matrix.petsc
+        for left, right in zip_longest(*steps):
+            if left is right:
+                block = block.ptap(left.petsc)
+                continue
+            block = block if right is None else block.matMult(right.petsc)
+            block = block if left is None else left.transposed().petsc.matMult(block)
+        return block
+
     def _coarse_solution(self, duals: Array, level: int) -> Array:
-        factors, steps = self.factors, self._prolongations
-        parts = [step.transposed_times(dual) for step, dual in zip(steps, duals, strict=True)]
+        factors, parts = self.factors, list(duals)
+        for index, steps in enumerate(self._prolongations):
+            for step in steps:
+                parts[index] = step.transposed_times(parts[index])
         ends = np.cumsum([len(part) for part in parts])
         parts = np.split(factors.solve_one_field(np.concatenate(parts)), ends[:-1])
-        return np.array([step @ part for step, part in zip(steps, parts, strict=True)])
+        for index, steps in enumerate(self._prolongations):
+            for step in reversed(steps):
+                parts[index] = step @ parts[index]
+        return np.array(parts)
 
     def _may_move_to(self, level: int) -> bool:
         """A coarse system is not symmetric, so it is refused if it costs half of the whole."""
@@ -169,13 +194,9 @@ def _blocks(terms: Sequence[Term]) -> list[tuple[int, int, float, Matrix]]:
     ]
 
 
-def _prolongation(equation: FieldEquation, size: int) -> Matrix:
-    """The interpolation to the system's nodes from the field's level that is closest to a size."""
+def _prolongations(equation: FieldEquation, size: int) -> list[Matrix]:
+    """The steps to the system's nodes from the field's level closest to a size, finest first."""
     assert equation.grid is not None
     level = 1 + int(np.argmin([abs(math.log(each / size)) for each in equation.grid.sizes[1:]]))
-    steps = [equation.embedding, *equation.grid.interpolations[:level]]
-    product = reduce(
-        lambda coarser, finer: finer.matMult(coarser),
-        [step.petsc for step in reversed(steps) if step is not None],
-    )
-    return Matrix(product, equation.grid.comm)
+    first, *others = equation.grid.interpolations[:level]
+    return [first if equation.embedding is None else equation.embedding.composed(first), *others]

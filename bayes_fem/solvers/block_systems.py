@@ -110,21 +110,22 @@ def _on_whole_space(
     equations, extended = [], cache(Embedding.extend_matrix)
     for index, (factor, embedding) in enumerate(zip(factors, embeddings, strict=True)):
         coupling = balance.couplings[index]
-        terms += [
-            (unit(index, index, weight), extended(embedding, matrix))
-            for weight, matrix in factor.matrices(transposed=index >= structure.forward_count)
-            if weight
-        ]
+        shift, hierarchy = (coupling + factor.minimum) / 2, None if factorise else factor.hierarchy
+        originals = {}
+        for weight, matrix in factor.matrices(transposed=index >= structure.forward_count):
+            if weight:
+                terms.append((unit(index, index, weight), extended(embedding, matrix)))
+                originals[terms[-1][1]] = matrix
         # Once the equations are reversed this is on the diagonal, so no variance is zero by design.
         fixed = Matrix.from_diagonal(1 - is_free[index], whole.comm)
         padding.append((unit(count - 1 - index, index, 1.0), fixed))
         if index + 1 < count:
             link = links[index].scaled(*is_free[index : index + 2])
             terms.append((unit(index, index + 1, -coupling), link))
-        shift, hierarchy = (coupling + factor.minimum) / 2, None if factorise else factor.hierarchy
-        equations.append(
-            FieldEquation(hierarchy, shift, factor.excess, embedding.free, embedding.matrix)
-        )
+            if hierarchy and links[index] is whole.mass:
+                originals[link] = hierarchy.mass
+        places = embedding.free, embedding.matrix
+        equations.append(FieldEquation(hierarchy, shift, factor.excess, *places, originals))
     return TriangularSystem(
         structure.C0.hierarchy,
         finest_shift,
