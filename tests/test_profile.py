@@ -71,6 +71,29 @@ def test_a_small_noise_is_bounded_from_above_only(solver, fitted):
     rod.assert_profiled(fit, "noise_sd", 0.05 if solver is None else 0.15, **known)
 
 
+@pytest.mark.parallel
+@pytest.mark.parametrize(("seed", "noise"), [(2, 0.1), (4, 0.15), (1, 0.03)])
+def test_one_parameter_is_fitted_with_few_models(seed, noise, monkeypatch):
+    monkeypatch.setattr(Profile, "corrected_end", lambda *_: None)
+    rod = Rod(seed, noise, count=60)
+    fit = bf.fit(rod.model, rod.sensors, parameters={"q": bf.Parameter(100, 10, 1e4)})
+
+    def cost(logs):
+        return -stats.multivariate_normal.logpdf(rod.y, cov=rod.covariance(*np.exp(logs)))
+
+    logs = np.log(list(fit.values.values()))
+    assert fit.log_evidence.value == pytest.approx(-cost(logs), abs=1e-6)
+    assert cost(logs) < minimize(cost, logs, method="Nelder-Mead").fun + 1e-4
+    assert fit.evaluations <= 10
+    steps = 0.01 * np.eye(3)
+    hessian = [
+        [sum(s * t * cost(logs + s * a + t * b) for s in (1, -1) for t in (1, -1)) for a in steps]
+        for b in steps
+    ]
+    error = np.sqrt(np.linalg.pinv(np.array(hessian) / 4e-4)[1, 1])
+    assert np.ptp(np.log(fit.intervals["tau"])) == pytest.approx(2 * 1.96 * error, rel=0.03)
+
+
 def test_a_lopsided_parameter_and_a_noise_at_zero_are_profiled():
     rod = Rod(0, 0.0, q=30.0)
     fit = bf.fit(rod.model, rod.sensors, parameters={"q": bf.Parameter(100, 1e-2, 1e5)})

@@ -281,6 +281,7 @@ def fit(
             first,
             seed,
             few_sensors=_FEW_SENSORS_WITH_PARAMETERS[first.space.dimension],
+            for_posterior=False,
             powers_vary=_powers(first.equations.forward, first.equations.prior)
             != _powers(other.forward_model, other.prior),
             may_average=may_average,

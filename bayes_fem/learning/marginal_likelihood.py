@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -114,6 +115,19 @@ class MarginalLikelihood(ABC):
         return 0.0
 
 
+class Spectrum(NamedTuple):
+    """For each principal contrast of the readings, its prior variance and its squared value."""
+
+    variances: Array
+    squares: Array
+
+    def terms(self, log_lam: Numbers) -> EvidenceTerms:
+        """Q and D, at one log λ or at each of several."""
+        ratios = np.multiply.outer(np.exp(-log_lam), self.variances)
+        square = (self.squares / (1 + ratios)).sum(axis=-1)
+        return EvidenceTerms(square, np.log1p(ratios).sum(axis=-1))
+
+
 class LowRankEvidence(MarginalLikelihood):
     """From the singular values of the readings. After a solve for each, a value costs O(m).
 
@@ -136,16 +150,14 @@ class LowRankEvidence(MarginalLikelihood):
             rtol = min(least_over_largest, _EVIDENCE_RTOL)
             vectors, values = readings.contrasts(lam, rtol, problem.shared)
         squares = values**2, (readings.residuals @ vectors) ** 2
-        self._variances, self._squares = problem.space.comm.bcast(squares)
-        seen = self._variances[self._variances > 0]
+        self.spectrum = Spectrum(*problem.space.comm.bcast(squares))
+        seen = self.spectrum.variances[self.spectrum.variances > 0]
         if len(seen) == 0 or math.log(seen.max()) < problem.log_lam_for(0) - 60:
             raise InputError("the sensors see nothing of u: they all lie where the state is given")
         self.scales = math.log(seen.min()), math.log(seen.max())
 
     def terms(self, log_lam: Numbers) -> EvidenceTerms:
-        ratios = np.multiply.outer(np.exp(-log_lam), self._variances)
-        square = (self._squares / (1 + ratios)).sum(axis=-1)
-        return EvidenceTerms(square, np.log1p(ratios).sum(axis=-1))
+        return self.spectrum.terms(log_lam)
 
     def tabulated(self, low: float, high: float) -> Callable[[Array], EvidenceTerms]:
         return self.terms
@@ -360,6 +372,7 @@ def marginal_likelihood(
     seed: int,
     *,
     few_sensors: int = FEW_SENSORS,
+    for_posterior: bool = True,
     powers_vary: bool = False,
     may_average: bool = False,
 ) -> MarginalLikelihood:
@@ -368,6 +381,7 @@ def marginal_likelihood(
     Args:
         seed: For the probes of an estimate.
         few_sensors: Up to so many readings are decomposed, even if sparse factors would do.
+        for_posterior: As for `LowRankEvidence`.
         powers_vary: Whether the method must also serve other exponents. Those have no sparse
             factors, even if this problem has.
         may_average: Whether the caller is prepared for `AveragingMisleads`.
@@ -377,13 +391,13 @@ def marginal_likelihood(
     equations, options = problem.equations, problem.options
     is_decomposable = can_decompose(problem.linear)
     if is_decomposable and equations.misfit.noise_space.size <= few_sensors:
-        return LowRankEvidence(problem)
+        return LowRankEvidence(problem, for_posterior)
     at_first_mode = equations.with_lam(math.exp(problem.log_lam_for(0)))
     solver = plan(at_first_mode, options.for_solves(0), "determinant").solver
     if solver not in (None, LowRankSolver) and not (powers_vary and solver is BlockFactors):
         return FactorisedEvidence(problem)
     if is_decomposable:
-        return LowRankEvidence(problem)
+        return LowRankEvidence(problem, for_posterior)
     # A smaller space is probed with a whole basis, which leaves no random error.
     structure = _field_structure(problem)
     if may_average and structure is not None and problem.space.size > USUAL_PROBES:

@@ -227,15 +227,14 @@ class Profile:
 
     def _with_scale(self, theta: tuple[float, ...], index: int, log: float) -> Point:
         """The best point for a θ and the logarithm of τ or of the noise level, without a solve."""
-        evidence, scales = self._search.evidence(theta), self._best.logs[-2:]
+        objective, scales = self._search.rough_objective(theta, self._best), self._best.logs[-2:]
         held = index - len(theta)
         scales[held] = log
 
         def point(other: float) -> Point:
             scales[1 - held] = other
             log_lam, log_n = 2 * (scales[1] - scales[0]), -2 * scales[1]
-            objective = float(evidence.problem.log_density(evidence.terms(log_lam), log_n))
-            return Point(theta, log_lam, log_n, evidence.problem.space.comm.bcast(objective))
+            return Point(theta, log_lam, log_n, objective(log_lam, log_n))
 
         other = scales[1 - held]
         if not self._is_fitted[-1 - held]:

@@ -1,7 +1,8 @@
 """The search for the maxima of the evidence.
 
 Where each value costs a solve and the data are clear, it climbs a single `Peak`. Otherwise it
-scans, optimises from each local maximum that the scans show, and ends with Newton's method.
+scans, optimises from each local maximum that the scans show, and ends with Newton's method. For
+few readings and one parameter, that runs on an `Interpolant` where it can.
 """
 
 import contextlib
@@ -11,9 +12,11 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.polynomial import Polynomial
+from numpy.typing import NDArray
 from scipy.optimize import brentq, minimize_scalar
 
 from bayes_fem.errors import ConvergenceError, InputError
+from bayes_fem.learning.interpolant import LEAST_GAP, Interpolant
 from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
 from bayes_fem.learning.optimiser import NEGLIGIBLE, local_maxima, maximise, refine_maximum, scan
 from bayes_fem.learning.peak import Peak
@@ -33,6 +36,9 @@ _BALANCED, _MOST_SECANT_STEPS = 0.7, 5
 _LEAST_INFORMATION = 8.0
 # A parameter whose logarithm has a range wider than this is scanned before it is optimised.
 _SCANNED_WIDTH, _SCAN_STEP, _SCAN_DEPTH = 3.5, 1.1, 6.0
+# Interpolants must agree so well on the place of a maximum, and on its standard errors.
+_SAME_PLACE, _SAME_ERRORS, _MOST_GUESSES = 0.003, 0.03, 6
+_FARTHEST_PARTNER = 0.15
 
 
 def scan_lam(
@@ -243,6 +249,18 @@ class Search(Surface):
     def _maximise(self, start: Point) -> Point:
         if start.end > 0:
             return start
+        for _ in range(_MOST_GUESSES):
+            if not (guesses := self._interpolated_maxima(start)):
+                break
+            step, is_close = guesses[0][0] - start.theta[0], self._has_partner(start)
+            if is_close and abs(step) < _SAME_PLACE:
+                return start
+            step = step if is_close else math.copysign(max(abs(step), 2 * LEAST_GAP), step)
+            point = self.best_at((float(np.clip(start.theta[0] + step, *self._limits[0])),))
+            if point.objective > start.objective:
+                start = point
+            elif is_close:
+                return start
         if self._is_cheap or self._known_log_lam is not None:
             theta = maximise(
                 lambda x: self.best_at(tuple(x)).objective, np.array(start.theta), self._limits
@@ -258,11 +276,56 @@ class Search(Surface):
             else optimum
         )
 
+    def _has_partner(self, point: Point) -> bool:
+        """Whether another known model is near. Far ones alone leave the slope open."""
+        gaps = np.abs(np.array([*self._nodes]) - point.theta[0])
+        return bool(((gaps > LEAST_GAP) & (gaps < _FARTHEST_PARTNER)).any())
+
+    def _interpolated_maxima(self, start: Point) -> list[tuple[float, Array]]:
+        """By each of an `Interpolant.pair`, the θ of the maximum and the covariance of its `logs`.
+
+        It is sought between the known models next to the start. The list ends at the first
+        interpolant that has none there.
+        """
+        found = []
+        with contextlib.suppress(ConvergenceError):
+            for each in Interpolant.pair(self._nodes, start.theta[0]) if self._nodes else []:
+                found.append(self._maximum_of(each, start))
+        return self._comm.bcast(found)
+
+    def _maximum_of(self, interpolant: Interpolant, start: Point) -> tuple[float, Array]:
+        (theta,), density = start.theta, interpolant.log_density
+
+        def measure(x: Array) -> Array:
+            known = self._known_log_lam
+            log_lam = x[1] + interpolant.origin(x[0]) if known is None else known
+            terms = interpolant.terms(x[0], log_lam)
+            log_n = self._best_log_n(log_lam, terms, density.count)
+            return np.append(density(terms, log_n), Point((x[0],), log_lam, log_n, 0.0).logs)
+
+        place = np.array([theta, start.log_lam - interpolant.origin(theta)])
+        limits = np.add.outer(place, [-_SCAN_STEP, _SCAN_STEP])
+        limits[0] = limits[0].clip(min(self._nodes), max(self._nodes))
+        limits[1] = place[1] - 20, place[1] + 20
+        # The second run starts at the maximum, and so gives the curvature there.
+        for _ in range(2):
+            place, covariance = refine_maximum(measure, place, limits, self._free_at(start))
+        if not covariance[0, 0]:
+            raise ConvergenceError("the interpolant rises up to its limit")
+        return float(place[0]), self._with_common_scale(covariance)
+
+    def _free_at(self, optimum: Point) -> NDArray[np.bool_]:
+        """Which of the `coordinates` to optimise. Without a signal, θ has no effect."""
+        is_lam_free = not optimum.end and self._known_log_lam is None
+        return np.append(np.full(len(optimum.theta), optimum.end <= 0), is_lam_free)
+
     def _refine(self, optimum: Point) -> tuple[Point, Array]:
-        place, limits = self.coordinates(optimum)
-        # Without a signal, θ has no effect.
-        free = np.append(np.full(len(optimum.theta), optimum.end <= 0), not optimum.end)
-        free[-1] &= self._known_log_lam is None
+        if len(guesses := self._interpolated_maxima(optimum)) == 2 and self._has_partner(optimum):
+            is_there = all(abs(place - optimum.theta[0]) < _SAME_PLACE for place, _ in guesses)
+            finer, coarser = (np.sqrt(np.abs(covariance.diagonal())) for _, covariance in guesses)
+            if is_there and np.allclose(coarser, finer, rtol=_SAME_ERRORS):
+                return optimum, guesses[0][1]
+        (place, limits), free = self.coordinates(optimum), self._free_at(optimum)
 
         def measure(x: Array) -> Array:
             point = self.located(x)

@@ -7,16 +7,20 @@ noise is profiled in closed form, which leaves θ and log λ to be searched.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import compress
 
 import numpy as np
 
-from bayes_fem.learning.marginal_likelihood import MarginalLikelihood
+from bayes_fem.learning.interpolant import Interpolant, Node
+from bayes_fem.learning.marginal_likelihood import LowRankEvidence, MarginalLikelihood
 from bayes_fem.learning.unit_problem import UnitProblem
 from bayes_fem.linalg.matrix import Array
-from bayes_fem.posterior.evidence import NoiseShares
+from bayes_fem.posterior.evidence import EvidenceTerms, NoiseShares
 from bayes_fem.progress import Task
+
+# An error of this much moves the end of a 95% interval by 0.3% of its distance from the maximum.
+_ROUGH = 0.01
 
 
 @dataclass(frozen=True)
@@ -113,8 +117,10 @@ class Surface:
         # Only the last two and the best are kept, since each holds matrices on the mesh.
         self._recent = lru_cache(maxsize=2)(self._new_evidence)
         self._highest: tuple[Point, MarginalLikelihood] | None = None
+        self._nodes: dict[float, Node] = {}
         self._task, self.evaluations, self._modes = task, 0, 0.0
-        self._is_cheap = self.evidence(self._start).is_cheap
+        first = self.evidence(self._start)
+        self._is_cheap, self._comm = first.is_cheap, first.problem.space.comm
         self._uses_scores = bool(self._start) and self._known_log_lam is None
 
     def evidence(self, theta: tuple[float, ...]) -> MarginalLikelihood:
@@ -122,6 +128,27 @@ class Surface:
         if self._highest and self._highest[0].theta == theta:
             return self._highest[1]
         return self._recent(theta)
+
+    def rough_objective(
+        self, theta: tuple[float, ...], near: Point
+    ) -> Callable[[float, float], float]:
+        """The log evidence for a θ, from log λ and log n. It is good to 0.01 near those of a point.
+
+        Where it can, it interpolates between known models, and so saves setting up another.
+        """
+
+        def interpolated(each: Interpolant, log_lam: float, log_n: float) -> float:
+            terms = each.terms(theta[0], log_lam)
+            return self._comm.bcast(float(each.log_density(terms, log_n)))
+
+        pair = Interpolant.pair(self._nodes, theta[0]) if self._nodes else []
+        if pair and np.ptp([interpolated(x, near.log_lam, near.log_n) for x in pair]) < _ROUGH:
+            return partial(interpolated, pair[0])
+        evidence = self.evidence(theta)
+        density = evidence.problem.log_density
+        return lambda log_lam, log_n: self._comm.bcast(
+            float(density(evidence.terms(log_lam), log_n))
+        )
 
     def _new_evidence(self, theta: tuple[float, ...]) -> MarginalLikelihood:
         problem = self._problem_at(theta)
@@ -131,6 +158,8 @@ class Surface:
             evidence = self._first = self._method(problem)
         if evidence.is_cheap:
             self._count_evaluation()
+        if isinstance(evidence, LowRankEvidence) and len(theta) == 1:
+            self._nodes[theta[0]] = Node(evidence.spectrum, problem.log_density)
         origins = [problem.log_lam_for(modes) for modes in self._mode_counts]
         self._origins[theta] = np.array(problem.space.comm.bcast(origins))
         return evidence
@@ -140,12 +169,7 @@ class Surface:
             evidence = self.evidence(theta)
             shares = evidence.shares(log_lam) if self._uses_scores else None
             problem, terms = evidence.problem, evidence.terms(log_lam)
-            if self._n is not None:
-                log_n = math.log(self._n)
-            elif self._tau is not None:
-                log_n = -log_lam - 2 * math.log(self._tau)
-            else:
-                log_n = math.log(problem.count / terms.square)
+            log_n = self._best_log_n(log_lam, terms, problem.count)
             objective = problem.space.comm.bcast(float(problem.log_density(terms, log_n)))
             fitted = self._tau is None, self._n is None
             score = shares and Score.of(
@@ -157,6 +181,13 @@ class Surface:
             if not evidence.is_cheap:
                 self._count_evaluation()
         return self._points[theta, log_lam]
+
+    def _best_log_n(self, log_lam: float, terms: EvidenceTerms, count: int) -> float:
+        if self._n is not None:
+            return math.log(self._n)
+        if self._tau is not None:
+            return -log_lam - 2 * math.log(self._tau)
+        return math.log(count / terms.square)
 
     def _count_evaluation(self) -> None:
         self.evaluations += 1

@@ -93,6 +93,8 @@ class Factorisation:
     def solve(self, rhs: Array) -> Array:
         """The solutions for right-hand sides of shape (fields, columns, nodes), in that shape."""
         fields, columns, nodes = rhs.shape
+        if fields == 1:
+            return self.solve_one_field(rhs)
         mixed = rhs.reshape(fields, columns * nodes).T @ self._mixing.T
         solution = self._factors.solve(mixed.reshape(columns, nodes * fields))
         return np.ascontiguousarray(solution.reshape(columns, nodes, fields).transpose(2, 0, 1))
