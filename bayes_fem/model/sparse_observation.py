@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from petsc4py import PETSc
 from scipy import sparse
 
 from bayes_fem.linalg.matrix import Array, Matrix
@@ -46,7 +47,14 @@ class SparseObservation(Observation):
         space = self.space
         if space == space.whole:
             return self._whole
-        return Matrix(self._whole.petsc.matMult(space.embedding.matrix.petsc), space.comm)
+        # On several ranks a product with the embedding takes the square of a row's length.
+        whole, comm = self._whole.petsc, space.comm
+        free = whole.getOwnershipRangeColumn()[0] + space.embedding.free
+        rows, columns = (
+            PETSc.IS().createGeneral(each.astype(PETSc.IntType), comm)
+            for each in (self.owned, free)
+        )
+        return Matrix(whole.createSubMatrix(rows, columns), comm)
 
     @property
     def matrix(self) -> Matrix | None:
