@@ -203,6 +203,7 @@ def test_sweeps_solve_a_matrix_that_needs_pivoting(rtol, kind):
         assert np.linalg.norm(found - exact) < rtol * np.linalg.norm(exact)
 
 
+@pytest.mark.parallel
 def test_many_sites_give_the_same_readings_by_sweeps(monkeypatch):
     space = square(46)
     model, prior = case("initial", space)

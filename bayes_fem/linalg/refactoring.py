@@ -14,9 +14,11 @@ from scipy import sparse
 from sksparse import cholmod, klu
 
 from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.copies import Copies, are_copied
 from bayes_fem.linalg.direct import PetscFactors, Symmetry, ordering
 from bayes_fem.linalg.embedding import Embedding, picking
-from bayes_fem.linalg.matrix import Array, as_rows
+from bayes_fem.linalg.matrix import Array, as_rows, lasting_communicator
+from bayes_fem.parallel import failing_together
 
 type Substitution = Callable[[Array, bool], Array]
 """From rows of right-hand sides, and whether the matrix is transposed, to rows of solutions."""
@@ -74,6 +76,7 @@ class Refactoring:
         self._diagonal = rows.data[indices == np.repeat(first + np.arange(count), self._lengths)]
         rows.data = np.broadcast_to(0.0, len(indices))
         self._global = sparse.csr_array((rows.data, indices, rows.indptr), (count, nodes.size))
+        self._copies = Copies(count, comm) if are_copied(nodes.size, dimension, comm) else None
         self._probes = np.random.default_rng(comm.rank).uniform(0.5, 1.5, (2, count))
         self._analyses: dict[Symmetry, cholmod.CholeskyFactor | klu.KLUFactor] = {}
         self._pools: dict[Symmetry, list[tuple[PetscFactors, weakref.ref[Substitution]]]] = {}
@@ -125,11 +128,29 @@ class Refactoring:
         return _with_entries(self._rows, np.ones(len(self._places))).T
 
     def _factorised(self, values: Array, kind: Symmetry) -> Substitution:
-        limit = _SMALL[self._dimension][kind is Symmetry.NONE]
-        if self._comm.size > 1 or self._rows.shape[0] > limit:
-            return self._by_petsc(_with_entries(self._global, values), kind)
-        # These libraries take columns, so it is the transpose that they factorise.
-        matrix, is_definite = _with_entries(self._transposed, values), kind is Symmetry.DEFINITE
+        comm, copies = self._comm, self._copies
+        if copies is None:
+            return self._by_petsc(_with_entries(self._global, values), kind, comm)
+        whole, transposed = self._whole
+        values = values if comm.size == 1 else np.concatenate(comm.allgather(values))
+        with failing_together(comm):
+            if whole.shape[0] > _SMALL[self._dimension][kind is Symmetry.NONE]:
+                alone = lasting_communicator(MPI.COMM_SELF)
+                substitute = self._by_petsc(_with_entries(whole, values), kind, alone)
+            else:
+                substitute = self._by_suitesparse(_with_entries(transposed, values), kind)
+        return lambda duals, flipped: copies.applied(lambda rows: substitute(rows, flipped), duals)
+
+    @cached_property
+    def _whole(self) -> tuple[sparse.csr_array, sparse.csc_array]:
+        """The pattern of all ranks, and that of its transpose."""
+        assert self._copies is not None
+        whole = self._copies.whole_matrix(_with_entries(self._global, np.ones(len(self._places))))
+        return whole, whole.T
+
+    def _by_suitesparse(self, matrix: sparse.csc_array, kind: Symmetry) -> Substitution:
+        """These libraries take columns, so it is the transpose that they are given to factorise."""
+        is_definite = kind is Symmetry.DEFINITE
         if kind not in self._analyses:
             self._analyses[kind] = (cholmod.CholeskyFactor if is_definite else klu.KLUFactor)(
                 matrix
@@ -142,9 +163,11 @@ class Refactoring:
             factors.solve(rows.T).T if transposed else factors.solve(rows, transpose=True)
         )
 
-    def _by_petsc(self, rows: sparse.csr_array, kind: Symmetry) -> Substitution:
+    def _by_petsc(
+        self, rows: sparse.csr_array, kind: Symmetry, comm: MPI.Intracomm
+    ) -> Substitution:
         """PETSc cannot copy an analysis, so factors that no one uses any more are made anew."""
-        pool, comm = self._pools.setdefault(kind, []), self._comm
+        pool = self._pools.setdefault(kind, [])
         users = comm.allreduce(np.array([user() is not None for _, user in pool], int))
         if users.all():
             package = "cholmod" if kind is Symmetry.DEFINITE and comm.size == 1 else "mumps"

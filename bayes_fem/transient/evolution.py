@@ -12,10 +12,12 @@ from mpi4py import MPI
 from scipy.special import comb
 
 from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.copies import Copies, are_copied
 from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.embedding import Embedding
 from bayes_fem.linalg.matrix import Array, Matrix, global_norm
 from bayes_fem.linalg.sweeps import Sweeps
+from bayes_fem.parallel import failing_together
 from bayes_fem.transient.events import resolution
 from bayes_fem.transient.krylov import ShiftedSystem, Window, solve_window
 from bayes_fem.transient.quantities import Quantities
@@ -94,6 +96,7 @@ class Evolution:
         # With entries times the roots of their volumes, the Euclidean norm is about that of L².
         self._scales = scales = free.restrict(volumes) ** -0.5
         self._inner = [free.restrict_matrix(x).scaled(scales, scales) for x in (capacity, operator)]
+        self._copies = Copies(len(scales), self.comm)
         self._factors: dict[float, Factorisation] = {}
         self._sweeps: tuple[float, float, Sweeps | None] = 0.0, 0.0, None
 
@@ -222,11 +225,12 @@ class Evolution:
         rate = 2.0 ** round(math.log2(_SHIFT / length))
         capacity, shift = self._inner[0], rate * length
         if columns >= _MANY_COLUMNS and (sweeps := self._swept(rate, rtol)):
+            shared = self._copies.applied
             return ShiftedSystem(
                 shift,
-                lambda duals: sweeps.solve(duals) / length,
+                lambda duals: shared(sweeps.solve, duals) / length,
                 capacity.__matmul__,
-                lambda rows: sweeps.solve_product(rows) * (1 / shift),
+                lambda rows: shared(sweeps.solve_product, rows) * (1 / shift),
                 self.comm,
             )
         factors = self._factors.pop(rate, None) or self._factorised(rate)
@@ -243,13 +247,16 @@ class Evolution:
 
     def _swept(self, rate: float, rtol: float) -> Sweeps | None:
         """Factors for many columns, if they are quicker than the usual ones. The last are kept."""
-        is_plain = self.comm.size == 1 and self._dimension == 2 and self._quantities.count == 1
-        if not is_plain or rtol < _FINEST_SWEPT or len(self.free.free) not in _SWEPT_SIZES:
+        size, whole = self.free.size, self._copies.whole_matrix
+        is_plain = self._dimension == 2 and self._quantities.count == 1 and size in _SWEPT_SIZES
+        if not is_plain or rtol < _FINEST_SWEPT or not are_copied(size, 2, self.comm):
             return None
         if self._sweeps[:2] != (rate, rtol):
-            self._sweeps, capacity = (rate, rtol, None), rate * self._inner[0].rows()
+            self._sweeps = rate, rtol, None
+            capacity, operator = rate * whole(self._inner[0].rows()), whole(self._inner[1].rows())
             with suppress(ConvergenceError):
-                found = Sweeps(capacity + self._inner[1].rows(), capacity, rtol / _AMPLIFICATION)
+                with failing_together(self.comm):
+                    found = Sweeps(capacity + operator, capacity, rtol / _AMPLIFICATION)
                 self._sweeps = rate, rtol, found
         return self._sweeps[2]
 
