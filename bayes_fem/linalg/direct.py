@@ -35,7 +35,7 @@ _CENTRAL_ORDERING_LIMIT = 20_000
 # MUMPS's numbers for its controls, their values and its results.
 _ORDERING, _EXTRA_WORKSPACE, _BLOCK_SIZE, _COLUMNS_AT_ONCE = 7, 14, 15, 27
 _PLAIN_ROOT, _ANALYSIS, _PARALLEL_ORDERING, _DETERMINANT = 13, 28, 29, 33
-_MINIMUM_FILL, _PARALLEL, _PT_SCOTCH = 2, 2, 1
+_MINIMUM_FILL, _PARALLEL, _PARMETIS = 2, 2, 2
 _MANTISSA, _EXPONENT = 12, 34
 
 
@@ -210,7 +210,7 @@ def ordering(nodes: int, fields: int, dimension: int, comm: MPI.Comm) -> dict[in
     # make the factorisation some twenty times slower.
     controls = {_BLOCK_SIZE: -fields} if fields > 1 else {}
     if comm.size > 1 and nodes > _CENTRAL_ORDERING_LIMIT:
-        return controls | {_ANALYSIS: _PARALLEL, _PARALLEL_ORDERING: _PT_SCOTCH}
+        return controls | {_ANALYSIS: _PARALLEL, _PARALLEL_ORDERING: _PARMETIS}
     if dimension < 3 and nodes < _MINIMUM_FILL_LIMIT:
         return controls | {_ORDERING: _MINIMUM_FILL}
     return controls
