@@ -17,6 +17,7 @@ from scipy import sparse
 import bayes_fem as bf
 from bayes_fem.app.cli import main
 from bayes_fem.fem.mesh_error import correction, estimate, second_solve
+from bayes_fem.fem.mesh_error.cells import Cells
 from bayes_fem.io.meshes import box_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
@@ -286,3 +287,9 @@ def test_one_step_and_a_few_nodes_give_the_error_of_a_nonlinear_problem(monkeypa
     assert (corrected.mean, corrected.std) == pytest.approx((by_probes.mean, by_probes.std), 0.1)
     for error in (by_fields, by_probes, corrected, coarse.mesh_error(with_std=False)):
         assert 0.6 < error.mean / of_mean < 1.6 and 0.6 < error.point_std / of_sd < 1.6
+
+
+@pytest.mark.parametrize("cells", [[3, 3], [2, 2, 2], [3, 3, 3], [6, 6, 6]])
+def test_the_lattice_of_a_box_is_its_grid_whichever_cell_stands_for_all(cells):
+    unit = np.eye(len(cells))
+    assert Cells(bf.Space(box_mesh(cells))).typical_shape(unit) == pytest.approx(unit, abs=1e-12)

@@ -68,7 +68,7 @@ class Cells:
     def typical_shape(self, metric: Array) -> Array:
         """The linear map from the unit cube to a lattice of cells of median distortion. Collective.
 
-        Its determinant is ±1, and it gives lengths as measured after the linear map `metric`.
+        It is symmetric with determinant 1, and gives lengths as measured after the map `metric`.
         """
         vertices, volumes = self._sampled_simplices(metric)
         vertices /= volumes[:, None, None] ** (1 / self.dimension)
@@ -77,7 +77,11 @@ class Cells:
         orders = list(itertools.permutations(range(self.dimension + 1)))
         maps = np.diff(vertices[median][orders if self._is_simplex else orders[:1]], axis=1).mT
         edges = np.array(list(np.ndindex(*[2] * self.dimension))).T
-        return maps[((maps @ edges) ** 2).sum(axis=(1, 2)).argmin()]
+        # Several orders give each lattice, and the least sheared map suits its quadrature best.
+        lengths = ((maps @ edges) ** 2).sum(axis=(1, 2)) + 1e-6 * (maps**2).sum(axis=(1, 2))
+        # Rounding decides between congruent cells, so how one is turned must not count.
+        _, stretches, axes = np.linalg.svd(maps[lengths.argmin()])
+        return axes.T * stretches @ axes
 
     def aspect_ratio(self, metric: Array) -> float:
         """The ratio of length to width that the cells in a fifth of the volume exceed. Collective.
