@@ -25,6 +25,7 @@ from weak_forms import (
 import bayes_fem as bf
 from bayes_fem.fem.carrying import Carrier
 from bayes_fem.fem.refinement import subdivided
+from bayes_fem.linalg import copies
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.pde import Prescribed
 
@@ -117,8 +118,10 @@ def helmholtz(cells, degree, wavenumber, absorbing=True):
 
 
 @pytest.mark.parallel
-def test_a_plane_wave_solves_helmholtz_as_a_real_system():
-    # With over 3,000 unknowns, the transposed solves are those of the distributed factors.
+@pytest.mark.parametrize("copied_bytes", [0, 1e8])
+def test_a_plane_wave_solves_helmholtz_as_a_real_system(copied_bytes, monkeypatch):
+    # With over 3,000 unknowns, the transposed solves are those of MUMPS, distributed or copied.
+    monkeypatch.setattr(copies, "_MOST_BYTES", copied_bytes)
     _, _, model = helmholtz(20, 2, 9.0)
     points = random_points(7)
     found = bf.evaluate(model.state((0.0, -9.0), TIGHT), points) @ [1, 1j]

@@ -41,7 +41,9 @@ def log_determinant(
     factors_fit = factors or factor_bytes(nodes, fields, dimension) < budget.optional_factors
     if factors_fit:
         with contextlib.suppress(ConvergenceError):
-            factors = factors or Factorisation(terms, dimension, symmetry, mixing)
+            factors = factors or Factorisation(
+                terms, dimension, symmetry, mixing, is_for_solves=False
+            )
             if factors.error <= _SOLVE_TOLERANCE:
                 return factors.log_determinant()
     mixing = np.eye(fields) if mixing is None else mixing

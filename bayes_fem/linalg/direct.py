@@ -4,7 +4,7 @@ import math
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -19,13 +19,15 @@ from scipy.sparse.linalg import splu
 from sksparse import cholmod
 
 from bayes_fem.errors import ConvergenceError
-from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm
+from bayes_fem.linalg.copies import Copies, are_copied
+from bayes_fem.linalg.matrix import Array, Matrix, as_rows, global_norm, lasting_communicator
+from bayes_fem.parallel import failing_together
 
 type Term = tuple[Array, Matrix]
 """The Kronecker product of a small matrix that couples the fields and a sparse matrix."""
 
-# Up to this many unknowns every rank keeps its own factors. That is quicker than MUMPS, which
-# also takes several of the 2,048 communicators for as long as its factors live.
+# Up to this many unknowns SuperLU is quicker than MUMPS, which also takes several of the 2,048
+# communicators for as long as its factors live.
 _REDUNDANT_LIMIT = 3000
 # Up to this many nodes in 1D and 2D, nested dissection takes longer to find than it saves.
 _MINIMUM_FILL_LIMIT = 300_000
@@ -51,12 +53,14 @@ class Factorisation:
     """The sparse factors of a sum of Kronecker products. Creating and using it is collective.
 
     They come from CHOLMOD, SuperLU or MUMPS, whichever suits. Solves are not checked for accuracy
-    here: `TwoLevelSystem.solve_by_factors` does that.
+    here: `TwoLevelSystem.solve_by_factors` does that. Each rank keeps a whole copy of the factors
+    of a small system, or of a single equation of moderate size.
 
     Args:
         dimension: That of the domain, which guides the order of elimination.
         symmetry: That of the system, once its equations are multiplied by `mixing`.
         mixing: A matrix of shape (fields, fields); None stands for the identity.
+        is_for_solves: False if they serve only a determinant, for which copies would be slower.
 
     Raises:
         ConvergenceError: If the system is singular to working precision, or memory runs out.
@@ -68,6 +72,7 @@ class Factorisation:
         dimension: int,
         symmetry: Symmetry,
         mixing: Array | None = None,
+        is_for_solves: bool = True,
     ) -> None:
         fields, comm = len(terms[0][0]), terms[0][1].comm
         self._nodes = nodes = terms[0][1].size
@@ -75,20 +80,27 @@ class Factorisation:
         sums = [np.outer(small.sum(axis=1), matrix.row_sums()) for small, matrix in terms]
         self._of_ones = np.sum(sums, axis=0)[:, None]
         is_small = fields * nodes <= _REDUNDANT_LIMIT
+        is_copied = is_small or (
+            is_for_solves and fields == 1 and are_copied(nodes, dimension, comm)
+        )
+        holders = lasting_communicator(MPI.COMM_SELF) if is_copied and comm.size > 1 else comm
         # On several ranks MUMPS finds 2 × 2 pivots only among the fields of a node.
-        if symmetry is Symmetry.INDEFINITE and (is_small or (comm.size > 1 and fields == 1)):
+        if symmetry is Symmetry.INDEFINITE and (is_small or (holders.size > 1 and fields == 1)):
             symmetry, mixing = Symmetry.NONE, None
         self._mixing = np.eye(fields) if mixing is None else mixing
         rows = _interleaved_rows([(self._mixing @ small, matrix) for small, matrix in terms])
+        self._copies = Copies(rows.shape[0], comm) if holders is not comm else None
+        rows = self._copies.whole_matrix(rows) if self._copies else rows
         self._factors: _SuperLU | _Cholmod | PetscFactors
-        if symmetry is Symmetry.DEFINITE and comm.size == 1:
-            self._factors = _reused(self, rows, comm, _Cholmod, None)
-        elif is_small:
-            self._factors = _SuperLU(rows, comm)
-        else:
-            controls = ordering(nodes, fields, dimension, comm)
-            analyse = partial(PetscFactors, comm=comm, symmetry=symmetry, controls=controls)
-            self._factors = _reused(self, rows, comm, analyse, (symmetry, controls))
+        with failing_together(comm) if self._copies else nullcontext():
+            if symmetry is Symmetry.DEFINITE and holders.size == 1:
+                self._factors = _reused(self, rows, holders, _Cholmod, None)
+            elif is_small:
+                self._factors = _SuperLU(rows)
+            else:
+                controls = ordering(nodes, fields, dimension, holders)
+                analyse = partial(PetscFactors, comm=holders, symmetry=symmetry, controls=controls)
+                self._factors = _reused(self, rows, holders, analyse, (symmetry, controls))
 
     def solve(self, rhs: Array) -> Array:
         """The solutions for right-hand sides of shape (fields, columns, nodes), in that shape."""
@@ -96,7 +108,7 @@ class Factorisation:
         if fields == 1:
             return self.solve_one_field(rhs)
         mixed = rhs.reshape(fields, columns * nodes).T @ self._mixing.T
-        solution = self._factors.solve(mixed.reshape(columns, nodes * fields))
+        solution = self._solved(mixed.reshape(columns, nodes * fields))
         return np.ascontiguousarray(solution.reshape(columns, nodes, fields).transpose(2, 0, 1))
 
     def solve_with_error(self, rhs: Array) -> Array:
@@ -121,12 +133,17 @@ class Factorisation:
         With `transposed` they are those of the transposed system.
         """
         rows = np.multiply(as_rows(rhs), self._mixing[0, 0], order="C")
-        return np.ascontiguousarray(self._factors.solve(rows, transposed)).reshape(rhs.shape)
+        return np.ascontiguousarray(self._solved(rows, transposed)).reshape(rhs.shape)
 
     def log_determinant(self) -> float:
         """log |det| of the system as it was given, without the mixing."""
         of_mixing = self._nodes * np.linalg.slogdet(self._mixing).logabsdet
-        return float(self._factors.log_determinant() - of_mixing)
+        # Copies may round differently.
+        return float(self._comm.bcast(self._factors.log_determinant()) - of_mixing)
+
+    def _solved(self, rows: Array, transposed: bool = False) -> Array:
+        solve = partial(self._factors.solve, transposed=transposed)
+        return self._copies.applied(solve, rows) if self._copies else solve(rows)
 
 
 @dataclass(eq=False)
@@ -224,21 +241,16 @@ def _failure(rows: sparse.csr_array) -> ConvergenceError:
 
 
 class _SuperLU:
-    """LU factors of a small system, of which every rank keeps a whole copy."""
+    """LU factors of a small system on one rank."""
 
-    def __init__(self, rows: sparse.csr_array, comm: MPI.Intracomm) -> None:
-        self._comm = comm
-        start = comm.scan(rows.shape[0]) - rows.shape[0]
-        self._owned = slice(start, start + rows.shape[0])
-        whole = sparse.vstack(comm.allgather(rows)) if comm.size > 1 else rows
+    def __init__(self, rows: sparse.csr_array) -> None:
         try:
-            self._factors = splu(whole.tocsc(), "MMD_ATA")
+            self._factors = splu(rows.tocsc(), "MMD_ATA")
         except RuntimeError as error:
             raise _failure(rows) from error
 
     def solve(self, rhs: Array, transposed: bool = False) -> Array:
-        whole = np.hstack(self._comm.allgather(rhs)) if self._comm.size > 1 else rhs
-        return self._factors.solve(whole.T, "T" if transposed else "N").T[:, self._owned]
+        return self._factors.solve(rhs.T, "T" if transposed else "N").T
 
     def log_determinant(self) -> float:
         return np.log(np.abs(self._factors.U.diagonal())).sum()
