@@ -83,9 +83,6 @@ def build_data(
     file, space = model.file, model.space
     if model.tagged and file.grids:
         georeference.check_cover(file, model.tagged)
-    if model.tagged and file.problem.output.grid:
-        # A grid that cannot be written is refused before the solve.
-        georeference.grid_layout(file, model.tagged)
     if not (table := file.problem.data).is_given:
         return Dataset([])
     point_inputs = point_inputs or PointInputs(file, space.comm, space.dimension)

@@ -135,9 +135,13 @@ def is_mapped(file: ProblemFile, points: NDArray[np.float64]) -> NDArray[np.bool
     return ~np.isnan([np.zeros(len(points)), *values]).any(axis=0)
 
 
-def grid_layout(file: ProblemFile, tagged: TaggedMesh) -> GridLayout:
-    """The cells of the grids that `output.grid` asks for, without any padding. Collective."""
-    output = file.problem.output
+def grid_layout(file: ProblemFile, tagged: TaggedMesh) -> GridLayout | None:
+    """The cells of any grids that `output.grid` asks for, without any padding. Collective.
+
+    Their reference system is that of the files that have been read so far.
+    """
+    if not (output := file.problem.output).grid:
+        return None
     size = file.grids[output.grid_size] if isinstance(output.grid_size, str) else output.grid_size
     with file.blaming("output.grid"):
         return GridLayout(
@@ -153,14 +157,6 @@ def is_finer_than_mesh(file: ProblemFile) -> bool:
     problem = file.problem
     is_finer = problem.is_mesh_free or file.grids.keys() & _words(problem.prior.trend)
     return bool(problem.output.grid and is_finer and not problem.varies("u"))
-
-
-def evaluated_centres(file: ProblemFile, tagged: TaggedMesh) -> list[NDArray[np.float64]]:
-    """The points at which `output.grid` evaluates such a field, if there is one. Collective."""
-    if not is_finer_than_mesh(file):
-        return []
-    layout = grid_layout(file, tagged)
-    return [layout.points[layout.inside]]
 
 
 def _domain(file: ProblemFile, tagged: TaggedMesh) -> NDArray[np.int32]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from dolfinx import fem
 
-from bayes_fem.app.building.georeference import grid_layout, is_finer_than_mesh, is_mapped
+from bayes_fem.app.building.georeference import is_finer_than_mesh, is_mapped
 from bayes_fem.app.outputs.formulas import quantities_of
-from bayes_fem.app.outputs.physical import statistics
+from bayes_fem.app.outputs.predictions import point_statistics
 from bayes_fem.app.outputs.subjects import STATE
-from bayes_fem.app.reporting.report import Report, summarise
+from bayes_fem.app.reporting.report import Report
 from bayes_fem.app.solving.solved import SolvedProblem
 from bayes_fem.errors import ModelWarning
 from bayes_fem.io.grid_output import GridLayout
@@ -25,7 +25,7 @@ _CELLS_AT_ONCE = 20_000
 def write_grids(folder: Path, solved: SolvedProblem, report: Report) -> None:
     """Write each steady field on the whole mesh to `folder`, if `output.grid` asks. Collective."""
     file, output, mesh = solved.file, solved.output, solved.tagged.mesh
-    if output.grid is None:
+    if (layout := solved.grid) is None:
         return
     fields = {
         name: each
@@ -37,7 +37,6 @@ def write_grids(folder: Path, solved: SolvedProblem, report: Report) -> None:
             "output.grid: no steady field covers the mesh, so no grid is written", ModelWarning, 1
         )
         return
-    layout = grid_layout(file, solved.tagged)
     is_known = is_mapped(file, layout.points)
     maps = {name: np.where(is_known, layout.sampled(each), np.nan) for name, each in fields.items()}
     if "mean" in maps and not file.problem.forward:
@@ -69,25 +68,17 @@ def _evaluate_in_each_cell(
 
 def _predictions(solved: SolvedProblem, points: Array) -> dict[str, Array]:
     """The statistics of the state plus any trend, and of its rate, under the names of fields."""
-    inputs, output, problem = solved.point_inputs, solved.output, solved.file.problem
+    inputs, problem = solved.point_inputs, solved.file.problem
     given: dict[str, Any] = {"of": solved.view(STATE)}
     if inputs.trend_fields:
         places = inputs.globe.wrapped(points) if inputs.globe else points
         terms = [np.broadcast_to(term(places.T), len(points)) for term in inputs.trend_fields]
         given["covariates"] = np.column_stack(terms)
-    found = solved.posterior.at(points, **given)
-    columns = dict(summarise(found, output.level))
-    if output.threshold is not None:
-        columns["exceedance"] = found.exceedance(output.threshold)
+    found, mode = solved.posterior.at(points, **given), None
     if not problem.is_gaussian:
-        mode = found if solved.gaussian else solved.representative.at(points, **given)
-        columns["map"] = mode.mean
-    named = dict(columns)
+        mode = (found if solved.gaussian else solved.representative.at(points, **given)).mean
+    quantities = [each for each in quantities_of(solved) if each.has_trend or not problem.forward]
+    own, physical = point_statistics(solved, found, quantities, points, mode=mode)
     if problem.forward:
-        named = {f"prediction_{key}".removesuffix("_mean"): x for key, x in columns.items()}
-    for each in quantities_of(solved):
-        if each.has_trend or not problem.forward:
-            function = each.at(points, None)
-            own = statistics(solved, each.name, found, function) | {"map": function(columns["map"])}
-            named |= {f"{each.name}_{key}": values for key, values in own.items()}
-    return named
+        own = {f"prediction_{key}".removesuffix("_mean"): x for key, x in own.items()}
+    return own | physical

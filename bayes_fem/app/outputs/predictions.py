@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 import bayes_fem as bf
 from bayes_fem.app.building.likelihoods import error_keywords
-from bayes_fem.app.outputs.formulas import quantities_of
+from bayes_fem.app.outputs.formulas import Quantity, quantities_of
 from bayes_fem.app.outputs.physical import statistics
 from bayes_fem.app.outputs.readings import mean_readings
 from bayes_fem.app.outputs.subjects import STATE, Subject, state_of, subjects_of
@@ -70,20 +71,48 @@ def point_stds(solved: SolvedProblem, report: Report) -> None:
         # Without a forward operator, what the sensors see is also the unknown.
         is_seen = each.is_state or not solved.file.problem.forward
         rows, found = state if is_seen else distribution(solved, each)
-        columns = {key: x for key, x in summarise(found, output.level).items() if key != "mean"}
-        if output.threshold is not None and (not each.is_state or targets.covariates is not None):
-            columns["exceedance"] = found.exceedance(output.threshold)
-        named = {each.prefix + key: values for key, values in columns.items()}
-        for quantity in quantities if np.size(found.mean) else ():
-            if quantity.subject.name == each.name:
-                times = None if targets.times is None else targets.times[rows]
-                own = statistics(
-                    solved, quantity.name, found, quantity.at(targets.points[rows], times)
-                )
-                named |= {f"{quantity.name}_{key}": values for key, values in own.items()}
-        for name, values in named.items():
+        of_subject = [x for x in quantities if x.subject.name == each.name and np.size(found.mean)]
+        times = None if targets.times is None else targets.times[rows]
+        own, physical = point_statistics(solved, found, of_subject, targets.points[rows], times)
+        # The means are reported by `point_means`, and the threshold is for u or the prediction.
+        del own["mean"]
+        if each.is_state and targets.covariates is None:
+            own.pop("exceedance", None)
+        for name, values in ({each.prefix + key: x for key, x in own.items()} | physical).items():
             report.put_at_points(name, at_all_points(solved, rows, values))
         report.put_accuracy(f"points.{each.prefix}std", report.usual_accuracy)
+
+
+def point_statistics(
+    solved: SolvedProblem,
+    found: Any,
+    quantities: Sequence[Quantity],
+    points: NDArray,
+    times: NDArray | None = None,
+    mode: NDArray | None = None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The statistics of a field at some points, and those of physical quantities that it gives.
+
+    Args:
+        found: The distribution of the field's values at the points.
+        mode: Its values at the posterior's mode, if those are to be among the results.
+
+    Returns:
+        The field's by keys such as "std", and the quantities' by names such as "rate_std".
+    """
+    own = dict(summarise(found, solved.output.level))
+    physical: dict[str, Any] = {}
+    if solved.output.threshold is not None:
+        own["exceedance"] = found.exceedance(solved.output.threshold)
+    if mode is not None:
+        own["map"] = mode
+    for each in quantities:
+        function = each.at(points, times)
+        columns = statistics(solved, each.name, found, function)
+        if mode is not None:
+            columns["map"] = function(mode)
+        physical |= {f"{each.name}_{key}": values for key, values in columns.items()}
+    return own, physical
 
 
 def trend(solved: SolvedProblem, report: Report) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 import bayes_fem as bf
 from bayes_fem.app.building.data import Dataset, build_data
 from bayes_fem.app.building.functionals import Functional, build_functionals
-from bayes_fem.app.building.georeference import evaluated_centres
+from bayes_fem.app.building.georeference import grid_layout, is_finer_than_mesh
 from bayes_fem.app.building.model import MeshSpace, ModelBuilder, space_on
 from bayes_fem.app.building.point_inputs import PointInputs
 from bayes_fem.app.building.probes import Probes, build_probes
@@ -24,6 +24,7 @@ from bayes_fem.app.problem_file.reader import ProblemFile
 from bayes_fem.app.problem_file.values import fixed
 from bayes_fem.app.reporting.console import Console
 from bayes_fem.errors import InputError, ModelWarning
+from bayes_fem.io.grid_output import GridLayout
 from bayes_fem.io.meshes import TaggedMesh
 from bayes_fem.io.results import check_sample_count
 from bayes_fem.model.forward import Of
@@ -45,6 +46,7 @@ class PreparedProblem:
         data: The observations.
         functionals: The integrals that the file asks for.
         probes_of: Sensors at the output points, for "state" and the unknowns that live there.
+        grid: The cells on which `output.grid` maps the results, if it is given.
     """
 
     file: ProblemFile
@@ -56,6 +58,7 @@ class PreparedProblem:
     data: Dataset
     functionals: list[Functional]
     probes_of: dict[str, Probes]
+    grid: GridLayout | None
 
     @property
     def is_plain(self) -> bool:
@@ -184,12 +187,15 @@ def set_up(
         earlier: In place of `data_on`, data of an earlier mesh whose simulated readings are kept.
     """
     functionals: list[Functional] = []
+    grid = None
     with console.stage("space"):
         space: MeshSpace = space_on(file, tagged)
         if isinstance(space, bf.Space) and file.problem.is_mesh_free:
             asked = point_inputs.targets.points
             sensors = point_inputs.sensors.points if file.problem.data.sensors else asked[:0]
-            points = [sensors, asked, *further_points, *evaluated_centres(file, tagged)]
+            points = [sensors, asked, *further_points]
+            if is_finer_than_mesh(file) and (grid := grid_layout(file, tagged)):
+                points.append(grid.points[grid.inside])
             if not file.problem.varies("u"):
                 functionals = _mesh_free_functionals(file, space, tagged, sensors)
             points += [each.at_points[0].points for each in functionals if each.at_points]
@@ -212,8 +218,9 @@ def set_up(
     targets = point_inputs.targets
     with console.stage("points"), file.blaming("output.points"):
         probes = build_probes(model, problem.prior, targets)
+    grid = grid or grid_layout(file, tagged)
     return PreparedProblem(
-        file, point_inputs, tagged, space, model, problem, data, functionals, probes
+        file, point_inputs, tagged, space, model, problem, data, functionals, probes, grid
     )
 
 
