@@ -197,6 +197,22 @@ def test_kriging_in_space_and_time_is_that_of_the_continuum(knots):
         assert bf.transient.time_error(posterior).knots < 1e-6
 
 
+@pytest.mark.parallel
+def test_long_series_at_a_few_places_give_the_sd_of_the_continuum():
+    covariance = scattered_field(5, 0.2)[2]
+    places, targets = np.random.default_rng(0).uniform(size=(2, 4, 2))
+    space, times = bf.MeshFreeSpace(square(24), np.vstack([places, targets])), np.linspace(0, 4, 9)
+    prior = bf.space_time_matern(space, range=0.4, time_range=3.0, times=times, sd=1.5)
+    data = bf.TimeSensors.grid(space, places, times, np.zeros((9, 4)), sd=0.2)
+    (frame,) = bf.transient.series(bf.InverseProblem(prior=prior).condition(data), [1.0])
+    rows = np.column_stack([np.tile(places, (9, 1)), times.repeat(4)])
+    across = covariance(rows, np.column_stack([targets, np.ones(4)]))
+    explained = across * np.linalg.solve(covariance(rows, rows) + 0.04 * np.eye(36), across)
+    reading = space.evaluation(targets)
+    found = reading.gathered(reading.apply_to_field(frame.std.value))
+    assert found == pytest.approx(np.sqrt(1.5**2 - explained.sum(axis=0)), rel=1e-6)
+
+
 def test_ranges_in_space_and_time_are_fitted():
     rows, values, covariance = scattered_field(200, 0.2)
     space, times = bf.MeshFreeSpace(square(2), rows[:, :2]), np.linspace(-2, 6, 61)

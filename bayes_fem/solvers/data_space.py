@@ -132,8 +132,11 @@ class DataSpaceSolver(Solver):
         modes, space = self._scaled_modes, self._in_space.space
         totals = np.zeros((len(mixtures), len(space.root_volumes)))
         for total, amounts in zip(totals, self._amounts(modes, mixtures), strict=True):
-            for batch in batches(space, 0, len(modes), "modes"):
-                images = amounts[batch.start : batch.stop] @ self._kept.images
+            # The triangular factor has the same sums of squares, in fewer rows.
+            is_tall = min(len(amounts), space.size) > 2 * amounts.shape[1]
+            rows = np.linalg.qr(amounts, mode="r") if is_tall else amounts
+            for batch in batches(space, 0, len(rows), "modes"):
+                images = rows[batch.start : batch.stop] @ self._kept.images
                 total += (space.nodal_values(images) ** 2).sum(axis=0)
         return totals
 
