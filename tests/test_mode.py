@@ -282,3 +282,15 @@ def test_steps_that_krige_only_the_counted_points_lead_to_the_mode_everywhere(co
     factor = cho_factor(covariance[:count] + np.diag(1 / rates))
     step = covariance @ cho_solve(factor, stand_ins) - found.mean
     assert np.abs(step / found.sd).max() < 0.02
+
+
+def test_an_outlier_among_mesh_free_readings_with_student_errors_is_found():
+    generator = np.random.default_rng(4)
+    points = generator.uniform(size=(600, 1))
+    space = bf.MeshFreeSpace(bf.Space(box("interval", 8), 1), points)
+    truth = np.sin(6 * points[:, 0])
+    values = truth + generator.normal(0, 0.05, 600) + 3 * (np.arange(600) == 7)
+    data = bf.Sensors(space, points, values, likelihood=bf.Student(scale=0.05))
+    found = bf.outliers(bf.InverseProblem(prior=bf.matern(space, range=1.0, smoothness=2)), data)
+    assert list(found.indices) == [7]
+    assert found.predictions == pytest.approx(truth[7], abs=0.05)

@@ -10,6 +10,7 @@ Throughout, each reading is in units of the sd of its own error.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -59,7 +60,7 @@ class Screen:
 
     Attributes:
         data: All the readings. Gaussian ones stand in for those with another likelihood.
-        posterior: That for those data.
+        posterior: That for those data. For stand-ins its mean may be known only where it is read.
         weighted: P y, with an entry for each sensor.
         root_precisions: One over the sd of each reading's error.
     """
@@ -71,7 +72,9 @@ class Screen:
             raise InputError("the search for outliers needs these measurements, and no other data")
         if mode and given and not all(each.is_gaussian for each in data.sets):
             sets, views = gaussian_data(mode.point, for_outliers=True), mode.point.views
-            posterior = Posterior(given.problem.linear_problem(sets, tau=given.tau, views=views))
+            linear = given.problem.linear_problem(sets, tau=given.tau, views=views)
+            equations = replace(linear.equations, only_where_read=True)
+            posterior = Posterior(replace(linear, equations=equations))
             data, term = JoinedData(sets), posterior.equations.readings
             assert term is not None
         self.posterior, self.data, trend = posterior, data, posterior.trend
