@@ -10,6 +10,7 @@ dependencies:
   - libblas=*=*openblas
   - petsc4py
   - mpi4py
+  - numba
   - numpy
   - scipy
   - scikit-sparse>=0.5

@@ -127,15 +127,15 @@ class InverseRoot:
         self._shrinking = axes / -(roots * (1 + roots)) @ axes.T
 
     def __call__(self, values: Array) -> Array:
-        """From a vector with all the readings to this rank's entries of R times it."""
-        return self._without_waves(self._sparse @ values)
+        """From vectors with all the readings to this rank's entries of R times each."""
+        return self._without_waves((self._sparse @ values.T).T)
 
     def transposed(self, whitened: Array) -> Array:
-        """From this rank's entries of a vector to all those of Rᵀ times it."""
+        """From this rank's entries of vectors to all those of Rᵀ times each."""
         return self._comm.allreduce(self._without_waves(whitened) @ self._sparse)
 
-    def _without_waves(self, vector: Array) -> Array:
-        return vector + self._waves @ (self._shrinking @ self._comm.allreduce(vector @ self._waves))
+    def _without_waves(self, rows: Array) -> Array:
+        return rows + self._comm.allreduce(rows @ self._waves) @ self._shrinking @ self._waves.T
 
 
 def _long_waves(readings: WeightedValues, correlations: Correlations, points: Array) -> Array:

@@ -9,6 +9,7 @@ from numbers import Real
 import numpy as np
 
 from bayes_fem.errors import InputError, positive
+from bayes_fem.linalg.column_functions import FallingFunction
 from bayes_fem.linalg.deflation import Deflation, Deviation
 from bayes_fem.linalg.krylov import relaxed_gmres
 from bayes_fem.linalg.low_modes import LowModes
@@ -17,8 +18,9 @@ from bayes_fem.linalg.memory import MemoryBudget
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.pencil import SparsePencil
+from bayes_fem.linalg.rational import Symbol
 from bayes_fem.model.differential import LinearMap
-from bayes_fem.model.laplacian import Laplacian, Multiplier
+from bayes_fem.model.laplacian import Laplacian, Multiplier, Pencil
 from bayes_fem.model.live import Live
 from bayes_fem.model.spaces import Discretisation
 from bayes_fem.model.types import GivenField, Reaction
@@ -218,13 +220,9 @@ class Operator:
         to_vectors = space.solve_mass if of_duals else np.asarray
         if self.is_multiple_of_identity:
             return lambda given: self.symbol(np.ones(1))[0] * to_vectors(given)
-        pencil = self.laplacian.pencil
         if self.variable is None or self.power == 1:
-            if self.variable is not None:
-                pencil = pencil.with_reaction(self.variable.excess)
-            rest = replace(self, constant=self.minimum, variable=None)
-            shift = rest.constant if self.power == 1 else 0.0
-            return pencil.scalar_function(rest.symbol, self.order, shift, options, of_duals)
+            pencil, symbol, shift = self._as_function()
+            return pencil.scalar_function(symbol, self.order, shift, options, of_duals)
         step = self._sum_action(options.for_solves(options.solves * abs(self.outer)))
 
         def apply(given: Array) -> Array:
@@ -234,6 +232,23 @@ class Operator:
             return self.scale * vectors
 
         return apply
+
+    def falling_function(self) -> FallingFunction | None:
+        """The operator for rough solves on finite elements, if it smooths and has that form."""
+        if self.order >= 0 or (self.variable is not None and self.power != 1):
+            return None
+        pencil, symbol, shift = self._as_function()
+        if not isinstance(pencil, SparsePencil):
+            return None
+        spectrum = pencil.lowest, pencil.highest
+        return FallingFunction(symbol, self.order, shift, pencil.grid, self.excess, spectrum)
+
+    def _as_function(self) -> tuple[Pencil, Symbol, float]:
+        """A pencil, the operator as a symbol of it, and the shift of that symbol's whole powers."""
+        pencil, rest = self.laplacian.pencil, replace(self, constant=self.minimum, variable=None)
+        if self.variable is not None:
+            pencil = pencil.with_reaction(self.variable.excess)
+        return pencil, rest.symbol, rest.constant if self.power == 1 else 0.0
 
     def inverse(self, options: SolverOptions) -> LinearMap:
         """The inverse operator, from dual vectors to vectors. Collective."""

@@ -15,7 +15,8 @@ from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.batches import batches
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.posterior.probed_kernel import probed_kernel, probing_is_quicker, smoothed
+from bayes_fem.posterior.probed_kernel import probed_kernel, probing_is_quicker
+from bayes_fem.posterior.probes import smoothed
 from bayes_fem.solvers.equations import NormalEquations, Quantity
 
 # A few pairs show a small difference. A regression at each node needs more.

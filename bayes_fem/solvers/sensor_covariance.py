@@ -105,11 +105,12 @@ class SensorWhitening:
 
     def __call__(self, values: Array) -> Array:
         """R times this rank's values at the sensors."""
-        return self._root(np.pad(self._observation.gathered(values), (0, self._walls))) / self._sd
+        at_walls = np.zeros((*values.shape[:-1], self._walls))
+        return self._root(np.append(self._observation.gathered(values), at_walls, -1)) / self._sd
 
     def transposed(self, whitened: Array) -> Array:
         """Rᵀ times a whitened vector, at this rank's sensors."""
-        return self._root.transposed(whitened)[self._observation.owned] / self._sd
+        return self._root.transposed(whitened)[..., self._observation.owned] / self._sd
 
 
 def _as_weighted_values(structure: EllipticStructure, field: _MaternField) -> WeightedValues:

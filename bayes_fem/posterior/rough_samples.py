@@ -1,0 +1,198 @@
+"""Many rough samples of the posterior for readings, from which its sd field and trace follow.
+
+With the maps of a `RoughModel`, the readings of the signs s are y = Z s + noise. What those
+readings leave unexplained of the signs, s − Zᵀ (Z Zᵀ + I)⁻¹ y, gives a sample of the posterior.
+Z is stored for some thousands of readings. For more, CG solves with Z Zᵀ + I.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import count, islice
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+from scipy import linalg
+
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.column_matrix import COLUMNS
+from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.options import SolverOptions
+from bayes_fem.model.batches import unit_vectors
+from bayes_fem.model.spaces import Stream
+from bayes_fem.posterior.probes import in_blocks, probe_signs
+from bayes_fem.posterior.rough_model import RoughModel, inverse_of_A, prior_root
+from bayes_fem.progress import progress_bar
+from bayes_fem.solvers.costs import whitened_seconds
+from bayes_fem.solvers.equations import NormalEquations
+from bayes_fem.solvers.plan import plan
+from bayes_fem.solvers.sensor_covariance import SensorWhitening
+
+type Field = Callable[[NDArray], NDArray]
+"""From a block of signs to the block of a field that they give."""
+
+# Loading the compiled loops and setting up the solves take about so many seconds.
+_SETTING_UP = 2.0
+_MOST_ITERATIONS = 300
+# So many entries of Z are held in double precision at a time.
+_SLAB = 4_000_000
+
+
+class RoughSamples:
+    """Samples of N(0, B⁻¹), whose sd errs by about a share rtol. All is collective.
+
+    Args:
+        is_stored: Whether to store Z, and not to iterate.
+
+    Raises:
+        ConvergenceError: If multigrid solves poorly, or the readings are too precise.
+    """
+
+    def __init__(
+        self, equations: NormalEquations, options: SolverOptions, rtol: float, is_stored: bool
+    ) -> None:
+        self._equations, self._rtol, self._is_stored = equations, rtol, is_stored
+        for kind in (np.float32, np.float64):
+            with suppress(ConvergenceError):
+                self.model = RoughModel(equations, options, rtol, kind)
+                if self.model.nonlinearity() <= rtol:
+                    return
+        raise ConvergenceError("the model has no rough form that is linear to within the noise")
+
+    @classmethod
+    def if_quicker(
+        cls, equations: NormalEquations, options: SolverOptions, rtol: float, draws: float
+    ) -> "RoughSamples | None":
+        """Those for so many draws, if they take less time than `options.solves` planned solves."""
+        if options.solver is not None or (root := prior_root(equations)) is None:
+            return None
+        space, readings = equations.space, equations.misfit.noise_space.size
+        solves, is_direct = root.factors, equations.forward.is_identity
+        half = 2e-8 * space.size * (solves + 2 * (root.order % 1 > 0) + (not is_direct))
+        if not is_direct and inverse_of_A(equations) is None:
+            half += whitened_seconds(equations) / 4
+        dense = 2e-11 * readings * (space.size * (readings + 2 * draws) + readings**2 / 3)
+        needed = 8 * readings * (space.size + 3 * readings * space.comm.size)
+        fits = needed < options.budget(space.comm).necessary_factors
+        stored = (readings + draws) * half + dense if fits else math.inf
+        iterated = draws * half * 2 * (8 if is_direct else 20)
+        if SensorWhitening.obstacle(equations.structure):
+            iterated = math.inf
+        if _SETTING_UP + min(stored, iterated) < plan(equations, options).cost:
+            with suppress(ConvergenceError):
+                return cls(equations, options.for_solves(readings), rtol, stored < iterated)
+        return None
+
+    def blocks(self, field: Field, seed: int) -> Iterator[NDArray]:
+        """An endless series of blocks of samples of a field. It may raise `ConvergenceError`."""
+        model, observation = self.model, self.model.readings.observation
+        posterior = (
+            _Stored(model, self._rtol)
+            if self._is_stored
+            else _Iterated(model, self._equations, field, self._rtol)
+        )
+        for draw in count():
+            signs = probe_signs(model.space, seed, draw)
+            numbers = range(draw * signs.shape[1], (draw + 1) * signs.shape[1])
+            noise = observation.normals(seed, Stream.SAMPLE_NOISE, numbers)
+            yield from map(field, posterior.unexplained(signs, noise))
+
+
+class _Stored:
+    """Conditions on the readings with Zᵀ as a dense matrix."""
+
+    def __init__(self, model: RoughModel, rtol: float) -> None:
+        self._model, observation = model, model.readings.observation
+        self._comm, readings, nodes = model.space.comm, len(observation), len(model.space.root_volumes)
+        self._columns, self._noise = np.empty((nodes, readings), model.kind), None
+        with progress_bar("sensors", readings) as task:
+            for first in range(0, readings, COLUMNS):
+                units = unit_vectors(range(first, first + COLUMNS), observation.owned)
+                part = self._columns[:, first : first + COLUMNS]
+                part[:] = model.read_transposed(units)[:, : part.shape[1]]
+                task.advance(part.shape[1])
+        self._slabs = np.array_split(self._columns, self._columns.size // _SLAB + 1)
+        covariance = self._gram() + np.eye(readings)
+        # Precise readings of nearly the same thing cancel in the products, so they are replaced
+        # by combinations that are nearly uncorrelated.
+        amplification = covariance.max() * math.sqrt(readings / model.space.size)
+        if np.finfo(model.kind).eps * amplification > rtol:
+            covariance += 1e-15 * covariance.trace() * np.eye(readings)
+            self._noise = linalg.lapack.dtrtri(np.linalg.cholesky(covariance), lower=True)[0]
+            for slab in self._slabs:
+                slab[:] = linalg.blas.dtrmm(1.0, self._noise, slab.T, lower=True).T
+            covariance = self._gram() + self._noise @ self._noise.T
+        self._factor = linalg.cho_factor(covariance, overwrite_a=True, check_finite=False)
+
+    def unexplained(self, signs: NDArray, noise: Array) -> Iterator[NDArray]:
+        """What their readings with this noise leave of some columns, block by block."""
+        kind, errors = self._model.kind, self._model.readings.observation.gathered(noise).T
+        readings = self._comm.allreduce(self._columns.T @ (signs := signs.astype(kind)))
+        readings = readings + (errors if self._noise is None else self._noise @ errors)
+        forces = linalg.cho_solve(self._factor, readings, check_finite=False)
+        return iter(in_blocks(signs - self._columns @ forces.astype(kind), kind))
+
+    def _gram(self) -> Array:
+        total = np.zeros(2 * self._columns.shape[1:])
+        for slab in self._slabs:
+            total += (double := slab.astype(float, copy=False)).T @ double
+        self._comm.Allreduce(MPI.IN_PLACE, total)
+        return total
+
+
+class _Iterated:
+    """Conditions on the readings by as many steps of CG as the first block needs.
+
+    An unfinished solve errs by a function of the readings, of which the posterior's sample is
+    independent. So it only adds the variance of that error, and two digits are usually enough.
+    """
+
+    def __init__(
+        self, model: RoughModel, equations: NormalEquations, field: Field, rtol: float
+    ) -> None:
+        assert equations.structure is not None
+        self._model, self._whitening = model, SensorWhitening(equations.structure)
+        self._comm, self._field, self._rtol, self._steps = model.space.comm, field, rtol, 0
+
+    def unexplained(self, signs: NDArray, noise: Array) -> Iterator[NDArray]:
+        """What their readings with this noise leave of some columns, block by block."""
+        blocks = in_blocks(signs, self._model.kind)
+        for block, errors in zip(blocks, np.split(noise, len(blocks)), strict=True):
+            iterates = self._iterates(block, errors)
+            if self._steps:
+                yield next(islice(iterates, self._steps - 1, None))[0]
+            else:
+                yield self._converged(iterates)
+
+    def _converged(self, iterates: Iterator[tuple[NDArray, float]]) -> NDArray:
+        """Iterate until the field has settled at every node, and note how many steps that took."""
+        earlier: list[tuple[int, NDArray, float]] = []
+        for steps, (signs, energy) in enumerate(islice(iterates, _MOST_ITERATIONS), 1):
+            earlier.append((steps, now := self._field(signs), energy))
+            # An iterate with a tenth of the residual's energy stands for the solution.
+            while earlier and energy <= earlier[0][2] / 10:
+                needed, then, _ = earlier.pop(0)
+                changes, squares = (np.square(x, dtype=float).sum(axis=1) for x in (now - then, now))
+                # Of so few samples, the worst node shows several times its true share.
+                if self._comm.allreduce((changes <= 4 * self._rtol * squares).all(), op=MPI.LAND):
+                    self._steps = needed
+                    return signs
+        raise ConvergenceError("the solves for the variance did not converge")
+
+    def _iterates(self, signs: NDArray, noise: Array) -> Iterator[tuple[NDArray, float]]:
+        """What each step leaves of the signs, with the energy of the residual before it."""
+        model, whitening, roots = self._model, self._whitening, self._model.readings.weights**0.5
+        residual, direction, energy = model.read(signs) + noise, 0 * noise, np.full((COLUMNS, 1), np.inf)
+        while True:
+            guess = whitening.transposed(whitening(residual / roots)) / roots
+            before, energy = energy, self._paired(guess, residual)
+            direction = guess + energy / before * direction
+            sources = model.read_transposed(direction)
+            curvature = np.square(sources, dtype=float).sum(axis=0)[:, None]
+            lengths = energy / (self._comm.allreduce(curvature) + self._paired(direction, direction))
+            yield (signs := signs - sources * lengths.T.astype(model.kind)), float(energy.sum())
+            residual = residual - lengths * (model.read(sources) + direction)
+
+    def _paired(self, left: Array, right: Array) -> Array:
+        return self._comm.allreduce(np.vecdot(left, right))[:, None]
