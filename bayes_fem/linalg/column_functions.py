@@ -49,10 +49,11 @@ class ColumnFunction:
     `transposed` map, which is its exact transpose.
 
     Args:
-        rtol: The error allowed in the fit, and in each factor.
+        rtol: The error allowed in the fit.
 
     Attributes:
         size: About its largest value.
+        rtol: The error allowed in the solves of each factor. It starts as that of the fit.
 
     Raises:
         ConvergenceError: If it takes complex shifts, or multigrid solves poorly.
@@ -65,7 +66,7 @@ class ColumnFunction:
         )
         if rest.shifts.imag.any() or (rest.shifts.real + lowest <= 0).any():
             raise ConvergenceError("the function has poles that are not real")
-        self._mass, self._rtol, self._count = levels.mass, rtol, -whole
+        self._mass, self.rtol, self._count = levels.mass, rtol, -whole
         self._whole = ColumnSolves(levels, shift, shift + lowest, reaction) if whole else None
         mu = sample_points(lowest, highest)
         total = rest(mu)[0]
@@ -79,7 +80,7 @@ class ColumnFunction:
             (
                 float(residue / (pole + lowest) / total[0]),
                 ColumnSolves(levels, pole, pole + lowest, reaction),
-                rtol / np.abs(residue / (mu + pole) / total).max(),
+                np.abs(residue / (mu + pole) / total).max(),
             )
             for pole, residue in terms
         ]
@@ -100,14 +101,14 @@ class ColumnFunction:
 
     def _whole_power(self, duals: NDArray) -> NDArray:
         assert self._whole is not None
-        vectors = self._whole(duals, self._rtol)
+        vectors = self._whole(duals, self.rtol)
         for _ in range(self._count - 1):
-            vectors = self._whole(self._mass @ vectors, self._rtol)
+            vectors = self._whole(self._mass @ vectors, self.rtol)
         return vectors
 
     def _fractions(self, duals: NDArray, vectors: NDArray | None = None) -> NDArray:
         """The sum over the poles, plus the constant term if the vectors are given too."""
         total = np.zeros_like(duals) if vectors is None else self._constant * vectors
-        for weight, solve, rtol in self._poles:
-            total += weight * solve(duals, rtol)
+        for weight, solve, share in self._poles:
+            total += weight * solve(duals, self.rtol / share)
         return total

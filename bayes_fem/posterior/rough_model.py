@@ -1,8 +1,8 @@
 """The prior, the forward map and the readings to two or three digits, on blocks of columns.
 
-Sampling needs no more, however precise the readings are, as long as the maps are linear and have
-exact transposes. They then make a Gaussian model of their own, whose posterior is near the true
-one. Errors that differed from solve to solve would instead have to stay below the noise.
+Sampling needs no more, as long as the maps are linear and have exact transposes. They then make a
+Gaussian model of their own, whose posterior is near the true one. Only very precise readings need
+more digits, since they would tell from the pattern of multigrid's errors what lies far from them.
 """
 
 import math
@@ -17,7 +17,7 @@ from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.column_functions import ColumnFunction, FallingFunction
 from bayes_fem.linalg.column_matrix import COLUMNS, ColumnMatrix
 from bayes_fem.linalg.column_solves import ColumnLevels
-from bayes_fem.linalg.matrix import Array
+from bayes_fem.linalg.matrix import Array, global_norm
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.model.differential import LinearMap
 from bayes_fem.model.operators import Operator
@@ -26,6 +26,8 @@ from bayes_fem.solvers.equations import NormalEquations
 
 # A forward model that has no rough form is solved to this tolerance, in each precision.
 _FORWARD_RTOL = {np.float32: 1e-6, np.float64: 1e-12}
+# The solves gain a digit for each one by which the norm of a prior draw's readings exceeds this.
+_MILD_SIGNAL = 3000
 
 
 def prior_root(equations: NormalEquations) -> FallingFunction | None:
@@ -79,10 +81,11 @@ class RoughModel:
         self._noise = WhiteNoise(self.space, levels, 0.5, rtol / 4)
         self._root = ColumnFunction(root, levels, share)
         self.size = self.state_size = self._root.size * math.sqrt(levels.unit / equations.lam)
+        made = [self._root]
         self._rough = self._exact = LinearMap(np.asarray, np.asarray)
         if inverse is not None:
             levels = levels if inverse.grid is root.grid else ColumnLevels(inverse.grid, kind)
-            solve = ColumnFunction(inverse, levels, share)
+            made.append(solve := ColumnFunction(inverse, levels, share))
             load, spread = _loads(self.space, readings.space, levels)
             self._rough = LinearMap(lambda u: solve(load @ u), lambda x: spread @ solve.transposed(x))
             self.state_size *= solve.size
@@ -90,6 +93,10 @@ class RoughModel:
             exact = replace(options.with_rtol(_FORWARD_RTOL[kind]), inner_share=1, needed=rtol)
             self._exact = equations.forward_map(exact)
         self._gains = self.state_size * np.sqrt(readings.weights)
+        self._trial = in_blocks(probe_signs(self.space, 0, 0), kind)[0]
+        signal = global_norm(self.space.comm, self.read(self._trial)) / math.sqrt(COLUMNS)
+        for each in made:
+            each.rtol = max(share / max(signal / _MILD_SIGNAL, 1), 1e-13)
 
     def u(self, signs: NDArray) -> NDArray:
         """Draws of the prior, for a block whose entries are uncorrelated and of variance 1."""
@@ -111,9 +118,9 @@ class RoughModel:
 
     def nonlinearity(self) -> float:
         """The worst sd of the errors in `read` that are not linear, as those of rounding are."""
-        signs = in_blocks(probe_signs(self.space, 0, 0), self.kind)[0]
         mixing = np.linalg.qr(np.random.default_rng(0).normal(size=(COLUMNS, COLUMNS))).Q
-        errors = self.read(signs @ mixing.astype(self.kind)) - mixing.T @ self.read(signs)
+        of_mixtures = self.read(self._trial @ mixing.astype(self.kind))
+        errors = of_mixtures - mixing.T @ self.read(self._trial)
         worst = np.nan_to_num(errors**2, nan=np.inf).mean(axis=0).max(initial=0)
         return math.sqrt(self.space.comm.allreduce(worst, op=MPI.MAX))
 

@@ -56,7 +56,7 @@ class RoughSamples:
         for kind in (np.float32, np.float64):
             with suppress(ConvergenceError):
                 self.model = RoughModel(equations, options, rtol, kind)
-                if self.model.nonlinearity() <= rtol:
+                if self.model.nonlinearity() <= rtol / 10:
                     return
         raise ConvergenceError("the model has no rough form that is linear to within the noise")
 
@@ -88,7 +88,7 @@ class RoughSamples:
         """An endless series of blocks of samples of a field. It may raise `ConvergenceError`."""
         model, observation = self.model, self.model.readings.observation
         posterior = (
-            _Stored(model, self._rtol)
+            _Stored(model)
             if self._is_stored
             else _Iterated(model, self._equations, field, self._rtol)
         )
@@ -100,12 +100,13 @@ class RoughSamples:
 
 
 class _Stored:
-    """Conditions on the readings with Zᵀ as a dense matrix."""
+    """Conditions on the readings with Z as a dense matrix."""
 
-    def __init__(self, model: RoughModel, rtol: float) -> None:
-        self._model, observation = model, model.readings.observation
-        self._comm, readings, nodes = model.space.comm, len(observation), len(model.space.root_volumes)
-        self._columns, self._noise = np.empty((nodes, readings), model.kind), None
+    def __init__(self, model: RoughModel) -> None:
+        self._model, self._comm = model, model.space.comm
+        observation, nodes = model.readings.observation, len(model.space.root_volumes)
+        readings = len(observation)
+        self._columns, self._noise = np.empty((nodes, readings), model.kind), np.eye(readings)
         with progress_bar("sensors", readings) as task:
             for first in range(0, readings, COLUMNS):
                 units = unit_vectors(range(first, first + COLUMNS), observation.owned)
@@ -113,30 +114,33 @@ class _Stored:
                 part[:] = model.read_transposed(units)[:, : part.shape[1]]
                 task.advance(part.shape[1])
         self._slabs = np.array_split(self._columns, self._columns.size // _SLAB + 1)
-        covariance = self._gram() + np.eye(readings)
-        # Precise readings of nearly the same thing cancel in the products, so they are replaced
-        # by combinations that are nearly uncorrelated.
-        amplification = covariance.max() * math.sqrt(readings / model.space.size)
-        if np.finfo(model.kind).eps * amplification > rtol:
-            covariance += 1e-15 * covariance.trace() * np.eye(readings)
-            self._noise = linalg.lapack.dtrtri(np.linalg.cholesky(covariance), lower=True)[0]
+        squares = self._comm.allreduce(float(np.vecdot(self._columns, self._columns).sum()))
+        # Precise readings of nearly the same thing would cancel in the products with Z, so they
+        # are first replaced by combinations that are far less correlated.
+        if (rounding := np.finfo(model.kind).eps * squares) > 0.5:
+            covariance = self._gram(model.kind) + (1 + 10 * rounding) * self._noise
+            inverse = linalg.lapack.dtrtri(np.linalg.cholesky(covariance), lower=True)[0]
+            self._noise = inverse.astype(model.kind)
+            multiply = linalg.get_blas_funcs("trmm", [self._noise])
             for slab in self._slabs:
-                slab[:] = linalg.blas.dtrmm(1.0, self._noise, slab.T, lower=True).T
-            covariance = self._gram() + self._noise @ self._noise.T
+                slab[:] = multiply(1.0, self._noise, slab.T, lower=True, overwrite_b=True).T
+        self._noise = self._noise.astype(float)
+        covariance = self._gram(np.float64) + self._noise @ self._noise.T
         self._factor = linalg.cho_factor(covariance, overwrite_a=True, check_finite=False)
 
     def unexplained(self, signs: NDArray, noise: Array) -> Iterator[NDArray]:
         """What their readings with this noise leave of some columns, block by block."""
         kind, errors = self._model.kind, self._model.readings.observation.gathered(noise).T
-        readings = self._comm.allreduce(self._columns.T @ (signs := signs.astype(kind)))
-        readings = readings + (errors if self._noise is None else self._noise @ errors)
-        forces = linalg.cho_solve(self._factor, readings, check_finite=False)
-        return iter(in_blocks(signs - self._columns @ forces.astype(kind), kind))
+        readings = self._comm.allreduce((signs := signs.astype(kind)).T @ self._columns).T
+        forces = linalg.cho_solve(self._factor, readings + self._noise @ errors, check_finite=False)
+        signs -= self._columns @ forces.astype(kind)
+        return iter(in_blocks(signs, kind))
 
-    def _gram(self) -> Array:
-        total = np.zeros(2 * self._columns.shape[1:])
+    def _gram(self, kind: type[np.floating]) -> Array:
+        """Z Zᵀ, from products in a given precision."""
+        total = np.zeros(self._noise.shape)
         for slab in self._slabs:
-            total += (double := slab.astype(float, copy=False)).T @ double
+            total += (part := slab.astype(kind, copy=False)).T @ part
         self._comm.Allreduce(MPI.IN_PLACE, total)
         return total
 
