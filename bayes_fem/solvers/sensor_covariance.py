@@ -124,7 +124,8 @@ def _as_weighted_values(structure: EllipticStructure, field: _MaternField) -> We
     parts = [each.on(space.whole).apply(own.T) for each in observation.parts]
     places = observation.gathered(np.hstack(parts)).T
     noise = observation.gathered(1 / readings.weights) / field.variance
-    lost = field.lost_share(min(each.node_spacing or math.inf for each in observation.parts))
+    spacing = min(each.node_spacing or math.inf for each in observation.parts)
+    lost = field.lost_share(spacing)
     assert observation.matrix is not None
     order = np.concatenate(comm.allgather(observation.owned)).argsort()
     weights = sparse.vstack(comm.allgather(observation.matrix.rows()), "csr")[order]
@@ -137,7 +138,8 @@ def _as_weighted_values(structure: EllipticStructure, field: _MaternField) -> We
         first = comm.scan(len(free)) - len(free)
         mine = seen[(first <= seen) & (seen < first + len(free))] - first
         nodes, weights = np.vstack(comm.allgather(free[mine])), weights[:, seen]
-    walls = _wall_points(np.vstack(comm.allgather(np.delete(own, space.embedding.free, 0))), places)
+    fixed = np.vstack(comm.allgather(np.delete(own, space.embedding.free, 0)))
+    walls = _wall_points(fixed, places, spacing * math.sqrt(field.squared_kappa))
     return WeightedValues(
         np.vstack([places, walls]),
         np.vstack([nodes, walls]),
@@ -146,14 +148,19 @@ def _as_weighted_values(structure: EllipticStructure, field: _MaternField) -> We
     )
 
 
-def _wall_points(fixed: Array, places: Array) -> Array:
-    """Some of the fixed nodes, which lie about as densely as the sensors near them."""
+def _wall_points(fixed: Array, places: Array, cell: float) -> Array:
+    """Some of the fixed nodes, which lie about as densely as the sensors near them.
+
+    A sensor in a cell at the wall reads little but the slope there, so it gets a whole facet.
+    """
     if not len(fixed):
         return fixed
     spacings = np.ptp(places, axis=0).max() / 2.0 ** scale_levels(places)
-    distances, nearest = KDTree(fixed).query(places)
+    ranks = np.arange(1, min(fixed.shape) + 1)
+    distances, nearest = KDTree(fixed).query(places, ranks)
+    is_near, is_beside = distances[:, 0] < 0.75 * spacings, distances[:, 0] < 1.1 * cell
     coarsest = scale_levels(fixed).argsort(kind="stable")[:_LEAST_WALL_POINTS]
-    return fixed[np.union1d(nearest[distances < 0.75 * spacings], coarsest)]
+    return fixed[np.unique([*nearest[is_near, 0], *nearest[is_beside].flat, *coarsest])]
 
 
 def _metric(structure: EllipticStructure, nodes: Array) -> Array:
