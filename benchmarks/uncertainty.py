@@ -2,6 +2,7 @@
 
 import resource
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -89,6 +90,7 @@ def sd_fields(large: bool) -> None:
         worst = np.divide(sd.error.x.array, sd.value.x.array + 1e-300).max()
         trace = timed(posterior.trace)[0] / posterior.seconds
         report(grid, unit, (seconds + posterior.seconds) / unit, f"{worst:.1%}", trace)
+    _sd_with_sensors(large)
 
 
 def _with_sensors(grid: Grid, count: int, model: str) -> bf.Posterior:
@@ -122,6 +124,22 @@ def sensors(large: bool) -> None:
             found = (_with_sensors(grid, count, model) for count in counts)
             cells = (f"{each.seconds / unit:.1f} ({each.iterations})" for each in found)
             report(f"{grid}, {model}", unit, *cells)
+
+
+def _sd_with_sensors(large: bool) -> None:
+    """The sd field and the trace for sensors in 3D, each without the mean."""
+    heading(
+        "The sd field to 3% with sensors in 3D",
+        *("Case", "Unit, s", "Forward solves", "Worst standard error", "Trace, in means"),
+    )
+    grid = Grid(3, 300_000 if large else 59_000)
+    unit = forward_solve_seconds(grid)
+    for model, count in product(SENSOR_MODELS, (100, 1000) if large else (100, 1000, 10_000)):
+        posterior = _with_sensors(grid, count, model)
+        seconds, sd = timed(posterior.std)
+        worst = np.divide(sd.error.x.array, sd.value.x.array + 1e-300).max()
+        trace = timed(posterior.trace)[0] / posterior.seconds
+        report(f"{grid}, {model}, {count:,} sensors", unit, seconds / unit, f"{worst:.1%}", trace)
 
 
 def variance_designs(large: bool) -> None:

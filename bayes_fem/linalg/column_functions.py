@@ -12,9 +12,6 @@ from bayes_fem.linalg.matrix import Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.rational import Symbol, sample_points, split_power
 
-# Rounding errors stay below the tolerance on a spectrum this wide, in each precision.
-_WIDEST = {4: 1e5, 8: 1e12}
-
 
 @dataclass(frozen=True)
 class FallingFunction:
@@ -36,10 +33,10 @@ class FallingFunction:
         """The number of approximations whose errors add up in a `ColumnFunction`."""
         return math.ceil(-self.order) + (self.order % 1 > 0)
 
-    def suits(self, kind: type[np.floating]) -> bool:
-        """Whether a precision holds its long waves beside the rounding errors of its matrices."""
+    def rounding(self, kind: type[np.floating]) -> float:
+        """About the relative error that rounding its matrices causes in the long waves."""
         lowest, highest = self.spectrum
-        return highest < _WIDEST[np.dtype(kind).itemsize] * (lowest + self.shift)
+        return float(np.finfo(kind).eps) * highest / (lowest + self.shift)
 
 
 class ColumnFunction:

@@ -82,8 +82,16 @@ def _plus(_: Any, total: _Row, factor: types.Float, row: _Row) -> Any:
 def _compiled(arguments: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Compile for both precisions, given Numba's types of the arguments with `real` for either."""
     # With one order of compiling, jobs that fill the cache at the same time write the same files.
-    kinds = (arguments.replace("real", kind) for kind in ("float32", "float64"))
-    return njit([f"void({each})" for each in kinds], cache=True)
+    signatures = [f"void({arguments.replace('real', kind)})" for kind in ("float32", "float64")]
+
+    def compiled(loop: Callable[..., None]) -> Callable[..., None]:
+        try:
+            return njit(signatures, cache=True)(loop)
+        except (RuntimeError, OSError):
+            # No folder for the cache can be written.
+            return njit(signatures)(loop)
+
+    return compiled
 
 
 _MATRIX, _BLOCK = "uint32[::1], uint32[::1], uint32[::1], real[::1]", "real[:, ::1]"

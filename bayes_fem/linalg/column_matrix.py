@@ -82,10 +82,10 @@ class SmoothingMatrix(ColumnMatrix):
 
     def __init__(self, rows: sparse.csr_array, comm: MPI.Intracomm, kind: DTypeLike) -> None:
         super().__init__(rows, rows.shape[0], comm, kind)
-        own, (starts, self._stops, columns, entries) = self.own, self._own
+        own, (_, stops, columns, entries) = self.own, self._own
         is_diagonal = columns == np.repeat(np.arange(own.shape[0]), np.diff(own.indptr))
         diagonals = np.flatnonzero(is_diagonal).astype(np.uint32)
-        self._upper = diagonals + np.uint32(1), self._stops, columns, entries
+        self._upper = diagonals + np.uint32(1), stops, columns, entries
         self._sweep = own.indptr.astype(np.uint32), diagonals, columns, entries, 1 / own.diagonal()
 
     def down(self, rhs: NDArray) -> NDArray:

@@ -17,6 +17,8 @@ from bayes_fem.linalg.matrix import Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 
 _MOST_ITERATIONS = 100
+# The least Ritz value lies a little above the least eigenvalue.
+_MARGIN = 0.92
 
 
 class ColumnLevels:
@@ -90,7 +92,9 @@ class ColumnSolves:
         residual = (2 * random.integers(0, 2, (len(roots), COLUMNS), np.int8) - 1) * roots
         direction = self._cycle(residual)
         first = energy = self._product(direction, residual)
-        diagonal, beside, carried = [], [], 0.0
+        diagonal: list[float] = []
+        beside: list[float] = []
+        carried = 0.0
         while energy > 0 and len(diagonal) < _MOST_ITERATIONS:
             image = matrix @ direction
             length = energy / self._product(direction, image)
@@ -100,7 +104,7 @@ class ColumnSolves:
             diagonal.append(1 / length + carried)
             # A single slow mode would have kept more of the residual than this.
             if abs(energy) < 1e-3 * first / self._comm.allreduce(len(roots)):
-                return 0.97 * float(linalg.eigvalsh_tridiagonal(diagonal, beside)[0])
+                return _MARGIN * float(linalg.eigvalsh_tridiagonal(diagonal, beside)[0])
             beside.append(math.sqrt(abs(energy) / before) / length)
             carried, direction = energy / before / length, guess + energy / before * direction
         raise ConvergenceError("multigrid did not converge in the solves for the variance")

@@ -18,7 +18,7 @@ from bayes_fem.model.spaces import Discretisation, Stream
 from bayes_fem.posterior.estimate import Estimate
 from bayes_fem.progress import progress_bar
 
-_FEWEST_PROBES, _SMOOTHING_STEPS = 64, 4
+FEWEST_PROBES, _SMOOTHING_STEPS = 64, 4
 
 
 def probe_signs(space: Any, seed: int, draw: int) -> NDArray[np.int8]:
@@ -60,7 +60,7 @@ class WhiteNoise:
 
     def _polynomial(self, block: NDArray) -> NDArray:
         (offset, slope), coefficients = map(float, self._series.mapparms()), self._series.coef
-        current, previous = float(coefficients[-1]) * block, 0.0
+        current, previous = float(coefficients[-1]) * block, np.zeros((), block.dtype)
         # This is Clenshaw's recurrence.
         for degree in reversed(range(len(coefficients) - 1)):
             factor, following = 2 if degree else 1, float(coefficients[degree]) * block
@@ -83,8 +83,8 @@ def mean_squares(
     """
     sums, usual = np.zeros((2, len(space.root_volumes))), 0.5 / rtol**2
     with progress_bar("probes", math.ceil(usual)) as task:
-        blocks = islice(squares, math.ceil((3 * usual + _FEWEST_PROBES) / COLUMNS))
-        drawn, wanted = 0, _FEWEST_PROBES
+        blocks = islice(squares, math.ceil((3 * usual + FEWEST_PROBES) / COLUMNS))
+        drawn, wanted = 0, FEWEST_PROBES
         for block in blocks:
             # The squares of squares would leave the range of single precision.
             block, drawn = block.astype(float), drawn + COLUMNS

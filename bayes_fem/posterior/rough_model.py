@@ -73,7 +73,7 @@ class RoughModel:
         root, inverse, readings = prior_root(equations), inverse_of_A(equations), equations.readings
         assert root is not None and readings is not None
         functions = [root] if inverse is None else [root, inverse]
-        if not all(each.suits(kind) for each in functions):
+        if any(each.rounding(kind) > rtol for each in functions):
             raise ConvergenceError("the spectrum is too wide for rough solves")
         self.space, self.readings, self.kind = equations.space, readings, kind
         share = rtol / sum(each.factors for each in functions)
@@ -87,7 +87,9 @@ class RoughModel:
             levels = levels if inverse.grid is root.grid else ColumnLevels(inverse.grid, kind)
             made.append(solve := ColumnFunction(inverse, levels, share))
             load, spread = _loads(self.space, readings.space, levels)
-            self._rough = LinearMap(lambda u: solve(load @ u), lambda x: spread @ solve.transposed(x))
+            self._rough = LinearMap(
+                lambda u: solve(load @ u), lambda x: spread @ solve.transposed(x)
+            )
             self.state_size *= solve.size
         elif not equations.forward.is_identity:
             exact = replace(options.with_rtol(_FORWARD_RTOL[kind]), inner_share=1, needed=rtol)

@@ -34,6 +34,8 @@ type Field = Callable[[NDArray], NDArray]
 
 # Loading the compiled loops and setting up the solves take about so many seconds.
 _SETTING_UP = 2.0
+# On smaller meshes factors are about as quick, and their samples do not depend on the ranks.
+_FEWEST_NODES = 4000
 _MOST_ITERATIONS = 300
 # So many entries of Z are held in double precision at a time.
 _SLAB = 4_000_000
@@ -65,7 +67,8 @@ class RoughSamples:
         cls, equations: NormalEquations, options: SolverOptions, rtol: float, draws: float
     ) -> "RoughSamples | None":
         """Those for so many draws, if they take less time than `options.solves` planned solves."""
-        if options.solver is not None or (root := prior_root(equations)) is None:
+        is_wanted = options.solver is None and equations.space.size >= _FEWEST_NODES
+        if not is_wanted or (root := prior_root(equations)) is None:
             return None
         space, readings = equations.space, equations.misfit.noise_space.size
         solves, is_direct = root.factors, equations.forward.is_identity
@@ -177,7 +180,9 @@ class _Iterated:
             # An iterate with a tenth of the residual's energy stands for the solution.
             while earlier and energy <= earlier[0][2] / 10:
                 needed, then, _ = earlier.pop(0)
-                changes, squares = (np.square(x, dtype=float).sum(axis=1) for x in (now - then, now))
+                changes, squares = (
+                    np.square(x, dtype=float).sum(axis=1) for x in (now - then, now)
+                )
                 # Of so few samples, the worst node shows several times its true share.
                 if self._comm.allreduce((changes <= 4 * self._rtol * squares).all(), op=MPI.LAND):
                     self._steps = needed
@@ -187,14 +192,20 @@ class _Iterated:
     def _iterates(self, signs: NDArray, noise: Array) -> Iterator[tuple[NDArray, float]]:
         """What each step leaves of the signs, with the energy of the residual before it."""
         model, whitening, roots = self._model, self._whitening, self._model.readings.weights**0.5
-        residual, direction, energy = model.read(signs) + noise, 0 * noise, np.full((COLUMNS, 1), np.inf)
+        residual, direction, energy = (
+            model.read(signs) + noise,
+            0 * noise,
+            np.full((COLUMNS, 1), np.inf),
+        )
         while True:
             guess = whitening.transposed(whitening(residual / roots)) / roots
             before, energy = energy, self._paired(guess, residual)
             direction = guess + energy / before * direction
             sources = model.read_transposed(direction)
             curvature = np.square(sources, dtype=float).sum(axis=0)[:, None]
-            lengths = energy / (self._comm.allreduce(curvature) + self._paired(direction, direction))
+            lengths = energy / (
+                self._comm.allreduce(curvature) + self._paired(direction, direction)
+            )
             yield (signs := signs - sources * lengths.T.astype(model.kind)), float(energy.sum())
             residual = residual - lengths * (model.read(sources) + direction)
 

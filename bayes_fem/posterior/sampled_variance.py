@@ -1,6 +1,7 @@
 """The posterior variance at every node, from samples.
 
 Plain sampling needs 1 / (2 rtol²) draws. For an observed field, `controlled_variance` needs fewer.
+For readings on a large mesh, those of `rough_variance` are far cheaper than the solver's.
 
 A smooth field, such as a state, has most of its variance in a few modes. What some functionals of
 it explain is then found exactly, by a solve for each, and only the rest is sampled.
@@ -14,7 +15,6 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.orthonormal import further_basis
@@ -23,16 +23,11 @@ from bayes_fem.model.differential import LinearMap
 from bayes_fem.posterior.controlled_variance import controlled_variance
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate
-from bayes_fem.posterior.probes import mean_squares
-from bayes_fem.posterior.rough_model import as_double_rows
-from bayes_fem.posterior.rough_samples import RoughSamples
+from bayes_fem.posterior.rough_estimates import rough_variance
 from bayes_fem.posterior.view import View
 from bayes_fem.solvers.equations import NormalEquations, Quantity
 
 _FIRST_DRAWS = 32
-# The errors of rough maps add up to at most this share of the error allowed in the sd. They differ
-# in sign, so the variance is taken to err by as much.
-_BIAS = 0.5
 # Modes are worth solving for if a few samples explain this share of the variance of another.
 _LEAST_EXPLAINED = 0.25
 # A mode with less than this share of the largest variance would show the solver's errors.
@@ -60,7 +55,7 @@ def sampled_variance(
         estimate := controlled_variance(equations, n, view.block, loose, rtol, seed)
     ):
         return estimate
-    if estimate := _rough_variance(equations, n, view, loose.for_solves(draws), rtol, seed):
+    if estimate := rough_variance(equations, n, view, loose.for_solves(draws), rtol, seed):
         return estimate
     sampler = _Sampler(equations, n, view, loose.for_solves(draws), seed)
     first = sampler.drawn(min(draws, _FIRST_DRAWS))
@@ -74,31 +69,6 @@ def sampled_variance(
         return _with_modes(sampler, first, draws)
     variance = ((first**2).sum(axis=0) + sampler.squares(draws - len(first))) / draws
     return Estimate(variance, variance * math.sqrt(2 / draws), False)
-
-
-def _rough_variance(
-    equations: NormalEquations, n: float, view: View, options: SolverOptions, rtol: float, seed: int
-) -> Estimate[Array] | None:
-    """The variance from `RoughSamples`; None if they are slower than the solver, or fail."""
-    space = view.space(equations)
-    if space.mass is None:
-        return None
-    if not (samples := RoughSamples.if_quicker(equations, options, _BIAS * rtol, options.solves)):
-        return None
-    model, push = samples.model, view.map(equations, options).apply
-
-    def field(signs: NDArray) -> NDArray:
-        if view.model is not None:
-            return push(as_double_rows(model.u(signs))).T
-        return model.u(signs) if view.block == "u" else model.state(model.u(signs))
-
-    squares = (np.square(each, dtype=float) for each in samples.blocks(field, seed))
-    try:
-        found = mean_squares(space, squares, rtol, _BIAS * rtol)
-    except ConvergenceError:
-        return None
-    size = (model.size if view.block == "u" else model.state_size) ** 2 / n
-    return found and Estimate(size * found.value, size * found.error, False)
 
 
 class _Sampler:

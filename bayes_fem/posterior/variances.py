@@ -24,6 +24,7 @@ from bayes_fem.posterior.contraction import exact_traces
 from bayes_fem.posterior.covariance import Covariance
 from bayes_fem.posterior.estimate import Estimate, checked_rtol
 from bayes_fem.posterior.probed_kernel import probed_kernel, probing_is_quicker
+from bayes_fem.posterior.rough_estimates import rough_trace
 from bayes_fem.posterior.sampled_variance import draws_for, sampled_variance
 from bayes_fem.posterior.traces import FIRST_PROBES
 from bayes_fem.solvers.costs import whitened_seconds
@@ -120,7 +121,9 @@ class Variances:
             return Estimate(self._selected_inverse.trace / self._n, 0.0, True)
         if (of_prior := self._prior_trace()) is not None:
             return Estimate(of_prior / self._n, 0.0, True)
-        return self.covariance(FIRST_PROBES // 2).estimated_trace(rtol, seed)
+        covariance = self.covariance(FIRST_PROBES // 2)
+        rough = rough_trace(self._equations, self._n, covariance.options, checked_rtol(rtol), seed)
+        return rough or covariance.estimated_trace(rtol, seed)
 
     def _prior_trace(self) -> float | None:
         """n times the integral of the prior's kernel, if there are no data and that is exact."""
