@@ -77,10 +77,10 @@ def probed_kernel(
     trial = in_blocks(probe_signs(space, seed, 0), kind)[0]
     tight = rtol / math.sqrt(mu[-1] / bands.shift)
     fine = squares_of(trial, min(tight, rtol / 10) / 30).sum(axis=1, dtype=float)
-    for accuracy in rtol / 3.0 ** np.arange(_MOST_TRIALS):
+    for accuracy in rtol / 2 / 3.0 ** np.arange(_MOST_TRIALS):
         rough = squares_of(trial, accuracy).sum(axis=1, dtype=float)
         changes = smoothed(space, (rough - fine) / (np.abs(rough) + np.abs(fine) + 1e-300))
-        if comm.allreduce(2 * np.abs(changes).max(initial=0), op=MPI.MAX) <= 1.5 * rtol:
+        if comm.allreduce(2 * np.abs(changes).max(initial=0), op=MPI.MAX) <= rtol / 3:
             break
     else:
         return None
