@@ -1,10 +1,12 @@
-"""Rough multigrid solves for blocks of columns.
+"""Multigrid solves for blocks of columns.
 
-A solve is a fixed polynomial in the V-cycle. Unlike CG, that is a linear and symmetric map, so a
-model that is built of such solves is a slightly different Gaussian model, and not a noisy one.
+A solve is a polynomial in the V-cycle. With a fixed degree, and unlike CG, that is a linear and
+symmetric map. So a model of rough solves is a slightly different Gaussian model, not a noisy one.
 """
 
 import math
+from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +15,7 @@ from scipy import linalg
 from bayes_fem.errors import ConvergenceError
 from bayes_fem.linalg.coarsening import COARSEST_SIZE
 from bayes_fem.linalg.column_matrix import COLUMNS, ColumnMatrix, SmoothingMatrix
-from bayes_fem.linalg.matrix import Matrix
+from bayes_fem.linalg.matrix import Array, Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 
 _MOST_ITERATIONS = 100
@@ -47,6 +49,9 @@ class ColumnSolves:
     Args:
         scale: About the least eigenvalue of the system, so that the images keep their size.
 
+    Attributes:
+        bytes: About the memory that it takes on all ranks together.
+
     Raises:
         ConvergenceError: If multigrid is a poor solver for this system.
     """
@@ -56,12 +61,13 @@ class ColumnSolves:
     ) -> None:
         grid, comm = levels.grid, levels.grid.comm
         self._comm, self._steps, self._matrices, self._dense = comm, levels.steps, [], None
+        self._unit, self._volumes = levels.unit / scale, grid.mass.diagonal
         for level, nodes in enumerate(grid.sizes):
             total = Matrix(grid.projected(grid.stiffness, level).petsc.copy(), comm)
             for weight, matrix in ((shift, grid.mass), (1.0, reaction)):
                 if matrix is not None:
                     total.add(weight, grid.projected(matrix, level))
-            rows = total.rows() * (levels.unit / scale)
+            rows = total.rows() * self._unit
             self._matrices.append(SmoothingMatrix(rows, comm, levels.kind))
             if nodes <= 4 * COARSEST_SIZE:
                 first = comm.scan(rows.shape[0]) - rows.shape[0]
@@ -71,19 +77,55 @@ class ColumnSolves:
             if self._dense is not None or shift > grid.resolutions[level][1]:
                 break
         self._least = self._least_eigenvalue()
+        self.bytes: int = comm.allreduce(sum(20 * each.own.nnz for each in self._matrices))
 
     def __call__(self, duals: NDArray, rtol: float) -> NDArray:
-        """The images of a block, to a share rtol in the energy norm, by Chebyshev's iteration."""
+        """The images of a block, to a share rtol in the energy norm, by a fixed polynomial."""
+        return next(solution for solution, _, error in self._iterates(duals) if error <= rtol)
+
+    def solve(self, duals: Array, atol: float, rtol: float) -> Array:
+        """The solutions of the plain system for any number of dual vectors, as rows.
+
+        The error of each in the L² norm is about `atol`, plus `rtol` times its size.
+
+        Raises:
+            ConvergenceError: If that accuracy is out of reach.
+        """
+        solutions, volumes = np.empty(duals.shape), self._volumes
+
+        def norms(block: NDArray) -> Array:
+            return np.sqrt(self._comm.allreduce(volumes @ np.square(block)))
+
+        for first in range(0, len(duals), COLUMNS):
+            rows, block = duals[first : first + COLUMNS], np.zeros((len(volumes), COLUMNS))
+            block[:, : len(rows)] = rows.T
+            block *= self._unit
+            before, due = 1.0, 1.0
+            for solution, step, error in islice(self._iterates(block), 4 * _MOST_ITERATIONS):
+                # The last step stands for the error before it, and the bound tells the gain since.
+                gain, before = error / before, error
+                if error <= due:
+                    allowed = atol + rtol * norms(solution) + 1e-300
+                    if (excess := (2 * gain * norms(step) / allowed).max()) <= 1:
+                        break
+                    due = 3 * error / excess
+            else:
+                raise ConvergenceError("the elliptic solves did not converge")
+            solutions[first : first + COLUMNS] = solution.T[: len(rows)]
+        return solutions
+
+    def _iterates(self, duals: NDArray) -> Iterator[tuple[NDArray, NDArray, float]]:
+        """Chebyshev's iterates, each with its last step and a bound on its relative error."""
         centre, radius, matrix = (1 + self._least) / 2, (1 - self._least) / 2, self._matrices[0]
-        step = self._cycle(duals)
+        step = self._cycle(residual := duals)
         step /= centre
         solution, error = step.copy(), (ratio := radius / centre)
-        while error > rtol:
+        while True:
+            yield solution, step, error
             before, ratio = ratio, 1 / (2 * centre / radius - ratio)
-            guess = self._cycle(matrix.times(solution, -1.0, duals))
+            guess = self._cycle(residual := matrix.times(step, -1.0, residual))
             matrix.loops.advance(solution, ratio * before, step, 2 * ratio / radius, guess)
             error *= ratio
-        return solution
 
     def _least_eigenvalue(self) -> float:
         """That of the cycle times the matrix, from the coefficients of CG. None is above 1."""

@@ -1,19 +1,31 @@
 """Solves with K + shift M for real and complex shifts, in real arithmetic."""
 
 import math
+from contextlib import suppress
+from functools import cached_property
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from bayes_fem.linalg.costs import factor_bytes
+from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.column_matrix import COLUMNS
+from bayes_fem.linalg.column_solves import ColumnLevels, ColumnSolves
+from bayes_fem.linalg.costs import factor_bytes, factor_seconds, iteration_seconds
 from bayes_fem.linalg.coupled import CoupledSystem, Field
 from bayes_fem.linalg.direct import Factorisation
 from bayes_fem.linalg.matrix import Matrix
 from bayes_fem.linalg.multigrid import Multigrid
 from bayes_fem.linalg.options import SolverOptions
 from bayes_fem.linalg.two_level import prefers_factors
+
+# On a smaller mesh, loading the compiled loops would cost more than they save.
+_FEWEST_NODES = 20_000
+# Setting up `ColumnSolves` takes as long as so many of its cycles.
+_SETTING_UP = 10
+# A solve for many right-hand sides passes through so many bytes of factors a second, for each.
+_BYTES_A_SECOND = 4e10
 
 _in_use: WeakKeyDictionary[Multigrid, WeakValueDictionary[object, Factorisation]] = (
     WeakKeyDictionary()
@@ -24,12 +36,15 @@ class ShiftedSolves:
     """Solves with K + reaction + shift M, for any number of shifts. All is collective.
 
     Each shift is expected to get about `options.solves` right-hand sides. It is factorised if that
-    is quicker than multigrid, and the factors are kept as far as the memory budget allows.
+    is quicker than multigrid, and the factors are kept as far as the memory budget allows. On a
+    large mesh, multigrid takes the right-hand sides of a real shift 16 at a time.
     """
 
     def __init__(self, grid: Multigrid, reaction: Matrix | None, options: SolverOptions) -> None:
         self._grid, self._reaction, self._options = grid, reaction, options
         self._systems: dict[complex, CoupledSystem] = {}
+        self._columns: dict[float, ColumnSolves] = {}
+        self._failed: set[complex] = set()
         self._in_use = _in_use.setdefault(grid, WeakValueDictionary())
         self._room = options.budget(grid.comm).optional_factors
 
@@ -45,6 +60,10 @@ class ShiftedSolves:
 
         Their error in the L² norm is about `atol`, plus `rtol` times their size.
         """
+        if self._suits_columns(shift, len(duals), rtol):
+            with suppress(ConvergenceError):
+                return self._by_columns(shift.real, duals, atol / math.sqrt(len(duals)), rtol)
+            self._failed.add(shift)
         grid, options, fields = self._grid, self._options, 2 if shift.imag else 1
         # Iterations grow with the digits asked for. A complex shift takes half as many as the cost
         # model expects of two fields.
@@ -73,6 +92,38 @@ class ShiftedSolves:
             return system.solve(duals[None], atol, rtol)[0]
         real, imaginary = system.solve(np.array([duals.real, duals.imag]), atol, rtol)
         return real + 1j * imaginary
+
+    def _suits_columns(self, shift: complex, count: int, rtol: float) -> bool:
+        """Whether `ColumnSolves` can take so many dual vectors, and is the quickest way."""
+        grid, options, nodes = self._grid, self._options, self._grid.mass.size
+        if shift.imag or shift.real < 0 or shift in self._failed or options.method == "direct":
+            return False
+        if (
+            nodes < _FEWEST_NODES
+            or 3 * count < COLUMNS
+            or grid.stiffness.rounding > options.rounding
+        ):
+            return False
+        if shift in self._systems and self._systems[shift].has_factors:
+            return False
+        solves, digits = max(options.solves, count), -math.log10(rtol or options.rtol)
+        # A cycle on a block gains about a digit, in a fifth of the time of a plain iterative solve.
+        cycles = _SETTING_UP + solves / min(count, COLUMNS) * digits
+        seconds = cycles * iteration_seconds(nodes, 1, grid.dimension) / 5
+        room = factor_bytes(nodes, 1, grid.dimension)
+        by_factors = factor_seconds(nodes, 1, grid.dimension) + solves * room / _BYTES_A_SECOND
+        is_unfactored = room / 2 > self._room or options.method == "iterative"
+        return (is_unfactored or seconds < by_factors) and self._shared(shift) is None
+
+    def _by_columns(self, shift: float, duals: NDArray, atol: float, rtol: float) -> NDArray:
+        solves = self._columns.get(shift) or ColumnSolves(self._levels, shift, 1.0, self._reaction)
+        if shift not in self._columns and solves.bytes < self._room:
+            self._columns[shift], self._room = solves, self._room - solves.bytes
+        return solves.solve(duals, atol, rtol)
+
+    @cached_property
+    def _levels(self) -> ColumnLevels:
+        return ColumnLevels(self._grid, np.float64)
 
     def _shared(self, shift: complex) -> Factorisation | None:
         """The factors for a shift that other solves on this hierarchy are still holding."""
