@@ -71,7 +71,11 @@ class WhiteNoise:
 
 
 def mean_squares(
-    space: Discretisation, squares: Iterator[NDArray], rtol: float, bias: float
+    space: Discretisation,
+    squares: Iterator[NDArray],
+    rtol: float,
+    bias: float,
+    most_scatter: float = math.inf,
 ) -> Estimate[Array] | None:
     """The mean at each node of an endless series of blocks, whose columns are random squares.
 
@@ -80,6 +84,7 @@ def mean_squares(
 
     Args:
         bias: The share by which the squares err on average, which counts toward the error.
+        most_scatter: A known bound on the variance of a square, over its squared mean.
     """
     sums, usual = np.zeros((2, len(space.root_volumes))), 0.5 / rtol**2
     with progress_bar("probes", math.ceil(usual)) as task:
@@ -95,6 +100,7 @@ def mean_squares(
             means = np.maximum(sums[0] / drawn, 1e-150)
             # Each node's own scatter is known only roughly, and that of its neighbours is alike.
             scatter = smoothed(space, np.maximum(sums[1] / drawn / means**2 - 1, 0))
+            scatter = np.minimum(scatter, most_scatter)
             worst = space.comm.allreduce(scatter.max(initial=0), op=MPI.MAX)
             if drawn >= (needed := 1 + worst / (4 * rtol**2 - bias**2)):
                 return Estimate(means, np.sqrt(scatter / (drawn - 1) + bias**2) * means, False)

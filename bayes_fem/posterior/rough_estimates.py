@@ -49,7 +49,8 @@ def rough_variance(
     size = (model.size if view.block == "u" else model.state_size) ** 2 / n
     with suppress(ConvergenceError):
         squares = (np.square(each, dtype=float) for each in samples.blocks(field, seed))
-        if found := mean_squares(space, squares, rtol, bias):
+        # The square of a weighted sum of signs scatters no more than that of a Gaussian.
+        if found := mean_squares(space, squares, rtol, bias, most_scatter=2):
             return replace(found, value=size * found.value, error=size * found.error)
     return None
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from scipy import linalg
 
 from bayes_fem.errors import ConvergenceError
+from bayes_fem.linalg.column_functions import FallingFunction
 from bayes_fem.linalg.column_matrix import COLUMNS
 from bayes_fem.linalg.matrix import Array
 from bayes_fem.linalg.options import SolverOptions
@@ -70,21 +71,11 @@ class RoughSamples:
         is_wanted = options.solver is None and equations.space.size >= _FEWEST_NODES
         if not is_wanted or (root := prior_root(equations)) is None:
             return None
-        space, readings = equations.space, equations.misfit.noise_space.size
-        solves, is_direct = root.factors, equations.forward.is_identity
-        half = 2e-8 * space.size * (solves + 2 * (root.order % 1 > 0) + (not is_direct))
-        if not is_direct and inverse_of_A(equations) is None:
-            half += whitened_seconds(equations) / 4
-        dense = 2e-11 * readings * (space.size * (readings + 2 * draws) + readings**2 / 3)
-        needed = 8 * readings * (space.size + 3 * readings * space.comm.size)
-        fits = needed < options.budget(space.comm).necessary_factors
-        stored = (readings + draws) * half + dense if fits else math.inf
-        iterated = draws * half * 2 * (8 if is_direct else 20)
-        if SensorWhitening.obstacle(equations.structure):
-            iterated = math.inf
+        stored, iterated = _seconds(equations, options, root, draws)
         if _SETTING_UP + min(stored, iterated) < plan(equations, options).cost:
             with suppress(ConvergenceError):
-                return cls(equations, options.for_solves(readings), rtol, stored < iterated)
+                solves = equations.misfit.noise_space.size
+                return cls(equations, options.for_solves(solves), rtol, stored < iterated)
         return None
 
     def blocks(self, field: Field, seed: int) -> Iterator[NDArray]:
@@ -100,6 +91,23 @@ class RoughSamples:
             numbers = range(draw * signs.shape[1], (draw + 1) * signs.shape[1])
             noise = observation.normals(seed, Stream.SAMPLE_NOISE, numbers)
             yield from map(field, posterior.unexplained(signs, noise))
+
+
+def _seconds(
+    equations: NormalEquations, options: SolverOptions, root: FallingFunction, draws: float
+) -> tuple[float, float]:
+    """The rough times of so many draws with Z stored and by CG; infinite if that is ruled out."""
+    space, readings = equations.space, equations.misfit.noise_space.size
+    is_direct, poles = equations.forward.is_identity, 2 * (root.order % 1 > 0)
+    product = 2e-8 * space.size * (root.factors + poles + (not is_direct))
+    if not is_direct and inverse_of_A(equations) is None:
+        product += whitened_seconds(equations) / 4
+    dense = 2e-11 * readings * (space.size * (readings + 2 * draws) + readings**2 / 3)
+    # Beside its part of Z, every rank holds a few matrices with a row and a column for a reading.
+    needed = 8 * readings * (space.size + 4 * readings * space.comm.size)
+    fits = needed < options.budget(space.comm).necessary_factors
+    steps = math.inf if SensorWhitening.obstacle(equations.structure) else 8 if is_direct else 20
+    return (readings + draws) * product + dense if fits else math.inf, 2 * steps * draws * product
 
 
 class _Stored:
