@@ -38,6 +38,8 @@ _SETTING_UP = 2.0
 # On smaller meshes factors are about as quick, and their samples do not depend on the ranks.
 _FEWEST_NODES = 4000
 _MOST_ITERATIONS = 300
+# A direction with less than this share of the largest energy is lost in rounding errors.
+_LEAST = 1e-8
 # So many entries of Z are held in double precision at a time.
 _SLAB = 4_000_000
 
@@ -157,7 +159,7 @@ class _Stored:
 
 
 class _Iterated:
-    """Conditions on the readings by as many steps of CG as the first block needs.
+    """Conditions on the readings by as many steps of block CG as the first block needs.
 
     An unfinished solve errs by a function of the readings, of which the posterior's sample is
     independent. So it only adds the variance of that error, and two digits are usually enough.
@@ -200,22 +202,22 @@ class _Iterated:
     def _iterates(self, signs: NDArray, noise: Array) -> Iterator[tuple[NDArray, float]]:
         """What each step leaves of the signs, with the energy of the residual before it."""
         model, whitening, roots = self._model, self._whitening, self._model.readings.weights**0.5
-        residual, direction, energy = (
-            model.read(signs) + noise,
-            0 * noise,
-            np.full((COLUMNS, 1), np.inf),
-        )
+        residual, direction, image = model.read(signs) + noise, 0 * noise, 0 * noise
         while True:
             guess = whitening.transposed(whitening(residual / roots)) / roots
-            before, energy = energy, self._paired(guess, residual)
-            direction = guess + energy / before * direction
+            direction = guess - self._products(guess, image) @ direction
             sources = model.read_transposed(direction)
-            curvature = np.square(sources, dtype=float).sum(axis=0)[:, None]
-            lengths = energy / (
-                self._comm.allreduce(curvature) + self._paired(direction, direction)
-            )
-            yield (signs := signs - sources * lengths.T.astype(model.kind)), float(energy.sum())
-            residual = residual - lengths * (model.read(sources) + direction)
+            image = model.read(sources) + direction
+            # The columns share their directions, which are made orthonormal in the energy.
+            curvatures = self._products(direction, image)
+            values, axes = self._comm.bcast(np.linalg.eigh(curvatures + curvatures.T))
+            values = np.where(values > _LEAST * values[-1], values / 2, np.inf)
+            mixing = (axes / np.sqrt(values)).T
+            direction, image = mixing @ direction, mixing @ image
+            lengths, energy = self._products(residual, direction), self._products(residual, guess)
+            residual = residual - lengths @ image
+            signs = signs - sources @ (lengths @ mixing).T.astype(model.kind)
+            yield signs, float(energy.trace())
 
-    def _paired(self, left: Array, right: Array) -> Array:
-        return self._comm.allreduce(np.vecdot(left, right))[:, None]
+    def _products(self, left: Array, right: Array) -> Array:
+        return self._comm.allreduce(left @ right.T)
