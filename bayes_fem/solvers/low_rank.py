@@ -117,7 +117,8 @@ class LowRankSolver(Solver):
         assert readings is not None
         self._space, self._readings, self._roots = space, readings, np.sqrt(readings.weights)
         rank = min(len(readings), space.size)
-        self._maps = WhitenedMaps(equations, options.for_solves(2 * options.solves + rank))
+        solves = 2 * options.solves + rank * (not cache.holds(readings))
+        self._maps = WhitenedMaps(equations, options.for_solves(solves))
         if (known := cache.find(readings, self._maps.options.rtol)) is None:
             svd = self._by_readings() if rank == len(readings) else self._by_unknowns()
             known = cache.keep(readings, Decomposition(svd, self._maps.options.rtol))
