@@ -162,6 +162,8 @@ class WhitenedDensity:
         noise = self.white_noise(0, Purpose.PROBE, [0])[0]
         order = np.cos(np.arange(len(noise)) + self.comm.rank)
         found = [self.size, self.comm.size, float(paired(self._space, order, noise))]
+        # A trend can take up a change of the data, and leave hardly a trace of it below.
+        found += [self.comm.allreduce(np.abs(x.owned_values).sum()) for x in self.density.data]
         if (tilted := self.sizes(self.mode)) is not None:
             found.append(self.comm.allreduce(tilted.sum()))
         for share in (0.0, 1e-3, 0.3):
