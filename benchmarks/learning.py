@@ -81,6 +81,7 @@ def _fits() -> Iterator[Row]:
     for job, inputs, grid, sensors, work in [
         ("Fit range, sd, noise", "graded", Grid(2, 2000, graded=True), 1000, fit_range),
         ("The same", "hexahedra", Grid(3, 400, tensor_cells=True), 200, fit_range),
+        ("The same", "triangles", Grid(2, 3000), 10, fit_range),
         ("Also the smoothness", "unstructured", Grid(2, 200, True), 15, fit_smoothness),
         ("Fit sd, noise", "degree 3", Grid(2, 2000, degree=3), 40, bf.fit),
         ("Hierarchical, sd field", "unstructured", Grid(2, 2000, True), 1000, hierarchical),

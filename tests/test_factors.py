@@ -5,7 +5,7 @@ import pytest
 from mpi4py import MPI
 from scipy import sparse
 
-from bayes_fem.linalg import direct, selected_inverse
+from bayes_fem.linalg import copies, direct, selected_inverse
 from bayes_fem.linalg.direct import Factorisation, Symmetry
 from bayes_fem.linalg.matrix import Matrix
 from bayes_fem.linalg.memory import MemoryBudget
@@ -52,18 +52,20 @@ def test_selected_entries_are_those_of_the_dense_inverse(seed, monkeypatch):
         assert found.rows().toarray() == pytest.approx(expected, abs=1e-11)
 
 
-@pytest.mark.parametrize("redundant_limit", [0, 3000])
+@pytest.mark.parametrize(("redundant_limit", "copied_bytes"), [(0, 0), (0, 1e8), (3000, 1e8)])
 @pytest.mark.parametrize(
     ("symmetry", "small", "mixing"),
     [
         (Symmetry.DEFINITE, [[2.0]], None),
         (Symmetry.INDEFINITE, [[0, -4.0], [3.0, 0]], np.array([[0, 0.5], [0.5, 0]])),
+        (Symmetry.INDEFINITE, [[-30.0]], None),
         (Symmetry.NONE, [[1.0, 2.0], [-3.0, 0.5]], None),
     ],
 )
 def test_every_library_solves_and_gives_the_determinant(
-    symmetry, small, mixing, redundant_limit, monkeypatch
+    symmetry, small, mixing, redundant_limit, copied_bytes, monkeypatch
 ):
+    monkeypatch.setattr(copies, "_MOST_BYTES", copied_bytes)
     monkeypatch.setattr(direct, "_REDUNDANT_LIMIT", redundant_limit)
     monkeypatch.setattr(direct, "_CENTRAL_ORDERING_LIMIT", 0)
     (matrix, owned), count = random_graph(1), len(small)
