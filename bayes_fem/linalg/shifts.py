@@ -113,7 +113,9 @@ class ShiftedSolves:
         room = factor_bytes(nodes, 1, grid.dimension)
         by_factors = factor_seconds(nodes, 1, grid.dimension) + solves * room / _BYTES_A_SECOND
         is_unfactored = room / 2 > self._room or options.method == "iterative"
-        return (is_unfactored or seconds < by_factors) and self._shared(shift) is None
+        # In 1D and 2D a solve by Cholesky factors costs about as much as two cycles.
+        is_quicker = grid.dimension == 3 and seconds < by_factors
+        return (is_unfactored or is_quicker) and self._shared(shift) is None
 
     def _by_columns(self, shift: float, duals: NDArray, atol: float, rtol: float) -> NDArray:
         solves = self._columns.get(shift) or ColumnSolves(self._levels, shift, 1.0, self._reaction)
