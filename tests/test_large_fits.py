@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
+from dense import box
 from scipy import sparse
 from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.optimize import brentq, minimize
+from scipy.spatial.distance import cdist
 
 import bayes_fem as bf
 from bayes_fem.io.meshes import box_mesh
 from bayes_fem.learning.local_model import LocalModel, surrounding
+from bayes_fem.model.matern_correlation import matern_correlation
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 
@@ -92,3 +95,20 @@ def test_sparse_factors_give_the_fit_of_the_decomposed_readings_in_few_evaluatio
     for name, interval in dense.intervals.items():
         assert factored.intervals[name] == pytest.approx(interval, rel=0.03)
     assert factored.evaluations < 14
+
+
+@pytest.mark.parametrize(("count", "seed"), [(150, 3), (500, 2)])
+def test_an_interval_follows_the_profile_where_the_walls_change_their_rule(count, seed):
+    space, random = bf.Space(box("triangle", 30, warp=lambda x: x)), np.random.default_rng(seed)
+    points = random.uniform(size=(count, 2))
+    covariance = matern_correlation(8 * cdist(points, points, "sqeuclidean") / 1.2**2, 1.0)
+    values = np.linalg.cholesky(covariance + 0.05**2 * np.eye(count)) @ random.normal(size=count)
+    data = bf.Sensors(space, points, values)
+    fit = bf.fit_matern(space, data)
+    assert 1 < fit.values["range"] < 1.45
+    assert fit.interval_methods["range"] == fit.interval_methods["sd"] == "profile"
+    for end in fit.intervals["range"]:
+        held = bf.fit_matern(space, data, range=end)
+        drop = fit.log_evidence.value - held.log_evidence.value
+        assert np.sqrt(2 * drop) == pytest.approx(1.96, rel=0.1)
+        assert fit.intervals["sd"][0] < held.values["sd"] < fit.intervals["sd"][1]

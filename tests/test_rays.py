@@ -209,10 +209,6 @@ def test_the_plan_for_many_rays_follows_their_noise_and_the_memory():
             rays.with_sd(sd)
         )
         assert plan(linear.equations, linear.options.for_solves(solves)).solver.name == name
-    linear = bf.InverseProblem(prior=prior, solver="dense-readings").linear_problem(
-        fewer.with_sd(1)
-    )
-    assert plan(linear.equations, linear.options).solver.name == "dense"
 
 
 def sine_series_posterior(starts, ends, values, sd, points, terms=90):

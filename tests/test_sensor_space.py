@@ -9,7 +9,8 @@ from mpi4py import MPI
 
 import bayes_fem as bf
 from bayes_fem.linalg.inverse_cholesky import scale_levels
-from bayes_fem.solvers import sensor_space
+from bayes_fem.solvers import plan, sensor_space
+from bayes_fem.solvers.handover import HandingOver
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_fem.ModelWarning")
 NAME = "sensor-space"
@@ -114,3 +115,29 @@ def test_each_level_fills_the_boxes_of_its_size():
         boxes = np.floor(shares * 2**level)
         assert (levels <= level).sum() == len(np.unique(boxes, axis=0))
         assert (levels <= level).sum() == len(np.unique(boxes[levels <= level], axis=0))
+
+
+def test_block_multigrid_hands_over_where_its_coarse_level_is_past_the_budget():
+    space = bf.Space(mesh.create_unit_cube(MPI.COMM_SELF, 16, 16, 16))
+    points = np.random.default_rng(0).uniform(size=(5000, 3)) * [0.3, 1, 1]
+    data = bf.Sensors(space, points, np.sin(6 * points).prod(axis=1), 0.05)
+    prior = bf.matern(space, range=0.5, smoothness=0.5)
+    found, exact = (bf.InverseProblem(prior=prior, memory=x).condition(data) for x in (0.15, 8))
+    assert (found.solver, exact.solver) == (NAME, "block-factors")
+    assert space.norm(found.mean - exact.mean) < 1e-6 * space.norm(exact.mean)
+
+
+def test_it_goes_on_if_the_runner_up_fails_too(contrast, monkeypatch):
+    class Failing(HandingOver):
+        name = "failing"
+
+        def attempt(self, rhs):
+            raise bf.ConvergenceError("no convergence")
+
+    space, exact = contrast
+    chosen = plan.Plan(sensor_space.SensorSpaceSolver, "", 1.0, (Failing, 1.0))
+    monkeypatch.setattr(plan, "planned", lambda *given: chosen)
+    monkeypatch.setattr(sensor_space, "_usual_iterations", lambda equations: 1)
+    found = contrasting(space)
+    assert found.solver == NAME
+    assert space.norm(found.mean - exact) < 1e-6 * space.norm(exact)

@@ -76,7 +76,7 @@ def matern(
     volume = (4 * math.pi) ** (d / 2) * math.sqrt(determinant)
     scale = positive(sd, "sd") ** 2 * volume * math.exp(math.lgamma(alpha) - math.lgamma(nu))
     shortest = range * math.sqrt(np.linalg.eigvalsh(H)[0])
-    return Gaussian(scale * A0**-alpha, mean, range=shortest, stated=stated)
+    return Gaussian(scale * A0**-alpha, mean, range=shortest, blend=local.thin_share, stated=stated)
 
 
 def _by_tag(boundary: Boundaries) -> dict[int | str, Boundary]:

@@ -90,11 +90,12 @@ class _Blending:
 
 @dataclass(frozen=True)
 class WallCoefficients:
-    """The m, a and β of A0, as numbers or UFL expressions."""
+    """The m, a and β of A0, as numbers or UFL expressions, and the share of the thin rule."""
 
     robin: Expression | float = 0.0
     reaction: Expression | float = 1.0
     diffusivity: Expression | float = 1.0
+    thin_share: float = 0.0
 
 
 def stationary_walls(
@@ -130,7 +131,7 @@ def stationary_walls(
     # Interpolated by a high degree, the logarithms still give positive coefficients.
     m, a = (ufl.exp(space.function(np.log(each))) for each in (1 + share * (m - 1), a**share))
     robin.x.array[:] *= 1 - share
-    return WallCoefficients(robin + fem.Constant(space.mesh, share) * beta, m, a)
+    return WallCoefficients(robin + fem.Constant(space.mesh, share) * beta, m, a, share)
 
 
 def across(space: Space, tensor: Array) -> Expression:

@@ -62,6 +62,8 @@ class Diagnostics:
         profile = Profile(search, best, covariance, is_fitted, limits, quantile)
         if best.end:
             self._check_end(search, profile, quantile)
+        if best.end <= 0 and (index := search.blending_parameter(best.theta)) is not None:
+            self._follow_profile(profile, index, limits)
         for index, (name, width) in enumerate(zip(names, widths, strict=True)):
             is_variance = name == names[-1] or not best.theta
             is_wide = width > (_NARROW_FOR_VARIANCE if is_variance else _NARROW)
@@ -99,6 +101,18 @@ class Diagnostics:
             f"no posterior here weighs both, since a hierarchical one holds {', '.join(names)} "
             "fixed: solve with those values too, and compare"
         )
+
+    def _follow_profile(self, profile: Profile, index: int, limits: Array) -> None:
+        """Replace all intervals but the noise's, as the curvature in a parameter means nothing."""
+        if self.methods[self._names[index]] != "curvature":
+            return
+        intervals = profile.intervals_along(index)
+        intervals[: len(limits)] = intervals[: len(limits)].clip(*np.exp(limits).T[..., None])
+        for name, (low, high) in zip(self._names[:-1], intervals.tolist(), strict=False):
+            if self.methods.get(name) == "curvature":
+                self.intervals[name], self.methods[name] = (low, high), "profile"
+                if name in self.flat and high < _FLAT_FACTOR**2 * low:
+                    self.flat.remove(name)
 
     def _check_interval(self, profile: Profile, index: int, width: float) -> None:
         """Replace those ends of a wide interval that the evidence itself does not bear out."""

@@ -101,6 +101,23 @@ class Profile:
         path = self._path(index, side)
         return None if path is None else self._end(path, index, side)
 
+    def intervals_along(self, index: int) -> Array:
+        """A row (lower, upper) for each value, from the profile of one parameter at any cost.
+
+        Each other value goes as far as it does at the ends of that profile, and further by its
+        error while the parameter is held. So the curvature in that parameter is not used.
+        """
+        best, column, reached = self._best, self._covariance[index], []
+        for side in (-1, 1):
+            path = self._parameter_path(index, side, self._slopes(index, side))
+            distance = abs(math.log(self._end(path, index, side)) - best.theta[index])
+            others = self._optimised(path, distance, path.moved(path.start, distance))
+            reached.append(path.at(distance, others).logs - best.logs)
+        held = np.abs(self._covariance.diagonal() - column**2 / (column[index] or 1.0))
+        spans = np.abs([np.minimum(*reached).clip(max=0), np.maximum(*reached).clip(min=0)])
+        widths = np.minimum(np.hypot(spans, self._quantile * np.sqrt(held)), 100)
+        return np.exp(best.logs + [[-1], [1]] * widths).T
+
     def end_from_peak(self, index: int, side: int) -> float | None:
         """The end for the noise level, if the search's local model gives it; else None."""
         peak, best = self._search.peak, self._best.logs[-1]
@@ -186,7 +203,7 @@ class Profile:
 
     def _path(self, index: int, side: int) -> _Path | None:
         best, count = self._best, len(self._best.theta)
-        slopes = side * self._covariance[index, :count] / (self._covariance[index, index] or 1.0)
+        slopes = self._slopes(index, side)
         if index < count:
             # With a solve for each λ, this profile would cost several times the fit.
             return self._parameter_path(index, side, slopes) if self._is_cheap else None
@@ -214,15 +231,24 @@ class Profile:
             beyond = math.exp(at_modes(farthest, theta).logs[index])
         return _Path(at_modes, theta, self._limits, np.zeros(count), farthest, beyond)
 
+    def _slopes(self, index: int, side: int) -> Array:
+        """How the curvature expects the parameters to change as one value moves to a side."""
+        row = self._covariance[index]
+        return side * row[: len(self._best.theta)] / (row[index] or 1.0)
+
     def _parameter_path(self, index: int, side: int, slopes: Array) -> _Path:
         log, limit = self._best.theta[index], self._limits[index, int(side > 0)]
+        # With a solve for each λ, a scan finds it only roughly. It is optimised with the others.
+        has_lam = not self._is_cheap and self._is_fitted[-2:].any()
+        place, bounds = np.array(self._best.theta), self._limits
+        if has_lam:
+            (place, bounds), slopes = self._search.coordinates(self._best), np.append(slopes, 0)
 
         def at(distance: float, others: Array) -> Point:
-            return self._search.best_at(tuple(np.insert(others, index, log + side * distance)))
+            moved = np.insert(others, index, log + side * distance)
+            return self._search.located(moved) if has_lam else self._search.best_at(tuple(moved))
 
-        start, limits, slopes = (
-            np.delete(each, index, axis=0) for each in (self._best.theta, self._limits, slopes)
-        )
+        start, limits, slopes = (np.delete(each, index, 0) for each in (place, bounds, slopes))
         return _Path(at, start, limits, slopes, abs(limit - log), math.exp(limit))
 
     def _with_scale(self, theta: tuple[float, ...], index: int, log: float) -> Point:

@@ -21,6 +21,8 @@ from bayes_fem.progress import Task
 
 # An error of this much moves the end of a 95% interval by 0.3% of its distance from the maximum.
 _ROUGH = 0.01
+# The curvature at a maximum comes from parameters within this distance, in their logarithms.
+_NEAR, _LEAST_BLENDING = 0.3, 1e-6
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ class Surface:
         self._recent = lru_cache(maxsize=2)(self._new_evidence)
         self._highest: tuple[Point, MarginalLikelihood] | None = None
         self._nodes: dict[float, Node] = {}
+        self._blends: dict[tuple[float, ...], float] = {}
         self._task, self.evaluations, self._modes = task, 0, 0.0
         first = self.evidence(self._start)
         self._is_cheap, self._comm = first.is_cheap, first.problem.space.comm
@@ -150,8 +153,18 @@ class Surface:
             float(density(evidence.terms(log_lam), log_n))
         )
 
+    def blending_parameter(self, theta: tuple[float, ...]) -> int | None:
+        """The parameter that changes the prior's `blend` most near a θ; None if none does."""
+        offsets, blends = np.array(list(self._blends)) - theta, np.array([*self._blends.values()])
+        is_near = np.abs(offsets).max(axis=1, initial=0) < _NEAR
+        if np.ptp(blends[is_near]) < _LEAST_BLENDING:
+            return None
+        centred = offsets[is_near] - offsets[is_near].mean(axis=0)
+        return self._comm.bcast(int(np.abs(blends[is_near] @ centred).argmax()))
+
     def _new_evidence(self, theta: tuple[float, ...]) -> MarginalLikelihood:
         problem = self._problem_at(theta)
+        self._blends[theta] = problem.equations.prior.blend
         if self._first:
             evidence = self._first.for_other(problem)
         else:

@@ -30,12 +30,15 @@ class GaussianMeasure(ABC):
         range: The shortest distance over which it varies, if known. The mesh should resolve it.
         is_verified: Whether its maps are known to be right, and never to change, as the package's
             own are. Other priors are probed.
+        blend: For a prior that passes from one rule to another as its parameters change, how far
+            it has gone, from 0 to 1. Where that changes, the evidence is far from quadratic.
         stated: How the user made it, such as "matern(range=0.3, sd=2)", for its repr.
     """
 
     space: Discretisation
     mean: GivenField | None = None
     range: float | None = None
+    blend: float = 0.0
     is_verified: bool = False
     stated: str | None = None
 
@@ -123,6 +126,7 @@ class OperatorPrior(GaussianMeasure):
     covariance: Operator
     mean: GivenField | None = None
     range: float | None = None
+    blend: float = field(default=0.0, compare=False, kw_only=True)
     stated: str | None = field(default=None, compare=False, kw_only=True)
     is_verified = True
 

@@ -61,5 +61,6 @@ class Gaussian(OperatorPrior, Prior):
         covariance: An operator with a negative power, built from `space.laplacian()`.
         mean: A field, for a prior; None stands for zero.
         range: The shortest distance over which it varies, if known. The mesh should resolve it.
+        blend: How far `matern` has passed from its rule for wide domains to that for thin ones.
         stated: The call that made it, such as "matern(range=0.3, sd=2)", for its repr.
     """

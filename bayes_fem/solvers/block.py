@@ -24,6 +24,7 @@ from bayes_fem.solvers.balance import Balance
 from bayes_fem.solvers.block_systems import block_system
 from bayes_fem.solvers.costs import is_past_double_precision, pins_the_mesh
 from bayes_fem.solvers.equations import NormalEquations, Quantity, RightHandSide, Solution
+from bayes_fem.solvers.handover import HandingOver
 from bayes_fem.solvers.solver import SelectedInverse, Solver, Task
 from bayes_fem.solvers.sources import Sources
 
@@ -236,10 +237,11 @@ class BlockFactors(BlockSolver):
         return None if fits else "its factors are past the memory budget"
 
 
-class BlockMultigrid(BlockSolver):
+class BlockMultigrid(HandingOver, BlockSolver):
     """GMRES on the block system, with multigrid and an exact solve on a coarse level.
 
     If that converges slowly, the exact solve moves to finer levels, and at the last to the mesh.
+    Where that is past the memory budget, it may have to hand over.
     """
 
     name, starts_with_factors = "block-multigrid", False
@@ -249,6 +251,9 @@ class BlockMultigrid(BlockSolver):
         if options.method == "direct":
             return 'the method is "direct"'
         return super().obstacle(equations, options, task)
+
+    def attempt(self, rhs: RightHandSide) -> Solution:
+        return BlockSolver.solve(self, rhs)
 
 
 def _size(equations: NormalEquations) -> tuple[int, int, int]:

@@ -35,8 +35,6 @@ SOLVERS: tuple[type[Solver], ...] = (
     KrigingSolver,
     GeneralSolver,
 )
-# Programs and problem files may still ask for a solver that is now part of another.
-_MERGED: dict[object, str] = {"dense-readings": "dense"}
 
 
 @dataclass(frozen=True)
@@ -122,7 +120,7 @@ def candidates(wanted: str | type | None) -> tuple[type[Solver], ...]:
         return SOLVERS
     if isinstance(wanted, type) and issubclass(wanted, Solver):
         return (wanted,)
-    named = tuple(solver for solver in SOLVERS if solver.name == _MERGED.get(wanted, wanted))
+    named = tuple(solver for solver in SOLVERS if solver.name == wanted)
     if not named:
         names = ", ".join(solver.name for solver in SOLVERS)
         raise InputError(f"the solver must be one of {names}, not {wanted!r}")

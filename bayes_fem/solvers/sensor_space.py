@@ -6,7 +6,6 @@ readings. A Krylov method finds about two digits of them at a time, from rough p
 the response to each such step is accurate, and it needs fewer digits the smaller it is.
 """
 
-import logging
 import math
 from dataclasses import dataclass, replace
 
@@ -20,11 +19,10 @@ from bayes_fem.linalg.recycling import RecyclingSolver
 from bayes_fem.model.operators import Operator
 from bayes_fem.solvers import costs
 from bayes_fem.solvers.equations import NormalEquations, RightHandSide, Solution
+from bayes_fem.solvers.handover import HandingOver
 from bayes_fem.solvers.low_rank import LowRankSolver
 from bayes_fem.solvers.sensor_covariance import SensorWhitening
-from bayes_fem.solvers.solver import Solver, Task
-
-logger = logging.getLogger("bayes_fem")
+from bayes_fem.solvers.solver import Task
 
 # The rough products have this accuracy, and a step is to leave this share of the residual.
 _ROUGH, _GAIN = 5e-2, 2e-2
@@ -101,14 +99,14 @@ class _Iterate:
     is_afresh: bool = False
 
 
-class SensorSpaceSolver(Solver):
+class SensorSpaceSolver(HandingOver):
     """Iterative refinement of the forces, around a preconditioned Krylov method.
 
     Its preconditioner knows nothing of jumps in the coefficients. So once it has iterated for as
     long as the plan's `runner_up` would have taken, it hands over to that.
     """
 
-    name = "sensor-space"
+    name, is_impatient = "sensor-space", True
 
     @classmethod
     def obstacle(cls, equations: NormalEquations, options: SolverOptions, task: Task) -> str | None:
@@ -152,28 +150,10 @@ class SensorSpaceSolver(Solver):
         self._readings, self._whitening = readings, SensorWhitening(structure)
         self._comm, self._leak = equations.space.comm, self._whitening.resolution
         self._accurate: dict[int, _Responses] = {}
-        self._successor: Solver | None = None
         self._restarts = self._columns = self._products = 0
         self._krylov = self._new_krylov()
 
-    def solve(self, rhs: RightHandSide) -> Solution:
-        if self._successor is None:
-            try:
-                return self._by_forces(rhs)
-            except ConvergenceError as error:
-                if self.runner_up is None:
-                    raise
-                logger.debug("%s takes over: %s", self.runner_up[0].name, error)
-                self._successor = self.runner_up[0](self.equations, self.options)
-        found = self._successor.solve(rhs)
-        self.name = self._successor.name
-        return found
-
-    def log_determinant(self) -> float | None:
-        # After handing over it bears the name of its successor, and so may be asked for this.
-        return None if self._successor is None else self._successor.log_determinant()
-
-    def _by_forces(self, rhs: RightHandSide) -> Solution:
+    def attempt(self, rhs: RightHandSide) -> Solution:
         readings, equations, columns = self._readings, self.equations, rhs.columns
 
         def given(block: Array | None, length: int) -> Array:
