@@ -134,7 +134,7 @@ def _sd_with_sensors(large: bool) -> None:
     )
     grid = Grid(3, 300_000 if large else 59_000)
     unit = forward_solve_seconds(grid)
-    for model, count in product(SENSOR_MODELS, (100, 1000) if large else (100, 1000, 10_000)):
+    for model, count in [*product(SENSOR_MODELS, (100, 1000)), ("Matérn", 10_000)]:
         posterior = _with_sensors(grid, count, model)
         seconds, sd = timed(posterior.std)
         worst = np.divide(sd.error.x.array, sd.value.x.array + 1e-300).max()
