@@ -13,7 +13,7 @@ TESTS = Path(__file__).parent
 
 # Three ranks on two cores wait for each other's time slices, which makes them many times slower.
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("ranks", "share"), [(2, (0, 4)), (3, (1, 36))])
+@pytest.mark.parametrize(("ranks", "share"), [(2, (0, 6)), (3, (1, 36))])
 def test_parallel_tests_pass_on_several_ranks(start_python, ranks, share):
     chosen = "-m", "parallel", "--share", *share
     job = start_python(ranks, *PYTEST, *chosen, cwd=TESTS.parent, MPIEXEC_TIMEOUT="580")
