@@ -76,7 +76,7 @@ class ColumnSolves:
             # Where the mass term dominates, smoothing alone is a good solver.
             if self._dense is not None or shift > grid.resolutions[level][1]:
                 break
-        self._least = self._least_eigenvalue()
+        self._least = self._least_eigenvalue(grid.sizes[0])
         self.bytes: int = comm.allreduce(sum(20 * each.own.nnz for each in self._matrices))
 
     def __call__(self, duals: NDArray, rtol: float) -> NDArray:
@@ -127,7 +127,7 @@ class ColumnSolves:
             matrix.loops.advance(solution, ratio * before, step, 2 * ratio / radius, guess)
             error *= ratio
 
-    def _least_eigenvalue(self) -> float:
+    def _least_eigenvalue(self, nodes: int) -> float:
         """That of the cycle times the matrix, from the coefficients of CG. None is above 1."""
         matrix, random = self._matrices[0], np.random.default_rng(self._comm.rank)
         roots = np.sqrt(matrix.own.diagonal())[:, None]
@@ -145,11 +145,11 @@ class ColumnSolves:
             energy = self._product(guess, residual)
             diagonal.append(1 / length + carried)
             # A single slow mode would have kept more of the residual than this.
-            if abs(energy) < 1e-3 * first / self._comm.allreduce(len(roots)):
+            if abs(energy) < 1e-3 * first / nodes:
                 return _MARGIN * float(linalg.eigvalsh_tridiagonal(diagonal, beside)[0])
             beside.append(math.sqrt(abs(energy) / before) / length)
             carried, direction = energy / before / length, guess + energy / before * direction
-        raise ConvergenceError("multigrid did not converge in the solves for the variance")
+        raise ConvergenceError("multigrid did not converge on a block of columns")
 
     def _product(self, left: NDArray, right: NDArray) -> float:
         return self._comm.allreduce(float(np.vdot(left, right)))
